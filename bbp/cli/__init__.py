@@ -1,0 +1,77 @@
+"""The `bbp` command. Each subcommand is a thin module that imports what is heavy when it runs."""
+
+import errno
+import logging
+from importlib import import_module
+from typing import Any
+
+import click
+
+from bbp import __version__
+from bbp.errors import BbpError
+
+# Command name: its module in this package, which defines `command`.
+COMMANDS = {
+    "eval": "evaluate",
+    "perturb": "perturb",
+    "status": "status",
+    "stats": "stats",
+    "figure": "figure",
+    "report": "report",
+    "import": "import_",
+    "export": "export",
+    "merge": "merge",
+    "compare": "compare",
+    "prune": "prune",
+}
+
+
+class _StandardError(logging.Handler):
+    """Notices and warnings, written so that they do not tear a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
+        with tqdm.external_write_mode():
+            click.echo(prefix + record.getMessage(), err=True)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"bbp.cli.{COMMANDS[cmd_name]}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("bbp"), _StandardError()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except BbpError as error:
+            raise click.ClickException(str(error)) from error
+        except click.exceptions.NoArgsIsHelpError:
+            raise
+        except click.UsageError as error:
+            raise click.UsageError(" ".join(error.format_message().split())) from error  # one line
+        except OSError as error:
+            if error.errno in (None, errno.EPIPE):
+                raise
+            where = f": {error.filename}" if error.filename else ""
+            raise click.ClickException(f"{error.strerror}{where}.") from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished work is kept; run the same command to go on.", err=True)
+            ctx.exit(130)
+        finally:
+            log.removeHandler(handler)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Bypass one transformer block at a time, across a model's training checkpoints."""

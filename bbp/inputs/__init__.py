@@ -1,0 +1,1 @@
+"""What to measure: study files, checkpoints, text and windows."""

@@ -1,0 +1,142 @@
+"""Opening a database, transactions, and the lock that keeps two jobs apart."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from importlib import resources
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from bbp.errors import BbpError
+
+__all__ = ["Database", "holds_data", "job_lock", "now", "open_database", "snapshot", "transaction"]
+
+APPLICATION_ID = int.from_bytes(b"bbp1")
+FORMAT_VERSION = 1
+BUSY_SECONDS = 60
+
+_CURES = {
+    "SQLITE_FULL": "the disk is full. Free some space and run the same command again",
+    "SQLITE_IOERR": "the disk is full or failing. Free some space and run the same command again",
+    "SQLITE_BUSY": "another program keeps it locked. Close that and run the same command again",
+    "SQLITE_READONLY": "it is read-only. Work on a copy, with --db",
+    "SQLITE_CANTOPEN": "it cannot be opened. Check that its folder exists and is writable",
+    "SQLITE_NOTADB": "it is not a bbp database. Name another file with --db",
+    "SQLITE_CORRUPT": "it is damaged. Restore a copy, or try sqlite3's .recover",
+}
+
+
+@contextmanager
+def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
+    """Open a bbp database, refusing any other file. SQLite's failures become `BbpError`."""
+    if not create and not path.exists():
+        raise BbpError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
+    try:
+        address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
+        with closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as connection:
+            db = Database(connection, execute_plugins=False)
+            db.execute("PRAGMA foreign_keys = ON")
+            if create and _is_blank(db):
+                _create_schema(db)
+            _check_format(db, path)
+            yield db
+    except sqlite3.Error as error:
+        kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        if kind not in _CURES:
+            raise
+        raise BbpError(f"Cannot use {path}: {_CURES[kind]}.") from error
+
+
+def holds_data(path: Path) -> bool:
+    """False for a missing file, and for the empty one that an interrupted creation leaves."""
+    if not path.exists():
+        return False
+    if path.is_file() and Path(f"{path}-journal").exists():
+        with open_database(path, create=True):  # rolls back, which may empty the file
+            pass
+    return path.stat().st_size > 0
+
+
+def _is_blank(db: Database) -> bool:
+    return bool(db.execute("PRAGMA page_count").fetchone()[0] == 0)
+
+
+def _create_schema(db: Database) -> None:
+    schema = resources.files("bbp").joinpath("schema.sql").read_text(encoding="utf-8")
+    try:
+        db.conn.executescript(
+            f"BEGIN IMMEDIATE; {schema} PRAGMA application_id = {APPLICATION_ID};"
+            f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+        )
+    except sqlite3.OperationalError as error:
+        db.conn.rollback()
+        if "already exists" not in str(error):  # else another process was quicker
+            raise
+
+
+def _check_format(db: Database, path: Path) -> None:
+    if _is_blank(db):
+        raise BbpError(f"{path} is empty. Run bbp eval or bbp import first.")
+    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise BbpError(f"Cannot use {path}: {_CURES['SQLITE_NOTADB']}.")
+    version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise BbpError(
+            f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION})."
+            " Upgrade bbp."
+        )
+
+
+@contextmanager
+def _begun(db: Database, statement: str) -> Iterator[None]:
+    if db.conn.in_transaction:
+        yield
+        return
+    try:
+        db.conn.execute(statement)
+        yield
+        db.conn.commit()
+    except BaseException:
+        db.conn.rollback()
+        raise
+
+
+@contextmanager
+def transaction(db: Database) -> Iterator[None]:
+    """All or nothing. Takes the write lock first: upgrading a read lock fails without waiting."""
+    with _begun(db, "BEGIN IMMEDIATE"):
+        yield
+
+
+@contextmanager
+def snapshot(db: Database) -> Iterator[None]:
+    """Several reads that see one state. Writers wait meanwhile, so compute outside it."""
+    with _begun(db, "BEGIN"):
+        yield
+
+
+@contextmanager
+def job_lock(path: Path) -> Iterator[None]:
+    """Refuse a second job that adds measurements. The system frees the lock if this one dies."""
+    from filelock import FileLock, Timeout
+
+    if not path.resolve().parent.is_dir():
+        raise BbpError(f"Cannot use {path}: {_CURES['SQLITE_CANTOPEN']}.")
+    lock = FileLock(f"{path.resolve()}.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BbpError(
+            f"Another bbp is adding measurements to {path}. Wait for it, or use another --db"
+            " and join the two with bbp merge."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,1 @@
+bbp/schema.sql

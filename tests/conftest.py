@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from bbp.cli import main
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
+    """Every test runs in an empty folder, with a cache that is not the user's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BBP_DB", raising=False)
+    monkeypatch.setenv("BBP_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def shared():
+    """Reference values and corpora that are not part of the repository."""
+    if not (SHARED / "reference").is_dir():
+        pytest.skip("../shared, with the reference values and corpora, is absent")
+    return SHARED
+
+
+@pytest.fixture
+def bbp():
+    """Run a command in this process. It must succeed, unless `fails` says that it must not."""
+
+    def run(*arguments, fails=False, **options):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+        assert (result.exit_code != 0) == fails, result.output
+        return result
+
+    return run
