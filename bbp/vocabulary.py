@@ -1,6 +1,7 @@
 """The names that every package shares. Imports nothing heavy."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bbp.errors import BbpError
@@ -9,8 +10,20 @@ METRICS = ("disagreement", "kl", "js", "nll_change", "margin_loss")
 PROXIES = ("r_nat", "block_influence", "angular_distance")
 # The columns of `measurements` that hold a mean over positions.
 MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES)
-DTYPES = ("float32", "float16", "bfloat16")
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+PERTURBATIONS = ("matched", "natural", "random", "permuted")
 VIEWS = ("profiles", "window_counts", "responses", "results")
+
+
+def step_in_name(name: str) -> int | None:
+    """500 for checkpoint-500, step500, iter_0000500 or 500; 14,000 for step14k."""
+    for word in ("steps?", "iter(?:ation)?|checkpoint|ckpt", "epoch"):
+        if found := re.search(
+            rf"(?<![a-z])(?:global)?(?:{word})[-_=]?([0-9]{{1,15}})(k(?![a-z]))?(?![0-9]|\.[0-9])",
+            name.lower(),
+        ):
+            return int(found[1]) * (1000 if found[2] else 1)
+    return int(name) if re.fullmatch("[0-9]{1,15}", name) else None
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,9 @@ class Intervention:
         margin = 0 if self.ends else 1
         return range(margin, n_blocks - margin - (self.span or 1) + 1)
 
+    def conditions(self, n_blocks: int) -> list["Condition"]:
+        return [Condition(self.name, block, self.span) for block in self.blocks(n_blocks)]
+
 
 BYPASS = Intervention()
 
@@ -64,3 +80,44 @@ class Estimate:
     part: str | None = None
     method: str | None = None
     note: str | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One thing done to the model, named as in the `measurements` table."""
+
+    intervention: str
+    block: int
+    setting: float | None = None
+    dropped: tuple[int, ...] = ()
+
+    @classmethod
+    def dropping(cls, blocks: Iterable[int]) -> "Condition":
+        dropped = tuple(sorted(blocks))
+        return cls("prune", dropped[0], len(dropped), dropped)
+
+
+@dataclass(frozen=True)
+class Check:
+    """A numerical check. It passes where `value` is at most `bound`, so never on NaN."""
+
+    name: str
+    value: float
+    bound: float
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.bound
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model, known from its configuration alone. Weights count parameters."""
+
+    blocks: int
+    width: int
+    vocabulary: int
+    context: int | None
+    weights: int
+    block_weights: int  # of the largest block
+    outer_weights: int  # of all that is outside the blocks

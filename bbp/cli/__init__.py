@@ -71,7 +71,10 @@ class _Commands(click.Group):
             log.removeHandler(handler)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
+)
 @click.version_option(__version__)
 def main() -> None:
     """Bypass one transformer block at a time, across a model's training checkpoints."""

@@ -1,17 +1,18 @@
 """Opening a database, transactions, and the lock that keeps two jobs apart."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from sqlite_utils import Database
 
 from bbp.errors import BbpError
 
-__all__ = ["Database", "holds_data", "job_lock", "now", "open_database", "snapshot", "transaction"]
+__all__ = ["Database", "holds_data", "insert", "job_lock", "now", "open_database", "snapshot", "transaction"]
 
 APPLICATION_ID = int.from_bytes(b"bbp1")
 FORMAT_VERSION = 1
@@ -122,8 +123,6 @@ def job_lock(path: Path) -> Iterator[None]:
     """Refuse a second job that adds measurements. The system frees the lock if this one dies."""
     from filelock import FileLock, Timeout
 
-    if not path.resolve().parent.is_dir():
-        raise BbpError(f"Cannot use {path}: {_CURES['SQLITE_CANTOPEN']}.")
     lock = FileLock(f"{path.resolve()}.lock", blocking=False)
     try:
         lock.acquire()
@@ -135,7 +134,15 @@ def job_lock(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
         lock.release()
+
+
+def insert(db: Database, table: str, row: Mapping[str, Any]) -> int:
+    """The new row's id. sqlite-utils' insert reads the table's schema each time, which is slow by the row."""
+    statement = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    return db.execute(statement, list(row.values())).lastrowid or 0
 
 
 def now() -> str:

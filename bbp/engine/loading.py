@@ -1,0 +1,169 @@
+"""From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from bbp.engine.devices import is_out_of_memory
+from bbp.engine.weights import Deferred, deferred_weights
+from bbp.errors import BbpError, CheckpointError, first_line
+from bbp.vocabulary import Shape
+
+# Constants that old releases of transformers saved beside the weights.
+_SAVED_CONSTANTS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """bbp reports load problems itself, and has its own progress bar."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    with warnings.catch_warnings(action="ignore"):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            with warnings.catch_warnings(action="ignore"):
+                logging.enable_progress_bar()
+
+
+def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
+    """The model that a folder's config.json describes, with no memory behind its weights."""
+    try:
+        with quiet_transformers():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            _require_plain_causal(config, folder)
+            with torch.device("meta"):
+                return transformers.AutoModelForCausalLM.from_config(
+                    config, trust_remote_code=trust_remote_code
+                )
+    except BbpError:
+        raise
+    except Exception as error:  # configurations raise every kind
+        if "trust_remote_code" in str(error):
+            raise CheckpointError(
+                f"{folder} needs its own Python code. If you trust that, pass --trust-remote-code."
+            ) from error
+        raise CheckpointError(
+            f"{folder} is not a causal language model that transformers knows ({first_line(error)[:160]})."
+        ) from error
+
+
+def _require_plain_causal(config: Any, folder: Path) -> None:
+    bidirectional = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+    if bidirectional or config.is_encoder_decoder:
+        raise CheckpointError(f"{folder} holds a {config.model_type} model. bbp measures causal decoders.")
+    if getattr(config, "quantization_config", None):
+        raise CheckpointError(f"{folder} is quantized. Give the unquantized checkpoint.")
+
+
+def find_blocks(module: Any) -> nn.ModuleList:
+    """The decoder's list of blocks. A multimodal model may have a vision list of the same length."""
+    count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
+    for root in (module.get_decoder(), module):
+        for candidate in root.modules():
+            if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
+                return candidate
+    raise CheckpointError(f"bbp cannot find one list of blocks in a {module.config.model_type} model.")
+
+
+def shape_of(module: Any) -> Shape:
+    config = module.config.get_text_config()
+    per_block = [sum(weight.numel() for weight in block.parameters()) for block in find_blocks(module)]
+    weights = sum(weight.numel() for weight in module.parameters())
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return Shape(
+        blocks=len(per_block),
+        width=config.hidden_size,
+        vocabulary=min(module.get_input_embeddings().weight.shape[0], config.vocab_size),
+        context=next((limit for limit in limits if limit and limit > 0), None),
+        weights=weights,
+        block_weights=max(per_block, default=0),
+        outer_weights=weights - sum(per_block),
+    )
+
+
+def load_weights(
+    outline: Any, files: Sequence[Path], dtype: str, device: torch.device, *, stream: bool
+) -> Any:
+    """The outlined model on the device. With `stream`, its blocks' weights stay `Deferred`."""
+    weights = deferred_weights(files)
+    where = files[0].parent
+    try:
+        module, report = _from_weights(outline, weights, dtype)
+    except Exception as error:  # some families compute on their weights as they load
+        if stream:
+            raise CheckpointError(
+                f"{where} cannot be streamed ({first_line(error)}). Give it more memory."
+            ) from error
+        try:
+            module, report = _from_weights(outline, {key: x.read() for key, x in weights.items()}, dtype)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
+    _require_every_weight(report, where)
+    _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
+    return module
+
+
+def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> Any:
+    options: dict[str, Any] = {"use_kernels": False}  # they are code from the hub
+    if getattr(outline.config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # in some releases sdpa silently drops the cap
+    with quiet_transformers():
+        return type(outline).from_pretrained(
+            None,
+            config=outline.config,
+            state_dict=dict(weights),
+            dtype=getattr(torch, dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
+            **options,
+        )
+
+
+def _require_every_weight(report: Mapping[str, Any], where: Path) -> None:
+    faults = {
+        "missing": report["missing_keys"],
+        "unexpected": [key for key in report["unexpected_keys"] if not key.endswith(_SAVED_CONSTANTS)],
+        "misshapen": [key for key, *_ in report["mismatched_keys"]],
+    }
+    if found := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
+        raise CheckpointError(
+            f"The weights in {where} do not match its config.json: {'; '.join(found)}."
+            " Save the model with save_pretrained."
+        )
+
+
+def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) -> None:
+    module.requires_grad_(False)
+    placed: dict[Tensor, Any] = {}  # tied weights stay tied
+    for part in module.modules():
+        tables: list[Any] = [part._buffers] if part in streamed else [part._buffers, part._parameters]
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is None:
+                    continue
+                if tensor not in placed:
+                    value = (tensor.read() if isinstance(tensor, Deferred) else tensor).to(device)
+                    placed[tensor] = value if table is part._buffers else nn.Parameter(value, False)
+                table[name] = placed[tensor]
+
+
+def release_weights(module: nn.Module) -> None:
+    """Free them now: a traceback or a reference cycle could keep them beside the next checkpoint's."""
+    for part in module.modules():
+        part._parameters.update(dict.fromkeys(part._parameters))

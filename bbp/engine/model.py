@@ -1,0 +1,188 @@
+"""A causal language model, opened up so that its blocks can be run one at a time."""
+
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from bbp import __version__
+from bbp.engine import kernels, native
+from bbp.engine.devices import full_precision, is_out_of_memory
+from bbp.engine.loading import find_blocks, quiet_transformers
+from bbp.engine.streaming import Stream
+from bbp.engine.workers import Workers, workers_for
+from bbp.errors import BbpError, first_line
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Stub = Callable[[int, Tensor, Arguments], Tensor]
+
+
+class _Stop(Exception):
+    """Ends a forward pass that has shown what was needed."""
+
+
+def residual_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    state: Tensor = args[0] if args else kwargs["hidden_states"]
+    return state
+
+
+def residual_out(output: Any) -> Tensor:
+    state: Tensor = output if isinstance(output, Tensor) else output[0]
+    return state
+
+
+def with_residual(output: Any, state: Tensor) -> Any:
+    """A block's output, a tensor or a tuple, with another residual in it."""
+    return state if isinstance(output, Tensor) else (state, *output[1:])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The first residual, [window, position, width], and each block's other arguments."""
+
+    state: Tensor
+    arguments: list[Arguments]
+
+
+class Model:
+    """Made by `opened`. Nothing here knows a model family."""
+
+    def __init__(self, module: Any, workers: Workers, stream: Stream | None, linear_kernel: str) -> None:
+        self.module = module
+        self.blocks = find_blocks(module)
+        self.head: nn.Module = module.get_output_embeddings()
+        embedding = module.get_input_embeddings().weight
+        self.device: torch.device = embedding.device
+        self.dtype: torch.dtype = embedding.dtype
+        self.vocabulary: int = embedding.shape[0]
+        self.workers = workers
+        self.linear_kernel = linear_kernel
+        self.is_native = self.device.type == "cpu" and native.library() is not None
+        self._stream = stream
+        self._local = threading.local()
+        try:
+            self._block_output = self._first_block_output()
+        except (BbpError, OSError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise self.unsupported(f"its forward pass fails: {first_line(error)}") from error
+
+    def unsupported(self, reason: str) -> BbpError:
+        return BbpError(f"bbp cannot measure {self.module.config.model_type} models: {reason}.")
+
+    def logits(self, ids: Tensor) -> Tensor:
+        """The model's own forward: [window, position] to [window, position, vocabulary]."""
+        # With a cache, a block that is run again would attend to its earlier runs.
+        logits: Tensor = self.module(input_ids=ids, use_cache=False, return_dict=True).logits
+        return logits
+
+    def resident(self, block: int) -> AbstractContextManager[None]:
+        """While this lasts, the block's weights are on the device."""
+        return self._stream.resident(block) if self._stream else nullcontext()
+
+    @contextmanager
+    def accelerated(self, module: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.linear_kernel == "onednn":
+                stack.enter_context(kernels.packed_linears(module, self.workers))
+            if self.is_native:
+                stack.enter_context(kernels.native_attention())
+            yield
+
+    def stubbed(self) -> AbstractContextManager[None]:
+        """While this lasts, `logits_around` may be called, from any thread."""
+
+        def forward(block: int, *args: Any, **kwargs: Any) -> Any:
+            state = self._local.stub(block, residual_in(args, kwargs), (args, kwargs))
+            return with_residual(self._block_output, state)
+
+        return kernels.replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
+
+    def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
+        """The model's own forward, with `stub` in place of every block."""
+        self._local.stub = stub
+        try:
+            return self.logits(ids)
+        finally:
+            self._local.stub = None
+
+    def enter(self, ids: Tensor) -> Entry:
+        """Everything that the model computes from ids [window, position] before its blocks."""
+        states: list[Tensor] = []
+        arguments: list[Arguments] = []
+
+        def record(block: int, state: Tensor, call: Arguments) -> Tensor:
+            if (
+                block != len(arguments)
+                or state.shape[:-1] != ids.shape
+                or (states and state is not states[0])
+            ):
+                raise self.unsupported("their blocks do not simply hand on one residual")
+            states.append(state)
+            arguments.append(call)
+            if len(arguments) == len(self.blocks):
+                raise _Stop
+            return state
+
+        with self.stubbed(), suppress(_Stop):
+            self.logits_around(record, ids)
+        if len(arguments) != len(self.blocks):
+            raise self.unsupported("they do not run every block")
+        return Entry(states[0], arguments)
+
+    def run_block(self, block: int, state: Tensor, entry: Entry) -> Tensor:
+        args, kwargs = entry.arguments[block]
+        if args:
+            return residual_out(self.blocks[block](state, *args[1:], **kwargs))
+        return residual_out(self.blocks[block](**{**kwargs, "hidden_states": state}))
+
+    def _first_block_output(self) -> Any:
+        """Stubs must answer in the blocks' form, which may be a tuple."""
+
+        def stop(_block: nn.Module, _args: Any, output: Any) -> None:
+            raise _Stop(output)
+
+        try:
+            with self.resident(0), self.blocks[0].register_forward_hook(stop):
+                self.logits(torch.zeros(1, 2, dtype=torch.long, device=self.device))
+        except _Stop as stopped:
+            return stopped.args[0]
+        raise self.unsupported("they do not run every block")
+
+    def environment(self) -> dict[str, Any]:
+        return {
+            "bbp": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+            "attention": self.module.config.get_text_config()._attn_implementation,
+            "linear_kernel": self.linear_kernel,
+            "native_kernels": self.is_native,
+            "tf32": self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            "streamed": self._stream is not None,
+        }
+
+
+@contextmanager
+def opened(module: Any, *, stream: bool = False, linear_kernel: str | None = None) -> Iterator[Model]:
+    """`linear_kernel` is the one that earlier rows used, which a close race must not change."""
+    weight = module.get_input_embeddings().weight
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(full_precision())
+        stack.enter_context(quiet_transformers())
+        workers = stack.enter_context(workers_for(weight.device))
+        kernel = "torch"
+        if weight.is_cpu and weight.dtype == torch.float32:
+            [kernel] = workers.map(kernels.choose_linear_kernel, [linear_kernel])
+        source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
+        yield Model(module.eval().requires_grad_(False), workers, source, kernel)

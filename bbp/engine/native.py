@@ -1,0 +1,55 @@
+"""Builds native.c once per processor, with the system's C compiler. Without one, torch stands in."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from ctypes import c_float, c_long, c_void_p
+from functools import cache
+from pathlib import Path
+
+from bbp.engine.devices import processor_field
+from bbp.inputs.cache import cache_folder
+
+log = logging.getLogger(__name__)
+
+SOURCE = Path(__file__).with_name("native.c")
+FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC")
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    if os.environ.get("BBP_NATIVE") == "0":
+        return None
+    # A cluster's nodes share the cache but not their instruction sets.
+    processor = processor_field("flags") or processor_field("Features") or platform.node()
+    key = hashlib.sha256(SOURCE.read_bytes() + repr((FLAGS, platform.machine(), processor)).encode())
+    built = cache_folder() / f"native-{key.hexdigest()[:16]}.so"
+    try:
+        if not built.exists():
+            _build(built)
+        loaded = ctypes.CDLL(str(built))
+    except (OSError, subprocess.SubprocessError):
+        log.info(
+            "Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower."
+        )
+        return None
+    loaded.score.argtypes = [*[c_void_p] * 3, c_long, c_long, c_void_p, c_void_p]
+    loaded.score.restype = None
+    loaded.attend.argtypes = [*[c_void_p] * 4, *[c_long] * 4, c_float, c_void_p]
+    return loaded
+
+
+def _build(target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder) / target.name
+        command = [*compiler, *FLAGS, str(SOURCE), "-o", str(draft), "-lm"]
+        if subprocess.run([*command, "-march=native"], capture_output=True, timeout=120).returncode:
+            subprocess.run(command, capture_output=True, timeout=120, check=True)
+        draft.replace(target)

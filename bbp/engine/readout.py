@@ -1,0 +1,85 @@
+"""From the last residual to logits, a tile of positions at a time."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from bbp.engine.kernels import packed_head
+from bbp.engine.model import Model
+
+
+class Readout:
+    """Made by `reading_out`. Calling it takes [row, width] to the head's input and the logits.
+
+    Most models end in a chain of modules: a norm, then the head. Some also scale or cap the
+    logits; they run their own forward instead, with stubs for blocks.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._local = threading.local()
+        self._chain: list[nn.Module] | None = None
+
+    def __call__(self, state: Tensor, *, intact: bool = False) -> tuple[Tensor, Tensor]:
+        """The logits last until this thread's next call with the same `intact`."""
+        self._local.buffer_name = "intact_buffer" if intact else "changed_buffer"
+        if self._chain is None:
+            logits = self._own_forward(state)
+        else:
+            logits = state[:, None]
+            for module in self._chain:
+                logits = module(logits)
+        return self._local.head_input[:, 0], logits[:, 0]
+
+    def buffer(self, rows: int) -> Tensor:
+        own, name = vars(self._local), self._local.buffer_name
+        if name not in own or len(own[name]) < rows:
+            own[name] = torch.empty(rows, len(self._model.head.get_parameter("weight")), dtype=torch.float32)
+        return cast(Tensor, own[name][:rows])
+
+    def note_head_input(self, _head: nn.Module, args: tuple[Any, ...]) -> None:
+        self._local.head_input = args[0]
+
+    def _own_forward(self, state: Tensor) -> Tensor:
+        ids = torch.zeros(len(state), 1, dtype=torch.long, device=state.device)
+        return self._model.logits_around(lambda *_: state[:, None], ids)
+
+    def find_chain(self, probe: Tensor) -> None:
+        """Use the modules that run after the last block, if alone they give the same bits."""
+        model = self._model
+        called: list[nn.Module] = []
+        inside = set(model.blocks.modules())
+        leaves = [
+            x for x in model.module.modules() if x not in inside and not any(True for _ in x.children())
+        ]
+        with ExitStack() as hooks:
+            hooks.enter_context(model.blocks[-1].register_forward_hook(lambda *_: called.clear()))
+            for leaf in leaves:
+                hooks.enter_context(leaf.register_forward_hook(lambda module, *_: called.append(module)))
+            expected = self(probe, intact=True)[1]
+        if model.head not in called:
+            raise model.unsupported("their logits do not come from their output embedding")
+        self._chain = called
+        try:
+            same = torch.equal(self(probe)[1].float(), expected.float())
+        except (RuntimeError, TypeError):
+            same = False
+        if not same:
+            self._chain = None
+
+
+@contextmanager
+def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
+    """`probe` is a few last residuals, [row, width]."""
+    readout = Readout(model)
+    with ExitStack() as stack:
+        stack.enter_context(model.stubbed())
+        stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
+        if model.linear_kernel == "onednn" and type(model.head) is nn.Linear:
+            stack.enter_context(packed_head(model.head, model.workers, readout.buffer))
+        model.workers.map(readout.find_chain, [probe])
+        yield readout

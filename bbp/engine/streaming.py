@@ -1,0 +1,61 @@
+"""Keeps one block's weights on the device, while a thread reads the next block's."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bbp.engine.weights import Deferred
+
+
+class Stream:
+    def __init__(self, blocks: nn.ModuleList, device: torch.device) -> None:
+        self._device = device
+        self._slots = [
+            [
+                (module._parameters, name, weight)
+                for module in block.modules()
+                for name, weight in module._parameters.items()
+                if isinstance(weight, Deferred)
+            ]
+            for block in blocks
+        ]
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Tensor]]] = {}
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def resident(self, index: int) -> Iterator[None]:
+        weights = (self._ahead.pop(index, None) or self._fetch(index)).result()
+        self._ahead = {index + 1: self._fetch(index + 1)} if index + 1 < len(self._slots) else {}
+        try:
+            for (parameters, name, _), weight in zip(self._slots[index], weights, strict=True):
+                if self._side:
+                    weight.record_stream(torch.cuda.current_stream(self._device))
+                parameters[name] = nn.Parameter(weight, requires_grad=False)
+            yield
+        finally:
+            deferred: Any
+            for parameters, name, deferred in self._slots[index]:
+                parameters[name] = deferred
+
+    def _fetch(self, index: int) -> Future[list[Tensor]]:
+        earlier_work = torch.cuda.current_stream(self._device).record_event() if self._side else None
+        return self._reader.submit(self._read, index, earlier_work)
+
+    def _read(self, index: int, earlier_work: Any) -> list[Tensor]:
+        if self._side is None:
+            return [deferred.read() for _, _, deferred in self._slots[index]]
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            pinned = [deferred.read().pin_memory() for _, _, deferred in self._slots[index]]
+            earlier_work.synchronize()  # else the host runs ahead and fills the GPU with blocks
+            weights = [weight.to(self._device, non_blocking=True) for weight in pinned]
+        self._side.synchronize()  # only this thread waits
+        return weights
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._ahead.clear()

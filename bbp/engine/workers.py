@@ -1,0 +1,61 @@
+"""Runs independent pieces of a sweep side by side on the CPU, and in turn on a GPU."""
+
+import ctypes
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MOST_WORKERS = 8  # more would queue for the interpreter lock; further cores work inside operators
+
+
+class Workers:
+    """A thread that takes a whole window through a block needs no barrier after every operator."""
+
+    def __init__(self, pool: ThreadPoolExecutor | None = None) -> None:
+        self._pool = pool
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return list(self._pool.map(function, items) if self._pool else map(function, items))
+
+
+def worker_count(device: torch.device) -> int:
+    threads = torch.get_num_threads()
+    return threads // -(-threads // MOST_WORKERS) if device.type == "cpu" else 1
+
+
+@contextmanager
+def workers_for(device: torch.device) -> Iterator[Workers]:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            yield Workers()
+        return
+    _keep_freed_memory()
+    threads, count = torch.get_num_threads(), worker_count(device)
+
+    def share_threads() -> None:
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(threads // count)
+
+    pool = ThreadPoolExecutor(count, initializer=share_threads)
+    try:
+        yield Workers(pool)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc would hand each freed activation back to the kernel, and fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 256 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,243 @@
+"""Evaluating checkpoints: the work behind `bbp eval`."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from bbp.errors import BbpError, CheckpointError
+from bbp.inputs.fetching import Snapshot
+from bbp.inputs.settings import Evaluation, Experiment, Resources
+from bbp.inputs.shards import Shard
+from bbp.inputs.sources import DEMO_STEPS, Source, demo_folder, demo_seed, is_folder
+from bbp.inputs.text import Text, name_texts, read_text
+from bbp.inputs.windows import Windows
+from bbp.perturb import perturb_trajectory
+from bbp.planning import Plan, tokenizer_near
+from bbp.sizes import parse_size
+from bbp.store import catalog, measurements
+from bbp.store.database import Database, job_lock, open_database, transaction
+from bbp.store.measurements import Task
+from bbp.workshop import Workshop, amount_missing, progress_bar
+
+__all__ = ["evaluate"]
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    sources: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    db: str | os.PathLike[str] = "bbp.db",
+    texts: Mapping[str, str | os.PathLike[str]] | None = None,
+    trajectory: str | None = None,
+    run: str = "0",
+    tokenizer: str | None = None,
+    dtype: str = "float32",
+    device: str = "auto",
+    windows_per_seed: int = 6,
+    length: int = 256,
+    per_token: bool = False,
+    max_memory: str | int | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Measure whatever `db` lacks, as `bbp eval` does. `texts` maps each domain to its text.
+
+    Raises `BbpError` for bad input, and after the others are measured if a checkpoint failed.
+    """
+    evaluation = Evaluation(
+        tuple(map(os.fspath, [sources] if isinstance(sources, str | os.PathLike) else sources)),
+        tuple(f"{domain}={os.fspath(text)}" for domain, text in (texts or {}).items()),
+        trajectory=trajectory,
+        run=run,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        windows_per_seed=windows_per_seed,
+        length=length,
+        per_token=per_token,
+    )
+    budget = None if max_memory is None else parse_size(max_memory)
+    resources = Resources(device, budget, trust_remote_code=trust_remote_code)
+    run_evaluations(Path(db), [evaluation], resources, Shard()).require_success()
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """Those that one evaluation asked for."""
+
+    trajectory: str
+    run: str
+    domains: list[str]
+    checkpoints: list[str]
+
+
+@dataclass
+class Outcome:
+    profiles: list[Profiles] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def require_success(self) -> None:
+        failures = list(dict.fromkeys(self.failures))
+        if len(failures) > 1:
+            raise BbpError(
+                "\n  ".join([f"{len(failures)} failures. The same command tries them again.", *failures])
+            )
+        if failures:
+            raise BbpError(failures[0])
+
+
+def run_evaluations(
+    path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard
+) -> Outcome:
+    """A checkpoint's failure stops only that checkpoint, and any other only its trajectory."""
+    read = cache(read_text)  # runs share their texts, and standard input can be read once
+    texts = [
+        {
+            domain: read(source, fields=x.text_field, limit=x.max_text)
+            for domain, source in name_texts(x.texts).items()
+        }
+        for x in evaluations
+    ]
+    _train_demos(evaluations)
+    outcome, stopped, turns = Outcome(), set(), count()
+    for evaluation, own_texts in zip(evaluations, texts, strict=True):
+        try:
+            plan = Plan(path, evaluation, resources)
+            share = [source for source in plan.sources if next(turns) % shard.count == shard.index]
+            if plan.name not in stopped:
+                _evaluate_run(path, plan, own_texts, share, outcome, with_perturbations=shard.count == 1)
+        except BbpError as error:
+            stopped.add(evaluation.trajectory)
+            outcome.failures.append(
+                f"{evaluation.trajectory}: {error}" if len(evaluations) > 1 else str(error)
+            )
+    if shard.count > 1 and any(evaluation.perturbations for evaluation in evaluations):
+        log.info("Shards leave out the perturbations. After bbp merge, run the study once more for those.")
+    return outcome
+
+
+def _train_demos(evaluations: Iterable[Evaluation]) -> None:
+    seeds = {demo_seed(source) for evaluation in evaluations for source in evaluation.sources}
+    if folders := {x: demo_folder(x) for x in seeds if x is not None and not demo_folder(x).exists()}:
+        from bbp.engine.demo import train_demos
+
+        train_demos(folders, DEMO_STEPS)
+
+
+def _evaluate_run(
+    path: Path,
+    plan: Plan,
+    texts: Mapping[str, Text],
+    share: list[Source],
+    outcome: Outcome,
+    *,
+    with_perturbations: bool,
+) -> None:
+    evaluation = plan.evaluation
+    windows, conditions = plan.windows(texts), plan.conditions(plan.blocks)
+    with open_database(path, create=True) as db, job_lock(path):
+        workshop, contexts, checkpoints = register_run(db, "eval", plan, windows, share)
+        work = {
+            source: [Task(checkpoint, x, conditions, per_token=evaluation.per_token) for x in contexts]
+            for source, checkpoint in zip(share, checkpoints, strict=True)
+        }
+        with transaction(db):
+            for tasks in work.values():
+                for task in tasks:
+                    measurements.request(db, task)
+        outcome.profiles.append(
+            Profiles(plan.name, evaluation.run, list(texts), [source.name for source in share])
+        )
+        failures = _measure_all(workshop, plan, work)
+        outcome.failures += failures
+        for name in evaluation.perturbations if with_perturbations and not failures else ():
+            perturb_trajectory(
+                db,
+                workshop.trajectory,
+                Experiment(name, run=evaluation.run, domains=tuple(texts)),
+                plan.resources,
+            )
+
+
+def register_run(
+    db: Database,
+    job: str,
+    plan: Plan,
+    windows: Mapping[str, tuple[Windows, catalog.Origin]],
+    sources: Sequence[Source],
+) -> tuple[Workshop, list[catalog.Context], list[catalog.Checkpoint]]:
+    """Enter a run into the database, or refuse it whole if anything changed under its measurements."""
+    evaluation, blocks = plan.evaluation, plan.blocks
+    for trajectory in catalog.trajectories(db, plan.name):
+        workshop = Workshop(db, job, trajectory, plan.resources)
+        stored = {
+            x.name: x
+            for x in catalog.checkpoints(db, trajectory, evaluation.run)
+            if x.is_measured and x.source
+        }
+        for source in sources:
+            old = stored.get(source.name)
+            if old and (
+                is_folder(source.address) or source.address != old.source
+            ):  # else its commit is pinned
+                with suppress(CheckpointError):  # files that are gone matter only if there is work for them
+                    workshop.verify(old, source.address)
+    with transaction(db):
+        trajectory = catalog.register_trajectory(db, plan.name, blocks, evaluation.dtype, evaluation.note)
+        contexts = [catalog.register_context(db, trajectory, domain, *own) for domain, own in windows.items()]
+        checkpoints = [
+            catalog.register_checkpoint(db, trajectory, evaluation.run, x.name, x.order, x.address)
+            for x in sources
+        ]
+    return Workshop(db, job, trajectory, plan.resources), contexts, checkpoints
+
+
+def _measure_all(workshop: Workshop, plan: Plan, work: Mapping[Source, list[Task]]) -> list[str]:
+    sources = list(work)
+    ends_first = dict.fromkeys(sources[:1] + sources[-1:] + sources)  # so that a partial sweep is useful
+    amounts = {
+        source: amount for source in ends_first if (amount := amount_missing(workshop.db, work[source]))
+    }
+    if not amounts:
+        return []
+    failures = []
+    with progress_bar(sum(amounts.values()), plan.name) as bar:
+        for source, following in zip_longest(amounts, list(amounts)[1:]):
+            tasks, goal = work[source], bar.n + amounts[source]
+            then = following and (
+                following.address,
+                work[following][0].checkpoint.pinned_commit(following.address),
+            )
+            bar.set_description_str(f"{plan.name} {source.name}")
+            try:
+                with workshop.loaded(
+                    tasks[0].checkpoint, tasks, address=source.address, then=then
+                ) as measurer:
+                    _require_same_tokens(plan, measurer.files.snapshot, tasks)
+                    for task in tasks:
+                        measurer.fill(task, bar)
+            except CheckpointError as error:
+                failures.append(f"{source.name} failed: {error}")
+                bar.total -= goal - bar.n
+                if following:
+                    log.warning(failures[-1])
+    return failures
+
+
+def _require_same_tokens(plan: Plan, snapshot: Snapshot, tasks: Sequence[Task]) -> None:
+    """The windows' ids must mean to this checkpoint what they meant to the tokenizer that made them."""
+    own = tokenizer_near(snapshot, trust_remote_code=plan.resources.trust_remote_code)
+    if plan.evaluation.tokenizer or own is None or own.sha256 == plan.tokenizer.sha256:
+        return
+    ids = np.unique(np.concatenate([task.context.windows.tokens.ravel() for task in tasks])).tolist()
+    if own.loaded.convert_ids_to_tokens(ids) != plan.tokenizer.loaded.convert_ids_to_tokens(ids):
+        raise CheckpointError(
+            f"Its tokenizer differs from that of {plan.tokenizer.source}, and one trajectory shares its token ids."
+            " Give it its own --trajectory."
+        )

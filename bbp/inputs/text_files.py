@@ -1,0 +1,81 @@
+"""Opening text as people have it: gzip or not, UTF-8 or UTF-16, with any line ends."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from bbp.errors import BbpError
+
+GZIP = b"\x1f\x8b"
+_BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_OTHER_FORMATS = {
+    codecs.BOM_UTF32_LE: "UTF-32 text",
+    codecs.BOM_UTF32_BE: "UTF-32 text",
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"PK\x03\x04": "a zip archive or an Office file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"%PDF-": "a PDF file",
+    b"SQLite format": "a database",
+}
+
+
+@contextmanager
+def open_text(raw: IO[bytes], name: str, *, offset: int = 0) -> Iterator[IO[str]]:
+    """Text with \\n line ends, from about byte `offset` on. Faults while reading get a clear message."""
+    try:
+        source: Any = raw if hasattr(raw, "peek") else io.BufferedReader(raw)  # type: ignore[type-var]
+        if source.peek(2).startswith(GZIP):
+            source = gzip.GzipFile(fileobj=source)
+        encoding = _read_encoding(source, name)
+        if offset:
+            _seek_character(source, offset, encoding)
+        text = io.TextIOWrapper(source, encoding)
+        try:
+            yield text
+        finally:
+            text.detach()
+    except UnicodeError as error:
+        raise BbpError(
+            f"{name} is not UTF-8, or UTF-16 with a BOM ({getattr(error, 'reason', error)})."
+            " If it is Latin-1 or another encoding, convert it: iconv -f ENCODING -t UTF-8."
+        ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise BbpError(f"{name} is a gzip file that is cut short or damaged.") from None
+
+
+def _read_encoding(source: Any, name: str) -> str:
+    head = source.peek(4096)[:4096]
+    for magic, kind in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise BbpError(f"{name} is {kind}. bbp reads UTF-8 or UTF-16 text, plain or in gzip.")
+    for bom, encoding in _BOMS.items():
+        if head.startswith(bom):
+            source.read(len(bom))
+            return encoding
+    if b"\0" in head:
+        raise BbpError(f"{name} is a binary file, or UTF-16 without a BOM. bbp reads UTF-8 text.")
+    return "utf-8"
+
+
+def _seek_character(source: Any, offset: int, encoding: str) -> None:
+    """To the first character that starts at about `offset`."""
+    unit = 1 if encoding == "utf-8" else 2
+    source.seek(offset - offset % unit)
+    while code := source.read(unit):
+        value = int.from_bytes(code, "little" if encoding.endswith("le") else "big")
+        if value not in (range(0x80, 0xC0) if unit == 1 else range(0xDC00, 0xE000)):
+            source.seek(-len(code), io.SEEK_CUR)
+            return
+
+
+def read_small_text(path: Path) -> str:
+    with path.open("rb") as raw, open_text(raw, str(path)) as text:
+        return text.read()

@@ -1,0 +1,176 @@
+"""A loaded checkpoint at work: batches that fit the memory, checked and then stored."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bbp.engine import checks, devices, loading, sweep
+from bbp.engine.model import Model, opened
+from bbp.engine.perturbations import Targets
+from bbp.engine.workers import worker_count
+from bbp.errors import BbpError, CheckpointError
+from bbp.memory import estimate_needs
+from bbp.planning import require_fit
+from bbp.sizes import format_size
+from bbp.store import measurements
+from bbp.store.catalog import Checkpoint, Context
+from bbp.store.measurements import Task
+from bbp.vocabulary import Check, Condition, Shape
+
+if TYPE_CHECKING:
+    from bbp.workshop import Files, Workshop
+
+log = logging.getLogger(__name__)
+
+_IN_FLOAT32 = "Measure the whole trajectory again with --dtype float32, under a new --trajectory or --db."
+_UNSUITED = (
+    "bbp's sweep does not suit this model, so no result was stored. Families that pass state between"
+    " blocks outside the residual are not supported."
+)
+_FAILURES = {
+    "finite_logits": "its logits are not finite",
+    "fast_engine": "the fast engine disagrees with a plain hooked forward",
+    "repeated_pass": "a repeated pass gave other numbers",
+    "identity": "the identity intervention changed the output",
+}
+
+
+class Measurer:
+    """Made by `measuring`."""
+
+    def __init__(
+        self, workshop: "Workshop", checkpoint: Checkpoint, files: "Files", model: Model, batch_size: int
+    ):
+        self.files = files
+        self._workshop, self._db, self._checkpoint = workshop, workshop.db, checkpoint
+        self._model, self._batch_size = model, batch_size
+        self._execution_id: int | None = None
+
+    def fill(self, task: Task, bar: Any) -> None:
+        """Measure whatever the task still lacks."""
+        for conditions, windows in measurements.missing(self._db, task).items():
+            self._in_batches(windows, partial(self._measure, task, conditions, bar))
+
+    def gather_sizes(self, context: Context) -> None:
+        def gather(windows: Sequence[int]) -> None:
+            sizes = sweep.update_sizes(self._model, context.windows.batch(windows))
+            self.require([Check("finite_logits", np.count_nonzero(~np.isfinite(sizes)), 0)])
+            measurements.save_update_sizes(self._db, self._checkpoint, context, windows, sizes)
+
+        self._in_batches(measurements.windows_without_sizes(self._db, self._checkpoint, context), gather)
+
+    def _in_batches(self, windows: Sequence[int], work: Callable[[Sequence[int]], None]) -> None:
+        while windows:
+            batch = windows[: self._batch_size]
+            try:
+                work(batch)
+                windows = windows[len(batch) :]
+            except (MemoryError, RuntimeError) as error:
+                if not devices.is_out_of_memory(error) or len(batch) == 1:
+                    raise
+                self._batch_size, self._execution_id = len(batch) // 2, None
+                log.info(f"Out of memory. Going on with batches of {self._batch_size}.")
+
+    def _measure(self, task: Task, conditions: Sequence[Condition], bar: Any, windows: Sequence[int]) -> None:
+        model, batch = self._model, task.context.windows.batch(windows)
+        targets = None
+        if task.partner:
+            pair = (task.checkpoint, task.partner)
+            own, partner = (measurements.update_sizes(self._db, x, task.context, windows) for x in pair)
+            targets = Targets(own, partner, model.device)
+        amount, start = len(conditions) * len(windows), bar.n
+        on_block = partial(bar.update, 0.7 * amount / len(model.blocks))  # the rest is the readout
+        try:
+            measured = sweep.measure(
+                model, batch, conditions, targets=targets, trace=bool(targets), on_block=on_block
+            )
+        finally:
+            bar.n = start
+        self.require(checks.check_batch(batch, measured.values()))
+        if self._execution_id is None:
+            environment = {**model.environment(), "batch_size": self._batch_size}
+            self._execution_id = measurements.save_execution(
+                self._db, devices.device_name(model.device), environment
+            )
+        measurements.save_batch(self._db, task, windows, measured, self._execution_id)
+        bar.update(amount)
+
+    def require(self, results: Sequence[Check]) -> None:
+        """Store the checks. A failure stops the trajectory, whose other checkpoints would share its cause."""
+        measurements.save_checks(self._db, self._checkpoint, self._workshop.job, results)
+        for check in results:
+            if check.passed:
+                continue
+            if check.name in _FAILURES and check.name != "finite_logits":
+                cure = _UNSUITED
+            elif self._workshop.trajectory.dtype != "float32":
+                cure = _IN_FLOAT32
+            else:
+                cure = "That is so even in float32: the checkpoint has diverged or is damaged. Leave it out."
+            what = _FAILURES.get(check.name, "a numerical error is over its bound")
+            raise BbpError(
+                f"{self._checkpoint.name} failed the {check.name} check: {what}"
+                f" ({check.value:.3g}; at most {check.bound:g}). {cure}"
+            )
+
+
+@contextmanager
+def measuring(
+    workshop: "Workshop", checkpoint: Checkpoint, files: "Files", tasks: Sequence[Task]
+) -> Iterator[Measurer]:
+    trajectory, resources = workshop.trajectory, workshop.resources
+    device = devices.choose_device(resources.device)
+    outline = loading.outline_model(files.snapshot.folder, trust_remote_code=resources.trust_remote_code)
+    shape = loading.shape_of(outline)
+    if shape.blocks != trajectory.blocks:
+        raise CheckpointError(
+            f"{checkpoint.name} has {shape.blocks} blocks and {trajectory.name} has {trajectory.blocks}."
+            " Give it its own --trajectory."
+        )
+    for task in tasks:
+        require_fit(shape, task.context.windows, checkpoint.name)
+    stream, batch_size = _fit(workshop, shape, tasks, device)
+    kernel = measurements.last_linear_kernel(workshop.db, trajectory, devices.device_name(device))
+    try:
+        module = loading.load_weights(outline, files.weights, trajectory.dtype or "", device, stream=stream)
+        with opened(module, stream=stream, linear_kernel=kernel) as model:
+            measurer = Measurer(workshop, checkpoint, files, model, batch_size)
+            longest = max((task.context.windows for task in tasks), key=lambda windows: windows.length)
+            try:
+                measurer.require(checks.check_engine(model, longest.batch([0])))
+                yield measurer
+            finally:
+                loading.release_weights(module)
+    except (MemoryError, RuntimeError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise BbpError(
+            f"Out of memory on {device}, even for one window. Pass a lower --max-memory, which streams the"
+            " weights, or a shorter --length."
+        ) from None
+
+
+def _fit(workshop: "Workshop", shape: Shape, tasks: Sequence[Task], device: Any) -> tuple[bool, int]:
+    resources, on_gpu = workshop.resources, device.type == "cuda"
+    copies = 3 if workshop.job == "directions" else 1  # those branches keep their float32 injection
+    needs = estimate_needs(
+        shape,
+        workshop.trajectory.dtype or "",
+        length=max(task.context.windows.length for task in tasks),
+        branches=copies * max(len(task.conditions) for task in tasks),
+        on_gpu=on_gpu,
+        workers=worker_count(device),
+    )
+    if resources.max_memory is not None and resources.max_memory < needs.least:
+        raise BbpError(
+            f"--max-memory {format_size(resources.max_memory)} is too little: even streamed, this model needs"
+            f" {format_size(1.02 * needs.least + 100)}. Allow more, or use a shorter --length."
+        )
+    stream, batch_size = needs.fit(resources.max_memory or devices.available_memory(device), on_gpu=on_gpu)
+    if stream:
+        log.info("Streaming the weights, a block at a time.")
+    return stream, resources.batch_size or batch_size

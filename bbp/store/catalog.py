@@ -1,0 +1,220 @@
+"""Trajectories, contexts and checkpoints. A name is bound to its identity once it has measurements."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bbp.errors import BbpError
+from bbp.inputs.checksums import Fingerprint
+from bbp.inputs.windows import Windows
+from bbp.store.database import Database, insert
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    id: int
+    name: str
+    blocks: int
+    dtype: str | None
+    note: str | None
+    revision: int
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a context's windows came from."""
+
+    text_source: str
+    text_sha256: str
+    text_tokens: int
+    tokenizer_source: str
+    tokenizer_sha256: str
+
+
+@dataclass(frozen=True)
+class Context:
+    id: int
+    domain: str
+    windows: Windows
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    id: int
+    run: str
+    name: str
+    stage: int
+    step: int
+    source: str | None
+    hub_commit: str | None
+    weights_sha256: str | None
+    config_sha256: str | None
+    is_measured: bool
+
+    def pinned_commit(self, address: str) -> str | None:
+        """Once measured, a revision stays at its commit, wherever the branch moves."""
+        return self.hub_commit if self.is_measured and self.source == address else None
+
+
+def trajectories(db: Database, name: str | None = None) -> list[Trajectory]:
+    rows = db.query("SELECT * FROM trajectories WHERE name = coalesce(?, name) ORDER BY name", [name])
+    return [Trajectory(**row) for row in rows]
+
+
+def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
+    if found := trajectories(db, name):
+        return found
+    if names := [trajectory.name for trajectory in trajectories(db)]:
+        raise BbpError(f"No trajectory {name!r}. The database has: {', '.join(names)}.")
+    raise BbpError("The database has no measurements. Run bbp eval or bbp import first.")
+
+
+def checkpoints(db: Database, trajectory: Trajectory, run: str | None = None) -> list[Checkpoint]:
+    """By run, in training order."""
+    rows = db.query(
+        """SELECT id, run, name, stage, step, source, hub_commit, weights_sha256, config_sha256,
+            EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id) AS is_measured
+        FROM checkpoints k WHERE trajectory_id = ? AND run = coalesce(?, run) ORDER BY run, stage, step""",
+        [trajectory.id, run],
+    )
+    return [Checkpoint(**row) for row in rows]
+
+
+def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
+    """By domain. Imported domains have no token ids, and are left out."""
+    found = {}
+    query = "SELECT * FROM contexts WHERE trajectory_id = ? AND context_sha256 IS NOT NULL ORDER BY id"
+    for row in list(db.query(query, [trajectory.id])):
+        stored = db.execute(
+            "SELECT token_start, token_ids FROM windows WHERE context_id = ? ORDER BY window", [row["id"]]
+        ).fetchall()
+        tokens = np.stack([np.frombuffer(ids, "<i4") for _, ids in stored]).astype(np.int64)
+        windows = Windows(
+            tuple(json.loads(row["text_seeds"])), tuple(x for x, _ in stored), tokens, row["bos"]
+        )
+        origin = Origin(**{key: row[key] for key in Origin.__annotations__})
+        found[row["domain"]] = Context(row["id"], row["domain"], windows, origin)
+    return found
+
+
+def is_measured(db: Database, trajectory: Trajectory) -> bool:
+    return any(checkpoint.is_measured for checkpoint in checkpoints(db, trajectory))
+
+
+def register_trajectory(
+    db: Database, name: str, blocks: int, dtype: str | None, note: str | None
+) -> Trajectory:
+    """`dtype` is None for imported measurements, which never mix with bbp's own."""
+    for stored in trajectories(db, name):
+        if (stored.blocks, stored.dtype) != (blocks, dtype):
+            if is_measured(db, stored):
+                raise BbpError(_trajectory_conflict(stored, blocks, dtype))
+            db.execute("DELETE FROM trajectories WHERE id = ?", [stored.id])
+        elif note and note != stored.note:
+            db.execute("UPDATE trajectories SET note = ? WHERE id = ?", [note, stored.id])
+    if not trajectories(db, name):
+        insert(db, "trajectories", {"name": name, "blocks": blocks, "dtype": dtype, "note": note})
+    return trajectories(db, name)[0]
+
+
+def _trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> str:
+    if stored.dtype is None and dtype is not None:
+        difference = "holds imported measurements, whose windows are unknown"
+    elif dtype is None and stored.dtype is not None:
+        difference = "was measured here, and imported rows cannot join it"
+    elif stored.dtype != dtype:
+        difference = f"was measured with dtype {stored.dtype}, not {dtype}"
+    else:
+        difference = f"has {stored.blocks} blocks, not {blocks}"
+    return f"Trajectory {stored.name} {difference}. Use another --trajectory or --db."
+
+
+def register_context(
+    db: Database, trajectory: Trajectory, domain: str, windows: Windows, origin: Origin
+) -> Context:
+    if stored := contexts(db, trajectory).get(domain):
+        if stored.windows.sha256 == windows.sha256:
+            return stored
+        if db.execute("SELECT 1 FROM measurements WHERE context_id = ? LIMIT 1", [stored.id]).fetchone():
+            raise BbpError(
+                f"Domain {domain} of {trajectory.name} was measured with {_difference(stored, windows, origin)}."
+                " Go back to that, or use a new name: --text NAME=TEXT, --trajectory or --db."
+            )
+        db.execute("DELETE FROM contexts WHERE id = ?", [stored.id])
+    columns = {"trajectory_id": trajectory.id, "domain": domain, "windows": len(windows), **vars(origin)}
+    columns |= {"length": windows.length, "text_seeds": json.dumps(windows.seeds), "bos": windows.bos}
+    context_id = insert(db, "contexts", {**columns, "context_sha256": windows.sha256})
+    for number, (start, tokens) in enumerate(zip(windows.starts, windows.tokens, strict=True)):
+        seed, index = divmod(number, windows.per_seed)
+        row = [context_id, number, windows.seeds[seed], index, start, tokens.astype("<i4").tobytes()]
+        db.execute("INSERT INTO windows VALUES (?, ?, ?, ?, ?, ?)", row)
+    return Context(context_id, domain, windows, origin)
+
+
+def _difference(stored: Context, windows: Windows, origin: Origin) -> str:
+    old, was = stored.windows, stored.origin
+    differences = [
+        (
+            was.text_sha256 != origin.text_sha256,
+            f"another text ({was.text_source}, sha256 {was.text_sha256[:12]})",
+        ),
+        (old.length != windows.length, f"--length {old.length}"),
+        (old.per_seed != windows.per_seed, f"--windows-per-seed {old.per_seed}"),
+        (old.seeds != windows.seeds, f"--text-seeds {','.join(map(str, old.seeds))}"),
+        (was.tokenizer_sha256 != origin.tokenizer_sha256, f"another tokenizer ({was.tokenizer_source})"),
+    ]
+    return " and ".join(text for differs, text in differences if differs) or "other token ids"
+
+
+def register_checkpoint(
+    db: Database, trajectory: Trajectory, run: str, name: str, order: tuple[int, int], source: str | None
+) -> Checkpoint:
+    key = {"trajectory_id": trajectory.id, "run": run, "name": name}
+    stored = {checkpoint.name: checkpoint for checkpoint in checkpoints(db, trajectory, run)}
+    for other in stored.values():
+        if ((other.stage, other.step) == order) != (other.name == name):
+            raise BbpError(
+                f"Run {run} of {trajectory.name} has {other.name} at step {other.step}, which conflicts with"
+                f" {name} at step {order[1]}. Use another run name, or another database."
+            )
+    if name not in stored:
+        insert(db, "checkpoints", {**key, "stage": order[0], "step": order[1], "source": source})
+    elif source != stored[name].source and not stored[name].is_measured:
+        db.execute(
+            "UPDATE checkpoints SET source = ?, hub_commit = NULL WHERE id = ?", [source, stored[name].id]
+        )
+    return next(checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name == name)
+
+
+def bind_weights(
+    db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None
+) -> None:
+    """Record what a checkpoint's files hold, refusing a change under its measurements."""
+    new: dict[str, Any] = {"weights_sha256": found.weights, "config_sha256": found.config}
+    for column, what in (("weights_sha256", "weights"), ("config_sha256", "config.json")):
+        old = getattr(checkpoint, column)
+        if old not in (None, new[column]):
+            if checkpoint.is_measured:
+                raise BbpError(
+                    f"The {what} of {checkpoint.name} changed since it was measured (sha256 {old[:12]} at"
+                    f" {checkpoint.source}, now {new[column][:12]}). Use another --run, --trajectory or --db."
+                )
+            db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
+    new |= {"source": source, "hub_commit": commit}
+    if any(getattr(checkpoint, column) != value for column, value in new.items()):
+        db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(found.shards)})
+
+
+def cached_checksums(db: Database) -> dict[str, tuple[str, str]]:
+    return {
+        path: (signature, sha256) for path, signature, sha256 in db.execute("SELECT * FROM file_checksums")
+    }
+
+
+def cache_checksums(db: Database, checksums: Mapping[str, tuple[str, str]]) -> None:
+    for path, entry in checksums.items() - cached_checksums(db).items():
+        db.execute("INSERT OR REPLACE INTO file_checksums VALUES (?, ?, ?)", [path, *entry])

@@ -1,0 +1,141 @@
+"""What is done, missing and failed, and what a reader of the numbers must be told."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from bbp.store.database import Database
+
+AMBIGUITY_WARNING = 0.05
+
+
+def progress(db: Database) -> list[dict[str, Any]]:
+    """Per checkpoint and intervention: the window measurements that exist, and those that are missing."""
+    return list(
+        db.query(
+            """WITH work AS (
+                SELECT checkpoint_id, context_id, intervention, setting, partner_id, block,
+                    count(*) AS done, 0 AS asked
+                FROM measurements GROUP BY 1, 2, 3, 4, 5, 6
+                UNION ALL SELECT *, 0, 1 FROM requests
+            ), blocks AS (
+                SELECT checkpoint_id, context_id, intervention, sum(done) AS done,
+                    max(0, max(asked) * windows - sum(done)) AS missing
+                FROM work JOIN contexts c ON c.id = context_id
+                GROUP BY checkpoint_id, context_id, intervention, setting, partner_id, block
+            )
+            SELECT t.name AS trajectory, k.run, k.name AS checkpoint, k.step, intervention,
+                count(DISTINCT context_id) AS domains, sum(done) AS done, sum(missing) AS missing,
+                EXISTS (SELECT 1 FROM failures WHERE checkpoint_id = k.id) AND sum(missing) > 0 AS failed
+            FROM blocks JOIN checkpoints k ON k.id = checkpoint_id JOIN trajectories t ON t.id = k.trajectory_id
+            GROUP BY k.id, intervention ORDER BY t.name, k.run, k.stage, k.step, intervention"""
+        )
+    )
+
+
+def failures(db: Database) -> list[dict[str, Any]]:
+    return list(
+        db.query(
+            """SELECT t.name AS trajectory, k.run, k.name AS checkpoint, job, time, message
+            FROM failures JOIN checkpoints k ON k.id = checkpoint_id JOIN trajectories t ON t.id = k.trajectory_id
+            ORDER BY t.name, k.run, k.stage, k.step"""
+        )
+    )
+
+
+def notes(db: Database) -> dict[str, str]:
+    return dict(
+        db.execute("SELECT name, note FROM trajectories WHERE note IS NOT NULL ORDER BY name").fetchall()
+    )
+
+
+def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
+    query = "SELECT id, name FROM trajectories WHERE name = coalesce(?, name) ORDER BY name"
+    finders = [_duplicates, _ambiguity, _overlaps, *[_failed] * with_failures]
+    return [
+        f"{name}: {warning}"
+        for trajectory_id, name in db.execute(query, [trajectory]).fetchall()
+        for finder in finders
+        for warning in finder(db, trajectory_id)
+    ]
+
+
+def _duplicates(db: Database, trajectory_id: int) -> Iterator[str]:
+    rows = db.execute(
+        "SELECT run, name, weights_sha256, shards FROM checkpoints WHERE trajectory_id = ? AND shards IS NOT NULL"
+        " ORDER BY run, stage, step",
+        [trajectory_id],
+    ).fetchall()
+    several_runs = len({run for run, *_ in rows}) > 1
+    same_weights, same_shard = defaultdict(list), defaultdict(list)
+    for run, name, weights, shards in rows:
+        label = f"{name} (run {run})" if several_runs else name
+        same_weights[weights].append(label)
+        for shard in json.loads(shards).values():
+            same_shard[shard].append((label, weights))
+    for labels in same_weights.values():
+        if len(labels) > 1:
+            yield f"{' and '.join(labels)} have IDENTICAL WEIGHTS, which fakes persistence. Check their source."
+    sharing = (tuple(x for x, _ in group) for group in same_shard.values() if len({x for _, x in group}) > 1)
+    for group in dict.fromkeys(sharing):
+        yield f"{' and '.join(group)} SHARE A WEIGHT SHARD. Unless those weights were frozen, one is mislabelled."
+
+
+def _ambiguity(db: Database, trajectory_id: int) -> Iterator[str]:
+    rows = db.execute(
+        """SELECT 1.0 * sum(ambiguous) / sum(positions) AS share, k.name
+        FROM checkpoints k JOIN measurements ON checkpoint_id = k.id
+        WHERE trajectory_id = ? AND intervention = 'bypass'
+        GROUP BY k.id, context_id HAVING share > ? ORDER BY share DESC""",
+        [trajectory_id, AMBIGUITY_WARNING],
+    ).fetchall()
+    if rows:
+        yield (
+            f"up to {rows[0][0]:.0%} of positions are ambiguous ({rows[0][1]}): their top two logits lie within"
+            " rounding, so disagreement depends on the hardware. float32 resolves more of them."
+        )
+
+
+def _overlaps(db: Database, trajectory_id: int) -> Iterator[str]:
+    query = (
+        "SELECT id, domain, length FROM contexts WHERE trajectory_id = ? AND length IS NOT NULL ORDER BY id"
+    )
+    for context_id, domain, length in db.execute(query, [trajectory_id]).fetchall():
+        starts = sorted(
+            x for (x,) in db.execute("SELECT token_start FROM windows WHERE context_id = ?", [context_id])
+        )
+        if repeated := sum(max(0, first + length - second) for first, second in pairwise(starts)):
+            yield (
+                f"windows of {domain} overlap: {repeated:,} of {length * len(starts):,} positions repeat another"
+                " window's. Resampling treats windows as independent; a longer text avoids this."
+            )
+
+
+def _failed(db: Database, trajectory_id: int) -> Iterator[str]:
+    for run, name, job, message in db.execute(
+        "SELECT run, name, job, message FROM failures JOIN checkpoints k ON k.id = checkpoint_id"
+        " WHERE trajectory_id = ? ORDER BY run, stage, step",
+        [trajectory_id],
+    ).fetchall():
+        yield f"{job} of {name} (run {run}) failed: {message}"
+
+
+def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
+    """Tables that say where the numbers came from, by title."""
+    queries = {
+        "Checkpoints": """SELECT t.name AS trajectory, run, k.name AS checkpoint, step, dtype, source,
+                substr(hub_commit, 1, 12) AS "commit", substr(weights_sha256, 1, 12) AS weights
+            FROM checkpoints k JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, run, stage, step""",
+        "Texts": """SELECT t.name AS trajectory, domain, text_source AS text, text_tokens AS tokens, windows,
+                length, bos, substr(context_sha256, 1, 12) AS context
+            FROM contexts JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, domain""",
+        "Checks": """SELECT t.name AS trajectory, job, c.name AS "check", sum(passed) AS passed,
+                sum(NOT passed) AS failed, max(value) AS worst, max(bound) AS bound
+            FROM checks c JOIN checkpoints k ON k.id = checkpoint_id JOIN trajectories t ON t.id = trajectory_id
+            GROUP BY 1, 2, 3""",
+        "Environments": """SELECT min(started) AS first_use, device, environment FROM executions
+            WHERE id IN (SELECT execution_id FROM measurements) GROUP BY device, environment ORDER BY 1""",
+    }
+    return {title: list(db.query(query)) for title, query in queries.items()}
