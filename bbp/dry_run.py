@@ -33,9 +33,7 @@ class Forecast:
     streamed_memory: int | None
 
 
-def forecast(
-    path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard
-) -> Iterator[Forecast]:
+def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
     turns = count()
     for evaluation in evaluations:
         texts = name_texts(evaluation.texts)
@@ -50,9 +48,7 @@ def forecast(
             blocks, weights = shape.blocks, shape.weights
         conditions = plan.conditions(blocks)
         done = [_done(path, plan, source, list(texts), conditions) for source in share]
-        pending = [
-            source for source, own in zip(share, done, strict=True) if own < len(texts) * len(conditions)
-        ]
+        pending = [source for source, own in zip(share, done, strict=True) if own < len(texts) * len(conditions)]
         memory, streamed = int(1.15 * weights * DTYPE_BYTES[evaluation.dtype]), None
         if shape:
             needs = estimate_needs(
@@ -78,9 +74,7 @@ def forecast(
         )
 
 
-def _done(
-    path: Path, plan: Plan, source: Source, domains: list[str], conditions: tuple[Condition, ...]
-) -> int:
+def _done(path: Path, plan: Plan, source: Source, domains: list[str], conditions: tuple[Condition, ...]) -> int:
     checkpoint = plan.stored.checkpoints.get(source.name)
     if checkpoint is None:
         return 0
@@ -88,9 +82,7 @@ def _done(
     with open_database(path) as db:
         for context in filter(None, map(plan.stored.contexts.get, domains)):
             task = measurements.Task(checkpoint, context, conditions, per_token=plan.evaluation.per_token)
-            done += sum(
-                len(rows) == len(context.windows) for rows in measurements.stored_rows(db, task).values()
-            )
+            done += sum(len(rows) == len(context.windows) for rows in measurements.stored_rows(db, task).values())
     return done
 
 

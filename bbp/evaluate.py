@@ -85,23 +85,16 @@ class Outcome:
     def require_success(self) -> None:
         failures = list(dict.fromkeys(self.failures))
         if len(failures) > 1:
-            raise BbpError(
-                "\n  ".join([f"{len(failures)} failures. The same command tries them again.", *failures])
-            )
+            raise BbpError("\n  ".join([f"{len(failures)} failures. The same command tries them again.", *failures]))
         if failures:
             raise BbpError(failures[0])
 
 
-def run_evaluations(
-    path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard
-) -> Outcome:
+def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Outcome:
     """A checkpoint's failure stops only that checkpoint, and any other only its trajectory."""
     read = cache(read_text)  # runs share their texts, and standard input can be read once
     texts = [
-        {
-            domain: read(source, fields=x.text_field, limit=x.max_text)
-            for domain, source in name_texts(x.texts).items()
-        }
+        {domain: read(source, fields=x.text_field, limit=x.max_text) for domain, source in name_texts(x.texts).items()}
         for x in evaluations
     ]
     _train_demos(evaluations)
@@ -114,9 +107,7 @@ def run_evaluations(
                 _evaluate_run(path, plan, own_texts, share, outcome, with_perturbations=shard.count == 1)
         except BbpError as error:
             stopped.add(evaluation.trajectory)
-            outcome.failures.append(
-                f"{evaluation.trajectory}: {error}" if len(evaluations) > 1 else str(error)
-            )
+            outcome.failures.append(f"{evaluation.trajectory}: {error}" if len(evaluations) > 1 else str(error))
     if shard.count > 1 and any(evaluation.perturbations for evaluation in evaluations):
         log.info("Shards leave out the perturbations. After bbp merge, run the study once more for those.")
     return outcome
@@ -151,9 +142,7 @@ def _evaluate_run(
             for tasks in work.values():
                 for task in tasks:
                     measurements.request(db, task)
-        outcome.profiles.append(
-            Profiles(plan.name, evaluation.run, list(texts), [source.name for source in share])
-        )
+        outcome.profiles.append(Profiles(plan.name, evaluation.run, list(texts), [source.name for source in share]))
         failures = _measure_all(workshop, plan, work)
         outcome.failures += failures
         for name in evaluation.perturbations if with_perturbations and not failures else ():
@@ -176,24 +165,17 @@ def register_run(
     evaluation, blocks = plan.evaluation, plan.blocks
     for trajectory in catalog.trajectories(db, plan.name):
         workshop = Workshop(db, job, trajectory, plan.resources)
-        stored = {
-            x.name: x
-            for x in catalog.checkpoints(db, trajectory, evaluation.run)
-            if x.is_measured and x.source
-        }
+        stored = {x.name: x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.is_measured and x.source}
         for source in sources:
             old = stored.get(source.name)
-            if old and (
-                is_folder(source.address) or source.address != old.source
-            ):  # else its commit is pinned
+            if old and (is_folder(source.address) or source.address != old.source):  # else its commit is pinned
                 with suppress(CheckpointError):  # files that are gone matter only if there is work for them
                     workshop.verify(old, source.address)
     with transaction(db):
         trajectory = catalog.register_trajectory(db, plan.name, blocks, evaluation.dtype, evaluation.note)
         contexts = [catalog.register_context(db, trajectory, domain, *own) for domain, own in windows.items()]
         checkpoints = [
-            catalog.register_checkpoint(db, trajectory, evaluation.run, x.name, x.order, x.address)
-            for x in sources
+            catalog.register_checkpoint(db, trajectory, evaluation.run, x.name, x.order, x.address) for x in sources
         ]
     return Workshop(db, job, trajectory, plan.resources), contexts, checkpoints
 
@@ -201,9 +183,7 @@ def register_run(
 def _measure_all(workshop: Workshop, plan: Plan, work: Mapping[Source, list[Task]]) -> list[str]:
     sources = list(work)
     ends_first = dict.fromkeys(sources[:1] + sources[-1:] + sources)  # so that a partial sweep is useful
-    amounts = {
-        source: amount for source in ends_first if (amount := amount_missing(workshop.db, work[source]))
-    }
+    amounts = {source: amount for source in ends_first if (amount := amount_missing(workshop.db, work[source]))}
     if not amounts:
         return []
     failures = []
@@ -216,9 +196,7 @@ def _measure_all(workshop: Workshop, plan: Plan, work: Mapping[Source, list[Task
             )
             bar.set_description_str(f"{plan.name} {source.name}")
             try:
-                with workshop.loaded(
-                    tasks[0].checkpoint, tasks, address=source.address, then=then
-                ) as measurer:
+                with workshop.loaded(tasks[0].checkpoint, tasks, address=source.address, then=then) as measurer:
                     _require_same_tokens(plan, measurer.files.snapshot, tasks)
                     for task in tasks:
                         measurer.fill(task, bar)

@@ -42,9 +42,7 @@ _FAILURES = {
 class Measurer:
     """Made by `measuring`."""
 
-    def __init__(
-        self, workshop: "Workshop", checkpoint: Checkpoint, files: "Files", model: Model, batch_size: int
-    ):
+    def __init__(self, workshop: "Workshop", checkpoint: Checkpoint, files: "Files", model: Model, batch_size: int):
         self.files = files
         self._workshop, self._db, self._checkpoint = workshop, workshop.db, checkpoint
         self._model, self._batch_size = model, batch_size
@@ -85,17 +83,13 @@ class Measurer:
         amount, start = len(conditions) * len(windows), bar.n
         on_block = partial(bar.update, 0.7 * amount / len(model.blocks))  # the rest is the readout
         try:
-            measured = sweep.measure(
-                model, batch, conditions, targets=targets, trace=bool(targets), on_block=on_block
-            )
+            measured = sweep.measure(model, batch, conditions, targets=targets, trace=bool(targets), on_block=on_block)
         finally:
             bar.n = start
         self.require(checks.check_batch(batch, measured.values()))
         if self._execution_id is None:
             environment = {**model.environment(), "batch_size": self._batch_size}
-            self._execution_id = measurements.save_execution(
-                self._db, devices.device_name(model.device), environment
-            )
+            self._execution_id = measurements.save_execution(self._db, devices.device_name(model.device), environment)
         measurements.save_batch(self._db, task, windows, measured, self._execution_id)
         bar.update(amount)
 
@@ -141,7 +135,9 @@ def measuring(
             measurer = Measurer(workshop, checkpoint, files, model, batch_size)
             longest = max((task.context.windows for task in tasks), key=lambda windows: windows.length)
             try:
-                measurer.require(checks.check_engine(model, longest.batch([0])))
+                with model.refusing_failures():
+                    results = checks.check_engine(model, longest.batch([0]))
+                measurer.require(results)
                 yield measurer
             finally:
                 loading.release_weights(module)

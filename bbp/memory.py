@@ -32,9 +32,7 @@ def tile_rows(vocabulary: int, *, on_gpu: bool) -> int:
     return max(64, (2**25 if on_gpu else 2**23) // vocabulary // 64 * 64)
 
 
-def estimate_needs(
-    shape: Shape, dtype: str, *, length: int, branches: int, on_gpu: bool, workers: int
-) -> Needs:
+def estimate_needs(shape: Shape, dtype: str, *, length: int, branches: int, on_gpu: bool, workers: int) -> Needs:
     size = DTYPE_BYTES[dtype]
     block, head = shape.block_weights * size, shape.vocabulary * shape.width * size
     packs = not on_gpu and dtype == "float32"  # a second copy of the block or head at work

@@ -27,11 +27,7 @@ def perturb(path: Path, name: str | None, experiment: Experiment, resources: Res
     """On the named trajectory, or on each that has two evaluated checkpoints."""
     with open_database(path) as db, job_lock(path):
         trajectories = catalog.require_trajectories(db, name)
-        coverage = [
-            x
-            for trajectory in trajectories
-            for x in perturb_trajectory(db, trajectory, experiment, resources)
-        ]
+        coverage = [x for trajectory in trajectories for x in perturb_trajectory(db, trajectory, experiment, resources)]
     if not coverage:
         wanted = " and ".join(experiment.pair) if experiment.pair else "two checkpoints"
         raise BbpError(
@@ -64,14 +60,10 @@ def perturb_trajectory(
         )
         _measure_pair(Workshop(db, experiment.name, trajectory, resources), early_tasks, final_tasks)
         for task in early_tasks:
-            rows = [
-                row for windows in measurements.stored_rows(db, task).values() for row in windows.values()
-            ]
+            rows = [row for windows in measurements.stored_rows(db, task).values() for row in windows.values()]
             kept, excluded = (sum(row[column] for row in rows) for column in ("positions", "excluded"))
             coverage.append(
-                Coverage(
-                    trajectory.name, early.run, task.context.domain, early.name, final.name, kept, excluded
-                )
+                Coverage(trajectory.name, early.run, task.context.domain, early.name, final.name, kept, excluded)
             )
     return coverage
 
@@ -84,14 +76,10 @@ def _measure_pair(workshop: Workshop, early: list[Task], final: list[Task]) -> N
             measurements.request(db, task)
     if not (amount := amount_missing(db, [*early, *final])):
         return
-    with progress_bar(
-        amount, f"{workshop.job} {workshop.trajectory.name} run {early[0].checkpoint.run}"
-    ) as bar:
+    with progress_bar(amount, f"{workshop.job} {workshop.trajectory.name} run {early[0].checkpoint.run}") as bar:
         for tasks, perturbs in ((early, False), (final, True), (early, True)):
             checkpoint = tasks[0].checkpoint
-            lacks_sizes = any(
-                measurements.windows_without_sizes(db, checkpoint, task.context) for task in tasks
-            )
+            lacks_sizes = any(measurements.windows_without_sizes(db, checkpoint, task.context) for task in tasks)
             if lacks_sizes or (perturbs and amount_missing(db, tasks)):
                 with workshop.loaded(checkpoint, tasks) as measurer:
                     for task in tasks:

@@ -71,9 +71,7 @@ class Plan:
         found = find_checkpoints(evaluation.sources, match=evaluation.match, count=evaluation.count)
         self.name = evaluation.trajectory or default_trajectory(evaluation.sources[0])
         self.stored = _read_stored(path, self.name, evaluation.run)
-        self.sources = in_training_order(
-            found, {k: (x.stage, x.step) for k, x in self.stored.checkpoints.items()}
-        )
+        self.sources = in_training_order(found, {k: (x.stage, x.step) for k, x in self.stored.checkpoints.items()})
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)
@@ -98,9 +96,7 @@ class Plan:
         errors: list[CheckpointError] = []
         for found in self._snapshots(errors):
             try:
-                shape = shape_of(
-                    outline_model(found.folder, trust_remote_code=self.resources.trust_remote_code)
-                )
+                shape = shape_of(outline_model(found.folder, trust_remote_code=self.resources.trust_remote_code))
                 found.weight_names()
             except CheckpointError as error:
                 errors.append(error)
@@ -120,9 +116,7 @@ class Plan:
         conditions = []
         for intervention in self.evaluation.chosen_interventions():
             if not intervention.blocks(blocks):
-                raise BbpError(
-                    f"--intervention {intervention} does not fit into {blocks} blocks. Use a shorter span."
-                )
+                raise BbpError(f"--intervention {intervention} does not fit into {blocks} blocks. Use a shorter span.")
             conditions += intervention.conditions(blocks)
         return tuple(dict.fromkeys(conditions))
 
@@ -147,9 +141,7 @@ class Plan:
         )
 
     def windows(self, texts: Mapping[str, Text]) -> dict[str, tuple[Windows, catalog.Origin]]:
-        return {
-            domain: self._stored_windows(domain, text) or self._cut(text) for domain, text in texts.items()
-        }
+        return {domain: self._stored_windows(domain, text) or self._cut(text) for domain, text in texts.items()}
 
     def _stored_windows(self, domain: str, text: Text) -> tuple[Windows, catalog.Origin] | None:
         if context := self.stored.contexts.get(domain):

@@ -37,12 +37,8 @@ CHECKPOINTS_PER_TABLE = 8
     help="A file, a folder, - for standard input, or wikitext-2, gsm8k or humaneval. Repeatable.  [default: prose from Python's manual]",
 )
 @click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the first source's]")
-@click.option(
-    "--run", default=Evaluation.run, metavar="NAME", help="Which training run of the trajectory this is."
-)
-@click.option(
-    "--match", metavar="PATTERN", help="Only branches or checkpoint folders like this, as in 'stage1-*'."
-)
+@click.option("--run", default=Evaluation.run, metavar="NAME", help="Which training run of the trajectory this is.")
+@click.option("--match", metavar="PATTERN", help="Only branches or checkpoint folders like this, as in 'stage1-*'.")
 @click.option("--count", type=int, help="Only this many of them, spread over training.")
 @window_options
 @click.option("--per-token", is_flag=True, help="Keep per-token values, which bbp stats strata needs.")
@@ -55,9 +51,7 @@ CHECKPOINTS_PER_TABLE = 8
 )
 @click.option("--ends", is_flag=True, help="Also measure the first and the last block.")
 @resource_options
-@click.option(
-    "--shard", metavar="I/N|auto", help="Measure a share of the checkpoints, into its own database."
-)
+@click.option("--shard", metavar="I/N|auto", help="Measure a share of the checkpoints, into its own database.")
 @click.option("--dry-run", is_flag=True, help="Print the work and what it needs, and stop.")
 @db_option
 def command(db: Path, study: str | None, shard: str | None, dry_run: bool, **options: Any) -> None:
@@ -67,9 +61,7 @@ def command(db: Path, study: str | None, shard: str | None, dry_run: bool, **opt
     one call make one run. Running the same command again does only what is missing.
     """
     context = click.get_current_context()
-    given = {
-        name for name in context.params if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    }
+    given = {name for name in context.params if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     resources = take_resources(options)
     evaluations = _evaluations(study, options, given)
     share = Shard() if shard is None else parse_shard(shard)
@@ -99,14 +91,10 @@ def _evaluations(study: str | None, options: dict[str, Any], given: set[str]) ->
             raise BbpError("Give a SOURCE, as in bbp eval EleutherAI/pythia-70m, or a --study.")
         return [Evaluation(**options)]
     if options["sources"] or given & {"trajectory", "run"}:
-        raise BbpError(
-            "A study names its own sources, trajectories and runs. Give those or --study, not both."
-        )
+        raise BbpError("A study names its own sources, trajectories and runs. Give those or --study, not both.")
     from bbp.inputs.study import read_study, with_changes
 
-    return with_changes(
-        read_study(study), {name: options[name] for name in options.keys() & given - {"sources"}}
-    )
+    return with_changes(read_study(study), {name: options[name] for name in options.keys() & given - {"sources"}})
 
 
 def _print_profiles(path: Path, outcome: "Outcome") -> None:
@@ -138,8 +126,7 @@ def _profile_tables(profiles: dict[str, list[dict[str, Any]]]) -> str:
     first = profiles[names[0]]
     if len(names) == 1:
         rows = [
-            [str(x["block"]), f"{x['disagreement']:.1%}", *(f"{x[name]:.4f}" for name in METRICS[1:])]
-            for x in first
+            [str(x["block"]), f"{x['disagreement']:.1%}", *(f"{x[name]:.4f}" for name in METRICS[1:])] for x in first
         ]
         about = f"{names[0]}, {first[0]['positions']:,} positions, intact NLL {first[0]['intact_nll']:.4f}"
         return f"{about}\n{text_table(['block', *METRICS], rows)}"

@@ -51,18 +51,14 @@ db_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 window_options = together(
-    click.option(
-        "--tokenizer", metavar="SOURCE", help="The tokenizer, if not the checkpoint's or its folder's."
-    ),
+    click.option("--tokenizer", metavar="SOURCE", help="The tokenizer, if not the checkpoint's or its folder's."),
     click.option(
         "--dtype",
         type=click.Choice(list(DTYPE_BYTES)),
         default=Evaluation.dtype,
         help="The model's precision.",
     ),
-    click.option(
-        "--windows-per-seed", default=Evaluation.windows_per_seed, help="Windows for each text seed."
-    ),
+    click.option("--windows-per-seed", default=Evaluation.windows_per_seed, help="Windows for each text seed."),
     click.option("--length", default=Evaluation.length, help="Predictions in a window."),
     click.option(
         "--text-seeds",
@@ -95,17 +91,13 @@ resource_options = together(
         help="Budget on the device, such as 2GB. A larger model is streamed.",
     ),
     click.option("--batch-size", type=int, help="Windows per batch, if not what the memory allows."),
-    click.option(
-        "--delete-downloads", is_flag=True, help="Delete each checkpoint that bbp downloads, after use."
-    ),
+    click.option("--delete-downloads", is_flag=True, help="Delete each checkpoint that bbp downloads, after use."),
     click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with a model."),
 )
 
 selection_options = together(
     click.option("--trajectory", metavar="NAME", help="Only this trajectory."),
-    click.option(
-        "--metric", type=click.Choice([*METRICS, *PROXIES]), help="The response.  [default: disagreement]"
-    ),
+    click.option("--metric", type=click.Choice([*METRICS, *PROXIES]), help="The response.  [default: disagreement]"),
     click.option(
         "--intervention",
         default="bypass",

@@ -15,9 +15,7 @@ from bbp.inputs.settings import EXPERIMENTS, Experiment
 @click.option("--trajectory", metavar="NAME", help="Only this trajectory.")
 @click.option("--run", metavar="NAME", help="Only this run.")
 @click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this domain. Repeatable.")
-@click.option(
-    "--pair", nargs=2, metavar="EARLY FINAL", help="Checkpoint names or steps.  [default: first and last]"
-)
+@click.option("--pair", nargs=2, metavar="EARLY FINAL", help="Checkpoint names or steps.  [default: first and last]")
 @click.option(
     "--scales",
     default=listed(Experiment.scales),
@@ -49,8 +47,6 @@ def command(db: Path, trajectory: str | None, **options: Any) -> None:
         [x.trajectory, x.run, x.domain, x.early, x.final, f"{x.positions:,}", f"{x.excluded:,}"]
         for x in perturb(db, trajectory, experiment, resources)
     ]
-    click.echo(
-        text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5)
-    )
+    click.echo(text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5))
     pair = f" --pair {' '.join(experiment.pair)}" if experiment.pair else ""
     click.echo(f"Every check passed. Next: bbp stats {experiment.name}{pair}", err=True)

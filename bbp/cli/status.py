@@ -29,9 +29,7 @@ def command(db: Path, as_json: bool) -> None:
         warnings = status.warnings(database, with_failures=False)
     if as_json:
         click.echo(
-            json.dumps(
-                {"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2
-            )
+            json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2)
         )
         return
     checkpoints: dict[tuple[str, str, str], list[dict[str, int]]] = {}
@@ -41,20 +39,14 @@ def command(db: Path, as_json: bool) -> None:
     for key, own in checkpoints.items():
         done, missing, failed = (sum(row[column] for row in own) for column in ("done", "missing", "failed"))
         state = "failed" if failed else "missing" if missing else "done"
-        rows.append(
-            [*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"]
-        )
+        rows.append([*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"])
     header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
     click.echo(text_table(header, rows, left=5))
     states = [row[3] for row in rows]
-    click.echo(
-        "\nCheckpoints: " + ", ".join(f"{states.count(x)} {x}" for x in ("done", "missing", "failed")) + "."
-    )
+    click.echo("\nCheckpoints: " + ", ".join(f"{states.count(x)} {x}" for x in ("done", "missing", "failed")) + ".")
     for name, note in notes.items():
         click.echo(f"{name}: {note}")
     for failure in failures:
-        click.echo(
-            "{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure)
-        )
+        click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
     for warning in warnings:
         log.warning(warning)

@@ -48,9 +48,7 @@ def check_engine(model: Model, window: Batch) -> list[Check]:
     checks = check_batch(window, measured.values())
     if not all(check.passed for check in checks):
         return checks
-    drift = [
-        abs(repeated[key][name] - x).max() for key, values in measured.items() for name, x in values.items()
-    ]
+    drift = [abs(repeated[key][name] - x).max() for key, values in measured.items() for name, x in values.items()]
     return [
         *checks,
         Check("repeated_pass", float(np.max(drift)), 0),

@@ -37,9 +37,7 @@ def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...]) -> None:
     """Each seed's checkpoints into its folder. A seed has one thread, so its weights are repeatable."""
     tokenizer = byte_tokenizer()
     texts = [torch.tensor(tokenizer(demo_text.training_part(name))["input_ids"]) for name in demo_text.NAMES]
-    config = transformers.GPTNeoXConfig(
-        vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=None, **SIZES
-    )
+    config = transformers.GPTNeoXConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=None, **SIZES)
     threads = torch.get_num_threads()
     with (
         torch.random.fork_rng([]),

@@ -70,15 +70,12 @@ def packed_linears(module: nn.Module, workers: Workers) -> Iterator[None]:
     """Run a module's linear layers through oneDNN. Only one module's copy exists at a time."""
 
     def pack(layer: Any) -> Callable[[Tensor], Tensor]:
-        return onednn_linear(
-            layer.weight.T.contiguous() if type(layer) is Conv1D else layer.weight, layer.bias
-        )
+        return onednn_linear(layer.weight.T.contiguous() if type(layer) is Conv1D else layer.weight, layer.bias)
 
     layers = [
         layer
         for layer in module.modules()
-        if (type(layer) is nn.Linear or type(layer) is Conv1D)
-        and layer.weight.numel() >= SMALLEST_PACKED_LAYER
+        if (type(layer) is nn.Linear or type(layer) is Conv1D) and layer.weight.numel() >= SMALLEST_PACKED_LAYER
     ]
     with replaced_forwards(dict(zip(layers, workers.map(pack, layers), strict=True))):
         yield

@@ -44,9 +44,7 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             _require_plain_causal(config, folder)
             with torch.device("meta"):
-                return transformers.AutoModelForCausalLM.from_config(
-                    config, trust_remote_code=trust_remote_code
-                )
+                return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     except BbpError:
         raise
     except Exception as error:  # configurations raise every kind
@@ -60,9 +58,7 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 
 def _require_plain_causal(config: Any, folder: Path) -> None:
-    bidirectional = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        config, "is_decoder", False
-    )
+    bidirectional = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if bidirectional or config.is_encoder_decoder:
         raise CheckpointError(f"{folder} holds a {config.model_type} model. bbp measures causal decoders.")
     if getattr(config, "quantization_config", None):
@@ -95,9 +91,7 @@ def shape_of(module: Any) -> Shape:
     )
 
 
-def load_weights(
-    outline: Any, files: Sequence[Path], dtype: str, device: torch.device, *, stream: bool
-) -> Any:
+def load_weights(outline: Any, files: Sequence[Path], dtype: str, device: torch.device, *, stream: bool) -> Any:
     """The outlined model on the device. With `stream`, its blocks' weights stay `Deferred`."""
     weights = deferred_weights(files)
     where = files[0].parent
@@ -105,9 +99,7 @@ def load_weights(
         module, report = _from_weights(outline, weights, dtype)
     except Exception as error:  # some families compute on their weights as they load
         if stream:
-            raise CheckpointError(
-                f"{where} cannot be streamed ({first_line(error)}). Give it more memory."
-            ) from error
+            raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
             module, report = _from_weights(outline, {key: x.read() for key, x in weights.items()}, dtype)
         except Exception as error:

@@ -67,14 +67,20 @@ class Model:
         self.is_native = self.device.type == "cpu" and native.library() is not None
         self._stream = stream
         self._local = threading.local()
-        try:
+        with self.refusing_failures():
             self._block_output = self._first_block_output()
+
+    @contextmanager
+    def refusing_failures(self) -> Iterator[None]:
+        """For a model's first passes, where an exception means that its family does not suit."""
+        try:
+            yield
         except (BbpError, OSError):
             raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise self.unsupported(f"its forward pass fails: {first_line(error)}") from error
+            raise self.unsupported(f"running their blocks one by one fails ({first_line(error)})") from error
 
     def unsupported(self, reason: str) -> BbpError:
         return BbpError(f"bbp cannot measure {self.module.config.model_type} models: {reason}.")
@@ -121,11 +127,7 @@ class Model:
         arguments: list[Arguments] = []
 
         def record(block: int, state: Tensor, call: Arguments) -> Tensor:
-            if (
-                block != len(arguments)
-                or state.shape[:-1] != ids.shape
-                or (states and state is not states[0])
-            ):
+            if block != len(arguments) or state.shape[:-1] != ids.shape or (states and state is not states[0]):
                 raise self.unsupported("their blocks do not simply hand on one residual")
             states.append(state)
             arguments.append(call)

@@ -34,9 +34,7 @@ def library() -> ctypes.CDLL | None:
             _build(built)
         loaded = ctypes.CDLL(str(built))
     except (OSError, subprocess.SubprocessError):
-        log.info(
-            "Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower."
-        )
+        log.info("Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower.")
         return None
     loaded.score.argtypes = [*[c_void_p] * 3, c_long, c_long, c_void_p, c_void_p]
     loaded.score.restype = None

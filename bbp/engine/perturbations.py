@@ -78,9 +78,7 @@ class Perturbation:
     def _random(self, natural: Tensor, step: Step) -> Tensor:
         """Drawn on the CPU for each (seed, block, window), so that nothing else can change it."""
         generators = (np.random.default_rng([int(self.setting), step.block, w]) for w in step.chunk.windows)
-        draws = torch.from_numpy(
-            np.stack([g.standard_normal(natural.shape[1:], np.float32) for g in generators])
-        )
+        draws = torch.from_numpy(np.stack([g.standard_normal(natural.shape[1:], np.float32) for g in generators]))
         direction = draws.to(natural.device, non_blocking=True)
         unit = torch.nn.functional.normalize(natural, dim=-1, eps=1e-30)
         return direction - (direction * unit).sum(-1, keepdim=True) * unit

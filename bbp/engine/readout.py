@@ -53,9 +53,7 @@ class Readout:
         model = self._model
         called: list[nn.Module] = []
         inside = set(model.blocks.modules())
-        leaves = [
-            x for x in model.module.modules() if x not in inside and not any(True for _ in x.children())
-        ]
+        leaves = [x for x in model.module.modules() if x not in inside and not any(True for _ in x.children())]
         with ExitStack() as hooks:
             hooks.enter_context(model.blocks[-1].register_forward_hook(lambda *_: called.clear()))
             for leaf in leaves:

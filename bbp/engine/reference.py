@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from bbp.engine.model import Model, residual_in, with_residual
 
 
-def hooked_forward(
-    model: Model, ids: Tensor, bypassed: Iterable[int], positions: Tensor
-) -> tuple[Tensor, Tensor]:
+def hooked_forward(model: Model, ids: Tensor, bypassed: Iterable[int], positions: Tensor) -> tuple[Tensor, Tensor]:
     """The head's input and the logits, [position, ...], for one window's ids [1, position]."""
     head_inputs = []
 

@@ -156,10 +156,7 @@ def _read_out(
 
     # One copy to the host for the whole batch: nothing before this waits for the device.
     names = [(branch, name) for branch in (INTACT, *branches) for name in scored[0][branch]]
-    columns = [
-        torch.cat([tile[branch][name] for tile in scored]).view(windows * length, -1)
-        for branch, name in names
-    ]
+    columns = [torch.cat([tile[branch][name] for tile in scored]).view(windows * length, -1) for branch, name in names]
     host = torch.cat(columns, dim=1).cpu().numpy().reshape(windows, length, -1)
     parts = np.split(host, np.cumsum([column.shape[1] for column in columns])[:-1], axis=-1)
     values: dict[Branch, Values] = defaultdict(dict)
@@ -196,7 +193,5 @@ def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Te
     unembedding = model.head.get_parameter("weight")
     if unembedding.shape[1] != injected.shape[1]:
         raise model.unsupported("their unembedding is not as wide as the residual, which directions need")
-    best, runner_up = (
-        unembedding[intact_scores[:, k].long()].float() for k in (metrics.BEST, metrics.RUNNER_UP)
-    )
+    best, runner_up = (unembedding[intact_scores[:, k].long()].float() for k in (metrics.BEST, metrics.RUNNER_UP))
     return metrics.cosine(injected, best - runner_up).abs()

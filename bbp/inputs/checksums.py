@@ -24,9 +24,7 @@ class Fingerprint:
     shards: dict[str, str]
 
 
-def fingerprint(
-    folder: Path, files: Sequence[Path], cache: ChecksumCache, read_pickle: PickleReader
-) -> Fingerprint:
+def fingerprint(folder: Path, files: Sequence[Path], cache: ChecksumCache, read_pickle: PickleReader) -> Fingerprint:
     shards = {path.name: _file_checksum(path, cache, read_pickle) for path in files}
     return Fingerprint(_combine(shards.values()), _config_checksum(folder / "config.json"), shards)
 
@@ -57,9 +55,7 @@ def _stored_checksums(path: Path) -> Iterator[str]:
             yield _tensor_checksum(name, tensor.dtype, tensor.shape, pieces)
 
 
-def _tensor_checksum(
-    name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview]
-) -> str:
+def _tensor_checksum(name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview]) -> str:
     digest = hashlib.sha256(json.dumps([plain_name(name), dtype, shape]).encode())
     for piece in pieces:
         digest.update(piece)

@@ -51,9 +51,7 @@ def fetch(name: str) -> Path:
     path = cache_folder() / "corpora" / corpus.file
     if path.exists():
         if corpus.sha256 not in (None, hashlib.sha256(path.read_bytes()).hexdigest()):
-            raise BbpError(
-                f"{path} is not the pinned {name} file: its sha256 differs. Delete it and run again."
-            )
+            raise BbpError(f"{path} is not the pinned {name} file: its sha256 differs. Delete it and run again.")
         return path
     if corpus.path is None:
         raise BbpError(

@@ -33,23 +33,17 @@ class Snapshot:
     def weight_names(self) -> list[str]:
         if listing := self.listing:
             return choose_weight_files(listing.files, lambda name: hub.download(listing, name), self.address)
-        return choose_weight_files(
-            [x.name for x in self.folder.iterdir()], self.folder.joinpath, self.address
-        )
+        return choose_weight_files([x.name for x in self.folder.iterdir()], self.folder.joinpath, self.address)
 
     def bytes_to_fetch(self) -> int | None:
         """None if the hub does not say."""
         if not (listing := self.listing):
             return 0
-        sizes = [
-            hub.file_size(listing, name) for name in self.weight_names() if not hub.cached_file(listing, name)
-        ]
+        sizes = [hub.file_size(listing, name) for name in self.weight_names() if not hub.cached_file(listing, name)]
         return None if None in sizes else sum(filter(None, sizes))
 
 
-def describe(
-    address: str, commit: str | None = None, *, with_code: bool = False, model: bool = True
-) -> Snapshot:
+def describe(address: str, commit: str | None = None, *, with_code: bool = False, model: bool = True) -> Snapshot:
     """Fetch only the small files. With `model` false, a tokenizer alone will do."""
     if is_folder(address):
         snapshot, names = (
@@ -65,9 +59,7 @@ def describe(
         paths = [hub.download(listing, name) for name in names]
         snapshot = Snapshot(address, paths[0].parent if paths else Path(address), listing)
     if model and "config.json" not in names:
-        raise CheckpointError(
-            f"{address} has no config.json. Is it a transformers model, and wholly written?"
-        )
+        raise CheckpointError(f"{address} has no config.json. Is it a transformers model, and wholly written?")
     return snapshot
 
 

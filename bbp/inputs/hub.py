@@ -43,15 +43,11 @@ def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Res
         try:
             return request()
         except errors.GatedRepoError:
-            raise CheckpointError(
-                f"{what} is gated. Accept its terms on the hub, then run hf auth login."
-            ) from None
+            raise CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.") from None
         except errors.RevisionNotFoundError:
             raise CheckpointError(f"{what}: the hub has no such revision. Check the branch's name.") from None
         except Exception as error:  # the client's transports raise their own kinds
-            if (isinstance(error, OSError) and error.filename) or getattr(
-                error, "errno", None
-            ) == errno.ENOSPC:
+            if (isinstance(error, OSError) and error.filename) or getattr(error, "errno", None) == errno.ENOSPC:
                 raise CheckpointError(
                     f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
                 ) from None

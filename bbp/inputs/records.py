@@ -68,9 +68,7 @@ class RecordReader:
                 continue
             record = parse_record(line.lstrip("\ufeff"))
             if record is None:
-                raise BbpError(
-                    f"{name}, line {number}: not a JSON object. JSONL has one whole object on each line."
-                )
+                raise BbpError(f"{name}, line {number}: not a JSON object. JSONL has one whole object on each line.")
             self.recipe = self.recipe or choose_recipe(record, self.fields, name)
             try:
                 text = self.recipe(record)

@@ -115,9 +115,7 @@ class Experiment:
         if self.name == "directions":
             blocks = sorted({1, max(1, (n_blocks - 2) // 2), n_blocks - 2})
             settings = [("natural", 1), *(("random", seed) for seed in self.seeds), ("permuted", self.shift)]
-        return tuple(
-            Condition(name, block, setting) for block in blocks for name, setting in dict.fromkeys(settings)
-        )
+        return tuple(Condition(name, block, setting) for block in blocks for name, setting in dict.fromkeys(settings))
 
 
 @dataclass(frozen=True)

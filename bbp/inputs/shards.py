@@ -37,9 +37,7 @@ def _from_launcher() -> Shard:
 
     has_rank, has_task = {"RANK", "WORLD_SIZE"} <= os.environ.keys(), "SLURM_ARRAY_TASK_ID" in os.environ
     if not has_rank and not has_task:
-        raise BbpError(
-            "--shard auto found neither torchrun's nor a Slurm array's environment. Give --shard I/N."
-        )
+        raise BbpError("--shard auto found neither torchrun's nor a Slurm array's environment. Give --shard I/N.")
     first, step = number("SLURM_ARRAY_TASK_MIN", 0), number("SLURM_ARRAY_TASK_STEP", 1) or 1
     task, tasks = (number("SLURM_ARRAY_TASK_ID", 0) - first) // step, number("SLURM_ARRAY_TASK_COUNT", 1)
     last = number("SLURM_ARRAY_TASK_MAX", first + step * (tasks - 1))

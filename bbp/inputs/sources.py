@@ -66,9 +66,7 @@ def address_of(argument: str) -> str:
     return f"{repository}@{revision or 'main'}"
 
 
-def find_checkpoints(
-    arguments: Sequence[str], *, match: str | None = None, count: int | None = None
-) -> list[Source]:
+def find_checkpoints(arguments: Sequence[str], *, match: str | None = None, count: int | None = None) -> list[Source]:
     """In the order given. `match` and `count` choose from each folder or hub repository."""
     sources = [source for argument in arguments for source in _expand(argument, match, count)]
     sources = list(dict.fromkeys(sources))
@@ -120,9 +118,7 @@ def _in_folder(folder: Path) -> list[Source]:
     if (folder / "config.json").exists() or not models:
         return [_named(folder.name, str(folder))]
     if len(models) > 1:
-        raise BbpError(
-            f"The checkpoints in {folder} have no steps in their names. List them in training order."
-        )
+        raise BbpError(f"The checkpoints in {folder} have no steps in their names. List them in training order.")
     return [_named(models[0].name, str(models[0]))]
 
 

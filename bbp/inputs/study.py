@@ -58,9 +58,7 @@ def read_study(name: str, *, within: tuple[Path, ...] = ()) -> list[Evaluation]:
     except tomllib.TOMLDecodeError as error:
         raise BbpError(f"{path} is not valid TOML: {error}.") from None
     _check_keys(study, TOP_KEYS, str(path))
-    evaluations = [
-        x for other in study.get("include", []) for x in read_study(other, within=(*within, path.resolve()))
-    ]
+    evaluations = [x for other in study.get("include", []) for x in read_study(other, within=(*within, path.resolve()))]
     defaults = {key: value for key, value in study.items() if key in SETTINGS}
     for number, table in enumerate(study.get("trajectory", []), 1):
         where = f"{path}, [[trajectory]] {number}"

@@ -57,9 +57,7 @@ def name_texts(arguments: Sequence[str]) -> dict[str, str]:
 
 def require_text(source: str) -> None:
     if not (source == "-" or corpora.is_corpus(source) or Path(source).expanduser().exists()):
-        raise BbpError(
-            f"No text at {source}. Give a file, a folder, - or one of {', '.join(corpora.CORPORA)}."
-        )
+        raise BbpError(f"No text at {source}. Give a file, a folder, - or one of {', '.join(corpora.CORPORA)}.")
 
 
 def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Text:
@@ -79,12 +77,8 @@ def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Text:
             source = str(path.resolve())
         files = _files(path)
         is_huge = sum(x.stat().st_size for x in files) > SEEK_BEYOND * limit and all(map(_is_seekable, files))
-        parts = (
-            _seek_evenly(files, records, limit) if is_huge else _joined(_read_file(x, records) for x in files)
-        )
-    pieces, is_thinned = (
-        (list(parts), True) if is_huge else _thin(_in_pieces(parts, _piece_size(limit)), limit)
-    )
+        parts = _seek_evenly(files, records, limit) if is_huge else _joined(_read_file(x, records) for x in files)
+    pieces, is_thinned = (list(parts), True) if is_huge else _thin(_in_pieces(parts, _piece_size(limit)), limit)
     text = Text(source, (SEPARATOR if is_thinned else "").join(pieces))
     if not text.content.strip():
         raise BbpError(f"{source} holds no text.")
@@ -102,9 +96,7 @@ def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Text:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    visible = (
-        x for x in path.rglob("*") if not any(part.startswith(".") for part in x.relative_to(path).parts)
-    )
+    visible = (x for x in path.rglob("*") if not any(part.startswith(".") for part in x.relative_to(path).parts))
     return sorted(x for x in visible if x.is_file())
 
 

@@ -51,15 +51,11 @@ class Tokenizer:
             - set(tokenizer.all_special_ids)
             - set(tokenizer.added_tokens_decoder)
         ):
-            raise CheckpointError(
-                f"The tokenizer of {self.source} is empty. Name a whole one with --tokenizer."
-            )
+            raise CheckpointError(f"The tokenizer of {self.source} is empty. Name a whole one with --tokenizer.")
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self.loaded(text, add_special_tokens=False, truncation=False, verbose=False)[
-            "input_ids"
-        ]
+        ids: list[int] = self.loaded(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"]
         return ids
 
     @property

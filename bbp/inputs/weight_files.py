@@ -35,9 +35,7 @@ def choose_weight_files(names: Collection[str], path_of: Callable[[str], Path], 
             if single in names and shards != [single]:
                 if not set(shards) & set(names):
                     return [single]  # the index is a leftover
-                raise CheckpointError(
-                    f"{where} has both {single} and shards, so one of them is stale. Remove it."
-                )
+                raise CheckpointError(f"{where} has both {single} and shards, so one of them is stale. Remove it.")
             if missing := [shard for shard in shards if shard not in names]:
                 raise CheckpointError(f"{where} lacks {missing[0]}. Is it still being written?")
             return shards

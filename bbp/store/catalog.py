@@ -93,9 +93,7 @@ def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
             "SELECT token_start, token_ids FROM windows WHERE context_id = ? ORDER BY window", [row["id"]]
         ).fetchall()
         tokens = np.stack([np.frombuffer(ids, "<i4") for _, ids in stored]).astype(np.int64)
-        windows = Windows(
-            tuple(json.loads(row["text_seeds"])), tuple(x for x, _ in stored), tokens, row["bos"]
-        )
+        windows = Windows(tuple(json.loads(row["text_seeds"])), tuple(x for x, _ in stored), tokens, row["bos"])
         origin = Origin(**{key: row[key] for key in Origin.__annotations__})
         found[row["domain"]] = Context(row["id"], row["domain"], windows, origin)
     return found
@@ -105,9 +103,7 @@ def is_measured(db: Database, trajectory: Trajectory) -> bool:
     return any(checkpoint.is_measured for checkpoint in checkpoints(db, trajectory))
 
 
-def register_trajectory(
-    db: Database, name: str, blocks: int, dtype: str | None, note: str | None
-) -> Trajectory:
+def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None, note: str | None) -> Trajectory:
     """`dtype` is None for imported measurements, which never mix with bbp's own."""
     for stored in trajectories(db, name):
         if (stored.blocks, stored.dtype) != (blocks, dtype):
@@ -133,9 +129,7 @@ def _trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> 
     return f"Trajectory {stored.name} {difference}. Use another --trajectory or --db."
 
 
-def register_context(
-    db: Database, trajectory: Trajectory, domain: str, windows: Windows, origin: Origin
-) -> Context:
+def register_context(db: Database, trajectory: Trajectory, domain: str, windows: Windows, origin: Origin) -> Context:
     if stored := contexts(db, trajectory).get(domain):
         if stored.windows.sha256 == windows.sha256:
             return stored
@@ -184,15 +178,11 @@ def register_checkpoint(
     if name not in stored:
         insert(db, "checkpoints", {**key, "stage": order[0], "step": order[1], "source": source})
     elif source != stored[name].source and not stored[name].is_measured:
-        db.execute(
-            "UPDATE checkpoints SET source = ?, hub_commit = NULL WHERE id = ?", [source, stored[name].id]
-        )
+        db.execute("UPDATE checkpoints SET source = ?, hub_commit = NULL WHERE id = ?", [source, stored[name].id])
     return next(checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name == name)
 
 
-def bind_weights(
-    db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None
-) -> None:
+def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None) -> None:
     """Record what a checkpoint's files hold, refusing a change under its measurements."""
     new: dict[str, Any] = {"weights_sha256": found.weights, "config_sha256": found.config}
     for column, what in (("weights_sha256", "weights"), ("config_sha256", "config.json")):
@@ -210,9 +200,7 @@ def bind_weights(
 
 
 def cached_checksums(db: Database) -> dict[str, tuple[str, str]]:
-    return {
-        path: (signature, sha256) for path, signature, sha256 in db.execute("SELECT * FROM file_checksums")
-    }
+    return {path: (signature, sha256) for path, signature, sha256 in db.execute("SELECT * FROM file_checksums")}
 
 
 def cache_checksums(db: Database, checksums: Mapping[str, tuple[str, str]]) -> None:

@@ -85,8 +85,7 @@ def _check_format(db: Database, path: Path) -> None:
     version = db.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
         raise BbpError(
-            f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION})."
-            " Upgrade bbp."
+            f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."
         )
 
 

@@ -98,21 +98,15 @@ def save_batch(
                 row_id = insert(db, "measurements", {**key, **_summarise(own), "execution_id": execution_id})
                 if task.per_token:
                     fields = PERTURBATION_FIELDS if condition.intervention in PERTURBATIONS else BYPASS_FIELDS
-                    kept = {
-                        name: x for name, x in own.items() if name in fields or name.startswith("r_after_")
-                    }
-                    db.execute(
-                        "INSERT INTO token_values VALUES (?, ?, ?)", [row_id, *pack_token_values(kept)]
-                    )
+                    kept = {name: x for name, x in own.items() if name in fields or name.startswith("r_after_")}
+                    db.execute("INSERT INTO token_values VALUES (?, ?, ?)", [row_id, *pack_token_values(kept)])
 
 
 def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
     kept = values["excluded"] == 0 if "excluded" in values else np.ones(len(values["js"]), bool)
     disagrees, ambiguous = values["disagreement"][kept] > 0, values["ambiguous"][kept] > 0
     means = {
-        name: float(values[name][kept].mean(dtype=np.float64))
-        for name in MEAN_COLUMNS
-        if name in values and kept.any()
+        name: float(values[name][kept].mean(dtype=np.float64)) for name in MEAN_COLUMNS if name in values and kept.any()
     }
     return {
         "positions": int(kept.sum()),
@@ -124,9 +118,7 @@ def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
     }
 
 
-def update_sizes(
-    db: Database, checkpoint: Checkpoint, context: Context, windows: Sequence[int]
-) -> NDArray[np.float32]:
+def update_sizes(db: Database, checkpoint: Checkpoint, context: Context, windows: Sequence[int]) -> NDArray[np.float32]:
     """[window, (r_nat, RMS(h+)), block, input position]"""
     query = "SELECT data FROM update_sizes WHERE checkpoint_id = ? AND context_id = ? AND window = ?"
     blobs = [db.execute(query, [checkpoint.id, context.id, window]).fetchone()[0] for window in windows]
@@ -164,9 +156,7 @@ def save_checks(db: Database, checkpoint: Checkpoint, job: str, checks: Iterable
 
 def save_failure(db: Database, checkpoint: Checkpoint, job: str, message: str) -> None:
     with transaction(db):
-        db.execute(
-            "INSERT OR REPLACE INTO failures VALUES (?, ?, ?, ?)", [checkpoint.id, job, now(), message]
-        )
+        db.execute("INSERT OR REPLACE INTO failures VALUES (?, ?, ?, ?)", [checkpoint.id, job, now(), message])
 
 
 def clear_failure(db: Database, checkpoint: Checkpoint, job: str) -> None:
@@ -176,9 +166,7 @@ def clear_failure(db: Database, checkpoint: Checkpoint, job: str) -> None:
 
 def save_execution(db: Database, device: str, environment: Mapping[str, Any]) -> int:
     with transaction(db):
-        return insert(
-            db, "executions", {"started": now(), "device": device, "environment": json.dumps(environment)}
-        )
+        return insert(db, "executions", {"started": now(), "device": device, "environment": json.dumps(environment)})
 
 
 def last_linear_kernel(db: Database, trajectory: Trajectory, device: str) -> str | None:

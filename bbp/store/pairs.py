@@ -24,20 +24,15 @@ def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> 
     return runs
 
 
-def choose_pair(
-    evaluated: Sequence[Checkpoint], named: Sequence[str] | None
-) -> tuple[Checkpoint, Checkpoint] | None:
+def choose_pair(evaluated: Sequence[Checkpoint], named: Sequence[str] | None) -> tuple[Checkpoint, Checkpoint] | None:
     """The first and the last, or the two named by checkpoint name or step."""
     if named:
         found = [
-            [x for x in evaluated if x.name == name] or [x for x in evaluated if str(x.step) == name]
-            for name in named
+            [x for x in evaluated if x.name == name] or [x for x in evaluated if str(x.step) == name] for name in named
         ]
         if any(len(matches) != 1 for matches in found):
             return None
         evaluated = [early, final] = [matches[0] for matches in found]
         if (early.stage, early.step) >= (final.stage, final.step):
-            raise BbpError(
-                f"--pair takes the early checkpoint first, and {early.name} is not before {final.name}."
-            )
+            raise BbpError(f"--pair takes the early checkpoint first, and {early.name} is not before {final.name}.")
     return (evaluated[0], evaluated[-1]) if len(evaluated) > 1 else None

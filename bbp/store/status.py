@@ -46,9 +46,7 @@ def failures(db: Database) -> list[dict[str, Any]]:
 
 
 def notes(db: Database) -> dict[str, str]:
-    return dict(
-        db.execute("SELECT name, note FROM trajectories WHERE note IS NOT NULL ORDER BY name").fetchall()
-    )
+    return dict(db.execute("SELECT name, note FROM trajectories WHERE note IS NOT NULL ORDER BY name").fetchall())
 
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
@@ -99,13 +97,9 @@ def _ambiguity(db: Database, trajectory_id: int) -> Iterator[str]:
 
 
 def _overlaps(db: Database, trajectory_id: int) -> Iterator[str]:
-    query = (
-        "SELECT id, domain, length FROM contexts WHERE trajectory_id = ? AND length IS NOT NULL ORDER BY id"
-    )
+    query = "SELECT id, domain, length FROM contexts WHERE trajectory_id = ? AND length IS NOT NULL ORDER BY id"
     for context_id, domain, length in db.execute(query, [trajectory_id]).fetchall():
-        starts = sorted(
-            x for (x,) in db.execute("SELECT token_start FROM windows WHERE context_id = ?", [context_id])
-        )
+        starts = sorted(x for (x,) in db.execute("SELECT token_start FROM windows WHERE context_id = ?", [context_id]))
         if repeated := sum(max(0, first + length - second) for first, second in pairwise(starts)):
             yield (
                 f"windows of {domain} overlap: {repeated:,} of {length * len(starts):,} positions repeat another"
