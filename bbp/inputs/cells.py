@@ -1,0 +1,120 @@
+"""Single cells of a CSV file: names that a spreadsheet must leave alone, and numbers as it writes them."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from functools import cached_property
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_NOT_TEXT = re.compile(
+    r"|[-=+@#'\s\uff1d\uff0b\uff0d\uff20].*|.*\s|true|false"  # formulas, and what trimming would change
+    rf"|(?=.*\d)(?:[-+\d\s.,:/%$€£()e]|{_MONTH}|[ap]m|(?<=\d)t(?=\d))+",  # numbers, dates and times
+    re.IGNORECASE | re.DOTALL,
+)
+_PLAIN_INTEGER = re.compile("0|[1-9][0-9]{0,10}")  # a spreadsheet gives these back as they were
+
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+_SPACING = re.compile(r"(?<=[0-9])[ _'\u2019\u00a0\u2009\u202f](?=[0-9]{3}(?![0-9]))")
+# By decimal mark. The other mark may separate thousands.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?(?:[1-9][0-9]{{0,2}}(?:[{other}][0-9]{{3}})+(?:[{mark}][0-9]*)?"
+        rf"|(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][-+]?[0-9]{{1,3}})?)"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def protect(name: str) -> str:
+    """With an apostrophe in front, where a spreadsheet would run or convert the name."""
+    return f"'{name}" if _NOT_TEXT.fullmatch(name) and not _PLAIN_INTEGER.fullmatch(name) else name
+
+
+def unprotect(cell: str) -> str | None:
+    """The inverse of `protect`. None for an empty cell."""
+    cell = cell.lstrip()
+    return cell[1:] if cell.startswith("'") and _NOT_TEXT.fullmatch(cell[1:]) else cell.rstrip() or None
+
+
+def _tidy(cell: str) -> str:
+    return _SPACING.sub("", cell.strip().lstrip("'").replace("\u2212", "-"))
+
+
+def possible_marks(cell: str) -> list[str]:
+    """The decimal marks under which the cell is a number: both for 12 and 1,234, one for 0,5."""
+    text = _tidy(cell)
+    return [mark for mark, pattern in _NUMBERS.items() if len(text) < 100 and pattern.fullmatch(text)]
+
+
+class Numbers:
+    """Reads one file's numbers. A fault is a ValueError, whose text follows the cell's in a message.
+
+    `find_marks` gives the decimal marks that the file is known to use; it is called only in doubt.
+    """
+
+    def __init__(self, find_marks: Callable[[], set[str]], *, comma_separated: bool) -> None:
+        self._find_marks, self._comma_separated = find_marks, comma_separated
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        return self._find_marks()
+
+    def whole(self, cell: str) -> int | None:
+        if (value := self._exact(cell, whole=True)) is None:
+            return None
+        _, digits, exponent = value.as_tuple()
+        if value != value.to_integral_value() or not 0 <= value < 10**15:
+            raise ValueError("is not a whole number of 0 or more, up to 15 digits")
+        if int(exponent) > 0 and len(digits) > 1:
+            raise ValueError("may have been rounded by a spreadsheet. Write out all its digits")
+        return int(value)
+
+    def real(self, cell: str) -> float | None:
+        if not cell:
+            return None
+        if len(cell) > 8 and cell[-1].isdigit() and "_" not in cell:  # too long to be ambiguous: the usual case
+            try:
+                if math.isfinite(number := float(cell.replace(",", "."))) and cell[-4] not in ".,":
+                    return number
+            except ValueError:
+                pass
+        value = self._exact(cell, whole=False)
+        if value is not None and not math.isfinite(value):
+            raise ValueError("is too large")
+        return None if value is None else float(value)
+
+    def is_share(self, cell: str, share: float) -> bool:
+        """Whether the cell is empty, or `share` to as many digits as it shows."""
+        if cell == repr(share):
+            return True
+        text = cell.strip()
+        if (value := self._exact(text.removesuffix("%"), whole=False)) is None:
+            return True
+        value = value.scaleb(-2) if text.endswith("%") else value
+        last_digit = 10.0 ** min(0, int(value.as_tuple().exponent))
+        return abs(float(value) - share) <= last_digit / 2 + 1e-7  # it may have been a float32
+
+    def _exact(self, cell: str, *, whole: bool) -> Decimal | None:
+        text = _tidy(cell)
+        if text.lower() in _MISSING:
+            return None
+        marks = possible_marks(text)
+        if not marks:
+            raise ValueError("is not a number" + ("" if whole else ". Correct it, or leave it empty"))
+        if len(marks) > 1 and ("." in text or "," in text):
+            marks = [self._settle(text, whole=whole)]
+        return Decimal(text.replace(".", "").replace(",", ".") if marks[0] == "," else text.replace(",", ""))
+
+    def _settle(self, text: str, *, whole: bool) -> str:
+        """The decimal mark of a number such as 1,234 or 14.000."""
+        own, known = text[-4], self._marks
+        if not known and self._comma_separated and not (whole and own == "."):
+            known = {"."}
+        # No mean is in the thousands, so one that seems to be was pasted from another locale.
+        if len(known) == 1 and (whole or own in known):
+            return next(iter(known))
+        raise ValueError(
+            f"could be {text.replace(own, '')} or {Decimal(text.replace(',', '.')).normalize():f}. Use one decimal mark"
+            " and no thousands separators, and if need be name the mark with --decimal"
+        )

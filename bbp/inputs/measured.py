@@ -1,0 +1,181 @@
+"""Measurements from a CSV file, checked as far as the file alone allows."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bbp.errors import BbpError
+from bbp.inputs.cells import Numbers, possible_marks, unprotect
+from bbp.inputs.sheet import Sheet
+from bbp.vocabulary import MEAN_COLUMNS
+
+log = logging.getLogger(__name__)
+
+COUNT_COLUMNS = ("positions", "disagreements", "ambiguous", "clear_disagreements")
+VALUE_COLUMNS = (*COUNT_COLUMNS, *MEAN_COLUMNS)
+
+_NAMES = ("trajectory", "run", "domain", "checkpoint")
+_WHOLE = ("stage", "step", "block", "window", *COUNT_COLUMNS)
+_COLUMNS = (*_NAMES, *_WHOLE, *MEAN_COLUMNS)  # a Profile's, block, window, and then the values
+_REQUIRED = ("trajectory", "domain", "step", "block", "positions", "disagreements")
+_DEFAULTS = {"run": "0", "stage": 0}
+
+
+class Profile(NamedTuple):
+    trajectory: str
+    run: str
+    domain: str
+    checkpoint: str | None
+    stage: int
+    step: int
+
+    def __str__(self) -> str:
+        stage = f"stage {self.stage}, " if self.stage else ""
+        return f"{self.trajectory} (run {self.run}, {self.domain}, {stage}step {self.step})"
+
+
+class Row(NamedTuple):
+    line: int
+    values: tuple[Any, ...]  # of VALUE_COLUMNS; None where the file has none
+
+
+# By block and window. The window of a pooled row is None.
+Rows = dict[tuple[int, int | None], Row]
+
+
+@dataclass(frozen=True)
+class Measured:
+    source: str
+    profiles: dict[Profile, Rows]
+    blocks: dict[str, int]  # N, by trajectory
+
+    def fault(self, line: int, problem: str) -> BbpError:
+        return BbpError(f"{self.source}, line {line}: {problem}.")
+
+
+def read_measured(path: Path, trajectory: str | None = None, decimal_mark: str | None = None) -> Measured:
+    """`trajectory` supplies or replaces the file's name for it."""
+    sheet = Sheet(path, (*_COLUMNS, "disagreement", "intervention"))
+    if lacking := [x for x in _REQUIRED if x not in sheet.columns and not (x == "trajectory" and trajectory)]:
+        cure = ", or pass --trajectory NAME" if lacking == ["trajectory"] else ""
+        raise sheet.fault(sheet.header_line, f"the header lacks {', '.join(lacking)}. Add that{cure}")
+    profiles = _read_rows(sheet, trajectory, decimal_mark)
+    if not profiles:
+        raise BbpError(f"{sheet.name} has a header but no rows. There is nothing to import.")
+    if trajectory:
+        if len(names := sorted({profile.trajectory for profile in profiles})) > 1:
+            raise BbpError(
+                f"{sheet.name} holds several trajectories ({', '.join(names)}), which one name would mix."
+                " Leave out --trajectory, or split the file."
+            )
+        profiles = {profile._replace(trajectory=trajectory): rows for profile, rows in profiles.items()}
+    highest: dict[str, tuple[int, int]] = {}
+    for profile, rows in profiles.items():
+        own = max((block, -row.line) for (block, _), row in rows.items())
+        highest[profile.trajectory] = max(own, highest.get(profile.trajectory, own))
+    for profile, rows in profiles.items():
+        block, line = highest[profile.trajectory]
+        _require_whole(sheet, profile, rows, block, -line)
+    if sheet.unknown:
+        log.warning(f"Ignoring these columns of {sheet.name}: {', '.join(map(repr, sheet.unknown))}.")
+    return Measured(sheet.name, profiles, {name: block + 2 for name, (block, _) in highest.items()})
+
+
+def _read_rows(sheet: Sheet, trajectory: str | None, decimal_mark: str | None) -> dict[Profile, Rows]:
+    numbers = Numbers(
+        lambda: {decimal_mark} if decimal_mark else _marks_in_use(sheet), comma_separated=sheet.separator == ","
+    )
+    name, whole = cache(unprotect), cache(numbers.whole)
+    readers: list[tuple[int, int, Callable[[str], Any]]] = [
+        (place, sheet.columns[column], name if column in _NAMES else whole if column in _WHOLE else numbers.real)
+        for place, column in enumerate(_COLUMNS)
+        if column in sheet.columns
+    ]
+    defaults = {**_DEFAULTS, "trajectory": trajectory}
+    template: list[Any] = [defaults.get(column) for column in _COLUMNS]
+    needed = [_COLUMNS.index(column) for column in (*_REQUIRED, *_DEFAULTS)]
+    share, intervention = sheet.columns.get("disagreement"), sheet.columns.get("intervention")
+    profiles: dict[tuple[Any, ...], Rows] = defaultdict(dict)
+    for line, cells in sheet.rows():
+        row, index, agrees = template.copy(), 0, True
+        try:
+            for place, index, read in readers:
+                row[place] = read(cells[index])
+            if share is not None and row[8] and row[9] is not None:
+                agrees = numbers.is_share(cells[index := share], row[9] / row[8])
+        except ValueError as error:
+            column = next(column for column, own in sheet.columns.items() if own == index)
+            raise sheet.fault(line, f"{column} {cells[index].strip()[:40]!r} {error}") from None
+        for place in needed:
+            if row[place] is None:
+                raise sheet.fault(line, f"{_COLUMNS[place]} is empty. Fill it in, or remove the row")
+        if intervention is not None and name(cells[intervention]) != "bypass":
+            raise sheet.fault(line, "only whole-block bypass can be imported. Use bbp merge for other interventions")
+        if problem := _problem(row[6], *row[8:12]):
+            raise sheet.fault(line, problem)
+        if not agrees:
+            problem = f"disagreement {cells[index].strip()} is not {row[9]} / {row[8]}"
+            raise sheet.fault(line, f"{problem}. Correct the count, or remove the disagreement column")
+        first = profiles[tuple(row[:6])].setdefault((row[6], row[7]), Row(line, tuple(row[8:])))
+        if first.line != line:
+            raise sheet.fault(line, f"a duplicate of line {first.line}. Remove one, or give it its own run or window")
+    return _one_per_step(sheet, {Profile(*key): rows for key, rows in profiles.items()})
+
+
+def _marks_in_use(sheet: Sheet) -> set[str]:
+    indices = [index for column, index in sheet.columns.items() if column not in _NAMES]
+    cells = {row[index].strip().removesuffix("%") for _, row in sheet.rows() for index in indices}
+    return {marks[0] for marks in map(possible_marks, cells) if len(marks) == 1}
+
+
+def _problem(block: int, positions: int, disagreements: int, ambiguous: int | None, clear: int | None) -> str | None:
+    if block == 0:
+        return "block 0 is not interior. Number the blocks from 0, and leave out the first and the last"
+    if positions == 0:
+        return "positions is 0. Correct it, or remove the row"
+    if disagreements > positions:
+        return f"{disagreements} disagreements in only {positions} positions. Correct the count"
+    u, d = ambiguous or 0, clear or 0
+    if u + d > positions or d > disagreements or (None not in (ambiguous, clear) and disagreements > d + u):
+        return f"ambiguous and clear_disagreements do not fit {disagreements} of {positions} positions. Correct them"
+    return None
+
+
+def _one_per_step(sheet: Sheet, profiles: dict[Profile, Rows]) -> dict[Profile, Rows]:
+    """Two checkpoint names at one step would otherwise be reported as missing blocks."""
+    seen: dict[tuple[str, str, int, int], tuple[str | None, int]] = {}
+    for profile, rows in profiles.items():
+        line = next(iter(rows.values())).line
+        key = (profile.trajectory, profile.run, profile.stage, profile.step)
+        name, first = seen.setdefault(key, (profile.checkpoint, line))
+        if name != profile.checkpoint:
+            problem = (
+                f"step {profile.step} is checkpoint {profile.checkpoint or ''!r}, but {name or ''!r} on line {first}"
+            )
+            raise sheet.fault(line, f"{problem}. Use one name, or another run")
+    return profiles
+
+
+def _require_whole(sheet: Sheet, profile: Profile, rows: Rows, highest: int, highest_line: int) -> None:
+    windows: dict[int | None, dict[int, Row]] = defaultdict(dict)
+    for (block, window), row in rows.items():
+        windows[window][block] = row
+    for window, blocks in windows.items():
+        where = str(profile) if window is None else f"window {window} of {profile}"
+        if len(blocks) < highest:
+            lacking = next(block for block in range(1, highest + 1) if block not in blocks)
+            raise sheet.fault(
+                blocks.get(lacking - 1, next(iter(blocks.values()))).line,
+                f"{where} lacks block {lacking}. It needs every block from 1 to {highest}, the highest"
+                f" (line {highest_line})",
+            )
+        # Every block is bypassed on the same text.
+        [(usual, _)] = Counter(row.values[0] for row in blocks.values()).most_common(1)
+        for row in blocks.values():
+            if row.values[0] != usual:
+                problem = f"positions is {row.values[0]}, but {usual} for the other blocks of {where}"
+                raise sheet.fault(row.line, f"{problem}. Correct the count")
