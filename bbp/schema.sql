@@ -184,13 +184,14 @@ CREATE TABLE estimates (
     estimate REAL,    -- NULL if undefined; `note` says why
     low REAL,
     high REAL,
-    block INTEGER,    -- this and the next six tell rows of one name apart
+    block INTEGER,    -- this and the next seven tell rows of one name apart
     checkpoint TEXT,
     versus TEXT,      -- a second checkpoint or domain
     lag INTEGER,
     scale REAL,
     stratum INTEGER,
     part TEXT,        -- a control family, regression model, left-out run, ...
+    dropped TEXT,     -- prune: JSON array of blocks
     method TEXT,      -- what low and high are, and which unit was resampled
     note TEXT
 ) STRICT;
@@ -303,7 +304,7 @@ SELECT
     -- Every stored statistic. `stale` is 1 where measurements have changed since.
     a.name AS analysis, t.name AS trajectory, e.run, e.domain, e.metric, e.name,
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
-    a.intervention, e.method, e.note,
+    e.dropped, a.intervention, e.method, e.note,
     a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale
 FROM estimates e
 JOIN analyses a ON a.id = e.analysis_id
