@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bbp.errors import BbpError
-from bbp.inputs.cells import Numbers, possible_marks, unprotect
-from bbp.inputs.sheet import Sheet
+from bbp.inputs.cells import Numbers, possible_marks
+from bbp.inputs.sheet import Sheet, fault
 from bbp.vocabulary import MEAN_COLUMNS
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Measured:
     blocks: dict[str, int]  # N, by trajectory
 
     def fault(self, line: int, problem: str) -> BbpError:
-        return BbpError(f"{self.source}, line {line}: {problem}.")
+        return fault(self.source, line, problem)
 
 
 def read_measured(path: Path, trajectory: str | None = None, decimal_mark: str | None = None) -> Measured:
@@ -77,9 +77,9 @@ def read_measured(path: Path, trajectory: str | None = None, decimal_mark: str |
     for profile, rows in profiles.items():
         own = max((block, -row.line) for (block, _), row in rows.items())
         highest[profile.trajectory] = max(own, highest.get(profile.trajectory, own))
-    for profile, rows in profiles.items():
+    for profile in profiles:
         block, line = highest[profile.trajectory]
-        _require_whole(sheet, profile, rows, block, -line)
+        _require_whole(sheet, profiles, profile, block, -line)
     if sheet.unknown:
         log.warning(f"Ignoring these columns of {sheet.name}: {', '.join(map(repr, sheet.unknown))}.")
     return Measured(sheet.name, profiles, {name: block + 2 for name, (block, _) in highest.items()})
@@ -89,7 +89,7 @@ def _read_rows(sheet: Sheet, trajectory: str | None, decimal_mark: str | None) -
     numbers = Numbers(
         lambda: {decimal_mark} if decimal_mark else _marks_in_use(sheet), comma_separated=sheet.separator == ","
     )
-    name, whole = cache(unprotect), cache(numbers.whole)
+    name, whole = cache(sheet.text), cache(numbers.whole)
     readers: list[tuple[int, int, Callable[[str], Any]]] = [
         (place, sheet.columns[column], name if column in _NAMES else whole if column in _WHOLE else numbers.real)
         for place, column in enumerate(_COLUMNS)
@@ -160,9 +160,22 @@ def _one_per_step(sheet: Sheet, profiles: dict[Profile, Rows]) -> dict[Profile, 
     return profiles
 
 
-def _require_whole(sheet: Sheet, profile: Profile, rows: Rows, highest: int, highest_line: int) -> None:
+def _stray(profiles: dict[Profile, Rows], profile: Profile, key: tuple[int, int | None]) -> str:
+    """A hint at the missing row, if it seems to lie under a mistyped name."""
+    for other, rows in profiles.items():
+        differing = [field for field in Profile._fields if getattr(other, field) != getattr(profile, field)]
+        if len(differing) == 1 and key in rows and not rows.keys() & profiles[profile].keys():
+            [field] = differing
+            spellings = f"{getattr(other, field)!a} for {getattr(profile, field)!a}"
+            return f". Line {rows[key].line} has that block, but with {field} {spellings}"
+    return ""
+
+
+def _require_whole(
+    sheet: Sheet, profiles: dict[Profile, Rows], profile: Profile, highest: int, highest_line: int
+) -> None:
     windows: dict[int | None, dict[int, Row]] = defaultdict(dict)
-    for (block, window), row in rows.items():
+    for (block, window), row in profiles[profile].items():
         windows[window][block] = row
     for window, blocks in windows.items():
         where = str(profile) if window is None else f"window {window} of {profile}"
@@ -171,7 +184,7 @@ def _require_whole(sheet: Sheet, profile: Profile, rows: Rows, highest: int, hig
             raise sheet.fault(
                 blocks.get(lacking - 1, next(iter(blocks.values()))).line,
                 f"{where} lacks block {lacking}. It needs every block from 1 to {highest}, the highest"
-                f" (line {highest_line})",
+                f" (line {highest_line}){_stray(profiles, profile, (lacking, window))}",
             )
         # Every block is bypassed on the same text.
         [(usual, _)] = Counter(row.values[0] for row in blocks.values()).most_common(1)

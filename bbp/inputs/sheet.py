@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from bbp.errors import BbpError
+from bbp.inputs.cells import unprotect
 from bbp.inputs.text_files import open_text
 
 _SEPARATORS = ",;\t|"
@@ -15,6 +17,12 @@ _HEADER_WITHIN = 100  # lines
 
 def _simplified(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).casefold()
+
+
+def fault(source: str, line: int, problem: str) -> BbpError:
+    """On one line, and with invisible characters shown, whatever the names hold."""
+    shown = "".join(x if x.isprintable() else repr(x)[1:-1] for x in problem)
+    return BbpError(f"{source}, line {line}: {shown}.")
 
 
 class Sheet:
@@ -40,7 +48,14 @@ class Sheet:
                 self.unknown.append(heading.strip())
 
     def fault(self, line: int, problem: str) -> BbpError:
-        return BbpError(f"{self.name}, line {line}: {problem}.")
+        return fault(self.name, line, problem)
+
+    def text(self, cell: str) -> str | None:
+        """A name as typed, unless the file spells its accents in both of Unicode's ways."""
+        name = unprotect(cell)
+        if name and (composed := unicodedata.normalize("NFC", name)) != name:
+            return composed if any(composed in line for line in self._lines) else name
+        return name
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         for number, line in enumerate(self._lines[:_HEADER_WITHIN], 1):

@@ -27,8 +27,6 @@ def is_database(path: Path) -> bool:
 @contextmanager
 def receiving(path: Path) -> Iterator[Database]:
     """One transaction, on a database that is created if need be and then removed again on a failure."""
-    if not path.resolve().parent.is_dir():
-        raise BbpError(f"Cannot create {path}: there is no folder {path.parent}. Create it, or use another --db.")
     with job_lock(path):
         existed = path.exists()
         try:

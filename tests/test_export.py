@@ -1,0 +1,117 @@
+import csv
+import io
+import json
+import random
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from tiny import query
+
+from bbp.inputs.cells import protect, unprotect
+from bbp.vocabulary import MEAN_COLUMNS, VIEWS
+
+RISKY = ["=cmd()", "-1+1", "@x", "+1", "007", "1e5", "1.10", "1-2", "MAR1", "TRUE", "'tis", "''", " x", "x ", "\t=1"]
+HARMLESS = ['a "b", c', "a;b", "two\nlines", "cr\rlf\r\nend", "général 🙂", "160m", "12", "NA", "block", "it's"]
+
+
+def execute(script, *parameters):
+    with closing(sqlite3.connect("bbp.db")) as connection, connection:
+        connection.execute(script, parameters)
+
+
+def table(result):
+    return list(csv.DictReader(io.StringIO(result.stdout_bytes.decode(), newline="")))
+
+
+@pytest.fixture
+def filled(bbp):
+    """Windows at two steps, pooled rows at a third, and floats of every size and length."""
+    generator = random.Random(0)
+    lines = ["trajectory,domain,step,block,window,positions,disagreements,ambiguous,clear_disagreements,"]
+    lines[0] += ",".join(MEAN_COLUMNS)
+    for step, windows in ((1, range(3)), (2, range(3)), (3, [""])):
+        for window in windows:
+            for block in (1, 2):
+                means = [1.234, *(generator.uniform(-1, 1) * 10.0 ** generator.randint(-20, 20) for _ in range(8))]
+                count = generator.randrange(1, 20)
+                lines.append(f"m,web,{step},{block},{window},23,{count},2,{count - 1}," + ",".join(map(repr, means)))
+    Path("in.csv").write_text("\n".join(lines))
+    bbp("import", "in.csv")
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_both_formats_hold_the_view(bbp, filled, view):
+    stored = query(f"SELECT * FROM {view}")
+    records = json.loads(bbp("export", view, "--format", "json").stdout)
+    assert {tuple(record.values()) for record in records} == set(stored) and len(records) == len(stored)
+    assert table(bbp("export", view)) == [{k: "" if x is None else str(x) for k, x in r.items()} for r in records]
+
+
+@pytest.mark.parametrize("views", [("profiles", "window_counts"), ("window_counts", "profiles")])
+def test_export_then_import_loses_nothing(bbp, filled, views):
+    for view in views:
+        bbp("export", view, "--out", "out.csv")
+        bbp("import", "out.csv", "--db", "copy.db")
+    for view in views:
+        assert set(query(f"SELECT * FROM {view}", db="copy.db")) == set(query(f"SELECT * FROM {view}"))
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_databases_own_export_changes_nothing(bbp, filled, dtype):
+    execute("UPDATE trajectories SET dtype = ?", dtype)
+    before = Path("bbp.db").read_bytes()
+    for view in ("profiles", "window_counts"):
+        bbp("export", view, "--out", "out.csv")
+        bbp("import", "out.csv")
+    assert Path("bbp.db").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", RISKY + HARMLESS)
+def test_a_name_stays_text_and_comes_back_exactly(bbp, filled, name):
+    execute("UPDATE trajectories SET name = ?", name)
+    execute("UPDATE contexts SET domain = ?", name)
+    execute("UPDATE checkpoints SET run = ?1, name = iif(step = 1, ?1, name)", name)
+    result = bbp("export", "profiles")
+    cells = {table(result)[0][column] for column in ("trajectory", "run", "domain", "checkpoint")}
+    assert cells == {f"'{name}" if name in RISKY else name}
+    Path("out.csv").write_bytes(result.stdout_bytes)
+    bbp("import", "out.csv", "--db", "copy.db")
+    assert set(query("SELECT * FROM profiles", db="copy.db")) == set(query("SELECT * FROM profiles"))
+    assert json.loads(bbp("export", "profiles", "--format", "json").stdout)[0]["run"] == name
+
+
+def test_any_name_survives_protection():
+    generator = random.Random(0)
+    for _ in range(5000):
+        name = "".join(generator.choices("'= \t\n\u00a0-01.eax", k=generator.randrange(5)))
+        assert unprotect(protect(name)) == name
+    assert unprotect("'tis") == "'tis"  # typed by hand, so the apostrophe is the name's own
+
+
+def test_stale_results_are_exported_with_a_warning(bbp, filled):
+    assert "bbp stats" in bbp("export", "results").stderr
+    execute("INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision FROM trajectories")
+    execute("INSERT INTO estimates (analysis_id, name, estimate) VALUES (1, 'endpoint_rho', -0.5)")
+    assert not bbp("export", "results").stderr
+    execute("DELETE FROM measurements WHERE window IS NULL")
+    result = bbp("export", "results")
+    assert "stale" in result.stderr
+    assert [(row["estimate"], row["stale"]) for row in table(result)] == [("-0.5", "1")]
+
+
+@pytest.mark.parametrize("out", ["bbp.db", "link.csv", "other.sqlite", "bbp.db-journal"])
+def test_out_never_overwrites_a_database(bbp, filled, out):
+    Path("link.csv").symlink_to("bbp.db")
+    with closing(sqlite3.connect("other.sqlite")) as connection:
+        connection.execute("CREATE TABLE t (x)")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert "would overwrite a database" in bbp("export", "profiles", "--out", out, fails=True).stderr
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_failed_export_keeps_the_earlier_file(bbp, filled):
+    bbp("export", "profiles", "--out", "out.json")
+    bbp("export", "profiles", "--out", "out.json", "--db", "absent.db", fails=True)
+    assert len(json.loads(Path("out.json").read_text())) == 6
