@@ -1,5 +1,7 @@
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tracemalloc
 from contextlib import chdir, closing
 from pathlib import Path
@@ -214,3 +216,12 @@ def test_a_wrong_file_or_a_busy_target_is_refused(bbp):
     assert "itself" in refusal(bbp, "a.db", "--db", "a.db")
     with job_lock(Path("bbp.db")):
         assert "Another bbp" in refusal(bbp, "a.db")
+
+
+def test_a_full_disk_is_blamed_on_the_target_and_leaves_nothing(measured):
+    execute("whole.db", "UPDATE token_values SET data = zeroblob(300000)")
+    before = files()
+    command = ["sh", "-c", 'ulimit -f 2000; exec "$0" -m bbp merge whole.db', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stderr.startswith("Error: Cannot use bbp.db: the disk is full")
+    assert files() == before

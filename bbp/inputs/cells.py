@@ -73,9 +73,10 @@ class Numbers:
     def real(self, cell: str) -> float | None:
         if not cell:
             return None
-        if len(cell) > 8 and cell[-1].isdigit() and "_" not in cell:  # too long to be ambiguous: the usual case
+        # The usual case, quickly: a mark that is not before the last three digits separates no thousands.
+        if cell[-4:-3] not in (".", ",") and cell[-1].isdigit() and cell.isascii() and "_" not in cell:
             try:
-                if math.isfinite(number := float(cell.replace(",", "."))) and cell[-4] not in ".,":
+                if math.isfinite(number := float(cell.replace(",", "."))):
                     return number
             except ValueError:
                 pass

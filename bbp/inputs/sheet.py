@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from bbp.errors import BbpError
@@ -15,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
 
 
+@lru_cache(1024)
 def _simplified(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).casefold()
 
@@ -75,14 +77,13 @@ class Sheet:
         body = self._lines[self.header_line :]
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
         width, following = len(self._header), self.header_line + 1
-        last = max(self.columns.values())
         shortest, widest = (width, 0), 0
         try:
             for cells in reader:
                 line, following = following, self.header_line + reader.line_num + 1
-                if len(cells) != width or not cells[last].isdigit():  # else it is plainly a row
-                    if self._is_filler(cells):
-                        continue
+                if self._is_filler(cells):
+                    continue
+                if len(cells) != width:
                     if "".join(cells[width:]).strip():
                         raise self.fault(
                             line,

@@ -34,7 +34,8 @@ def receiving(path: Path) -> Iterator[Database]:
                 yield db
         except BaseException:
             if not existed:
-                path.resolve().unlink(missing_ok=True)
+                for suffix in ("", "-journal"):  # a full disk leaves the journal too
+                    Path(f"{path.resolve()}{suffix}").unlink(missing_ok=True)
             raise
 
 
