@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from bbp.errors import CheckpointError
@@ -34,13 +33,12 @@ class Forecast:
 
 
 def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
-    turns = count()
-    for evaluation in evaluations:
+    for number, evaluation in enumerate(evaluations):
         texts = name_texts(evaluation.texts)
         for text in texts.values():
             require_text(text)
         plan = Plan(path, evaluation, resources)
-        share = [source for source in plan.sources if next(turns) % shard.count == shard.index]
+        share = shard.share(plan.sources, number)
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
             blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
         else:
@@ -80,7 +78,7 @@ def _done(path: Path, plan: Plan, source: Source, domains: list[str], conditions
         return 0
     done = 0
     with open_database(path) as db:
-        for context in filter(None, map(plan.stored.contexts.get, domains)):
+        for context in filter(None, map(plan.stored_context, domains)):
             task = measurements.Task(checkpoint, context, conditions, per_token=plan.evaluation.per_token)
             done += sum(len(rows) == len(context.windows) for rows in measurements.stored_rows(db, task).values())
     return done

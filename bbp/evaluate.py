@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import count, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +16,13 @@ from bbp.inputs.fetching import Snapshot
 from bbp.inputs.settings import Evaluation, Experiment, Resources
 from bbp.inputs.shards import Shard
 from bbp.inputs.sources import DEMO_STEPS, Source, demo_folder, demo_seed, is_folder
-from bbp.inputs.text import Text, name_texts, read_text
+from bbp.inputs.text import name_texts, read_text
 from bbp.inputs.windows import Windows
 from bbp.perturb import perturb_trajectory
 from bbp.planning import Plan, tokenizer_near
 from bbp.sizes import parse_size
 from bbp.store import catalog, measurements
-from bbp.store.database import Database, job_lock, open_database, transaction
+from bbp.store.database import Database, StoreError, job_lock, open_database, transaction
 from bbp.store.measurements import Task
 from bbp.workshop import Workshop, amount_missing, progress_bar
 
@@ -52,7 +52,7 @@ def evaluate(
     Raises `BbpError` for bad input, and after the others are measured if a checkpoint failed.
     """
     evaluation = Evaluation(
-        tuple(map(os.fspath, [sources] if isinstance(sources, str | os.PathLike) else sources)),
+        (os.fspath(sources),) if isinstance(sources, str | os.PathLike) else tuple(os.fspath(x) for x in sources),
         tuple(f"{domain}={os.fspath(text)}" for domain, text in (texts or {}).items()),
         trajectory=trajectory,
         run=run,
@@ -82,6 +82,15 @@ class Outcome:
     profiles: list[Profiles] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
+    @contextmanager
+    def noting_failure(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except BbpError as error:
+            self.failures.append(f"{label}{error}")
+
     def require_success(self) -> None:
         failures = list(dict.fromkeys(self.failures))
         if len(failures) > 1:
@@ -90,24 +99,43 @@ class Outcome:
             raise BbpError(failures[0])
 
 
+@dataclass(frozen=True)
+class _Run:
+    plan: Plan
+    windows: Mapping[str, tuple[Windows, catalog.Origin]]
+    share: list[Source]
+    label: str  # what its failures begin with
+
+
 def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Outcome:
-    """A checkpoint's failure stops only that checkpoint, and any other only its trajectory."""
-    read = cache(read_text)  # runs share their texts, and standard input can be read once
-    texts = [
-        {domain: read(source, fields=x.text_field, limit=x.max_text) for domain, source in name_texts(x.texts).items()}
-        for x in evaluations
-    ]
-    _train_demos(evaluations)
-    outcome, stopped, turns = Outcome(), set(), count()
-    for evaluation, own_texts in zip(evaluations, texts, strict=True):
-        try:
-            plan = Plan(path, evaluation, resources)
-            share = [source for source in plan.sources if next(turns) % shard.count == shard.index]
-            if plan.name not in stopped:
-                _evaluate_run(path, plan, own_texts, share, outcome, with_perturbations=shard.count == 1)
-        except BbpError as error:
-            stopped.add(evaluation.trajectory)
-            outcome.failures.append(f"{evaluation.trajectory}: {error}" if len(evaluations) > 1 else str(error))
+    """A checkpoint's failure stops only that checkpoint, and a failed check only its trajectory."""
+    outcome, runs, stopped = Outcome(), [], set()
+    with job_lock(path):
+        read = cache(read_text)  # runs share their texts, and standard input can be read once
+        texts = [
+            {domain: read(text, fields=x.text_field, limit=x.max_text) for domain, text in name_texts(x.texts).items()}
+            for x in evaluations
+        ]
+        _train_demos(evaluations)
+        # All runs are entered first, so that mistakes show at once and `bbp status` knows all the work.
+        for number, evaluation in enumerate(evaluations):
+            label = f"{evaluation.trajectory}, run {evaluation.run}: " if len(evaluations) > 1 else ""
+            with outcome.noting_failure(label):
+                plan = Plan(path, evaluation, resources)
+                run = _Run(plan, plan.windows(texts[number]), shard.share(plan.sources, number), label)
+                with _entered(path, run):
+                    runs.append(run)
+        for failure in outcome.failures if runs else ():
+            log.warning(failure)
+        for run in runs:
+            if run.plan.name not in stopped:
+                with outcome.noting_failure(run.label):
+                    try:
+                        _evaluate_run(path, run, outcome, with_perturbations=shard.count == 1)
+                    except BbpError as error:
+                        if not isinstance(error, CheckpointError):
+                            stopped.add(run.plan.name)
+                        raise
     if shard.count > 1 and any(evaluation.perturbations for evaluation in evaluations):
         log.info("Shards leave out the perturbations. After bbp merge, run the study once more for those.")
     return outcome
@@ -121,37 +149,37 @@ def _train_demos(evaluations: Iterable[Evaluation]) -> None:
         train_demos(folders, DEMO_STEPS)
 
 
-def _evaluate_run(
-    path: Path,
-    plan: Plan,
-    texts: Mapping[str, Text],
-    share: list[Source],
-    outcome: Outcome,
-    *,
-    with_perturbations: bool,
-) -> None:
-    evaluation = plan.evaluation
-    windows, conditions = plan.windows(texts), plan.conditions(plan.blocks)
-    with open_database(path, create=True) as db, job_lock(path):
-        workshop, contexts, checkpoints = register_run(db, "eval", plan, windows, share)
+@contextmanager
+def _entered(path: Path, run: _Run) -> Iterator[tuple[Workshop, dict[Source, list[Task]]]]:
+    """The open database, with the run and its work entered."""
+    conditions, per_token = run.plan.conditions(run.plan.blocks), run.plan.evaluation.per_token
+    with open_database(path, create=True) as db:
+        workshop, contexts, checkpoints = register_run(db, "eval", run.plan, run.windows, run.share)
         work = {
-            source: [Task(checkpoint, x, conditions, per_token=evaluation.per_token) for x in contexts]
-            for source, checkpoint in zip(share, checkpoints, strict=True)
+            source: [Task(checkpoint, context, conditions, per_token=per_token) for context in contexts]
+            for source, checkpoint in zip(run.share, checkpoints, strict=True)
         }
         with transaction(db):
             for tasks in work.values():
                 for task in tasks:
                     measurements.request(db, task)
-        outcome.profiles.append(Profiles(plan.name, evaluation.run, list(texts), [source.name for source in share]))
-        failures = _measure_all(workshop, plan, work)
-        outcome.failures += failures
-        for name in evaluation.perturbations if with_perturbations and not failures else ():
-            perturb_trajectory(
-                db,
-                workshop.trajectory,
-                Experiment(name, run=evaluation.run, domains=tuple(texts)),
-                plan.resources,
-            )
+        yield workshop, work
+
+
+def _evaluate_run(path: Path, run: _Run, outcome: Outcome, *, with_perturbations: bool) -> None:
+    plan, evaluation, domains = run.plan, run.plan.evaluation, list(run.windows)
+    with _entered(path, run) as (workshop, work):
+        outcome.profiles.append(Profiles(plan.name, evaluation.run, domains, [source.name for source in run.share]))
+        earlier = len(outcome.failures)
+        try:
+            _measure_all(workshop, run, work, outcome.failures)
+        except BbpError:
+            workshop.fetcher.abandon()
+            raise
+        if with_perturbations and len(outcome.failures) == earlier:
+            for name in evaluation.perturbations:
+                experiment = Experiment(name, run=evaluation.run, domains=tuple(domains))
+                perturb_trajectory(workshop.db, workshop.trajectory, experiment, plan.resources)
 
 
 def register_run(
@@ -167,45 +195,53 @@ def register_run(
         workshop = Workshop(db, job, trajectory, plan.resources)
         stored = {x.name: x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.is_measured and x.source}
         for source in sources:
-            old = stored.get(source.name)
-            if old and (is_folder(source.address) or source.address != old.source):  # else its commit is pinned
-                with suppress(CheckpointError):  # files that are gone matter only if there is work for them
-                    workshop.verify(old, source.address)
+            if source.name in stored:
+                _require_unchanged(workshop, stored[source.name], source.address)
     with transaction(db):
         trajectory = catalog.register_trajectory(db, plan.name, blocks, evaluation.dtype, evaluation.note)
         contexts = [catalog.register_context(db, trajectory, domain, *own) for domain, own in windows.items()]
+        for source in sources:
+            catalog.make_room(db, trajectory, evaluation.run, source.name, source.order)
         checkpoints = [
             catalog.register_checkpoint(db, trajectory, evaluation.run, x.name, x.order, x.address) for x in sources
         ]
     return Workshop(db, job, trajectory, plan.resources), contexts, checkpoints
 
 
-def _measure_all(workshop: Workshop, plan: Plan, work: Mapping[Source, list[Task]]) -> list[str]:
+def _require_unchanged(workshop: Workshop, measured: catalog.Checkpoint, address: str) -> None:
+    if address == measured.source and not is_folder(address):
+        return  # its commit is pinned
+    try:
+        workshop.verify(measured, address)
+    except CheckpointError:
+        if address != measured.source:  # else the files matter only if there is work for them
+            raise
+    finally:
+        workshop.fetcher.release(address)
+
+
+def _measure_all(workshop: Workshop, run: _Run, work: Mapping[Source, list[Task]], failures: list[str]) -> None:
     sources = list(work)
     ends_first = dict.fromkeys(sources[:1] + sources[-1:] + sources)  # so that a partial sweep is useful
     amounts = {source: amount for source in ends_first if (amount := amount_missing(workshop.db, work[source]))}
     if not amounts:
-        return []
-    failures = []
-    with progress_bar(sum(amounts.values()), plan.name) as bar:
-        for source, following in zip_longest(amounts, list(amounts)[1:]):
+        return
+    pins = [(source.address, work[source][0].checkpoint.pinned_commit(source.address)) for source in amounts]
+    title = run.label.rstrip(": ") or run.plan.name
+    with progress_bar(sum(amounts.values()), title) as bar:
+        for source, then in zip_longest(amounts, pins[1:]):
             tasks, goal = work[source], bar.n + amounts[source]
-            then = following and (
-                following.address,
-                work[following][0].checkpoint.pinned_commit(following.address),
-            )
-            bar.set_description_str(f"{plan.name} {source.name}")
+            bar.set_description_str(f"{title}, {source.name}")
             try:
                 with workshop.loaded(tasks[0].checkpoint, tasks, address=source.address, then=then) as measurer:
-                    _require_same_tokens(plan, measurer.files.snapshot, tasks)
+                    _require_same_tokens(run.plan, measurer.files.snapshot, tasks)
                     for task in tasks:
                         measurer.fill(task, bar)
             except CheckpointError as error:
-                failures.append(f"{source.name} failed: {error}")
+                failures.append(f"{run.label}{source.name} failed: {error}")
                 bar.total -= goal - bar.n
-                if following:
+                if then:  # the last one's is about to be printed anyway
                     log.warning(failures[-1])
-    return failures
 
 
 def _require_same_tokens(plan: Plan, snapshot: Snapshot, tasks: Sequence[Task]) -> None:

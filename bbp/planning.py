@@ -1,6 +1,6 @@
 """Everything about an evaluation that can be settled before a database is written or a weight is read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -71,7 +71,12 @@ class Plan:
         found = find_checkpoints(evaluation.sources, match=evaluation.match, count=evaluation.count)
         self.name = evaluation.trajectory or default_trajectory(evaluation.sources[0])
         self.stored = _read_stored(path, self.name, evaluation.run)
-        self.sources = in_training_order(found, {k: (x.stage, x.step) for k, x in self.stored.checkpoints.items()})
+        if (old := self.stored.trajectory) and self.stored.is_measured and old.dtype != evaluation.dtype:
+            raise BbpError(catalog.trajectory_conflict(old, old.blocks, evaluation.dtype))
+        # One that was never measured, and is no longer asked for, gives up its step.
+        given, known = {source.name for source in found}, self.stored.checkpoints.values()
+        taken = {x.name: (x.stage, x.step) for x in known if x.is_measured or x.name in given}
+        self.sources = in_training_order(found, taken)
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)
@@ -124,17 +129,21 @@ class Plan:
     def tokenizer(self) -> Tokenizer:
         trust = self.resources.trust_remote_code
         errors: list[CheckpointError] = []
-        if named := self.evaluation.tokenizer:
-            candidates: Sequence[Snapshot] | Iterator[Snapshot] = [
-                describe(address_of(named), with_code=trust, model=False)
-            ]
-        else:
-            candidates = self._snapshots(errors)
+        named = self.evaluation.tokenizer
+        candidates: Iterable[Snapshot] = (
+            [describe(address_of(named), with_code=trust, model=False)] if named else self._snapshots(errors)
+        )
+        known = {context.origin.tokenizer_sha256 for context in self.stored.contexts.values()}
+        broken = []
         for found in candidates:
             if tokenizer := tokenizer_near(found, trust_remote_code=trust):
-                return tokenizer
-        if len(errors) == len(self.sources):
-            raise errors[0]
+                try:
+                    if tokenizer.sha256 in known or tokenizer.loaded:  # loading it imports torch
+                        return tokenizer
+                except CheckpointError as error:
+                    broken.append(error)
+        if broken or len(errors) == len(self.sources):
+            raise (broken or errors)[0]
         raise BbpError(
             f"No tokenizer in {named or self.sources[0].address} or the folder above it."
             " Name one with --tokenizer FOLDER or a hub id."
@@ -143,24 +152,17 @@ class Plan:
     def windows(self, texts: Mapping[str, Text]) -> dict[str, tuple[Windows, catalog.Origin]]:
         return {domain: self._stored_windows(domain, text) or self._cut(text) for domain, text in texts.items()}
 
+    def stored_context(self, domain: str) -> catalog.Context | None:
+        """The domain's, if its windows were placed as this evaluation asks."""
+        context, asked = self.stored.contexts.get(domain), self.evaluation
+        placing = context and (context.windows.seeds, context.windows.per_seed, context.windows.length)
+        return context if placing == (asked.text_seeds, asked.windows_per_seed, asked.length) else None
+
     def _stored_windows(self, domain: str, text: Text) -> tuple[Windows, catalog.Origin] | None:
-        if context := self.stored.contexts.get(domain):
-            windows, origin, asked = context.windows, context.origin, self.evaluation
-            stored = (
-                windows.seeds,
-                windows.per_seed,
-                windows.length,
-                origin.text_sha256,
-                origin.tokenizer_sha256,
-            )
-            if stored == (
-                asked.text_seeds,
-                asked.windows_per_seed,
-                asked.length,
-                text.sha256,
-                self.tokenizer.sha256,
-            ):
-                return windows, origin
+        if context := self.stored_context(domain):
+            origin = context.origin
+            if (origin.text_sha256, origin.tokenizer_sha256) == (text.sha256, self.tokenizer.sha256):
+                return context.windows, origin
         return None
 
     def _cut(self, text: Text) -> tuple[Windows, catalog.Origin]:

@@ -86,6 +86,8 @@ class Workshop:
         from bbp.measurer import measuring
 
         address = address or checkpoint.source or ""
+        # Not afterwards: a kill after the last batch would leave it for good.
+        measurements.clear_failure(self.db, checkpoint, self.job)
         try:
             files = self.verify(checkpoint, address)
             if then:
@@ -97,5 +99,4 @@ class Workshop:
                 measurements.save_failure(self.db, checkpoint, self.job, str(error))
             self.fetcher.release(address)
             raise
-        measurements.clear_failure(self.db, checkpoint, self.job)
         self.fetcher.release(address)

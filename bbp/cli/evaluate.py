@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,8 @@ CHECKPOINTS_PER_TABLE = 8
     "texts",
     multiple=True,
     metavar="[DOMAIN=]TEXT",
-    help="A file, a folder, - for standard input, or wikitext-2, gsm8k or humaneval. Repeatable.  [default: prose from Python's manual]",
+    help="A file, a folder, - for standard input, or wikitext-2, gsm8k or humaneval. Repeatable."
+    "  [default: prose from Python's manual]",
 )
 @click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the first source's]")
 @click.option("--run", default=Evaluation.run, metavar="NAME", help="Which training run of the trajectory this is.")
@@ -68,21 +70,25 @@ def command(db: Path, study: str | None, shard: str | None, dry_run: bool, **opt
     if shard == "auto" or (shard and "db" not in given):
         db = share.database(db)
         log.info(f"Shard {share.index} of {share.count} writes to {db}.")
-    if share.gpu is not None and resources.device in ("auto", "cuda"):
-        from bbp.engine.devices import device_for_rank
+    with ExitStack() as stack:
+        if share.gpu is not None:  # torchrun started this process
+            from bbp.engine.devices import device_for_rank
+            from bbp.engine.ranks import failing_last
 
-        resources = replace(resources, device=device_for_rank(resources.device, share.gpu))
-    if dry_run:
-        from bbp.dry_run import forecast
+            stack.enter_context(failing_last())
+            if resources.device in ("auto", "cuda"):
+                resources = replace(resources, device=device_for_rank(resources.device, share.gpu))
+        if dry_run:
+            from bbp.dry_run import forecast
 
-        _print_forecast(list(forecast(db, evaluations, resources, share)), resources.delete_downloads)
-        return
-    from bbp.evaluate import run_evaluations
+            _print_forecast(list(forecast(db, evaluations, resources, share)), resources.delete_downloads)
+            return
+        from bbp.evaluate import run_evaluations
 
-    outcome = run_evaluations(db, evaluations, resources, share)
-    if outcome.profiles:
-        _print_profiles(db, outcome)
-    outcome.require_success()
+        outcome = run_evaluations(db, evaluations, resources, share)
+        if outcome.profiles:
+            _print_profiles(db, outcome)
+        outcome.require_success()
 
 
 def _evaluations(study: str | None, options: dict[str, Any], given: set[str]) -> list[Evaluation]:
@@ -114,7 +120,7 @@ def _print_profiles(path: Path, outcome: "Outcome") -> None:
                     profiles.setdefault(row["checkpoint"], []).append(row)
             if profiles:
                 click.echo(f"{run.trajectory}, run {run.run}, {domain}: {_profile_tables(profiles)}\n")
-    for name in names.keys() & notes.keys():
+    for name in sorted(names.keys() & notes.keys()):
         click.echo(f"{name}: {notes[name]}")
     for warning in warnings:
         log.warning(warning)

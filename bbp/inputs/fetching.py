@@ -46,19 +46,17 @@ class Snapshot:
 def describe(address: str, commit: str | None = None, *, with_code: bool = False, model: bool = True) -> Snapshot:
     """Fetch only the small files. With `model` false, a tokenizer alone will do."""
     if is_folder(address):
-        snapshot, names = (
-            Snapshot(address, Path(address)),
-            ["config.json"] * Path(address, "config.json").exists(),
-        )
-        if Path(address, "adapter_config.json").exists() and not names:
-            snapshot.weight_names()  # which says that it is an adapter
+        snapshot = Snapshot(address, Path(address))
+        names = [name for name in ("config.json", "adapter_config.json") if Path(address, name).exists()]
     else:
         listing = hub.list_revision(address, commit)
-        patterns = ("config.json", "generation_config.json", *TOKENIZER_FILES, *["*.py"] * with_code)
+        patterns = ("config.json", "adapter_config.json", *TOKENIZER_FILES, *["*.py"] * with_code)
         names = [name for name in listing.files if any(fnmatchcase(name, pattern) for pattern in patterns)]
         paths = [hub.download(listing, name) for name in names]
         snapshot = Snapshot(address, paths[0].parent if paths else Path(address), listing)
     if model and "config.json" not in names:
+        if "adapter_config.json" in names:
+            snapshot.weight_names()  # which says what to do with an adapter
         raise CheckpointError(f"{address} has no config.json. Is it a transformers model, and wholly written?")
     return snapshot
 
@@ -74,6 +72,8 @@ class Fetcher:
     def __init__(self, *, delete: bool, with_code: bool) -> None:
         self._delete, self._with_code = delete, with_code
         self._ahead: threading.Thread | None = None
+        self._next: str | None = None  # what that thread fetches
+        self._is_abandoned = False
 
     def fetch(self, address: str, commit: str | None) -> tuple[Snapshot, list[Path]]:
         if self._ahead:
@@ -84,10 +84,20 @@ class Fetcher:
         def attempt() -> None:
             with suppress(BbpError, OSError):  # `fetch` tries again, and reports
                 self._fetch(address, commit, spare=SPARE_DISK)
+            if self._is_abandoned:
+                self.release(address)
 
         if not is_folder(address):
-            self._ahead = threading.Thread(target=attempt, daemon=True)  # Ctrl-C must not wait for it
+            self._next = address
+            # A daemon, so that Ctrl-C need not wait for it.
+            self._ahead = threading.Thread(target=attempt, name="bbp-fetch-ahead", daemon=True)
             self._ahead.start()
+
+    def abandon(self) -> None:
+        """The sweep has stopped, so what was fetched ahead will not be used. Does not wait for it."""
+        self._is_abandoned = True
+        if self._next:
+            self.release(self._next)
 
     def release(self, address: str) -> None:
         if self._delete and not is_folder(address):

@@ -6,6 +6,7 @@ What the hub said is remembered, so that the same command works offline.
 import errno
 import hashlib
 import json
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from typing import Any, TypeVar
 
 from bbp.errors import BbpError, CheckpointError
 from bbp.inputs.cache import cache_folder, write_atomically
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -36,36 +39,43 @@ class _Unreachable(CheckpointError):
 
 
 def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Result:
-    """Messages quote nothing of the library's, which could hold a token or a signed address."""
-    from huggingface_hub import errors, is_offline_mode
+    from huggingface_hub import is_offline_mode
 
-    for pause in (*(RETRY_SECONDS if retry and not is_offline_mode() else ()), None):
+    pauses = list(RETRY_SECONDS) if retry and not is_offline_mode() else []
+    while True:
         try:
             return request()
-        except errors.GatedRepoError:
-            raise CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.") from None
-        except errors.RevisionNotFoundError:
-            raise CheckpointError(f"{what}: the hub has no such revision. Check the branch's name.") from None
         except Exception as error:  # the client's transports raise their own kinds
-            if (isinstance(error, OSError) and error.filename) or getattr(error, "errno", None) == errno.ENOSPC:
-                raise CheckpointError(
-                    f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
-                ) from None
-            status = getattr(
-                getattr(error.__cause__, "response", getattr(error, "response", None)), "status_code", None
-            )
-            if status in (400, 401, 403, 404):
-                raise CheckpointError(
-                    f"{what} is not a folder here, and the hub does not serve it (HTTP {status})."
-                    " Check the name; for a private model, run hf auth login."
-                ) from None
-            if pause is None:
-                raise _Unreachable(
-                    f"{what} is not a folder here or in the cache, and the hub did not deliver it"
-                    f" ({'offline' if is_offline_mode() else type(error).__name__}). Check the name and the connection."
-                ) from None
-            time.sleep(pause)
-    raise AssertionError("the last attempt returns or raises")
+            failure = _explain(error, what)
+            if not (pauses and isinstance(failure, _Unreachable)):
+                raise failure from None
+        time.sleep(pauses.pop(0))
+
+
+def _explain(error: Exception, what: str) -> CheckpointError:
+    """Quotes nothing of the library's message, which could hold a token or a signed address."""
+    from huggingface_hub import errors, is_offline_mode
+
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(f"{what}: the hub has no such revision. Check the branch's name.")
+    if isinstance(error, errors.HFValidationError):
+        return CheckpointError(f"{what} is neither a folder here nor a hub id. Check the name.")
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return CheckpointError(
+            f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
+        )
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if (status := getattr(response, "status_code", None)) in (400, 401, 403, 404):
+        return CheckpointError(
+            f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
+            " Check the name; for a private model, run hf auth login."
+        )
+    cause = "offline" if is_offline_mode() else f"HTTP {status}" if status else type(error).__name__
+    return _Unreachable(
+        f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
+    )
 
 
 def _memo(key: str) -> Path:
@@ -92,10 +102,11 @@ def branches(repository: str) -> list[str]:
         refs = _ask(lambda: HfApi().list_repo_refs(repository), repository, retry=known is None)
     except CheckpointError:
         if known is not None:
+            log.info(f"The hub does not list the branches of {repository} now. Using those it listed before.")
             return known
         raise BbpError(
-            f"The hub does not list the branches of {repository}. Name the revisions instead of using"
-            f" --match or --count: {repository}@REVISION ..."
+            f"The hub does not list the branches of {repository}. Check the name, or name the revisions in place of"
+            f" --match and --count: {repository}@REVISION ..."
         ) from None
     names = [branch.name for branch in refs.branches]
     _remember(repository, names)
@@ -131,7 +142,7 @@ def list_revision(address: str, commit: str | None) -> Listing:
 
 def _cached_listing(repository: str, revision: str) -> Listing | None:
     """What another program left in the hub's cache."""
-    config = cached_file(Listing(repository, revision, {}), "config.json")
+    config = _ask(lambda: cached_file(Listing(repository, revision, {}), "config.json"), repository, retry=False)
     if config is None:
         return None
     return Listing(repository, config.parent.name, {x.name: None for x in config.parent.iterdir()})
@@ -162,7 +173,7 @@ def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
     return cached_file(listing, name) or Path(
         _ask(
             lambda: hf_hub_download(listing.repository, name, revision=listing.commit, local_dir=into),
-            f"{listing.repository}/{name}",
+            f"{name} of {listing.repository}",
         )
     )
 

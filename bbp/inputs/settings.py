@@ -68,6 +68,7 @@ class Evaluation:
             ("max_text", 1000 <= self.max_text <= LARGEST_TEXT, "must be from 1kB to 64MB"),
             ("count", self.count is None or self.count > 0, "must be at least 1"),
             ("blocks", self.blocks is None or self.blocks >= 3, "must be at least 3"),
+            ("parameters", self.parameters is None or self.parameters > 0, "must be at least 1"),
             ("perturbations", set(self.perturbations) <= set(EXPERIMENTS), "may hold matched and directions"),
             ("run", _is_name(self.run), _NAME_RULE),
             ("trajectory", self.trajectory is None or _is_name(self.trajectory), _NAME_RULE),

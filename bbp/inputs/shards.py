@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from bbp.errors import BbpError
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,11 @@ class Shard:
     index: int = 0
     count: int = 1
     gpu: int | None = None  # this process's, among those that it sees
+
+    def share(self, checkpoints: Sequence[Item], run_number: int) -> list[Item]:
+        """Dealt in turn. The first turn depends on no other run, which may fail in one shard only."""
+        turns = enumerate(checkpoints, run_number * len(checkpoints))
+        return [checkpoint for turn, checkpoint in turns if turn % self.count == self.index]
 
     def database(self, path: Path) -> Path:
         return path.with_name(f"{path.stem}.shard-{self.index}-of-{self.count}{path.suffix}")

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -61,19 +62,28 @@ def address_of(argument: str) -> str:
         raise BbpError(f"{argument} is a file. Give the folder that holds config.json and the weights.")
     repository, _, revision = argument.partition("@")
     owner, slash, _ = repository.partition("/")
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository) or (slash and Path(owner).is_dir()):
+    is_in_a_folder = slash and not revision and Path(owner).is_dir()
+    if is_in_a_folder or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise BbpError(f"No folder {argument}. Give a model folder, a folder of checkpoints or a hub id.")
     return f"{repository}@{revision or 'main'}"
 
 
 def find_checkpoints(arguments: Sequence[str], *, match: str | None = None, count: int | None = None) -> list[Source]:
-    """In the order given. `match` and `count` choose from each folder or hub repository."""
-    sources = [source for argument in arguments for source in _expand(argument, match, count)]
-    sources = list(dict.fromkeys(sources))
-    names = [source.name for source in sources]
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    """`match` and `count` choose among all of them, and make a bare hub id stand for its branches."""
+    choosing = match is not None or count is not None
+    found = list(dict.fromkeys(source for argument in arguments for source in _expand(argument, choosing)))
+    sources = [source for source in found if match is None or fnmatchcase(source.name, match)]
+    if not sources:
+        raise BbpError(f"No checkpoint matches {match!r}. The {len(found)} names are like {found[-1].name}.")
+    _require_one_run([source.name for source in sources])
+    return _spread(sources, count)
+
+
+def _require_one_run(names: list[str]) -> None:
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
         raise BbpError(
-            f"Two checkpoints are both called {twice}. The sources of one call make one run:"
+            f"Two checkpoints are both called {name}. The sources of one call make one run:"
             " give each run its own call, with --run."
         )
     ingredients = {x[0] for name in names if (x := re.search(r"ingredient[-_]?[0-9]+", name))}
@@ -82,39 +92,40 @@ def find_checkpoints(arguments: Sequence[str], *, match: str | None = None, coun
             f"{' and '.join(sorted(ingredients))} are parallel runs, not later steps."
             f" Choose one, as in --match '*{min(ingredients)}*', and give each its own --run."
         )
-    return sources
 
 
-def _expand(argument: str, match: str | None, count: int | None) -> list[Source]:
+def _expand(argument: str, with_branches: bool) -> list[Source]:
     if (seed := demo_seed(argument)) is not None:
-        found = [_named(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
-    elif is_folder(address := address_of(argument)):
-        found = _in_folder(Path(address))
-        if [source.address for source in found] == [address]:
-            return found
-    else:
-        repository, _, revision = address.partition("@")
-        if "@" in argument or (match is None and count is None):
-            return [_named(repository.split("/")[-1] if revision == "main" else revision, address)]
-        branches = [_named(name, f"{repository}@{name}") for name in hub.branches(repository)]
-        found = [source for source in branches if source.step is not None]
-    found = [source for source in found if match is None or fnmatchcase(source.name, match)]
-    if not found:
-        raise BbpError(
-            f"{argument} has no checkpoint with a step in its name{f' that matches {match!r}' * bool(match)}."
-        )
-    return _spread(sorted(found, key=lambda source: source.order), count)
+        return [_named(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
+    if is_folder(address := address_of(argument)):
+        return sorted(_in_folder(Path(address)), key=lambda source: source.order)
+    repository, _, revision = address.partition("@")
+    if "@" in argument or not with_branches:
+        return [_named(repository.split("/")[-1] if revision == "main" else revision, address)]
+    branches = [_named(name, f"{repository}@{name}") for name in hub.branches(repository)]
+    if found := [source for source in branches if source.step is not None]:
+        return sorted(found, key=lambda source: (source.order, source.name))
+    raise BbpError(f"{repository} has no branch with a step in its name. Name the revisions: {repository}@REVISION ...")
+
+
+def _models_in(folder: Path) -> list[Path]:
+    return [x for x in _children(folder) if (x / "config.json").exists() or (x / "adapter_config.json").exists()]
+
+
+def _children(folder: Path) -> list[Path]:
+    """Trainer writes a checkpoint as tmp-checkpoint-N, and then renames it."""
+    visible = (x for x in folder.iterdir() if not x.name.startswith((".", "tmp-")))
+    return sorted(x for x in visible if x.is_dir() and os.access(x, os.X_OK))
 
 
 def _in_folder(folder: Path) -> list[Source]:
-    children = sorted(x for x in folder.iterdir() if x.is_dir() and not x.name.startswith((".", "tmp-")))
-    models = [x for x in children if (x / "config.json").exists() or (x / "adapter_config.json").exists()]
+    models = _models_in(folder)
     if any(step_in_name(x.name) is not None for x in models):
         left_out = [x.name for x in models if step_in_name(x.name) is None]
         if left_out := left_out + ["the model at its top"] * (folder / "config.json").exists():
             log.info(f"Leaving out of {folder}, for want of a step in the name: {', '.join(left_out)}.")
         # One that has no config.json yet is half-written, and is reported as failed.
-        return [_named(x.name, str(x)) for x in children if step_in_name(x.name) is not None]
+        return [_named(x.name, str(x)) for x in _children(folder) if step_in_name(x.name) is not None]
     if (folder / "config.json").exists() or not models:
         return [_named(folder.name, str(folder))]
     if len(models) > 1:
@@ -126,10 +137,13 @@ def _spread(sources: list[Source], count: int | None) -> list[Source]:
     """The `count` that lie nearest to even steps of training, both ends among them."""
     if count is None or count >= len(sources):
         return sources
-    progress = [0]
-    for before, after in pairwise(sources):  # a new stage may count its steps from 0 again
-        gap = after.order[1] - before.order[1]
-        progress.append(progress[-1] + (gap if gap > 0 else after.order[1]))
+    if any(source.step is None for source in sources):
+        progress = list(range(len(sources)))
+    else:
+        sources, progress = sorted(sources, key=lambda source: source.order), [0]
+        for before, after in pairwise(sources):  # a new stage may count its steps from 0 again
+            gap = after.order[1] - before.order[1]
+            progress.append(progress[-1] + (gap if gap > 0 else after.order[1]))
     chosen = {len(sources) - 1}
     for index in range(count - 1):
         goal = progress[-1] * index / (count - 1)
@@ -140,7 +154,8 @@ def _spread(sources: list[Source], count: int | None) -> list[Source]:
 def in_training_order(sources: Sequence[Source], stored: Mapping[str, tuple[int, int]]) -> list[Source]:
     """A checkpoint with no step in its name follows the one given before it, or else those stored."""
     placed = []
-    previous = max(stored.values(), default=(0, -1))
+    is_repeated = any(source.name in stored for source in sources)  # a shard has stored only its share
+    previous = (0, -1) if is_repeated or not stored else max(stored.values())
     for source in sources:
         if source.name in stored:
             source = replace(source, stage=stored[source.name][0], step=stored[source.name][1])
@@ -155,6 +170,11 @@ def in_training_order(sources: Sequence[Source], stored: Mapping[str, tuple[int,
                 f"{source.name} and {names[source.order]} would both be step {source.step} of one run."
                 " Give one of them another --run, or a step in its name."
             )
+    for before, after in pairwise(new for old, new in zip(sources, placed, strict=True) if old.step is None):
+        if before.name in stored and after.name in stored and before.order > after.order:
+            raise BbpError(
+                f"This run already has {after.name} before {before.name}. Keep that order, or use another --run."
+            )
     return sorted(placed, key=lambda source: source.order)
 
 
@@ -165,5 +185,5 @@ def default_trajectory(argument: str) -> str:
     if not is_folder(address):
         return address.partition("@")[0].split("/")[-1]
     folder = Path(address)
-    is_one_step = step_in_name(folder.name) is not None and (folder / "config.json").exists()
+    is_one_step = step_in_name(folder.name) is not None and not _models_in(folder)
     return (folder.parent.name if is_one_step else folder.name) or "model"

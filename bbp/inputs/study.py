@@ -1,5 +1,6 @@
 """Study files: several evaluations in one TOML file."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 from bbp.errors import BbpError
 from bbp.inputs.corpora import is_corpus
 from bbp.inputs.settings import Evaluation, SettingError
+from bbp.inputs.text import DEFAULT_TEXT
 from bbp.inputs.text_files import read_small_text
 from bbp.sizes import parse_size
 
@@ -60,15 +62,16 @@ def read_study(name: str, *, within: tuple[Path, ...] = ()) -> list[Evaluation]:
     _check_keys(study, TOP_KEYS, str(path))
     evaluations = [x for other in study.get("include", []) for x in read_study(other, within=(*within, path.resolve()))]
     defaults = {key: value for key, value in study.items() if key in SETTINGS}
+    if defaults and evaluations and "trajectory" not in study:
+        raise BbpError(f"{path}: `{min(defaults)}` does not reach included studies. Set it on the command line.")
     for number, table in enumerate(study.get("trajectory", []), 1):
         where = f"{path}, [[trajectory]] {number}"
         _check_keys(table, TRAJECTORY_KEYS, where)
         try:
-            evaluations += _runs({**defaults, **table}, path.parent)
+            evaluations += _runs({**defaults, **table}, path.absolute().parent)
         except SettingError as error:
-            raise BbpError(
-                f"{where}: `{'name' if error.key == 'trajectory' else error.key}` {error.problem}."
-            ) from None
+            key = {"trajectory": "name", "run": "runs"}.get(error.key, error.key)
+            raise BbpError(f"{where}: `{key}` {error.problem}.") from None
     if not evaluations:
         raise BbpError(f"{path} has no [[trajectory]] table and no `include`, so there is nothing to do.")
     return evaluations
@@ -104,7 +107,7 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
     def near(source: str) -> str:
         """Paths are relative to the study file; anything else is a hub id."""
         is_path = (folder / source.split("/")[0]).exists() and not source.startswith(("/", "~"))
-        return str((folder / source).resolve()) if is_path else source
+        return os.path.normpath(folder / source) if is_path else source
 
     if "name" not in table:
         raise SettingError("name", "is missing")
@@ -113,12 +116,19 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
     runs = table.pop("runs") if "runs" in table else {"0": table.pop("sources")}
     if not runs:
         raise SettingError("runs", "must name a run")
+    for key in ("revisions", "texts"):
+        if key in table and not table[key]:
+            raise SettingError(key, "must not be empty")
+    if any(
+        not domain.strip() or not text or {"=", "/"} & set(domain) for domain, text in table.get("texts", {}).items()
+    ):
+        raise SettingError("texts", "must give each domain a text, and a name without = or /")
     revisions = table.pop("revisions", None)
     table["trajectory"] = table.pop("name")
     table["texts"] = [
         f"{domain}={text if is_corpus(text) else folder / Path(text).expanduser()}"
         for domain, text in table.get("texts", {}).items()
-    ]
+    ] or [DEFAULT_TEXT]
     if "tokenizer" in table:
         table["tokenizer"] = near(table["tokenizer"])
     for key, check in (("max_text", parse_size), ("interventions", _check_interventions)):

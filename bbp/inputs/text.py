@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO
 
@@ -63,17 +63,18 @@ def require_text(source: str) -> None:
 def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Text:
     """At most `limit` characters; a longer text is sampled evenly."""
     require_text(source)
-    path = Path(source).expanduser()
-    records = RecordReader(fields)
-    is_huge = False
+    path, records, is_huge = Path(source).expanduser(), RecordReader(fields), False
+    if corpora.is_corpus(source) and path.exists():  # a study must not depend on the working folder
+        log.warning(f"Using the built-in text {source}. For the file or folder of that name, write ./{source}.")
     if source == "-":
-        parts: Iterable[str] = _read(sys.stdin.buffer, "standard input", records)
+        source = "standard input"
+        parts: Iterable[str] = _read(sys.stdin.buffer, source, records)
     elif source in demo_text.NAMES:
         parts = [demo_text.held_out(source)]
     else:
-        if corpora.is_corpus(source) and not path.exists():
+        if corpora.is_corpus(source):
             path, records = corpora.fetch(source), RecordReader(())
-        elif path.is_file() or path.is_dir():
+        elif path.is_file() or path.is_dir():  # else a pipe
             source = str(path.resolve())
         files = _files(path)
         is_huge = sum(x.stat().st_size for x in files) > SEEK_BEYOND * limit and all(map(_is_seekable, files))
@@ -81,7 +82,7 @@ def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Text:
     pieces, is_thinned = (list(parts), True) if is_huge else _thin(_in_pieces(parts, _piece_size(limit)), limit)
     text = Text(source, (SEPARATOR if is_thinned else "").join(pieces))
     if not text.content.strip():
-        raise BbpError(f"{source} holds no text.")
+        raise BbpError(f"{source} holds no text. Give another with --text.")
     if is_thinned:
         log.info(
             f"{source} is over {format_size(limit)} (--max-text): using {len(text.content):,} characters,"
@@ -119,11 +120,18 @@ def _lines(text: IO[str]) -> Iterator[str]:
     return iter(lambda: text.readline(LONGEST_RECORD), "")
 
 
+def _opening_line(text: IO[str]) -> str:
+    """Whole only if it may be a record: plain text can be one line of gigabytes."""
+    line = text.readline(1000)
+    is_cut_record = line.lstrip().startswith("{") and not line.endswith("\n")
+    return line + text.readline(LONGEST_RECORD) if is_cut_record else line
+
+
 def _read(raw: IO[bytes], name: str, records: RecordReader) -> Iterator[str]:
     with open_text(raw, name) as text:
-        opening = [text.readline(LONGEST_RECORD)]
+        opening = [_opening_line(text)]
         while opening[-1].isspace() and len(opening) < 100:
-            opening.append(text.readline(LONGEST_RECORD))
+            opening.append(_opening_line(text))
         if _is_jsonl(name, opening[-1]):
             yield from _joined([x] for x in records.texts(chain(opening, _lines(text)), name))
         else:
@@ -181,7 +189,9 @@ def _seek_evenly(files: Sequence[Path], records: RecordReader, limit: int) -> It
             own = RecordReader(records.fields)
             with closing(_read_file(path, own)) as opening:
                 list(islice(opening, 1))  # which tells whether it is JSONL, and its recipe
-            yield from (_piece_at(path, i * total // count - start, size, own) for i in indices)
+            pieces = (_piece_at(path, i * total // count - start, size, own) for i in indices)
+            # Offsets inside one long record all lead to the record after it.
+            yield from (piece for piece, _ in groupby(pieces) if piece) if own.recipe else pieces
         start = end
 
 

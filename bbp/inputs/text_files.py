@@ -31,7 +31,9 @@ _OTHER_FORMATS = {
 def open_text(raw: IO[bytes], name: str, *, offset: int = 0) -> Iterator[IO[str]]:
     """Text with \\n line ends, from about byte `offset` on. Faults while reading get a clear message."""
     try:
-        source: Any = raw if hasattr(raw, "peek") else io.BufferedReader(raw)  # type: ignore[type-var]
+        source: Any = raw
+        if not hasattr(source, "peek"):
+            source = io.BufferedReader(source)
         if source.peek(2).startswith(GZIP):
             source = gzip.GzipFile(fileobj=source)
         encoding = _read_encoding(source, name)

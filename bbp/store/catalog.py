@@ -108,7 +108,7 @@ def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None,
     for stored in trajectories(db, name):
         if (stored.blocks, stored.dtype) != (blocks, dtype):
             if is_measured(db, stored):
-                raise BbpError(_trajectory_conflict(stored, blocks, dtype))
+                raise BbpError(trajectory_conflict(stored, blocks, dtype))
             db.execute("DELETE FROM trajectories WHERE id = ?", [stored.id])
         elif note and note != stored.note:
             db.execute("UPDATE trajectories SET note = ? WHERE id = ?", [note, stored.id])
@@ -117,7 +117,7 @@ def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None,
     return trajectories(db, name)[0]
 
 
-def _trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> str:
+def trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> str:
     if stored.dtype is None and dtype is not None:
         difference = "holds imported measurements, whose windows are unknown"
     elif dtype is None and stored.dtype is not None:
@@ -180,6 +180,15 @@ def register_checkpoint(
     elif source != stored[name].source and not stored[name].is_measured:
         db.execute("UPDATE checkpoints SET source = ?, hub_commit = NULL WHERE id = ?", [source, stored[name].id])
     return next(checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name == name)
+
+
+def make_room(db: Database, trajectory: Trajectory, run: str, name: str, order: tuple[int, int]) -> None:
+    """Forget another checkpoint at this step if nothing of it was measured: a mistyped name, say."""
+    db.execute(
+        """DELETE FROM checkpoints WHERE trajectory_id = ? AND run = ? AND name <> ? AND stage = ? AND step = ?
+        AND NOT EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = checkpoints.id)""",
+        [trajectory.id, run, name, *order],
+    )
 
 
 def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None) -> None:

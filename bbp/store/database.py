@@ -12,7 +12,17 @@ from sqlite_utils import Database
 
 from bbp.errors import BbpError
 
-__all__ = ["Database", "holds_data", "insert", "job_lock", "now", "open_database", "snapshot", "transaction"]
+__all__ = [
+    "Database",
+    "StoreError",
+    "holds_data",
+    "insert",
+    "job_lock",
+    "now",
+    "open_database",
+    "snapshot",
+    "transaction",
+]
 
 APPLICATION_ID = int.from_bytes(b"bbp1")
 FORMAT_VERSION = 1
@@ -29,11 +39,21 @@ _CURES = {
 }
 
 
+class StoreError(BbpError):
+    """The database cannot be used, so no other checkpoint or trajectory is worth trying."""
+
+
+def _unusable(path: Path, kind: str) -> StoreError:
+    return StoreError(f"Cannot use {path}: {_CURES[kind]}.")
+
+
 @contextmanager
 def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
-    """Open a bbp database, refusing any other file. SQLite's failures become `BbpError`."""
+    """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`."""
     if not create and not path.exists():
-        raise BbpError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
+        raise StoreError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
+    if path.exists() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
+        raise _unusable(path, "SQLITE_NOTADB")
     try:
         address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
         with closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as connection:
@@ -47,7 +67,7 @@ def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
         kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
         if kind not in _CURES:
             raise
-        raise BbpError(f"Cannot use {path}: {_CURES[kind]}.") from error
+        raise _unusable(path, kind) from error
 
 
 def holds_data(path: Path) -> bool:
@@ -79,12 +99,12 @@ def _create_schema(db: Database) -> None:
 
 def _check_format(db: Database, path: Path) -> None:
     if _is_blank(db):
-        raise BbpError(f"{path} is empty. Run bbp eval or bbp import first.")
+        raise StoreError(f"{path} is empty. Run bbp eval or bbp import first.")
     if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise BbpError(f"Cannot use {path}: {_CURES['SQLITE_NOTADB']}.")
+        raise _unusable(path, "SQLITE_NOTADB")
     version = db.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
-        raise BbpError(
+        raise StoreError(
             f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."
         )
 
@@ -122,11 +142,13 @@ def job_lock(path: Path) -> Iterator[None]:
     """Refuse a second job that adds measurements. The system frees the lock if this one dies."""
     from filelock import FileLock, Timeout
 
+    if not path.resolve().parent.is_dir():  # the lock would create it
+        raise _unusable(path, "SQLITE_CANTOPEN")
     lock = FileLock(f"{path.resolve()}.lock", blocking=False)
     try:
         lock.acquire()
     except Timeout:
-        raise BbpError(
+        raise StoreError(
             f"Another bbp is adding measurements to {path}. Wait for it, or use another --db"
             " and join the two with bbp merge."
         ) from None

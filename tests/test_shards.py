@@ -1,0 +1,120 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sweeps import TEXT, measured, rows, stored_files
+from tiny import SMALL, query, save, save_run, tiny_model, write_text
+
+from bbp.errors import BbpError
+from bbp.inputs.shards import Shard, parse_shard
+
+SHARDS = ["bbp.shard-0-of-2.db", "bbp.shard-1-of-2.db"]
+
+
+@pytest.fixture(autouse=True)
+def _no_launcher(monkeypatch):
+    write_text()
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)
+
+
+def array(task, first, last, step=1, count=None):
+    values = {"ID": task, "MIN": first, "MAX": last, "STEP": step, "COUNT": count or len(range(first, last + 1, step))}
+    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
+
+
+def ranks(rank, local, count):
+    return {"RANK": str(rank), "LOCAL_RANK": str(local), "WORLD_SIZE": str(count)}
+
+
+def assert_shards_add_up_to_the_whole():
+    assert sorted(row for db in SHARDS for row in rows(db)) == sorted(rows())
+    assert all(rows(db) for db in SHARDS)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        (array(0, 0, 7), Shard(0, 8)),
+        (array(4, 1, 4), Shard(3, 4)),
+        (array(20, 10, 40, step=10), Shard(1, 4)),
+        (ranks(5, 1, 8), Shard(5, 8, gpu=1)),
+        (array(2, 0, 2) | ranks(1, 1, 4), Shard(9, 12, gpu=1)),
+        (array(3, 1, 7, count=3), "without gaps"),
+        (ranks("x", 0, 2), "RANK is not a number"),
+        ({}, "found neither"),
+    ],
+)
+def test_auto_reads_the_launchers_environment(monkeypatch, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    if isinstance(expected, Shard):
+        assert parse_shard("auto") == expected
+    else:
+        with pytest.raises(BbpError, match=expected):
+            parse_shard("auto")
+
+
+@pytest.mark.parametrize("text", ["2/2", "1", "0/0", "-1/2", "a/b"])
+def test_impossible_shard_is_refused(text):
+    with pytest.raises(BbpError, match="I from 0 to N-1"):
+        parse_shard(text)
+
+
+def test_shards_add_up_and_can_be_run_again_without_steps_in_the_names(bbp):
+    sources = [save(tiny_model(blocks=3, seed=seed), name) for seed, name in enumerate(["base", "tuned", "aligned"])]
+    bbp("eval", *sources, *TEXT)
+    for _ in range(2):
+        bbp("eval", *sources, *TEXT, "--shard", "0/2")
+        bbp("eval", *sources, *TEXT, "--shard", "auto", env=array(2, 1, 2))
+    assert [measured(db) for db in SHARDS] == [["base", "aligned"], ["tuned"]]
+    assert_shards_add_up_to_the_whole()
+
+
+def test_named_database_is_used_as_it_is_except_with_auto(bbp):
+    save_run("out", [1], blocks=3)
+    bbp("eval", "out", *TEXT, "--shard", "1/3", "--db", "mine.db")
+    bbp("eval", "out", *TEXT, "--shard", "auto", "--db", "mine.db", env=array(2, 0, 2))
+    assert stored_files() == ["mine.db", "mine.shard-2-of-3.db"]
+    assert rows("mine.db") == []  # more shards than checkpoints
+
+
+def test_run_that_fails_in_one_shard_does_not_shift_the_later_shares(bbp):
+    for seed, name in enumerate("ab"):
+        save_run(f"runs/{name}", seed=seed, blocks=3)
+    Path("study.toml").write_text("".join(f'[[trajectory]]\nname = "{x}"\nsources = ["runs/{x}"]\n' for x in "ab"))
+    bbp("eval", "--study", "study.toml", *SMALL, "--shard", "0/2")
+    shutil.rmtree("runs/a")
+    bbp("eval", "--study", "study.toml", *SMALL, "--shard", "1/2", fails=True)
+    shares = [query("SELECT step FROM profiles WHERE trajectory = 'b' ORDER BY step", db=db) for db in SHARDS]
+    assert shares == [[(20,)], [(10,), (30,)]]
+
+
+def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
+    save_run("out", [1, 2, 3, 4], blocks=3)
+    Path("out/checkpoint-3/model.safetensors").unlink()
+    command = ["eval", "out", *TEXT, "--run", "seed1", "--device", "cpu"]
+    bbp(*command, fails=True)
+    # Rank 1 starts only once rank 0 has said that it is finished, when torchrun would otherwise kill it.
+    Path("launch.py").write_text(
+        "import os, runpy\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    import torch.distributed as d, bbp.measurer\n"
+        "    d.TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])).wait(['bbp/0/0'])\n"
+        "runpy.run_module('bbp')\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    # Without the --, torchrun takes --run for an abbreviation of its own --run-path.
+    arguments = [sys.executable, "-m", *torchrun, "-m", "launch", "--", *command, "--shard", "auto"]
+    result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "checkpoint-3 failed" in result.stderr
+    assert [measured(db) for db in SHARDS] == [["checkpoint-1"], ["checkpoint-2", "checkpoint-4"]]
+    assert_shards_add_up_to_the_whole()

@@ -1,0 +1,106 @@
+import csv
+
+import numpy as np
+import pytest
+from sweeps import TEXT, refusal, stored_files
+from tiny import query, save, tiny_model, write_text
+from tokenizers import processors
+
+from bbp.engine.demo import byte_tokenizer
+from bbp.errors import BbpError
+from bbp.inputs.tokenizer import Tokenizer
+from bbp.inputs.windows import cut_windows, window_starts
+
+
+def cut(tokens, *, per_seed=2, length=4, bos=None):
+    return cut_windows(range(tokens), seeds=(11, 23), per_seed=per_seed, length=length, bos=bos, name="the text")
+
+
+def tokenizer_with(template):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    specials = [("<s>", 256), ("</s>", 257)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
+    return tokenizer
+
+
+def test_window_rule_gives_the_authors_starts(shared):
+    with (shared / "reference" / "window-starts.csv").open() as file:
+        expected = [int(row["token_start"]) for row in csv.DictReader(file)]
+    assert window_starts(860_324, (11, 23, 37), 6, 256) == expected
+
+
+def test_each_seed_starts_where_the_authors_did():
+    assert window_starts(860_324, (11, 23, 37), 6, 256)[::6] == [118_588, 75_999, 24_013]
+
+
+@pytest.mark.parametrize("bos", [None, 0, 999])
+def test_every_input_predicts_the_next_token_with_or_without_bos(bos):
+    windows = cut(100, bos=bos)
+    batch, start = windows.batch([3]), windows.starts[3]
+    assert batch.inputs.tolist() == [[bos] * (bos is not None) + list(range(start, start + 4))]
+    assert batch.targets.tolist() == [list(range(start + 1, start + 5))]
+
+
+def test_bos_is_part_of_the_identity():
+    assert len({cut(100, bos=bos).sha256 for bos in (None, 0, 1)}) == 3
+
+
+def test_every_accepted_text_gives_whole_windows():
+    for tokens in range(7, 40):
+        assert cut(tokens).tokens.shape == (4, 5)
+    assert cut(5, per_seed=1).tokens.tolist() == [[0, 1, 2, 3, 4]] * 2
+    with pytest.raises(BbpError, match=r"the text is too short: 6 tokens.* at least 7"):
+        cut(6)
+
+
+@pytest.mark.parametrize(("template", "bos"), [("$A", None), ("$A </s>", None), ("<s> $A", 256), ("<s> $A </s>", 256)])
+def test_bos_is_used_only_where_the_tokenizer_adds_it(tmp_path, template, bos):
+    tokenizer_with(template).save_pretrained(tmp_path)
+    tokenizer = Tokenizer("test", tmp_path)
+    assert tokenizer.bos == bos
+    assert len(tokenizer.encode("abc")) == 3
+
+
+def test_stored_windows_are_spans_of_the_text_and_bos_is_recorded(bbp):
+    tokenizer = tokenizer_with("<s> $A")
+    tokenizer.save_pretrained(save(tiny_model(blocks=3), "model", tokenizer=False))
+    text = write_text(words=40_000).read_text()
+    assert "overlap" not in bbp("eval", "model", *TEXT).stderr
+    stored = query("SELECT text_seed, seed_index, token_start, token_ids FROM windows ORDER BY window")
+    assert [row[:2] for row in stored] == [(seed, index) for seed in (11, 23, 37) for index in (0, 1)]
+    for *_, start, ids in stored:
+        assert tokenizer.decode(np.frombuffer(ids, "<i4").tolist()) == text[start : start + 25]
+    assert query("SELECT bos, text_tokens FROM contexts") == [(256, len(text))]
+    assert query("SELECT positions FROM profiles") == [(6 * 24,)]
+    longest = refusal(bbp("eval", "model", *TEXT, "--length", 64, "--db", "other.db", fails=True))
+    assert "Use --length 63 or less" in longest  # BOS takes a place
+
+
+def test_overlapping_windows_get_a_warning_that_counts_the_repeats(bbp):
+    save(tiny_model(blocks=3), "model")
+    write_text(words=30)
+    result = bbp("eval", "model", *TEXT)
+    distinct = {start + i for (start,) in query("SELECT token_start FROM windows") for i in range(24)}
+    assert f"windows of text overlap: {144 - len(distinct)} of 144 positions" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--windows-per-seed", 0], "--windows-per-seed must give 1 to 3,000 windows"),
+        (["--windows-per-seed", 1001], "--windows-per-seed must give 1 to 3,000 windows"),
+        (["--length", 1], "--length must be from 2 to 32,768"),
+        (["--length", 32_769], "--length must be from 2 to 32,768"),
+        (["--length", 2000, "--windows-per-seed", 1000], "exceeds 5,000,000"),
+        (["--text-seeds", "1,1"], "--text-seeds must be distinct"),
+        (["--text-seeds", "-1"], "--text-seeds must not be negative"),
+        (["--max-text", "1GB"], "--max-text must be from 1kB to 64MB"),
+        (["--count", 0], "--count must be at least 1"),
+        (["--batch-size", 0], "--batch-size must be at least 1"),
+        (["--run", " "], "--run must be printable"),
+    ],
+)
+def test_limits_are_enforced_before_the_model_is_looked_for(bbp, options, message):
+    assert message in refusal(bbp("eval", "./absent", *options, fails=True))
+    assert stored_files() == []
