@@ -154,6 +154,12 @@ def test_two_spellings_of_an_accent_are_one_name(bbp):
     assert query("SELECT domain FROM contexts") == [("caf\u00e9",)]
 
 
+@pytest.mark.parametrize(("block", "run"), [("1.0", "2"), ("1", "2.0")])
+def test_a_run_loses_its_point_only_where_every_integer_has_gained_one(bbp, block, run):
+    bbp("import", write(HEADER + ",run", f"m,web,7,{block},10,1,0,2.0"))
+    assert query("SELECT run FROM checkpoints") == [(run,)]
+
+
 def test_stages_may_repeat_a_step(bbp):
     bbp("import", write(HEADER + ",stage", POOLED[0] + ",1", POOLED[0] + ",2"))
     assert query("SELECT name FROM checkpoints ORDER BY stage") == [("stage1-step1000",), ("stage2-step1000",)]

@@ -1,6 +1,7 @@
 """Measurements from a CSV file, checked as far as the file alone allows."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,8 +100,12 @@ def _read_rows(sheet: Sheet, trajectory: str | None, decimal_mark: str | None) -
     template: list[Any] = [defaults.get(column) for column in _COLUMNS]
     needed = [_COLUMNS.index(column) for column in (*_REQUIRED, *_DEFAULTS)]
     share, intervention = sheet.columns.get("disagreement"), sheet.columns.get("intervention")
+    run, block = sheet.columns.get("run"), sheet.columns["block"]
     profiles: dict[tuple[Any, ...], Rows] = defaultdict(dict)
     for line, cells in sheet.rows():
+        # Where block 1 has become 1.0, so has run 1, which must not pass for a further replicate.
+        if run is not None and cells[block].endswith((".0", ",0")) and re.fullmatch("[0-9]+[.,]0", cells[run]):
+            cells[run] = cells[run][:-2]
         row, index, agrees = template.copy(), 0, True
         try:
             for place, index, read in readers:
