@@ -1,0 +1,29 @@
+"""Is the last profile only a shifted and scaled first one?"""
+
+import numpy as np
+
+from bbp.plots.case import Case
+from bbp.plots.labels import QUANTITIES, Quantity, block_label
+from bbp.plots.page import Page
+from bbp.plots.panel import values
+from bbp.plots.style import COLOURS, GREY
+
+
+def draw(case: Case, page: Page) -> None:
+    [slope], field, quantity = case.require("affine_slope"), case.field, QUANTITIES[case.metric]
+    r2, intercept = case.one("affine_r2"), case.one("affine_intercept")
+    plain = Quantity("R²")
+    fit = page.panel(case, f"R² {plain.estimate(r2)}, slope {plain.estimate(slope)}")
+    first, last = field.profiles[[0, -1]]
+    ends = np.array([first.min(), first.max()])
+    fit.axes.plot(first, last, "o", color=COLOURS[0], label="a block")
+    fit.axes.plot(ends, values([intercept]) + values([slope]) * ends, color=GREY, label="least squares")
+    fit.cite([r2], "R²")
+    for side, word in (("x", "first"), ("y", "last")):
+        fit.measure(side, Quantity(f"{word} {quantity.name}", quantity.unit, quantity.factor))
+
+    panel = page.panel(case, f"{field.checkpoints[0].name} to {field.checkpoints[-1].name}", scale="residual")
+    panel.points(field.blocks, case.find("affine_residual"))
+    panel.zero()
+    panel.whole_numbers(block_label(case.intervention), field.blocks)
+    panel.measure("y", quantity.difference("residual"))

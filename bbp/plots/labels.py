@@ -1,0 +1,68 @@
+"""Words and units for metrics, blocks and checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bbp.stats.data import Moment
+from bbp.vocabulary import Estimate, Intervention
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """What an axis or a sentence shows. Values stay as stored; `factor` applies only to their text."""
+
+    name: str
+    unit: str = ""
+    factor: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.name[0].upper() + self.name[1:] + f" ({self.unit})" * bool(self.unit)
+
+    def difference(self, name: str = "change in {}") -> "Quantity":
+        return Quantity(name.format(self.name), "percentage points" if self.factor == 100 else self.unit, self.factor)
+
+    def number(self, value: float) -> str:
+        value = value * self.factor + 0.0
+        return (f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}").replace("-", "\N{MINUS SIGN}")
+
+    def estimate(self, row: Estimate, suffix: str = "") -> str:
+        if row.estimate is None:
+            return "undefined"
+        spread = "" if row.low is None or row.high is None else f" [{self.number(row.low)}, {self.number(row.high)}]"
+        return self.number(row.estimate) + suffix + spread
+
+
+QUANTITIES = {
+    "disagreement": Quantity("disagreement", "% of positions", 100),
+    "kl": Quantity("KL divergence", "nats"),
+    "js": Quantity("JS divergence", "nats"),
+    "nll_change": Quantity("NLL increase", "nats"),
+    "margin_loss": Quantity("margin loss", "logits"),
+    "r_nat": Quantity("missing-update size", "relative RMS"),
+    "block_influence": Quantity("Block Influence", "1 \N{MINUS SIGN} cosine"),
+    "angular_distance": Quantity("angular distance", "share of π"),
+}
+RHO = Quantity("rank correlation", "Spearman")
+SHARE = Quantity("share of absolute change", "%", 100)
+
+
+def block_label(intervention: Intervention) -> str:
+    if intervention.span:
+        return f"First of {intervention.span} bypassed blocks"
+    return {"attention": "Block (attention bypassed)", "mlp": "Block (MLP bypassed)"}.get(intervention.name, "Block")
+
+
+def checkpoint_labels(moments: Sequence[Moment]) -> tuple[str, list[str]]:
+    """An axis label and a label for each. Steps that only record an order are never shown as steps."""
+    if not all(moment.has_true_step for moment in moments):
+        return "Checkpoint", [moment.name for moment in moments]
+    in_thousands = all(moment.step % 1000 == 0 for moment in moments)
+    steps = [f"{x.step // 1000:,}k" if in_thousands and x.step else f"{x.step:,}" for x in moments]
+    if len({moment.stage for moment in moments}) > 1:
+        return "Checkpoint (stage: step)", [f"{x.stage}: {step}" for x, step in zip(moments, steps, strict=True)]
+    return "Checkpoint (step)", steps
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:] + "." * (not text.endswith("."))
