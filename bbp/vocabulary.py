@@ -13,6 +13,23 @@ MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES)
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 PERTURBATIONS = ("matched", "natural", "random", "permuted")
 VIEWS = ("profiles", "window_counts", "responses", "results")
+# Each analysis, and what it answers.
+QUESTIONS = {
+    "persistence": "Does the ordering of blocks last through training?",
+    "bootstrap": "How sure is that, given the sample of windows?",
+    "concentration": "Do a few blocks hold most of the change?",
+    "regions": "Is the change in shallow, middle or deep blocks?",
+    "retention": "Do the top and bottom blocks stay the same?",
+    "transfer": "Do the same blocks change on every domain?",
+    "proxies": "Do cheap proxies rank the blocks as the bypass does?",
+    "replicates": "Do independent runs change the same way?",
+    "strata": "Does the response change at equal intact margins?",
+    "matched": "Did the update grow, or the later blocks' sensitivity?",
+    "propagation": "Where in the later blocks does a perturbation fare differently?",
+    "prediction": "Do size and propagation predict the response?",
+    "directions": "Is the natural direction damped more than others?",
+    "summary": "What is typical over all trajectories and domains?",
+}
 
 
 def step_in_name(name: str) -> int | None:
@@ -78,6 +95,7 @@ class Estimate:
     scale: float | None = None
     stratum: int | None = None
     part: str | None = None
+    dropped: str | None = None
     method: str | None = None
     note: str | None = None
 

@@ -16,8 +16,10 @@ from bbp.engine.weights import Deferred, deferred_weights
 from bbp.errors import BbpError, CheckpointError, first_line
 from bbp.vocabulary import Shape
 
-# Constants that old releases of transformers saved beside the weights.
-_SAVED_CONSTANTS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids")
+
+def is_constant(name: str) -> bool:
+    """Old releases of transformers saved masks and tables beside the weights."""
+    return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids"))
 
 
 @contextmanager
@@ -106,15 +108,19 @@ def load_weights(outline: Any, files: Sequence[Path], dtype: str, device: torch.
             if is_out_of_memory(error):
                 raise
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
-    _require_every_weight(report, where)
+    require_every_weight(report, where)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
 
 
-def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> Any:
+def load_options(outline: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"use_kernels": False}  # they are code from the hub
     if getattr(outline.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in some releases sdpa silently drops the cap
+    return options
+
+
+def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> Any:
     with quiet_transformers():
         return type(outline).from_pretrained(
             None,
@@ -123,14 +129,14 @@ def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> An
             dtype=getattr(torch, dtype),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
-            **options,
+            **load_options(outline),
         )
 
 
-def _require_every_weight(report: Mapping[str, Any], where: Path) -> None:
+def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
     faults = {
         "missing": report["missing_keys"],
-        "unexpected": [key for key in report["unexpected_keys"] if not key.endswith(_SAVED_CONSTANTS)],
+        "unexpected": [key for key in report["unexpected_keys"] if not is_constant(key)],
         "misshapen": [key for key, *_ in report["mismatched_keys"]],
     }
     if found := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:

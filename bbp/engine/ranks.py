@@ -27,7 +27,7 @@ def _finish(*, wait: bool) -> None:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     keys = [f"bbp/{attempt}/{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))]
     with suppress(torch.distributed.DistError):  # the first node has finished, and taken the store with it
-        store = torch.distributed.TCPStore(
+        store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
             os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=10)
         )
         store.set(keys[int(os.environ["RANK"])], "finished")

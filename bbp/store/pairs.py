@@ -1,10 +1,16 @@
-"""Which two checkpoints of a run an experiment compares."""
+"""Which two checkpoints of a run an experiment compares, and their per-token values."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from bbp.errors import BbpError
-from bbp.store.catalog import Checkpoint, Trajectory, checkpoints
+from bbp.stats.data import Moment, Pair, Tokens
+from bbp.store.blobs import unpack_token_values
+from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
+from bbp.vocabulary import PERTURBATIONS, Condition, Intervention
 
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
@@ -36,3 +42,94 @@ def choose_pair(evaluated: Sequence[Checkpoint], named: Sequence[str] | None) ->
         if (early.stage, early.step) >= (final.stage, final.step):
             raise BbpError(f"--pair takes the early checkpoint first, and {early.name} is not before {final.name}.")
     return (evaluated[0], evaluated[-1]) if len(evaluated) > 1 else None
+
+
+def read_pairs(
+    db: Database, trajectory: Trajectory, context: Context, source: Intervention | str, named: Sequence[str] | None
+) -> tuple[list[Pair], list[str]]:
+    """The runs that can be analysed together, and why the others cannot.
+
+    `source` is an experiment's name, or the intervention whose per-token values are wanted.
+    """
+    pairs, reasons = [], []
+    for run, evaluated in evaluated_checkpoints(db, trajectory, context.domain).items():
+        chosen = choose_pair(evaluated, named)
+        if chosen is None:
+            reasons.append(f"run {run} lacks {' or '.join(named) if named else 'a second checkpoint'}")
+        elif values := _read_both(db, trajectory, context, source, *chosen):
+            early, final = (Moment(x.name, x.stage, x.step) for x in chosen)
+            seed_index = np.arange(len(context.windows)) % context.windows.per_seed
+            pairs.append(Pair(run, early, final, trajectory.blocks, seed_index, values))
+        else:
+            job = f"bbp perturb {source}" if isinstance(source, str) else "bbp eval --per-token"
+            reasons.append(
+                f"{job} has not covered {chosen[0].name} and {chosen[1].name}{_others(db, context, source, run)}"
+            )
+    designs = [(pair.early.order, pair.final.order, frozenset(pair.values)) for pair in pairs]
+    usual = max(Counter(designs).items(), key=lambda item: item[1], default=(None,))[0]
+    odd = [pair.run for pair, design in zip(pairs, designs, strict=True) if design != usual]
+    reasons += [f"run {run} has other steps or settings than the rest" for run in odd]
+    return [pair for pair in pairs if pair.run not in odd], list(dict.fromkeys(reasons))
+
+
+def _interventions(experiment: str) -> tuple[str, ...]:
+    return PERTURBATIONS[:1] if experiment == "matched" else PERTURBATIONS[1:]
+
+
+def _others(db: Database, context: Context, source: Intervention | str, run: str) -> str:
+    """A hint at a pair that was perturbed, such as the one from before a later checkpoint came."""
+    other = (
+        isinstance(source, str)
+        and db.execute(
+            """SELECT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
+        JOIN checkpoints b ON b.id = partner_id
+        WHERE context_id = ? AND intervention = ? AND a.run = ? AND (a.stage, a.step) < (b.stage, b.step)""",
+            [context.id, _interventions(source)[0], run],
+        ).fetchone()
+    )
+    return f" (it was started on --pair {other[0]} {other[1]})" if other else ""
+
+
+def _read_both(
+    db: Database,
+    trajectory: Trajectory,
+    context: Context,
+    source: Intervention | str,
+    early: Checkpoint,
+    final: Checkpoint,
+) -> Mapping[Condition, Tokens] | None:
+    """None unless every condition has every window at both checkpoints."""
+    if isinstance(source, str):
+        asked = db.execute(
+            """SELECT intervention, block, setting FROM requests
+            WHERE checkpoint_id = ? AND context_id = ? AND partner_id = ? ORDER BY block, intervention, setting""",
+            [early.id, context.id, final.id],
+        ).fetchall()
+        conditions = [Condition(*row) for row in asked if row[0] in _interventions(source)]
+    else:
+        conditions = source.conditions(trajectory.blocks)
+    values = {}
+    for condition in conditions:
+        arrays = defaultdict(list)
+        for own, partner in ((early, final), (final, early)):
+            rows = db.execute(
+                """SELECT fields, data FROM measurements JOIN token_values ON measurement_id = id
+                WHERE checkpoint_id = ? AND context_id = ? AND intervention = ?
+                    AND coalesce(setting, -1) = coalesce(?, -1) AND coalesce(partner_id, -1) = ?
+                    AND coalesce(dropped, '') = '' AND block = ? ORDER BY window""",
+                [
+                    own.id,
+                    context.id,
+                    condition.intervention,
+                    condition.setting,
+                    partner.id if isinstance(source, str) else -1,
+                    condition.block,
+                ],
+            ).fetchall()
+            if len(rows) != len(context.windows):
+                return None
+            for fields, data in rows:
+                for name, array in unpack_token_values(fields, data).items():
+                    arrays[name].append(array)
+        values[condition] = {name: np.reshape(x, (2, len(context.windows), -1)) for name, x in arrays.items()}
+    return values

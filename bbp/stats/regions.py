@@ -1,0 +1,22 @@
+"""Does the change sit in the shallow, middle or deep blocks?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bbp.stats.data import Field
+from bbp.stats.options import Options
+from bbp.stats.ranks import UNCHANGED, share_held
+from bbp.stats.resampling import row
+from bbp.vocabulary import Estimate
+
+REGIONS = ("shallow", "middle", "deep")
+
+
+def regions(field: Field, _options: Options) -> Iterator[Estimate]:
+    count = len(field.blocks)
+    region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
+    for suffix, first in (("", 0), ("_without_first", 1)):
+        why = field.why_undefined("no block after the first changed" if first else UNCHANGED)
+        for index, name in enumerate(REGIONS):
+            yield row(f"{name}_share{suffix}", share_held(region[first:] == index, field.delta[first:]), why)

@@ -1,0 +1,72 @@
+"""Do independent training runs change the same way?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.stats.data import Field, Floats, Unsupported
+from bbp.stats.options import Options
+from bbp.stats.ranks import CONSTANT, spearman
+from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, over_runs, row
+from bbp.vocabulary import Estimate
+
+
+def on_common_checkpoints(fields: Sequence[Field], unit: str) -> tuple[list[Field], list[Estimate]]:
+    """Changes compare only over one stretch of training. `unit` is run or domain."""
+    several = [field for field in fields if len(field.checkpoints) > 1]
+    if not several:
+        raise Unsupported("it needs two checkpoints")
+    common = sorted(set.intersection(*({x.order for x in field.checkpoints} for field in several)))
+    if len(common) < 2 or (unit == "domain" and len(several) < 2):
+        raise Unsupported(f"the {unit}s do not have two steps in common")
+    notes = []
+    for field in fields:
+        lost = [x.name for x in field.checkpoints if x.order not in common]
+        if len(field.checkpoints) < 2:
+            notes.append(left_out(f"{unit} {getattr(field, unit)} has only one checkpoint"))
+        elif lost:
+            notes.append(
+                left_out(f"{', '.join(lost)} of {unit} {getattr(field, unit)}: another {unit} lacks that step")
+            )
+    return [field.at(common) for field in several], notes
+
+
+def replicates(fields: Sequence[Field], options: Options) -> Iterator[Estimate]:
+    """The runs of one domain, in one metric."""
+    fields, notes = on_common_checkpoints(fields, "run")
+    yield from notes
+    changes, first = np.array([field.delta.mean() for field in fields]), fields[0]
+    if len(fields) > 1:
+        statistics = [_constant(change) for change in changes]
+        yield over_runs(statistics, 1, options, REPLICATE_SEED).row(0, "endpoint_change", "")
+    elif windows := first.windows:
+
+        def change(weights: Floats) -> Floats:
+            return windows[-1].weighted(weights).minus(windows[0].weighted(weights)).mean(1, keepdims=True)
+
+        estimates = over_runs([change], windows.totals.shape[-1], options, REPLICATE_SEED)
+        yield replace(estimates.row(0, "endpoint_change", ""), estimate=float(changes[0]))
+    else:
+        yield row("endpoint_change", changes[0], note=f"no interval: {first.no_windows}")
+    yield row("runs_rising", np.count_nonzero(changes > 0))
+    yield row("runs", len(fields))
+
+    # Where runs have the same positions, summing their totals keeps ties exact.
+    totals, positions = (np.array([getattr(x.pooled, name) for x in fields]) for name in ("totals", "positions"))
+    profiles = totals / positions
+    mean = totals.sum(0) / positions.sum(0) if (positions == positions[0]).all() else profiles.mean(0)
+    run_rhos = spearman(profiles[:, 0], profiles[:, -1])
+    yield row("endpoint_rho", spearman(mean[0], mean[-1]), CONSTANT)
+    yield row("median_run_rho", np.median(run_rhos), CONSTANT)
+    for index, field in enumerate(fields):
+        yield row("run_change", changes[index], part=field.run)
+        yield row("run_rho", run_rhos[index], CONSTANT, part=field.run)
+        if len(fields) > 1:
+            yield row("leave_one_out_change", np.delete(changes, index).mean(), part=field.run)
+        for checkpoint, profile in zip(first.checkpoints, profiles[index], strict=True):
+            yield row("run_response", profile.mean(), part=field.run, checkpoint=checkpoint.name)
+
+
+def _constant(value: float) -> Statistic:
+    return lambda weights: np.full((len(weights), 1), value)

@@ -1,0 +1,170 @@
+"""Seeded draws of windows and runs, and the result rows made from them."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bbp.errors import BbpError
+from bbp.stats.data import Field, Floats, Sums
+from bbp.stats.options import Options
+from bbp.vocabulary import Estimate
+
+PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
+WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
+RUN_DRAWS = 100_000
+REPLICATE_SEED, EXPERIMENT_SEED = 20260828, 20260922
+FEW_RUNS = 5  # an interval lies within the runs' range, which misses their median 2 / 2^runs of the time
+MOST_WEIGHTS = 50_000_000
+MOST_UNDEFINED = 0.05  # of the draws; with more, the rest would misstate the uncertainty
+
+# Window weights [draw, window] to one run's statistics [draw, statistic].
+Statistic = Callable[[Floats], Floats]
+
+
+def row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
+    """`why` is the reason to give if the value is undefined."""
+    if value is None or not np.isfinite(value):
+        return Estimate(name, None, **{**details, "low": None, "high": None, "method": None, "note": why})
+    return Estimate(name, float(value), **details)
+
+
+def left_out(reason: str) -> Estimate:
+    return Estimate("left_out", None, note=reason)
+
+
+def usable(draws: Floats) -> Floats:
+    """The defined ones of [draw], or none if too many are undefined."""
+    defined = draws[np.isfinite(draws)]
+    return defined if len(defined) >= (1 - MOST_UNDEFINED) * len(draws) else defined[:0]
+
+
+def interval(draws: Floats, method: str, percentiles: tuple[float, float] = (2.5, 97.5)) -> dict[str, Any]:
+    """The `low`, `high`, `method` and `note` of a row."""
+    defined = usable(draws)
+    undefined = f"undefined in {np.count_nonzero(~np.isfinite(draws)):,} of {len(draws):,} draws"
+    if not len(defined):
+        return {"note": f"no interval: {undefined}"}
+    low, high = map(float, np.percentile(defined, percentiles))
+    return {"low": low, "high": high, "method": method, "note": undefined if len(defined) < len(draws) else None}
+
+
+def _require_size(draws: int, units: int) -> None:
+    if draws * units > MOST_WEIGHTS:
+        raise BbpError(
+            f"{draws:,} draws of {units:,} windows are too many. Ask for {MOST_WEIGHTS // units:,} or fewer."
+        )
+
+
+def multiplicities(generator: np.random.Generator, draws: int, units: int) -> Floats:
+    """[draw, unit]: how often each unit comes up in a draw with replacement."""
+    _require_size(draws, units)
+    drawn = generator.integers(units, size=(draws, units)) + units * np.arange(draws)[:, None]
+    return np.bincount(drawn.ravel(), minlength=draws * units).reshape(draws, units).astype(np.float64)
+
+
+def domain_generator(seed: int, domain: str) -> np.random.Generator:
+    """Domains draw independently, and whatever else the database holds changes nothing."""
+    return np.random.default_rng([seed, zlib.crc32(domain.encode())])
+
+
+class Halves:
+    """Random splits of a field's windows into two equal halves. With an odd number, one sits out."""
+
+    def __init__(self, field: Field, options: Options) -> None:
+        self._field, self._count = field, options.splits
+        seed = options.seed_or(PROFILE_SEED)
+        self.method = f"{options.splits:,} splits of the windows into halves (seed {seed})"
+        self._weights = []
+        if field.windows:
+            windows = field.windows.totals.shape[-1]
+            _require_size(options.splits, windows)
+            order = domain_generator(seed, field.domain).random((options.splits, windows)).argsort(1)
+            self._weights = [(order // (windows // 2) == half).astype(np.float64) for half in (0, 1)]
+
+    def at(self, checkpoint: int) -> list[Sums]:
+        """Each half's [split, block]; undefined without windows."""
+        if self._field.windows is None:
+            undefined = np.full((1, len(self._field.blocks)), np.nan)
+            return [Sums(undefined, undefined)] * 2
+        return [self._field.windows[checkpoint].weighted(weights) for weights in self._weights]
+
+    def row(self, name: str, draws: Floats, why: str, *, median: bool = False, **details: Any) -> Estimate:
+        defined, why = usable(draws), self._field.no_windows or why
+        if not len(defined):
+            return row(name, None, why, **details)
+        if median:
+            spread = interval(draws, f"median and 5th to 95th percentile over {self.method}", (5, 95))
+            return row(name, np.median(defined), **spread, **details)
+        return row(name, defined.mean(), method=f"mean over {self.method}", **details)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Multiplicities of runs, or of a single run's windows. Few runs allow few distinct draws."""
+
+    weights: Floats  # [distinct draw, unit]
+    which: NDArray[np.intp]  # [draw]
+    method: str
+
+
+@lru_cache(maxsize=4)
+def run_draws(runs: int, draws: int, seed: int) -> Draws:
+    weights, which = np.unique(multiplicities(np.random.default_rng(seed), draws, runs), axis=0, return_inverse=True)
+    method = f"95% interval, {runs} runs resampled ({draws:,} draws, seed {seed})"
+    return Draws(weights, which.ravel(), method + "; with so few runs it is too narrow" * (runs < FEW_RUNS))
+
+
+def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
+    """`groups` is [window]; each group is resampled within itself."""
+    draws, seed = options.draws or WINDOW_DRAWS, options.seed_or(WINDOW_SEED)
+    _require_size(draws, len(groups))
+    generator, weights = np.random.default_rng(seed), np.empty((draws, len(groups)))
+    for group in np.unique(groups):
+        members = groups == group
+        weights[:, members] = multiplicities(generator, draws, int(members.sum())) if members.sum() > 1 else np.nan
+    return Draws(
+        weights, np.arange(draws), f"95% interval, {len(groups)} windows resampled ({draws:,} draws, seed {seed})"
+    )
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Several statistics, each with its resampled values."""
+
+    values: Floats  # [statistic]
+    per_run: Floats  # [run, statistic]
+    resampled: Floats  # [distinct draw, statistic]
+    draws: Draws
+
+    def row(self, index: int, name: str, why: str, **details: Any) -> Estimate:
+        spread = interval(self.resampled[self.draws.which, index], self.draws.method)
+        return row(name, self.values[index], why, **spread, **details)
+
+
+def over_runs(statistics: Sequence[Statistic], windows: int, options: Options, seed: int) -> Estimates:
+    """The mean over runs. The run is the unit that is resampled; with only one, the window is."""
+    per_run = np.concatenate([statistic(np.ones((1, windows))) for statistic in statistics])
+    if len(statistics) > 1:
+        draws = run_draws(len(statistics), options.draws or RUN_DRAWS, options.seed_or(seed))
+        resampled = draws.weights @ per_run / len(statistics)
+    else:
+        draws = window_draws(options, np.zeros(windows, np.int64))
+        pieces = np.array_split(draws.weights, len(draws.weights) // 2000 + 1)
+        resampled = np.concatenate([statistics[0](piece) for piece in pieces])
+    return Estimates(per_run.mean(0), per_run, resampled, draws)
+
+
+def mean_statistic(sums: Sums) -> Statistic:
+    """Final less early, then early, then final, for sums [2, statistic, window]."""
+
+    def statistic(weights: Floats) -> Floats:
+        with np.errstate(invalid="ignore"):  # no positions: undefined
+            early, final = (sums[index].weighted(weights).means for index in (0, 1))
+        return np.concatenate([final - early, early, final], axis=1)
+
+    return statistic

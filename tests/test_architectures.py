@@ -1,0 +1,109 @@
+import numpy as np
+import plain
+import pytest
+import torch
+from families import FAMILIES, REFUSED
+from tiny import query, save, tiny_model, write_text
+
+from bbp import measurer
+from bbp.engine import kernels
+
+ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24]
+
+
+@pytest.fixture(autouse=True)
+def _fast_kernels_for_tiny_layers(monkeypatch):
+    monkeypatch.setattr(kernels, "SMALLEST_PACKED_LAYER", 1)
+    monkeypatch.setattr(kernels, "HEAD_SLICE", 100)
+    write_text()
+
+
+def saved(family):
+    return save(tiny_model(family.model_type, **family.settings), "model")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, monkeypatch):
+    model = plain.load(saved(FAMILIES[name]))
+    bbp("eval", "model", *ONE_WINDOW, "--per-token", "--ends")
+    [tokens] = plain.stored_windows()
+    intact, states, _ = plain.forward(model, tokens[:-1])
+    for block in range(5):
+        changed = plain.forward(model, tokens[:-1], plain.bypassing(block))[0]
+        expected = {**plain.metrics(intact, changed, tokens[1:]), "r_nat": plain.relative(*states[block])}
+        assert expected["kl"].mean() > 1e-4, "the bypass must matter, or anything would pass"
+        for metric, values in plain.stored_tokens("model", "bypass", block, 0).items():
+            np.testing.assert_allclose(values, expected[metric], rtol=1e-3, atol=3e-5, err_msg=metric)
+
+    monkeypatch.setattr(measurer, "_fit", lambda *_: (True, 1))
+    bbp("eval", "model", *ONE_WINDOW, "--per-token", "--ends", "--db", "streamed.db")
+    assert plain.all_rows("streamed.db") == plain.all_rows("bbp.db")
+
+    supported = FAMILIES[name].sublayers
+    result = bbp("eval", "model", *ONE_WINDOW, "--intervention", "mlp", fails=not supported)
+    assert ("neither can be bypassed alone" in result.stderr) != supported
+    assert query("SELECT count(*) FROM responses WHERE intervention = 'mlp'") == [(3 * supported,)]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_family_that_the_sweep_would_get_wrong_is_refused(bbp, name):
+    saved(REFUSED[name])
+    result = bbp("eval", "model", *ONE_WINDOW, fails=True)
+    assert f"cannot measure {REFUSED[name].model_type} models" in result.stderr.splitlines()[-1]
+    assert query("SELECT count(*) FROM measurements") == [(0,)]
+
+
+def test_bidirectional_model_is_refused(bbp):
+    save(tiny_model("bert"), "model")
+    assert "causal decoders" in bbp("eval", "model", *ONE_WINDOW, fails=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "mlp"),
+    [("llama", "self_attn.o_proj", "mlp.down_proj"), ("gpt_neox", "attention.dense", "mlp.dense_4h_to_h")],
+)
+def test_bypassing_a_sublayer_equals_zeroing_its_output_weights(bbp, family, attention, mlp):
+    save(tiny_model(family), "model")
+    bbp("eval", "model", *ONE_WINDOW, "--per-token", "--intervention", "attention", "--intervention", "mlp")
+    [tokens] = plain.stored_windows()
+    for intervention, projection in (("attention", attention), ("mlp", mlp)):
+        model = plain.load("model").requires_grad_(False)
+        intact = plain.forward(model, tokens[:-1])[0]
+        for weight in plain.blocks_of(model)[2].get_submodule(projection).parameters():
+            weight.zero_()
+        expected = plain.metrics(intact, plain.forward(model, tokens[:-1])[0], tokens[1:])
+        np.testing.assert_allclose(plain.stored_tokens("model", intervention, 2, 0)["kl"], expected["kl"], rtol=1e-3)
+
+
+def test_spans_ends_and_proxies_are_in_responses_and_never_in_profiles(bbp):
+    model = plain.load(save(tiny_model(), "model"))
+    bbp("eval", "model", *ONE_WINDOW, "--intervention", "span:2", "--ends")
+    assert query("SELECT block FROM profiles ORDER BY 1") == [(1,), (2,), (3,)]
+    assert query("SELECT count(*) FROM window_counts") == [(3,)]
+    [tokens] = plain.stored_windows()
+    intact, states, _ = plain.forward(model, tokens[:-1])
+    rows = query("SELECT block, coalesce(setting, 1), kl, block_influence, angular_distance FROM responses")
+    assert sorted(row[:2] for row in rows) == sorted([(b, 1) for b in range(5)] + [(b, 2) for b in range(4)])
+    for block, span, *stored in rows:
+        last = block + int(span) - 1
+        changed = plain.forward(model, tokens[:-1], plain.bypassing(*range(block, last + 1)))[0]
+        cosine = torch.cosine_similarity(states[block][0].double(), states[last][1].double(), dim=-1).numpy()
+        expected = [plain.metrics(intact, changed, tokens[1:])["kl"], 1 - cosine, np.arccos(cosine) / np.pi]
+        assert stored == pytest.approx([x.mean() for x in expected], rel=1e-4)
+
+
+def test_bos_is_put_first_and_not_scored(bbp):
+    from tokenizers.processors import TemplateProcessing
+
+    from bbp.engine.demo import byte_tokenizer
+
+    model = plain.load(save(tiny_model(), "model"))
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.save_pretrained("model")
+    bbp("eval", "model", *ONE_WINDOW, "--per-token")
+    [tokens] = plain.stored_windows()
+    intact, changed = (plain.forward(model, [256, *tokens[:-1]], x)[0][1:] for x in ({}, plain.bypassing(2)))
+    expected = plain.metrics(intact, changed, tokens[1:])["nll_change"]
+    np.testing.assert_allclose(plain.stored_tokens("model", "bypass", 2, 0)["nll_change"], expected, atol=1e-4)

@@ -1,0 +1,55 @@
+"""Downloaded models: make test-models."""
+
+import csv
+import json
+
+import numpy as np
+import plain
+import pytest
+from tiny import query
+
+pytestmark = pytest.mark.download
+
+METRICS = ["kl", "js", "nll_change", "margin_loss", "intact_nll"]
+SHORT = ["--text-seeds", 11, "--windows-per-seed", 3, "--length", 48]
+
+
+@pytest.mark.parametrize("name", ["pythia-70m", "pythia-160m"])
+def test_pythia_matches_the_reference_measurements(bbp, shared, name):
+    bbp("eval", f"EleutherAI/{name}", "--text", shared / "corpora/wikitext-2-valid.txt")
+    rows = list(csv.DictReader((shared / f"reference/{name}-wikitext.csv").read_text().splitlines()))
+    columns = ["block", "window", "positions", "disagreements", *METRICS]
+    expected = np.array([[float(row[column]) for column in columns] for row in rows]).reshape(-1, 18, len(columns))
+    found = np.reshape(query(f"SELECT {', '.join(columns)} FROM window_counts ORDER BY block, window"), expected.shape)
+    assert (found[..., :3] == expected[..., :3]).all()
+    assert abs(found - expected)[..., 3].max() <= 3
+    assert abs((found - expected)[..., 3].sum(1)).max() <= 5
+    assert found[..., 4:].mean(1) == pytest.approx(expected[..., 4:].mean(1), rel=1e-3, abs=1e-3)
+    assert len(query("SELECT hub_commit FROM checkpoints")[0][0]) == 40
+
+
+@pytest.mark.parametrize("source", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_profile_agrees_with_a_hooked_forward(bbp, source):
+    bbp("eval", source, *SHORT, "--per-token")
+    model, tokens = plain.load(source), plain.stored_windows()[1]
+    expected = plain.metrics(*(plain.forward(model, tokens[:-1], x)[0] for x in ({}, plain.bypassing(3))), tokens[1:])
+    stored = plain.stored_tokens(source.split("/")[1], "bypass", 3, 1)
+    for metric in METRICS:
+        np.testing.assert_allclose(stored[metric], expected[metric], rtol=1e-3, atol=1e-3)
+    assert stored["intact_nll"].mean() < 6, "a language model's loss, not a wrong tokenizer's"
+
+
+def test_pythia_passes_its_checks_in_half_precision(bbp):
+    for dtype in ("float16", "bfloat16"):
+        result = bbp("eval", "EleutherAI/pythia-70m", *SHORT, "--dtype", dtype, "--trajectory", dtype)
+        assert "ambiguous" in result.stderr
+    assert query("SELECT count(*), min(passed) FROM checks") == [(12, 1)]
+
+
+def test_real_model_is_pruned_and_exported(bbp):
+    result = json.loads(
+        bbp("prune", "EleutherAI/pythia-70m", *SHORT, "--drop", 1, "--export", "pruned", "--json").stdout
+    )
+    ids = plain.stored_windows()[0]
+    expected = plain.forward(plain.load("EleutherAI/pythia-70m"), ids, plain.bypassing(*result["dropped"]))[0]
+    np.testing.assert_array_equal(plain.forward(plain.load("pruned"), ids)[0], expected)

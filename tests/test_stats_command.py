@@ -1,0 +1,167 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+from simulated import drifting_counts
+from tiny import SMALL, query, save_run, write_text
+
+from bbp.analyse import analyse
+from bbp.analyses import ANALYSES
+from bbp.errors import BbpError
+from bbp.vocabulary import QUESTIONS
+
+COUNTS = drifting_counts(0, blocks=6, windows=5)
+
+
+def load(bbp, counts, *, pooled=False, first_step=0, name="model", domain="text", keep=lambda *index: True):
+    with Path("counts.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["trajectory", "domain", "step", "block", *["window"] * (not pooled), "positions", "disagreements"]
+        )
+        for (step, block, *window), count in np.ndenumerate(counts.sum(-1) if pooled else counts):
+            if keep(step, block, *window):
+                writer.writerow(
+                    [
+                        name,
+                        domain,
+                        first_step + step,
+                        block + 1,
+                        *window,
+                        256 * (counts.shape[2] if pooled else 1),
+                        count,
+                    ]
+                )
+    bbp("import", "counts.csv")
+
+
+def stats(bbp, *arguments):
+    return json.loads(bbp("stats", *arguments, "--json").stdout)
+
+
+def test_synthetic_counts_give_the_expected_statistics(bbp, shared):
+    bbp("import", shared / "reference/synthetic-counts.csv")
+    rows = stats(bbp)
+    expected = list(csv.DictReader((shared / "reference/synthetic-expected.csv").read_text().splitlines()))
+    assert len(expected) == 15
+    for wanted in expected:
+        found = [row for row in rows if row["name"] == wanted["name"]]
+        assert found, wanted["name"]
+        for row in found:
+            for column in filter(wanted.get, ("estimate", "low", "high")):
+                assert row[column] == pytest.approx(float(wanted[column]), abs=float(wanted["tolerance"])), row
+
+
+def test_published_measurements_give_the_papers_figures(bbp):
+    bbp("import", "--example")
+    bbp("stats")
+    sql = "SELECT estimate, low, high FROM results WHERE analysis = ? AND metric = 'disagreement' AND name = ? AND run IS NULL"
+    assert query(sql, "replicates", "endpoint_change") == [pytest.approx((0.0792643, 0.0676722, 0.0885091), abs=1e-7)]
+    assert query(sql, "replicates", "endpoint_rho")[0][0] == pytest.approx(0.86667, abs=1e-5)
+    assert query(sql, "replicates", "median_run_rho")[0][0] == pytest.approx(0.90303, abs=1e-5)
+    assert query(sql, "replicates", "runs_rising")[0][0] == 6
+
+
+def test_every_analysis_is_a_subcommand():
+    assert list(QUESTIONS) == list(ANALYSES)
+
+
+def test_json_api_and_results_view_hold_the_same_rows_and_a_rerun_writes_nothing(bbp):
+    load(bbp, COUNTS)
+    load(bbp, drifting_counts(1, blocks=6, windows=5), domain="code")
+    rows = stats(bbp)
+    assert {row["analysis"] for row in rows} == {*list(ANALYSES)[:6], "replicates", "summary"}
+    assert [tuple(row.values()) for row in rows] == query("SELECT * FROM results")
+    before = Path("bbp.db").read_bytes()
+    assert analyse() == stats(bbp) == rows
+    assert Path("bbp.db").read_bytes() == before
+    with pytest.raises(BbpError, match="Unknown analysis"):
+        analyse("nonsense")
+
+
+def test_new_measurements_make_results_stale_until_they_are_computed_again(bbp):
+    load(bbp, COUNTS[:3])
+    load(bbp, COUNTS, name="other")
+    bbp("stats")
+    load(bbp, COUNTS[3:], first_step=3)
+    assert set(query("SELECT trajectory, stale FROM results")) == {("model", 1), ("other", 0), (None, 1)}
+    change = stats(bbp, "persistence", "--trajectory", "model")[0]
+    assert change["estimate"] == pytest.approx((COUNTS[3] - COUNTS[0]).mean() / 256)
+    bbp("stats")
+    assert query("SELECT max(stale) FROM results") == [(0,)]
+
+
+def test_other_options_are_not_served_from_stored_results(bbp):
+    load(bbp, COUNTS)
+    assert stats(bbp, "bootstrap")[0]["low"] != stats(bbp, "bootstrap", "--seed", 5, "--draws", 300)[0]["low"]
+    assert query("SELECT DISTINCT method FROM results") == [("95% interval, 5 windows resampled (300 draws, seed 5)",)]
+    assert "--draws must be" in bbp("stats", "--draws", 10**9, fails=True).stderr
+
+
+def test_pooled_data_gives_what_profiles_allow_and_says_what_is_left_out(bbp):
+    load(bbp, COUNTS, pooled=True)
+    rows = {(row["analysis"], row["name"]): row for row in stats(bbp)}
+    rho = scipy.stats.spearmanr(COUNTS[0].sum(-1), COUNTS[-1].sum(-1))[0]
+    assert rows["bootstrap", "endpoint_rho"]["estimate"] == pytest.approx(rho)
+    assert rows["bootstrap", "endpoint_rho"]["low"] is None
+    assert rows["concentration", "heldout_concentration"]["note"] == "there are no window counts"
+    load(bbp, COUNTS[:2])
+    assert "window counts are missing at step2, step3" in bbp("stats", "retention").stdout
+    assert "no kl is stored" in bbp("stats", "persistence", "--metric", "kl", fails=True).stderr
+    assert "two domains" in bbp("stats", "transfer", fails=True).stderr
+
+
+def test_checkpoint_with_only_some_windows_is_left_out_by_name(bbp):
+    load(bbp, COUNTS, keep=lambda step, block, window: step < 3 or window < 2)
+    rows = stats(bbp, "persistence")
+    assert rows[0]["note"].startswith("step3, which is not measured on every")
+    assert rows[1]["estimate"] == pytest.approx((COUNTS[2] - COUNTS[0]).mean() / 256)
+
+
+def test_tables_escape_names(bbp):
+    load(bbp, COUNTS, domain="a|b_$&<i>")
+    assert (
+        "| statistic | a\\|b\\_\\$\\&\\<i\\> |\n| :-- | --: |\n| shallow_share |"
+        in bbp("stats", "regions", "--format", "markdown").stdout
+    )
+    latex = bbp("stats", "regions", "--format", "latex").stdout
+    assert "statistic & a\\textbar{}b\\_\\$\\&\\textless{}i\\textgreater{} \\\\\n\\hline\nshallow\\_share & 0." in latex
+
+
+def test_metrics_interventions_and_proxies_of_an_evaluation(bbp):
+    bbp("eval", save_run("run", (1, 2), blocks=7), "--text", write_text(), *SMALL, "--intervention", "span:2", "--ends")
+    sql = "SELECT {} FROM responses WHERE step = ? AND intervention = ? AND block BETWEEN ? AND ? ORDER BY block"
+    for flag, selection in [
+        ("bypass", ("bypass", 1, 5)),
+        ("bypass+ends", ("bypass", 0, 6)),
+        ("span:2", ("span", 1, 4)),
+    ]:
+        early, final = (np.ravel(query(sql.format("kl"), step, *selection)) for step in (1, 2))
+        assert stats(bbp, "persistence", "--metric", "kl", "--intervention", flag)[0]["estimate"] == pytest.approx(
+            (final - early).mean()
+        )
+    rho = scipy.stats.spearmanr(query(sql.format("js, block_influence"), 2, "bypass", 1, 5))[0]
+    rows = stats(bbp, "proxies", "--metric", "js")
+    assert [x["estimate"] for x in rows if (x["part"], x["checkpoint"]) == ("block_influence", "checkpoint-2")] == [
+        pytest.approx(rho)
+    ]
+    assert "--per-token" in bbp("stats", "strata", fails=True).stderr
+
+
+def test_reading_commands_never_import_torch(bbp):
+    load(bbp, COUNTS)
+    script = """
+import sys
+from bbp.cli import main
+for arguments in (["--help"], ["status"], ["stats"], ["figure", "field"], ["export", "results"]):
+    main(arguments, standalone_mode=False)
+sys.exit(any(name in sys.modules for name in ("torch", "transformers")))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "endpoint_rho" in result.stdout

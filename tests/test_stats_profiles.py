@@ -1,0 +1,170 @@
+"""The analyses of profiles, against SciPy, statsmodels, worked examples and their own invariants."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import statsmodels.api as sm
+from simulated import drifting_counts, field_of
+
+from bbp.stats.bootstrap import bootstrap
+from bbp.stats.concentration import concentration
+from bbp.stats.options import Options
+from bbp.stats.persistence import persistence
+from bbp.stats.regions import regions
+from bbp.stats.replicates import replicates
+from bbp.stats.retention import retention
+from bbp.stats.summary import summary
+from bbp.stats.transfer import transfer
+from bbp.vocabulary import Estimate
+
+QUICK = Options(draws=200, splits=200)
+EXACT = "endpoint_change adjacent_rho endpoint_rho affine_r2 concentration shallow_share high_retention low_retention"
+
+
+def rows_of(field, options=QUICK):
+    return [
+        row
+        for analysis in (bootstrap, persistence, concentration, regions, retention)
+        for row in analysis(field, options)
+    ]
+
+
+def values(field):
+    return {row.name: row.estimate for row in rows_of(field)}
+
+
+def one(rows, name, **labels):
+    [found] = [row for row in rows if row.name == name and labels.items() <= vars(row).items()]
+    return found
+
+
+def test_persistence_agrees_with_scipy_and_statsmodels():
+    counts = drifting_counts(0, windows=2)
+    counts[1, 3] = counts[1, 4]  # a tie
+    profiles, rows = counts.mean(-1) / 256, list(persistence(field_of(counts), QUICK))
+    rho = scipy.stats.spearmanr(profiles.T).statistic
+    assert [row.estimate for row in rows if row.name == "rho"] == pytest.approx(rho.ravel())
+    assert one(rows, "lag_rho", lag=2).estimate == pytest.approx((rho[0, 2] + rho[1, 3]) / 2)
+    fit = sm.OLS(profiles[-1], sm.add_constant(profiles[0])).fit()
+    assert [row.estimate for row in rows if row.name.startswith("affine")] == pytest.approx(
+        [fit.rsquared, *fit.params, *fit.resid]
+    )
+    halves = scipy.stats.spearmanr(counts[2, :, 0], counts[2, :, 1]).statistic  # two windows split one way
+    assert one(rows, "checkpoint_split_half_rho", checkpoint="step2").estimate == pytest.approx(halves)
+
+
+def test_bootstrap_intervals_agree_with_scipys_paired_bootstrap():
+    counts = drifting_counts(1) + 5 * np.arange(18)  # windows differ alike everywhere, which pairing cancels
+    rows = list(bootstrap(field_of(counts), Options(draws=20_000)))
+    for row, sample in [
+        (one(rows, "endpoint_change"), (counts[-1] - counts[0]).mean(0)),
+        (one(rows, "change", block=3), counts[-1, 2] - counts[0, 2]),
+        (one(rows, "response", block=3, checkpoint="step1"), counts[1, 2]),
+    ]:
+        low, high = scipy.stats.bootstrap([sample / 256], np.mean, method="percentile", rng=0).confidence_interval
+        assert [row.low, row.high] == pytest.approx([low, high], abs=0.03 * (high - low))
+
+
+def test_same_seed_gives_the_same_numbers_and_domains_draw_independently():
+    counts = drifting_counts(2)
+    first = rows_of(field_of(counts))
+    assert rows_of(field_of(counts)) == first
+    assert rows_of(field_of(counts, domain="other"))[0].low != first[0].low
+    assert rows_of(field_of(counts), Options(draws=200, splits=200, seed=1))[0].low != first[0].low
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_invariants(seed):
+    generator = np.random.default_rng(seed)
+    counts = drifting_counts(seed, blocks=generator.integers(3, 40), windows=generator.integers(2, 20))
+    original = values(field_of(counts))
+    moved = values(field_of(counts * generator.integers(1, 9, (4, 1, 1)) + generator.integers(0, 99, (4, 1, 1))))
+    for name in ("adjacent_rho", "endpoint_rho", "rho_gap", "split_half_rho", "high_retention", "low_overlap_across"):
+        assert moved[name] == original[name], name
+    shuffled = values(field_of(generator.permutation(counts, axis=2)))
+    assert [shuffled[name] for name in EXACT.split()] == [original[name] for name in EXACT.split()]
+    for suffix in ("", "_without_first"):
+        assert sum(original[f"{x}_share{suffix}"] for x in ("shallow", "middle", "deep")) == pytest.approx(1)
+
+
+def test_on_pure_noise_only_the_same_sample_concentration_beats_chance():
+    results = [values(field_of(np.random.default_rng(seed).binomial(256, 0.3, (2, 30, 18)))) for seed in range(20)]
+    assert np.mean([x["concentration"] for x in results]) > 0.4
+    assert np.mean([x["heldout_concentration"] for x in results]) == pytest.approx(6 / 30, abs=0.025)
+
+
+def test_equal_changes_in_counts_tie_exactly_and_go_to_the_lower_block():
+    first = np.array([1393, 1475, 1001, 1354, 7])
+    assert len(set((first + 9) / 4608 - first / 4608)) > 1, "shares alone would not tie"
+    rows = list(concentration(field_of(np.stack([first, first + 9])[..., None].repeat(2, -1), 4608), QUICK))
+    assert one(rows, "top_block_share").block == 1
+    assert [row.estimate for row in rows if row.name == "picked"] == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("blocks", "k"), [(1, 1), (14, 3), (15, 3), (22, 5), (30, 6), (35, 7), (38, 8)])
+def test_k_is_a_fifth_rounded_up(blocks, k):
+    assert Options().k(blocks) == k
+
+
+@pytest.mark.parametrize(
+    ("counts", "name", "reason"),
+    [
+        (drifting_counts(0, checkpoints=1), "endpoint_rho", "only one checkpoint"),
+        (drifting_counts(0, checkpoints=1), "high_retention", "only one checkpoint"),
+        (drifting_counts(0, checkpoints=1).repeat(3, 0), "concentration", "no block changed"),
+        (drifting_counts(0, checkpoints=1).repeat(3, 0), "deep_share", "no block changed"),
+        (drifting_counts(0, blocks=1).repeat(7, 1), "affine_r2", "constant"),
+        (drifting_counts(0, blocks=1).repeat(7, 1), "low_retention", "constant"),
+        (drifting_counts(0, blocks=1), "adjacent_rho", "constant"),
+        (drifting_counts(0, checkpoints=2, windows=7), "rho_gap", "two checkpoints"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_undefined_statistics_have_a_reason_and_nothing_is_nan(counts, name, reason):
+    rows = rows_of(field_of(counts))
+    assert all(row.estimate is None and reason in row.note for row in rows if row.name == name)
+    assert all(row.note for row in rows if row.estimate is None)
+    assert np.isfinite([x for row in rows for x in (row.estimate, row.low, row.high) if x is not None]).all()
+
+
+def changed_by(delta, **labels):
+    return field_of(np.array([[50] * len(delta), np.add(50, delta)])[..., None].repeat(2, -1), **labels)
+
+
+def test_transfer_on_a_worked_example():
+    deltas = {"a": [6, 1, 1, 1, 1], "b": [2, -5, 1, 1, 1], "c": [10, 0, 12, 9, 9]}
+    rows = list(transfer([changed_by(x, domain=name) for name, x in deltas.items()], QUICK))
+    assert one(rows, "transfer_share", domain="b", versus="a").estimate == pytest.approx(0.2)
+    assert one(rows, "transfer_share", domain="a", versus="b").estimate == pytest.approx(0.1)
+    assert one(rows, "change_rho", domain="b", versus="c").estimate == pytest.approx(
+        scipy.stats.spearmanr(deltas["b"], deltas["c"])[0]
+    )
+    # By mean share, b and c pick the second block (0.25 against 0.225); by mean size, the third.
+    assert one(rows, "leave_one_out_share", domain="a").estimate == pytest.approx(0.1)
+    assert one(rows, "leave_one_out_share", domain="c").estimate == pytest.approx(0.25)
+
+
+def test_replicates_compare_runs_only_on_steps_that_all_have():
+    counts = [drifting_counts(seed) for seed in range(3)]
+    fields = [field_of(counts[0], run="a"), field_of(counts[1][:3], run="b"), field_of(counts[2][:1], run="c")]
+    rows = list(replicates(fields, QUICK))
+    changes = [(x[2] - x[0]).mean() / 256 for x in counts[:2]]
+    result = one(rows, "endpoint_change")
+    assert [result.low, result.estimate, result.high] == pytest.approx([min(changes), np.mean(changes), max(changes)])
+    assert "2 runs resampled" in result.method
+    assert one(rows, "leave_one_out_change", part="a").estimate == pytest.approx(changes[1])
+    assert [row.note.split()[:3] for row in rows if row.name == "left_out"] == [
+        ["step3", "of", "run"],
+        ["run", "c", "has"],
+    ]
+    assert "18 windows resampled (10,000 draws, seed 20260923)" in next(replicates(fields[:1], Options())).method
+
+
+def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
+    given = {"wide": {"x": [0.1], "y": [0.2], "z": [0.3]}, "narrow": {"x": [0.8, 1.0]}, "third": {"x": [0.7]}}
+    results = {
+        name: [Estimate("endpoint_rho", x, domain=d) for d, runs in own.items() for x in runs]
+        for name, own in given.items()
+    }
+    found = [(row.estimate, row.low, row.high) for row in summary(results, QUICK) if row.name == "endpoint_rho"]
+    np.testing.assert_allclose(found, [(0.3, 0.1, 0.9), (0.7, 0.2, 0.9)])
