@@ -304,7 +304,7 @@ SELECT
     -- Every stored statistic. `stale` is 1 where measurements have changed since.
     a.name AS analysis, t.name AS trajectory, e.run, e.domain, e.metric, e.name,
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
-    e.dropped, a.intervention, e.method, e.note,
+    e.dropped, e.method, e.note, a.intervention,
     a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale
 FROM estimates e
 JOIN analyses a ON a.id = e.analysis_id
