@@ -56,7 +56,7 @@ class Measurer:
     def gather_sizes(self, context: Context) -> None:
         def gather(windows: Sequence[int]) -> None:
             sizes = sweep.update_sizes(self._model, context.windows.batch(windows))
-            self.require([Check("finite_logits", np.count_nonzero(~np.isfinite(sizes)), 0)])
+            self.require([Check("finite_logits", float(np.count_nonzero(~np.isfinite(sizes))), 0)])
             measurements.save_update_sizes(self._db, self._checkpoint, context, windows, sizes)
 
         self._in_batches(measurements.windows_without_sizes(self._db, self._checkpoint, context), gather)

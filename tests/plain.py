@@ -80,7 +80,8 @@ def relative(changed, intact):
 
 
 def stored_windows(domain=None):
-    sql = "SELECT token_ids FROM windows JOIN contexts ON id = context_id WHERE domain = coalesce(?, domain) ORDER BY window"
+    sql = """SELECT token_ids FROM windows JOIN contexts ON id = context_id
+        WHERE domain = coalesce(?, domain) ORDER BY window"""
     return [np.frombuffer(ids, "<i4") for (ids,) in query(sql, domain)]
 
 

@@ -60,7 +60,8 @@ def test_synthetic_counts_give_the_expected_statistics(bbp, shared):
 def test_published_measurements_give_the_papers_figures(bbp):
     bbp("import", "--example")
     bbp("stats")
-    sql = "SELECT estimate, low, high FROM results WHERE analysis = ? AND metric = 'disagreement' AND name = ? AND run IS NULL"
+    sql = """SELECT estimate, low, high FROM results
+        WHERE analysis = ? AND metric = 'disagreement' AND name = ? AND run IS NULL"""
     assert query(sql, "replicates", "endpoint_change") == [pytest.approx((0.0792643, 0.0676722, 0.0885091), abs=1e-7)]
     assert query(sql, "replicates", "endpoint_rho")[0][0] == pytest.approx(0.86667, abs=1e-5)
     assert query(sql, "replicates", "median_run_rho")[0][0] == pytest.approx(0.90303, abs=1e-5)

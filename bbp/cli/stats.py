@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Each format's table, heading and footnote.
-FORMATS = {
+FORMATS: dict[str, tuple[Callable[..., str], Callable[[str], str], Callable[[str], str]]] = {
     "text": (table.text_table, str, lambda text: f"  {text}"),
     "markdown": (
         table.markdown_table,

@@ -126,13 +126,14 @@ def _save(module: Any, source: Path, dtype: torch.dtype, folder: Path) -> None:
 def _fault(folder: Path, tokens: Tensor, positions: Tensor, expected: Tensor, trust_remote_code: bool) -> str | None:
     """Load the folder as its user will, and say what is wrong with it."""
     outline = loading.outline_model(folder, trust_remote_code=trust_remote_code)
-    module, report = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
         output_loading_info=True,
         trust_remote_code=trust_remote_code,
         **loading.load_options(outline),
     )
+    module, report = loaded
     loading.require_every_weight(report, folder)
     with opened(module) as model:
         if not torch.equal(hooked_forward(model, tokens, [], positions)[1], expected):

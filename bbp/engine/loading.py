@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def quiet_transformers() -> Iterator[None]:
     """bbp reports load problems itself, and has its own progress bar."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     with warnings.catch_warnings(action="ignore"):
         logging.disable_progress_bar()
     try:

@@ -14,7 +14,7 @@ from bbp.engine.weights import Deferred
 class Stream:
     def __init__(self, blocks: nn.ModuleList, device: torch.device) -> None:
         self._device = device
-        self._slots = [
+        self._slots: list[list[tuple[dict[str, Any], str, Deferred]]] = [
             [
                 (module._parameters, name, weight)
                 for module in block.modules()
@@ -38,7 +38,6 @@ class Stream:
                 parameters[name] = nn.Parameter(weight, requires_grad=False)
             yield
         finally:
-            deferred: Any
             for parameters, name, deferred in self._slots[index]:
                 parameters[name] = deferred
 

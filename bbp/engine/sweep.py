@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -142,9 +143,10 @@ def _read_out(
     windows, length = batch.targets.shape
     next_tokens = torch.from_numpy(batch.targets).to(model.device)
     for lane in lanes:
-        for table in (lane.states, *lane.kept.values()):
+        tables: list[dict[Any, Tensor]] = [lane.states, *lane.kept.values()]
+        for table in tables:
             for key, tensor in table.items():
-                table[key] = tensor[:, batch.unscored :].flatten(0, 1)  # type: ignore[index]
+                table[key] = tensor[:, batch.unscored :].flatten(0, 1)
     rows = tile_rows(model.vocabulary, on_gpu=model.device.type == "cuda")
     tiles = [
         (lane, next_tokens[lane.chunk.rows].flatten(), slice(start, start + rows))

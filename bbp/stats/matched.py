@@ -80,6 +80,6 @@ def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:
     def contrast(weights: Floats) -> Floats:
         drawn = weighted(weights, sums)
         means = divide(drawn[:, 0, :3], drawn[:, 0, :1])  # of 1, z and z², over the same rows
-        return 2 * (least_squares(drawn)[:, 3:6, 0] * means).sum(1, keepdims=True)
+        return np.asarray(2 * (least_squares(drawn)[:, 3:6, 0] * means).sum(1, keepdims=True))
 
     return contrast

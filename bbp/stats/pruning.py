@@ -18,7 +18,7 @@ def pruning_cost(means: Mapping[str, Floats], greedy_kl: Floats | None = None) -
     table = np.stack(columns if greedy_kl is None else [*columns, means["kl"] - greedy_kl], axis=1)
 
     def statistic(weights: Floats) -> Floats:
-        drawn = weights @ table / len(table)
+        drawn: Floats = weights @ table / len(table)
         drawn[:, 0] = np.exp(drawn[:, 0])
         return drawn
 

@@ -32,7 +32,7 @@ def weighted(weights: Floats, sums: Floats) -> Floats:
 
 def solve(matrix: Floats, right: Floats) -> Floats:
     """Normal equations [..., term, term] and [..., term, target]; NaN where they are singular."""
-    scale = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))[..., None]
+    scale = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1).clip(min=0))[..., None]
     cosines = np.nan_to_num(divide(matrix, scale * np.swapaxes(scale, -1, -2)))
     regular = (np.linalg.eigvalsh(cosines)[..., 0] > SMALLEST_EIGENVALUE)[..., None, None]
     solution = np.linalg.solve(

@@ -43,7 +43,7 @@ def replicates(fields: Sequence[Field], options: Options) -> Iterator[Estimate]:
     elif windows := first.windows:
 
         def change(weights: Floats) -> Floats:
-            return windows[-1].weighted(weights).minus(windows[0].weighted(weights)).mean(1, keepdims=True)
+            return np.asarray(windows[-1].weighted(weights).minus(windows[0].weighted(weights)).mean(1, keepdims=True))
 
         estimates = over_runs([change], windows.totals.shape[-1], options, REPLICATE_SEED)
         yield replace(estimates.row(0, "endpoint_change", ""), estimate=float(changes[0]))

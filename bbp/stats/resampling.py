@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -29,7 +29,7 @@ Statistic = Callable[[Floats], Floats]
 def row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
     """`why` is the reason to give if the value is undefined."""
     if value is None or not np.isfinite(value):
-        return Estimate(name, None, **{**details, "low": None, "high": None, "method": None, "note": why})
+        return replace(Estimate(name, None, **details), low=None, high=None, method=None, note=why)
     return Estimate(name, float(value), **details)
 
 

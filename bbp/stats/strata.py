@@ -1,6 +1,7 @@
 """Does the response change at equal intact margins, or only because the margins moved?"""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def _margins(pair: Pair) -> Floats:
 def _sums(pair: Pair, cutpoints: Floats) -> Sums:
     """[2, metric and stratum, window]. A margin at a cutpoint belongs to the stratum below."""
     member = np.searchsorted(cutpoints, _margins(pair))[:, None] == np.arange(STRATA)[:, None, None]
-    means = [
+    means: list[Any] = [
         np.mean([values[metric] for values in pair.values.values()], axis=0, dtype=np.float64) for metric in METRICS
     ]
     totals = np.concatenate([(member * mean[:, None]).sum(-1) for mean in means], axis=1)
@@ -46,7 +47,12 @@ def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:
     for index, pair in enumerate(pairs):
         log_margin = np.log(_margins(pair) + 1e-3)
         for condition, values in pair.values.items():
-            terms = [np.arange(2.0)[:, None, None], log_margin, log_margin**2, *pair.depth_terms(condition.block)]
+            terms: list[Any] = [
+                np.arange(2.0)[:, None, None],
+                log_margin,
+                log_margin**2,
+                *pair.depth_terms(condition.block),
+            ]
             tables.append(np.stack(np.broadcast_arrays(*terms), axis=-1).reshape(-1, len(terms)))
             outcomes.append(values["disagreement"].ravel())
             runs.append(np.full(log_margin.size, index))

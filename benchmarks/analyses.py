@@ -1,0 +1,70 @@
+"""bbp stats on invented databases of the paper's size."""
+
+import csv
+import subprocess
+import sys
+import tempfile
+from contextlib import chdir
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from commands import run
+
+from bbp.inputs.settings import Experiment
+from bbp.inputs.windows import Windows
+from bbp.store import catalog, measurements
+from bbp.store.database import open_database, transaction
+from bbp.vocabulary import BYPASS, METRICS
+
+PAPER = [(16, 3), (32, 3), (40, 1), (24, 3), (24, 1)]  # blocks and domains: 1,290 measurements at five checkpoints
+GENERATOR = np.random.default_rng(0)
+
+
+def profiles(copies: int) -> None:
+    path = Path(f"{copies}.csv")
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["trajectory", "domain", "step", "block", "window", "positions", "disagreements", *METRICS[1:]])
+        for index, (blocks, domains) in enumerate(PAPER * copies):
+            shares = GENERATOR.uniform(0.2, 0.5, (domains, 1, blocks - 2, 1)) + GENERATOR.normal(
+                0, 0.03, (5, blocks - 2, 1)
+            )
+            for (domain, step, block, window), count in np.ndenumerate(GENERATOR.binomial(256, shares.repeat(18, -1))):
+                writer.writerow(
+                    [f"model{index}", f"domain{domain}", step, block + 1, window, 256, count, *GENERATOR.random(4) / 2]
+                )
+    subprocess.run(
+        [sys.executable, "-m", "bbp", "import", path, "--db", f"{copies}.db"], check=True, capture_output=True
+    )
+    run(f"bbp stats, {1290 * copies:,} measurements of 18 windows", "stats", "--db", f"{copies}.db")
+
+
+def perturbations() -> None:
+    windows = Windows((11, 23, 37), tuple(range(0, 18_000, 1000)), np.zeros((18, 257), np.int64), None)
+    fields = [*METRICS[1:], "intact_nll", "intact_margin", "r_nat", "r_target", "r_exec", "r_final", "readout_cosine"]
+    jobs = [BYPASS.conditions(12), Experiment("matched").conditions(12), Experiment("directions").conditions(12)]
+    with open_database(Path("bbp.db"), create=True) as db, transaction(db):
+        trajectory = catalog.register_trajectory(db, "model", 12, "float32", None)
+        context = catalog.register_context(db, trajectory, "text", windows, catalog.Origin("", "", 0, "", ""))
+        execution = measurements.save_execution(db, "none", {})
+        for name in "123456":
+            pair = [catalog.register_checkpoint(db, trajectory, name, f"step{x}", (0, x), None) for x in (1, 2)]
+            for own, conditions in product((0, 1), jobs):
+                partner = None if conditions is jobs[0] else pair[1 - own]
+                task = measurements.Task(pair[own], context, tuple(conditions), partner, per_token=True)
+                measurements.request(db, task)
+                for condition in conditions:
+                    names = fields + [f"r_after_{x}" for x in range(condition.block + 1, 12) if partner]
+                    values = {x: GENERATOR.uniform(0.01, 1, (18, 256)).astype(np.float32) for x in names}
+                    values |= dict.fromkeys(("excluded", "ambiguous"), 0 * values["js"])
+                    values["disagreement"] = values["kl"].round()
+                    measurements.save_batch(db, task, range(18), {condition: values}, execution)
+    run("bbp stats, 6 runs with both experiments and strata", "stats")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        profiles(1)
+        profiles(10)
+        perturbations()
