@@ -82,14 +82,10 @@ class Outcome:
     profiles: list[Profiles] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    @contextmanager
-    def noting_failure(self, label: str) -> Iterator[None]:
-        try:
-            yield
-        except StoreError:
-            raise
-        except BbpError as error:
-            self.failures.append(f"{label}{error}")
+    def note(self, label: str, error: BbpError) -> None:
+        if isinstance(error, StoreError):
+            raise error
+        self.failures.append(f"{label}{error}")
 
     def require_success(self) -> None:
         failures = list(dict.fromkeys(self.failures))
@@ -120,22 +116,25 @@ def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Re
         # All runs are entered first, so that mistakes show at once and `bbp status` knows all the work.
         for number, evaluation in enumerate(evaluations):
             label = f"{evaluation.trajectory}, run {evaluation.run}: " if len(evaluations) > 1 else ""
-            with outcome.noting_failure(label):
+            try:
                 plan = Plan(path, evaluation, resources)
                 run = _Run(plan, plan.windows(texts[number]), shard.share(plan.sources, number), label)
                 with _entered(path, run):
                     runs.append(run)
+            except BbpError as error:
+                outcome.note(label, error)
         for failure in outcome.failures if runs else ():
             log.warning(failure)
         for run in runs:
-            if run.plan.name not in stopped:
-                with outcome.noting_failure(run.label):
-                    try:
-                        _evaluate_run(path, run, outcome, with_perturbations=shard.count == 1)
-                    except BbpError as error:
-                        if not isinstance(error, CheckpointError):
-                            stopped.add(run.plan.name)
-                        raise
+            try:
+                if run.plan.name not in stopped:
+                    _evaluate_run(path, run, outcome, with_perturbations=shard.count == 1)
+            except BbpError as error:
+                outcome.note(run.label, error)
+                if not isinstance(error, CheckpointError):
+                    stopped.add(run.plan.name)
+    if runs and not any(run.share for run in runs):
+        log.info("There are more shards than checkpoints, and this one has none.")
     if shard.count > 1 and any(evaluation.perturbations for evaluation in evaluations):
         log.info("Shards leave out the perturbations. After bbp merge, run the study once more for those.")
     return outcome

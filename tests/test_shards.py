@@ -32,9 +32,10 @@ def ranks(rank, local, count):
     return {"RANK": str(rank), "LOCAL_RANK": str(local), "WORLD_SIZE": str(count)}
 
 
-def assert_shards_add_up_to_the_whole():
+def assert_shards_add_up_to_the_whole(bbp):
     assert sorted(row for db in SHARDS for row in rows(db)) == sorted(rows())
-    assert all(rows(db) for db in SHARDS)
+    bbp("merge", *SHARDS, "--db", "merged.db")
+    assert rows("merged.db") == rows()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_shards_add_up_and_can_be_run_again_without_steps_in_the_names(bbp):
         bbp("eval", *sources, *TEXT, "--shard", "0/2")
         bbp("eval", *sources, *TEXT, "--shard", "auto", env=array(2, 1, 2))
     assert [measured(db) for db in SHARDS] == [["base", "aligned"], ["tuned"]]
-    assert_shards_add_up_to_the_whole()
+    assert_shards_add_up_to_the_whole(bbp)
 
 
 def test_named_database_is_used_as_it_is_except_with_auto(bbp):
@@ -93,6 +94,19 @@ def test_run_that_fails_in_one_shard_does_not_shift_the_later_shares(bbp):
     bbp("eval", "--study", "study.toml", *SMALL, "--shard", "1/2", fails=True)
     shares = [query("SELECT step FROM profiles WHERE trajectory = 'b' ORDER BY step", db=db) for db in SHARDS]
     assert shares == [[(20,)], [(10,), (30,)]]
+
+
+def test_study_after_merging_runs_only_the_perturbations(bbp):
+    save_run("out", [1, 2], blocks=3)
+    Path("study.toml").write_text('[[trajectory]]\nname = "t"\nsources = ["out"]\nperturbations = ["matched"]')
+    command = ["eval", "--study", "study.toml", *SMALL]
+    for index in (0, 1):
+        assert "Shards leave out the perturbations" in bbp(*command, "--shard", f"{index}/2").stderr
+    bbp("merge", *SHARDS)
+    merged = query("SELECT * FROM measurements")
+    bbp(*command)
+    assert query("SELECT * FROM measurements WHERE intervention = 'bypass'") == merged
+    assert query("SELECT count(*) FROM responses WHERE intervention = 'matched'") == [(2 * 4,)]
 
 
 def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
@@ -117,4 +131,4 @@ def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
     assert result.returncode != 0
     assert "checkpoint-3 failed" in result.stderr
     assert [measured(db) for db in SHARDS] == [["checkpoint-1"], ["checkpoint-2", "checkpoint-4"]]
-    assert_shards_add_up_to_the_whole()
+    assert_shards_add_up_to_the_whole(bbp)

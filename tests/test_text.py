@@ -93,7 +93,9 @@ def test_text_field_is_found_or_named(record, fields, expected):
         ("a.txt", " \n", "holds no text"),
         ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not a JSON object"),
-        ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3: the text .* is missing"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3: the text is missing"),
+        ("a.jsonl", '{"id": "a", "text": null}\n{"id": "b", "text": "c"}', "line 1: the text is missing"),
+        ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "c"}', "line 2: .* fields differ"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text .* broken"),
         ("a.jsonl", '{"left": "a", "right": "b"}', "--text-field.*left, right"),
         ("a.jsonl", '{"id": "a", "messages": []}', "--text-field"),
@@ -104,6 +106,11 @@ def test_unreadable_text_is_refused_with_its_cause(name, content, cause):
         read_file(content, name)
     assert name in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_long_first_line_is_read_whole():
+    assert read_file(jsonl([{"text": "a" * 5000}, {"text": "b"}])) == "a" * 5000 + "\n\nb"
+    assert read_file("{" + "a" * 5000 + "\nb") == "{" + "a" * 5000 + "\nb"
 
 
 def test_absent_text_field_lists_those_there_are():

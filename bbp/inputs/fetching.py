@@ -50,7 +50,13 @@ def describe(address: str, commit: str | None = None, *, with_code: bool = False
         names = [name for name in ("config.json", "adapter_config.json") if Path(address, name).exists()]
     else:
         listing = hub.list_revision(address, commit)
-        patterns = ("config.json", "adapter_config.json", *TOKENIZER_FILES, *["*.py"] * with_code)
+        patterns = (
+            "config.json",
+            "generation_config.json",
+            "adapter_config.json",
+            *TOKENIZER_FILES,
+            *["*.py"] * with_code,
+        )
         names = [name for name in listing.files if any(fnmatchcase(name, pattern) for pattern in patterns)]
         paths = [hub.download(listing, name) for name in names]
         snapshot = Snapshot(address, paths[0].parent if paths else Path(address), listing)

@@ -22,6 +22,17 @@ def _fields(*names: str, separator: str = "\n") -> Recipe:
     return lambda record: separator.join(record[name] for name in names)
 
 
+def _only_string(name: str) -> Recipe:
+    """A guess, so it must hold for every record: the first may have lacked the real text."""
+
+    def recipe(record: dict[str, Any]) -> str:
+        if [key for key, value in record.items() if isinstance(value, str)] != [name]:
+            raise KeyError(name)
+        return str(record[name])
+
+    return recipe
+
+
 def choose_recipe(record: dict[str, Any], fields: Sequence[str], name: str) -> Recipe:
     """From the first record: the named fields, a known data set's layout, or the evident text field."""
     strings = [key for key, value in record.items() if isinstance(value, str)]
@@ -38,9 +49,11 @@ def choose_recipe(record: dict[str, Any], fields: Sequence[str], name: str) -> R
         return _fields("question", "answer")
     if {"prompt", "canonical_solution"} <= set(strings):  # HumanEval
         return _fields("prompt", "canonical_solution", separator="")
+    if empty := [field for field in TEXT_FIELDS if field in record and record[field] is None]:
+        return _fields(empty[0])  # which is refused, by its line
     # Beside a list or an object, such as chat messages, a lone string is more likely an id.
     if len(strings) == 1 and not any(isinstance(value, list | dict) for value in record.values()):
-        return _fields(*strings)
+        return _only_string(*strings)
     raise BbpError(
         f"Cannot tell which field of {name} is the text. Name it with --text-field;"
         f" the fields that hold strings are: {', '.join(strings) or 'none'}."
@@ -75,7 +88,7 @@ class RecordReader:
                 text.encode()  # JSON can spell half a character
             except (LookupError, TypeError, AttributeError, UnicodeError):
                 raise BbpError(
-                    f"{name}, line {number}: the text that the first record has is missing or broken here."
-                    " Mend the line, or name another field with --text-field."
+                    f"{name}, line {number}: the text is missing or broken, or the fields differ from the first"
+                    " record's. Mend the line, or name the field with --text-field."
                 ) from None
             yield text
