@@ -1,6 +1,5 @@
 """Choosing results and drawing them: the work behind `bbp figure`. Never imports torch."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
@@ -10,12 +9,11 @@ from bbp.analyse import Analyst, Result
 from bbp.errors import BbpError
 from bbp.plots import PLOTS
 from bbp.plots.case import Case
+from bbp.plots.labels import listed
 from bbp.plots.page import Page, pages
 from bbp.stats.data import Unsupported
 from bbp.store.transfer import is_database
 from bbp.vocabulary import BYPASS, METRICS, Estimate
-
-log = logging.getLogger(__name__)
 
 
 class Illustrator:
@@ -25,6 +23,7 @@ class Illustrator:
         self, analyst: Analyst, only_metric: str | None = None, runs: Sequence[str] = (), domains: Sequence[str] = ()
     ) -> None:
         self.analyst, self._only_metric, self._runs, self._domains = analyst, only_metric, runs, domains
+        self.left_out: dict[str, list[str]] = defaultdict(list)  # what and why, and from which figures
         for kind, wanted in (("run", runs), ("domain", domains)):
             known = self._known(kind) if wanted else []
             if unknown := [name for name in wanted if name not in known]:
@@ -83,7 +82,7 @@ class Illustrator:
             raise Unsupported(_grouped(left_out) or "nothing is measured for that selection")
         # A pruning has no profiles and the others no pruning, which is no news.
         if left_out := [x for x in left_out if name != "prune" and "nothing is measured" not in x]:
-            log.info(f"{name} leaves out {_grouped(left_out)}.")
+            self.left_out[_grouped(left_out)].append(name)
 
     def write(self, name: str, folder: Path, kind: str) -> Iterator[Path]:
         metric, intervention = self.analyst.metric, str(self.analyst.intervention)
@@ -109,10 +108,7 @@ def _grouped(reasons: Sequence[str]) -> str:
     for text in reasons:
         place, _, reason = text.partition(": ")
         places[reason].append(place)
-    return ". ".join(
-        f"{'; '.join(own[:3])}{f' and {len(own) - 3} more' * (len(own) > 3)}: {reason}"
-        for reason, own in places.items()
-    )
+    return ". ".join(f"{listed(own)}: {reason}" for reason, own in places.items())
 
 
 def refuse_database(path: Path) -> None:

@@ -58,6 +58,8 @@ def command(
         warnings = status.warnings(database, trajectory)
     if sum(map(len, skipped.values())) == len(names):
         raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {next(iter(skipped))}.")
+    for why, figures in illustrator.left_out.items():
+        log.info(f"Left out of {', '.join(figures)}. {why}.")
     for why, figures in skipped.items():
         log.info(f"Skipped {', '.join(figures)}. {why}.")
     for warning in warnings:

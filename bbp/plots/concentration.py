@@ -11,7 +11,7 @@ def draw(case: Case, page: Page) -> None:
     panel.bars([("", [same, held_out])], "Held-out")
     panel.level(case.one("chance"), "chance")
     panel.categories("x", "Windows that picked the blocks", ["the same", "the other half\n(held-out)"])
-    panel.measure("y", SHARE, (0, 1.02))
+    panel.measure("y", SHARE, (0, 1.1))
     page.explanation = (
         f"The change is in {QUANTITIES[case.metric].name}. The same-sample share is above chance even on pure noise;"
         " compare the held-out one."

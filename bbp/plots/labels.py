@@ -1,6 +1,6 @@
 """Words and units for metrics, blocks and checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from bbp.stats.data import Moment
@@ -66,3 +66,15 @@ def checkpoint_labels(moments: Sequence[Moment]) -> tuple[str, list[str]]:
 
 def sentence(text: str) -> str:
     return text[0].upper() + text[1:] + "." * (not text.endswith("."))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    """The distinct ones, and of a long list only its start."""
+    words = list(dict.fromkeys(map(str, items)))
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from io import BytesIO
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -50,10 +51,14 @@ class Page:
                 rows += [own[start : start + self._columns] for start in range(0, len(own), self._columns)]
         return rows
 
-    @property
-    def is_full(self) -> bool:
-        rows = self._arranged()
-        return len(rows) >= MOST_ROWS and len(rows[-1]) + len(self.panels[len(self.cases) - 1]) > self._columns
+    def has_room(self, waiting: Sequence[Case]) -> bool:
+        """For the next case; on a page that is half full, for all of a new trajectory's."""
+        if not self.cases:
+            return True
+        rows, each = self._arranged(), len(self.panels[len(self.cases) - 1])
+        is_new = waiting[0].trajectory != self.cases[-1].trajectory and 2 * len(rows) > MOST_ROWS
+        wanted = sum(case.trajectory == waiting[0].trajectory for case in waiting) if is_new else 1
+        return wanted * each <= (MOST_ROWS - len(rows) + 1) * self._columns - len(rows[-1])
 
     def _caption(self) -> list[str]:
         names = dict.fromkeys(case.trajectory for case in self.cases)
@@ -81,7 +86,7 @@ class Page:
     def _margins(self, panel: Panel) -> list[float]:
         """How far its text reaches beyond the axes: left, below, right, above."""
         outer = panel.axes.get_tightbbox(self._canvas.get_renderer()) or panel.axes.bbox  # type: ignore[no-untyped-call]
-        return list((outer.extents - panel.axes.bbox.extents) * [-1, -1, 1, 1] / self.figure.dpi)
+        return list(np.subtract(outer.extents, panel.axes.bbox.extents) * [-1, -1, 1, 1] / self.figure.dpi)
 
     def finish(self) -> "Page":
         """Measures each panel once and makes room for it, in less time than matplotlib's layout engines take."""
@@ -91,14 +96,15 @@ class Page:
         for index, row in enumerate(rows):
             margins[index, : len(row)] = list(map(self._margins, row))
         (left, _, right, _), (_, below, _, above) = margins.max(0).T, margins.max(1).T
-        xs = list(accumulate(left + across + right + GAP, initial=GAP))
+        xs = list(accumulate(left + across + right + 2 * GAP, initial=GAP))
+        xs[-1] -= GAP
         ys = list(accumulate(above + up + below + GAP, initial=0))  # downwards
         wide = max(xs[-1], LEAST_WIDTH)
 
         entries = {}
         for axes in self.figure.axes:
             entries.update({label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)})
-        fitting = max(1, int((wide - 2 * GAP) / (max(map(width, entries), default=0) + 0.45)))
+        fitting = max(1, int((wide - 2 * GAP) / (max(map(width, entries), default=0) + 0.42)))
         title = wrap(self.title, (wide - 2 * GAP) / 1.15, TITLE_SIZE)  # bold is wider
         caption = "\n".join(wrap(text, wide - 2 * GAP) for text in self._caption())
         title_end = GAP + (title.count("\n") + 1) * TITLE_SIZE * LINE
@@ -114,7 +120,7 @@ class Page:
         self.figure.text(GAP / wide, 1 - (head + ys[-1]) / high, caption, color=GREY, va="top", linespacing=1.2)
         if entries:
             corner = (GAP / wide, 1 - (title_end + 0.03) / high)
-            look = {"loc": "upper left", "borderaxespad": 0, "borderpad": 0, "columnspacing": 1.5}
+            look: dict[str, Any] = {"loc": "upper left", "borderaxespad": 0, "borderpad": 0, "columnspacing": 1.5}
             self.figure.legend(entries.values(), entries, bbox_to_anchor=corner, ncols=fitting, **look)
         return self
 
@@ -129,13 +135,13 @@ class Page:
 def pages(name: str, cases: Sequence[Case], left_out: list[str]) -> Iterator[Page]:
     """One at a time, to bound memory. Adds to `left_out` the cases that cannot be drawn, and why."""
     plot, draw = PLOTS[name], import_module(f"bbp.plots.{name}").draw
-    waiting = list(cases)
+    waiting, columns = list(cases), 3 if plot.panels != 2 else 2 if len(cases) <= 3 else 4
     while waiting:
         intervention = str(cases[0].intervention)
         title = plot.title + f" ({intervention})" * (intervention != "bypass")
         with styled():
-            page = Page(title, 4 if plot.panels == 2 else 3, LARGE if len(cases) * plot.panels <= 2 else SMALL)
-            while waiting and not page.is_full:
+            page = Page(title, columns, LARGE if len(cases) * plot.panels <= 2 else SMALL)
+            while waiting and page.has_room(waiting):
                 case = waiting.pop(0)
                 try:
                     draw(case, page)  # it refuses before it adds a panel

@@ -11,13 +11,14 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import NDArray
 
 from bbp.plots.labels import Quantity, sentence
 from bbp.plots.style import COLOURS, DIVERGING, GREY, LINE, MARKERS, SEQUENTIAL, SIZE, shorten, width, wrap
 from bbp.stats.data import Floats
 from bbp.vocabulary import Estimate
 
-Places = Sequence[float] | Floats
+Places = Sequence[float] | NDArray[np.floating[Any]]
 
 
 def values(rows: Iterable[Estimate], column: str = "estimate") -> Floats:
@@ -59,7 +60,7 @@ class Panel:
         def text(value: float, _position: int) -> str:
             return f"{round(value * quantity.factor, 14) + 0.0:,.7g}".replace("-", "\N{MINUS SIGN}")
 
-        axis.set_major_locator(MaxNLocator(3 if side == "x" else 5, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(int(self.size[0] / 0.5) if side == "x" else 6, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(text))
         self._label(axis, quantity.label, side)
 
@@ -100,12 +101,16 @@ class Panel:
         self._intervals(x, rows, COLOURS[series], "")
 
     def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
-        """Labelled series, side by side at 0, 1, 2..."""
+        """Labelled series of shares, side by side at 0, 1, 2..."""
         each = 0.7 / len(groups)
         for series, (label, rows) in enumerate(groups):
             x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
             look: dict[str, Any] = {"hatch": ("", "////", "....")[series], "edgecolor": "white", "linewidth": 0}
             self.axes.bar(x, values(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
+            for place, row in zip(x, rows, strict=True):
+                if row.estimate is not None:  # or a share of 0 would look like none
+                    top, text = max(row.estimate, row.high or 0) + 0.015, f"{100 * row.estimate:.0f}"
+                    self.axes.text(place, top, text, ha="center", va="bottom", size=SIZE - 1)
             self._intervals(x, rows, "black", label.capitalize() or subject)
 
     def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:

@@ -3,17 +3,21 @@
 from bbp.plots.case import Case
 from bbp.plots.labels import Quantity
 from bbp.plots.page import Page
+from bbp.plots.panel import values
+from bbp.plots.style import COLOURS
 from bbp.stats.tables import format_estimate
 
 
 def draw(case: Case, page: Page) -> None:
-    rows, adequate = case.require("heldout_r2"), case.one("adequate")
-    panel = page.panel(case, f"{adequate.method}: {format_estimate(adequate)}" * bool(adequate.method), scale="r2")
-    panel.bars([("", rows)])
-    panel.zero()
-    panel.categories("x", "Model", [(row.part or "").replace("checkpoint_aware", "+ checkpoint") for row in rows])
-    panel.measure("y", Quantity("held-out R² of log JS"))
+    rows, adequate = case.require("heldout_r2")[::-1], case.one("adequate")
+    panel = page.panel(case, f"{adequate.method}: {format_estimate(adequate)}" * bool(adequate.method))
+    panel.axes.barh(range(len(rows)), values(rows), 0.6, color=COLOURS[0])
+    panel.axes.hlines(range(len(rows)), values(rows, "low"), values(rows, "high"), color="black", linewidth=0.9)
+    panel.cite(rows)
+    names = [(row.part or "").replace("_", "-\n") + " (undefined)" * (row.estimate is None) for row in rows]
+    panel.categories("y", "Model", names)
+    panel.measure("x", Quantity("held-out R² of log JS"), (min(0, panel.axes.get_xlim()[0]), 1))
     page.explanation = (
         "Base has depth and run. Magnitude and propagation each add one term, joint adds both,"
-        " and the last adds the checkpoint and its products with them."
+        " and checkpoint-aware adds the checkpoint and its products with them."
     )

@@ -13,5 +13,5 @@ def draw(case: Case, page: Page) -> None:
     panel = page.panel(case)
     panel.bars([(label, [case.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])
     panel.categories("x", "Third of the blocks", REGIONS)
-    panel.measure("y", SHARE, (0, 1.02))
+    panel.measure("y", SHARE, (0, 1.1))
     page.explanation = f"The change is in {QUANTITIES[case.metric].name}. These shares have no intervals."

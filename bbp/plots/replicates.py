@@ -1,7 +1,7 @@
 """Every run's mean response through training, in each metric."""
 
 from bbp.plots.case import Case
-from bbp.plots.labels import QUANTITIES, checkpoint_labels
+from bbp.plots.labels import QUANTITIES, checkpoint_labels, counted
 from bbp.plots.page import Page
 from bbp.plots.panel import values
 from bbp.plots.style import COLOURS
@@ -13,9 +13,8 @@ def draw(case: Case, page: Page) -> None:
         metric = change.metric or ""
         runs = [case.find("run_response", metric=metric, part=x.part) for x in case.find("run_change", metric=metric)]
         quantity, rising = QUANTITIES[metric], case.one("runs_rising", metric=metric).estimate
-        subtitle = (
-            f"change {quantity.estimate(change)}\nrises in {rising:.0f} of {len(runs)} run{'s' * (len(runs) > 1)}"
-        )
+        amount = quantity.estimate(change, " points" * (quantity.factor == 100))
+        subtitle = f"change {amount}\nrises in {rising:.0f} of {counted(len(runs), 'run')}"
         panel = page.panel(case, subtitle, scale=metric)
         for own in runs:
             marker = "o" if len(own) <= 12 else ""

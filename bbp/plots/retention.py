@@ -19,5 +19,5 @@ def draw(case: Case, page: Page) -> None:
     panel.bars([(label, [case.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()])
     panel.level(chance, "chance")
     panel.categories("x", f"Blocks, by {QUANTITIES[case.metric].name}", [f"highest {k}", f"lowest {k}"])
-    panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.02))
+    panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.1))
     page.explanation = "Two halves of the windows at one checkpoint differ by sampling noise alone."

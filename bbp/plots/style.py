@@ -83,7 +83,7 @@ def shorten(names: Sequence[str], most: int = 16) -> list[str]:
     names = list(map(plain, names))
     if max(map(len, names)) <= most:
         return names
-    shared = len(commonprefix(names))
+    shared = len(commonprefix(names))  # noqa: RUF071 (these are not paths)
     if 3 < shared < min(map(len, names)):
         names = [
             f"…{name[min(shared, max(0, len(name) - most + 1)) :]}" if len(name) > most else name for name in names

@@ -1,0 +1,57 @@
+"""What the perturbations and a pruning say, in words."""
+
+import json
+from collections.abc import Iterator
+
+from bbp.plots.findings import Evidence
+from bbp.plots.labels import QUANTITIES, counted, listed
+from bbp.plots.phrases import among, amount, caveat, defined, sign, signs
+from bbp.plots.prune import COSTS, METHODS
+
+
+def mechanism(evidence: Evidence) -> Iterator[str]:
+    if not (adjusted := evidence.find("matched", "adjusted_change")):
+        return
+    natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
+    pair = listed(row.note for row in evidence.find("matched", "perturbed"))
+    yield f"For {pair}, the natural bypass's change in JS {signs(natural, 'is a rise', 'is a fall', 'domain')}."
+    yield f"The change in the missing update's size {signs(size, 'is a rise', 'is a fall', 'domain')}."
+    if not defined(adjusted):
+        yield f"The change at a matched size is undefined, because {adjusted[0].note}."
+        return
+    meaning = signs(adjusted, "means more sensitive later blocks", "means less sensitive later blocks", "domain")
+    yield f"At a matched size, JS divergence changes by {amount(adjusted, QUANTITIES['js'])}, which {meaning}."
+
+
+def directions(evidence: Evidence) -> Iterator[str]:
+    if not (rows := evidence.find("directions", "targeted_compensation")):
+        return
+    verdicts = [row.estimate for row in rows if row.checkpoint is None]
+    where = listed(row.checkpoint for row in rows if row.checkpoint and row.estimate)
+    words = {1: f"are met (at {where})", 0: "are not met", None: "cannot be tested"}
+    found = listed(text + among(verdicts.count(x), verdicts, "domain") for x, text in words.items() if x in verdicts)
+    yield (
+        "The conditions for targeted compensation, where the natural direction is damped more than controls,"
+        f" {found}{caveat(evidence.find('directions', 'specificity'))}."
+    )
+
+
+def pruning(evidence: Evidence) -> Iterator[str]:
+    if not evidence.find("prune", "kl", part="greedy"):
+        return
+    last = {name: evidence.find("prune", name, part="greedy")[-1:] for name in COSTS}
+    dropped = json.loads(last["kl"][0].dropped or "[]")
+    before = amount(evidence.find("prune", "perplexity", part="intact"), COSTS["perplexity"])
+    perplexity, kl, agreement = (amount(last[name], quantity) for name, quantity in COSTS.items())
+    yield (
+        f"Dropping {counted(len(dropped), 'block')} greedily ({', '.join(map(str, dropped))}, as first numbered)"
+        f" takes perplexity from {before} to {perplexity} on text that played no part in the choice,"
+        f" with a KL divergence of {kl} and a top-1 agreement of {agreement}."
+    )
+    outcomes = {1: "costs more", -1: "costs less", 0: "cannot be told from it", None: "has no interval"}
+    compared = []
+    for method, label in list(METHODS.items())[1:]:
+        row = evidence.find("prune", "kl_over_greedy", part=method)[-1]
+        is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
+        compared.append(f"the choice by {label} {'is the same' if is_same else outcomes[sign(row)]}")
+    yield f"In KL divergence, against the greedy choice, {listed(compared)}."
