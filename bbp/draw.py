@@ -78,11 +78,12 @@ class Illustrator:
         for page in pages(name, cases, left_out):
             is_drawn = True
             yield page
-        if not is_drawn:
-            raise Unsupported(_grouped(left_out) or "nothing is measured for that selection")
         # A pruning has no profiles and the others no pruning, which is no news.
-        if left_out := [x for x in left_out if name != "prune" and "nothing is measured" not in x]:
-            self.left_out[_grouped(left_out)].append(name)
+        news = [x for x in left_out if name != "prune" and "nothing is measured" not in x]
+        if not is_drawn:
+            raise Unsupported(_grouped(news or left_out) or "nothing is measured for that selection")
+        if news:
+            self.left_out[_grouped(news)].append(name)
 
     def write(self, name: str, folder: Path, kind: str) -> Iterator[Path]:
         metric, intervention = self.analyst.metric, str(self.analyst.intervention)

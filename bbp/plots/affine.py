@@ -24,6 +24,8 @@ def draw(case: Case, page: Page) -> None:
 
     panel = page.panel(case, f"{field.checkpoints[0].name} to {field.checkpoints[-1].name}", scale="residual")
     panel.points(field.blocks, case.find("affine_residual"))
+    least = 0.01 * abs(last).max()  # or an exact fit's rounding errors would fill the panel
+    panel.axes.update_datalim([(field.blocks[0], -least), (field.blocks[0], least)])
     panel.zero()
     panel.whole_numbers(block_label(case.intervention), field.blocks)
     panel.measure("y", quantity.difference("residual"))

@@ -25,7 +25,7 @@ def draw(case: Case, page: Page) -> None:
     panel.cite([split_half], "Split-half level")
     panel.zero()
     panel.whole_numbers("Lag (checkpoints)", lags)
-    panel.measure("y", RHO, (np.nanmin([0, *values([*by_lag, split_half])]) - 0.05, 1.05))
+    panel.measure("y", RHO, (np.nanmin([0, *values([*by_lag, split_half])]) - 0.15, 1.05))
     page.explanation = (
         f"Blocks are ranked by {QUANTITIES[case.metric].name}. The split-half level compares two halves of the"
         " windows at one checkpoint, so it shows how far sampling noise alone lowers a correlation."

@@ -1,6 +1,7 @@
 """What the perturbations and a pruning say, in words."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 
 from bbp.plots.findings import Evidence
@@ -44,14 +45,20 @@ def pruning(evidence: Evidence) -> Iterator[str]:
     before = amount(evidence.find("prune", "perplexity", part="intact"), COSTS["perplexity"])
     perplexity, kl, agreement = (amount(last[name], quantity) for name, quantity in COSTS.items())
     yield (
-        f"Dropping {counted(len(dropped), 'block')} greedily ({', '.join(map(str, dropped))}, as first numbered)"
+        f"Dropping {counted(len(dropped), 'block')} greedily ({', '.join(map(str, dropped))}, original numbers)"
         f" takes perplexity from {before} to {perplexity} on text that played no part in the choice,"
         f" with a KL divergence of {kl} and a top-1 agreement of {agreement}."
     )
-    outcomes = {1: "costs more", -1: "costs less", 0: "cannot be told from it", None: "has no interval"}
-    compared = []
+    outcomes = {
+        1: "costs more KL",
+        -1: "costs less KL",
+        0: "costs a KL that cannot be told from it",
+        None: "is untested",
+    }
+    compared = defaultdict(list)
     for method, label in list(METHODS.items())[1:]:
         row = evidence.find("prune", "kl_over_greedy", part=method)[-1]
         is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
-        compared.append(f"the choice by {label} {'is the same' if is_same else outcomes[sign(row)]}")
-    yield f"In KL divergence, against the greedy choice, {listed(compared)}."
+        compared["drops the same blocks" if is_same else outcomes[sign(row)]].append(label)
+    verdicts = (f"choosing by {' or '.join(labels)} {outcome}" for outcome, labels in compared.items())
+    yield f"Against the greedy choice, {'; '.join(verdicts)}."

@@ -12,6 +12,7 @@ from bbp.stats.regions import REGIONS
 from bbp.vocabulary import Estimate, Intervention
 
 SETTLED = 0.7  # the order counts as settled while the interval of its correlation with the last one lies above this
+FEW_WINDOWS = 10
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ def location(evidence: Evidence) -> Iterator[str]:
         above = sum(row.low is not None and row.low > (chance.estimate or 0) for row in held_out)
         verdict = f"above chance{among(above, held_out)}" if above else "not above chance, so no concentration is shown"
         yield f"On held-out windows it is {amount(held_out, SHARE)}, and its 5th percentile over splits is {verdict}."
+        yield "The splits reuse the same windows, so that is a guide and not a test." * bool(above)
     else:
         yield "There is no held-out share, so no concentration is shown."
 
@@ -177,7 +179,10 @@ def certainty(evidence: Evidence) -> Iterator[str]:
     analyses = ("bootstrap", "replicates", "matched", "directions", "prune")
     methods = {row.method or "" for analysis in analyses for row in evidence.rows(analysis) if row.low is not None}
     if any("windows resampled" in method for method in methods):
-        yield "Intervals for one run are 95% and resample windows: they cover the choice of text, not of seed."
+        yield "Intervals for one run are 95% and resample windows, so they say nothing of other texts or seeds."
+        fewest = min((x.windows.totals.shape[-1] for x in evidence.fields if x.windows), default=FEW_WINDOWS)
+        if fewest < FEW_WINDOWS:
+            yield f"With only {fewest} windows they are likely too narrow."
     if any("runs resampled" in method for method in methods):
         yield "Intervals for means over runs are 95% and resample runs."
     if any("too narrow" in method for method in methods):
@@ -185,5 +190,8 @@ def certainty(evidence: Evidence) -> Iterator[str]:
     if reasons := [field.no_windows for field in evidence.fields if field.no_windows]:
         where = among(len(reasons), evidence.fields)
         yield f"Intervals for single blocks and runs are missing{where}, because {listed(reasons, 2)}."
-    if reasons := [row.note or "" for row in evidence.find("bootstrap", "left_out")]:
+    left_out = evidence.find("bootstrap", "left_out")
+    if evidence.changes:
+        left_out += evidence.find("replicates", "left_out", metric=evidence.metric)
+    if reasons := [row.note or "" for row in left_out]:
         yield sentence(f"Left out: {listed(reasons, 3)}")

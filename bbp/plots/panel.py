@@ -119,7 +119,9 @@ class Panel:
             self.axes.vlines(x, values(rows, "low"), values(rows, "high"), color=colour, linewidth=0.9)
         if missing := [place for place, row in zip(x, rows, strict=True) if row.estimate is None]:
             where = self.axes.get_xaxis_transform()  # marked, so that nobody reads a gap as zero
-            self.axes.plot(missing, [0.05] * len(missing), "x", color=GREY, transform=where, label="undefined")
+            self.axes.plot(
+                missing, [0] * len(missing), "x", c=GREY, ms=5, transform=where, clip_on=False, label="undefined"
+            )
         self.cite(rows, subject)
 
     def level(self, row: Estimate, label: str) -> None:
@@ -144,7 +146,7 @@ class Panel:
 
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
         """A colour for each of a series of checkpoints, with a key that holds any number of them."""
-        colours = colormaps[SEQUENTIAL](np.linspace(0.85, 0, len(names)))  # its yellow end is faint on white
+        colours = colormaps[SEQUENTIAL](np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
         axis = self._key(ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(colours)))
         self._names(axis, "y", shorten(names), may_skip=True)
         self._label(axis, label, "y")
