@@ -164,7 +164,8 @@ def report(
     click.echo(f"\n{name}\n{text_table(header, rows, left=1)}")
     floor = operations / rate
     click.echo(
-        f"floor: {operations / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s = {floor:.3g} s, {floor / ours:.0%} of bbp's time"
+        f"floor: {operations / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s = {floor:.3g} s,"
+        f" {floor / ours:.0%} of bbp's time"
     )
 
 

@@ -53,7 +53,8 @@ def nnsight(folder: str, device: str) -> Forward:
         with model.trace(ids, use_cache=False):
             if block is not None:
                 blocks[block].skip(blocks[block].input)
-            return model.output.logits.save()
+            logits = model.output.logits.save()
+        return logits  # noqa: RET504 (a trace cannot return)
 
     return forward
 

@@ -1,0 +1,61 @@
+import re
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from tiny import SMALL, query, save_run, write_text
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_generated_pages_are_current():
+    for name, page in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == page(), "run make docs"
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (
+                    page.name,
+                    anchor,
+                )
+
+
+@pytest.mark.skipif(not shutil.which("sqlite3"), reason="no sqlite3 shell")
+def test_documented_queries_return_rows_and_every_result_is_defined_in_the_method(bbp):
+    texts = ["--text", f"general={write_text('a.txt')}", "--text", f"code={write_text('b.txt', seed=1)}"]
+    for run in (1, 2):
+        names = ["--trajectory", "demo", "--run", run, "--text-seeds", 11, "--windows-per-seed", 3]
+        bbp("eval", save_run(f"run{run}", (40, 400), seed=run), *texts, *SMALL, *names, "--per-token")
+    bbp("perturb", "matched", "--scales", "0.5,1", "--domain", "general")
+    bbp("perturb", "directions", "--seeds", 1, "--domain", "general")
+    bbp("import", "--example")
+    bbp("stats", "--draws", 100)
+    queries = blocks("database.md", "sql")
+    assert len(queries) >= 10
+    for sql in queries:
+        assert subprocess.run(["sqlite3", "bbp.db", sql], capture_output=True, check=True).stdout.strip(), sql
+    method = (ROOT / "docs/method.md").read_text()
+    names = {name.removesuffix("_without_first") for (name,) in query("SELECT name FROM results")}
+    assert len(names) > 60
+    assert not {name for name in names if f"`{name}`" not in method}
+
+
+def test_python_example_runs(capsys):
+    save_run("out", (1, 2), max_position_embeddings=256)
+    Path("val.jsonl").write_text(f'{{"text": "{write_text().read_text()}"}}\n')
+    exec(blocks("python.md", "python")[0], {})
+    estimate, low, high = map(float, capsys.readouterr().out.split())
+    assert query("SELECT estimate, low, high FROM results WHERE name = 'endpoint_rho'") == [(estimate, low, high)]
