@@ -95,7 +95,8 @@ def _figures(section: Section) -> str:
 def document(
     source: str, warnings: Sequence[str], sections: Sequence[Section], summary: Table | None, origin: dict[str, Table]
 ) -> str:
-    tables = [_table("All trajectories: summary", summary)] if summary else []
+    tables = [_element("p", "Values are as in the results view: disagreement and shares run from 0 to 1.", "small")]
+    tables += [_table("All trajectories: summary", summary)] if summary else []
     for section in (x for x in sections if x.tables):
         tables += [_element("h3", section.name), *(_table(*item) for item in section.tables.items())]
     parts = {
