@@ -128,10 +128,9 @@ def measuring(
     for task in tasks:
         require_fit(shape, task.context.windows, checkpoint.name)
     stream, batch_size = _fit(workshop, shape, tasks, device)
-    kernel = measurements.last_linear_kernel(workshop.db, trajectory, devices.device_name(device))
     try:
         module = loading.load_weights(outline, files.weights, trajectory.dtype or "", device, stream=stream)
-        with opened(module, stream=stream, linear_kernel=kernel) as model:
+        with opened(module, stream=stream) as model:
             measurer = Measurer(workshop, checkpoint, files, model, batch_size)
             longest = max((task.context.windows for task in tasks), key=lambda windows: windows.length)
             try:

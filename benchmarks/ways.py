@@ -128,13 +128,17 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
 
 def matrix_rate(model: Any, device: str) -> float:
     """The best float32 operations a second that any kernel, shape and way of threading keeps up."""
-    from bbp.engine.kernels import onednn_linear
+    from bbp.engine.products import PackedLinear, are_faster
 
     rates = []
     for rows, inner, columns in [(256, 768, 1024), (1024, 768, 3072)] if device == "cpu" else [(8192, 4096, 4096)]:
         x, weight = torch.randn(rows, inner, device=device), torch.randn(columns, inner, device=device)
         kernels = [partial(torch.nn.functional.linear, weight=weight)]
-        kernels += [onednn_linear(weight, None)] if model.linear_kernel == "onednn" else []
+        if device == "cpu" and are_faster():
+            kernels.append(partial(PackedLinear(weight, None), depth=192))
+        if device == "cpu" and torch.backends.mkldnn.is_available():
+            onednn, packed = torch.ops.mkldnn._linear_pointwise, torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+            kernels.append(lambda x, onednn=onednn, packed=packed: onednn(x, packed, None, "none", [], ""))
         count = 2 * max(8, round(5e10 / (2 * rows * inner * columns)))
         for kernel in kernels:
             for each in (model.workers.map, map):

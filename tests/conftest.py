@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from bbp.cli import main
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models in several test processes
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -14,7 +14,6 @@ ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1,
 @pytest.fixture(autouse=True)
 def _fast_kernels_for_tiny_layers(monkeypatch):
     monkeypatch.setattr(kernels, "SMALLEST_PACKED_LAYER", 1)
-    monkeypatch.setattr(kernels, "HEAD_SLICE", 100)
     write_text()
 
 

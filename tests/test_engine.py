@@ -7,7 +7,7 @@ import torch
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
 from bbp import measurer
-from bbp.engine import interventions, metrics, native, sweep
+from bbp.engine import interventions, metrics, native, products, sweep
 from bbp.engine.model import Model
 from bbp.engine.streaming import Stream
 from bbp.engine.weights import Deferred
@@ -100,9 +100,12 @@ def test_tied_logits_are_counted_as_ambiguous_and_warned_of(bbp):
     assert ambiguous.sum() > 12
 
 
-def test_results_do_not_depend_on_batch_size_or_other_interventions(bbp):
+def test_results_do_not_depend_on_batch_size_threads_or_other_interventions(bbp, request):
     save(tiny_model(hidden_size=256, intermediate_size=256), "model")
     bbp(*EVAL, "--device", "cpu")
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(4)
     bbp(*EVAL, "--device", "cpu", "--batch-size", 1, "--intervention", "span:2", "--db", "other.db")
     assert [row for row in plain.all_rows("other.db") if row[1] == "bypass"] == plain.all_rows("bbp.db")
 
@@ -116,6 +119,7 @@ def test_chunks_of_several_windows_and_torchs_kernels_give_the_same(bbp, monkeyp
         monkeypatch.setattr(sweep, "chunk_windows", lambda *_: 4)
         monkeypatch.setattr(sweep, "tile_rows", lambda *_, **__: 20)
         monkeypatch.setattr(native, "library", lambda: None)
+        monkeypatch.setattr(products, "are_faster", lambda: False)
     ours, theirs = ([row[5:-1] for row in plain.all_rows(db)] for db in ("bbp.db", "other.db"))
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
 

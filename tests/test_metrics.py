@@ -3,7 +3,7 @@ import plain
 import pytest
 import torch
 
-from bbp.engine import kernels, metrics, native
+from bbp.engine import metrics, native
 
 
 @pytest.fixture(params=["native", "torch"])
@@ -75,33 +75,3 @@ def test_masked_tokens_at_the_lowest_float_do_no_harm(score):
     lowest = np.finfo(np.float32).min
     found = score([[1, 0, lowest]], [[0, 1, lowest]])
     assert found["kl"] == pytest.approx([np.tanh(0.5)], rel=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("heads", "shared", "length", "size"), [(4, 4, 1, 8), (6, 2, 67, 64), (2, 1, 257, 80), (1, 1, 130, 128)]
-)
-def test_native_attention_agrees_with_float64(heads, shared, length, size):
-    if native.library() is None:
-        pytest.skip("no C compiler")
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (
-        2 * torch.randn(1, length, n, size, generator=generator).transpose(1, 2) for n in (heads, shared, shared)
-    )
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        query.double(), key.double(), value.double(), is_causal=True, scale=0.2, enable_gqa=True
-    )
-    np.testing.assert_allclose(kernels.attend(query, key, value, 0.2), expected.transpose(1, 2), atol=1e-4)
-
-
-def test_missing_compiler_means_no_library_and_no_error(monkeypatch, tmp_path):
-    monkeypatch.setenv("BBP_CACHE", str(tmp_path))
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert native.library.__wrapped__() is None
-
-
-def test_missing_onednn_operator_means_torchs_kernel(monkeypatch):
-    def absent(*_):
-        raise AttributeError("_reorder_linear_weight")
-
-    monkeypatch.setattr(kernels, "onednn_linear", absent)
-    assert kernels.choose_linear_kernel.__wrapped__("onednn") == "torch"

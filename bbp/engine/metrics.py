@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bbp.engine import native
 
-# The columns of a row of scores. native.c fills the first eight; the rest are single logits.
+# The columns of a row of scores. c/metrics.c fills the first eight; the rest are single logits.
 TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, AT_TARGET, AT_BEST, AT_RUNNER_UP = range(11)
 CACHED_LOGITS = 2**18  # what torch's temporaries can cover and stay in a CPU's cache
 

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from bbp import __version__
-from bbp.engine import kernels, native
+from bbp.engine import kernels, native, products
 from bbp.engine.devices import full_precision, is_out_of_memory
 from bbp.engine.loading import find_blocks, quiet_transformers
 from bbp.engine.streaming import Stream
@@ -54,7 +54,7 @@ class Entry:
 class Model:
     """Made by `opened`. Nothing here knows a model family."""
 
-    def __init__(self, module: Any, workers: Workers, stream: Stream | None, linear_kernel: str) -> None:
+    def __init__(self, module: Any, workers: Workers, stream: Stream | None, own_kernels: bool) -> None:
         self.module = module
         self.blocks = find_blocks(module)
         self.head: nn.Module = module.get_output_embeddings()
@@ -63,8 +63,7 @@ class Model:
         self.dtype: torch.dtype = embedding.dtype
         self.vocabulary: int = embedding.shape[0]
         self.workers = workers
-        self.linear_kernel = linear_kernel
-        self.is_native = self.device.type == "cpu" and native.library() is not None
+        self._own_kernels = own_kernels
         self._stream = stream
         self._local = threading.local()
         with self.refusing_failures():
@@ -96,11 +95,10 @@ class Model:
         return self._stream.resident(block) if self._stream else nullcontext()
 
     @contextmanager
-    def accelerated(self, module: nn.Module) -> Iterator[None]:
+    def accelerated(self, module: nn.Module, buffer: Callable[[int], Tensor] | None = None) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.linear_kernel == "onednn":
-                stack.enter_context(kernels.packed_linears(module, self.workers))
-            if self.is_native:
+            if self._own_kernels:
+                stack.enter_context(kernels.packed_linears(module, self.workers, buffer))
                 stack.enter_context(kernels.native_attention())
             yield
 
@@ -167,24 +165,23 @@ class Model:
             "torch": str(torch.__version__),
             "transformers": transformers.__version__,
             "attention": self.module.config.get_text_config()._attn_implementation,
-            "linear_kernel": self.linear_kernel,
-            "native_kernels": self.is_native,
+            "matrix_kernels": "bbp" if self._own_kernels else "torch",
+            "metric_kernels": "bbp" if self.device.type == "cpu" and native.library() else "torch",
             "tf32": self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
             "streamed": self._stream is not None,
         }
 
 
 @contextmanager
-def opened(module: Any, *, stream: bool = False, linear_kernel: str | None = None) -> Iterator[Model]:
-    """`linear_kernel` is the one that earlier rows used, which a close race must not change."""
+def opened(module: Any, *, stream: bool = False) -> Iterator[Model]:
     weight = module.get_input_embeddings().weight
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(full_precision())
         stack.enter_context(quiet_transformers())
         workers = stack.enter_context(workers_for(weight.device))
-        kernel = "torch"
+        own_kernels = False
         if weight.is_cpu and weight.dtype == torch.float32:
-            [kernel] = workers.map(kernels.choose_linear_kernel, [linear_kernel])
+            [own_kernels] = workers.map(lambda _: products.are_faster(), [None])  # timed as it will run
         source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
-        yield Model(module.eval().requires_grad_(False), workers, source, kernel)
+        yield Model(module.eval().requires_grad_(False), workers, source, own_kernels)

@@ -1,4 +1,4 @@
-"""Builds native.c once per processor, with the system's C compiler. Without one, torch stands in."""
+"""Builds the kernels in c/ once per processor, with the system's C compiler. Without one, torch stands in."""
 
 import ctypes
 import hashlib
@@ -17,7 +17,7 @@ from bbp.inputs.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
-SOURCE = Path(__file__).with_name("native.c")
+SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC")
 
 
@@ -27,7 +27,7 @@ def library() -> ctypes.CDLL | None:
         return None
     # A cluster's nodes share the cache but not their instruction sets.
     processor = processor_field("flags") or processor_field("Features") or platform.node()
-    key = hashlib.sha256(SOURCE.read_bytes() + repr((FLAGS, platform.machine(), processor)).encode())
+    key = hashlib.sha256(repr(([x.read_bytes() for x in SOURCES], FLAGS, platform.machine(), processor)).encode())
     built = cache_folder() / f"native-{key.hexdigest()[:16]}.so"
     try:
         if not built.exists():
@@ -37,8 +37,9 @@ def library() -> ctypes.CDLL | None:
         log.info("Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower.")
         return None
     loaded.score.argtypes = [*[c_void_p] * 3, c_long, c_long, c_void_p, c_void_p]
-    loaded.score.restype = None
-    loaded.attend.argtypes = [*[c_void_p] * 4, *[c_long] * 4, c_float, c_void_p]
+    loaded.pack.argtypes = [c_void_p, *[c_long] * 4, c_void_p]
+    loaded.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4, c_void_p]
+    loaded.attend.argtypes = [*[c_void_p] * 4, *[c_long] * 5, c_float, c_void_p]
     return loaded
 
 
@@ -47,7 +48,7 @@ def _build(target: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder) / target.name
-        command = [*compiler, *FLAGS, str(SOURCE), "-o", str(draft), "-lm"]
+        command = [*compiler, *FLAGS, *(str(x) for x in SOURCES if x.suffix == ".c"), "-o", str(draft), "-lm"]
         if subprocess.run([*command, "-march=native"], capture_output=True, timeout=120).returncode:
             subprocess.run(command, capture_output=True, timeout=120, check=True)
         draft.replace(target)

@@ -8,7 +8,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from bbp.engine.kernels import packed_head
 from bbp.engine.model import Model
 
 
@@ -36,6 +35,7 @@ class Readout:
         return self._local.head_input[:, 0], logits[:, 0]
 
     def buffer(self, rows: int) -> Tensor:
+        """For logits. A fresh allocation for each tile would cost page faults, or fragment the heap."""
         own, name = vars(self._local), self._local.buffer_name
         if name not in own or len(own[name]) < rows:
             own[name] = torch.empty(rows, len(self._model.head.get_parameter("weight")), dtype=torch.float32)
@@ -77,7 +77,6 @@ def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
     with ExitStack() as stack:
         stack.enter_context(model.stubbed())
         stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
-        if model.linear_kernel == "onednn" and type(model.head) is nn.Linear:
-            stack.enter_context(packed_head(model.head, model.workers, readout.buffer))
+        stack.enter_context(model.accelerated(model.head, readout.buffer if type(model.head) is nn.Linear else None))
         model.workers.map(readout.find_chain, [probe])
         yield readout

@@ -13,7 +13,7 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MOST_WORKERS = 8  # more would queue for the interpreter lock; further cores work inside operators
+MOST_WORKERS = 16  # more would queue for the interpreter lock; further cores work inside operators
 
 
 class Workers:

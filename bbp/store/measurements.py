@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.store.blobs import pack_token_values
-from bbp.store.catalog import Checkpoint, Context, Trajectory
+from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import Database, insert, now, transaction
 from bbp.vocabulary import MEAN_COLUMNS, METRICS, PERTURBATIONS, Check, Condition
 
@@ -167,13 +167,3 @@ def clear_failure(db: Database, checkpoint: Checkpoint, job: str) -> None:
 def save_execution(db: Database, device: str, environment: Mapping[str, Any]) -> int:
     with transaction(db):
         return insert(db, "executions", {"started": now(), "device": device, "environment": json.dumps(environment)})
-
-
-def last_linear_kernel(db: Database, trajectory: Trajectory, device: str) -> str | None:
-    row = db.execute(
-        """SELECT json_extract(environment, '$.linear_kernel') FROM measurements m
-        JOIN executions e ON e.id = m.execution_id JOIN checkpoints k ON k.id = m.checkpoint_id
-        WHERE k.trajectory_id = ? AND e.device = ? ORDER BY m.id DESC LIMIT 1""",
-        [trajectory.id, device],
-    ).fetchone()
-    return str(row[0]) if row else None
