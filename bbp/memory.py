@@ -41,7 +41,7 @@ def estimate_needs(shape: Shape, dtype: str, *, length: int, branches: int, on_g
     inside_block = 24 * 4 * shape.width * (max(length, 2048) if on_gpu else workers * length)
     fixed = logits + inside_block
     return Needs(
-        in_memory=shape.weights * size + packs * max(block, head) + fixed,
+        in_memory=shape.weights * size + packs * (block + head) + fixed,
         streamed=shape.outer_weights * size + max((2 + packs) * block, packs * head + block) + fixed,
         per_window=(branches + 2) * (length + 1) * (shape.width * size + 4 * (40 + shape.blocks)),
     )

@@ -31,11 +31,10 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 vars(module)["forward"] = previous
 
 
-@contextmanager
-def packed_linears(
+def packed_forwards(
     module: nn.Module, workers: Workers, buffer: Callable[[int], Tensor] | None = None
-) -> Iterator[None]:
-    """Only this module's packed copy exists meanwhile. Outputs go into `buffer(rows)`, if given."""
+) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """For a module's linear layers. Each holds a packed copy, and writes into `buffer(rows)` if given."""
 
     def pack(layer: Any) -> Callable[[Tensor], Tensor]:
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
@@ -56,8 +55,7 @@ def packed_linears(
         and layer.weight.numel() >= SMALLEST_PACKED_LAYER
         and layer.weight.dtype == torch.float32
     ]
-    with replaced_forwards(dict(zip(layers, workers.map(pack, layers), strict=True))):
-        yield
+    return dict(zip(layers, workers.map(pack, layers), strict=True))
 
 
 @contextmanager

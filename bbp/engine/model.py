@@ -43,6 +43,14 @@ def with_residual(output: Any, state: Tensor) -> Any:
     return state if isinstance(output, Tensor) else (state, *output[1:])
 
 
+def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
+    """A fresh allocation for each tile would cost page faults, or fragment the heap."""
+    own: dict[str, Tensor] = vars(local)
+    if local.buffer_name not in own or len(own[local.buffer_name]) < rows:
+        own[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
+    return own[local.buffer_name][:rows]
+
+
 @dataclass(frozen=True)
 class Entry:
     """The first residual, [window, position, width], and each block's other arguments."""
@@ -65,7 +73,8 @@ class Model:
         self.workers = workers
         self._own_kernels = own_kernels
         self._stream = stream
-        self._local = threading.local()
+        self._head_forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+        self.local = threading.local()
         with self.refusing_failures():
             self._block_output = self._first_block_output()
 
@@ -95,29 +104,39 @@ class Model:
         return self._stream.resident(block) if self._stream else nullcontext()
 
     @contextmanager
-    def accelerated(self, module: nn.Module, buffer: Callable[[int], Tensor] | None = None) -> Iterator[None]:
+    def accelerated(self, block: nn.Module) -> Iterator[None]:
+        """Only one block's packed copy exists at a time."""
         with ExitStack() as stack:
             if self._own_kernels:
-                stack.enter_context(kernels.packed_linears(module, self.workers, buffer))
+                stack.enter_context(kernels.replaced_forwards(kernels.packed_forwards(block, self.workers)))
                 stack.enter_context(kernels.native_attention())
             yield
+
+    def accelerated_head(self) -> AbstractContextManager[None]:
+        """Logits then last until the thread's next ones of the same `local.buffer_name`."""
+        forwards = self._head_forwards
+        if not forwards and self._own_kernels and type(self.head) is nn.Linear:
+            buffer = partial(_logit_buffer, self.local, self.head.out_features)
+            forwards = kernels.packed_forwards(self.head, self.workers, buffer)
+        self._head_forwards = {} if self._stream else forwards  # where memory is short, pack for each batch
+        return kernels.replaced_forwards(forwards)
 
     def stubbed(self) -> AbstractContextManager[None]:
         """While this lasts, `logits_around` may be called, from any thread."""
 
         def forward(block: int, *args: Any, **kwargs: Any) -> Any:
-            state = self._local.stub(block, residual_in(args, kwargs), (args, kwargs))
+            state = self.local.stub(block, residual_in(args, kwargs), (args, kwargs))
             return with_residual(self._block_output, state)
 
         return kernels.replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
 
     def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
         """The model's own forward, with `stub` in place of every block."""
-        self._local.stub = stub
+        self.local.stub = stub
         try:
             return self.logits(ids)
         finally:
-            self._local.stub = None
+            self.local.stub = None
 
     def enter(self, ids: Tensor) -> Entry:
         """Everything that the model computes from ids [window, position] before its blocks."""
@@ -158,6 +177,9 @@ class Model:
             return stopped.args[0]
         raise self.unsupported("they do not run every block")
 
+    def close(self) -> None:
+        self._head_forwards = {}
+
     def environment(self) -> dict[str, Any]:
         return {
             "bbp": __version__,
@@ -184,4 +206,4 @@ def opened(module: Any, *, stream: bool = False) -> Iterator[Model]:
         if weight.is_cpu and weight.dtype == torch.float32:
             [own_kernels] = workers.map(lambda _: products.are_faster(), [None])  # timed as it will run
         source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
-        yield Model(module.eval().requires_grad_(False), workers, source, own_kernels)
+        yield stack.enter_context(closing(Model(module.eval().requires_grad_(False), workers, source, own_kernels)))

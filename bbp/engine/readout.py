@@ -1,9 +1,8 @@
 """From the last residual to logits, a tile of positions at a time."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ class Readout:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._local = threading.local()
+        self._local = model.local
         self._chain: list[nn.Module] | None = None
 
     def __call__(self, state: Tensor, *, intact: bool = False) -> tuple[Tensor, Tensor]:
@@ -33,13 +32,6 @@ class Readout:
             for module in self._chain:
                 logits = module(logits)
         return self._local.head_input[:, 0], logits[:, 0]
-
-    def buffer(self, rows: int) -> Tensor:
-        """For logits. A fresh allocation for each tile would cost page faults, or fragment the heap."""
-        own, name = vars(self._local), self._local.buffer_name
-        if name not in own or len(own[name]) < rows:
-            own[name] = torch.empty(rows, len(self._model.head.get_parameter("weight")), dtype=torch.float32)
-        return cast(Tensor, own[name][:rows])
 
     def note_head_input(self, _head: nn.Module, args: tuple[Any, ...]) -> None:
         self._local.head_input = args[0]
@@ -77,6 +69,6 @@ def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
     with ExitStack() as stack:
         stack.enter_context(model.stubbed())
         stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
-        stack.enter_context(model.accelerated(model.head, readout.buffer if type(model.head) is nn.Linear else None))
+        stack.enter_context(model.accelerated_head())
         model.workers.map(readout.find_chain, [probe])
         yield readout

@@ -23,7 +23,11 @@ class Workers:
         self._pool = pool
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return list(self._pool.map(function, items) if self._pool else map(function, items))
+        def run(item: Item) -> Result:
+            with torch.inference_mode():
+                return function(item)
+
+        return list(self._pool.map(run, items) if self._pool else map(run, items))
 
 
 def worker_count(device: torch.device) -> int:

@@ -11,7 +11,7 @@ DETAILS = {
     *("picked", "checkpoint_proxy_rho", "run_change", "run_rho", "run_response", "leave_one_out_change"),
     *("leave_one_out_log_odds", "natural_level", "matched_level", "size"),
 }
-QUALIFIERS = ("checkpoint", "versus", "part", "block", "lag", "scale", "stratum")
+QUALIFIERS = ("checkpoint", "versus", "part", "block", "lag", "scale", "stratum", "dropped")
 
 
 @dataclass(frozen=True)

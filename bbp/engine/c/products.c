@@ -14,7 +14,7 @@ INLINE void add_tile(const int rows, const float *a, long a_row, const float *b,
         const long end = n - start < depth ? n : start + depth;
         vec sums[ROWS][COLUMNS] = {0};
         for (long k = start; k < end; k++) {
-            if (ahead) __builtin_prefetch(ahead + 16 * k, 0, 2);
+            __builtin_prefetch(ahead + 16 * k, 0, 2);
             for (int row = 0; row < rows; row++)
                 for (int column = 0; column < COLUMNS; column++)
                     sums[row][column] += a[row * a_row + k] * ((const vec *)(b + k * WIDTH))[column];
@@ -123,7 +123,7 @@ int attend(const float *q, const float *k, const float *v, const long *strides, 
                 memcpy(queries + row * size, q + head * strides[0] + (first + row) * strides[1], 4 * size);
             for (long i = 0; i < seen; i += WIDTH) {
                 vec c[ROWS][COLUMNS] = {0};
-                add_tile(ROWS, queries, size, keys + i * size, size, depth, NULL, c);
+                add_tile(ROWS, queries, size, keys + i * size, size, depth, (char *)keys, c);
                 for (int row = 0; row < ROWS; row++)
                     for (int column = 0; column < COLUMNS; column++)
                         ((vec *)(scores + row * padded_n + i))[column] = c[row][column] * scale;
@@ -132,7 +132,7 @@ int attend(const float *q, const float *k, const float *v, const long *strides, 
                 shares[row] = 1 / weigh(scores + row * padded_n, first + row + 1, round_up(seen, LANES));
             for (long d = 0; d < size; d += WIDTH) {
                 vec c[ROWS][COLUMNS] = {0};
-                add_tile(ROWS, scores, padded_n, values + d * n, seen, depth, NULL, c);
+                add_tile(ROWS, scores, padded_n, values + d * n, seen, depth, (char *)values, c);
                 for (long row = 0; row < rows; row++) {
                     for (int column = 0; column < COLUMNS; column++) c[row][column] *= shares[row];
                     memcpy(out + ((first + row) * heads + head) * size + d, c[row],
