@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from bbp.analyse import Analyst
@@ -15,7 +14,7 @@ from bbp.plots.labels import counted, listed
 from bbp.plots.page import pages
 from bbp.stats.tables import Table, format_number, tabulate
 from bbp.store import status
-from bbp.vocabulary import QUESTIONS, Estimate
+from bbp.vocabulary import QUESTIONS
 
 DPI = 120
 Records = Sequence[Mapping[str, Any]]
@@ -65,14 +64,9 @@ def _section(illustrator: Illustrator, trajectory: str) -> Section:
     tables = {}
     for name, result in results.items():
         if any(row.estimate is not None and row.name != "chance" for row in result.rows):
-            tables[f"{name}: {questions[name]}"] = tabulate(list(map(_with_dropped, result.rows)))
+            tables[f"{name}: {questions[name]}"] = tabulate(result.rows)
     skipped = [f"Not drawn: {', '.join(names)} ({reason})." for reason, names in not_drawn.items()]
     return Section(trajectory, measured.trajectory.note, evidence, pictures, skipped, tables)
-
-
-def _with_dropped(row: Estimate) -> Estimate:
-    """A table tells its lines apart by `part`, which a pruning repeats for each number of blocks."""
-    return replace(row, part=f"{row.part}, dropping {row.dropped}") if row.dropped else row
 
 
 def _chosen(records: Records, trajectory: str | None) -> Records:

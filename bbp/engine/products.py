@@ -19,12 +19,13 @@ class PackedLinear:
     """x [..., in] to x W' + b [..., out], with W [out, in] laid out once."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._library: Any = native.library()
+        library: Any = native.library()
+        self._linear = library.linear
         self._outputs, self._inputs = weight.shape
         self._bias = None if bias is None else bias.contiguous()
-        width = ctypes.c_long.in_dll(self._library, "panel_width").value
+        width = ctypes.c_long.in_dll(library, "panel_width").value
         self._packed = weight.new_empty(-(-self._outputs // width) * width * self._inputs)
-        self._library.pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._packed.data_ptr())
+        library.pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._packed.data_ptr())
 
     def __call__(self, x: Tensor, depth: int, out: Tensor | None = None) -> Tensor:
         """`out`, if given, is contiguous float32 with a row for each of x's."""
@@ -34,7 +35,7 @@ class PackedLinear:
         out = x.new_empty(shape) if out is None else out.view(shape)
         bias = None if self._bias is None else self._bias.data_ptr()
         sizes = x.numel() // self._inputs, self._inputs, self._outputs, depth
-        self._library.linear(x.data_ptr(), self._packed.data_ptr(), bias, *sizes, out.data_ptr())
+        self._linear(x.data_ptr(), self._packed.data_ptr(), bias, *sizes, out.data_ptr())
         return out
 
 

@@ -14,7 +14,7 @@ from bbp.engine.weights import Deferred
 class Stream:
     def __init__(self, blocks: nn.ModuleList, device: torch.device) -> None:
         self._device = device
-        self._slots: list[list[tuple[dict[str, Any], str, Deferred]]] = [
+        self._slots: list[list[tuple[dict[str, Any], str, Any]]] = [
             [
                 (module._parameters, name, weight)
                 for module in block.modules()
