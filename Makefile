@@ -3,18 +3,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 STUDY ?= demo
-NAME := $(basename $(notdir $(STUDY)))
 BIN := $(VENV)/bin
 
-# A real study gets its own files, so that no summary mixes it with the demo.
-ifeq ($(STUDY),demo)
-DB ?= $(or $(BBP_DB),bbp.db)
-REPORT ?= report.html
-else
-DB ?= $(or $(BBP_DB),$(NAME).db)
-REPORT ?= report-$(NAME).html
-endif
-FIGURES ?= figures/$(NAME)
+# A real study gets its own database. The report and the figures are named after the database.
+STUDY_NAME := $(patsubst %.toml,%,$(notdir $(STUDY)))
+DB ?= $(or $(BBP_DB),$(if $(filter demo,$(STUDY)),bbp,$(STUDY_NAME)).db)
+NAME := $(if $(filter bbp.db,$(DB)),,$(subst /,-,$(patsubst %.db,%,$(DB))))
+REPORT := report$(if $(NAME),-$(NAME)).html
+FIGURES := figures$(if $(NAME),/$(NAME))
 
 .PHONY: all install test test-models lint test-wheel bench docs
 .DELETE_ON_ERROR:
@@ -35,7 +31,7 @@ $(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css')
 	$(BIN)/bbp figure all --db "$(DB)" --out "$(FIGURES)"
 	$(BIN)/bbp report --db "$(DB)" --out "$@"
 
-ifeq ($(wildcard $(FIGURES)),)
+ifeq ($(wildcard $(FIGURES)/profiles.png),)
 .PHONY: $(REPORT)
 endif
 

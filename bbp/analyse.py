@@ -25,6 +25,8 @@ __all__ = ["analyse"]
 
 log = logging.getLogger(__name__)
 
+DEMO_NOTE = "DEMO"  # a trajectory whose note begins so stays out of a summary of real ones
+
 
 def analyse(
     analysis: str | None = None,
@@ -89,6 +91,7 @@ class Analyst:
         self.metric, self._only_metric, self._only_trajectory = metric or METRICS[0], metric, trajectory
         self.measured = {x.name: Measured(db, x, intervention) for x in catalog.require_trajectories(db, trajectory)}
         self._results: dict[tuple[str, str | None], Result] = {}
+        self._used_options: dict[tuple[str, str | None], Options] = {}
         self._can_store = True
 
     def run(self, analysis: str | None) -> list[Result]:
@@ -146,6 +149,7 @@ class Analyst:
         )
         stored = results.load(self.db, key)
         options = self._options or (_options_of(stored.options) if stored else Options())
+        self._used_options[name, trajectory] = options
         described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
         if stored and stored.is_current and stored.options == described and own:  # a summary follows its parts
             return stored.rows
@@ -155,6 +159,7 @@ class Analyst:
             ]
         except Unsupported as reason:
             rows = [left_out(str(reason))]
+        stored = stored if own else results.load(self.db, key)  # new parts may have outdated a summary
         supported = Result(name, trajectory, "", rows).is_supported
         if not (stored and stored.is_current and (stored.rows == rows or not supported)) and (supported or stored):
             read_at = sum(x.trajectory.revision for x in self.measured.values() if own in (None, x.trajectory))
@@ -165,13 +170,17 @@ class Analyst:
         if (grouping := ANALYSES[name].groups) and trajectory:
             yield from grouping(self.measured[trajectory], self.metric, options)
             return
+        real = [name for name, x in self.measured.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
+        summarised = real or list(self.measured)
         parts = {
             own: [
                 x for part, names in SUMMARISED.items() for x in self.result(part, own).rows if x.name in names.split()
             ]
-            for own in self.measured
+            for own in summarised
         }
-        yield Group(parts, {"metric": self.metric})
+        if any(len({self._used_options[part, own].top for own in parts}) > 1 for part in SUMMARISED):
+            raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
+        yield Group(parts, {"metric": self.metric}, [f"{x}, a demo" for x in self.measured if x not in summarised])
 
     def _store(self, key: AnalysisKey, options: dict[str, Any], read_at: int, rows: Sequence[Estimate]) -> None:
         try:

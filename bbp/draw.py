@@ -1,5 +1,6 @@
 """Choosing results and drawing them: the work behind `bbp figure`. Never imports torch."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
@@ -12,8 +13,10 @@ from bbp.plots.case import Case
 from bbp.plots.labels import listed
 from bbp.plots.page import Page, pages
 from bbp.stats.data import Unsupported
-from bbp.store.transfer import is_database
+from bbp.store.transfer import is_database, refuse_database
 from bbp.vocabulary import BYPASS, METRICS, Estimate
+
+log = logging.getLogger(__name__)
 
 
 class Illustrator:
@@ -95,9 +98,14 @@ class Illustrator:
         )
         stem = "-".join(filter(None, parts)).replace(":", "").replace("+", "-")
         paths = (folder / f"{stem}{f'-page{number}' * (number > 1)}.{kind}" for number in count(1))
-        for page, path in zip(self.pages(name), paths, strict=False):
-            write_output(path, page.encode(kind))
-            yield path
+        try:
+            for page, path in zip(self.pages(name), paths, strict=False):
+                write_output(path, page.encode(kind))
+                yield path
+        except Unsupported:
+            if (old := next(paths)).exists():
+                log.warning(f"{old} is from an earlier drawing, and does not show the current results.")
+            raise
         for stale in takewhile(Path.is_file, paths):  # an earlier, longer figure's pages would pass for this one's
             if not is_database(stale):
                 stale.unlink()
@@ -110,11 +118,6 @@ def _grouped(reasons: Sequence[str]) -> str:
         place, _, reason = text.partition(": ")
         places[reason].append(place)
     return ". ".join(f"{listed(own)}: {reason}" for reason, own in places.items())
-
-
-def refuse_database(path: Path) -> None:
-    if is_database(path) or is_database(Path(str(path.resolve()).removesuffix("-journal"))):
-        raise BbpError(f"Writing {path} would overwrite a database. Change --out; the one to read goes after --db.")
 
 
 def write_output(path: Path, content: bytes) -> None:

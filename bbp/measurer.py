@@ -166,6 +166,9 @@ def _fit(workshop: "Workshop", shape: Shape, tasks: Sequence[Task], device: Any)
             f" {format_size(1.02 * needs.least + 100)}. Allow more, or use a shorter --length."
         )
     stream, batch_size = needs.fit(resources.max_memory or devices.available_memory(device), on_gpu=on_gpu)
+    # Whole chunks keep every window's matrix shapes the same, whatever memory is free on resuming.
+    chunk = sweep.chunk_windows(device, max(task.context.windows.length for task in tasks))
+    batch_size = batch_size // chunk * chunk or batch_size
     if stream:
         log.info("Streaming the weights, a block at a time.")
     return stream, resources.batch_size or batch_size

@@ -73,7 +73,7 @@ def _measure_pair(workshop: Workshop, early: list[Task], final: list[Task]) -> N
     db = workshop.db
     with transaction(db):
         for task in (*early, *final):
-            measurements.request(db, task)
+            measurements.request_only(db, task)
     if not (amount := amount_missing(db, [*early, *final])):
         return
     with progress_bar(amount, f"{workshop.job} {workshop.trajectory.name} run {early[0].checkpoint.run}") as bar:

@@ -50,6 +50,8 @@ class _Costs:
         db, conditions = self._workshop.db, {blocks: Condition.dropping(blocks) for blocks in sets}
         task = Task(self._checkpoint, context, tuple(dict.fromkeys(conditions.values())))
         if amount := amount_missing(db, [task]):
+            with transaction(db):
+                measurements.request_only(db, task)
             if self._measurer is None:
                 # The largest later round: every candidate and every span, or the report's four sets a step.
                 interior = BYPASS.conditions(self._workshop.trajectory.blocks)

@@ -118,17 +118,20 @@ CREATE TABLE update_sizes (
 ) STRICT;
 
 CREATE TABLE requests (
-    -- Work that was asked for. Beside `measurements`, it tells what is missing.
+    -- Work that was asked for. Beside `measurements`, it tells what is missing. For a pair of
+    -- checkpoints it holds the last command's settings, which are the ones analysed.
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
     context_id INTEGER NOT NULL REFERENCES contexts ON DELETE CASCADE,
     intervention TEXT NOT NULL,
     setting REAL,
     partner_id INTEGER REFERENCES checkpoints ON DELETE CASCADE,
-    block INTEGER NOT NULL
+    block INTEGER NOT NULL,
+    dropped TEXT
 ) STRICT;
 
 CREATE UNIQUE INDEX request_identity ON requests (
-    checkpoint_id, context_id, intervention, coalesce(setting, -1), coalesce(partner_id, -1), block
+    checkpoint_id, context_id, intervention, coalesce(setting, -1), coalesce(partner_id, -1), block,
+    coalesce(dropped, '')
 );
 
 CREATE TABLE checks (
@@ -199,7 +202,7 @@ CREATE TABLE estimates (
 CREATE INDEX estimates_by_analysis ON estimates (analysis_id);
 
 CREATE TRIGGER measurement_inserted AFTER INSERT ON measurements BEGIN
-    -- This trigger and the next five mark results as stale.
+    -- This trigger and the next seven mark results as stale.
     UPDATE trajectories SET revision = revision + 1
     WHERE id = (SELECT trajectory_id FROM contexts WHERE id = NEW.context_id);
 END;
@@ -210,6 +213,16 @@ CREATE TRIGGER measurement_updated AFTER UPDATE ON measurements BEGIN
 END;
 
 CREATE TRIGGER measurement_deleted AFTER DELETE ON measurements BEGIN
+    UPDATE trajectories SET revision = revision + 1
+    WHERE id = (SELECT trajectory_id FROM contexts WHERE id = OLD.context_id);
+END;
+
+CREATE TRIGGER request_inserted AFTER INSERT ON requests BEGIN
+    UPDATE trajectories SET revision = revision + 1
+    WHERE id = (SELECT trajectory_id FROM contexts WHERE id = NEW.context_id);
+END;
+
+CREATE TRIGGER request_deleted AFTER DELETE ON requests BEGIN
     UPDATE trajectories SET revision = revision + 1
     WHERE id = (SELECT trajectory_id FROM contexts WHERE id = OLD.context_id);
 END;

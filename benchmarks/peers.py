@@ -142,11 +142,11 @@ def main(
                 rates.append(ways["bbp"].ask("rate"))
                 for way, count in counts.items():
                     runs[way].append(ways[way].ask([tokens[:count].tolist(), blocks]))
-        report(name, runs, counts, operations, max(rates))
+        report(name, runs, counts, operations, rates)
 
 
 def report(
-    name: str, runs: dict[str, list[dict[str, Any]]], counts: dict[str, int], operations: float, rate: float
+    name: str, runs: dict[str, list[dict[str, Any]]], counts: dict[str, int], operations: float, rates: list[float]
 ) -> None:
     def seconds(way: str, key: str = "seconds") -> list[float]:
         return [run[key] / counts[way] for run in runs[way]]
@@ -162,11 +162,13 @@ def report(
             rows.append([*row, f"{median(times) / ours:.1f}x", f"{alone:.3g}", f"{alone / ours:.1f}x", str(gap)])
     header = ["way", "windows", "seconds a window", "of bbp's", "forwards alone", "of bbp's", "largest count gap"]
     click.echo(f"\n{name}\n{text_table(header, rows, left=1)}")
-    floor = operations / rate
-    click.echo(
-        f"floor: {operations / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s = {floor:.3g} s,"
-        f" {floor / ours:.0%} of bbp's time"
-    )
+    # On a shared machine the rate itself wanders, so its typical value is shown too.
+    for label, rate in (("the best rate", max(rates)), ("the median of each round's best", median(rates))):
+        floor = operations / rate
+        click.echo(
+            f"floor: {operations / 1e9:.0f} GFLOP at {label}, {rate / 1e9:.0f} GFLOP/s:"
+            f" {floor:.3g} s, {floor / ours:.0%} of bbp's time"
+        )
 
 
 if __name__ == "__main__":

@@ -50,7 +50,14 @@ def swapped_divergences(monkeypatch):
     monkeypatch.setattr(metrics, "KL", metrics.JS)
 
 
-@pytest.mark.parametrize("breakage", [bypass_that_leaks, block_with_a_neighbours_mask, swapped_divergences])
+def wrong_runner_up(monkeypatch):
+    reduce, column = metrics._reduce, torch.tensor([metrics.RUNNER_UP])
+    monkeypatch.setattr(metrics, "_reduce", lambda *arguments: reduce(*arguments).index_fill(1, column, 7))
+
+
+@pytest.mark.parametrize(
+    "breakage", [wrong_runner_up, bypass_that_leaks, block_with_a_neighbours_mask, swapped_divergences]
+)
 def test_broken_fast_engine_is_caught_and_stores_nothing(bbp, monkeypatch, breakage):
     layer_types = ["sliding_attention", "full_attention"] * 2 + ["full_attention"]
     save(tiny_model("olmo3", sliding_window=8, layer_types=layer_types), "model")

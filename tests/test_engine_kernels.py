@@ -48,7 +48,7 @@ def test_choice_of_matrix_kernels_changes_no_bit(bbp, noise, monkeypatch, family
 def test_kernel_that_rounds_otherwise_than_torch_is_not_used(noise, monkeypatch):
     linear = torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *x: linear(*(y.double() for y in x)).float())
-    assert products.linear_depth.__wrapped__(64, 500) is None
+    assert products.linear_depth.__wrapped__(64, 500, 128, True) is None
 
 
 def test_missing_compiler_means_torchs_kernels_and_no_error(monkeypatch, tmp_path):

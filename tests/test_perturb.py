@@ -150,7 +150,7 @@ def test_positions_without_an_update_are_excluded_at_both_checkpoints(bbp, pertu
     assert not plain.stored_tokens(FINAL, "matched", 2, 0, 1)["js"].any()
     perturb("directions")
     results = json.loads(bbp("stats", "--json").stdout)
-    assert [x["estimate"] for x in results if x["name"] == "excluded"] == [144, 144]
+    assert [x["estimate"] for x in results if x["name"] == "excluded"] == [144, 6 * 144]
 
 
 def test_perturbation_that_misses_its_target_stops_the_run(bbp, perturb, monkeypatch):
@@ -171,3 +171,11 @@ def test_refusals(bbp, perturb):
     assert "--scales" in perturb("matched", "--scales", "0,nan", fails=True).stderr
     save(tiny_model(blocks=6, seed=7), f"run/{FINAL}")
     assert "changed since it was measured" in perturb("matched", fails=True).stderr
+
+
+def test_statistics_follow_the_last_commands_settings(bbp, perturb):
+    bbp(*EVAL, *SMALL)
+    scales = lambda: [x["scale"] for x in json.loads(bbp("stats", "matched", "--json").stdout) if x["scale"]]  # noqa: E731
+    for asked, expected in (("0.5,1", [0.5, 1]), ("0.1", [0.1]), ("0.5,1", [0.5, 1])):
+        perturb("matched", "--scales", asked)
+        assert scales() == expected

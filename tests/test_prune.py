@@ -82,7 +82,7 @@ def test_greedy_measures_again_where_the_lowest_singles_would_add_up(prune):
     assert (result["dropped"], cost(result, "lowest_blocks", 2)["dropped"]) == ([1, 3], [1, 2])
 
 
-def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(prune, monkeypatch):
+def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune, monkeypatch):
     save(tiny_model(blocks=6), "model")
     whole = prune("--drop", 3, "--db", "whole.db")
     measure, calls = sweep.measure, []
@@ -95,7 +95,9 @@ def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(prune, mon
 
     monkeypatch.setattr(sweep, "measure", interrupted)
     prune("--drop", 3, fails=True)
+    assert "0 done, 1 missing" in bbp("status").stdout
     assert prune("--drop", 3) == whole
+    assert "1 done, 0 missing" in bbp("status").stdout
     monkeypatch.delattr(loading, "load_weights")
     assert prune("--drop", 3) == whole
 

@@ -166,3 +166,21 @@ sys.exit(any(name in sys.modules for name in ("torch", "transformers")))
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "endpoint_rho" in result.stdout
+
+
+def test_summary_is_stale_once_a_part_is_replaced_and_never_mixes_sizes_of_top(bbp):
+    load(bbp, COUNTS)
+    load(bbp, COUNTS, name="other")
+    bbp("stats")
+    bbp("stats", "concentration", "--trajectory", "other", "--top", 1)
+    assert query("SELECT DISTINCT stale FROM results WHERE analysis = 'summary'") == [(1,)]
+    bbp("report")
+    assert "different --top" in Path("report.html").read_text()
+
+
+def test_demo_stays_out_of_a_summary_of_real_trajectories(bbp):
+    load(bbp, COUNTS)
+    bbp("import", "counts.csv", "--trajectory", "toy", "--note", "DEMO: a toy")
+    rows = stats(bbp, "summary")
+    assert rows[0]["note"] == "toy, a demo"
+    assert rows[1]["method"].endswith("of model")

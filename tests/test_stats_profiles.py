@@ -1,5 +1,7 @@
 """The analyses of profiles, against SciPy, statsmodels, worked examples and their own invariants."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -8,6 +10,7 @@ from simulated import drifting_counts, field_of
 
 from bbp.stats.bootstrap import bootstrap
 from bbp.stats.concentration import concentration
+from bbp.stats.data import Moment, Unsupported
 from bbp.stats.options import Options
 from bbp.stats.persistence import persistence
 from bbp.stats.regions import regions
@@ -168,3 +171,13 @@ def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
     }
     found = [(row.estimate, row.low, row.high) for row in summary(results, QUICK) if row.name == "endpoint_rho"]
     np.testing.assert_allclose(found, [(0.3, 0.1, 0.9), (0.7, 0.2, 0.9)])
+
+
+def test_runs_whose_steps_only_record_an_order_are_not_matched_by_it():
+    def named(run, *names):
+        field = field_of(drifting_counts(0, checkpoints=len(names)), run=run)
+        return replace(field, checkpoints=tuple(Moment(name, 0, step) for step, name in enumerate(names)))
+
+    with pytest.raises(Unsupported, match="different checkpoints"):
+        list(replicates([named("a", "base", "mid", "final"), named("b", "base", "final")], QUICK))
+    assert next(replicates([named(run, "base", "final") for run in "ab"], QUICK)).note == "final against base"

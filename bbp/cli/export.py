@@ -13,7 +13,6 @@ from typing import IO, Any
 import click
 
 from bbp.cli.options import db_option
-from bbp.errors import BbpError
 from bbp.inputs.cells import protect
 from bbp.vocabulary import VIEWS
 
@@ -31,12 +30,12 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
     from bbp.store.database import open_database, snapshot
-    from bbp.store.transfer import is_database
+    from bbp.store.transfer import refuse_database
     from bbp.store.views import view_columns, view_rows
 
     out = None if out == Path("-") else out
-    if out and (is_database(out) or is_database(Path(str(out.resolve()).removesuffix("-journal")))):
-        raise BbpError(f"--out {out} would overwrite a database. Name another file; the one to read goes after --db.")
+    if out:
+        refuse_database(out)
     as_json = kind == "json" or (kind is None and out is not None and out.suffix.lower() == ".json")
     # Spooled, so that a slow reader does not keep a running evaluation from writing.
     with tempfile.TemporaryFile() as spool:

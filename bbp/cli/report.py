@@ -21,9 +21,10 @@ def command(db: Path, out: Path, trajectory: str | None, metric: str | None, int
     Results that are missing or stale are computed first.
     """
     from bbp.analyse import Analyst
-    from bbp.draw import refuse_database, write_output
+    from bbp.draw import write_output
     from bbp.report import report
     from bbp.store.database import open_database
+    from bbp.store.transfer import refuse_database
 
     refuse_database(out)  # before the work
     with open_database(db) as database:

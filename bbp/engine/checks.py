@@ -58,7 +58,7 @@ def check_engine(model: Model, window: Batch) -> list[Check]:
 
 
 def _engine_error(model: Model, window: Batch, measured: Mapping[Condition, Values]) -> float:
-    """The largest mean difference from a hooked forward, in units of its tolerance."""
+    """The largest difference from a hooked forward, in units of its tolerance."""
     length = window.targets.shape[1]
     scored = np.unique(np.linspace(0, length - 1, CHECKED_POSITIONS).astype(np.int64))
     ids = torch.from_numpy(window.inputs).to(model.device)
@@ -67,7 +67,16 @@ def _engine_error(model: Model, window: Batch, measured: Mapping[Condition, Valu
     errors = []
     for condition, values in measured.items():
         normed, logits = reference.hooked_forward(model, ids, [condition.block], positions)
-        expected = reference.plain_metrics(intact, logits, torch.from_numpy(window.targets[0, scored]))
+        targets = torch.from_numpy(window.targets[0, scored])
+        expected = reference.plain_metrics(intact, logits, targets)
+        # On the very same logits, every metric must agree at every position.
+        scorer = metrics.Scorer(intact, targets.to(model.device))
+        found = metrics.position_metrics(scorer.intact_scores.cpu().numpy(), scorer(logits).cpu().numpy(), model.dtype)
+        errors += [
+            (abs(found[name] - x.numpy()) / (1e-4 + 1e-3 * abs(x.numpy()))).max() for name, x in expected.items()
+        ]
+        # Across two passes these two can jump, where rounding decides a near tie.
+        del expected["disagreement"], expected["margin_loss"]
         # Rounding alone moves a logit by a few spacings, and a divergence by that times its slope.
         noise = 4 * float(metrics.spacing(values["largest_logit"].astype(np.float64), model.dtype).max())
         divergence_noise = 1e-7 + noise * (noise + float(expected["kl"].clamp(min=0).sqrt().mean()))

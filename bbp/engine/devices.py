@@ -74,7 +74,8 @@ def _cgroup_limits() -> Iterator[int]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "allocate memory" in str(error)
+        isinstance(error, RuntimeError)
+        and any(x in str(error) for x in ("allocate memory", "out of memory", "ALLOC_FAILED"))
     )
 
 

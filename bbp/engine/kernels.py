@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from bbp.engine import products
 from bbp.engine.workers import Workers
 
+WIDEST_PROBE = 1024  # outputs; a whole head would take seconds, and as much memory again
 LONGEST_WINDOW = 512  # torch tiles longer ones, so that a probe would be wasted
 SMALLEST_PACKED_LAYER = 2**14  # weights; below it the call costs more than it saves
 
@@ -40,9 +41,11 @@ def packed_forwards(
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
         packed, plain, inputs = products.PackedLinear(weight, layer.bias), layer.forward, weight.shape[1]
 
+        kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
+
         def forward(x: Tensor) -> Tensor:
             rows = x.numel() // inputs
-            if (depth := products.linear_depth(rows, inputs)) is None:
+            if (depth := products.linear_depth(rows, inputs, *kind)) is None:
                 return plain(x)  # type: ignore[no-any-return]
             return packed(x, depth, buffer(rows) if buffer else None)
 

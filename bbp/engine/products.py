@@ -63,9 +63,10 @@ def _matching_depth(ours: Callable[[int], Tensor], torchs: Tensor, terms: int) -
 
 
 @cache
-def linear_depth(rows: int, inputs: int) -> int | None:
-    """The summation depth with which bbp's kernel gives torch's bits for this shape, if there is one."""
-    x, weight, bias = _noise((rows, inputs), (128, inputs), (128,))
+def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, transposed: bool = False) -> int | None:
+    """The summation depth with which bbp's kernel gives torch's bits for such a layer, if there is one."""
+    x, weight, own_bias = _noise((rows, inputs), (outputs, inputs), (outputs,))
+    weight, bias = weight.T.contiguous().T if transposed else weight, own_bias if has_bias else None
     return _matching_depth(partial(PackedLinear(weight, bias), x), nn.functional.linear(x, weight, bias), inputs)
 
 
@@ -80,7 +81,7 @@ def attention_depth(length: int, size: int, scale: float | None) -> int | None:
 @cache
 def are_faster() -> bool:
     """Than torch's own, on this machine. Since the bits are the same, a close race does no harm."""
-    if native.library() is None or (depth := linear_depth(256, 512)) is None:
+    if native.library() is None or (depth := linear_depth(256, 512, 1024)) is None:
         return False
     x, weight = _noise((256, 512), (1024, 512))
     kernels = partial(PackedLinear(weight, None), x, depth), partial(nn.functional.linear, x, weight)

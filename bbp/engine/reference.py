@@ -46,7 +46,13 @@ def plain_metrics(intact: Tensor, changed: Tensor, targets: Tensor) -> dict[str,
     rows = torch.arange(len(z))
     log_p, log_q = z.log_softmax(1), changed.log_softmax(1)
     log_m = torch.logaddexp(log_p, log_q) - torch.tensor(2.0, dtype=z.dtype).log()
+    best = z.argmax(1)
+    runner_up = z.scatter(1, best[:, None], -torch.inf).argmax(1)
+    margin, changed_margin = (x[rows, best] - x[rows, runner_up] for x in (z, changed))
     return {
+        "disagreement": (best != changed.argmax(1)).double(),
+        "margin_loss": margin - changed_margin,
+        "intact_margin": margin,
         "kl": (log_p.exp() * (log_p - log_q)).sum(1),
         "js": (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(1) / 2,
         "nll_change": (log_p - log_q)[rows, targets],

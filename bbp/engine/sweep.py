@@ -25,7 +25,7 @@ from bbp.inputs.windows import Batch
 from bbp.memory import tile_rows
 from bbp.vocabulary import PERTURBATIONS, Condition
 
-GPU_CHUNK_POSITIONS = 2048
+GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
 
 Values = dict[str, NDArray[np.float32]]  # each [window, scored position]
 
@@ -83,7 +83,7 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
 
 def chunk_windows(device: torch.device, length: int) -> int:
     """One window at a time on a CPU, where no result then depends on the batch or its order."""
-    return max(1, GPU_CHUNK_POSITIONS // length) if device.type == "cuda" else 1
+    return min(max(1, GPU_CHUNK_POSITIONS // length), MOST_CHUNK_WINDOWS) if device.type == "cuda" else 1
 
 
 def _enter(model: Model, batch: Batch) -> list[_Lane]:

@@ -35,6 +35,8 @@ def directions(evidence: Evidence) -> Iterator[str]:
         "The conditions for targeted compensation, where the natural direction is damped more than controls,"
         f" {found}{caveat(evidence.find('directions', 'specificity'))}."
     )
+    if 1 in verdicts and any(row.run is not None for row in rows):
+        yield "With a single run, the condition that runs agree tests nothing."
 
 
 def pruning(evidence: Evidence) -> Iterator[str]:

@@ -133,11 +133,13 @@ def change(evidence: Evidence) -> Iterator[str]:
     if not evidence.changes:
         return
     rows, unit, over = evidence.find("bootstrap", "endpoint_change"), "combination", "blocks"
+    stretch = "From the first checkpoint to the last"
     across = [x for x in evidence.find("replicates", "endpoint_change", metric=evidence.metric) if x.run is None]
     if any("runs resampled" in (row.method or "") for row in across):
         rows, unit, over = across, "domain", "blocks and runs"
+        stretch = f"At {listed(row.note for row in across if row.note)}"  # the steps that every run has
     size = amount(rows, evidence.quantity.difference())
-    yield f"From the first checkpoint to the last, the mean over {over} changes by {size}."
+    yield f"{stretch}, the mean over {over} changes by {size}."
     yield f"That {signs(rows, 'is a rise', 'is a fall', unit)}."
 
 

@@ -59,7 +59,7 @@ def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     yield row(
         "targeted_compensation", verdict, "a condition is undefined", method="every condition, at either checkpoint"
     )
-    kept = [_kept(pair, block) for pair in pairs for block in blocks]
+    kept = [_kept(pair, condition.block) for pair in pairs for condition in pair.values]
     yield row("excluded", sum(np.count_nonzero(~x) for x in kept))
     yield row("perturbed", sum(map(np.count_nonzero, kept)))
 

@@ -17,6 +17,9 @@ def on_common_checkpoints(fields: Sequence[Field], unit: str) -> tuple[list[Fiel
     several = [field for field in fields if len(field.checkpoints) > 1]
     if not several:
         raise Unsupported("it needs two checkpoints")
+    orders = {tuple(x.order for x in field.checkpoints) for field in several}
+    if unit == "run" and len(orders) > 1 and not all(x.has_true_step for field in several for x in field.checkpoints):
+        raise Unsupported("the runs have different checkpoints, and no steps in their names to match them by")
     common = sorted(set.intersection(*({x.order for x in field.checkpoints} for field in several)))
     if len(common) < 2 or (unit == "domain" and len(several) < 2):
         raise Unsupported(f"the {unit}s do not have two steps in common")
@@ -39,7 +42,8 @@ def replicates(fields: Sequence[Field], options: Options) -> Iterator[Estimate]:
     changes, first = np.array([field.delta.mean() for field in fields]), fields[0]
     if len(fields) > 1:
         statistics = [_constant(change) for change in changes]
-        yield over_runs(statistics, 1, options, REPLICATE_SEED).row(0, "endpoint_change", "")
+        mean_change = over_runs(statistics, 1, options, REPLICATE_SEED).row(0, "endpoint_change", "")
+        yield replace(mean_change, note=f"{first.checkpoints[-1].name} against {first.checkpoints[0].name}")
     elif windows := first.windows:
 
         def change(weights: Floats) -> Floats:

@@ -71,8 +71,6 @@ def _profile(rows: Sequence[Any], blocks: int, windows: int) -> _Profile | None:
     summed = by_window.sum(1)
     if pooled is None:
         return _Profile(summed, by_window)
-    if (pooled[:, 0] != summed[:, 0]).any():  # the windows are only some of those behind the pooled rows
-        return _Profile(pooled, None)
     return _Profile(np.where(np.isnan(pooled), summed, pooled), by_window)
 
 

@@ -50,9 +50,24 @@ class Task:
 def request(db: Database, task: Task) -> None:
     db.conn.executemany(
         """INSERT OR IGNORE INTO requests
-        VALUES (:checkpoint_id, :context_id, :intervention, :setting, :partner_id, :block)""",
+        VALUES (:checkpoint_id, :context_id, :intervention, :setting, :partner_id, :block, :dropped)""",
         map(task.key, task.conditions),
     )
+
+
+def request_only(db: Database, task: Task) -> None:
+    """Also withdraw what was asked for with other settings of the same interventions."""
+    keys = [task.key(condition) for condition in task.conditions]
+    asked = db.query(
+        """SELECT rowid, * FROM requests
+        WHERE checkpoint_id = :checkpoint_id AND context_id = :context_id AND partner_id IS :partner_id""",
+        keys[0],
+    )
+    for row in list(asked):
+        rowid = row.pop("rowid")
+        if row not in keys and any(row["intervention"] == key["intervention"] for key in keys):
+            db.execute("DELETE FROM requests WHERE rowid = ?", [rowid])
+    request(db, task)
 
 
 def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str, Any]]]:

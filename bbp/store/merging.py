@@ -154,7 +154,7 @@ class _Merge:
             SELECT 1 FROM requests r JOIN contexts c ON c.id = r.context_id WHERE {own} AND c.windows > (
                 SELECT count(*) FROM measurements m WHERE m.checkpoint_id = r.checkpoint_id AND m.context_id = c.id
                     AND m.intervention = r.intervention AND m.setting IS r.setting AND m.partner_id IS r.partner_id
-                    AND m.block = r.block))"""
+                    AND m.block = r.block AND m.dropped IS r.dropped))"""
         parameters = {"id": checkpoint_id, "interventions": json.dumps(_JOBS.get(job, ()))}
         return bool(self._db.execute(query, parameters).fetchone()[0])
 

@@ -48,6 +48,10 @@ def save(db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: in
     """With no rows, only removes what was stored."""
     with transaction(db):
         db.execute(f"DELETE FROM analyses WHERE {_WHERE}", vars(key))
+        db.execute(  # the summary is made of such results
+            "UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL AND metric = ? AND intervention = ?",
+            [key.metric, key.intervention],
+        )
         if rows:
             analysis_id = insert(db, "analyses", {**vars(key), "options": json.dumps(options), "revision": read_at})
             marks = ", ".join("?" * (1 + len(Estimate.__annotations__)))

@@ -16,15 +16,15 @@ def progress(db: Database) -> list[dict[str, Any]]:
     return list(
         db.query(
             """WITH work AS (
-                SELECT checkpoint_id, context_id, intervention, setting, partner_id, block,
+                SELECT checkpoint_id, context_id, intervention, setting, partner_id, block, dropped,
                     count(*) AS done, 0 AS asked
-                FROM measurements GROUP BY 1, 2, 3, 4, 5, 6
+                FROM measurements GROUP BY 1, 2, 3, 4, 5, 6, 7
                 UNION ALL SELECT *, 0, 1 FROM requests
             ), blocks AS (
                 SELECT checkpoint_id, context_id, intervention, sum(done) AS done,
                     max(0, max(asked) * windows - sum(done)) AS missing
                 FROM work JOIN contexts c ON c.id = context_id
-                GROUP BY checkpoint_id, context_id, intervention, setting, partner_id, block
+                GROUP BY checkpoint_id, context_id, intervention, setting, partner_id, block, dropped
             )
             SELECT t.name AS trajectory, k.run, k.name AS checkpoint, k.step, intervention,
                 count(DISTINCT context_id) AS domains, sum(done) AS done, sum(missing) AS missing,

@@ -24,6 +24,11 @@ def is_database(path: Path) -> bool:
     return _header(path).startswith(_MAGIC)
 
 
+def refuse_database(path: Path) -> None:
+    if is_database(path) or is_database(Path(str(path.resolve()).removesuffix("-journal"))):
+        raise BbpError(f"Writing {path} would overwrite a database. Change --out; the one to read goes after --db.")
+
+
 @contextmanager
 def receiving(path: Path) -> Iterator[Database]:
     """One transaction, on a database that is created if need be and then removed again on a failure."""
