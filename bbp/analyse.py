@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp import __version__
-from bbp.analyses import ANALYSES, Group, Measured
+from bbp.analyses import ANALYSES, PAIRED, Group, Measured
 from bbp.errors import BbpError
 from bbp.stats.data import Unsupported
 from bbp.stats.options import Options
@@ -62,7 +62,8 @@ class Result:
     def reason(self) -> str:
         """Why it is not supported."""
         reasons = dict.fromkeys(row.note or "" for row in self.rows)
-        return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric"
+        flag = "" if self.intervention == "bypass" else f" --intervention {self.intervention}"
+        return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric (bbp eval{flag})"
 
     def records(self) -> Iterator[dict[str, Any]]:
         head = {"analysis": self.analysis, "trajectory": self.trajectory}
@@ -99,6 +100,12 @@ class Analyst:
         if analysis not in (None, *ANALYSES):
             raise BbpError(f"Unknown analysis {analysis!r}. Use one of {', '.join(ANALYSES)}.")
         names = [analysis] if analysis else list(ANALYSES)
+        if self._options and self._options.pair and analysis not in PAIRED:
+            raise BbpError(f"--pair goes with {', '.join(PAIRED)}. The others use the first and last checkpoint.")
+        for name, measured in self.measured.items():
+            blocks = len(self.intervention.blocks(measured.trajectory.blocks))
+            if self._options and (self._options.top or 0) > blocks > 0:
+                raise BbpError(f"--top is more than the {blocks} blocks in a profile of {name}. Choose fewer.")
         found = [self.result(name, x) for x in self.measured for name in names if name != "summary"]
         if analysis == "summary" and self._only_trajectory:
             raise BbpError("The summary is over every trajectory. Leave out --trajectory.")
@@ -108,7 +115,7 @@ class Analyst:
             found = [self._in_metric(result) for result in found]
         if not any(result.is_supported for result in found):
             reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (found if analysis else found[:1]))
-            raise BbpError(f"No {analysis or 'analysis'} is possible. {'. '.join(reasons)}.")
+            raise BbpError(f"Cannot compute {analysis or 'any analysis'}. {'. '.join(reasons)}.")
         return found
 
     def _combinations(self) -> int:

@@ -157,3 +157,4 @@ ANALYSES = {
     "directions": Analysis(directions, partial(_pairs, "directions"), takes_metric=False),
     "summary": Analysis(summary, None),
 }
+PAIRED = ("strata", "matched", "propagation", "prediction", "directions")  # those that take --pair

@@ -37,7 +37,7 @@ def evaluate(
     db: str | os.PathLike[str] = "bbp.db",
     texts: Mapping[str, str | os.PathLike[str]] | None = None,
     trajectory: str | None = None,
-    run: str = "0",
+    run: str | int = "0",
     tokenizer: str | None = None,
     dtype: str = "float32",
     device: str = "auto",
@@ -51,11 +51,13 @@ def evaluate(
 
     Raises `BbpError` for bad input, and after the others are measured if a checkpoint failed.
     """
+    if texts is not None and not isinstance(texts, Mapping):
+        raise BbpError("texts maps each domain to its text, as in {'val': 'val.jsonl'}.")
     evaluation = Evaluation(
         (os.fspath(sources),) if isinstance(sources, str | os.PathLike) else tuple(os.fspath(x) for x in sources),
         tuple(f"{domain}={os.fspath(text)}" for domain, text in (texts or {}).items()),
         trajectory=trajectory,
-        run=run,
+        run=str(run),
         tokenizer=tokenizer,
         dtype=dtype,
         windows_per_seed=windows_per_seed,

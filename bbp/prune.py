@@ -12,7 +12,7 @@ import numpy as np
 from bbp.errors import BbpError
 from bbp.evaluate import register_run
 from bbp.inputs.settings import Evaluation, Resources
-from bbp.inputs.sources import default_trajectory
+from bbp.inputs.sources import default_trajectory, find_checkpoints
 from bbp.inputs.text import Text, name_texts, read_text
 from bbp.planning import Plan
 from bbp.stats.data import Floats
@@ -75,10 +75,13 @@ def prune(
 ) -> Pruning:
     if export and (export.exists() or export.is_symlink()):
         raise BbpError(f"{export} exists, and bbp never writes over it. Name a new folder with --export.")
-    name = evaluation.trajectory or f"{default_trajectory(evaluation.sources[0])}-prune"
+    source, *others = find_checkpoints(evaluation.sources)
+    if others:
+        raise BbpError(f"{evaluation.sources[0]} holds {1 + len(others)} checkpoints. Name the one to prune.")
+    # A trajectory holds one pruning's results, so each checkpoint gets its own.
+    words = dict.fromkeys((default_trajectory(evaluation.sources[0]), source.name, "prune"))
+    name = evaluation.trajectory or "-".join(words)
     plan = Plan(path, replace(evaluation, trajectory=name), resources)
-    if len(plan.sources) > 1:
-        raise BbpError(f"{evaluation.sources[0]} holds {len(plan.sources)} checkpoints. Name the one to prune.")
     windows = plan.windows(_halves(evaluation))
     if not 1 <= drop <= plan.blocks - 2:
         raise BbpError(f"--drop must be from 1 to {plan.blocks - 2}: of {plan.blocks} blocks, the first and last stay.")

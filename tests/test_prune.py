@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES
-from tiny import SMALL, query, save, tiny_model, write_text
+from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
 from bbp.engine import loading, sweep
 
@@ -55,7 +55,7 @@ def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_
     assert found["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"] + mean["nll_change"]), rel=1e-4)
     assert cost(result, "intact", 0)["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"]), rel=1e-4)
     assert query("SELECT count(*) FROM profiles") == [(0,)]
-    assert "Drop 4, 2 of 7 blocks" in bbp("prune", "model", "--text", "text.txt", *SMALL, "--drop", 2).stdout
+    assert "Blocks to drop: 4, 2." in bbp("prune", "model", "--text", "text.txt", *SMALL, "--drop", 2).stdout
 
 
 def test_joint_cost_of_two_blocks_that_cancel_is_measured_not_summed(prune):
@@ -131,3 +131,13 @@ def test_bad_requests_are_refused_before_any_work(prune):
     assert "never writes over" in prune("--drop", 1, "--export", "model", fails=True)
     assert "from 1 to 3" in prune("--drop", 4, fails=True)
     assert not Path("bbp.db").exists()
+
+
+def test_each_checkpoint_keeps_its_own_results(bbp):
+    save_run("out", (1, 2))
+    for step in (1, 2):
+        bbp("prune", f"out/checkpoint-{step}", "--text", write_text(), *SMALL, "--drop", 1)
+    assert query("SELECT DISTINCT checkpoint, stale FROM results ORDER BY 1") == [
+        ("checkpoint-1", 0),
+        ("checkpoint-2", 0),
+    ]

@@ -55,7 +55,7 @@ def test_a_reversed_order_and_a_fall_are_called_so(findings):
 
 def test_a_planted_change_is_located(findings):
     said = findings(blocks=12, share=lambda checkpoint, block: 0.2 + 0.5 * checkpoint * (block > 0.85))
-    assert "The top 2 (blocks 9 and 10)" in said["Where"]
+    assert "The 2 largest changes (blocks 9 and 10)" in said["Where"]
     assert "is above chance" in said["Where"]
 
 
@@ -123,7 +123,7 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     [(adjusted,)] = query("SELECT estimate FROM results WHERE name = 'adjusted_change'")
     assert f"{abs(adjusted):.3g} nats [" in html.partition("At a matched size")[2][:60]
     assert "The conditions for targeted compensation" in html
-    assert "Dropping 2 blocks greedily" in html
+    assert "dropping 2 blocks greedily" in html
     assert html.count("<td>kl (checkpoint-20, greedy") == 2
     assert html.count("<img") == 17  # all but transfer
     assert "Not drawn: transfer (it needs two domains)" in html

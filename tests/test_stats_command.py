@@ -184,3 +184,9 @@ def test_demo_stays_out_of_a_summary_of_real_trajectories(bbp):
     rows = stats(bbp, "summary")
     assert rows[0]["note"] == "toy, a demo"
     assert rows[1]["method"].endswith("of model")
+
+
+def test_options_that_would_be_ignored_are_refused(bbp):
+    load(bbp, COUNTS)
+    assert "--pair goes with" in bbp("stats", "persistence", "--pair", 0, 1, fails=True).stderr
+    assert "more than the 6 blocks" in bbp("stats", "concentration", "--top", 7, fails=True).stderr

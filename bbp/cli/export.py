@@ -55,6 +55,7 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 def _deliver(spool: IO[bytes], out: Path | None) -> None:
     spool.seek(0)
     if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("wb") as file:
             shutil.copyfileobj(spool, file)
     else:

@@ -31,7 +31,7 @@ COLUMNS = {"perplexity": "perplexity", "kl": "KL", "agreement": "top-1 agreement
 @click.option(
     "--export", type=click.Path(path_type=Path), metavar="FOLDER", help="Write the pruned model to this new folder."
 )
-@click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the source's, with -prune]")
+@click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the checkpoint's, with -prune]")
 @window_options
 @resource_options
 @json_option
@@ -94,7 +94,7 @@ def _print(pruning: "Pruning", steps: dict[tuple[str, str], dict[str, Any]], met
         for (method, blocks), own in steps.items()
     ]
     click.echo(text_table(["dropped", "method", "blocks", *COLUMNS.values()], rows, left=3))
-    click.echo(f"  Chosen by {metric} on the first half of the text; measured on the second.")
+    click.echo(f"  Chosen by {metric} on the first half of the text; measured on the second. Agreement is a share.")
     if method := pruning.rows[0].method:
         click.echo(f"  {method}.")
-    click.echo(f"\nDrop {', '.join(map(str, pruning.dropped))} of {pruning.blocks} blocks. {NUMBERING}")
+    click.echo(f"\nBlocks to drop: {', '.join(map(str, pruning.dropped))}. {NUMBERING}")

@@ -83,7 +83,7 @@ def command(
             _print(result, notes.pop(result.trajectory or "", None), layout, details)
     skipped: dict[tuple[str | None, str], list[str]] = {}
     for result in results:
-        if not result.is_supported:
+        if not result.is_supported and (result.rows or trajectory):  # a pruning has no profiles, which is no news
             skipped.setdefault((result.trajectory, result.reason), []).append(result.analysis)
     for (name, reason), analyses in skipped.items():
         log.info(f"{name}: no {', '.join(analyses)}: {reason}.")
@@ -100,6 +100,7 @@ def _print(result: "Result", note: str | None, layout: str, details: bool) -> No
         f"run {x}" for x in {row.run for row in result.rows} if x and "run" not in laid_out.header[: laid_out.left]
     ]
     shared += [x for x in {row.metric for row in result.rows} if x and "metric" not in laid_out.header[: laid_out.left]]
+    shared = [f"{x} (a share, from 0 to 1)" if x == "disagreement" else x for x in shared]
     shared += [result.intervention] * (result.intervention != "bypass")
     click.echo(heading(f"{result.trajectory or 'All trajectories'}: {', '.join([result.analysis, *shared])}"))
     click.echo(render(laid_out.header, laid_out.rows, left=laid_out.left))

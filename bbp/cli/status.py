@@ -48,5 +48,7 @@ def command(db: Path, as_json: bool) -> None:
         click.echo(f"{name}: {note}")
     for failure in failures:
         click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
+    if failures:
+        log.info("The same command tries these again. To forget one, see Failures in docs/checkpoints.md.")
     for warning in warnings:
         log.warning(warning)

@@ -63,6 +63,8 @@ def describe(address: str, commit: str | None = None, *, with_code: bool = False
     if model and "config.json" not in names:
         if "adapter_config.json" in names:
             snapshot.weight_names()  # which says what to do with an adapter
+        if is_folder(address) and not Path(address).exists():
+            raise CheckpointError(f"{address} is gone. If it moved, run bbp eval on the new folder with --trajectory.")
         raise CheckpointError(f"{address} has no config.json. Is it a transformers model, and wholly written?")
     return snapshot
 

@@ -62,7 +62,7 @@ def read_measured(path: Path, trajectory: str | None = None, decimal_mark: str |
     """`trajectory` supplies or replaces the file's name for it."""
     sheet = Sheet(path, (*_COLUMNS, "disagreement", "intervention"))
     if lacking := [x for x in _REQUIRED if x not in sheet.columns and not (x == "trajectory" and trajectory)]:
-        cure = ", or pass --trajectory NAME" if lacking == ["trajectory"] else ""
+        cure = ", or pass --trajectory NAME" if lacking == ["trajectory"] else ", if this is a CSV of measurements"
         raise sheet.fault(sheet.header_line, f"the header lacks {', '.join(lacking)}. Add that{cure}")
     profiles = _read_rows(sheet, trajectory, decimal_mark)
     if not profiles:

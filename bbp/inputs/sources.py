@@ -59,7 +59,7 @@ def address_of(argument: str) -> str:
     if argument and path.is_dir():
         return os.path.abspath(path)  # noqa: PTH100 (a link keeps its own name)
     if path.is_file():
-        raise BbpError(f"{argument} is a file. Give the folder that holds config.json and the weights.")
+        raise BbpError(f"{argument} is a file. A model is a folder, and a text goes after --text.")
     repository, _, revision = argument.partition("@")
     owner, slash, _ = repository.partition("/")
     is_in_a_folder = slash and not revision and Path(owner).is_dir()

@@ -15,8 +15,12 @@ def mechanism(evidence: Evidence) -> Iterator[str]:
         return
     natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
     pair = listed(row.note for row in evidence.find("matched", "perturbed"))
-    yield f"For {pair}, the natural bypass's change in JS {signs(natural, 'is a rise', 'is a fall', 'domain')}."
-    yield f"The change in the missing update's size {signs(size, 'is a rise', 'is a fall', 'domain')}."
+    yield (
+        f"For {pair}, the plain bypass's JS divergence changes by {amount(natural, QUANTITIES['js'])},"
+        f" which {signs(natural, 'is a rise', 'is a fall', 'domain')}."
+    )
+    growth = signs(size, "means that the updates grew", "means that the updates shrank", "domain")
+    yield f"The missing update's relative size changes by {amount(size, QUANTITIES['r_nat'])}, which {growth}."
     if not defined(adjusted):
         yield f"The change at a matched size is undefined, because {adjusted[0].note}."
         return
@@ -47,7 +51,8 @@ def pruning(evidence: Evidence) -> Iterator[str]:
     before = amount(evidence.find("prune", "perplexity", part="intact"), COSTS["perplexity"])
     perplexity, kl, agreement = (amount(last[name], quantity) for name, quantity in COSTS.items())
     yield (
-        f"Dropping {counted(len(dropped), 'block')} greedily ({', '.join(map(str, dropped))}, original numbers)"
+        f"At {last['kl'][0].checkpoint}, dropping {counted(len(dropped), 'block')}"
+        f" greedily ({', '.join(map(str, dropped))}, original numbers)"
         f" takes perplexity from {before} to {perplexity} on text that played no part in the choice,"
         f" with a KL divergence of {kl} and a top-1 agreement of {agreement}."
     )
@@ -62,5 +67,5 @@ def pruning(evidence: Evidence) -> Iterator[str]:
         row = evidence.find("prune", "kl_over_greedy", part=method)[-1]
         is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
         compared["drops the same blocks" if is_same else outcomes[sign(row)]].append(label)
-    verdicts = (f"choosing by {' or '.join(labels)} {outcome}" for outcome, labels in compared.items())
-    yield f"Against the greedy choice, {'; '.join(verdicts)}."
+    verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
+    yield f"Compared with that, {'; '.join(verdicts)}."

@@ -126,7 +126,10 @@ def _settling(evidence: Evidence) -> Iterator[str]:
         if len(starts) < len(tested):
             yield f"That is not shown for any checkpoint{among(len(tested) - len(starts), tested)}."
     elif tested:
-        yield f"The order is not shown to persist: the checkpoint before the last lacks {rule}."
+        yield (
+            "The order is not shown to persist: even for the last two checkpoints, the correlation's interval"
+            f" does not lie above {SETTLED:g}."
+        )
 
 
 def change(evidence: Evidence) -> Iterator[str]:
@@ -165,7 +168,8 @@ def location(evidence: Evidence) -> Iterator[str]:
     blocks = listed((block for block, _ in counts[:k]), 9)
     which = f"{'most often ' * (len(counts) > k)}block{'s' * (k > 1)} {blocks}"
     yield (
-        f"The top {k} ({which}) hold{'s' * (k == 1)} {amount(same, SHARE)}, against {amount([chance], SHARE)} by"
+        f"The {'largest change' if k == 1 else f'{k} largest changes'} ({which})"
+        f" hold{'s' * (k == 1)} {amount(same, SHARE)}, against {amount([chance], SHARE)} by"
         " chance; but picked on the same windows, that share exceeds chance even on pure noise."
     )
     if held_out := defined(evidence.find("concentration", "heldout_concentration")):

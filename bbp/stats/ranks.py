@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from bbp.stats.data import Floats
 
-CONSTANT = "a profile is constant"
+CONSTANT = "a profile is constant, or has only one block"
 UNCHANGED = "no block changed"
 
 

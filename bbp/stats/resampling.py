@@ -143,6 +143,8 @@ class Estimates:
 
     def row(self, index: int, name: str, why: str, **details: Any) -> Estimate:
         spread = interval(self.resampled[self.draws.which, index], self.draws.method)
+        if np.isnan(self.draws.weights[0]).any():
+            spread = {"note": "no interval: there is only one window to resample"}
         return row(name, self.values[index], why, **spread, **details)
 
 

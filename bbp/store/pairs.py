@@ -55,7 +55,8 @@ def read_pairs(
     for run, evaluated in evaluated_checkpoints(db, trajectory, context.domain).items():
         chosen = choose_pair(evaluated, named)
         if chosen is None:
-            reasons.append(f"run {run} lacks {' or '.join(named) if named else 'a second checkpoint'}")
+            has = f"has no pair {' and '.join(named)}; bbp status lists its checkpoints" if named else ""
+            reasons.append(f"run {run} {has or 'has only one checkpoint'}")
         elif values := _read_both(db, trajectory, context, source, *chosen):
             early, final = (Moment(x.name, x.stage, x.step) for x in chosen)
             seed_index = np.arange(len(context.windows)) % context.windows.per_seed
