@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -37,6 +38,16 @@ class _StandardError(logging.Handler):
             click.echo(prefix + record.getMessage(), err=True)
 
 
+def _import_sqlite_utils_alone() -> None:
+    """It imports pandas where that is installed, which bbp never needs and which doubles the start-up time."""
+    if "pandas" not in sys.modules:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+        try:
+            import_module("sqlite_utils")
+        finally:
+            del sys.modules["pandas"]
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -48,6 +59,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        _import_sqlite_utils_alone()
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)

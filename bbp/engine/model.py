@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from bbp import __version__
-from bbp.engine import kernels, native, products
+from bbp.engine import heap, kernels, native, products
 from bbp.engine.devices import full_precision, is_out_of_memory
 from bbp.engine.loading import find_blocks, quiet_transformers
 from bbp.engine.streaming import Stream
@@ -206,4 +206,5 @@ def opened(module: Any, *, stream: bool = False) -> Iterator[Model]:
         if weight.is_cpu and weight.dtype == torch.float32:
             [own_kernels] = workers.map(lambda _: products.are_faster(), [None])  # timed as it will run
         source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
+        heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
         yield stack.enter_context(closing(Model(module.eval().requires_grad_(False), workers, source, own_kernels)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bbp.engine import heap
 from bbp.engine.weights import Deferred
 
 
@@ -40,6 +41,8 @@ class Stream:
         finally:
             for parameters, name, deferred in self._slots[index]:
                 parameters[name] = deferred
+            weights.clear()
+            heap.return_freed_memory()
 
     def _fetch(self, index: int) -> Future[list[Tensor]]:
         earlier_work = torch.cuda.current_stream(self._device).record_event() if self._side else None

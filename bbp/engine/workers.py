@@ -1,14 +1,13 @@
 """Runs independent pieces of a sweep side by side on the CPU, and in turn on a GPU."""
 
-import ctypes
-import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from typing import TypeVar
 
 import torch
+
+from bbp.engine import heap
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,7 +40,7 @@ def workers_for(device: torch.device) -> Iterator[Workers]:
         with torch.cuda.device(device):
             yield Workers()
         return
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     threads, count = torch.get_num_threads(), worker_count(device)
 
     def share_threads() -> None:
@@ -54,12 +53,3 @@ def workers_for(device: torch.device) -> Iterator[Workers]:
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc would hand each freed activation back to the kernel, and fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 256 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
