@@ -89,7 +89,7 @@ def test_text_field_is_found_or_named(record, fields, expected):
         ("a.txt", "some text".encode("utf-32"), "UTF-32"),
         ("a.bin", bytes(range(256)), "binary file"),
         ("a.parquet", b"PAR1....", "Parquet"),
-        ("a.gz", gzip.compress(bytes(range(32, 127)) * 9)[:40], "cut short"),
+        ("a.gz", gzip.compress(bytes(range(32, 127)) * 9, mtime=0)[:40], "cut short"),
         ("a.txt", " \n", "holds no text"),
         ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not a JSON object"),
