@@ -39,4 +39,4 @@ def summary(results: Mapping[str, Sequence[Estimate]], _options: Options) -> Ite
                     name, np.median(units), low=float(min(units)), high=float(max(units)), method=method, part=part
                 )
             else:
-                yield row(name, None, "it is undefined in every combination", part=part)
+                yield row(name, None, "no combination has it", part=part)
