@@ -22,7 +22,7 @@ def score(request, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("vocabulary", [3, 261, 50_304])
+@pytest.mark.parametrize("vocabulary", [3, 261, 50_304, 262_144])
 @pytest.mark.parametrize(("offset", "sharpness"), [(0, 1), (780, 4), (-50, 30)])
 def test_metrics_agree_with_float64_from_tiny_changes_to_huge_ones(score, vocabulary, offset, sharpness):
     generator = torch.Generator().manual_seed(vocabulary)

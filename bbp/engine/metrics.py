@@ -48,13 +48,13 @@ def _reduce_with_torch(logits: Tensor, intact: Tensor | None) -> Tensor:
     others = logits.scatter(1, best, -torch.inf)
     second = others.amax(1, keepdim=True)
     runner_up = others.argmax(1, keepdim=True) if intact is None else best
-    log_q = logits.log_softmax(1)
+    log_q = log_probabilities(logits)
     q = log_q.exp()
     mass = q.sum(1, keepdim=True)
     kl = js = torch.zeros_like(top)
     if intact is not None:
         # Summed as terms that are each at least 0: differences of entropies lose small values.
-        log_p = intact.log_softmax(1)
+        log_p = log_probabilities(intact)
         p = log_p.exp()
         gain = q - p
         kl = gain.addcmul(p, log_p.sub_(log_q)).sum(1, keepdim=True).clamp_(min=0)
@@ -63,6 +63,14 @@ def _reduce_with_torch(logits: Tensor, intact: Tensor | None) -> Tensor:
     poison = top * 0 + logits.amin(1, keepdim=True) * 0  # NaN if any logit is NaN or infinite
     log_total = -log_q.gather(1, best)
     return torch.cat([top + poison, second, best.float(), runner_up.float(), log_total, kl, js, mass], dim=1)
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """[row, vocabulary]. On a CPU, log_softmax adds in one long chain, and loses 6e-5 over 262,144 tokens."""
+    if not logits.is_cpu:
+        return logits.log_softmax(1)
+    below_top = logits - logits.amax(1, keepdim=True)
+    return below_top.sub_(below_top.exp().sum(1, keepdim=True).log_())
 
 
 def position_metrics(
