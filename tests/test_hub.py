@@ -76,7 +76,7 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
     ]  # the duplicate's bytes were already in the cache
     pinned = query("SELECT hub_commit FROM checkpoints ORDER BY step")
     assert pinned == [(first,), (pickled,), (None,), (duplicate,), (last,)]
-    assert not scan_cache_dir().warnings
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
     bbp("eval", models / "step1", models / "step2", "--trajectory", "model", *TEXT, "--db", "local.db")
     assert rows()[:12] == rows("local.db")
 
