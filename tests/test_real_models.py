@@ -1,6 +1,7 @@
 """Downloaded models: make test-models."""
 
 import csv
+import itertools
 import json
 
 import numpy as np
@@ -12,6 +13,21 @@ pytestmark = pytest.mark.download
 
 METRICS = ["kl", "js", "nll_change", "margin_loss", "intact_nll"]
 SHORT = ["--text-seeds", 11, "--windows-per-seed", 3, "--length", 48]
+MARGIN_LOSS = 4 + METRICS.index("margin_loss")
+NEAR_TIE = 5e-3  # float32 rounding moves the gaps between Pythia-70M's top logits by up to 7e-3
+
+
+def tie_break_shifts(model, tokens, blocks):
+    """[choice, block]: how a window's mean margin_loss moves if its near ties go each possible way."""
+    intact = plain.forward(model, tokens[:-1])[0]
+    leaders = np.argsort(-intact, axis=1, kind="stable")[:, :4]
+    edits = [{}, *map(plain.bypassing, blocks)]
+    logits = np.array([np.take_along_axis(plain.forward(model, tokens[:-1], x)[0], leaders, 1) for x in edits])
+    choices = []
+    for z, drop in zip(logits[0], (logits[0] - logits[1:]).swapaxes(0, 1), strict=True):
+        pairs = [[a, b] for a, b in itertools.permutations(range(4), 2) if abs(z[[a, b]] - z[:2]).max() < NEAR_TIE]
+        choices.append([drop[:, a] - drop[:, b] - (drop[:, 0] - drop[:, 1]) for a, b in pairs])
+    return np.array([sum(choice) for choice in itertools.product(*choices)]) / len(intact)
 
 
 @pytest.mark.parametrize("name", ["pythia-70m", "pythia-160m"])
@@ -24,6 +40,14 @@ def test_pythia_matches_the_reference_measurements(bbp, shared, name):
     assert (found[..., :3] == expected[..., :3]).all()
     assert abs(found - expected)[..., 3].max() <= 3
     assert abs((found - expected)[..., 3].sum(1)).max() <= 5
+    # Another processor's rounding can pick another runner-up. One way of breaking ties must explain every block.
+    misses = (expected - found)[..., MARGIN_LOSS]
+    for window in np.flatnonzero(abs(misses).max(0) > 1e-3):
+        model, tokens = plain.load(f"EleutherAI/{name}"), plain.stored_windows()[window]
+        shifts = tie_break_shifts(model, tokens, found[:, 0, 0].astype(int))
+        shift = shifts[abs(shifts - misses[:, window]).max(1).argmin()]
+        assert shift == pytest.approx(misses[:, window], abs=1e-3)
+        found[:, window, MARGIN_LOSS] += shift
     assert found[..., 4:].mean(1) == pytest.approx(expected[..., 4:].mean(1), rel=1e-3, abs=1e-3)
     assert len(query("SELECT hub_commit FROM checkpoints")[0][0]) == 40
 
