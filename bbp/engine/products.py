@@ -80,7 +80,7 @@ def attention_depth(length: int, size: int, scale: float | None) -> int | None:
 
 @cache
 def are_faster() -> bool:
-    """Than torch's own, on this machine. Since the bits are the same, a close race does no harm."""
+    """Than torch's own, or level, on this machine. Since the bits are the same, a close race does no harm."""
     if native.library() is None or (depth := linear_depth(256, 512, 1024)) is None:
         return False
     x, weight = _noise((256, 512), (1024, 512))
