@@ -19,7 +19,7 @@ from bbp.stats.summary import SUMMARISED
 from bbp.store import catalog, results
 from bbp.store.database import Database, open_database
 from bbp.store.results import AnalysisKey
-from bbp.vocabulary import BYPASS, METRICS, PROXIES, Estimate, Intervention
+from bbp.vocabulary import BYPASS, METRICS, RESPONSES, Estimate, Intervention
 
 __all__ = ["analyse"]
 
@@ -86,8 +86,8 @@ class Analyst:
         intervention: Intervention,
         options: Options | None,
     ) -> None:
-        if metric not in (None, *METRICS, *PROXIES):
-            raise BbpError(f"Unknown metric {metric!r}. Use one of {', '.join((*METRICS, *PROXIES))}.")
+        if metric not in (None, *RESPONSES):
+            raise BbpError(f"Unknown metric {metric!r}. Use one of {', '.join(RESPONSES)}.")
         self.db, self.intervention, self._options = db, intervention, options
         self.metric, self._only_metric, self._only_trajectory = metric or METRICS[0], metric, trajectory
         self.measured = {x.name: Measured(db, x, intervention) for x in catalog.require_trajectories(db, trajectory)}

@@ -8,10 +8,13 @@ from bbp.errors import BbpError
 
 METRICS = ("disagreement", "kl", "js", "nll_change", "margin_loss")
 PROXIES = ("r_nat", "block_influence", "angular_distance")
+RESPONSES = (*METRICS, *PROXIES)
 # The columns of `measurements` that hold a mean over positions.
 MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES)
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-PERTURBATIONS = ("matched", "natural", "random", "permuted")
+# Each experiment, and the interventions that it makes.
+EXPERIMENTS = {"matched": ("matched",), "directions": ("natural", "random", "permuted")}
+PERTURBATIONS = tuple(name for names in EXPERIMENTS.values() for name in names)
 VIEWS = ("profiles", "window_counts", "responses", "results")
 # Each analysis, and what it answers.
 QUESTIONS = {

@@ -10,7 +10,7 @@ import click
 from bbp.errors import BbpError
 from bbp.inputs.settings import Evaluation, Resources
 from bbp.sizes import parse_size
-from bbp.vocabulary import DTYPE_BYTES, METRICS, PROXIES
+from bbp.vocabulary import DTYPE_BYTES, RESPONSES
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -97,7 +97,7 @@ resource_options = together(
 
 selection_options = together(
     click.option("--trajectory", metavar="NAME", help="Only this trajectory."),
-    click.option("--metric", type=click.Choice([*METRICS, *PROXIES]), help="The response.  [default: disagreement]"),
+    click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]"),
     click.option(
         "--intervention",
         default="bypass",

@@ -7,11 +7,12 @@ import click
 
 from bbp.cli.options import db_option, listed, numbers, resource_options, take_resources
 from bbp.cli.table import text_table
-from bbp.inputs.settings import EXPERIMENTS, Experiment
+from bbp.inputs.settings import Experiment
+from bbp.vocabulary import EXPERIMENTS
 
 
 @click.command("perturb", short_help="Run a controlled experiment on two checkpoints.")
-@click.argument("name", type=click.Choice(EXPERIMENTS))
+@click.argument("name", type=click.Choice(list(EXPERIMENTS)))
 @click.option("--trajectory", metavar="NAME", help="Only this trajectory.")
 @click.option("--run", metavar="NAME", help="Only this run.")
 @click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this domain. Repeatable.")

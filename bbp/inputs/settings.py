@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bbp.errors import BbpError
-from bbp.vocabulary import BYPASS, DTYPE_BYTES, Condition, Intervention
+from bbp.vocabulary import BYPASS, DTYPE_BYTES, EXPERIMENTS, Condition, Intervention
 
 MOST_WINDOWS = 3_000
 LONGEST_WINDOW = 32_768
 MOST_POSITIONS = 5_000_000
 LARGEST_TEXT = 64_000_000
-EXPERIMENTS = ("matched", "directions")
 
 
 class SettingError(BbpError):

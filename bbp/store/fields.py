@@ -11,9 +11,7 @@ import numpy as np
 from bbp.stats.data import Field, Floats, Moment, Sums
 from bbp.store.catalog import Trajectory
 from bbp.store.database import Database, snapshot
-from bbp.vocabulary import METRICS, PROXIES, Intervention
-
-RESPONSES = (*METRICS, *PROXIES)
+from bbp.vocabulary import RESPONSES, Intervention
 
 
 @dataclass

@@ -13,7 +13,7 @@ from bbp.store.identity import Record
 from bbp.store.measurements import IDENTITY
 from bbp.store.merge_catalog import CatalogMerge, Conflict, copy_row, one_row
 from bbp.store.transfer import reading, receiving, require_other
-from bbp.vocabulary import MEAN_COLUMNS
+from bbp.vocabulary import EXPERIMENTS, MEAN_COLUMNS
 
 TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matrix kernel
 
@@ -22,8 +22,7 @@ _COMPARED = ("positions", "excluded", "disagreements", *MEAN_COLUMNS)
 _OPTIONAL = (*MEAN_COLUMNS, "ambiguous", "clear_disagreements")
 _JOBS = {
     "eval": ("bypass", "attention", "mlp", "span"),
-    "matched": ("matched",),
-    "directions": ("natural", "random", "permuted"),
+    **EXPERIMENTS,
     "prune": ("prune",),
 }
 

@@ -10,7 +10,7 @@ from bbp.stats.data import Moment, Pair, Tokens
 from bbp.store.blobs import unpack_token_values
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
-from bbp.vocabulary import PERTURBATIONS, Condition, Intervention
+from bbp.vocabulary import EXPERIMENTS, Condition, Intervention
 
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
@@ -73,10 +73,6 @@ def read_pairs(
     return [pair for pair in pairs if pair.run not in odd], list(dict.fromkeys(reasons))
 
 
-def _interventions(experiment: str) -> tuple[str, ...]:
-    return PERTURBATIONS[:1] if experiment == "matched" else PERTURBATIONS[1:]
-
-
 def _others(db: Database, context: Context, source: Intervention | str, run: str) -> str:
     """A hint at a pair that was perturbed, such as the one from before a later checkpoint came."""
     other = (
@@ -85,7 +81,7 @@ def _others(db: Database, context: Context, source: Intervention | str, run: str
             """SELECT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
         JOIN checkpoints b ON b.id = partner_id
         WHERE context_id = ? AND intervention = ? AND a.run = ? AND (a.stage, a.step) < (b.stage, b.step)""",
-            [context.id, _interventions(source)[0], run],
+            [context.id, EXPERIMENTS[source][0], run],
         ).fetchone()
     )
     return f" (it was started on --pair {other[0]} {other[1]})" if other else ""
@@ -106,7 +102,7 @@ def _read_both(
             WHERE checkpoint_id = ? AND context_id = ? AND partner_id = ? ORDER BY block, intervention, setting""",
             [early.id, context.id, final.id],
         ).fetchall()
-        conditions = [Condition(*row) for row in asked if row[0] in _interventions(source)]
+        conditions = [Condition(*row) for row in asked if row[0] in EXPERIMENTS[source]]
     else:
         conditions = source.conditions(trajectory.blocks)
     values = {}
