@@ -1,15 +1,5 @@
-"""The errors that users are meant to see."""
+"""The error that bbp raises for any refusal."""
 
+from bbp.core.errors import BbpError
 
-class BbpError(Exception):
-    """A refusal. Its message is one line with the cause and the cure."""
-
-
-class CheckpointError(BbpError):
-    """One checkpoint cannot be measured. A sweep records that and goes on to the next."""
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
-    lines = str(error).strip().splitlines()
-    return lines[0].rstrip(" .:") if lines else type(error).__name__
+__all__ = ["BbpError"]

@@ -169,7 +169,8 @@ CREATE TABLE analyses (
     metric TEXT NOT NULL,        -- the one asked for; '' if the analysis chooses its own
     intervention TEXT NOT NULL,  -- what was analysed: bypass, attention, span:2, bypass+ends, ...
     options TEXT NOT NULL,       -- JSON object: seeds, draws, thresholds, bbp's version
-    revision INTEGER NOT NULL    -- of the trajectory when it was read; for all, their sum
+    revision INTEGER NOT NULL,   -- of the trajectory when it was read; for all, their sum; -1 if outdated
+    version INTEGER NOT NULL DEFAULT 1  -- of the analysis's code
 ) STRICT;
 
 CREATE UNIQUE INDEX analysis_identity ON analyses (
@@ -196,7 +197,9 @@ CREATE TABLE estimates (
     part TEXT,        -- a control family, regression model, left-out run, ...
     dropped TEXT,     -- prune: JSON array of blocks
     method TEXT,      -- what low and high are, and which unit was resampled
-    note TEXT
+    note TEXT,
+    resampled TEXT,   -- the unit behind the interval: runs or windows
+    resampled_count INTEGER  -- how many of those there were
 ) STRICT;
 
 CREATE INDEX estimates_by_analysis ON estimates (analysis_id);
@@ -318,7 +321,8 @@ SELECT
     a.name AS analysis, t.name AS trajectory, e.run, e.domain, e.metric, e.name,
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
     e.dropped, e.method, e.note, a.intervention,
-    a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale
+    a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale,
+    e.resampled, e.resampled_count
 FROM estimates e
 JOIN analyses a ON a.id = e.analysis_id
 LEFT JOIN trajectories t ON t.id = a.trajectory_id

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 from commands import run
 
-from bbp.inputs.settings import Experiment
-from bbp.inputs.windows import Windows
+from bbp.core.interventions import BYPASS
+from bbp.core.metrics import METRICS
+from bbp.core.settings import Experiment
+from bbp.core.windows import Windows
 from bbp.store import catalog, measurements
 from bbp.store.database import open_database, transaction
-from bbp.vocabulary import BYPASS, METRICS
 
 PAPER = [(16, 3), (32, 3), (40, 1), (24, 3), (24, 1)]  # blocks and domains: 1,290 measurements at five checkpoints
 GENERATOR = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from bbp.inputs.fetching import Fetcher
+from bbp.inputs.checkpoints.fetching import Fetcher
 
 
 def run(label: str, *arguments: object, repeats: int = 1) -> float:

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 import transformers
 
-from bbp.cli.table import text_table
+from bbp.core.windows import cut_windows
 from bbp.engine.demo import byte_tokenizer
 from bbp.engine.devices import choose_device, device_name
 from bbp.engine.loading import find_blocks, outline_model, shape_of
-from bbp.inputs.fetching import Fetcher
-from bbp.inputs.sources import address_of
-from bbp.inputs.text import read_text
-from bbp.inputs.tokenizer import Tokenizer
-from bbp.inputs.windows import cut_windows
+from bbp.inputs.checkpoints.fetching import Fetcher
+from bbp.inputs.checkpoints.sources import address_of
+from bbp.inputs.text.reading import read_text
+from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.report.table_formats import text_table
 
 HERE = Path(__file__).resolve().parent
 LENGTH = 256

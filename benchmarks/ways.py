@@ -107,10 +107,11 @@ def peer_profile(forward: Forward, device: str, tokens: Tensor, blocks: int) -> 
 
 
 def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[str, Any]:
+    from bbp.core.interventions import BYPASS
+    from bbp.core.metrics import METRICS
+    from bbp.core.windows import Windows
     from bbp.engine.checks import check_batch
     from bbp.engine.sweep import measure
-    from bbp.inputs.windows import Windows
-    from bbp.vocabulary import BYPASS, METRICS
 
     batch = Windows((0,), (0,) * len(tokens), tokens.numpy(), None).batch(range(len(tokens)))
     start = clock(device)
@@ -128,7 +129,7 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
 
 def matrix_rate(model: Any, device: str) -> float:
     """The best float32 operations a second that any kernel, shape and way of threading keeps up."""
-    from bbp.engine.products import PackedLinear, are_faster
+    from bbp.engine.kernels.linear import PackedLinear, are_faster
 
     rates = []
     for rows, inner, columns in [(256, 768, 1024), (1024, 768, 3072)] if device == "cpu" else [(8192, 4096, 4096)]:

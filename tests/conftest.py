@@ -21,10 +21,16 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def shared():
-    """Reference values and corpora that are not part of the repository."""
-    if not (SHARED / "reference").is_dir():
-        pytest.skip("../shared, with the reference values and corpora, is absent")
+    """Corpora, which are not part of the repository."""
+    if not (SHARED / "corpora").is_dir():
+        pytest.skip("../shared, with the corpora, is absent")
     return SHARED
+
+
+@pytest.fixture
+def reference():
+    """The folder of expected values."""
+    return Path(__file__).parent / "reference"
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from bbp.stats.data import Field, Moment, Pair, Sums
-from bbp.vocabulary import Condition
+from bbp.core.interventions import Condition
+from bbp.core.profiles import CheckpointStep, Pair, ProfileSeries, Sums
 
-EARLY, FINAL = Moment("step1", 0, 1), Moment("step2", 0, 2)
+EARLY, FINAL = CheckpointStep("step1", 0, 1), CheckpointStep("step2", 0, 2)
 SCALES = (0.25, 0.5, 0.75, 1.0)
 CONTROLS = [("natural", 1), ("permuted", 137), *(("random", seed) for seed in range(3101, 3105))]
 
@@ -14,9 +14,9 @@ def field_of(counts, positions=256, *, run="0", domain="text"):
     """From totals [checkpoint, block, window]."""
     counts = np.asarray(counts, float)
     windows = Sums(counts, np.full(counts.shape, float(positions)))
-    moments = tuple(Moment(f"step{step}", 0, step) for step in range(len(counts)))
+    moments = tuple(CheckpointStep(f"step{step}", 0, step) for step in range(len(counts)))
     pooled = Sums(counts.sum(-1), windows.positions.sum(-1))
-    return Field(run, domain, "disagreement", moments, tuple(range(1, counts.shape[1] + 1)), pooled, windows)
+    return ProfileSeries(run, domain, "disagreement", moments, tuple(range(1, counts.shape[1] + 1)), pooled, windows)
 
 
 def drifting_counts(seed, checkpoints=4, blocks=14, windows=18):

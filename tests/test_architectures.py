@@ -5,15 +5,15 @@ import torch
 from families import FAMILIES, REFUSED
 from tiny import query, save, tiny_model, write_text
 
-from bbp import measurer
-from bbp.engine import kernels
+from bbp.engine.kernels import replacing
+from bbp.jobs import measuring
 
 ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24]
 
 
 @pytest.fixture(autouse=True)
 def _fast_kernels_for_tiny_layers(monkeypatch):
-    monkeypatch.setattr(kernels, "SMALLEST_PACKED_LAYER", 1)
+    monkeypatch.setattr(replacing, "SMALLEST_PACKED_LAYER", 1)
     write_text()
 
 
@@ -34,7 +34,7 @@ def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, m
         for metric, values in plain.stored_tokens("model", "bypass", block, 0).items():
             np.testing.assert_allclose(values, expected[metric], rtol=1e-3, atol=3e-5, err_msg=metric)
 
-    monkeypatch.setattr(measurer, "_fit", lambda *_: (True, 1))
+    monkeypatch.setattr(measuring, "_fit", lambda *_: (True, 1))
     bbp("eval", "model", *ONE_WINDOW, "--per-token", "--ends", "--db", "streamed.db")
     assert plain.all_rows("streamed.db") == plain.all_rows("bbp.db")
 

@@ -5,8 +5,8 @@ import torch
 from families import FAMILIES
 from tiny import SMALL, query, save_run, write_text
 
-from bbp import measurer
 from bbp.engine import sweep
+from bbp.jobs import measuring
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -31,7 +31,7 @@ def test_gpu_agrees_with_the_cpu(bbp, name):
 def test_streaming_to_the_gpu_changes_nothing(bbp, monkeypatch, dtype):
     save_run("run", (1, 2))
     in_memory = measure(bbp, "cuda", "whole.db", dtype)
-    monkeypatch.setattr(measurer, "_fit", lambda *_: (True, 6))
+    monkeypatch.setattr(measuring, "_fit", lambda *_: (True, 6))
     assert measure(bbp, "cuda", "bbp.db", dtype) == in_memory
 
 

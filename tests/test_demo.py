@@ -5,15 +5,15 @@ import torch
 import transformers
 
 from bbp.engine import demo
-from bbp.inputs import demo_text
+from bbp.inputs.text import demo_text
 
 
 def test_demo_really_learns_and_a_seed_repeats(monkeypatch):
     monkeypatch.setitem(demo.SIZES, "num_hidden_layers", 3)
     monkeypatch.setattr(demo, "LENGTH", 32)
-    monkeypatch.setattr(demo_text, "training_part", lambda name, whole=demo_text.training_part: whole(name)[:20_000])
-    demo.train_demos({1: Path("a"), 2: Path("b")}, (1, 30))
-    demo.train_demos({1: Path("again")}, (1, 30))
+    texts = [demo_text.training_part(name)[:20_000] for name in demo_text.NAMES]
+    demo.train_demos({1: Path("a"), 2: Path("b")}, (1, 30), texts)
+    demo.train_demos({1: Path("again")}, (1, 30), texts)
     ids = transformers.AutoTokenizer.from_pretrained("a")(
         demo_text.held_out("demo-general")[:200], return_tensors="pt"
     ).input_ids

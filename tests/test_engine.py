@@ -6,13 +6,13 @@ import pytest
 import torch
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
-from bbp import measurer
-from bbp.engine import interventions, metrics, native, products, sweep
+from bbp.core.memory import estimate_needs
+from bbp.core.shapes import Shape
+from bbp.engine import interventions, metrics, sweep
+from bbp.engine.kernels import linear, native
 from bbp.engine.model import Model
 from bbp.engine.streaming import Stream
 from bbp.engine.weights import Deferred
-from bbp.memory import estimate_needs
-from bbp.vocabulary import Shape
 
 EVAL = ["eval", "model", "--text", "text.txt", *SMALL]
 
@@ -126,7 +126,7 @@ def test_chunks_of_several_windows_and_torchs_kernels_give_the_same(bbp, monkeyp
         monkeypatch.setattr(sweep, "chunk_windows", lambda *_: 4)
         monkeypatch.setattr(sweep, "tile_rows", lambda *_, **__: 20)
         monkeypatch.setattr(native, "library", lambda: None)
-        monkeypatch.setattr(products, "are_faster", lambda: False)
+        monkeypatch.setattr(linear, "are_faster", lambda: False)
     ours, theirs = ([row[5:-1] for row in plain.all_rows(db)] for db in ("bbp.db", "other.db"))
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
 
@@ -159,7 +159,7 @@ def test_budget_streams_sharded_weights_with_one_block_resident_and_the_same_res
         return resident(self, index)
 
     monkeypatch.setattr(Stream, "resident", counting)
-    monkeypatch.setattr(measurer, "worker_count", lambda _: 1)
+    monkeypatch.setattr("bbp.engine.workers.worker_count", lambda _: 1)
     for flags in (["--db", "whole.db"], ["--max-memory", "7MB"]):
         first = bbp(*EVAL, "--device", "cpu", *flags)
         second = bbp("perturb", "matched", "--scales", 0.5, "--device", "cpu", *flags)

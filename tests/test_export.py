@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from tiny import query
 
-from bbp.inputs.cells import protect, unprotect
-from bbp.vocabulary import MEAN_COLUMNS, VIEWS
+from bbp.core.metrics import MEAN_COLUMNS
+from bbp.inputs.csv.cells import protect, unprotect
+from bbp.store import VIEWS
 
 RISKY = ["=cmd()", "-1+1", "@x", "+1", "007", "1e5", "1.10", "1-2", "MAR1", "TRUE", "'tis", "''", " x", "x ", "\t=1"]
 HARMLESS = ['a "b", c', "a;b", "two\nlines", "cr\rlf\r\nend", "général 🙂", "160m", "12", "NA", "block", "it's"]
@@ -92,7 +93,7 @@ def test_any_name_survives_protection():
 
 def test_stale_results_are_exported_with_a_warning(bbp, filled):
     assert "bbp stats" in bbp("export", "results").stderr
-    execute("INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision FROM trajectories")
+    execute("INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision, 1 FROM trajectories")
     execute("INSERT INTO estimates (analysis_id, name, estimate) VALUES (1, 'endpoint_rho', -0.5)")
     assert not bbp("export", "results").stderr
     execute("DELETE FROM measurements WHERE window IS NULL")

@@ -13,13 +13,13 @@ from matplotlib.text import Text
 from shapes import experiments, write_counts
 from tiny import query
 
-from bbp.analyse import Analyst
-from bbp.draw import Illustrator
-from bbp.plots import PLOTS
-from bbp.plots.style import shorten, styled
-from bbp.stats.data import Unsupported
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import Unsupported
+from bbp.jobs.figures import FigureMaker
+from bbp.jobs.statistics import Analyst
+from bbp.report.figures import PLOTS
+from bbp.report.figures.style import shorten, styled
 from bbp.store.database import open_database
-from bbp.vocabulary import BYPASS
 
 LONG = "an-organisation/a-model-with-a-very-long-name-WWWWWWWWWW-deduplicated-v2"
 FROM_PROFILES = list(PLOTS)[:10]
@@ -48,13 +48,13 @@ SHAPES = {
 
 
 @contextmanager
-def illustrator(metric=None):
+def maker(metric=None):
     with open_database(Path("bbp.db")) as db:
-        yield Illustrator(Analyst(db, None, metric, BYPASS, None))
+        yield FigureMaker(Analyst(db, None, metric, BYPASS, None))
 
 
 def first_page(name, metric=None):
-    with illustrator(metric) as own:
+    with maker(metric) as own:
         return next(own.pages(name))
 
 
@@ -102,7 +102,7 @@ def test_no_text_overlaps_or_leaves_the_page(bbp, shape):
     settings, names = SHAPES[shape]
     bbp("import", write_counts(**settings))
     drawn = 0
-    with illustrator() as own:
+    with maker() as own:
         for name in names:
             try:
                 for page in own.pages(name):

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from tiny import query
 
-from bbp.store.database import FORMAT_VERSION, open_database
-from bbp.vocabulary import VIEWS
+from bbp.store import VIEWS
+from bbp.store.database import open_database
+from bbp.store.migrations import FORMAT_VERSION
 
-SCHEMA = "SELECT name, sql FROM sqlite_schema ORDER BY name"
+SCHEMA = "SELECT s.name, c.* FROM sqlite_schema s, pragma_table_info(s.name) c ORDER BY 1, 2"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
 def test_released_format_opens_whole_and_as_todays_schema(bbp, version):
     with closing(sqlite3.connect("bbp.db")) as db:
         db.executescript((Path(__file__).parent / f"formats/{version}.sql").read_text())

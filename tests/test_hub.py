@@ -11,9 +11,9 @@ from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows,
 from tiny import query, save, tiny_model, write_text
 
 from bbp.errors import BbpError
-from bbp.inputs import fetching
-from bbp.inputs.sources import find_checkpoints
-from bbp.measurer import Measurer
+from bbp.inputs.checkpoints import fetching
+from bbp.inputs.checkpoints.sources import find_checkpoints
+from bbp.jobs.measuring import Measurer
 
 REPOSITORY = "lab/model"
 STUDY = """

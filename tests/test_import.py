@@ -259,8 +259,8 @@ def test_a_file_or_the_example_is_needed_but_not_both(bbp):
     assert "not a bbp database" in refusal(bbp, "--example", "--db", "in.csv")
 
 
-def test_the_reference_counts_arrive_row_for_row(bbp, shared):
-    path = shared / "reference" / "synthetic-counts.csv"
+def test_the_reference_counts_arrive_row_for_row(bbp, reference):
+    path = reference / "synthetic-counts.csv"
     bbp("import", path)
     header, *rows = csv.reader(path.read_text().splitlines())
     stored = query(f"SELECT {', '.join(header)} FROM window_counts")

@@ -157,7 +157,7 @@ def test_per_token_values_join_our_rows_and_make_results_stale(bbp, measured):
 
 
 def test_analyses_are_not_carried(bbp, measured):
-    execute("a.db", "INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision FROM trajectories")
+    bbp("stats", "persistence", "--db", "a.db")
     bbp("merge", "a.db")
     assert query("SELECT * FROM analyses") == []
 

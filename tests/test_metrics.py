@@ -3,7 +3,8 @@ import plain
 import pytest
 import torch
 
-from bbp.engine import metrics, native
+from bbp.engine import metrics
+from bbp.engine.kernels import native
 
 
 @pytest.fixture(params=["native", "torch"])

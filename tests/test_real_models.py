@@ -31,9 +31,9 @@ def tie_break_shifts(model, tokens, blocks):
 
 
 @pytest.mark.parametrize("name", ["pythia-70m", "pythia-160m"])
-def test_pythia_matches_the_reference_measurements(bbp, shared, name):
+def test_pythia_matches_the_reference_measurements(bbp, shared, reference, name):
     bbp("eval", f"EleutherAI/{name}", "--text", shared / "corpora/wikitext-2-valid.txt")
-    rows = list(csv.DictReader((shared / f"reference/{name}-wikitext.csv").read_text().splitlines()))
+    rows = list(csv.DictReader((reference / f"{name}-wikitext.csv").read_text().splitlines()))
     columns = ["block", "window", "positions", "disagreements", *METRICS]
     expected = np.array([[float(row[column]) for column in columns] for row in rows]).reshape(-1, 18, len(columns))
     found = np.reshape(query(f"SELECT {', '.join(columns)} FROM window_counts ORDER BY block, window"), expected.shape)

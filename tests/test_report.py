@@ -17,7 +17,7 @@ MARKUP = "<script>document.title='x'</script><img src=x>\"&"
 @pytest.fixture
 def findings(bbp, monkeypatch):
     """The report's sentences by topic, for these counts. Figures take most of the time, and are left out."""
-    monkeypatch.setattr("bbp.report.PLOTS", {})
+    monkeypatch.setattr("bbp.jobs.report.PLOTS", {})
 
     def run(*arguments, **counts):
         if not Path("bbp.db").exists():

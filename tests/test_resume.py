@@ -10,7 +10,7 @@ import pytest
 from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, watch_loads
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.inputs import checksums
+from bbp.inputs.checkpoints import checksums
 from bbp.store import measurements
 
 COMMAND = ["eval", "out", *TEXT, "--batch-size", 2]
@@ -99,7 +99,7 @@ def test_full_disk_stops_with_advice_and_keeps_whole_batches(bbp, monkeypatch):
 def test_finished_rerun_reads_no_weights_imports_no_torch_and_writes_nothing(bbp):
     first = bbp(*COMMAND)
     before = Path("bbp.db").read_bytes(), Path("bbp.db").stat().st_mtime_ns
-    no_hashing = "from bbp.inputs import checksums; del checksums._tensor_checksum"
+    no_hashing = "from bbp.inputs.checkpoints import checksums; del checksums._tensor_checksum"
     assert hasattr(checksums, "_tensor_checksum")
     rerun = in_new_process(f"{WITHOUT_TORCH}\n{no_hashing}", *COMMAND)
     assert (rerun.returncode, rerun.stdout) == (0, first.stdout), rerun.stderr

@@ -10,7 +10,7 @@ from sweeps import TEXT, measured, rows, stored_files
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
 from bbp.errors import BbpError
-from bbp.inputs.shards import Shard, parse_shard
+from bbp.inputs.launchers import Shard, parse_shard
 
 SHARDS = ["bbp.shard-0-of-2.db", "bbp.shard-1-of-2.db"]
 
@@ -118,7 +118,7 @@ def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
     Path("launch.py").write_text(
         "import os, runpy\n"
         "if os.environ['RANK'] == '1':\n"
-        "    import torch.distributed as d, bbp.measurer\n"
+        "    import torch.distributed as d, bbp.engine.sweep\n"
         "    d.TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])).wait(['bbp/0/0'])\n"
         "runpy.run_module('bbp')\n"
     )

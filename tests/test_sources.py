@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from bbp.errors import BbpError
-from bbp.inputs.sources import address_of, default_trajectory, find_checkpoints, in_training_order
+from bbp.inputs.checkpoints.order import in_training_order
+from bbp.inputs.checkpoints.sources import address_of, default_trajectory, find_checkpoints
 
 
 def models(*folders):

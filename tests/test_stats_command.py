@@ -11,9 +11,9 @@ from simulated import drifting_counts
 from tiny import SMALL, query, save_run, write_text
 
 from bbp.analyse import analyse
-from bbp.analyses import ANALYSES
 from bbp.errors import BbpError
-from bbp.vocabulary import QUESTIONS
+from bbp.jobs.analyses import ANALYSES
+from bbp.stats import QUESTIONS
 
 COUNTS = drifting_counts(0, blocks=6, windows=5)
 
@@ -44,10 +44,10 @@ def stats(bbp, *arguments):
     return json.loads(bbp("stats", *arguments, "--json").stdout)
 
 
-def test_synthetic_counts_give_the_expected_statistics(bbp, shared):
-    bbp("import", shared / "reference/synthetic-counts.csv")
+def test_synthetic_counts_give_the_expected_statistics(bbp, reference):
+    bbp("import", reference / "synthetic-counts.csv")
     rows = stats(bbp)
-    expected = list(csv.DictReader((shared / "reference/synthetic-expected.csv").read_text().splitlines()))
+    expected = list(csv.DictReader((reference / "synthetic-expected.csv").read_text().splitlines()))
     assert len(expected) == 15
     for wanted in expected:
         found = [row for row in rows if row["name"] == wanted["name"]]

@@ -8,9 +8,10 @@ import scipy.stats
 import statsmodels.api as sm
 from simulated import drifting_counts, field_of
 
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import CheckpointStep, Unsupported
 from bbp.stats.bootstrap import bootstrap
 from bbp.stats.concentration import concentration
-from bbp.stats.data import Moment, Unsupported
 from bbp.stats.options import Options
 from bbp.stats.persistence import persistence
 from bbp.stats.regions import regions
@@ -18,7 +19,6 @@ from bbp.stats.replicates import replicates
 from bbp.stats.retention import retention
 from bbp.stats.summary import summary
 from bbp.stats.transfer import transfer
-from bbp.vocabulary import Estimate
 
 QUICK = Options(draws=200, splits=200)
 EXACT = "endpoint_change adjacent_rho endpoint_rho affine_r2 concentration shallow_share high_retention low_retention"
@@ -176,7 +176,7 @@ def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
 def test_runs_whose_steps_only_record_an_order_are_not_matched_by_it():
     def named(run, *names):
         field = field_of(drifting_counts(0, checkpoints=len(names)), run=run)
-        return replace(field, checkpoints=tuple(Moment(name, 0, step) for step, name in enumerate(names)))
+        return replace(field, checkpoints=tuple(CheckpointStep(name, 0, step) for step, name in enumerate(names)))
 
     with pytest.raises(Unsupported, match="different checkpoints"):
         list(replicates([named("a", "base", "mid", "final"), named("b", "base", "final")], QUICK))

@@ -7,9 +7,9 @@ from sweeps import measured, refusal, stored_files
 from tiny import query, save_run, write_text
 
 from bbp.errors import BbpError
-from bbp.inputs.sources import find_checkpoints
+from bbp.inputs.checkpoints.sources import find_checkpoints
 from bbp.inputs.study import read_study, shipped_studies, with_changes
-from bbp.measurer import Measurer
+from bbp.jobs.measuring import Measurer
 
 CORPORA = {"general": "wikitext-2", "code": "humaneval", "math": "gsm8k"}
 ONE = '[[trajectory]]\nname = "t"\nsources = ["lab/model"]\n'

@@ -13,9 +13,9 @@ import pytest
 from mock_hub import Handler, serving
 
 from bbp.errors import BbpError
-from bbp.inputs import corpora, demo_text
-from bbp.inputs import text as text_module
-from bbp.inputs.text import name_texts, read_text
+from bbp.inputs.text import corpora, demo_text
+from bbp.inputs.text import reading as text_module
+from bbp.inputs.text.reading import name_texts, read_text
 
 PROSE = "Größe, naïve\n\n日本語 and 🙂\nthe end\n"
 RECORDS = ["first é\nline", "second \u2028 🙂", "third"]

@@ -6,10 +6,10 @@ from sweeps import TEXT, refusal, stored_files
 from tiny import query, save, tiny_model, write_text
 from tokenizers import processors
 
+from bbp.core.windows import cut_windows, window_starts
 from bbp.engine.demo import byte_tokenizer
 from bbp.errors import BbpError
-from bbp.inputs.tokenizer import Tokenizer
-from bbp.inputs.windows import cut_windows, window_starts
+from bbp.inputs.text.tokenizer import Tokenizer
 
 
 def cut(tokens, *, per_seed=2, length=4, bos=None):
@@ -24,8 +24,8 @@ def tokenizer_with(template):
     return tokenizer
 
 
-def test_window_rule_gives_the_authors_starts(shared):
-    with (shared / "reference" / "window-starts.csv").open() as file:
+def test_window_rule_gives_the_authors_starts(reference):
+    with (reference / "window-starts.csv").open() as file:
         expected = [int(row["token_start"]) for row in csv.DictReader(file)]
     assert window_starts(860_324, (11, 23, 37), 6, 256) == expected
 

@@ -4,27 +4,17 @@ import errno
 import logging
 import sys
 from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any
 
 import click
 
 from bbp import __version__
-from bbp.errors import BbpError
+from bbp.core.errors import BbpError
 
-# Command name: its module in this package, which defines `command`.
-COMMANDS = {
-    "eval": "evaluate",
-    "perturb": "perturb",
-    "status": "status",
-    "stats": "stats",
-    "figure": "figure",
-    "report": "report",
-    "import": "import_",
-    "export": "export",
-    "merge": "merge",
-    "compare": "compare",
-    "prune": "prune",
-}
+# Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
+COMMANDS = {x.name.rstrip("_"): x.name for x in iter_modules([str(Path(__file__).with_name("commands"))])}
 
 
 class _StandardError(logging.Handler):
@@ -50,12 +40,12 @@ def _import_sqlite_utils_alone() -> None:
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return sorted(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"bbp.cli.{COMMANDS[cmd_name]}").command
+        command: click.Command = import_module(f"bbp.cli.commands.{COMMANDS[cmd_name]}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

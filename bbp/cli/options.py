@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from bbp.errors import BbpError
-from bbp.inputs.settings import Evaluation, Resources
-from bbp.sizes import parse_size
-from bbp.vocabulary import DTYPE_BYTES, RESPONSES
+from bbp.core.errors import BbpError
+from bbp.core.settings import Resources
+from bbp.core.sizes import parse_size
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -50,37 +50,6 @@ db_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
-window_options = together(
-    click.option("--tokenizer", metavar="SOURCE", help="The tokenizer, if not the checkpoint's or its folder's."),
-    click.option(
-        "--dtype",
-        type=click.Choice(list(DTYPE_BYTES)),
-        default=Evaluation.dtype,
-        help="The model's precision.",
-    ),
-    click.option("--windows-per-seed", default=Evaluation.windows_per_seed, help="Windows for each text seed."),
-    click.option("--length", default=Evaluation.length, help="Predictions in a window."),
-    click.option(
-        "--text-seeds",
-        default=listed(Evaluation.text_seeds),
-        callback=numbers(int),
-        metavar="N,...",
-        help="Seeds that place the windows.",
-    ),
-    click.option(
-        "--text-field",
-        multiple=True,
-        metavar="NAME",
-        help="The JSONL field with the text. Repeat to join fields.",
-    ),
-    click.option(
-        "--max-text",
-        default="8MB",
-        callback=size,
-        metavar="SIZE",
-        help="Sample a longer text evenly down to this.",
-    ),
-)
 
 resource_options = together(
     click.option("--device", default=Resources.device, metavar="NAME", help="auto, cpu, cuda or cuda:N."),
@@ -95,18 +64,13 @@ resource_options = together(
     click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with a model."),
 )
 
-selection_options = together(
-    click.option("--trajectory", metavar="NAME", help="Only this trajectory."),
-    click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]"),
-    click.option(
-        "--intervention",
-        default="bypass",
-        metavar="NAME",
-        help="bypass, attention, mlp or span:N; add +ends for the first and last blocks.",
-    ),
-)
-
 
 def take_resources(options: dict[str, Any]) -> Resources:
     """Removes the resource options from a command's."""
     return Resources(**{name: options.pop(name) for name in Resources.__annotations__})
+
+
+def given_options() -> frozenset[str]:
+    """The running command's parameters that the user typed."""
+    context = click.get_current_context()
+    return frozenset(x for x in context.params if context.get_parameter_source(x) is ParameterSource.COMMANDLINE)

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bbp.core.checks import Check
+from bbp.core.interventions import Condition
+from bbp.core.metrics import METRICS
+from bbp.core.windows import Batch
 from bbp.engine import metrics, reference
 from bbp.engine.model import Model
 from bbp.engine.sweep import Values, measure
-from bbp.inputs.windows import Batch
-from bbp.vocabulary import METRICS, Check, Condition
 
 CHECKED_POSITIONS = 32
 # Per-position values that are checks, and the bound on each.

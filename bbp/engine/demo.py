@@ -12,8 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
 
-from bbp.engine.loading import quiet_transformers
-from bbp.inputs import demo_text
+from bbp.engine.quiet import quiet_transformers
 
 BATCH, LENGTH, LEARNING_RATE, WARM_UP = 8, 128, 3e-3, 30
 SIZES: dict[str, Any] = {
@@ -33,10 +32,10 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...]) -> None:
+def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...], corpora: list[str]) -> None:
     """Each seed's checkpoints into its folder. A seed has one thread, so its weights are repeatable."""
     tokenizer = byte_tokenizer()
-    texts = [torch.tensor(tokenizer(demo_text.training_part(name))["input_ids"]) for name in demo_text.NAMES]
+    texts = [torch.tensor(tokenizer(corpus)["input_ids"]) for corpus in corpora]
     config = transformers.GPTNeoXConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=None, **SIZES)
     threads = torch.get_num_threads()
     with (

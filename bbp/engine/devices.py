@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bbp.errors import BbpError
+from bbp.core.errors import BbpError
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,8 +1,9 @@
 """Writing a model without some of its blocks, and proving that the result is the one measured."""
 
 import copy
-import tempfile
-from collections.abc import Collection, Sequence
+import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.core.errors import BbpError, first_line
+from bbp.core.files import whole_folder
+from bbp.core.shapes import Shape
+from bbp.core.sizes import format_size
 from bbp.engine import loading
 from bbp.engine.devices import available_memory, is_out_of_memory
 from bbp.engine.model import opened
+from bbp.engine.quiet import quiet_transformers
 from bbp.engine.reference import hooked_forward
-from bbp.engine.weights import deferred_weights
-from bbp.errors import BbpError, first_line
-from bbp.sizes import format_size
-from bbp.vocabulary import DTYPE_BYTES
 
 CPU = torch.device("cpu")
 CHECKED_POSITIONS, GENERATED_TOKENS = 32, 4
@@ -27,9 +29,15 @@ CHECKED_POSITIONS, GENERATED_TOKENS = 32, 4
 BLOCK_NUMBER_LISTS = ("mlp_only_layers", "attn_layer_indices", "full_attn_idxs")
 
 
+def require_memory(shape: Shape) -> None:
+    if (needed := 4 * shape.weights) > available_memory(CPU):
+        raise BbpError(f"Checking the export needs {format_size(needed)} of main memory. Export on a larger machine.")
+
+
 def export_without(
+    module: Any,
     source: Path,
-    files: Sequence[Path],
+    dtype: torch.dtype,
     dropped: Collection[int],
     tokenizer: Any,
     ids: NDArray[np.int64],
@@ -37,38 +45,32 @@ def export_without(
     *,
     trust_remote_code: bool,
 ) -> None:
-    """`folder` appears only once the check has passed. `ids` [position] is real text to check on."""
-    outline = loading.outline_model(source, trust_remote_code=trust_remote_code)
-    if (needed := 4 * loading.shape_of(outline).weights) > available_memory(CPU):
-        raise BbpError(f"Checking the export needs {format_size(needed)} of main memory. Export on a larger machine.")
-    tokens = _checked_tokens(outline, ids)
+    """`folder` appears only once the check has passed. `ids` [position] is real text to check on.
+
+    `module` is in float32 on the CPU, and is used up.
+    """
+    tokens = _checked_tokens(module, ids)
     positions = torch.linspace(0, tokens.shape[1] - 1, CHECKED_POSITIONS).long()
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".bbp-") as scratch,
-        loading.quiet_transformers(),
-    ):
-        draft = Path(scratch, "model")
-        module = loading.load_weights(outline, files, "float32", CPU, stream=False)
-        with opened(module) as model:
-            _, expected = hooked_forward(model, tokens, dropped, positions)
+    with opened(module) as model:
+        _, expected = hooked_forward(model, tokens, dropped, positions)
+    with whole_folder(folder) as draft, quiet_transformers():
         try:
             _remove_blocks(module, dropped)
-            _save(module, source, _stored_dtype(files), draft)
+            _save(module, source, dtype, draft)
             tokenizer.save_pretrained(draft)
             loading.release_weights(module)
             fault = _fault(draft, tokens, positions, expected, trust_remote_code)
         except Exception as error:  # a configuration that no longer fits raises every kind
             if is_out_of_memory(error) or (isinstance(error, OSError) and error.errno):
                 raise
+            if found := re.search(r"os error ([0-9]+)", str(error)):  # safetensors and tokenizers say it in words
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
             fault = f"it cannot be saved and loaded again ({first_line(error)})"
         if fault:
             raise BbpError(
-                f"This {outline.config.model_type} model cannot be exported faithfully: without those blocks,"
+                f"This {module.config.model_type} model cannot be exported faithfully: without those blocks,"
                 f" {fault}. Nothing was written. Run without --export for the measurements."
             )
-        folder.mkdir()  # fails if it has appeared meanwhile
-        draft.replace(folder)
 
 
 def _checked_tokens(outline: Any, ids: NDArray[np.int64]) -> Tensor:
@@ -78,16 +80,6 @@ def _checked_tokens(outline: Any, ids: NDArray[np.int64]) -> Tensor:
     context = loading.shape_of(outline).context or 2**31
     length = max(len(ids), window + 64) if window < context - 1 else len(ids)
     return torch.from_numpy(np.resize(ids, min(length, context)))[None]
-
-
-def _stored_dtype(files: Sequence[Path]) -> torch.dtype:
-    """The source's own, so that the export is no larger and loses nothing."""
-    dtypes = {
-        x.dtype
-        for name, x in deferred_weights(files).items()
-        if x.is_floating_point() and not loading.is_constant(name)
-    }
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32
 
 
 def _remove_blocks(module: Any, dropped: Collection[int]) -> None:

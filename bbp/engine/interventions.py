@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bbp.core.interventions import Condition
 from bbp.engine.model import Entry, Model, residual_out, with_residual
-from bbp.vocabulary import Condition
 
 # What families call the module whose output is a sublayer's whole update.
 SUBLAYERS = {

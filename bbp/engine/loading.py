@@ -1,9 +1,6 @@
 """From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from logging import CRITICAL
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +9,16 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from bbp.core.errors import BbpError, CheckpointError, first_line
+from bbp.core.shapes import DTYPE_BYTES, Shape
 from bbp.engine.devices import is_out_of_memory
+from bbp.engine.quiet import quiet_transformers
 from bbp.engine.weights import Deferred, deferred_weights
-from bbp.errors import BbpError, CheckpointError, first_line
-from bbp.vocabulary import Shape
 
 
 def is_constant(name: str) -> bool:
     """Old releases of transformers saved masks and tables beside the weights."""
     return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids"))
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """bbp reports load problems itself, and has its own progress bar."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(CRITICAL)
-    with warnings.catch_warnings(action="ignore"):
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            with warnings.catch_warnings(action="ignore"):
-                logging.enable_progress_bar()
 
 
 def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
@@ -166,3 +147,9 @@ def release_weights(module: nn.Module) -> None:
     """Free them now: a traceback or a reference cycle could keep them beside the next checkpoint's."""
     for part in module.modules():
         part._parameters.update(dict.fromkeys(part._parameters))
+
+
+def stored_dtype(files: Sequence[Path]) -> torch.dtype:
+    """The source's own, so that the export is no larger and loses nothing."""
+    dtypes = {x.dtype for name, x in deferred_weights(files).items() if x.is_floating_point() and not is_constant(name)}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32

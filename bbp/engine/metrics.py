@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.engine import native
+from bbp.engine.kernels import native
 
 # The columns of a row of scores. c/metrics.c fills the first eight; the rest are single logits.
 TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, AT_TARGET, AT_BEST, AT_RUNNER_UP = range(11)

@@ -13,12 +13,14 @@ import transformers
 from torch import Tensor, nn
 
 from bbp import __version__
-from bbp.engine import heap, kernels, native, products
+from bbp.core.errors import BbpError, first_line
+from bbp.engine import heap
 from bbp.engine.devices import full_precision, is_out_of_memory
-from bbp.engine.loading import find_blocks, quiet_transformers
+from bbp.engine.kernels import linear, native, replacing
+from bbp.engine.loading import find_blocks
+from bbp.engine.quiet import quiet_transformers
 from bbp.engine.streaming import Stream
 from bbp.engine.workers import Workers, workers_for
-from bbp.errors import BbpError, first_line
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Stub = Callable[[int, Tensor, Arguments], Tensor]
@@ -108,8 +110,8 @@ class Model:
         """Only one block's packed copy exists at a time."""
         with ExitStack() as stack:
             if self._own_kernels:
-                stack.enter_context(kernels.replaced_forwards(kernels.packed_forwards(block, self.workers)))
-                stack.enter_context(kernels.native_attention())
+                stack.enter_context(replacing.replaced_forwards(replacing.packed_forwards(block, self.workers)))
+                stack.enter_context(replacing.native_attention())
             yield
 
     def accelerated_head(self) -> AbstractContextManager[None]:
@@ -117,9 +119,9 @@ class Model:
         forwards = self._head_forwards
         if not forwards and self._own_kernels and type(self.head) is nn.Linear:
             buffer = partial(_logit_buffer, self.local, self.head.out_features)
-            forwards = kernels.packed_forwards(self.head, self.workers, buffer)
+            forwards = replacing.packed_forwards(self.head, self.workers, buffer)
         self._head_forwards = {} if self._stream else forwards  # where memory is short, pack for each batch
-        return kernels.replaced_forwards(forwards)
+        return replacing.replaced_forwards(forwards)
 
     def stubbed(self) -> AbstractContextManager[None]:
         """While this lasts, `logits_around` may be called, from any thread."""
@@ -128,7 +130,7 @@ class Model:
             state = self.local.stub(block, residual_in(args, kwargs), (args, kwargs))
             return with_residual(self._block_output, state)
 
-        return kernels.replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
+        return replacing.replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
 
     def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
         """The model's own forward, with `stub` in place of every block."""
@@ -204,7 +206,7 @@ def opened(module: Any, *, stream: bool = False) -> Iterator[Model]:
         workers = stack.enter_context(workers_for(weight.device))
         own_kernels = False
         if weight.is_cpu and weight.dtype == torch.float32:
-            [own_kernels] = workers.map(lambda _: products.are_faster(), [None])  # timed as it will run
+            [own_kernels] = workers.map(lambda _: linear.are_faster(), [None])  # timed as it will run
         source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
         heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
         yield stack.enter_context(closing(Model(module.eval().requires_grad_(False), workers, source, own_kernels)))

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.core.interventions import Condition
 from bbp.engine.interventions import Branch, Step
 from bbp.engine.metrics import cosine, relative_size, rms
-from bbp.vocabulary import Condition
 
 SMALLEST_UPDATE = 1e-4  # r_nat
 SMALLEST_STATE = 1e-6  # RMS(h+)

@@ -16,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.core.interventions import PERTURBATIONS, Condition
+from bbp.core.memory import tile_rows
+from bbp.core.windows import Batch
 from bbp.engine import metrics
 from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Silence, Step, branch_of, silenceable
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets, perturbed_branch
 from bbp.engine.readout import Readout, reading_out
-from bbp.inputs.windows import Batch
-from bbp.memory import tile_rows
-from bbp.vocabulary import PERTURBATIONS, Condition
 
 GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
 

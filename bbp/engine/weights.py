@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from bbp.errors import CheckpointError, first_line
-from bbp.inputs.weight_files import StoredTensor, plain_name, safetensors_layout
+from bbp.core.errors import CheckpointError, first_line
+from bbp.core.weights import StoredTensor, plain_name, safetensors_layout
 
 STORED_DTYPES = {
     "F64": torch.float64,

@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from bbp.errors import BbpError
-from bbp.inputs.corpora import is_corpus
-from bbp.inputs.settings import Evaluation, SettingError
-from bbp.inputs.text import DEFAULT_TEXT
+from bbp.core.errors import BbpError
+from bbp.core.settings import Evaluation, SettingError
+from bbp.core.sizes import parse_size
+from bbp.inputs.text.corpora import is_corpus
+from bbp.inputs.text.reading import DEFAULT_TEXT
 from bbp.inputs.text_files import read_small_text
-from bbp.sizes import parse_size
 
 SHIPPED = Path(__file__).parents[1] / "studies"
 
@@ -22,7 +22,12 @@ SETTINGS: dict[str, Any] = {
     "texts": {str: str},
     "revisions": [str],
     "match": str,
+    "exclude": [str],
+    "order": str,
     "count": int,
+    "base": str,
+    "config": str,
+    "token_dtype": str,
     "tokenizer": str,
     "dtype": str,
     "windows_per_seed": int,
@@ -129,8 +134,8 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
         f"{domain}={text if is_corpus(text) else folder / Path(text).expanduser()}"
         for domain, text in table.get("texts", {}).items()
     ] or [DEFAULT_TEXT]
-    if "tokenizer" in table:
-        table["tokenizer"] = near(table["tokenizer"])
+    for key in table.keys() & {"tokenizer", "base", "config"}:
+        table[key] = near(table[key])
     for key, check in (("max_text", parse_size), ("interventions", _check_interventions)):
         if key in table:
             try:
@@ -144,6 +149,7 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
             if revisions
             else tuple(map(near, sources)),
             run=run,
+            explicit=frozenset(settings),
             **settings,
         )
         for run, sources in runs.items()
@@ -165,6 +171,10 @@ def with_changes(evaluations: list[Evaluation], changes: Mapping[str, Any]) -> l
             f" not {min(unknown)}."
         )
     return [
-        replace(x, **{**changes, "texts": tuple(given.get(text.partition("=")[0], text) for text in x.texts)})
+        replace(
+            x,
+            explicit=x.explicit.union(changes),
+            **{**changes, "texts": tuple(given.get(text.partition("=")[0], text) for text in x.texts)},
+        )
         for x in evaluations
     ]

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from bbp.stats.data import Field, Floats, Sums
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, ProfileSeries, Sums
 from bbp.stats.options import Options
-from bbp.stats.ranks import CONSTANT, correlate, unit_ranks
+from bbp.stats.ordering import CONSTANT, correlate, unit_ranks
 from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, interval, multiplicities, row
-from bbp.vocabulary import Estimate
 
 
-def bootstrap(field: Field, options: Options) -> Iterator[Estimate]:
+def bootstrap(field: ProfileSeries, options: Options) -> Iterator[Estimate]:
     """Every statistic is [draw, ...], where draw 0 is the sample itself."""
     draws, seed = options.draws or PROFILE_DRAWS, options.seed_or(PROFILE_SEED)
     windows = field.windows.totals.shape[-1] if field.windows else 0

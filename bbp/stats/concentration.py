@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bbp.stats.data import Field
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.options import Options
-from bbp.stats.ranks import UNCHANGED, share_of_top, top_k
+from bbp.stats.ordering import UNCHANGED, share_of_top, top_k
 from bbp.stats.resampling import Halves, row
-from bbp.vocabulary import Estimate
 
 
-def concentration(field: Field, options: Options) -> Iterator[Estimate]:
+def concentration(field: ProfileSeries, options: Options) -> Iterator[Estimate]:
     k, delta, why = options.k(len(field.blocks)), field.delta, field.why_undefined(UNCHANGED)
     same_sample = share_of_top(delta, delta, k)
     yield row("concentration", same_sample, why)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.stats.data import Floats, Pair, Tokens, Unsupported
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, Pair, Tokens, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.regression import COLLINEAR, HeldOut, least_squares, log_size, products, weighted
+from bbp.stats.regression import COLLINEAR, HeldOut, cross_products, least_squares, log_size, weighted
 from bbp.stats.resampling import EXPERIMENT_SEED, Statistic, left_out, over_runs, row
-from bbp.vocabulary import Estimate
 
 FAMILIES = ("random", "permuted")
 PLACES = ("specificity", "specificity_before_norm", "norm_effect")
@@ -116,7 +116,7 @@ def _specificity(pair: Pair, blocks: Sequence[int]) -> Statistic:
         for kind, values in _at_block(pair, block):
             targets = [_amplification(values, name)[final] for name in ("r_final", f"r_after_{pair.n_blocks - 1}")]
             terms = [1, kind == "natural", log_size(values["r_exec"][final]), values["readout_cosine"][final]]
-            own = products([*terms, *targets], kept)
+            own = cross_products([*terms, *targets], kept)
             for family, name in enumerate(FAMILIES):
                 if kind in ("natural", name):
                     sums[:, final, family, index] += own
@@ -139,7 +139,7 @@ def _prediction_sums(pair: Pair) -> Floats:
         for (kind, values), final in product(own, (0, 1)):
             base = [1, log_size(values["r_exec"][final]), final]
             added = [generic[final], values["readout_cosine"][final], kind == "natural", kind == "permuted"]
-            parts.append(products([*base, *added, *pair.depth_terms(block), log_size(values["js"][final])], kept))
+            parts.append(cross_products([*base, *added, *pair.depth_terms(block), log_size(values["js"][final])], kept))
     return np.asarray(np.sum(parts, axis=0))
 
 

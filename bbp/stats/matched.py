@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bbp.stats.data import Field, Floats, Pair, Sums
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, Pair, ProfileSeries, Sums
 from bbp.stats.options import Options
-from bbp.stats.ranks import divide
-from bbp.stats.regression import COLLINEAR, least_squares, log_size, products, weighted
+from bbp.stats.ordering import divide
+from bbp.stats.regression import COLLINEAR, cross_products, least_squares, log_size, weighted
 from bbp.stats.resampling import EXPERIMENT_SEED, Estimates, Statistic, mean_statistic, over_runs, row
-from bbp.vocabulary import Estimate
 
 ALL_EXCLUDED = "every position is excluded"
 
 
-def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[Field]]], options: Options) -> Iterator[Estimate]:
+def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], options: Options) -> Iterator[Estimate]:
     """The runs' pairs, and by metric their natural bypass at the same two checkpoints."""
     pairs, natural = data
     scales = sorted({condition.setting or 0 for condition in pairs[0].values})
@@ -44,7 +44,7 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[Field]]], options:
     yield row("perturbed", sum(np.count_nonzero(x == 0) for x in excluded))
 
 
-def _over_blocks(field: Field) -> Sums:
+def _over_blocks(field: ProfileSeries) -> Sums:
     """[2, 1, window]"""
     if field.windows is None:  # a single window
         return Sums(*(x.sum(1)[:, None, None] for x in (field.pooled.totals, field.pooled.positions)))
@@ -73,7 +73,7 @@ def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:
             z = (log_size(values["r_exec"][index]) - centre) / (spread if spread > 1e-9 else np.inf)
             others = [*pair.depth_terms(condition.block), *(condition.setting == scale for scale in scales[1:])]
             columns = [1, z, z**2, sign, sign * z, sign * z**2, *others, values["js"][index]]
-            parts.append(products(columns, values["excluded"][index] == 0))
+            parts.append(cross_products(columns, values["excluded"][index] == 0))
         by_checkpoint.append(np.sum(parts, axis=0))
     sums = by_checkpoint[0] + by_checkpoint[1]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bbp.errors import BbpError
+from bbp.core.errors import BbpError
 
 MOST_DRAWS = 200_000
 

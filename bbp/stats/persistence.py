@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bbp.stats.data import Field
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.options import Options
-from bbp.stats.ranks import CONSTANT, correlate, divide, spearman, unit_ranks
+from bbp.stats.ordering import CONSTANT, correlate, divide, spearman, unit_ranks
 from bbp.stats.resampling import Halves, row
-from bbp.vocabulary import Estimate
 
 
-def persistence(field: Field, options: Options) -> Iterator[Estimate]:
+def persistence(field: ProfileSeries, options: Options) -> Iterator[Estimate]:
     names = [checkpoint.name for checkpoint in field.checkpoints]
     ranks = unit_ranks(field.profiles)
     rho = correlate(ranks[:, None], ranks[None])
@@ -33,7 +33,7 @@ def persistence(field: Field, options: Options) -> Iterator[Estimate]:
         yield row("rho", value, CONSTANT, checkpoint=names[i], versus=names[j])
 
 
-def _affine_fit(field: Field, why: str) -> Iterator[Estimate]:
+def _affine_fit(field: ProfileSeries, why: str) -> Iterator[Estimate]:
     """D(T) = a + b D(1), by least squares across blocks."""
     first, last = field.profiles[0], field.profiles[-1] + field.defined_if_several
     # The mean of equal numbers need not equal them, which would leave a variance of rounding errors.

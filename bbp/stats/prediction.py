@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bbp.stats.data import Floats, Pair
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, Pair
 from bbp.stats.options import Options
-from bbp.stats.regression import COLLINEAR, HeldOut, log_size, products
+from bbp.stats.regression import COLLINEAR, HeldOut, cross_products, log_size
 from bbp.stats.resampling import row
-from bbp.vocabulary import Estimate
 
 # Each model's columns of `_sums`, beside depth.
 MODELS = {"base": [], "magnitude": [1], "propagation": [2], "joint": [1, 2], "checkpoint_aware": [1, 2, 3, 4, 5]}
@@ -37,6 +37,6 @@ def _sums(pair: Pair) -> Floats:
             growth = log_size(values["r_final"][final]) - magnitude
             features = [magnitude, growth, final, final * magnitude, final * growth]
             parts.append(
-                products([1, *features, *pair.depth_terms(condition.block), log_size(values["js"][final])], kept)
+                cross_products([1, *features, *pair.depth_terms(condition.block), log_size(values["js"][final])], kept)
             )
     return np.asarray(np.sum(parts, axis=0))

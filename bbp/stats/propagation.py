@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bbp.stats.data import Pair, Sums
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Pair, Sums
 from bbp.stats.options import Options
 from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
-from bbp.vocabulary import Estimate
 
 PLACES = ("injection", "first_third", "middle_third", "last_third", "final_norm")
 EMPTY = "no perturbed position has a block in this stretch"

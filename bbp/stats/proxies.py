@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from bbp.stats.data import Field, Unsupported
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.ranks import CONSTANT, spearman
+from bbp.stats.ordering import CONSTANT, spearman
 from bbp.stats.resampling import row
-from bbp.vocabulary import Estimate
 
 
-def proxies(fields: tuple[Field, Mapping[str, Field]], _options: Options) -> Iterator[Estimate]:
+def proxies(fields: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
     """The response, and each proxy by name."""
     response, by_name = fields
     usable = {name: proxy for name, proxy in by_name.items() if proxy.checkpoints == response.checkpoints}

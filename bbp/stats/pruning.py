@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bbp.stats.data import Floats
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats
 from bbp.stats.options import Options
 from bbp.stats.resampling import WINDOW_SEED, over_runs
-from bbp.vocabulary import Estimate
 
 COSTS = ("perplexity", "kl", "agreement")
 

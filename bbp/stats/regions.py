@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bbp.stats.data import Field
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.options import Options
-from bbp.stats.ranks import UNCHANGED, share_held
+from bbp.stats.ordering import UNCHANGED, share_held
 from bbp.stats.resampling import row
-from bbp.vocabulary import Estimate
 
 REGIONS = ("shallow", "middle", "deep")
 
 
-def regions(field: Field, _options: Options) -> Iterator[Estimate]:
+def regions(field: ProfileSeries, _options: Options) -> Iterator[Estimate]:
     count = len(field.blocks)
     region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
     for suffix, first in (("", 0), ("_without_first", 1)):

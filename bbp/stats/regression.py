@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.stats.data import Floats, Pair, Unsupported
+from bbp.core.profiles import Floats, Pair, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.ranks import divide
+from bbp.stats.ordering import divide
 from bbp.stats.resampling import EXPERIMENT_SEED, RUN_DRAWS, Estimates, run_draws, window_draws
 
 COLLINEAR = "a term of the regression is constant or repeats others"
@@ -17,7 +17,7 @@ HELD_OUT_WINDOWS = (2, 5)  # of each text seed
 SMALLEST_EIGENVALUE = 1e-11  # of the terms' cosines; below it rounding would decide the coefficients
 
 
-def products(columns: Sequence[Any], kept: NDArray[np.bool_]) -> Floats:
+def cross_products(columns: Sequence[Any], kept: NDArray[np.bool_]) -> Floats:
     """[window, column, column] sums over the kept positions. Columns broadcast to [window, position]."""
     table = np.empty((len(kept), len(columns), kept.shape[1]))
     for index, column in enumerate(columns):

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.stats.data import Field, Floats, Unsupported
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.ranks import CONSTANT, spearman
+from bbp.stats.ordering import CONSTANT, spearman
 from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, over_runs, row
-from bbp.vocabulary import Estimate
 
 
-def on_common_checkpoints(fields: Sequence[Field], unit: str) -> tuple[list[Field], list[Estimate]]:
+def on_common_checkpoints(fields: Sequence[ProfileSeries], unit: str) -> tuple[list[ProfileSeries], list[Estimate]]:
     """Changes compare only over one stretch of training. `unit` is run or domain."""
     several = [field for field in fields if len(field.checkpoints) > 1]
     if not several:
@@ -35,7 +35,7 @@ def on_common_checkpoints(fields: Sequence[Field], unit: str) -> tuple[list[Fiel
     return [field.at(common) for field in several], notes
 
 
-def replicates(fields: Sequence[Field], options: Options) -> Iterator[Estimate]:
+def replicates(fields: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
     """The runs of one domain, in one metric."""
     fields, notes = on_common_checkpoints(fields, "run")
     yield from notes

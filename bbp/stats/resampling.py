@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.errors import BbpError
-from bbp.stats.data import Field, Floats, Sums
+from bbp.core.errors import BbpError
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats, ProfileSeries, Sums
 from bbp.stats.options import Options
-from bbp.vocabulary import Estimate
 
 PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
 WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
@@ -75,7 +75,7 @@ def domain_generator(seed: int, domain: str) -> np.random.Generator:
 class Halves:
     """Random splits of a field's windows into two equal halves. With an odd number, one sits out."""
 
-    def __init__(self, field: Field, options: Options) -> None:
+    def __init__(self, field: ProfileSeries, options: Options) -> None:
         self._field, self._count = field, options.splits
         seed = options.seed_or(PROFILE_SEED)
         self.method = f"{options.splits:,} splits of the windows into halves (seed {seed})"

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from bbp.stats.data import Field
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.options import Options
-from bbp.stats.ranks import CONSTANT, overlap
+from bbp.stats.ordering import CONSTANT, overlap
 from bbp.stats.resampling import Halves, row
-from bbp.vocabulary import Estimate
 
 
-def retention(field: Field, options: Options) -> Iterator[Estimate]:
+def retention(field: ProfileSeries, options: Options) -> Iterator[Estimate]:
     k, why, halves = options.k(len(field.blocks)), field.why_undefined(CONSTANT), Halves(field, options)
     for side, sign in (("high", 1), ("low", -1)):
         first, last = sign * field.profiles[[0, -1]]

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bbp.stats.data import Floats, Pair, Sums
+from bbp.core.estimates import Estimate
+from bbp.core.metrics import METRICS
+from bbp.core.profiles import Floats, Pair, Sums
 from bbp.stats.options import Options
 from bbp.stats.regression import logistic
 from bbp.stats.resampling import REPLICATE_SEED, mean_statistic, over_runs, row
-from bbp.vocabulary import METRICS, Estimate
 
 STRATA = 5
 UNFIT = "disagreement is perfectly separated, or a term of the regression is constant or repeats others"

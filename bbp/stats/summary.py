@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from bbp.core.estimates import Estimate
 from bbp.stats.options import Options
 from bbp.stats.resampling import row
-from bbp.vocabulary import Estimate
 
 # The analyses to summarise, and their statistics.
 SUMMARISED = {

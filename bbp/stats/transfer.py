@@ -5,15 +5,15 @@ from itertools import permutations
 
 import numpy as np
 
-from bbp.stats.data import Field, Unsupported
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.ranks import UNCHANGED, divide, share_of_top, spearman
+from bbp.stats.ordering import UNCHANGED, divide, share_of_top, spearman
 from bbp.stats.replicates import on_common_checkpoints
 from bbp.stats.resampling import row
-from bbp.vocabulary import Estimate
 
 
-def transfer(fields: Sequence[Field], options: Options) -> Iterator[Estimate]:
+def transfer(fields: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
     """One run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
     if len(fields) < 2:
         raise Unsupported("it needs two domains")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bbp.errors import BbpError
-from bbp.inputs.checksums import Fingerprint
-from bbp.inputs.windows import Windows
+from bbp.core.errors import BbpError
+from bbp.core.weights import Fingerprint
+from bbp.core.windows import Windows
 from bbp.store.database import Database, insert
 
 
@@ -205,7 +205,7 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
             db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
     new |= {"source": source, "hub_commit": commit}
     if any(getattr(checkpoint, column) != value for column, value in new.items()):
-        db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(found.shards)})
+        db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(found.files)})
 
 
 def cached_checksums(db: Database) -> dict[str, tuple[str, str]]:

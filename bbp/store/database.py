@@ -4,13 +4,13 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from sqlite_utils import Database
 
-from bbp.errors import BbpError
+from bbp.core.errors import BbpError
+from bbp.store.migrations import FORMAT_VERSION, format_of, migrate, schema_statements
 
 __all__ = [
     "Database",
@@ -25,7 +25,6 @@ __all__ = [
 ]
 
 APPLICATION_ID = int.from_bytes(b"bbp1")
-FORMAT_VERSION = 1
 BUSY_SECONDS = 60
 
 _CURES = {
@@ -48,8 +47,11 @@ def _unusable(path: Path, kind: str) -> StoreError:
 
 
 @contextmanager
-def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
-    """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`."""
+def open_database(path: Path, *, create: bool = False, read_only: bool = False) -> Iterator[Database]:
+    """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`.
+
+    An earlier format is migrated: in place, or in a temporary copy if the file is not to be written.
+    """
     if not create and not path.exists():
         raise StoreError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
     if path.exists() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
@@ -62,7 +64,8 @@ def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
             if create and _is_blank(db):
                 _create_schema(db)
             _check_format(db, path)
-            yield db
+            with _in_current_format(db, read_only=read_only) as current:
+                yield current
     except sqlite3.Error as error:
         kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
         if kind not in _CURES:
@@ -85,16 +88,34 @@ def _is_blank(db: Database) -> bool:
 
 
 def _create_schema(db: Database) -> None:
-    schema = resources.files("bbp").joinpath("schema.sql").read_text(encoding="utf-8")
-    try:
-        db.conn.executescript(
-            f"BEGIN IMMEDIATE; {schema} PRAGMA application_id = {APPLICATION_ID};"
-            f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-        )
-    except sqlite3.OperationalError as error:
-        db.conn.rollback()
-        if "already exists" not in str(error):  # else another process was quicker
-            raise
+    with transaction(db):
+        if not db.table_names():  # else another process was quicker
+            for statement in schema_statements():
+                db.conn.execute(statement)
+            db.conn.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            db.conn.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+@contextmanager
+def _in_current_format(db: Database, *, read_only: bool) -> Iterator[Database]:
+    if format_of(db.conn) < FORMAT_VERSION and not read_only:
+        try:
+            with transaction(db):
+                migrate(db.conn)
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")):
+                raise
+    if format_of(db.conn) == FORMAT_VERSION:
+        db.execute(f"PRAGMA query_only = {read_only}")
+        yield db
+        return
+    with closing(sqlite3.connect("")) as connection:  # SQLite deletes this file when it is closed
+        db.conn.backup(connection)
+        copy = Database(connection, execute_plugins=False)
+        with transaction(copy):
+            migrate(connection)
+        copy.execute("PRAGMA query_only = ON")  # a write to the copy would be lost
+        yield copy
 
 
 def _check_format(db: Database, path: Path) -> None:
@@ -102,7 +123,7 @@ def _check_format(db: Database, path: Path) -> None:
         raise StoreError(f"{path} is empty. Run bbp eval or bbp import first.")
     if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise _unusable(path, "SQLITE_NOTADB")
-    version = db.execute("PRAGMA user_version").fetchone()[0]
+    version = format_of(db.conn)
     if version > FORMAT_VERSION:
         raise StoreError(
             f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.core.checks import Check
+from bbp.core.interventions import PERTURBATIONS, Condition
+from bbp.core.metrics import MEAN_COLUMNS, METRICS
 from bbp.store.blobs import pack_token_values
 from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import Database, insert, now, transaction
-from bbp.vocabulary import MEAN_COLUMNS, METRICS, PERTURBATIONS, Check, Condition
 
 BYPASS_FIELDS = (*METRICS, "intact_nll", "intact_margin", "r_nat")
 PERTURBATION_FIELDS = ("js", "excluded", "r_nat", "r_target", "r_exec", "r_final", "readout_cosine")

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bbp.errors import BbpError
-from bbp.stats.data import Moment, Pair, Tokens
+from bbp.core.errors import BbpError
+from bbp.core.interventions import EXPERIMENTS, Condition, Intervention
+from bbp.core.profiles import CheckpointStep, Pair, Tokens
 from bbp.store.blobs import unpack_token_values
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
-from bbp.vocabulary import EXPERIMENTS, Condition, Intervention
 
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
@@ -58,7 +58,7 @@ def read_pairs(
             has = f"has no pair {' and '.join(named)}; bbp status lists its checkpoints" if named else ""
             reasons.append(f"run {run} {has or 'has only one checkpoint'}")
         elif values := _read_both(db, trajectory, context, source, *chosen):
-            early, final = (Moment(x.name, x.stage, x.step) for x in chosen)
+            early, final = (CheckpointStep(x.name, x.stage, x.step) for x in chosen)
             seed_index = np.arange(len(context.windows)) % context.windows.per_seed
             pairs.append(Pair(run, early, final, trajectory.blocks, seed_index, values))
         else:

@@ -1,12 +1,13 @@
 """Stored analyses, and whether each is still current."""
 
 import json
+import sqlite3
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bbp.core.estimates import Estimate
 from bbp.store.database import Database, insert, snapshot, transaction
-from bbp.vocabulary import Estimate
 
 _COLUMNS = ", ".join(Estimate.__annotations__)
 _WHERE = "name = :name AND trajectory_id IS :trajectory_id AND metric = :metric AND intervention = :intervention"
@@ -57,3 +58,15 @@ def save(db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: in
             marks = ", ".join("?" * (1 + len(Estimate.__annotations__)))
             values = ([analysis_id, *vars(row).values()] for row in rows)
             db.conn.executemany(f"INSERT INTO estimates (analysis_id, {_COLUMNS}) VALUES ({marks})", values)
+
+
+def save_if_writable(
+    db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate]
+) -> bool:
+    try:
+        save(db, key, options, read_at, rows)
+    except sqlite3.OperationalError as error:
+        if not error.sqlite_errorname.startswith("SQLITE_READONLY"):
+            raise
+        return False
+    return True

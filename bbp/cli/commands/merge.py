@@ -1,0 +1,35 @@
+"""`bbp merge`"""
+
+import logging
+from pathlib import Path
+
+import click
+
+from bbp.cli.options import db_option
+from bbp.core.errors import BbpError
+from bbp.report.table_formats import text_table
+
+log = logging.getLogger(__name__)
+
+
+@click.command("merge", short_help="Add the measurements of other databases.")
+@click.argument(
+    "others", metavar="OTHER.db...", nargs=-1, required=True, type=click.Path(dir_okay=False, path_type=Path)
+)
+@db_option
+def command(db: Path, others: tuple[Path, ...]) -> None:
+    """Add the measurements of other databases, such as shards, to this one.
+
+    All of them are merged, or on a conflict none. The others are only read. Statistics are not
+    copied: run `bbp stats` afterwards.
+    """
+    from bbp.store.exchange.merging import merge
+
+    # A pattern such as *.db takes in the target too.
+    sources = [other for other in others if not (db.exists() and other.exists() and other.samefile(db))]
+    if not sources:
+        raise BbpError(f"{db} cannot be merged into itself. Name the database to merge into with --db.")
+    if len(sources) < len(others):
+        log.info(f"Merging the others into {db}.")
+    rows = [[str(x.source), f"{x.added:,}", f"{x.shared:,}"] for x in merge(db, sources)]
+    click.echo(text_table(["database", "rows added", "already there"], rows, left=1))

@@ -1,0 +1,54 @@
+"""`bbp status`"""
+
+import json
+import logging
+from pathlib import Path
+
+import click
+
+from bbp.cli.options import db_option, json_option
+from bbp.report.table_formats import text_table
+
+log = logging.getLogger(__name__)
+
+
+@click.command("status", short_help="Show what is done, missing and failed.")
+@json_option
+@db_option
+def command(db: Path, as_json: bool) -> None:
+    """Show what is done, missing and failed. Counts are of one block's response on one window."""
+    from bbp.store import status
+    from bbp.store.database import open_database, snapshot
+
+    with open_database(db, read_only=True) as database, snapshot(database):
+        progress, failures, notes = (
+            status.progress(database),
+            status.failures(database),
+            status.notes(database),
+        )
+        warnings = status.warnings(database, with_failures=False)
+    if as_json:
+        click.echo(
+            json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2)
+        )
+        return
+    checkpoints: dict[tuple[str, str, str], list[dict[str, int]]] = {}
+    for row in progress:
+        checkpoints.setdefault((row["trajectory"], row["run"], row["checkpoint"]), []).append(row)
+    rows = []
+    for key, own in checkpoints.items():
+        done, missing, failed = (sum(row[column] for row in own) for column in ("done", "missing", "failed"))
+        state = "failed" if failed else "missing" if missing else "done"
+        rows.append([*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"])
+    header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
+    click.echo(text_table(header, rows, left=5))
+    states = [row[3] for row in rows]
+    click.echo("\nCheckpoints: " + ", ".join(f"{states.count(x)} {x}" for x in ("done", "missing", "failed")) + ".")
+    for name, note in notes.items():
+        click.echo(f"{name}: {note}")
+    for failure in failures:
+        click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
+    if failures:
+        log.info("The same command tries these again. To forget one, see Failures in docs/checkpoints.md.")
+    for warning in warnings:
+        log.warning(warning)

@@ -1,0 +1,13 @@
+"""The options that say how a checkpoint becomes a model."""
+
+import click
+
+from bbp.cli.options import together
+from bbp.core.settings import Evaluation
+from bbp.core.shapes import DTYPE_BYTES
+
+model_options = together(
+    click.option(
+        "--dtype", type=click.Choice(list(DTYPE_BYTES)), default=Evaluation.dtype, help="The model's precision."
+    ),
+)

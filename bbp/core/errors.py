@@ -1,0 +1,15 @@
+"""The errors that users are meant to see."""
+
+
+class BbpError(Exception):
+    """A refusal. Its message is one line with the cause and the cure."""
+
+
+class CheckpointError(BbpError):
+    """One checkpoint cannot be measured. A sweep records that and goes on to the next."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(" .:") if lines else type(error).__name__

@@ -1,0 +1,116 @@
+"""What the analyses take. Profiles are laid out [checkpoint, block, window]."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bbp.core.interventions import Condition
+from bbp.core.steps import step_in_name
+
+Floats = NDArray[np.float64]
+Tokens = Mapping[str, NDArray[np.float32]]
+
+
+class Unsupported(Exception):
+    """The data cannot support an analysis or a figure. The message says why."""
+
+
+@dataclass(frozen=True)
+class CheckpointStep:
+    """A checkpoint's place in training."""
+
+    name: str
+    stage: int
+    step: int
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.stage, self.step
+
+    @property
+    def has_true_step(self) -> bool:
+        """False where the step only records the order in which checkpoints were given."""
+        return step_in_name(self.name) == self.step
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A metric summed over positions, and how many there were. Counts are exact in float64."""
+
+    totals: Floats
+    positions: Floats
+
+    @property
+    def means(self) -> Floats:
+        return self.totals / self.positions
+
+    def __getitem__(self, index: int | Sequence[int]) -> "Sums":
+        return Sums(self.totals[index], self.positions[index])
+
+    def minus(self, other: "Sums") -> Floats:
+        """One division of whole numbers, so that equal changes in counts stay exact ties."""
+        return (self.totals * other.positions - other.totals * self.positions) / (self.positions * other.positions)
+
+    def weighted(self, weights: Floats) -> "Sums":
+        """[block, window] and [draw, window] to [draw, block]."""
+        return Sums(weights @ self.totals.T, weights @ self.positions.T)
+
+
+@dataclass(frozen=True)
+class ProfileSeries:
+    """One run's profiles on one domain, in one metric."""
+
+    run: str
+    domain: str
+    metric: str
+    checkpoints: tuple[CheckpointStep, ...]
+    blocks: tuple[int, ...]
+    pooled: Sums  # [checkpoint, block]
+    windows: Sums | None  # [checkpoint, block, window]; None if they cannot be resampled
+    no_windows: str = ""  # and then, why
+
+    @property
+    def profiles(self) -> Floats:
+        return self.pooled.means
+
+    @property
+    def delta(self) -> Floats:
+        """[block]; undefined with one checkpoint."""
+        return self.pooled[-1].minus(self.pooled[0]) + self.defined_if_several
+
+    @property
+    def defined_if_several(self) -> float:
+        """0, or with one checkpoint NaN: added to a comparison of first and last."""
+        return 0.0 if len(self.checkpoints) > 1 else np.nan
+
+    def why_undefined(self, otherwise: str) -> str:
+        return "there is only one checkpoint" if len(self.checkpoints) < 2 else otherwise
+
+    def at(self, orders: Sequence[tuple[int, int]]) -> "ProfileSeries":
+        """Only the checkpoints at these (stage, step)."""
+        chosen = [index for index, checkpoint in enumerate(self.checkpoints) if checkpoint.order in orders]
+        return replace(
+            self,
+            checkpoints=tuple(self.checkpoints[index] for index in chosen),
+            pooled=self.pooled[chosen],
+            windows=self.windows and self.windows[chosen],
+        )
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One run's per-token values at an early and a final checkpoint, each [2, window, position]."""
+
+    run: str
+    early: CheckpointStep
+    final: CheckpointStep
+    n_blocks: int
+    seed_index: NDArray[np.int64]  # [window]: its number within its text seed
+    values: Mapping[Condition, Tokens]
+
+    def depth_terms(self, block: int) -> list[float]:
+        """Depth and its square; fewer where so few blocks were measured that they add nothing."""
+        degree = min(2, len({condition.block for condition in self.values}) - 1)
+        return [(block / (self.n_blocks - 1)) ** power for power in range(1, degree + 1)]

@@ -1,0 +1,18 @@
+"""The sizes of a model and of its numbers."""
+
+from dataclasses import dataclass
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model, known from its configuration alone. Weights count parameters."""
+
+    blocks: int
+    width: int
+    vocabulary: int
+    context: int | None
+    weights: int
+    block_weights: int  # of the largest block
+    outer_weights: int  # of all that is outside the blocks

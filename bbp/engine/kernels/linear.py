@@ -1,0 +1,95 @@
+"""The matrix kernels of c/linear.c, and the probes that decide whether this machine may use them."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bbp.engine.kernels import native
+
+# A BLAS sums this many terms at a time, depending on its maker and the processor.
+SUMMATION_DEPTHS = (192, 256, 384, 128, 320, 512)
+
+
+class PackedLinear:
+    """x [..., in] to x W' + b [..., out], with W [out, in] laid out once."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        library: Any = native.library()
+        self._linear = library.linear
+        self._outputs, self._inputs = weight.shape
+        self._bias = None if bias is None else bias.contiguous()
+        width = ctypes.c_long.in_dll(library, "panel_width").value
+        self._packed = weight.new_empty(-(-self._outputs // width) * width * self._inputs)
+        library.pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._packed.data_ptr())
+
+    def __call__(self, x: Tensor, depth: int, out: Tensor | None = None) -> Tensor:
+        """`out`, if given, is contiguous float32 with a row for each of x's."""
+        if x.dtype != torch.float32 or x.shape[-1] != self._inputs:
+            raise RuntimeError(f"a float32 layer of {self._inputs} inputs got {x.dtype} {tuple(x.shape)}")
+        x, shape = x.contiguous(), (*x.shape[:-1], self._outputs)
+        out = x.new_empty(shape) if out is None else out.view(shape)
+        bias = None if self._bias is None else self._bias.data_ptr()
+        sizes = x.numel() // self._inputs, self._inputs, self._outputs, depth
+        self._linear(x.data_ptr(), self._packed.data_ptr(), bias, *sizes, out.data_ptr())
+        return out
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, depth: int) -> Tensor:
+    """Causal attention: [1, head, position, size] each, to [1, position, head, size]."""
+    library: Any = native.library()
+    _, heads, length, size = query.shape
+    out = query.new_empty(1, length, heads, size)
+    strides = (ctypes.c_long * 6)(*(x.stride(axis) for x in (query, key, value) for axis in (1, 2)))
+    sizes = (heads, heads // key.shape[1], length, size, depth, size**-0.5 if scale is None else scale)
+    if not library.attend(*(x.data_ptr() for x in (query, key, value)), strides, *sizes, out.data_ptr()):
+        raise MemoryError("no memory for attention")
+    return out
+
+
+def _noise(*shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes]
+
+
+def _matching_depth(ours: Callable[[int], Tensor], torchs: Tensor, terms: int) -> int | None:
+    """A short sum may also be done at once, or in halves."""
+    depths = (*SUMMATION_DEPTHS, terms, -(-terms // 2))
+    return next((depth for depth in depths if torch.equal(ours(depth), torchs)), None)
+
+
+@cache
+def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, transposed: bool = False) -> int | None:
+    """The summation depth with which bbp's kernel gives torch's bits for such a layer, if there is one."""
+    x, weight, own_bias = _noise((rows, inputs), (outputs, inputs), (outputs,))
+    weight, bias = weight.T.contiguous().T if transposed else weight, own_bias if has_bias else None
+    return _matching_depth(partial(PackedLinear(weight, bias), x), nn.functional.linear(x, weight, bias), inputs)
+
+
+@cache
+def attention_depth(length: int, size: int, scale: float | None) -> int | None:
+    """Likewise. There is none for long or ragged windows, which torch treats in ways of its own."""
+    query, key, value = (2 * x for x in _noise(*[(1, 2, length, size)] * 3))
+    torchs = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    return _matching_depth(partial(attend, query, key, value, scale), torchs.transpose(1, 2), length)
+
+
+@cache
+def are_faster() -> bool:
+    """Than torch's own, or level, on this machine. Since the bits are the same, a close race does no harm."""
+    if native.library() is None or (depth := linear_depth(256, 512, 1024)) is None:
+        return False
+    x, weight = _noise((256, 512), (1024, 512))
+    kernels = partial(PackedLinear(weight, None), x, depth), partial(nn.functional.linear, x, weight)
+
+    def seconds(kernel: Callable[[], Tensor]) -> float:
+        start = time.perf_counter()
+        kernel()
+        return time.perf_counter() - start
+
+    ours, torchs = zip(*[list(map(seconds, kernels)) for _ in range(8)], strict=True)
+    return bool(min(ours) < 1.1 * min(torchs))  # a draw goes to ours, which also gain on the head and on attention

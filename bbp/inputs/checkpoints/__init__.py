@@ -1,0 +1,1 @@
+"""Finding checkpoints, putting them in training order, fetching them and reading their files."""

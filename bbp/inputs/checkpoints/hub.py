@@ -1,0 +1,185 @@
+"""The model hub: revisions pinned to commits, and downloads that survive a bad connection.
+
+What the hub said is remembered, so that the same command works offline.
+"""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bbp.core.cache import cache_folder
+from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+RETRY_SECONDS = (1, 4)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A revision's top-level files, with their sizes where the hub gives them."""
+
+    repository: str
+    commit: str
+    files: dict[str, int | None]
+
+
+class _Unreachable(CheckpointError):
+    """No answer, as against a refusal."""
+
+
+def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Result:
+    from huggingface_hub import is_offline_mode
+
+    pauses = list(RETRY_SECONDS) if retry and not is_offline_mode() else []
+    while True:
+        try:
+            return request()
+        except Exception as error:  # the client's transports raise their own kinds
+            failure = _explain(error, what)
+            if not (pauses and isinstance(failure, _Unreachable)):
+                raise failure from None
+        time.sleep(pauses.pop(0))
+
+
+def _explain(error: Exception, what: str) -> CheckpointError:
+    """Quotes nothing of the library's message, which could hold a token or a signed address."""
+    from huggingface_hub import errors, is_offline_mode
+
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(f"{what}: the hub has no such revision. Check the branch's name.")
+    if isinstance(error, errors.HFValidationError):
+        return CheckpointError(f"{what} is neither a folder here nor a hub id. Check the name.")
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return CheckpointError(
+            f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
+        )
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if (status := getattr(response, "status_code", None)) in (400, 401, 403, 404):
+        return CheckpointError(
+            f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
+            " Check the name; for a private model, run hf auth login."
+        )
+    cause = "offline" if is_offline_mode() else f"HTTP {status}" if status else type(error).__name__
+    return _Unreachable(
+        f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
+    )
+
+
+def _memo(key: str) -> Path:
+    digest = hashlib.sha256(f"{os.environ.get('HF_ENDPOINT', '')} {key}".encode()).hexdigest()
+    return cache_folder() / "hub" / f"{digest[:32]}.json"
+
+
+def _recall(key: str) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(_memo(key).read_bytes())
+    return None
+
+
+def _remember(key: str, value: Any) -> None:
+    with suppress(BbpError):
+        write_atomically(_memo(key), json.dumps(value).encode())
+
+
+def branches(repository: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    known: list[str] | None = _recall(repository)
+    try:
+        refs = _ask(lambda: HfApi().list_repo_refs(repository), repository, retry=known is None)
+    except CheckpointError:
+        if known is not None:
+            log.info(f"The hub does not list the branches of {repository} now. Using those it listed before.")
+            return known
+        raise BbpError(
+            f"The hub does not list the branches of {repository}. Check the name, or name the revisions in place of"
+            f" --match and --count: {repository}@REVISION ..."
+        ) from None
+    names = [branch.name for branch in refs.branches]
+    _remember(repository, names)
+    return names
+
+
+def list_revision(address: str, commit: str | None) -> Listing:
+    """Of `id@revision`, or of the commit that it was pinned to."""
+    repository, _, revision = address.partition("@")
+    revision = commit or revision
+    known = _recall(f"{repository}@{revision}")
+    if known and known["commit"] == revision:
+        return Listing(**known)
+    from huggingface_hub import HfApi
+
+    fallback = Listing(**known) if known else _cached_listing(repository, revision)
+    try:
+        info = _ask(
+            lambda: HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30),
+            address.removesuffix("@main"),
+            retry=fallback is None,
+        )
+    except CheckpointError as error:
+        if fallback and (isinstance(error, _Unreachable) or fallback.commit == revision):
+            return fallback
+        raise
+    files = {x.rfilename: x.size for x in info.siblings or [] if "/" not in x.rfilename}
+    listing = Listing(repository, str(info.sha), files)
+    for name in (revision, listing.commit):
+        _remember(f"{repository}@{name}", asdict(listing))
+    return listing
+
+
+def _cached_listing(repository: str, revision: str) -> Listing | None:
+    """What another program left in the hub's cache."""
+    config = _ask(lambda: cached_file(Listing(repository, revision, {}), "config.json"), repository, retry=False)
+    if config is None:
+        return None
+    return Listing(repository, config.parent.name, {x.name: None for x in config.parent.iterdir()})
+
+
+def cached_file(listing: Listing, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(listing.repository, name, revision=listing.commit)
+    return Path(path) if isinstance(path, str) else None
+
+
+def file_size(listing: Listing, name: str) -> int | None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if listing.files.get(name) is not None:
+        return listing.files[name]
+    with suppress(CheckpointError):
+        address = hf_hub_url(listing.repository, name, revision=listing.commit)
+        return _ask(lambda: get_hf_file_metadata(address), name, retry=False).size
+    return None
+
+
+def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
+    """One file, into the hub's cache or a folder of its own."""
+    from huggingface_hub import hf_hub_download
+
+    return cached_file(listing, name) or Path(
+        _ask(
+            lambda: hf_hub_download(listing.repository, name, revision=listing.commit, local_dir=into),
+            f"{name} of {listing.repository}",
+        )
+    )
+
+
+def cache_root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)

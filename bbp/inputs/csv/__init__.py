@@ -1,0 +1,1 @@
+"""Reading measurements from CSV files as people and spreadsheets save them."""

@@ -1,0 +1,1 @@
+"""Reading the text that a model is measured on."""

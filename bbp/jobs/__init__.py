@@ -1,0 +1,1 @@
+"""What each command does. A job hands the packages below it what they need from one another."""

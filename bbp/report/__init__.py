@@ -1,0 +1,1 @@
+"""Results in; figures, sentences, terminal tables and HTML out."""

@@ -1,0 +1,159 @@
+"""One set of axes, and the marks that result rows make on it."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+from bbp.core.estimates import Estimate
+from bbp.core.profiles import Floats
+from bbp.report.figures.style import COLOURS, DIVERGING, GREY, LINE, MARKERS, SEQUENTIAL, SIZE, shorten, width, wrap
+from bbp.report.labels import Quantity, sentence
+
+Places = Sequence[float] | NDArray[np.floating[Any]]
+
+
+def values(rows: Iterable[Estimate], column: str = "estimate") -> Floats:
+    """NaN, which is not drawn, where a row has none."""
+    return np.array([getattr(row, column) for row in rows], np.float64)
+
+
+class Panel:
+    def __init__(self, axes: Axes, size: tuple[float, float]) -> None:
+        self.axes, self.size = axes, size
+        self.remarks: list[str] = []  # for the caption: what was resampled, and what is undefined
+        self.shared_scale: object = None  # panels with the same one get the same y limits
+
+    def cite(self, rows: Iterable[Estimate], subject: str = "") -> None:
+        """`subject` names the rows, where a panel's rows come from different methods."""
+        for row in rows:
+            if row.method:
+                self.remarks.append(sentence(f"{subject}: " * bool(subject) + row.method))
+            if row.estimate is None:
+                self.remarks.append(f"{subject or 'Some values'}: undefined, because {row.note}.")
+            elif row.note:
+                is_pair = not row.note.startswith(("undefined", "no interval"))
+                self.remarks.append(sentence("checkpoints: " * is_pair + row.note))
+
+    def measure(self, side: str, quantity: Quantity, limits: tuple[float, float] | None = None) -> None:
+        """A numeric axis. `side` is x or y."""
+        axis = self.axes.xaxis if side == "x" else self.axes.yaxis
+        self._numbers(axis, quantity, side)
+        if limits:
+            self.axes.set(**{f"{side}lim": limits})
+
+    def logarithmic(self) -> None:
+        """For a y axis that spans more than a power of ten."""
+        self.axes.set_yscale("log")
+        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{value:,g}"))
+        self.axes.minorticks_off()
+
+    def _numbers(self, axis: Axis, quantity: Quantity, side: str) -> None:
+        def text(value: float, _position: int) -> str:
+            return f"{round(value * quantity.factor, 14) + 0.0:,.7g}".replace("-", "\N{MINUS SIGN}")
+
+        axis.set_major_locator(MaxNLocator(int(self.size[0] / 0.5) if side == "x" else 6, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(text))
+        self._label(axis, quantity.label, side)
+
+    def _label(self, axis: Axis, label: str, side: str) -> None:
+        room = self.size[side == "y"] + 0.1
+        name, bracket, unit = label.partition(" (")
+        parts = [label] if width(label) <= room or not bracket else [name, f"({unit}"]
+        axis.set_label_text("\n".join(wrap(part, room) for part in parts))
+
+    def whole_numbers(self, label: str, numbers: Sequence[int]) -> None:
+        """An x axis of blocks, lags or counts."""
+        step = next(x for x in (1, 2, 5, 10, 20, 50, 100, len(numbers)) if len(numbers) / x <= self.size[0] / 0.22)
+        self.axes.set_xticks([number for number in numbers if number % step == 0])
+        self.axes.set_xlim(numbers[0] - 0.6, numbers[-1] + 0.6)
+        self._label(self.axes.xaxis, label, "x")
+
+    def categories(self, side: str, label: str, names: Sequence[str], *, ordered: bool = False) -> None:
+        """An axis with a name at 0, 1, 2... `ordered` ones are users' names, of which some may go unlabelled."""
+        axis = self.axes.xaxis if side == "x" else self.axes.yaxis
+        self._names(axis, side, shorten(names) if ordered else names, may_skip=ordered)
+        self.axes.set(**{f"{side}lim": (-0.5, len(names) - 0.5)})
+        self._label(axis, label, side)
+
+    def _names(self, axis: Axis, side: str, names: Sequence[str], *, may_skip: bool) -> None:
+        pitch, longest = self.size[side == "y"] / len(names), max(map(width, names)) + 0.04
+        is_turned = side == "x" and longest > pitch and not (may_skip and longest < 0.45 and len(names) > 10)
+        step = ceil((longest if side == "x" and not is_turned else SIZE * LINE) / pitch)
+        last = len(names) - 1
+        shown = sorted({0, *range(0, last - step + 1, step), last})
+        axis.set_ticks(shown, [names[index] for index in shown], rotation=90 * is_turned)
+
+    def points(
+        self, x: Places, rows: Sequence[Estimate], label: str = "", series: int = 0, *, join: bool = False
+    ) -> None:
+        small = {"markersize": 1.8} if len(rows) > 25 else {}
+        look: dict[str, Any] = {"marker": MARKERS[series], "linestyle": "-" if join else "", **small}
+        self.axes.plot(x, values(rows), color=COLOURS[series], label=label, **look)
+        self._intervals(x, rows, COLOURS[series], "")
+
+    def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
+        """Labelled series of shares, side by side at 0, 1, 2..."""
+        each = 0.7 / len(groups)
+        for series, (label, rows) in enumerate(groups):
+            x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
+            look: dict[str, Any] = {"hatch": ("", "////", "....")[series], "edgecolor": "white", "linewidth": 0}
+            self.axes.bar(x, values(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
+            for place, row in zip(x, rows, strict=True):
+                if row.estimate is not None:  # or a share of 0 would look like none
+                    top, text = max(row.estimate, row.high or 0) + 0.015, f"{100 * row.estimate:.0f}"
+                    self.axes.text(place, top, text, ha="center", va="bottom", size=SIZE - 1)
+            self._intervals(x, rows, "black", label.capitalize() or subject)
+
+    def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:
+        # Not errorbar: a percentile interval need not contain its estimate.
+        if any(row.low is not None for row in rows):
+            self.axes.vlines(x, values(rows, "low"), values(rows, "high"), color=colour, linewidth=0.9)
+        if missing := [place for place, row in zip(x, rows, strict=True) if row.estimate is None]:
+            where = self.axes.get_xaxis_transform()  # marked, so that nobody reads a gap as zero
+            self.axes.plot(
+                missing, [0] * len(missing), "x", c=GREY, ms=5, transform=where, clip_on=False, label="undefined"
+            )
+        self.cite(rows, subject)
+
+    def level(self, row: Estimate, label: str) -> None:
+        if row.estimate is not None:
+            self.axes.axhline(row.estimate, color=GREY, linestyle="--", linewidth=0.9, label=label)
+
+    def zero(self) -> None:
+        self.axes.axhline(0, color="#999999", linewidth=0.6, zorder=0)
+
+    def heat(self, x: Places, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
+        """`cells` is [y, x]. Limits on both sides of zero get colours that part there."""
+        low, high = limits if limits[0] < limits[1] else (limits[0], limits[0] + 0.01)
+        reach = max(-low, high)
+        norm = Normalize(-reach, reach) if low < 0 < high else Normalize(low, high)
+        colours = colormaps[DIVERGING if low < 0 < high else SEQUENTIAL].with_extremes(bad="#BBBBBB")
+        edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5
+        mesh = self.axes.pcolormesh(*edges, np.ma.masked_invalid(cells), cmap=colours, norm=norm)
+        mesh.set_edgecolor("face")  # or PDF viewers show seams
+        mesh.set_linewidth(0.1)
+        self._numbers(self._key(mesh), quantity, "y")
+        self.remarks += ["Grey cells have no value."] * bool(np.isnan(cells).any())
+
+    def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
+        """A colour for each of a series of checkpoints, with a key that holds any number of them."""
+        colours = colormaps[SEQUENTIAL](np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
+        axis = self._key(ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(colours)))
+        self._names(axis, "y", shorten(names), may_skip=True)
+        self._label(axis, label, "y")
+        return list(colours)
+
+    def _key(self, colours: ScalarMappable) -> Axis:
+        key = self.axes.inset_axes((1 + 0.06 / self.size[0], 0, 0.07 / self.size[0], 1))
+        self.axes.figure.colorbar(colours, cax=key)
+        key.spines["outline"].set_visible(False)
+        return key.yaxis

@@ -1,0 +1,1 @@
+"""Moving measurements between files: import, merge and compare."""

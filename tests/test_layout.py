@@ -1,0 +1,82 @@
+"""Imports run one way."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).resolve().parents[1] / "bbp"
+BELOW_JOBS = {"inputs", "engine", "store", "stats", "report", "core"}
+MAY_IMPORT = {
+    "core": set(),
+    "inputs": {"core"},
+    "engine": {"core"},
+    "store": {"core"},
+    "stats": {"core"},
+    "report": {"core", "stats"},
+    "jobs": BELOW_JOBS,
+    "cli": {"jobs", *BELOW_JOBS},
+    "public": {"cli", "jobs", *BELOW_JOBS},
+}
+ONLY_IN = {"torch": "engine", "triton": "engine", "sqlite3": "store", "sqlite_utils": "store"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+SOURCES = {module_name(path): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+
+
+def layer(module):
+    name = module.split(".")[1] if "." in module else "public"
+    return name if name in MAY_IMPORT else "public"
+
+
+def imported(source):
+    """Also those inside functions and under TYPE_CHECKING. Every module may read bbp's version."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__"):
+                yield name if name in SOURCES else node.module
+
+
+def forbidden(module, source):
+    own = layer(module)
+    for other in imported(source):
+        top = other.split(".")[0]
+        if ONLY_IN.get(top, own) != own or (top == "bbp" and layer(other) not in {own, *MAY_IMPORT[own]}):
+            yield f"{module} imports {other}"
+
+
+def test_each_package_imports_only_those_below_it():
+    assert [fault for module, source in SOURCES.items() for fault in forbidden(module, source)] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("bbp.engine.sweep", "def f():\n    from bbp.inputs import study"),
+        ("bbp.core.windows", "from bbp.errors import BbpError"),
+        ("bbp.jobs.prune", "import torch.nn"),
+    ],
+)
+def test_the_rule_can_fail(module, source):
+    assert len(list(forbidden(module, source))) == 1
+
+
+def test_no_two_modules_import_each_other_even_by_way_of_others():
+    remaining = {module: set(imported(source)) & SOURCES.keys() - {module} for module, source in SOURCES.items()}
+    while leaves := [module for module, others in remaining.items() if not others & remaining.keys()]:
+        for module in leaves:
+            del remaining[module]
+    assert sorted(remaining) == []
+
+
+def test_only_the_store_has_sql():
+    sql = re.compile(r"\b(SELECT .* FROM|INSERT INTO|DELETE FROM|UPDATE \w+ SET|PRAGMA)\b")
+    assert [module for module, source in SOURCES.items() if layer(module) != "store" and sql.search(source)] == []
