@@ -10,8 +10,8 @@ texts_option = click.option(
     "texts",
     multiple=True,
     metavar="[DOMAIN=]TEXT",
-    help="A file, a folder, - for standard input, or wikitext-2, gsm8k or humaneval. Repeatable."
-    "  [default: prose from Python's manual]",
+    help="A file or folder of text, records or token ids, - for standard input, or wikitext-2, gsm8k or humaneval."
+    " Repeatable.  [default: the trajectory's stored texts, or else prose from Python's manual]",
 )
 
 window_options = together(
@@ -29,7 +29,7 @@ window_options = together(
         "--text-field",
         multiple=True,
         metavar="NAME",
-        help="The JSONL field with the text. Repeat to join fields.",
+        help="The field or column with the text. Repeat to join several.",
     ),
     click.option(
         "--max-text",
@@ -37,5 +37,10 @@ window_options = together(
         callback=size,
         metavar="SIZE",
         help="Sample a longer text evenly down to this.",
+    ),
+    click.option(
+        "--token-dtype",
+        type=click.Choice(["uint16", "uint32"]),
+        help="How a file of token ids with no header stores them.  [default: worked out from its values]",
     ),
 )

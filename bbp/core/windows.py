@@ -4,11 +4,22 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
+
+MOSTLY_REPEATS = 0.5  # prose has almost none, and indented code in single bytes about a quarter
+
+
+class TokenSequence(Protocol):
+    """Token ids that give a stretch on demand, so that they need not all be in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, stretch: slice, /) -> Sequence[int] | NDArray[np.int64]: ...
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int)
 
 
 def cut_windows(
-    ids: Sequence[int], *, seeds: Sequence[int], per_seed: int, length: int, bos: int | None, name: str
+    ids: TokenSequence, *, seeds: Sequence[int], per_seed: int, length: int, bos: int | None, name: str
 ) -> Windows:
     needed = length + 1 + (per_seed if per_seed > 1 else 0)
     if len(ids) < needed:
@@ -78,3 +89,17 @@ def cut_windows(
     starts = window_starts(len(ids), seeds, per_seed, length)
     tokens = np.array([ids[start : start + length + 1] for start in starts], dtype=np.int64)
     return Windows(tuple(seeds), tuple(starts), tokens, bos)
+
+
+def padding_warning(windows: Windows, name: str) -> str | None:
+    """Counts repeats, since padding may be any token, and a tokenizer splits a run of spaces into several kinds."""
+    inputs, targets = windows.tokens[:, :-1], windows.tokens[:, 1:]
+    repeats = targets[targets == inputs]
+    share = repeats.size / targets.size
+    if share <= MOSTLY_REPEATS:
+        return None
+    ids, counts = np.unique(repeats, return_counts=True)
+    return (
+        f"windows of {name} are mostly padding or one repeated token: {share:.0%} of their tokens repeat the one"
+        f" before (most often id {ids[counts.argmax()]}). The profile says little about real text. Remove the padding."
+    )
