@@ -1,15 +1,16 @@
-"""Opening a database, transactions, and the lock that keeps two jobs apart."""
+"""Opening a database, and transactions."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from sqlite_utils import Database
 
-from bbp.core.errors import BbpError
+from bbp.store.failures import StoreError, copying, explained, require_recent_sqlite, unusable
+from bbp.store.locks import PatientConnection, job_lock
 from bbp.store.migrations import FORMAT_VERSION, format_of, migrate, schema_statements
 
 __all__ = [
@@ -25,61 +26,45 @@ __all__ = [
 ]
 
 APPLICATION_ID = int.from_bytes(b"bbp1")
-BUSY_SECONDS = 60
-
-_CURES = {
-    "SQLITE_FULL": "the disk is full. Free some space and run the same command again",
-    "SQLITE_IOERR": "the disk is full or failing. Free some space and run the same command again",
-    "SQLITE_BUSY": "another program keeps it locked. Close that and run the same command again",
-    "SQLITE_READONLY": "it is read-only. Work on a copy, with --db",
-    "SQLITE_CANTOPEN": "it cannot be opened. Check that its folder exists and is writable",
-    "SQLITE_NOTADB": "it is not a bbp database. Name another file with --db",
-    "SQLITE_CORRUPT": "it is damaged. Restore a copy, or try sqlite3's .recover",
-}
-
-
-class StoreError(BbpError):
-    """The database cannot be used, so no other checkpoint or trajectory is worth trying."""
-
-
-def _unusable(path: Path, kind: str) -> StoreError:
-    return StoreError(f"Cannot use {path}: {_CURES[kind]}.")
 
 
 @contextmanager
-def open_database(path: Path, *, create: bool = False, read_only: bool = False) -> Iterator[Database]:
+def open_database(
+    path: Path, *, create: bool = False, read_only: bool = False, patience: float | None = None
+) -> Iterator[Database]:
     """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`.
 
     An earlier format is migrated: in place, or in a temporary copy if the file is not to be written.
+    `patience` is the seconds to wait for another program's lock. With None, there is a notice and no limit.
     """
     if not create and not path.exists():
         raise StoreError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
+    with _connected(path, create=create, patience=patience) as db:
+        db.execute("PRAGMA foreign_keys = ON")
+        if create and _is_blank(db):
+            _create_schema(db)
+        _check_format(db, path)
+        with _in_current_format(db, read_only=read_only) as current:
+            yield current
+
+
+@contextmanager
+def _connected(path: Path, *, create: bool, patience: float | None) -> Iterator[Database]:
+    require_recent_sqlite()
     if path.exists() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
-        raise _unusable(path, "SQLITE_NOTADB")
-    try:
-        address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
-        with closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as connection:
-            db = Database(connection, execute_plugins=False)
-            db.execute("PRAGMA foreign_keys = ON")
-            if create and _is_blank(db):
-                _create_schema(db)
-            _check_format(db, path)
-            with _in_current_format(db, read_only=read_only) as current:
-                yield current
-    except sqlite3.Error as error:
-        kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-        if kind not in _CURES:
-            raise
-        raise _unusable(path, kind) from error
+        raise unusable(path, "SQLITE_NOTADB")
+    with explained(path), closing(PatientConnection(path, create=create, patience=patience)) as connection:
+        yield Database(connection, execute_plugins=False)
 
 
-def holds_data(path: Path) -> bool:
+def holds_data(path: Path, *, patience: float | None = None) -> bool:
     """False for a missing file, and for the empty one that an interrupted creation leaves."""
+    require_recent_sqlite()
     if not path.exists():
         return False
-    if path.is_file() and Path(f"{path}-journal").exists():
-        with open_database(path, create=True):  # rolls back, which may empty the file
-            pass
+    if path.is_file() and Path(f"{path.resolve()}-journal").exists():
+        with _connected(path, create=False, patience=patience) as db:
+            return not _is_blank(db)  # reading rolls back, which may empty the file
     return path.stat().st_size > 0
 
 
@@ -110,10 +95,12 @@ def _in_current_format(db: Database, *, read_only: bool) -> Iterator[Database]:
         yield db
         return
     with closing(sqlite3.connect("")) as connection:  # SQLite deletes this file when it is closed
-        db.conn.backup(connection)
         copy = Database(connection, execute_plugins=False)
-        with transaction(copy):
-            migrate(connection)
+        with copying():
+            with snapshot(db):
+                db.conn.backup(connection)
+            with transaction(copy):
+                migrate(connection)
         copy.execute("PRAGMA query_only = ON")  # a write to the copy would be lost
         yield copy
 
@@ -122,7 +109,7 @@ def _check_format(db: Database, path: Path) -> None:
     if _is_blank(db):
         raise StoreError(f"{path} is empty. Run bbp eval or bbp import first.")
     if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise _unusable(path, "SQLITE_NOTADB")
+        raise unusable(path, "SQLITE_NOTADB")
     version = format_of(db.conn)
     if version > FORMAT_VERSION:
         raise StoreError(
@@ -146,8 +133,8 @@ def _begun(db: Database, statement: str) -> Iterator[None]:
 
 @contextmanager
 def transaction(db: Database) -> Iterator[None]:
-    """All or nothing. Takes the write lock first: upgrading a read lock fails without waiting."""
-    with _begun(db, "BEGIN IMMEDIATE"):
+    """All or nothing. Any wait for readers comes first, where nothing is held that others could be waiting for."""
+    with _begun(db, "BEGIN EXCLUSIVE"):
         yield
 
 
@@ -155,30 +142,8 @@ def transaction(db: Database) -> Iterator[None]:
 def snapshot(db: Database) -> Iterator[None]:
     """Several reads that see one state. Writers wait meanwhile, so compute outside it."""
     with _begun(db, "BEGIN"):
+        db.conn.execute("PRAGMA schema_version").fetchone()  # takes the read lock
         yield
-
-
-@contextmanager
-def job_lock(path: Path) -> Iterator[None]:
-    """Refuse a second job that adds measurements. The system frees the lock if this one dies."""
-    from filelock import FileLock, Timeout
-
-    if not path.resolve().parent.is_dir():  # the lock would create it
-        raise _unusable(path, "SQLITE_CANTOPEN")
-    lock = FileLock(f"{path.resolve()}.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise StoreError(
-            f"Another bbp is adding measurements to {path}. Wait for it, or use another --db"
-            " and join the two with bbp merge."
-        ) from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
 
 
 def insert(db: Database, table: str, row: Mapping[str, Any]) -> int:

@@ -19,6 +19,7 @@ class Source:
     address: str
     stage: int = 0
     step: int | None = None
+    placement: str = "name"
 
     @property
     def order(self) -> tuple[int, int]:
