@@ -7,7 +7,8 @@ CREATE TABLE trajectories (
     blocks INTEGER NOT NULL CHECK (blocks >= 3),  -- N, numbered 0 to N-1
     dtype TEXT,                          -- fixed within a trajectory; NULL if imported
     note TEXT,                           -- shown with every result: a credit, or "demo"
-    revision INTEGER NOT NULL DEFAULT 0  -- rises with every change to its measurements
+    revision INTEGER NOT NULL DEFAULT 0,  -- rises with every change to its measurements
+    was_moved INTEGER NOT NULL DEFAULT 0  -- 1 if it was named after a folder that has another name now
 ) STRICT;
 
 CREATE TABLE contexts (
@@ -25,6 +26,7 @@ CREATE TABLE contexts (
     tokenizer_source TEXT,
     tokenizer_sha256 TEXT,     -- of the tokenizer's files; saves tokenizing again
     context_sha256 TEXT,       -- of `bos` and every window's token ids: the context's identity
+    text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
     UNIQUE (trajectory_id, domain)
 ) STRICT;
 
@@ -45,13 +47,16 @@ CREATE TABLE checkpoints (
     trajectory_id INTEGER NOT NULL REFERENCES trajectories ON DELETE CASCADE,
     run TEXT NOT NULL,
     name TEXT NOT NULL,
-    stage INTEGER NOT NULL DEFAULT 0,  -- from names such as stage2-step100; else 0
+    stage INTEGER NOT NULL DEFAULT 0,  -- from names such as stage2-step100, or from the order given; else 0
     step INTEGER NOT NULL,             -- from the name, else from the order given
     source TEXT,                       -- a folder, or a hub id@revision; NULL if imported
     hub_commit TEXT,
     weights_sha256 TEXT,               -- of the tensors, whatever files hold them
     config_sha256 TEXT,                -- of config.json, less its bookkeeping keys
     shards TEXT,                       -- JSON object: each weight file's share of weights_sha256
+    companions TEXT,                   -- JSON object: the base model and config it was loaded with, if not its own
+    placement TEXT NOT NULL DEFAULT 'name',  -- what decided stage and step: name; given (--order given);
+                                             -- corrected (bbp reorder); base or final (a run's two ends)
     UNIQUE (trajectory_id, run, name),
     UNIQUE (trajectory_id, run, stage, step)
 ) STRICT;

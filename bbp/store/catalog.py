@@ -21,6 +21,7 @@ class Trajectory:
     dtype: str | None
     note: str | None
     revision: int
+    was_moved: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Origin:
     text_tokens: int
     tokenizer_source: str
     tokenizer_sha256: str
+    text_options: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Checkpoint:
     weights_sha256: str | None
     config_sha256: str | None
     is_measured: bool
+    companions: str | None = None
+    placement: str = "name"
 
     def pinned_commit(self, address: str) -> str | None:
         """Once measured, a revision stays at its commit, wherever the branch moves."""
@@ -76,7 +80,7 @@ def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
 def checkpoints(db: Database, trajectory: Trajectory, run: str | None = None) -> list[Checkpoint]:
     """By run, in training order."""
     rows = db.query(
-        """SELECT id, run, name, stage, step, source, hub_commit, weights_sha256, config_sha256,
+        """SELECT id, run, name, stage, step, source, hub_commit, weights_sha256, config_sha256, companions, placement,
             EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id) AS is_measured
         FROM checkpoints k WHERE trajectory_id = ? AND run = coalesce(?, run) ORDER BY run, stage, step""",
         [trajectory.id, run],

@@ -22,6 +22,10 @@ def schema_statements() -> Iterator[str]:
 
 
 def _to_format_2(connection: sqlite3.Connection) -> None:
+    connection.execute("ALTER TABLE trajectories ADD COLUMN was_moved INTEGER NOT NULL DEFAULT 0")
+    connection.execute("ALTER TABLE contexts ADD COLUMN text_options TEXT")
+    connection.execute("ALTER TABLE checkpoints ADD COLUMN companions TEXT")
+    connection.execute("ALTER TABLE checkpoints ADD COLUMN placement TEXT NOT NULL DEFAULT 'name'")
     connection.execute("ALTER TABLE analyses ADD COLUMN version INTEGER NOT NULL DEFAULT 1")
     connection.execute("ALTER TABLE estimates ADD COLUMN resampled TEXT")
     connection.execute("ALTER TABLE estimates ADD COLUMN resampled_count INTEGER")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from bbp.core.windows import padding_warning
+from bbp.store import catalog
 from bbp.store.database import Database
 
 AMBIGUITY_WARNING = 0.05
@@ -50,21 +52,22 @@ def notes(db: Database) -> dict[str, str]:
 
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
-    query = "SELECT id, name FROM trajectories WHERE name = coalesce(?, name) ORDER BY name"
-    finders = [_duplicates, _ambiguity, _overlaps, *[_failed] * with_failures]
+    finders = [_duplicates, _ambiguity, _overlaps, _padding]
+    if with_failures:
+        finders.append(_failed)
     return [
-        f"{name}: {warning}"
-        for trajectory_id, name in db.execute(query, [trajectory]).fetchall()
+        f"{own.name}: {warning}"
+        for own in catalog.trajectories(db, trajectory)
         for finder in finders
-        for warning in finder(db, trajectory_id)
+        for warning in finder(db, own)
     ]
 
 
-def _duplicates(db: Database, trajectory_id: int) -> Iterator[str]:
+def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     rows = db.execute(
         "SELECT run, name, weights_sha256, shards FROM checkpoints WHERE trajectory_id = ? AND shards IS NOT NULL"
         " ORDER BY run, stage, step",
-        [trajectory_id],
+        [trajectory.id],
     ).fetchall()
     several_runs = len({run for run, *_ in rows}) > 1
     same_weights, same_shard = defaultdict(list), defaultdict(list)
@@ -81,13 +84,13 @@ def _duplicates(db: Database, trajectory_id: int) -> Iterator[str]:
         yield f"{' and '.join(group)} SHARE A WEIGHT SHARD. Unless those weights were frozen, one is mislabelled."
 
 
-def _ambiguity(db: Database, trajectory_id: int) -> Iterator[str]:
+def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     rows = db.execute(
         """SELECT 1.0 * sum(ambiguous) / sum(positions) AS share, k.name
         FROM checkpoints k JOIN measurements ON checkpoint_id = k.id
         WHERE trajectory_id = ? AND intervention = 'bypass'
         GROUP BY k.id, context_id HAVING share > ? ORDER BY share DESC""",
-        [trajectory_id, AMBIGUITY_WARNING],
+        [trajectory.id, AMBIGUITY_WARNING],
     ).fetchall()
     if rows:
         yield (
@@ -96,9 +99,9 @@ def _ambiguity(db: Database, trajectory_id: int) -> Iterator[str]:
         )
 
 
-def _overlaps(db: Database, trajectory_id: int) -> Iterator[str]:
+def _overlaps(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     query = "SELECT id, domain, length FROM contexts WHERE trajectory_id = ? AND length IS NOT NULL ORDER BY id"
-    for context_id, domain, length in db.execute(query, [trajectory_id]).fetchall():
+    for context_id, domain, length in db.execute(query, [trajectory.id]).fetchall():
         starts = sorted(x for (x,) in db.execute("SELECT token_start FROM windows WHERE context_id = ?", [context_id]))
         if repeated := sum(max(0, first + length - second) for first, second in pairwise(starts)):
             yield (
@@ -107,11 +110,17 @@ def _overlaps(db: Database, trajectory_id: int) -> Iterator[str]:
             )
 
 
-def _failed(db: Database, trajectory_id: int) -> Iterator[str]:
+def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    for context in catalog.contexts(db, trajectory).values():
+        if warning := padding_warning(context.windows, context.domain):
+            yield warning
+
+
+def _failed(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     for run, name, job, message in db.execute(
         "SELECT run, name, job, message FROM failures JOIN checkpoints k ON k.id = checkpoint_id"
         " WHERE trajectory_id = ? ORDER BY run, stage, step",
-        [trajectory_id],
+        [trajectory.id],
     ).fetchall():
         yield f"{job} of {name} (run {run}) failed: {message}"
 

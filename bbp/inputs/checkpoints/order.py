@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from typing import Literal
 
 from bbp.core.errors import BbpError
 from bbp.core.steps import step_in_name
@@ -19,7 +20,7 @@ class Source:
     address: str
     stage: int = 0
     step: int | None = None
-    placement: str = "name"
+    role: Literal["base", "final"] | None = None  # the model that training began from, or ended with
 
     @property
     def order(self) -> tuple[int, int]:

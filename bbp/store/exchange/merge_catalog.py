@@ -11,7 +11,7 @@ from bbp.store.database import Database, insert
 from bbp.store.exchange import identity
 from bbp.store.exchange.identity import Record
 
-_WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards")
+_WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
 _MEASURED = {
     "trajectories": "checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = ?)",
     "contexts": "context_id = ?",
