@@ -5,95 +5,83 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.engine.kernels import native
+from bbp.engine.kernels import native, scores, triton_probe
+from bbp.engine.kernels.scores import AT_BEST, AT_RUNNER_UP, AT_TARGET, JS, KL, LOG_TOTAL, MASS, SECOND, TOP, Intact
+from bbp.engine.kernels.scores import BEST as BEST
+from bbp.engine.kernels.scores import RUNNER_UP as RUNNER_UP
 
-# The columns of a row of scores. c/metrics.c fills the first eight; the rest are single logits.
-TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, AT_TARGET, AT_BEST, AT_RUNNER_UP = range(11)
-CACHED_LOGITS = 2**18  # what torch's temporaries can cover and stay in a CPU's cache
+MASKED = 1e20  # only a masked token makes a metric this large, whether its logit is -inf or the lowest float32
+
+
+def kernel_name(device: torch.device) -> str:
+    """What reduces logits on this device: "bbp" for the C kernel, "triton" or "torch"."""
+    if device.type == "cpu" and native.library():
+        return "bbp"
+    if device.type == "cuda" and triton_probe.working_kernel(device):
+        return "triton"
+    return "torch"
 
 
 class Scorer:
-    """Scores one tile's logits, [row, vocabulary], against its intact ones."""
+    """Scores one tile's logits, [row, vocabulary], against its intact ones. Use it within `full_precision`."""
 
     def __init__(self, intact: Tensor, targets: Tensor) -> None:
-        self._intact = intact.float().contiguous()
-        self._known = _reduce(self._intact, None, None)
-        self._tokens = torch.cat([targets[:, None], self._known[:, BEST : RUNNER_UP + 1].long()], dim=1)
-        self.intact_scores = torch.cat([self._known, self._intact.gather(1, self._tokens)], dim=1)
+        intact = _laid_out(intact)
+        self._intact = Intact(intact, _reduce(intact, None))
+        self._tokens = torch.cat([targets[:, None], self._intact.scores[:, BEST : RUNNER_UP + 1].long()], dim=1)
+        self.intact_scores = torch.cat([self._intact.scores, intact.gather(1, self._tokens)], dim=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """[row, score]"""
-        logits = logits.float().contiguous()
-        return torch.cat([_reduce(logits, self._intact, self._known), logits.gather(1, self._tokens)], dim=1)
+        """Float32 [row, score]"""
+        logits = _laid_out(logits)
+        return torch.cat([_reduce(logits, self._intact), logits.gather(1, self._tokens)], dim=1)
 
 
-def _reduce(logits: Tensor, intact: Tensor | None, known: Tensor | None) -> Tensor:
-    rows, vocabulary = logits.shape
-    if not logits.is_cpu:
-        return _reduce_with_torch(logits, intact)
-    if library := native.library():
-        scratch, out = logits.new_empty(vocabulary + 16), logits.new_empty(rows, MASS + 1)
-        pointers = (None if x is None else x.data_ptr() for x in (logits, intact, known))
-        library.score(*pointers, rows, vocabulary, scratch.data_ptr(), out.data_ptr())
-        return out
-    step = max(1, CACHED_LOGITS // vocabulary)
-    slices = [slice(start, start + step) for start in range(0, rows, step)]
-    return torch.cat([_reduce_with_torch(logits[s], None if intact is None else intact[s]) for s in slices])
+def _laid_out(logits: Tensor) -> Tensor:
+    """A GPU reads half precision as it is."""
+    if logits.is_cpu or logits.dtype == torch.float64:
+        logits = logits.float()
+    return logits.contiguous()
 
 
-def _reduce_with_torch(logits: Tensor, intact: Tensor | None) -> Tensor:
-    # topk breaks ties in another order than argmax, so mask the winner to find the runner-up.
-    best = logits.argmax(1, keepdim=True)
-    top = logits.gather(1, best)
-    others = logits.scatter(1, best, -torch.inf)
-    second = others.amax(1, keepdim=True)
-    runner_up = others.argmax(1, keepdim=True) if intact is None else best
-    log_q = log_probabilities(logits)
-    q = log_q.exp()
-    mass = q.sum(1, keepdim=True)
-    kl = js = torch.zeros_like(top)
-    if intact is not None:
-        # Summed as terms that are each at least 0: differences of entropies lose small values.
-        log_p = log_probabilities(intact)
-        p = log_p.exp()
-        gain = q - p
-        kl = gain.addcmul(p, log_p.sub_(log_q)).sum(1, keepdim=True).clamp_(min=0)
-        u = gain.div_((p + q).add_(1e-30)).clamp_(-1 + 2**-24, 1 - 2**-24)
-        js = u.log1p().mul_(q).addcmul_(p, u.neg_().log1p_()).sum(1, keepdim=True).clamp_(min=0) / 2
-    poison = top * 0 + logits.amin(1, keepdim=True) * 0  # NaN if any logit is NaN or infinite
-    log_total = -log_q.gather(1, best)
-    return torch.cat([top + poison, second, best.float(), runner_up.float(), log_total, kl, js, mass], dim=1)
-
-
-def log_probabilities(logits: Tensor) -> Tensor:
-    """[row, vocabulary]. On a CPU, log_softmax adds in one long chain, and loses 6e-5 over 262,144 tokens."""
-    if not logits.is_cpu:
-        return logits.log_softmax(1)
-    below_top = logits - logits.amax(1, keepdim=True)
-    return below_top.sub_(below_top.exp().sum(1, keepdim=True).log_())
+def _reduce(logits: Tensor, intact: Intact | None) -> Tensor:
+    if logits.is_cpu and (library := native.library()):
+        return scores.reduce_in_c(library, logits, intact)
+    if logits.is_cuda and (kernel := triton_probe.working_kernel(logits.device)):
+        return kernel(logits, intact)
+    return scores.reduce_with_torch(logits, intact)
 
 
 def position_metrics(
     intact_scores: NDArray[np.float32], scores: NDArray[np.float32], dtype: torch.dtype
 ) -> dict[str, NDArray[np.float32]]:
-    """Named [...] arrays from the [..., score] arrays of both paths."""
+    """Named [...] arrays from the [..., score] arrays of both paths.
+
+    `largest_logit` is finite only where the metrics may be stored. It is NaN where the logits are broken,
+    and infinite where a metric is: the target is masked, the changed pass alone masks a token, or the
+    intact pass leaves only one.
+    """
     p, q = (np.moveaxis(x.astype(np.float64), -1, 0) for x in (intact_scores, scores))
-    nll_p, nll_q = (x[TOP] - x[AT_TARGET] + x[LOG_TOTAL] for x in (p, q))
-    margin_p, margin_q = (x[AT_BEST] - x[AT_RUNNER_UP] for x in (p, q))
-    close_p, close_q = (x[TOP] - x[SECOND] <= spacing(x[TOP], dtype) for x in (p, q))
-    values = {
-        "disagreement": p[BEST] != q[BEST],
-        "kl": q[KL],
-        "js": q[JS],
-        "nll_change": nll_q - nll_p,
-        "margin_loss": margin_p - margin_q,
-        "intact_nll": nll_p,
-        "intact_margin": margin_p,
-        "ambiguous": close_p | close_q,
-        "largest_logit": np.maximum(abs(p[TOP]), abs(q[TOP])),  # NaN if any is not finite
-        "mass_error": np.maximum(abs(p[MASS] - 1), abs(q[MASS] - 1)),
-    }
-    return {name: value.astype(np.float32) for name, value in values.items()}
+    with np.errstate(invalid="ignore", over="ignore"):
+        nll_p, nll_q = (x[TOP] - x[AT_TARGET] + x[LOG_TOTAL] for x in (p, q))
+        margin_p, margin_q = (x[AT_BEST] - x[AT_RUNNER_UP] for x in (p, q))
+        close_p, close_q = (x[TOP] - x[SECOND] <= spacing(x[TOP], dtype) for x in (p, q))
+        broken = np.isnan(p[LOG_TOTAL]) | np.isnan(q[LOG_TOTAL])
+        bounded = np.all([abs(x) < MASKED for x in (q[KL], nll_p, nll_q, margin_p, margin_q)], axis=0)
+        largest = np.maximum(abs(p[TOP]), abs(q[TOP]))
+        values = {
+            "disagreement": p[BEST] != q[BEST],
+            "kl": np.where(q[KL] >= MASKED, np.inf, q[KL]),
+            "js": q[JS],
+            "nll_change": nll_q - nll_p,
+            "margin_loss": margin_p - margin_q,
+            "intact_nll": nll_p,
+            "intact_margin": margin_p,
+            "ambiguous": close_p | close_q,
+            "largest_logit": np.select([broken, bounded], [np.nan, largest], default=np.inf),
+            "mass_error": np.maximum(abs(p[MASS] - 1), abs(q[MASS] - 1)),
+        }
+        return {name: value.astype(np.float32) for name, value in values.items()}
 
 
 def spacing(x: NDArray[np.float64], dtype: torch.dtype) -> NDArray[np.float64]:

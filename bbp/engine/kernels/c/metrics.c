@@ -1,8 +1,10 @@
 /* All metrics in one visit to a row of logits, while it is in the cache. */
 
+#include <float.h>
+
 #include "vectors.h"
 
-#define NOTHING (-1e30f) /* pads a row: a logit that has no probability */
+#define NOTHING (-INFINITY) /* the logit of a masked token, which also pads a row */
 
 INLINE vec load(const float *row, long i, long n) {
     if (__builtin_expect(i + LANES <= n, 1)) return *(const vec *)(row + i);
@@ -27,7 +29,7 @@ INLINE vec exponential(vec x) {
     return if_less(x, splat(-40), splat(0), series * power_of_two(n));
 }
 
-/* The columns of one row of scores, as in metrics.py. */
+/* The columns of one row of scores, as in scores.py. */
 enum { TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, SCORES };
 enum { STRETCH = 64 * LANES }; /* elements summed in float32 before the sum moves to float64 */
 
@@ -43,10 +45,9 @@ static long first_index(const float *z, long n, float value, mask lanes, long sk
 
 /* Fills `out` up to LOG_TOTAL, and `weights` with exp(z - top). */
 static void summarise(const float *z, long n, int with_runner_up, float *restrict weights, float *out) {
-    vec tops = splat(NOTHING), seconds = tops, poison = splat(0);
+    vec tops = splat(NOTHING), seconds = tops;
     for (long i = 0; i < n; i += LANES) {
         vec x = load(z, i, n);
-        poison += x - x; /* NaN if any logit is NaN or infinite */
         seconds = larger(seconds, smaller(tops, x));
         tops = larger(tops, x);
     }
@@ -63,11 +64,11 @@ static void summarise(const float *z, long n, int with_runner_up, float *restric
         sum += total(part);
     }
     long best = first_index(z, n, top, tops == top, -1);
-    out[TOP] = top + total(poison);
+    out[TOP] = top;
     out[SECOND] = second;
     out[BEST] = best;
     out[RUNNER_UP] = with_runner_up ? first_index(z, n, second, tops >= second, best) : 0;
-    out[LOG_TOTAL] = log(sum);
+    out[LOG_TOTAL] = log(sum); /* NaN if a logit is NaN or +inf, or if all are masked */
 }
 
 /* With u = (q - p) / (q + p), each token adds a term that is never negative:
@@ -88,7 +89,9 @@ static void diverge(const float *intact, const float *known, const float *z, con
             vec below_top = load(intact, i, n) - top_p;
             ps[count] = exponential(below_top) * share_p;
             qs[count] = *(const vec *)(weights + i) * share_q;
-            log_ratios[count] = load(z, i, n) - top_q - below_top + shift;
+            vec log_ratio = load(z, i, n) - top_q - below_top + shift;
+            /* Kept finite, because a masked token multiplies it by 0. */
+            log_ratios[count] = larger(smaller(log_ratio, splat(FLT_MAX)), splat(-FLT_MAX));
         }
         for (long i = 0; i < count; i++) {
             vec p = ps[i], q = qs[i], both = p + q + 1e-35f, gain = q - p, gap = magnitude(gain);

@@ -1,0 +1,100 @@
+"""Reducing each row of logits to a few scores: with bbp's C kernel, or with torch's operators on any device.
+
+Every way of doing so takes logits [row, vocabulary] and the `Intact` pass, or None if these logits are
+the intact ones, and returns float32 [row, MASS + 1]. A logit of minus infinity masks its token.
+"""
+
+from ctypes import CDLL
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+# The columns of a row of scores. The kernels fill the first eight, and the rest are single logits.
+# LOG_TOTAL is NaN if a logit is NaN or plus infinity, or if every token is masked.
+TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, AT_TARGET, AT_BEST, AT_RUNNER_UP = range(11)
+
+CACHED_LOGITS = 2**17  # what torch's temporaries can cover and stay in a CPU's cache
+LOWEST = torch.finfo(torch.float32).min
+LARGEST_LOG_RATIO = 20.0  # beyond this, p is lost in the rounding of q
+
+
+@dataclass
+class Intact:
+    logits: Tensor  # [row, vocabulary]
+    scores: Tensor  # [row, MASS + 1]
+
+    @cached_property
+    def distribution(self) -> tuple[Tensor, Tensor]:
+        """log p, kept finite, and p. Only torch's operators need them, and every branch shares them."""
+        log_p = log_probabilities(self.logits)
+        p = log_p.exp()
+        return log_p.clamp_(min=LOWEST), p
+
+
+def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
+    """For contiguous float32 logits on the CPU."""
+    rows, vocabulary = logits.shape
+    scratch, out = logits.new_empty(vocabulary + 16), logits.new_empty(rows, MASS + 1)
+    known = (None, None) if intact is None else (intact.logits.data_ptr(), intact.scores.data_ptr())
+    library.score(logits.data_ptr(), *known, rows, vocabulary, scratch.data_ptr(), out.data_ptr())
+    return out
+
+
+def reduce_with_torch(logits: Tensor, intact: Intact | None) -> Tensor:
+    rows, vocabulary = logits.shape
+    step = max(1, CACHED_LOGITS // vocabulary) if logits.is_cpu else rows
+    with torch.inference_mode(), torch.autocast(logits.device.type, enabled=False):
+        parts = [_reduce_rows(logits, intact, slice(start, start + step)) for start in range(0, rows, step)]
+    return torch.cat(parts)
+
+
+def _reduce_rows(logits: Tensor, intact: Intact | None, rows: slice) -> Tensor:
+    logits = logits[rows]
+    # topk breaks ties in another order than max. Hiding the winner for a moment saves a copy of the logits.
+    top, best = logits.max(1, keepdim=True)
+    second, runner_up = logits.scatter_(1, best, -torch.inf).max(1, keepdim=True)
+    logits.scatter_(1, best, top)
+    runner_up = torch.where(runner_up == best, 1, runner_up)  # token 0 is the only one that is not masked
+    log_q = log_probabilities(logits)
+    log_total = -log_q.gather(1, best)
+    if intact is None:
+        kl = js = torch.zeros_like(log_total)
+        mass = log_q.exp_().sum(1, keepdim=True)
+    else:
+        log_p, p = intact.distribution
+        kl, js, extra_mass = _divergences(log_p[rows], p[rows], log_q)
+        mass = intact.scores[rows, MASS, None] + extra_mass
+    return torch.cat([top.float(), second.float(), best.float(), runner_up.float(), log_total, kl, js, mass], dim=1)
+
+
+def _divergences(log_p: Tensor, p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """KL, JS and the sum of q - p, each [row, 1]. Overwrites log_q.
+
+    Every term is small where the change is: differences of entropies would lose small divergences.
+    """
+    logs = log_q.new_empty(len(log_q), 2, log_q.shape[1])  # log(q / p) and log(m / p), for m = (p + q) / 2
+    torch.sub(log_q, log_p, out=logs[:, 0]).clamp_(LOWEST, LARGEST_LOG_RATIO)
+    torch.expm1(logs[:, 0], out=logs[:, 1]).mul_(0.5).log1p_()
+    q = log_q.exp_()
+    under_p, under_q = (_weighted_sums(logs, weights) for weights in (p, q))
+    extra_mass = q.sub_(p).sum(1, keepdim=True)  # 0 but for rounding, which it takes out of KL
+    kl = extra_mass - under_p[:, 0]
+    js = (under_q[:, 0] - under_q[:, 1] - under_p[:, 1]) / 2
+    return kl.clamp_(min=0), js.clamp_(min=0), extra_mass
+
+
+def _weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
+    """[row, k, vocabulary] and [row, vocabulary] to [row, k, 1]. On a CPU, bmm adds in one long chain."""
+    if values.is_cpu:
+        return (values * weights[:, None]).sum(2, keepdim=True)
+    return torch.bmm(values, weights[:, :, None])
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """Float32 [row, vocabulary]. On a CPU, log_softmax adds in one long chain, and loses 6e-5 over 262,144 tokens."""
+    if not logits.is_cpu:
+        return logits.log_softmax(1, dtype=torch.float32)
+    below_top = logits.float() - logits.amax(1, keepdim=True)
+    return below_top.sub_(below_top.exp().sum(1, keepdim=True).log_())
