@@ -1,33 +1,96 @@
 """Choosing the device, and what is known about it."""
 
+import ctypes
+import logging
 import os
 import platform
+import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, first_line
+
+log = logging.getLogger(__name__)
+
+_DRIVER_CURE = "Update the GPU's driver, install a build of torch that suits it, or pass --device cpu."
+_DEVICE_ERROR = re.compile(
+    r"(CUDA|HIP|cuDNN|NCCL|cusolver|cuFFT) (driver |unknown )?error|CU(BLAS|DNN|SOLVER)_STATUS_|NVIDIA driver"
+    r"|Triton Error|No CUDA GPUs",
+    re.IGNORECASE,
+)
+_HALF_PRECISION_SHORTCUTS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
+    """`auto` takes the first GPU, if torch can use it, and warns if there is one that it cannot."""
     if name == "cpu":
         return torch.device("cpu")
+    if name == "auto":
+        if _why_no_gpu() is None:
+            return torch.device("cuda", 0)
+        if torch.cuda.device_count():
+            _warn_once(f"{explain_choice(name)} {_DRIVER_CURE}")
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
         raise BbpError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise BbpError(f"No device {name}: torch sees {torch.cuda.device_count()} GPUs. Use --device auto.")
+    gpus = torch.cuda.device_count()
+    if reason := _why_no_gpu():
+        raise BbpError(f"No device {name}: {reason}. {_DRIVER_CURE if gpus else 'Use --device auto.'}")
+    if int(index or 0) >= gpus:
+        raise BbpError(f"No device {name}: the last GPU that torch sees is cuda:{gpus - 1}. Use --device auto.")
     return torch.device("cuda", int(index or 0))
+
+
+def explain_choice(name: str) -> str:
+    """A sentence that says which device `name` stands for, and why."""
+    if name == "auto" and (reason := _why_no_gpu()):
+        return f"Running on the CPU, because {reason}."
+    device = choose_device(name)
+    if device.type == "cpu":
+        return "Running on the CPU, as asked."
+    why = "the first GPU that torch sees" if name == "auto" else "as asked"
+    return f"Running on {device} ({torch.cuda.get_device_name(device)}), {why}."
+
+
+def _why_no_gpu() -> str | None:
+    with warnings.catch_warnings(action="ignore"):  # torch's own, about the driver, would repeat ours
+        if torch.cuda.device_count() == 0:
+            if not torch.backends.cuda.is_built():
+                return "this build of torch has no GPU support"
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            return "torch sees no GPU" + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
+        # GPUs are counted without starting CUDA, so those with too old a driver are counted too.
+        cause = "its driver may be too old"
+        try:
+            torch.cuda.init()
+            if torch.cuda.is_available():
+                return None
+        except RuntimeError as error:
+            cause = first_line(error).split(". ")[0]
+        except AssertionError:  # how torch says that it lacks CUDA's libraries
+            pass
+    return f"torch {torch.__version__} sees a GPU but cannot use it ({cause})"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def device_for_rank(name: str, local_rank: int) -> str:
     """More ranks than GPUs take turns on them."""
-    gpus = torch.cuda.device_count()
-    return f"cuda:{local_rank % gpus}" if gpus else name
+    return name if _why_no_gpu() else f"cuda:{local_rank % torch.cuda.device_count()}"
 
 
 def device_name(device: torch.device) -> str:
@@ -54,11 +117,30 @@ def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return int(0.9 * torch.cuda.mem_get_info(device)[0])
+    if platform.system() == "Windows":
+        return int(0.8 * _available_on_windows())
     if kilobytes := _system_field("/proc/meminfo", "MemAvailable"):
         return int(0.8 * min([int(kilobytes.split()[0]) * 1024, *_cgroup_limits()]))
-    if hasattr(os, "sysconf"):
-        return int(0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return 2**62
+    return int(0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+class _MemoryStatus(ctypes.Structure):
+    """Windows' MEMORYSTATUSEX."""
+
+    _fields_ = (
+        ("length", ctypes.c_uint32),
+        ("load", ctypes.c_uint32),
+        ("total", ctypes.c_uint64),
+        ("available", ctypes.c_uint64),
+        ("page_file_and_virtual", ctypes.c_uint64 * 5),
+    )
+
+
+def _available_on_windows() -> int:
+    status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
+    if not ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.pointer(status)):  # type: ignore[attr-defined]
+        raise BbpError("Windows did not say how much memory is free. Give --max-memory.")
+    return int(status.available)
 
 
 def _cgroup_limits() -> Iterator[int]:
@@ -79,16 +161,71 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_device_error(error: BaseException) -> bool:
+    """Whether the GPU, its driver or its libraries failed, which is no fault of the model. Lack of memory is apart."""
+    if not isinstance(error, RuntimeError) or is_out_of_memory(error):
+        return False
+    return type(error).__name__ == "AcceleratorError" or _DEVICE_ERROR.search(str(error)) is not None
+
+
+def device_failure(error: BaseException) -> BbpError:
+    """What to raise in place of an error that `is_device_error`."""
+    return BbpError(
+        f"The GPU failed ({first_line(error)}). Run bbp check to test the GPU and its driver, or pass --device cpu."
+    )
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Float32 products in float32, whatever the caller or the environment chose (TF32, say)."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    try:
+    """Products that add up in float32, whatever the caller or the environment chose (TF32, say).
+
+    This runs inside users' training loops, so every switch is put back exactly as it was.
+    """
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        if hasattr(backends, "fp32_precision"):  # from torch 2.9
+            _switch_to_ieee(undo)
+        else:
+            _switch_to_highest(undo)
+            _switch(undo, backends.cudnn, "allow_tf32", False)
+        for name in _HALF_PRECISION_SHORTCUTS:
+            if hasattr(backends.cuda.matmul, name):
+                _switch(undo, backends.cuda.matmul, name, False)
+        attention = backends.cuda
+        undo.callback(attention.allow_fp16_bf16_reduction_math_sdp, attention.fp16_bf16_reduction_math_sdp_allowed())
+        attention.allow_fp16_bf16_reduction_math_sdp(False)
         yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+
+
+def precision_settings(device: torch.device) -> dict[str, bool]:
+    """The shortcuts that matrix products on this device may take at this moment."""
+    matmul: Any = torch.backends.cuda.matmul
+    on_gpu = device.type == "cuda"
+    tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    reduced = any(getattr(matmul, name, False) for name in _HALF_PRECISION_SHORTCUTS)
+    return {"tf32": on_gpu and tf32, "reduced_precision_reductions": on_gpu and reduced}
+
+
+def _switch_to_ieee(undo: ExitStack) -> None:
+    """A switch that is not set reads as the more general one above it, and must stay unset afterwards."""
+    backends: Any = torch.backends
+    for general in (backends, backends.cudnn):
+        _switch(undo, general, "fp32_precision", "none")
+    for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
+        undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "ieee"
+    _switch_to_highest(undo)  # torch raises where its older switch contradicts these
+    for switch in (backends, backends.cudnn.conv, backends.mkldnn.conv):
+        _switch(undo, switch, "fp32_precision", "ieee")
+
+
+def _switch_to_highest(undo: ExitStack) -> None:
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+
+def _switch(undo: ExitStack, owner: Any, name: str, value: object) -> None:
+    before = getattr(owner, name)
+    if before != value:
+        undo.callback(setattr, owner, name, before)
+        setattr(owner, name, value)
