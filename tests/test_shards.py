@@ -19,7 +19,12 @@ SHARDS = ["bbp.shard-0-of-2.db", "bbp.shard-1-of-2.db"]
 def _no_launcher(monkeypatch):
     write_text()
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in (
+            "RANK",
+            "LOCAL_RANK",
+            "WORLD_SIZE",
+            "GROUP_WORLD_SIZE",
+        ):
             monkeypatch.delenv(name)
 
 
@@ -30,6 +35,11 @@ def array(task, first, last, step=1, count=None):
 
 def ranks(rank, local, count):
     return {"RANK": str(rank), "LOCAL_RANK": str(local), "WORLD_SIZE": str(count)}
+
+
+def srun(rank, local, count):
+    values = {"PROCID": rank, "LOCALID": local, "NTASKS": 64, "STEP_ID": 0, "STEP_NUM_TASKS": count}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 
 def assert_shards_add_up_to_the_whole(bbp):
@@ -46,6 +56,17 @@ def assert_shards_add_up_to_the_whole(bbp):
         (array(20, 10, 40, step=10), Shard(1, 4)),
         (ranks(5, 1, 8), Shard(5, 8, gpu=1)),
         (array(2, 0, 2) | ranks(1, 1, 4), Shard(9, 12, gpu=1)),
+        (array(1, 0, 2) | srun(3, 1, 4), Shard(7, 12, gpu=1)),
+        (array(1, 0, 2) | srun(0, 0, 4), Shard(4, 12, gpu=0)),
+        (array(1, 0, 2) | srun(0, 0, 1), Shard(1, 3)),
+        (array(1, 0, 2) | {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, Shard(1, 3)),  # the batch script itself
+        (srun(2, 0, 3), Shard(2, 3, gpu=0)),
+        (srun(1, 0, 2) | ranks(5, 1, 8) | {"GROUP_WORLD_SIZE": "2"}, Shard(5, 8, gpu=1)),
+        (srun(1, 0, 2) | ranks(1, 1, 4) | {"GROUP_WORLD_SIZE": "1"}, Shard(5, 8, gpu=1)),  # --standalone on each node
+        (array(0, 0, 0), Shard(0, 1)),
+        (array(3, 3, 3), "from --array=3 alone"),
+        (array(3, 3, 3) | ranks(1, 1, 4), "from --array=3 alone"),
+        (ranks(2, 0, 2), "process 2 of 2"),
         (array(3, 1, 7, count=3), "without gaps"),
         (ranks("x", 0, 2), "RANK is not a number"),
         ({}, "found neither"),
@@ -59,6 +80,24 @@ def test_auto_reads_the_launchers_environment(monkeypatch, environment, expected
     else:
         with pytest.raises(BbpError, match=expected):
             parse_shard("auto")
+
+
+@pytest.mark.parametrize("part", [array(0, 0, 0), array(3, 3, 3), array(3, 2, 3), array(5, 3, 5, step=2)])
+def test_resubmitted_part_of_an_array_is_refused_before_any_work(bbp, part):
+    Path("bbp.shard-1-of-8.db").touch()
+    result = bbp("eval", "out", *TEXT, "--shard", "auto", env=part, fails=True)
+    assert "Submit the whole array again" in result.stderr
+    assert stored_files() == ["bbp.shard-1-of-8.db"]
+
+
+def test_smaller_array_may_be_new_work_and_gets_a_warning(monkeypatch, caplog):
+    Path("bbp.shard-1-of-8.db").touch()
+    for name, value in array(1, 0, 3).items():
+        monkeypatch.setenv(name, value)
+    assert parse_shard("auto").database(Path("other.db")).name == "other.shard-1-of-4.db"
+    assert caplog.messages == []
+    assert parse_shard("auto").database(Path("bbp.db")).name == "bbp.shard-1-of-4.db"
+    assert "databases of 8 shards" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["2/2", "1", "0/0", "-1/2", "a/b"])
