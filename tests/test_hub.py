@@ -10,10 +10,12 @@ from mock_hub import mock_hub
 from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, stored_files
 from tiny import query, save, tiny_model, write_text
 
+from bbp.core.settings import Evaluation, Resources
 from bbp.errors import BbpError
 from bbp.inputs.checkpoints import fetching
 from bbp.inputs.checkpoints.sources import find_checkpoints
 from bbp.jobs.measuring import Measurer
+from bbp.jobs.planning import Plan
 
 REPOSITORY = "lab/model"
 STUDY = """
@@ -140,7 +142,7 @@ def test_branches_are_listed_never_made_up(hub):
         hub.publish(REPOSITORY, name)
 
     def names(**choice):
-        return [source.name for source in find_checkpoints([REPOSITORY], **choice)]
+        return [x.name for x in Plan(Path("bbp.db"), Evaluation((REPOSITORY,), **choice), Resources()).sources]
 
     assert names(match="*") == ["stage1-step20", "stage1-step60", "stage1-step100", "stage2-step5"]
     assert names(match="stage1-*", count=2) == ["stage1-step20", "stage1-step100"]
@@ -152,7 +154,7 @@ def test_branches_are_listed_never_made_up(hub):
 def test_refused_branch_listing_says_to_name_the_revisions(hub, commits):
     hub.lists_branches = False
     with pytest.raises(BbpError, match="lab/model@REVISION"):
-        find_checkpoints([REPOSITORY], count=2)
+        find_checkpoints([REPOSITORY], with_branches=True)
 
 
 def test_measured_revision_stays_at_its_commit_when_the_branch_moves(bbp, hub, commits, models):

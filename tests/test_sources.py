@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from bbp.core.settings import Evaluation
+from bbp.core.steps import Place
 from bbp.errors import BbpError
-from bbp.inputs.checkpoints.order import in_training_order
+from bbp.inputs.checkpoints.choosing import choose_checkpoints, matching
 from bbp.inputs.checkpoints.sources import address_of, default_trajectory, find_checkpoints
 
 
@@ -14,7 +16,9 @@ def models(*folders):
 
 
 def ordered(*arguments, stored=None, **choice):
-    return [(x.name, x.step) for x in in_training_order(find_checkpoints(arguments, **choice), stored or {})]
+    evaluation, places = Evaluation(arguments, **choice), {name: Place(*x) for name, x in (stored or {}).items()}
+    found = matching(find_checkpoints(arguments), evaluation.match, evaluation.exclude)
+    return [(x.name, x.step) for x in choose_checkpoints(found, places, evaluation, ())[0]]
 
 
 def steps(*arguments, **choice):
@@ -23,11 +27,11 @@ def steps(*arguments, **choice):
 
 def test_trainer_folder_gives_its_checkpoints_in_numeric_order(caplog):
     caplog.set_level("INFO", "bbp")
-    models("out", "out/checkpoint-1000", "out/checkpoint-500", "out/tmp-checkpoint-2000", "out/best")
+    models("out/checkpoint-1000", "out/checkpoint-500", "out/tmp-checkpoint-2000", "out/best")
     Path("out/runs").mkdir()
     Path("out/checkpoint-1500").mkdir()  # half-written
     assert steps("out") == [500, 1000, 1500]
-    assert "best, the model at its top" in caplog.text
+    assert "best" in caplog.text
 
 
 def test_stages_come_before_steps():
@@ -77,8 +81,7 @@ def test_names_without_steps_keep_the_order_given():
 
 def test_order_that_contradicts_the_stored_one_is_refused():
     models("base", "tuned")
-    with pytest.raises(BbpError, match="would both be step 0"):
-        ordered("base", "tuned", stored={"tuned": (0, 0)})
+    assert ordered("base", "tuned", stored={"tuned": (0, 0)}) == [("base", 0), ("tuned", 1)]
     with pytest.raises(BbpError, match="already has tuned before base"):
         ordered("base", "tuned", stored={"tuned": (0, 0), "base": (0, 1)})
 

@@ -1,14 +1,143 @@
-"""Reading a training step from a checkpoint's name."""
+"""What checkpoints' names say about their order in training, and when that is certain."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+from itertools import combinations, pairwise
+from typing import NamedTuple
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_NUMBER = (
+    r"(?:[0-9]{1,6}(?:\.[0-9]{1,3})?(?:[kmbt]|e\+?0?[0-9])(?![a-z0-9])"  # 250k, 1.5M or 1e5
+    r"|[0-9]{1,3}(?:[_,][0-9]{3}){1,4}(?![a-z0-9]|\.[0-9])"  # 10_000
+    r"|[0-9]{1,15}(?![0-9]|\.[0-9]))"
+)
+# What a name may count, best first.
+_COUNTERS = (("step", "steps?"), ("step", "iter(?:ation)?|checkpoint|ckpt"), ("epoch", "epoch"))
+_STAGE = re.compile(r"(stage|phase)[-_=]?([0-9]{1,3})(?![0-9]|\.[0-9])")
+# These grow with the step, and so do not tell one series from another.
+_ALONGSIDE = re.compile(r"(?<![a-z])(?:epoch|tokens?|samples?)[-_=]?([0-9]+(?:\.[0-9]+)?[kmbt]?)(?![a-z0-9])")
+_INCIDENTAL = re.compile(r"(?:val[-_]?)?loss[-_=]?[0-9.]+|20[0-9]{2}-?[01][0-9]-?[0-3][0-9](?:[-_t][-_0-9]{4,8})?")
+_REPLICATE = re.compile(r"(?<![a-z])(?:seed|run|ingredient)[-_=]?[0-9]+")
+LATE_WORDS = frozenset({"final", "last", "latest", "best"})
+
+
+class Place(NamedTuple):
+    """Where a checkpoint stands in its run, and what decided that: see `checkpoints.placement` in schema.sql."""
+
+    stage: int
+    step: int
+    placement: str = "name"
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.stage, self.step
+
+
+@dataclass(frozen=True)
+class ParsedName:
+    stage: int = 0
+    step: int | None = None
+    stage_word: str = ""
+    series: tuple[str, ...] = ()  # the rest of the name: within a stage, steps are comparable where this is equal
+    alongside: tuple[int | float, ...] = ()
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.stage, self.step or 0
+
+
+def _value(number: str) -> Decimal:
+    unit = number[-1] if number[-1] in _UNITS else ""
+    return Decimal(re.sub("[_,]", "", number.removesuffix(unit))) * _UNITS[unit]
+
+
+@lru_cache(8192)
+def parse_name(name: str) -> ParsedName:
+    name, stage, stage_word = name.lower(), 0, ""
+    if found := _STAGE.search(name):
+        name, stage, stage_word = f"{name[: found.start()]} {name[found.end() :]}", int(found[2]), found[1]
+    patterns = [(counts, rf"(?<![a-z])(?:global[-_]?)?(?:{word})[-_=]?({_NUMBER})") for counts, word in _COUNTERS]
+    if not stage_word:
+        patterns.append(("step", "^([0-9]{1,15})$"))
+    for counts, pattern in patterns:
+        if (found := re.search(pattern, name)) and (step := _value(found[1])) == int(step):
+            alongside = tuple(float(_value(x)) for x in _ALONGSIDE.findall(name.replace(found[0], " ", 1)))
+            series = (counts, *_series_words(name[: found.start()], name[found.end() :]))
+            return ParsedName(stage, int(step), stage_word, series, alongside)
+    return ParsedName(stage, None, stage_word)
+
+
+def _series_words(before: str, after: str) -> list[str]:
+    """Numbers before the step name the series, as in lc-4k-to-32k-step-4000. Those after it describe the checkpoint."""
+    replicate = _REPLICATE.findall(after)
+    before, after = (_INCIDENTAL.sub(" ", _ALONGSIDE.sub(" ", part)) for part in (before, after))
+    described = [word for word in re.findall("[a-z0-9]+", after) if word.isalpha() and word not in LATE_WORDS]
+    return [*re.findall(r"[^\W_]+", before), *described, *replicate]
 
 
 def step_in_name(name: str) -> int | None:
-    """500 for checkpoint-500, step500, iter_0000500 or 500; 14,000 for step14k."""
-    for word in ("steps?", "iter(?:ation)?|checkpoint|ckpt", "epoch"):
-        if found := re.search(
-            rf"(?<![a-z])(?:global)?(?:{word})[-_=]?([0-9]{{1,15}})(k(?![a-z]))?(?![0-9]|\.[0-9])",
-            name.lower(),
-        ):
-            return int(found[1]) * (1000 if found[2] else 1)
-    return int(name) if re.fullmatch("[0-9]{1,15}", name) else None
+    """500 for checkpoint-500, step500, iter_0000500 or 500; 14,000 for step14k or step_14_000."""
+    return parse_name(name).step
+
+
+def are_of_one_series(first: str, second: str) -> bool:
+    one, other = parse_name(first), parse_name(second)
+    return None not in (one.step, other.step) and (one.stage, one.series) == (other.stage, other.series)
+
+
+def doubtful_pair(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two of these names with steps whose order is not certain, if there are any."""
+    by_series: dict[tuple[int, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name in sorted(names, key=lambda name: parse_name(name).order):
+        parsed = parse_name(name)
+        if parsed.step is not None:
+            by_series[parsed.stage, parsed.stage_word, parsed.series].append(name)
+    for series in by_series.values():
+        for first, second in pairwise(series):  # fewer tokens at a later step: the count has started again
+            counts = zip(parse_name(first).alongside, parse_name(second).alongside, strict=False)
+            if any(earlier > later for earlier, later in counts):
+                return first, second
+    for first, second in combinations([series[-1] for series in by_series.values()], 2):
+        if not _is_certain(parse_name(first), parse_name(second)):
+            return first, second
+    return None
+
+
+def _is_certain(early: ParsedName, late: ParsedName) -> bool:
+    """Of the last names of two series."""
+    if early.order == (0, 0) and early.series == ("step",):  # a plain step0 is where all training starts
+        return late.order > early.order
+    if not early.stage_word:  # step900 and stage2-step100: the first stage often has no number
+        return late.stage > 1 and early.series in (late.series, ("step",))
+    return early.stage_word == late.stage_word and early.stage != late.stage
+
+
+def contradicted_pair(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two names that are listed the other way round than they themselves say, if there are any."""
+    stepped = [name for name in names if step_in_name(name) is not None]
+    is_certain = doubtful_pair(stepped) is None
+    for first, second in pairwise(stepped):
+        if parse_name(first).order > parse_name(second).order and (is_certain or are_of_one_series(first, second)):
+            return first, second
+    return None
+
+
+def places_in_sequence(names: Sequence[ParsedName]) -> list[tuple[int, int]]:
+    """Rising (stage, step) for checkpoints in training order. Steps stay as named; a new series starts a stage."""
+    places = []
+    stage, step, series = 0, -1, None
+    for name in names:
+        if name.stage > stage:
+            stage, step, series = name.stage, -1, None
+        if name.step is None:
+            step += 1
+        else:
+            if name.step <= step or series not in (None, (name.stage, name.series)):
+                stage += 1
+            step, series = name.step, (name.stage, name.series)
+        places.append((stage, step))
+    return places

@@ -1,7 +1,8 @@
 """Everything about an evaluation that can be settled before a database is written or a weight is read."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,11 +10,18 @@ from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.interventions import Condition
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
-from bbp.inputs.checkpoints.fetching import Snapshot, describe
-from bbp.inputs.checkpoints.order import Source, in_training_order
-from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
+from bbp.core.steps import Place
+from bbp.inputs.checkpoints.checksums import fingerprint
+from bbp.inputs.checkpoints.choosing import choose_checkpoints, matching
+from bbp.inputs.checkpoints.fetching import Fetcher, Snapshot, describe
+from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.sources import address_of, default_trajectory, demo_seed, find_checkpoints
+from bbp.jobs.checkpoints import _read_pickle
+from bbp.jobs.naming import find_renamed, require_same_run
 from bbp.store import catalog
 from bbp.store.database import holds_data, open_database, snapshot
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,20 +44,73 @@ def _read_stored(path: Path, name: str, run: str) -> Stored:
     return Stored()
 
 
+def _measured_from_files(checkpoints: Iterable[catalog.Checkpoint]) -> list[catalog.Checkpoint]:
+    return [checkpoint for checkpoint in checkpoints if checkpoint.is_measured and checkpoint.source]
+
+
 class Plan:
-    """One run's checkpoints and windows. A finished run is planned without importing torch."""
+    """One run's checkpoints and windows. A finished run is planned without importing torch.
+
+    `evaluation` has the stored dtype, unless another was asked for. `places` covers the stored checkpoints too.
+    """
 
     def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
         self.evaluation, self.resources = evaluation, resources
-        found = find_checkpoints(evaluation.sources, match=evaluation.match, count=evaluation.count)
-        self.name = evaluation.trajectory or default_trajectory(evaluation.sources[0])
+        self.checksums: dict[str, tuple[str, str]] = {}  # of the files that planning has read
+        is_choosing = evaluation.match is not None or evaluation.count is not None or bool(evaluation.exclude)
+        found = find_checkpoints(evaluation.sources, with_branches=is_choosing)
+        found = matching(found, evaluation.match, evaluation.exclude)
+        self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
         self.stored = _read_stored(path, self.name, evaluation.run)
-        if (old := self.stored.trajectory) and self.stored.is_measured and old.dtype != evaluation.dtype:
-            raise BbpError(catalog.trajectory_conflict(old, old.blocks, evaluation.dtype))
-        # One that was never measured, and is no longer asked for, gives up its step.
-        given, known = {source.name for source in found}, self.stored.checkpoints.values()
-        taken = {x.name: (x.stage, x.step) for x in known if x.is_measured or x.name in given}
-        self.sources = in_training_order(found, taken)
+        if evaluation.trajectory is None:
+            found = self._settle_name(path, found)
+        self._settle_dtype()
+        typed = {address_of(argument) for argument in evaluation.sources if demo_seed(argument) is None}
+        self.sources, self.places = choose_checkpoints(found, self._places_taken(found), evaluation, typed)
+
+    def _settle_name(self, path: Path, found: list[Source]) -> list[Source]:
+        run = self.evaluation.run
+        if self.stored.trajectory and self.stored.is_measured:
+            if demo_seed(self.evaluation.sources[0]) is None:
+                require_same_run(
+                    (self.stored.trajectory, _measured_from_files(self.stored.checkpoints.values())), found
+                )
+        elif holds_data(path):
+            dtype = self.evaluation.dtype if "dtype" in self.evaluation.explicit else None
+            with open_database(path, read_only=True) as db, snapshot(db):
+                others = [x for x in catalog.trajectories(db) if dtype in (None, x.dtype)]
+                known = [(x, _measured_from_files(catalog.checkpoints(db, x, run))) for x in others]
+                self.checksums = catalog.cached_checksums(db)
+            if renamed := find_renamed(known, found, self._checksum):
+                trajectory, found = renamed
+                self.name, self.was_moved = trajectory.name, True
+                self.stored = _read_stored(path, self.name, run)
+        return found
+
+    def _checksum(self, source: Source) -> str:
+        found, weights = Fetcher(delete=False, with_code=False).fetch(source.address, None)
+        return fingerprint(found.folder, weights, self.checksums, _read_pickle).weights
+
+    def _settle_dtype(self) -> None:
+        old = self.stored.trajectory
+        if old is None or not self.stored.is_measured or old.dtype == self.evaluation.dtype:
+            return
+        if old.dtype is None or "dtype" in self.evaluation.explicit:
+            raise BbpError(catalog.trajectory_conflict(old, old.blocks, self.evaluation.dtype))
+        log.info(f"Going on in {old.dtype}, as {old.name} was measured so far.")
+        self.evaluation = replace(self.evaluation, dtype=old.dtype)
+
+    def _places_taken(self, found: Sequence[Source]) -> dict[str, Place]:
+        """One that was never measured holds its place only while it is asked for, and its name does not give it."""
+        listed = {source.name: source for source in found}
+        places = {}
+        for name, checkpoint in self.stored.checkpoints.items():
+            source, place = listed.get(name), checkpoint.place
+            if checkpoint.is_measured or (source and not (source.is_numbered and place.placement == "name")):
+                if source and source.role and place.placement == "name":  # format 1 knew no roles
+                    place = place._replace(placement=source.role)
+                places[name] = place
+        return places
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)

@@ -10,6 +10,7 @@ from bbp.jobs.checkpoints import CheckpointLoader
 from bbp.jobs.planning import Plan
 from bbp.store import catalog
 from bbp.store.database import Database, transaction
+from bbp.store.placing import move_checkpoints
 
 
 def register_run(
@@ -20,6 +21,9 @@ def register_run(
 ) -> tuple[CheckpointLoader, list[catalog.Context], list[catalog.Checkpoint]]:
     """Enter a run into the database, or refuse it whole if anything changed under its measurements."""
     evaluation, blocks = plan.evaluation, plan.blocks
+    if plan.checksums:
+        with transaction(db):
+            catalog.cache_checksums(db, plan.checksums)
     for trajectory in catalog.trajectories(db, plan.name):
         loader = CheckpointLoader(db, trajectory, plan.resources)
         stored = {x.name: x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.is_measured and x.source}
@@ -29,10 +33,16 @@ def register_run(
     with transaction(db):
         trajectory = catalog.register_trajectory(db, plan.name, blocks, evaluation.dtype, evaluation.note)
         contexts = [catalog.register_context(db, trajectory, domain, *own) for domain, own in windows.items()]
+        if plan.was_moved:
+            catalog.mark_moved(db, trajectory)
+        move_checkpoints(db, trajectory, evaluation.run, plan.places)
         for source in sources:
             catalog.make_room(db, trajectory, evaluation.run, source.name, source.order)
         checkpoints = [
-            catalog.register_checkpoint(db, trajectory, evaluation.run, x.name, x.order, x.address) for x in sources
+            catalog.register_checkpoint(
+                db, trajectory, evaluation.run, x.name, x.order, x.address, plan.places[x.name].placement
+            )
+            for x in sources
         ]
     return CheckpointLoader(db, trajectory, plan.resources), contexts, checkpoints
 

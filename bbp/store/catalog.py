@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bbp.core.errors import BbpError
+from bbp.core.steps import Place
 from bbp.core.weights import Fingerprint
 from bbp.core.windows import Windows
 from bbp.store.database import Database, insert
@@ -59,6 +60,12 @@ class Checkpoint:
     companions: str | None = None
     placement: str = "name"
 
+    @property
+    def place(self) -> Place:
+        """The step of one that came from no file was given by whoever imported or recorded it."""
+        is_given = self.source is None and self.placement == "name"
+        return Place(self.stage, self.step, "given" if is_given else self.placement)
+
     def pinned_commit(self, address: str) -> str | None:
         """Once measured, a revision stays at its commit, wherever the branch moves."""
         return self.hub_commit if self.is_measured and self.source == address else None
@@ -77,13 +84,32 @@ def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
     raise BbpError("The database has no measurements. Run bbp eval or bbp import first.")
 
 
+def require_one_trajectory(db: Database, name: str | None) -> Trajectory:
+    found = require_trajectories(db, name)
+    if len(found) > 1:
+        raise BbpError(f"Name a trajectory with --trajectory. The database has: {', '.join(x.name for x in found)}.")
+    return found[0]
+
+
+def require_checkpoints(db: Database, trajectory: Trajectory, run: str | None) -> list[Checkpoint]:
+    if found := checkpoints(db, trajectory, run):
+        return found
+    if runs := dict.fromkeys(checkpoint.run for checkpoint in checkpoints(db, trajectory)):
+        raise BbpError(f"{trajectory.name} has no run {run!r}. It has: {', '.join(runs)}.")
+    raise BbpError(f"{trajectory.name} has no checkpoints.")
+
+
 def checkpoints(db: Database, trajectory: Trajectory, run: str | None = None) -> list[Checkpoint]:
     """By run, in training order."""
+    return _checkpoints(db, "trajectory_id = ? AND run = coalesce(?, run)", [trajectory.id, run])
+
+
+def _checkpoints(db: Database, where: str, parameters: list[Any]) -> list[Checkpoint]:
     rows = db.query(
-        """SELECT id, run, name, stage, step, source, hub_commit, weights_sha256, config_sha256, companions, placement,
+        f"""SELECT id, run, name, stage, step, source, hub_commit, weights_sha256, config_sha256, companions, placement,
             EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id) AS is_measured
-        FROM checkpoints k WHERE trajectory_id = ? AND run = coalesce(?, run) ORDER BY run, stage, step""",
-        [trajectory.id, run],
+        FROM checkpoints k WHERE {where} ORDER BY run, stage, step""",
+        parameters,
     )
     return [Checkpoint(**row) for row in rows]
 
@@ -119,6 +145,10 @@ def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None,
     if not trajectories(db, name):
         insert(db, "trajectories", {"name": name, "blocks": blocks, "dtype": dtype, "note": note})
     return trajectories(db, name)[0]
+
+
+def mark_moved(db: Database, trajectory: Trajectory) -> None:
+    db.execute("UPDATE trajectories SET was_moved = 1 WHERE id = ? AND NOT was_moved", [trajectory.id])
 
 
 def trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> str:
@@ -169,10 +199,17 @@ def _difference(stored: Context, windows: Windows, origin: Origin) -> str:
 
 
 def register_checkpoint(
-    db: Database, trajectory: Trajectory, run: str, name: str, order: tuple[int, int], source: str | None
+    db: Database,
+    trajectory: Trajectory,
+    run: str,
+    name: str,
+    order: tuple[int, int],
+    source: str | None,
+    placement: str = "name",
 ) -> Checkpoint:
     key = {"trajectory_id": trajectory.id, "run": run, "name": name}
-    stored = {checkpoint.name: checkpoint for checkpoint in checkpoints(db, trajectory, run)}
+    rivals = "trajectory_id = ? AND run = ? AND (name = ? OR (stage = ? AND step = ?))"
+    stored = {x.name: x for x in _checkpoints(db, rivals, [trajectory.id, run, name, *order])}
     for other in stored.values():
         if ((other.stage, other.step) == order) != (other.name == name):
             raise BbpError(
@@ -180,10 +217,12 @@ def register_checkpoint(
                 f" {name} at step {order[1]}. Use another run name, or another database."
             )
     if name not in stored:
-        insert(db, "checkpoints", {**key, "stage": order[0], "step": order[1], "source": source})
+        insert(
+            db, "checkpoints", {**key, "stage": order[0], "step": order[1], "source": source, "placement": placement}
+        )
     elif source != stored[name].source and not stored[name].is_measured:
         db.execute("UPDATE checkpoints SET source = ?, hub_commit = NULL WHERE id = ?", [source, stored[name].id])
-    return next(checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name == name)
+    return _checkpoints(db, rivals, [trajectory.id, run, name, *order])[0]
 
 
 def make_room(db: Database, trajectory: Trajectory, run: str, name: str, order: tuple[int, int]) -> None:
@@ -204,7 +243,8 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
             if checkpoint.is_measured:
                 raise BbpError(
                     f"The {what} of {checkpoint.name} changed since it was measured (sha256 {old[:12]} at"
-                    f" {checkpoint.source}, now {new[column][:12]}). Use another --run, --trajectory or --db."
+                    f" {checkpoint.source}, now {new[column][:12]}). Use another --run, --trajectory or --db,"
+                    f" or remove its measurements with bbp forget --run {checkpoint.run} --checkpoint {checkpoint.name}."
                 )
             db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
     new |= {"source": source, "hub_commit": commit}

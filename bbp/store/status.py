@@ -9,6 +9,7 @@ from typing import Any
 from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
+from bbp.store.placing import order_warnings
 
 AMBIGUITY_WARNING = 0.05
 
@@ -52,7 +53,7 @@ def notes(db: Database) -> dict[str, str]:
 
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
-    finders = [_duplicates, _ambiguity, _overlaps, _padding]
+    finders = [order_warnings, _duplicates, _copies, _ambiguity, _overlaps, _padding]
     if with_failures:
         finders.append(_failed)
     return [
@@ -82,6 +83,23 @@ def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     sharing = (tuple(x for x, _ in group) for group in same_shard.values() if len({x for _, x in group}) > 1)
     for group in dict.fromkeys(sharing):
         yield f"{' and '.join(group)} SHARE A WEIGHT SHARD. Unless those weights were frozen, one is mislabelled."
+
+
+def _copies(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    """One shared checkpoint is ordinary: a base model, or one that was pruned."""
+    rows = db.execute(
+        """SELECT t.name, count(DISTINCT own.weights_sha256) AS shared
+        FROM checkpoints own JOIN checkpoints other USING (weights_sha256)
+        JOIN trajectories t ON t.id = other.trajectory_id
+        WHERE own.trajectory_id = ? AND t.id < own.trajectory_id AND t.dtype = ?
+        GROUP BY t.id HAVING shared > 1 ORDER BY t.name""",
+        [trajectory.id, trajectory.dtype],
+    )
+    for name, shared in rows.fetchall():
+        yield (
+            f"{shared} of its checkpoints have the same weights as those of {name}, so a summary over trajectories"
+            " counts them twice. If one is a copy, remove it with bbp forget --trajectory NAME."
+        )
 
 
 def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:

@@ -38,7 +38,9 @@ def command(db: Path, as_json: bool) -> None:
     rows = []
     for key, own in checkpoints.items():
         done, missing, failed = (sum(row[column] for row in own) for column in ("done", "missing", "failed"))
-        state = "failed" if failed else "missing" if missing else "done"
+        state = "missing" if missing else "done"
+        if failed:
+            state = "failed"
         rows.append([*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"])
     header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
     click.echo(text_table(header, rows, left=5))
@@ -49,6 +51,6 @@ def command(db: Path, as_json: bool) -> None:
     for failure in failures:
         click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
     if failures:
-        log.info("The same command tries these again. To forget one, see Failures in docs/checkpoints.md.")
+        log.info("The same command tries these again. bbp forget --failures clears them and keeps all measurements.")
     for warning in warnings:
         log.warning(warning)

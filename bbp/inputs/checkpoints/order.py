@@ -1,20 +1,33 @@
 """Putting the checkpoints of one run in training order."""
 
+import logging
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Literal
 
 from bbp.core.errors import BbpError
-from bbp.core.steps import step_in_name
+from bbp.core.steps import (
+    LATE_WORDS,
+    ParsedName,
+    Place,
+    are_of_one_series,
+    contradicted_pair,
+    doubtful_pair,
+    parse_name,
+    places_in_sequence,
+)
+
+log = logging.getLogger(__name__)
+
+ROLES = ("base", "final")
+_HOW_TO_GIVE = "List the checkpoints in training order and add --order given, or leave one out with --exclude."
 
 
 @dataclass(frozen=True)
 class Source:
-    """One checkpoint. Its address is an absolute folder, or a hub `id@revision`."""
+    """One checkpoint. Its address is an absolute path, or a hub `id@revision`."""
 
     name: str
     address: str
@@ -26,76 +39,210 @@ class Source:
     def order(self) -> tuple[int, int]:
         return self.stage, self.step or 0
 
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its name says where it stands."""
+        return self.step is not None and self.role is None
+
 
 def named_source(name: str, address: str) -> Source:
-    stage = re.search(r"stage[-_]?([0-9]{1,3})", name.lower())
-    return Source(name, address, int(stage[1]) if stage else 0, step_in_name(name))
+    parsed = parse_name(name)
+    return Source(name, address, parsed.stage, parsed.step)
 
 
-def choose_checkpoints(found: Sequence[Source], match: str | None, count: int | None) -> list[Source]:
-    """Those that `--match` and `--count` keep, which must make one run."""
-    sources = [source for source in found if match is None or fnmatchcase(source.name, match)]
-    if not sources:
-        raise BbpError(f"No checkpoint matches {match!r}. The {len(found)} names are like {found[-1].name}.")
-    _require_one_run([source.name for source in sources])
-    return _spread(sources, count)
+def require_certain(names: Iterable[str], cure: str = _HOW_TO_GIVE) -> None:
+    if pair := doubtful_pair(names):
+        raise _doubt(*pair, cure)
 
 
-def _require_one_run(names: list[str]) -> None:
-    name, times = Counter(names).most_common(1)[0]
-    if times > 1:
-        raise BbpError(
-            f"Two checkpoints are both called {name}. The sources of one call make one run:"
-            " give each run its own call, with --run."
-        )
-    ingredients = {x[0] for name in names if (x := re.search(r"ingredient[-_]?[0-9]+", name))}
-    if len(ingredients) > 1:
-        raise BbpError(
-            f"{' and '.join(sorted(ingredients))} are parallel runs, not later steps."
-            f" Choose one, as in --match '*{min(ingredients)}*', and give each its own --run."
-        )
+def _doubt(first: str, second: str, cure: str = _HOW_TO_GIVE) -> BbpError:
+    return BbpError(f"The names do not say whether {first} or {second} comes first in training. {cure}")
 
 
-def _spread(sources: list[Source], count: int | None) -> list[Source]:
-    """The `count` that lie nearest to even steps of training, both ends among them."""
-    if count is None or count >= len(sources):
-        return sources
-    if any(source.step is None for source in sources):
-        progress = list(range(len(sources)))
+def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: bool = False) -> dict[str, Place]:
+    """The places of the sources and of the run's stored checkpoints, by name and in training order.
+
+    Stored checkpoints keep their order among themselves, though they may get other numbers to make room.
+    """
+    _require_stored_order([x.name for x in sources if x.name in stored and (given or _is_unnumbered(x))], stored)
+    if all(source.name in stored for source in sources):
+        places = dict(stored)
+    elif given:
+        places = _as_given(sources, stored)
     else:
-        sources, progress = sorted(sources, key=lambda source: source.order), [0]
-        for before, after in pairwise(sources):  # a new stage may count its steps from 0 again
-            gap = after.order[1] - before.order[1]
-            progress.append(progress[-1] + (gap if gap > 0 else after.order[1]))
-    chosen = {len(sources) - 1}
-    for index in range(count - 1):
-        goal = progress[-1] * index / (count - 1)
-        chosen.add(min(set(range(len(sources))) - chosen, key=lambda i: (abs(progress[i] - goal), i)))
-    return [sources[index] for index in sorted(chosen)]
+        places = _by_names(sources, stored)
+    ordered = _in_order(places)
+    for first, second in pairwise(ordered):
+        if places[first].order == places[second].order:
+            raise BbpError(
+                f"{first} and {second} would both be step {places[first].step} of one run."
+                " Give one of them another --run, or list them in training order and add --order given."
+            )
+    return {name: places[name] for name in ordered}
 
 
-def in_training_order(sources: Sequence[Source], stored: Mapping[str, tuple[int, int]]) -> list[Source]:
-    """A checkpoint with no step in its name follows the one given before it, or else those stored."""
-    placed = []
-    is_repeated = any(source.name in stored for source in sources)  # a shard has stored only its share
-    previous = (0, -1) if is_repeated or not stored else max(stored.values())
+def _is_unnumbered(source: Source) -> bool:
+    return source.step is None and source.role is None
+
+
+def _in_order(places: Mapping[str, Place]) -> list[str]:
+    return sorted(places, key=lambda name: places[name].order)
+
+
+def _numbered(places: Mapping[str, Place]) -> list[str]:
+    return [x for x in _in_order(places) if parse_name(x).step is not None and places[x].placement not in ROLES]
+
+
+def _require_stored_order(listed: Sequence[str], stored: Mapping[str, Place]) -> None:
+    """The command that gave a wrong order must still run after `bbp reorder` has put that right."""
+    for before, after in pairwise(listed):
+        if stored[before].order > stored[after].order and not _is_corrected(stored):
+            raise BbpError(
+                f"This run already has {after} before {before}. If that is wrong, correct it with bbp reorder, which"
+                " measures nothing again. Otherwise keep that order, or use another --run."
+            )
+
+
+def _is_corrected(stored: Mapping[str, Place]) -> bool:
+    return any(place.placement == "corrected" for place in stored.values())
+
+
+def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
+    new = [source for source in sources if source.is_numbered and source.name not in stored]
+    places = dict(stored) | _place_numbered(new, stored)
+    _require_place_beside_unnumbered(new, sources, stored, places)
+    # One without a step follows those listed before it, or else those stored. A shard has stored only its share.
+    is_repeated = any(source.name in stored for source in sources)
+    latest = (0, -1) if is_repeated or not stored else max(place.order for place in stored.values())
+    has_grown = False
     for source in sources:
-        if source.name in stored:
-            source = replace(source, stage=stored[source.name][0], step=stored[source.name][1])
-        elif source.step is None:
-            source = replace(source, stage=max(source.stage, previous[0]), step=previous[1] + 1)
-        placed.append(source)
-        previous = source.order
-    names = {order: name for name, order in stored.items()}
-    for source in placed:
-        if names.setdefault(source.order, source.name) != source.name:
-            raise BbpError(
-                f"{source.name} and {names[source.order]} would both be step {source.step} of one run."
-                " Give one of them another --run, or a step in its name."
-            )
-    for before, after in pairwise(new for old, new in zip(sources, placed, strict=True) if old.step is None):
-        if before.name in stored and after.name in stored and before.order > after.order:
-            raise BbpError(
-                f"This run already has {after.name} before {before.name}. Keep that order, or use another --run."
-            )
-    return sorted(placed, key=lambda source: source.order)
+        is_new = source.name not in stored
+        if source.role == "base":
+            places.setdefault(source.name, Place(0, 0, "base"))
+        elif not source.is_numbered and (is_new or (has_grown and _may_move(stored[source.name], latest))):
+            stage, step = max(source.stage, latest[0]), max(source.step or 0, latest[1] + 1)
+            places[source.name] = Place(stage, step, source.role or "name")
+        has_grown = has_grown or is_new
+        latest = max(latest, places[source.name].order)
+    _require_unnumbered_in_line(sources, stored, places)
+    return _with_final_last(places)
+
+
+def _may_move(place: Place, latest: tuple[int, int]) -> bool:
+    return place.order <= latest and place.placement != "corrected"
+
+
+def _place_numbered(new: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
+    if not new:
+        return {}
+    known = _numbered(stored)
+    elsewhere = [name for name in known if stored[name].order != parse_name(name).order]
+    if misread := [name for name in elsewhere if stored[name].placement == "name"]:
+        raise BbpError(
+            f"An earlier bbp read the name {misread[0]} as step {stored[misread[0]].step}, so new checkpoints cannot"
+            " be placed beside it. Run bbp reorder first, which measures nothing again."
+        )
+    if not elsewhere:
+        require_certain([*known, *(source.name for source in new)])
+        return {source.name: Place(*source.order) for source in new}
+    places = {}
+    for source in new:  # the user has put the run's series in order, and each newcomer joins its own
+        series = [name for name in known if are_of_one_series(name, source.name)]
+        stages = {stored[name].stage for name in series}
+        if len(stages) != 1:
+            raise _doubt(known[-1], source.name)
+        require_certain([*series, source.name])
+        places[source.name] = Place(stages.pop(), source.order[1], "given")
+    return places
+
+
+def _require_place_beside_unnumbered(
+    new: Sequence[Source], sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
+) -> None:
+    """A stored `tuned` that followed checkpoint-100 may come before or after a new checkpoint-200."""
+    listed, numbered = {source.name for source in sources}, _numbered(stored)
+    if not new or not numbered:
+        return
+    newest = max(new, key=lambda source: places[source.name].order).name
+    for name, place in stored.items():
+        is_fixed = name in numbered or place.placement in ROLES or (name in listed and place.placement != "corrected")
+        if not is_fixed and stored[numbered[-1]].order < place.order <= places[newest].order:
+            raise _doubt(name, newest)
+
+
+def _require_unnumbered_in_line(
+    sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
+) -> None:
+    """Refuses lists such as a shell's out/*, whose order is the alphabet's."""
+    for index, source in enumerate(sources):
+        if source.name in stored or not _is_unnumbered(source):
+            continue
+        repository, _, revision = source.address.partition("@")
+        sounds_late = not LATE_WORDS.isdisjoint(re.findall("[a-z]+", source.name.lower()))
+        for later in sources[index + 1 :]:
+            is_main_branch = revision == "main" and later.address.startswith(f"{repository}@")
+            is_earlier = places[later.name].order < places[source.name].order
+            if later.is_numbered and (sounds_late or is_main_branch or is_earlier):
+                raise _doubt(source.name, later.name)
+
+
+def _with_final_last(places: dict[str, Place]) -> dict[str, Place]:
+    """A run's final model, and whatever was listed after it, stay behind all numbered checkpoints."""
+    ordered, numbered = _in_order(places), _numbered(places)
+    final = next((name for name in ordered if places[name].placement == "final"), None)
+    if final is None or not numbered or places[final].order > places[numbered[-1]].order:
+        return places
+    stage, step = places[numbered[-1]].order
+    tail = [name for name in ordered[ordered.index(final) :] if name not in numbered]
+    return places | {name: Place(stage, step + n, places[name].placement) for n, name in enumerate(tail, 1)}
+
+
+def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
+    listed, sequence = [source.name for source in sources], _in_order(stored)
+    if all(name not in stored for name in listed):
+        end = len(sequence)
+        if end > 1 and stored[sequence[-1]].placement == "final" and are_of_one_series(sequence[-2], listed[0]):
+            end -= 1
+        sequence[end:end] = listed
+    for index, name in enumerate(listed):
+        if name not in sequence:
+            sequence.insert(_opening_for(name, sequence, listed[:index], listed[index + 1 :]), name)
+    placements = {name: place.placement for name, place in stored.items() if place.placement != "name"}
+    placements = {source.name: source.role for source in sources if source.role} | placements
+    return places_for(sequence, {name: placements.get(name, "given") for name in sequence})
+
+
+def _opening_for(name: str, sequence: list[str], before: Sequence[str], after: Sequence[str]) -> int:
+    """Between its neighbours in the list. Among stored checkpoints that lie there too, its name decides."""
+    start = sequence.index(before[-1]) + 1 if before else 0
+    end = next((sequence.index(other) for other in after if other in sequence[start:]), len(sequence))
+    series = [index for index in range(max(0, start - 1), end) if are_of_one_series(sequence[index], name)]
+    earlier = [index for index in series if parse_name(sequence[index]).order < parse_name(name).order]
+    if earlier:
+        return earlier[-1] + 1
+    return next((index for index in series if index >= start), end)
+
+
+def places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[str, Place]:
+    """For names in training order. A base or final model that others now lie beyond is no longer one."""
+    placements = dict(placements)
+    parsed = [ParsedName() if placements[name] in ROLES else parse_name(name) for name in sequence]
+    for index, name in enumerate(sequence):
+        if placements[name] == "final" and any(later.step is not None for later in parsed[index + 1 :]):
+            placements[name] = "given"
+    orders = places_in_sequence(parsed)
+    return {name: Place(*order, placements[name]) for name, order in zip(sequence, orders, strict=True)}
+
+
+def warn_of_contradiction(places: Mapping[str, Place]) -> None:
+    if pair := contradicted_pair(_numbered(places)):
+        log.warning(
+            f"As given, {pair[0]} comes before {pair[1]}, although their names say otherwise. If a shell pattern"
+            " sorted them by the alphabet, correct the order with bbp reorder."
+        )
+
+
+def placed(sources: Iterable[Source], places: Mapping[str, Place]) -> list[Source]:
+    """With their stages and steps, in training order."""
+    moved = (replace(x, stage=places[x.name].stage, step=places[x.name].step) for x in sources)
+    return sorted(moved, key=lambda source: source.order)

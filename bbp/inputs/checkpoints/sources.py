@@ -10,7 +10,7 @@ from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.order import Source, choose_checkpoints, named_source
+from bbp.inputs.checkpoints.order import Source, named_source
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,9 @@ def address_of(argument: str) -> str:
     return f"{repository}@{revision or 'main'}"
 
 
-def find_checkpoints(arguments: Sequence[str], *, match: str | None = None, count: int | None = None) -> list[Source]:
-    """`match` and `count` choose among all of them, and make a bare hub id stand for its branches."""
-    choosing = match is not None or count is not None
-    found = list(dict.fromkeys(source for argument in arguments for source in _expand(argument, choosing)))
-    return choose_checkpoints(found, match, count)
+def find_checkpoints(arguments: Sequence[str], *, with_branches: bool = False) -> list[Source]:
+    """In the order listed. `with_branches` makes a bare hub id stand for its branches."""
+    return list(dict.fromkeys(source for argument in arguments for source in _expand(argument, with_branches)))
 
 
 def _expand(argument: str, with_branches: bool) -> list[Source]:

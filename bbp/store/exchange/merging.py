@@ -1,13 +1,11 @@
 """Copying other databases' measurements into ours, a row at a time."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.core.interventions import EXPERIMENTS, KINDS
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.store.database import Database
 from bbp.store.exchange import pooled
@@ -15,17 +13,13 @@ from bbp.store.exchange.identity import Record
 from bbp.store.exchange.merge_catalog import CatalogMerge, Conflict, copy_row, one_row
 from bbp.store.exchange.opening import reading, receiving, require_other
 from bbp.store.measurements import IDENTITY
+from bbp.store.requests import is_finished
 
 TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matrix kernel
 
 # Whether a position is ambiguous turns on the last bit, so those counts may differ.
 _COMPARED = ("positions", "excluded", "disagreements", *MEAN_COLUMNS)
 _OPTIONAL = (*MEAN_COLUMNS, "ambiguous", "clear_disagreements")
-_JOBS = {
-    "eval": tuple(KINDS),
-    **EXPERIMENTS,
-    "prune": ("prune",),
-}
 
 
 @dataclass
@@ -136,7 +130,7 @@ class _Merge:
 
     def _failures(self) -> None:
         for row in self._rows("SELECT * FROM failures"):
-            if not self._is_finished(row["checkpoint_id"], row["job"]):
+            if not is_finished(self._db, row["checkpoint_id"], row["job"]):
                 self._db.execute(
                     """INSERT INTO failures VALUES (:checkpoint_id, :job, :time, :message) ON CONFLICT DO UPDATE
                     SET time = excluded.time, message = excluded.message WHERE excluded.time > time""",
@@ -144,19 +138,8 @@ class _Merge:
                 )
         merged = set(self._ids.checkpoints.values())
         for checkpoint_id, job in self._db.execute("SELECT checkpoint_id, job FROM failures").fetchall():
-            if checkpoint_id in merged and self._is_finished(checkpoint_id, job):
+            if checkpoint_id in merged and is_finished(self._db, checkpoint_id, job):
                 self._db.execute("DELETE FROM failures WHERE checkpoint_id = ? AND job = ?", [checkpoint_id, job])
-
-    def _is_finished(self, checkpoint_id: int, job: str) -> bool:
-        """Whether the job has rows at this checkpoint, and all that were asked for."""
-        own = "checkpoint_id = :id AND intervention IN (SELECT value FROM json_each(:interventions))"
-        query = f"""SELECT EXISTS (SELECT 1 FROM measurements WHERE {own}) AND NOT EXISTS (
-            SELECT 1 FROM requests r JOIN contexts c ON c.id = r.context_id WHERE {own} AND c.windows > (
-                SELECT count(*) FROM measurements m WHERE m.checkpoint_id = r.checkpoint_id AND m.context_id = c.id
-                    AND m.intervention = r.intervention AND m.setting IS r.setting AND m.partner_id IS r.partner_id
-                    AND m.block = r.block AND m.dropped IS r.dropped))"""
-        parameters = {"id": checkpoint_id, "interventions": json.dumps(_JOBS.get(job, ()))}
-        return bool(self._db.execute(query, parameters).fetchone()[0])
 
     def _settle_imported(self, context_id: int) -> None:
         pooled.count_windows(self._db, context_id)

@@ -1,0 +1,86 @@
+"""Correcting the stored order of a run: the work behind `bbp reorder`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from bbp.core.errors import BbpError
+from bbp.core.steps import ParsedName, Place, parse_name, places_in_sequence
+from bbp.inputs.checkpoints.order import ROLES, require_certain
+from bbp.store import catalog, placing
+from bbp.store.catalog import Checkpoint
+from bbp.store.database import Database, job_lock, open_database, transaction
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reordered:
+    trajectory: str
+    run: str
+    places: dict[str, Place]  # in training order
+    has_changed: bool
+
+
+def reorder(path: Path, name: str | None, run: str | None, patterns: Sequence[str]) -> list[Reordered]:
+    """One run, or all the trajectory's. Without patterns, the checkpoints' names decide."""
+    with open_database(path) as db, job_lock(path), transaction(db):
+        trajectory = catalog.require_one_trajectory(db, name)
+        runs = dict.fromkeys(checkpoint.run for checkpoint in catalog.require_checkpoints(db, trajectory, run))
+        return [_reorder_run(db, trajectory, own, patterns) for own in runs]
+
+
+def _reorder_run(db: Database, trajectory: catalog.Trajectory, run: str, patterns: Sequence[str]) -> Reordered:
+    stored = catalog.checkpoints(db, trajectory, run)
+    sequence = _as_listed(stored, patterns) if patterns else _by_names(stored)
+    orders = places_in_sequence([_parsed(checkpoint) for checkpoint in sequence])
+    ends = {("base", sequence[0]), ("final", sequence[-1])}
+    places = {
+        x.name: Place(*order, x.placement if (x.placement, x) in ends else "corrected")
+        for x, order in zip(sequence, orders, strict=True)
+    }
+    placing.move_checkpoints(db, trajectory, run, places)
+    if sequence != stored:
+        pairs = placing.perturbed_pairs(db, trajectory, run)
+        if pairs and (sequence[0].name, sequence[-1].name) not in pairs:
+            log.warning(
+                f"Run {run} was perturbed on {pairs[0][0]} and {pairs[0][1]}, which are not its ends now. Analyse those"
+                f" with --pair {pairs[0][0]} {pairs[0][1]}, or run bbp perturb again for the new ends."
+            )
+    return Reordered(trajectory.name, run, places, any(x.place.order != places[x.name].order for x in stored))
+
+
+def _parsed(checkpoint: Checkpoint) -> ParsedName:
+    if checkpoint.source is None:  # imported or recorded in training, with a step that its name need not show
+        return ParsedName(checkpoint.stage, checkpoint.step)
+    return ParsedName() if checkpoint.placement in ROLES else parse_name(checkpoint.name)
+
+
+def _by_names(stored: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Those without a step stay where they are, if that is before or after all the others."""
+    numbered = [checkpoint for checkpoint in stored if _parsed(checkpoint).step is not None]
+    cure = "List the checkpoints in training order, by name or by pattern, as in bbp reorder 'step*' 'longctx-*'."
+    require_certain([checkpoint.name for checkpoint in numbered if checkpoint.source], cure)
+    if not numbered and len(stored) > 1:
+        raise BbpError(f"{stored[0].name} and {stored[1].name} have no steps in their names. {cure}")
+    start = stored.index(numbered[0]) if numbered else 0
+    end = start + len(numbered)
+    if between := [checkpoint.name for checkpoint in stored[start:end] if checkpoint not in numbered]:
+        raise BbpError(f"{between[0]} has no step in its name. {cure}")
+    return [*stored[:start], *sorted(numbered, key=lambda checkpoint: _parsed(checkpoint).order), *stored[end:]]
+
+
+def _as_listed(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Checkpoint]:
+    run, sequence = stored[0].run, list[Checkpoint]()
+    for pattern in patterns:
+        name = Path(pattern).name  # a shell completes the names of folders
+        matches = [x for x in stored if x.name in (pattern, name)] or [x for x in stored if fnmatchcase(x.name, name)]
+        if not (matches := [checkpoint for checkpoint in matches if checkpoint not in sequence]):
+            raise BbpError(f"Run {run} has no further checkpoint like {pattern!r}. bbp status lists the names.")
+        sequence += _by_names(matches)
+    if left_out := [checkpoint.name for checkpoint in stored if checkpoint not in sequence]:
+        more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        raise BbpError(f"The list leaves out {left_out[0]}{more} of run {run}. List all of the run's checkpoints.")
+    return sequence

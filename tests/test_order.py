@@ -1,0 +1,253 @@
+"""Training order: from names where they are certain, and otherwise from the user."""
+
+import json
+import random
+import shutil
+from itertools import permutations
+from pathlib import Path
+
+import pytest
+from databases import execute
+from sweeps import TEXT, measured, refusal, rows, watch_loads
+from tiny import query, save, tiny_model, write_text
+
+from bbp.core.settings import Evaluation
+from bbp.core.steps import Place, step_in_name
+from bbp.errors import BbpError
+from bbp.inputs.checkpoints.choosing import choose_checkpoints
+from bbp.inputs.checkpoints.order import Source, named_source
+
+FINAL, BASE = Source("final", "/run", role="final"), Source("step9000", "/pretrained/step9000", step=0, role="base")
+LONG_CONTEXT = ["step50000-tokens210B", "step2627139-tokens15T", "longctx-step125"]
+GIVEN = ["--order", "given"]
+
+
+def places(names, stored=None, **choice):
+    sources = [named_source(x, f"/run/{x}") if isinstance(x, str) else x for x in names]
+    return choose_checkpoints(sources, stored or {}, Evaluation(("/run",), **choice), [x.address for x in sources])[1]
+
+
+def save_series(names, folder="run"):
+    write_text()
+    return [save(tiny_model(blocks=5, seed=seed), Path(folder, name)) for seed, name in enumerate(names)]
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("checkpoint-500", 500),
+        ("iter_0000500", 500),
+        ("global_step500", 500),
+        ("500", 500),
+        ("epoch=3-step=500", 500),
+        ("step500_2024", 500),
+        ("step14k", 14_000),
+        ("step1M", 1_000_000),
+        ("step1.5M", 1_500_000),
+        ("step-1431k-3T", 1_431_000),
+        ("step1e5", 100_000),
+        ("step_10_000", 10_000),
+        ("step1,200,000", 1_200_000),
+        ("step100-350M", 100),
+        ("step100_350M", 100),
+        ("step12main", 12),
+        ("epoch1.5", None),
+        ("llama-7b", None),
+        ("footstep5", None),
+    ],
+)
+def test_step_in_a_name(name, step):
+    assert step_in_name(name) == step
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["step250k", "step500k", "step1M"],
+        ["step_500", "step_9_000", "step_10_000"],
+        ["phase1_checkpoint_055500", "phase2_checkpoint_214387", "phase3_checkpoint_027728"],
+        ["stage1-step900-tokens4B", "stage1-step10000-tokens1.1T", "stage2-ingredient1-step50-tokens1B"],
+        ["step900", "stage2-step100"],
+        ["step0", "model-step5", "model-step10-final"],
+        ["epoch=0-step=90-val_loss=2.31", "epoch=1-step=180-val_loss=2.05"],
+        ["2024-01-05-step90", "2024-01-06-step180"],
+        ["step90-a1b2c3d", "step180-00ff1e2"],
+    ],
+)
+def test_certain_names_give_the_order_however_they_are_listed(names):
+    for listed in permutations(names):
+        assert list(places(listed)) == names
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        LONG_CONTEXT,
+        ["lc-4k-to-32k-step-4000", "lc-4k-to-32k-step-8000", "lc-32k-to-64k-step-4000"],
+        ["step0750000", "extension_step0000250"],
+        ["stage2-step47684", "stage2-step47000-mix-round5-from-2T-ckpt"],
+        ["stage1-step900", "longctx-step125"],
+        ["stage1-step900", "phase2-step100"],
+        ["epoch1-step900", "epoch2-step100"],
+        ["step900-tokens4B", "step100-tokens5T"],
+        ["step900", "epoch2"],
+        ["step900-seed1", "step100-seed2"],
+        ["checkpoint-100", "mid", "checkpoint-20"],
+        ["best", "checkpoint-100"],
+    ],
+)
+def test_uncertain_names_are_refused_until_the_order_is_given(names):
+    with pytest.raises(BbpError, match=r"do not say whether .* --order given"):
+        places(names)
+    for listed in permutations(names):
+        found = places(listed, order="given")
+        assert tuple(found) == listed
+        assert all(step_in_name(name) in (None, place.step) for name, place in found.items())
+
+
+def test_main_branch_listed_before_its_own_steps_is_refused():
+    main, early = named_source("model", "lab/model@main"), named_source("step5", "lab/model@step5")
+    with pytest.raises(BbpError, match="do not say"):
+        places([main, early])
+    assert list(places([early, main])) == ["step5", "model"]
+
+
+def test_a_name_of_another_series_is_refused_in_a_later_call_too():
+    stored = places(LONG_CONTEXT[:2])
+    with pytest.raises(BbpError, match="do not say"):
+        places(LONG_CONTEXT[2:], stored)
+    assert list(places(LONG_CONTEXT[2:], stored, order="given")) == LONG_CONTEXT
+
+
+def test_later_checkpoints_join_their_series_in_a_given_order():
+    stored = places(["step100", "step900", "long-step50"], order="given")
+    expected = ["step100", "step900", "step1000", "long-step25", "long-step50"]
+    assert list(places(["long-step25", "step1000"], stored)) == expected
+    assert list(places(["step100", "step1000", "long-step25", "long-step50"], stored, order="given")) == expected
+    with pytest.raises(BbpError, match="do not say"):
+        places(["sft-step10"], stored)
+
+
+def test_count_spreads_over_the_given_order_and_can_be_raised_later():
+    names = ["z-step100", "z-step200", "y-step100", "y-step200", "x-step100"]
+    few = places(names, order="given", count=3)
+    assert list(few) == ["z-step100", "y-step100", "x-step100"]
+    assert places(names, places(names, order="given", count=2), order="given") == places(names, order="given")
+
+
+def test_any_stored_share_of_a_given_list_gives_the_same_places():
+    generator = random.Random(0)
+    pool = [f"{series}step{step}" for series in ("", "long-", "stage2-") for step in (0, 1, 50)] + ["base", "tuned"]
+    for _ in range(300):
+        names = generator.sample(pool, 6)
+        whole = places(names, order="given")
+        part = generator.sample(names, 3)
+        assert list(whole) == names
+        assert places(names, {name: whole[name] for name in part}, order="given") == whole
+        assert places(names, places([x for x in names if x in part], order="given"), order="given") == whole
+
+
+def test_a_given_order_that_the_names_contradict_is_kept_with_a_warning(caplog):
+    assert list(places(["step1000", "step200"], order="given")) == ["step1000", "step200"]
+    assert "sorted them by the alphabet" in caplog.text
+
+
+@pytest.mark.parametrize("order", ["names", "given"])
+def test_base_stays_first_and_the_final_model_last(order):
+    stored = places([BASE, "checkpoint-10", FINAL], order=order)
+    assert [place.step for place in stored.values()] == [0, 10, 11]
+    for later in (["checkpoint-11"], [BASE, "checkpoint-10", "checkpoint-11", FINAL]):
+        assert list(places(later, stored, order=order)) == ["step9000", "checkpoint-10", "checkpoint-11", "final"]
+
+
+def test_a_model_listed_after_a_run_follows_its_final_model_as_the_run_grows():
+    stored = places(["checkpoint-10", FINAL, "aligned"])
+    grown = places(["checkpoint-10", "checkpoint-20", FINAL, "aligned"], stored)
+    assert list(grown) == ["checkpoint-10", "checkpoint-20", "final", "aligned"]
+    with pytest.raises(BbpError, match="whether aligned or checkpoint-30"):
+        places(["checkpoint-30"], grown)
+
+
+def test_new_checkpoints_are_not_placed_beside_misread_ones():
+    with pytest.raises(BbpError, match="read the name step1M as step 1, "):
+        places(["step500k"], {"step1M": Place(0, 1)})
+
+
+def test_eval_refuses_a_doubtful_folder_and_honours_the_order_given(bbp):
+    folders = save_series(LONG_CONTEXT)
+    assert "--order given" in refusal(bbp("eval", "run", *TEXT, fails=True))
+    assert "is only one" in refusal(bbp("eval", "run", *GIVEN, *TEXT, fails=True))
+    bbp("eval", *folders, *GIVEN, *TEXT)
+    assert measured() == LONG_CONTEXT
+    assert "order" not in bbp("eval", "run", *TEXT).stderr  # the order is stored now
+
+    bbp("eval", "run", "--exclude", "long*", *TEXT, "--db", "parts.db")
+    bbp("eval", "run", "--match", "long*", *GIVEN, *TEXT, "--db", "parts.db")
+    for shard in ("0/2", "1/2"):
+        bbp("eval", *folders, *GIVEN, *TEXT, "--shard", shard)
+    bbp("merge", *Path().glob("bbp.shard*.db"), "--db", "merged.db")
+    assert rows("parts.db") == rows("merged.db") == rows()
+
+
+def test_exclude_takes_several_patterns_and_must_leave_something(bbp):
+    save_series(["step1", "step2", "step30", "step4"])
+    assert "leaves no checkpoint" in refusal(bbp("eval", "run", "--exclude", "*", *TEXT, fails=True))
+    bbp("eval", "run", "--exclude", "step3*", "--exclude", "step1", "--count", 2, *TEXT)
+    assert query("SELECT name FROM checkpoints ORDER BY step") == [("step2",), ("step4",)]
+
+
+@pytest.mark.parametrize(
+    ("names", "misread", "warning", "arguments"),
+    [
+        (["step250k", "step500k", "step1M"], "step = iif(name = 'step1M', 1, step)", "WRONG ORDER", []),
+        (LONG_CONTEXT, "stage = 0", "do not say which came first", ["step*", "run/longctx-step125/"]),
+    ],
+)
+def test_an_order_stored_by_format_1_is_flagged_and_corrected(bbp, monkeypatch, names, misread, warning, arguments):
+    bbp("eval", *save_series(names), *GIVEN, *TEXT)
+    right = rows(), json.loads(bbp("stats", "persistence", "--json").stdout)
+    execute(f"UPDATE checkpoints SET placement = 'name', {misread}")
+    loads = watch_loads(monkeypatch)
+    assert measured()[0] == names[-1]
+    assert warning in bbp("status").stderr and warning in bbp("eval", "run", *TEXT).stderr
+    assert json.loads(bbp("stats", "persistence", "--json").stdout) != right[1]
+    bbp("reorder", *arguments)
+    assert query("SELECT DISTINCT stale FROM results") == [(1,)]
+    assert "reorder" not in bbp("eval", "run", *TEXT).stderr
+    assert (rows(), json.loads(bbp("stats", "persistence", "--json").stdout)) == right
+    assert loads == []
+
+
+def test_reordered_run_equals_one_given_rightly_even_after_the_wrong_command_again(bbp):
+    base, tuned = save_series(["base", "tuned"])
+    for db, sources in (("bbp.db", (tuned, base)), ("right.db", (base, tuned))):
+        bbp("eval", *sources, "--trajectory", "t", *TEXT, "--db", db)
+        bbp("perturb", "matched", "--scales", "1", "--db", db)
+    assert "bbp reorder" in refusal(bbp("eval", base, tuned, "--trajectory", "t", *TEXT, fails=True))
+    bbp("reorder", "base", "tuned")
+    for order in ([], GIVEN):
+        bbp("eval", tuned, base, "--trajectory", "t", *order, *TEXT)
+    assert rows() == rows("right.db")
+    assert bbp("stats", "matched", "--json").stdout == bbp("stats", "matched", "--json", "--db", "right.db").stdout
+    assert "not its ends" not in bbp("reorder", "tuned", "base").stderr
+    bbp("eval", shutil.copytree(base, "run/aligned"), "--trajectory", "t", *TEXT)
+    assert "--pair base tuned" in bbp("reorder", "base", "tuned", "aligned").stderr
+
+
+def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
+    lines = [f"m,{run},web,{name},{step},1,10,1" for run in "ab" for name, step in (("long", 125), ("main", 9000))]
+    Path("in.csv").write_text(
+        "\n".join(["trajectory,run,domain,checkpoint,step,block,positions,disagreements", *lines])
+    )
+    bbp("import", "in.csv")
+    before = Path("bbp.db").read_bytes()
+    assert "leaves out long of run a" in refusal(bbp("reorder", "main", fails=True))
+    assert "like 'lung'" in refusal(bbp("reorder", "main", "lung", fails=True))
+    assert "like 'main'" in refusal(bbp("reorder", "main", "long", "main", fails=True))
+    assert "has no run 'c'" in refusal(bbp("reorder", "--run", "c", fails=True))
+    assert Path("bbp.db").read_bytes() == before
+    bbp("reorder", "main", "long")
+    assert query("SELECT DISTINCT name, stage, step FROM checkpoints ORDER BY 2") == [
+        ("main", 0, 9000),
+        ("long", 1, 125),
+    ]
