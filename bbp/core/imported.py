@@ -1,5 +1,6 @@
 """Measurements that come from a file, on their way into the database."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ Rows = dict[tuple[int, int | None], Row]
 @dataclass(frozen=True)
 class Measured:
     source: str
-    profiles: dict[Profile, Rows]
+    profiles: Mapping[Profile, Rows]  # each look-up reads from disk
+    first_lines: Mapping[Profile, int]
     blocks: dict[str, int]  # N, by trajectory
 
     def fault(self, line: int, problem: str) -> BbpError:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -22,6 +22,7 @@ _STAGE = re.compile(r"(stage|phase)[-_=]?([0-9]{1,3})(?![0-9]|\.[0-9])")
 _ALONGSIDE = re.compile(r"(?<![a-z])(?:epoch|tokens?|samples?)[-_=]?([0-9]+(?:\.[0-9]+)?[kmbt]?)(?![a-z0-9])")
 _INCIDENTAL = re.compile(r"(?:val[-_]?)?loss[-_=]?[0-9.]+|20[0-9]{2}-?[01][0-9]-?[0-3][0-9](?:[-_t][-_0-9]{4,8})?")
 _REPLICATE = re.compile(r"(?<![a-z])(?:seed|run|ingredient)[-_=]?[0-9]+")
+ROLES = ("base", "final")  # placements that no name decides
 LATE_WORDS = frozenset({"final", "last", "latest", "best"})
 
 
@@ -141,3 +142,22 @@ def places_in_sequence(names: Sequence[ParsedName]) -> list[tuple[int, int]]:
             step, series = name.step, (name.stage, name.series)
         places.append((stage, step))
     return places
+
+
+def names_in_order(places: Mapping[str, Place]) -> list[str]:
+    return sorted(places, key=lambda name: places[name].order)
+
+
+def numbered_names(places: Mapping[str, Place]) -> list[str]:
+    return [x for x in names_in_order(places) if parse_name(x).step is not None and places[x].placement not in ROLES]
+
+
+def with_final_last(places: dict[str, Place]) -> dict[str, Place]:
+    """A run's final model, and whatever was listed after it, stay behind all numbered checkpoints."""
+    ordered, numbered = names_in_order(places), numbered_names(places)
+    final = next((name for name in ordered if places[name].placement == "final"), None)
+    if final is None or not numbered or places[final].order > places[numbered[-1]].order:
+        return places
+    stage, step = places[numbered[-1]].order
+    tail = [name for name in ordered[ordered.index(final) :] if name not in numbered]
+    return places | {name: Place(stage, step + n, places[name].placement) for n, name in enumerate(tail, 1)}

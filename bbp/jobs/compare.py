@@ -5,7 +5,8 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError
 from bbp.store.exchange.comparing import Count, Counts, Pairing, Place, count_responses, total
-from bbp.store.exchange.opening import reading, require_other
+from bbp.store.exchange.opening import require_other
+from bbp.store.views import private_copy
 
 VERDICTS = ("equal", "admissible", "conflict")  # from best to worst
 
@@ -50,7 +51,7 @@ def compare(path: Path, other: Path) -> Comparison:
     if path.exists() and path.samefile(other):
         raise BbpError(f"{other} would be compared with itself. Name the second database with --db.")
     blocks, unlike = [], {}
-    with reading(path) as db, reading(other) as theirs:
+    with private_copy(path, "responses") as db, private_copy(other, "responses") as theirs:
         pairing = Pairing(db, theirs)
         for place, *sides in pairing:
             pairs = _like_with_like(*sides)

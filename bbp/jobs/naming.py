@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.steps import ROLES
 from bbp.inputs.checkpoints.choosing import home_of
-from bbp.inputs.checkpoints.order import ROLES, Source
+from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import is_folder
 from bbp.store.catalog import Checkpoint, Trajectory
 

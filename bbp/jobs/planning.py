@@ -31,7 +31,11 @@ class Stored:
     trajectory: catalog.Trajectory | None = None
     contexts: dict[str, catalog.Context] = field(default_factory=dict)
     checkpoints: dict[str, catalog.Checkpoint] = field(default_factory=dict)
-    is_measured: bool = False
+    measured_domains: set[str] = field(default_factory=set)
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.measured_domains)
 
 
 def _read_stored(path: Path, name: str, run: str) -> Stored:
@@ -39,7 +43,7 @@ def _read_stored(path: Path, name: str, run: str) -> Stored:
         with open_database(path, read_only=True) as db, snapshot(db):
             for trajectory in catalog.trajectories(db, name):
                 checkpoints = {x.name: x for x in catalog.checkpoints(db, trajectory, run)}
-                measured = catalog.is_measured(db, trajectory)
+                measured = catalog.measured_domains(db, trajectory)
                 return Stored(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
     return Stored()
 

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bbp.core.errors import BbpError
-from bbp.core.steps import ParsedName, Place, parse_name, places_in_sequence
-from bbp.inputs.checkpoints.order import ROLES, require_certain
+from bbp.core.steps import ROLES, ParsedName, Place, parse_name, places_in_sequence
+from bbp.inputs.checkpoints.order import require_certain
 from bbp.store import catalog, placing
 from bbp.store.catalog import Checkpoint
 from bbp.store.database import Database, job_lock, open_database, transaction

@@ -133,6 +133,12 @@ def is_measured(db: Database, trajectory: Trajectory) -> bool:
     return any(checkpoint.is_measured for checkpoint in checkpoints(db, trajectory))
 
 
+def measured_domains(db: Database, trajectory: Trajectory) -> set[str]:
+    query = """SELECT DISTINCT domain FROM contexts c JOIN checkpoints k USING (trajectory_id) WHERE trajectory_id = ?
+        AND EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id)"""
+    return {domain for (domain,) in db.execute(query, [trajectory.id])}
+
+
 def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None, note: str | None) -> Trajectory:
     """`dtype` is None for imported measurements, which never mix with bbp's own."""
     for stored in trajectories(db, name):
@@ -244,7 +250,8 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
                 raise BbpError(
                     f"The {what} of {checkpoint.name} changed since it was measured (sha256 {old[:12]} at"
                     f" {checkpoint.source}, now {new[column][:12]}). Use another --run, --trajectory or --db,"
-                    f" or remove its measurements with bbp forget --run {checkpoint.run} --checkpoint {checkpoint.name}."
+                    " or remove its measurements with"
+                    f" bbp forget --run {checkpoint.run} --checkpoint {checkpoint.name}."
                 )
             db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
     new |= {"source": source, "hub_commit": commit}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from bbp.core.steps import Place, contradicted_pair, doubtful_pair
+from bbp.core.steps import Place, contradicted_pair, doubtful_pair, with_final_last
 from bbp.store import catalog
 from bbp.store.database import Database
 
@@ -21,6 +21,11 @@ def move_checkpoints(db: Database, trajectory: catalog.Trajectory, run: str, pla
     for checkpoint in stored:
         if (placement := places[checkpoint.name].placement) != checkpoint.placement:
             db.execute("UPDATE checkpoints SET placement = ? WHERE id = ?", [placement, checkpoint.id])
+
+
+def keep_final_last(db: Database, trajectory: catalog.Trajectory) -> None:
+    for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
+        move_checkpoints(db, trajectory, run, with_final_last({x.name: x.place for x in checkpoints}))
 
 
 def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> list[tuple[str, str]]:

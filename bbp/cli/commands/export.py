@@ -2,19 +2,22 @@
 
 import json
 import logging
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.cli.options import db_option
+from bbp.core.files import whole_file
 from bbp.inputs.csv.cells import protect
 from bbp.store import VIEWS
+
+if TYPE_CHECKING:
+    from bbp.store.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -29,38 +32,33 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
-    from bbp.store.database import open_database, snapshot
     from bbp.store.exchange.opening import refuse_database
-    from bbp.store.views import view_columns, view_rows
+    from bbp.store.views import private_copy, view_columns, view_rows
 
     out = None if out == Path("-") else out
     if out:
         refuse_database(out)
     as_json = kind == "json" or (kind is None and out is not None and out.suffix.lower() == ".json")
-    # Spooled, so that a slow reader does not keep a running evaluation from writing.
-    with tempfile.TemporaryFile() as spool:
-        with open_database(db, read_only=True) as database, snapshot(database):
-            rows = view_rows(database, view)
-            lines = _json_lines(rows) if as_json else _csv_lines(view_columns(database, view), rows)
-            spool.writelines(line.encode() for line in lines)
-            stale = sum(1 for _ in view_rows(database, view, stale=1)) if view == "results" else 0
-            no_results = view == "results" and not any(view_rows(database, view))
-        _deliver(spool, out)
-    if stale:
-        log.warning(f"{stale:,} of these rows are stale: measurements have changed since. Run bbp stats again.")
-    if no_results:
+    with private_copy(db, view) as database:
+        if view == "results":
+            _warn_of_stale_results(database)
+        rows = view_rows(database, view)
+        lines = _json_lines(rows) if as_json else _csv_lines(view_columns(database, view), rows)
+        with whole_file(out) if out else nullcontext(sys.stdout.buffer) as file:
+            file.writelines(line.encode() for line in lines)
+            file.flush()
+
+
+def _warn_of_stale_results(database: "Database") -> None:
+    from bbp.store.views import view_rows
+
+    if stale := sum(1 for _ in view_rows(database, "results", stale=1)):
+        log.warning(
+            f"{stale:,} of these rows are stale: the measurements or bbp's analyses have changed since they were"
+            " computed. Run bbp stats again."
+        )
+    if not any(view_rows(database, "results")):
         log.warning("There are no results yet. Run bbp stats first.")
-
-
-def _deliver(spool: IO[bytes], out: Path | None) -> None:
-    spool.seek(0)
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("wb") as file:
-            shutil.copyfileobj(spool, file)
-    else:
-        shutil.copyfileobj(spool, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
 
 
 def _json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

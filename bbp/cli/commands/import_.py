@@ -37,8 +37,7 @@ def command(
         raise click.UsageError("--trajectory is empty. Give a name.")
     if example:
         note = f"{CREDIT} {note}" if note else CREDIT
-    measured = read_measured(file or EXAMPLE, trajectory, MARKS.get(decimal or ""))
-    with receiving(db) as database:
+    with read_measured(file or EXAMPLE, trajectory, MARKS.get(decimal or "")) as measured, receiving(db) as database:
         tallies = import_measured(database, measured, note)
     rows = [[x.trajectory, f"{x.added:,}", f"{x.completed:,}", f"{x.unchanged:,}"] for x in tallies]
     click.echo(text_table(["trajectory", "rows added", "completed", "already there"], rows, left=1))

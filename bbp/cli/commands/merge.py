@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 def command(db: Path, others: tuple[Path, ...]) -> None:
     """Add the measurements of other databases, such as shards, to this one.
 
-    All of them are merged, or on a conflict none. The others are only read. Statistics are not
-    copied: run `bbp stats` afterwards.
+    All of them are merged, or on a conflict none. The others are only read. Pruning results are
+    copied, but statistics are not: run `bbp stats` afterwards.
     """
     from bbp.store.exchange.merging import merge
 

@@ -10,18 +10,21 @@ from typing import Literal
 from bbp.core.errors import BbpError
 from bbp.core.steps import (
     LATE_WORDS,
+    ROLES,
     ParsedName,
     Place,
     are_of_one_series,
     contradicted_pair,
     doubtful_pair,
+    names_in_order,
+    numbered_names,
     parse_name,
     places_in_sequence,
+    with_final_last,
 )
 
 log = logging.getLogger(__name__)
 
-ROLES = ("base", "final")
 _HOW_TO_GIVE = "List the checkpoints in training order and add --order given, or leave one out with --exclude."
 
 
@@ -71,7 +74,7 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
         places = _as_given(sources, stored)
     else:
         places = _by_names(sources, stored)
-    ordered = _in_order(places)
+    ordered = names_in_order(places)
     for first, second in pairwise(ordered):
         if places[first].order == places[second].order:
             raise BbpError(
@@ -83,14 +86,6 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
 
 def _is_unnumbered(source: Source) -> bool:
     return source.step is None and source.role is None
-
-
-def _in_order(places: Mapping[str, Place]) -> list[str]:
-    return sorted(places, key=lambda name: places[name].order)
-
-
-def _numbered(places: Mapping[str, Place]) -> list[str]:
-    return [x for x in _in_order(places) if parse_name(x).step is not None and places[x].placement not in ROLES]
 
 
 def _require_stored_order(listed: Sequence[str], stored: Mapping[str, Place]) -> None:
@@ -125,7 +120,7 @@ def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
         has_grown = has_grown or is_new
         latest = max(latest, places[source.name].order)
     _require_unnumbered_in_line(sources, stored, places)
-    return _with_final_last(places)
+    return with_final_last(places)
 
 
 def _may_move(place: Place, latest: tuple[int, int]) -> bool:
@@ -135,7 +130,7 @@ def _may_move(place: Place, latest: tuple[int, int]) -> bool:
 def _place_numbered(new: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
     if not new:
         return {}
-    known = _numbered(stored)
+    known = numbered_names(stored)
     elsewhere = [name for name in known if stored[name].order != parse_name(name).order]
     if misread := [name for name in elsewhere if stored[name].placement == "name"]:
         raise BbpError(
@@ -160,7 +155,7 @@ def _require_place_beside_unnumbered(
     new: Sequence[Source], sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
 ) -> None:
     """A stored `tuned` that followed checkpoint-100 may come before or after a new checkpoint-200."""
-    listed, numbered = {source.name for source in sources}, _numbered(stored)
+    listed, numbered = {source.name for source in sources}, numbered_names(stored)
     if not new or not numbered:
         return
     newest = max(new, key=lambda source: places[source.name].order).name
@@ -186,19 +181,8 @@ def _require_unnumbered_in_line(
                 raise _doubt(source.name, later.name)
 
 
-def _with_final_last(places: dict[str, Place]) -> dict[str, Place]:
-    """A run's final model, and whatever was listed after it, stay behind all numbered checkpoints."""
-    ordered, numbered = _in_order(places), _numbered(places)
-    final = next((name for name in ordered if places[name].placement == "final"), None)
-    if final is None or not numbered or places[final].order > places[numbered[-1]].order:
-        return places
-    stage, step = places[numbered[-1]].order
-    tail = [name for name in ordered[ordered.index(final) :] if name not in numbered]
-    return places | {name: Place(stage, step + n, places[name].placement) for n, name in enumerate(tail, 1)}
-
-
 def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
-    listed, sequence = [source.name for source in sources], _in_order(stored)
+    listed, sequence = [source.name for source in sources], names_in_order(stored)
     if all(name not in stored for name in listed):
         end = len(sequence)
         if end > 1 and stored[sequence[-1]].placement == "final" and are_of_one_series(sequence[-2], listed[0]):
@@ -209,7 +193,7 @@ def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
             sequence.insert(_opening_for(name, sequence, listed[:index], listed[index + 1 :]), name)
     placements = {name: place.placement for name, place in stored.items() if place.placement != "name"}
     placements = {source.name: source.role for source in sources if source.role} | placements
-    return places_for(sequence, {name: placements.get(name, "given") for name in sequence})
+    return _places_for(sequence, {name: placements.get(name, "given") for name in sequence})
 
 
 def _opening_for(name: str, sequence: list[str], before: Sequence[str], after: Sequence[str]) -> int:
@@ -223,7 +207,7 @@ def _opening_for(name: str, sequence: list[str], before: Sequence[str], after: S
     return next((index for index in series if index >= start), end)
 
 
-def places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[str, Place]:
+def _places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[str, Place]:
     """For names in training order. A base or final model that others now lie beyond is no longer one."""
     placements = dict(placements)
     parsed = [ParsedName() if placements[name] in ROLES else parse_name(name) for name in sequence]
@@ -235,7 +219,7 @@ def places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[s
 
 
 def warn_of_contradiction(places: Mapping[str, Place]) -> None:
-    if pair := contradicted_pair(_numbered(places)):
+    if pair := contradicted_pair(numbered_names(places)):
         log.warning(
             f"As given, {pair[0]} comes before {pair[1]}, although their names say otherwise. If a shell pattern"
             " sorted them by the alphabet, correct the order with bbp reorder."

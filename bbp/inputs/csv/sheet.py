@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 from bbp.core.errors import BbpError
@@ -25,13 +26,10 @@ def _simplified(heading: str) -> str:
 class Sheet:
     """The header is the first line that names several of the `known` columns."""
 
-    def __init__(self, path: Path, known: Collection[str]) -> None:
-        self.name = str(path)
+    def __init__(self, path: Path, name: str, known: Collection[str]) -> None:
+        """`path` is read several times, and never held in memory."""
+        self._path, self.name = path, name
         self._known = {_simplified(column): column for column in known}
-        with path.open("rb") as raw, open_text(raw, self.name) as text:
-            assert isinstance(text, io.TextIOWrapper)
-            text.reconfigure(newline="")  # line ends within a quoted name are part of it
-            self._lines = text.readlines()
         self.header_line, self.separator, self._header = self._find_header()
         self.columns: dict[str, int] = {}
         self.unknown: list[str] = []
@@ -44,6 +42,12 @@ class Sheet:
             elif heading.strip():
                 self.unknown.append(heading.strip())
 
+    def _lines(self) -> Iterator[str]:
+        with self._path.open("rb") as raw, open_text(raw, self.name) as text:
+            assert isinstance(text, io.TextIOWrapper)
+            text.reconfigure(newline="")  # line ends within a quoted name are part of it
+            yield from iter(text.readline, "")
+
     def fault(self, line: int, problem: str) -> BbpError:
         return fault(self.name, line, problem)
 
@@ -51,16 +55,16 @@ class Sheet:
         """A name as typed, unless the file spells its accents in both of Unicode's ways."""
         name = unprotect(cell)
         if name and (composed := unicodedata.normalize("NFC", name)) != name:
-            return composed if any(composed in line for line in self._lines) else name
+            return composed if any(composed in line for line in self._lines()) else name
         return name
 
     def _find_header(self) -> tuple[int, str, list[str]]:
-        for number, line in enumerate(self._lines[:_HEADER_WITHIN], 1):
+        for number, line in enumerate(islice(self._lines(), _HEADER_WITHIN), 1):
             for separator in _SEPARATORS:
                 cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
                 if len(self._known.keys() & map(_simplified, cells)) >= 3:
                     return number, separator, cells
-        if not any(line.strip() for line in self._lines):
+        if not any(line.strip() for line in self._lines()):
             raise BbpError(f"{self.name} is empty. Save the table again as CSV.")
         raise BbpError(
             f"{self.name} has no CSV header that bbp knows. It needs a line such as"
@@ -69,7 +73,7 @@ class Sheet:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and its cells, as many as the header has."""
-        body = self._lines[self.header_line :]
+        body = islice(self._lines(), self.header_line, None)
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
         width, following = len(self._header), self.header_line + 1
         shortest, widest = (width, 0), 0

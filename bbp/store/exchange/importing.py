@@ -34,7 +34,6 @@ def import_measured(db: Database, measured: Measured, note: str | None) -> list[
 class _Importer:
     def __init__(self, db: Database, measured: Measured, name: str, note: str | None) -> None:
         self._db, self._measured, self._tally = db, measured, Imported(name)
-        self._profiles = {profile: rows for profile, rows in measured.profiles.items() if profile.trajectory == name}
         blocks, dtype = measured.blocks[name], None
         for stored in catalog.trajectories(db, name):
             if stored.blocks == blocks and catalog.is_measured(db, stored):
@@ -48,15 +47,19 @@ class _Importer:
 
     def run(self) -> Imported:
         places = {}
-        for profile, rows in self._profiles.items():
-            line = next(iter(rows.values())).line
-            places[self._checkpoint(profile, line), self._context(profile, line)] = profile
+        for profile, line in self._measured.first_lines.items():
+            if profile.trajectory == self._trajectory.name:
+                places[self._checkpoint(profile, line), self._context(profile, line)] = profile
         # Windows come first, so that a pooled row which only repeats them need not be stored.
+        with_pooled_rows = []
         for place, profile in places.items():
-            self._add(place, {key: row for key, row in self._profiles[profile].items() if key[1] is not None}, None)
+            rows = self._measured.profiles[profile]
+            self._add(place, {key: row for key, row in rows.items() if key[1] is not None}, None)
+            if any(window is None for _, window in rows):
+                with_pooled_rows.append(place)
         windows = {context_id: self._count_windows(context_id) for context_id in {x for _, x in places}}
-        for place, profile in places.items():
-            rows = {key: row for key, row in self._profiles[profile].items() if key[1] is None}
+        for place in with_pooled_rows:
+            rows = {key: row for key, row in self._measured.profiles[places[place]].items() if key[1] is None}
             self._add(place, rows, windows[place[1]])
         if self._tally.added or self._tally.completed:
             for context_id in windows:
@@ -162,7 +165,7 @@ class _Importer:
             return
         cure = "Correct one of them, or use another --trajectory or --db"
         if profile := places.get((mismatch.checkpoint_id, context_id)):
-            rows = self._profiles[profile]
+            rows = self._measured.profiles[profile]
             row = rows.get((mismatch.block, None)) or next(x for key, x in rows.items() if key[0] == mismatch.block)
             raise self._measured.fault(row.line, f"at block {mismatch.block} of {profile}, {mismatch.problem}. {cure}")
         raise BbpError(f"At block {mismatch.block} of {self._trajectory.name}, {mismatch.problem}. {cure}.")

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bbp.core.errors import BbpError
+from bbp.store import catalog
 from bbp.store.database import Database, insert
 from bbp.store.exchange import identity
 from bbp.store.exchange.identity import Record
+from bbp.store.placing import keep_final_last
 
 _WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
+_CURE = "Keep the two apart, or measure one again under another name."
 _MEASURED = {
     "trajectories": "checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = ?)",
     "contexts": "context_id = ?",
@@ -27,6 +30,7 @@ class Conflict(BbpError):
 class Counterparts:
     """Our ids, by theirs. What gave way on their side has none."""
 
+    trajectories: dict[int, int] = field(default_factory=dict)
     contexts: dict[int, int] = field(default_factory=dict)
     checkpoints: dict[int, int] = field(default_factory=dict)
 
@@ -54,6 +58,7 @@ class CatalogMerge:
         for theirs in self._other.query("SELECT * FROM trajectories ORDER BY id"):
             if (trajectory_id := self._trajectory(theirs)) is None:
                 continue
+            found.trajectories[theirs["id"]] = trajectory_id
             for table, ids, join in (
                 ("contexts", found.contexts, self._context),
                 ("checkpoints", found.checkpoints, self._checkpoint),
@@ -62,13 +67,14 @@ class CatalogMerge:
                 for row in self._other.query(query, [theirs["id"]]):
                     if (own := join({**row, "trajectory_id": trajectory_id}, theirs["name"])) is not None:
                         ids[row["id"]] = own
+            keep_final_last(self._db, catalog.trajectories(self._db, theirs["name"])[0])
         return found
 
-    def _takes_theirs(self, table: str, ours: Record, theirs: Record, conflict: str) -> bool:
+    def _takes_theirs(self, table: str, ours: Record, theirs: Record, conflict: str, cure: str = _CURE) -> bool:
         if not _is_measured(self._other, table, theirs):
             return False
         if _is_measured(self._db, table, ours):
-            raise Conflict(f"{conflict}. Keep the two apart, or measure one again under another name.")
+            raise Conflict(f"{conflict}. {cure}")
         return True
 
     def _trajectory(self, theirs: Record) -> int | None:
@@ -100,12 +106,16 @@ class CatalogMerge:
     def _checkpoint(self, theirs: Record, trajectory: str) -> int | None:
         run = {"trajectory_id": theirs["trajectory_id"], "run": theirs["run"]}
         where = f"of {trajectory} (run {theirs['run']})"
+        final = one_row(self._db, "checkpoints", **run, name=theirs["name"], placement="final")
+        if final and theirs["placement"] == "final":  # its step only keeps it behind what each side has
+            theirs = {**theirs, "stage": final["stage"], "step": final["step"]}
         for key, columns in ((["name"], ["stage", "step"]), (["stage", "step"], ["name"])):
             ours = one_row(self._db, "checkpoints", **run, **{column: theirs[column] for column in key})
             if ours and (x := next((column for column in columns if ours[column] != theirs[column]), None)):
                 what = ours["name"] if x != "name" else f"step {ours['step']}"
                 conflict = f"{what} {where} differs in {x} ({ours[x]} here, {theirs[x]} there)"
-                if not self._takes_theirs("checkpoints", ours, theirs, conflict):
+                conflict += ". If both are one run, give them the same order with bbp reorder"
+                if not self._takes_theirs("checkpoints", ours, theirs, conflict, "Otherwise keep them apart."):
                     return None
                 self._db.execute("DELETE FROM checkpoints WHERE id = ?", [ours["id"]])
         if not (ours := one_row(self._db, "checkpoints", **run, name=theirs["name"])):
@@ -118,4 +128,6 @@ class CatalogMerge:
         if difference or (theirs["weights_sha256"] and not ours["weights_sha256"]):
             assignments = ", ".join(f"{column} = :{column}" for column in _WEIGHTS)
             self._db.execute(f"UPDATE checkpoints SET {assignments} WHERE id = :id", {**theirs, "id": ours["id"]})
+        if ours["placement"] == "name" != theirs["placement"]:  # the user's word on the order must not be lost
+            self._db.execute("UPDATE checkpoints SET placement = ? WHERE id = ?", [theirs["placement"], ours["id"]])
         return int(ours["id"])

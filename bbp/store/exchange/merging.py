@@ -11,6 +11,7 @@ from bbp.store.database import Database
 from bbp.store.exchange import pooled
 from bbp.store.exchange.identity import Record
 from bbp.store.exchange.merge_catalog import CatalogMerge, Conflict, copy_row, one_row
+from bbp.store.exchange.merge_pruning import PruningMerge
 from bbp.store.exchange.opening import reading, receiving, require_other
 from bbp.store.measurements import IDENTITY
 from bbp.store.requests import is_finished
@@ -35,12 +36,14 @@ def merge(path: Path, others: Sequence[Path]) -> list[Merged]:
         require_other(other)
     tallies = [Merged(other) for other in others]
     with receiving(path) as db:
+        prunings = PruningMerge(db)
         for tally in tallies:
             with reading(tally.source) as theirs:
                 try:
-                    _Merge(db, theirs, tally).run()
+                    _Merge(db, theirs, tally).run(prunings)
                 except Conflict as conflict:
                     raise BbpError(f"Nothing was merged, because of {tally.source}: {conflict}") from None
+        prunings.finish()
     return tallies
 
 
@@ -50,7 +53,7 @@ class _Merge:
         self._ids = CatalogMerge(db, other).run()
         self._executions: dict[int | None, int | None] = {None: None}
 
-    def run(self) -> None:
+    def run(self, prunings: PruningMerge) -> None:
         tokens = "EXISTS (SELECT 1 FROM token_values WHERE measurement_id = id) AS has_tokens"
         for row in self._rows(f"SELECT *, {tokens} FROM measurements ORDER BY id"):
             has_tokens = row.pop("has_tokens")
@@ -63,6 +66,7 @@ class _Merge:
         for row in self._rows("SELECT * FROM checks"):
             self._check(row)
         self._failures()
+        prunings.add(self._other, self._ids.trajectories)
         for context_id in self._ids.contexts.values():
             if one_row(self._db, "windows", context_id=context_id) is None:
                 self._settle_imported(context_id)
