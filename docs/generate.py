@@ -22,13 +22,13 @@ def cli_page() -> str:
 
 def models_page() -> str:
     sys.path.insert(0, str(DOCS.parent / "tests"))
-    from families import FAMILIES, REFUSED
+    from families import FAMILIES, HOOKED
 
     rows = ["| Family | `model_type` | Blocks and spans | Attention or MLP alone |", "| --- | --- | --- | --- |"]
     rows += [
         f"| {name} | `{x.model_type}` | yes | {'yes' if x.sublayers else 'refused'} |" for name, x in FAMILIES.items()
     ]
-    rows += [f"| {name} | `{x.model_type}` | refused | refused |" for name, x in REFUSED.items()]
+    rows += [f"| {name} | `{x.model_type}` | yes, more slowly | refused |" for name, x in HOOKED.items()]
     page = (DOCS / "models.md").read_text(encoding="utf-8")
     return re.sub(r"(\| Family.*\n)(\|.*\n)*", "\n".join(rows) + "\n", page, count=1)
 

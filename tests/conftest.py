@@ -1,10 +1,12 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from bbp.cli import main
+from bbp.core import memory
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models in several test processes
 
@@ -43,3 +45,11 @@ def bbp():
         return result
 
     return run
+
+
+@pytest.fixture
+def start_streaming(monkeypatch):
+    """Once this is called, every model is streamed, however small."""
+    fit = memory.fit_budget
+    streamed = lambda *arguments, **options: replace(fit(*arguments, **options), stream=True)  # noqa: E731
+    return lambda: monkeypatch.setattr(memory, "fit_budget", streamed)

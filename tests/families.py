@@ -58,8 +58,8 @@ FAMILIES = {
     "Mamba": Family("mamba", {"state_size": 4}, sublayers=False),
 }
 
-# These pass state between blocks outside the residual.
-REFUSED = {
+# These pass state between blocks outside the residual, so each block needs a forward pass of its own.
+HOOKED = {
     "Gemma-3n": Family(
         "gemma3n_text",
         {

@@ -1,20 +1,27 @@
+import json
+
 import numpy as np
 import plain
 import pytest
 import torch
-from families import FAMILIES, REFUSED
-from tiny import query, save, tiny_model, write_text
+from families import FAMILIES, HOOKED
+from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.engine.kernels import replacing
-from bbp.jobs import measuring
+from bbp.core.interventions import KINDS
+from bbp.engine import profiler
+from bbp.engine.kernels import packing
 
 ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24]
 
 
 @pytest.fixture(autouse=True)
 def _fast_kernels_for_tiny_layers(monkeypatch):
-    monkeypatch.setattr(replacing, "SMALLEST_PACKED_LAYER", 1)
+    monkeypatch.setattr(packing, "SMALLEST_PACKED_LAYER", 1)
     write_text()
+
+
+def methods(db="bbp.db"):
+    return {json.loads(x)["method"] for (x,) in query("SELECT environment FROM executions", db=db)}
 
 
 def saved(family):
@@ -22,9 +29,10 @@ def saved(family):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, monkeypatch):
+def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, start_streaming):
     model = plain.load(saved(FAMILIES[name]))
     bbp("eval", "model", *ONE_WINDOW, "--per-token", "--ends")
+    assert methods() == {"sweep"}
     [tokens] = plain.stored_windows()
     intact, states, _ = plain.forward(model, tokens[:-1])
     for block in range(5):
@@ -34,7 +42,7 @@ def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, m
         for metric, values in plain.stored_tokens("model", "bypass", block, 0).items():
             np.testing.assert_allclose(values, expected[metric], rtol=1e-3, atol=3e-5, err_msg=metric)
 
-    monkeypatch.setattr(measuring, "_fit", lambda *_: (True, 1))
+    start_streaming()
     bbp("eval", "model", *ONE_WINDOW, "--per-token", "--ends", "--db", "streamed.db")
     assert plain.all_rows("streamed.db") == plain.all_rows("bbp.db")
 
@@ -44,12 +52,39 @@ def test_family_agrees_with_a_hooked_forward_in_memory_and_streamed(bbp, name, m
     assert query("SELECT count(*) FROM responses WHERE intervention = 'mlp'") == [(3 * supported,)]
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_family_that_the_sweep_would_get_wrong_is_refused(bbp, name):
-    saved(REFUSED[name])
-    result = bbp("eval", "model", *ONE_WINDOW, fails=True)
-    assert f"cannot measure {REFUSED[name].model_type} models" in result.stderr.splitlines()[-1]
-    assert query("SELECT count(*) FROM measurements") == [(0,)]
+@pytest.mark.parametrize("name", HOOKED)
+def test_family_that_the_sweep_would_get_wrong_gets_a_forward_pass_for_each_block(bbp, name):
+    model = plain.load(saved(HOOKED[name]))
+    assert "one forward pass for each block" in bbp("eval", "model", *ONE_WINDOW, "--per-token").stderr
+    assert methods() == {"hooks"}
+    [tokens] = plain.stored_windows()
+    for block in (1, 2, 3):
+        intact, changed = (plain.forward(model, tokens[:-1], edits)[0] for edits in ({}, plain.bypassing(block)))
+        expected, stored = plain.metrics(intact, changed, tokens[1:]), plain.stored_tokens("model", "bypass", block, 0)
+        assert expected["kl"].mean() > 1e-4
+        for metric, values in expected.items():
+            np.testing.assert_allclose(stored[metric], values, rtol=1e-3, atol=3e-5, err_msg=metric)
+
+
+def test_hooks_give_the_sweeps_rows_for_every_intervention_and_experiment(bbp, monkeypatch):
+    save_run("run", (1, 2), family="olmo3", **FAMILIES["OLMo-3"].settings)
+    kinds = [x for name, kind in KINDS.items() for x in ("--intervention", name if kind.covers else f"{name}:2")]
+
+    def unsuited(*_):
+        raise profiler.Unsuited("of this test")
+
+    for db in ("bbp.db", "hooks.db"):
+        bbp("eval", "run", *ONE_WINDOW, *kinds, "--ends", "--per-token", "--db", db)
+        bbp("perturb", "matched", "--scales", 0.5, "--db", db)
+        bbp("perturb", "directions", "--seeds", 1, "--db", db)
+        monkeypatch.setattr(profiler, "probe", unsuited)
+    assert (methods(), methods("hooks.db")) == ({"sweep"}, {"hooks"})
+    for ours, theirs in zip(plain.all_rows("bbp.db"), plain.all_rows("hooks.db"), strict=True):
+        assert ours[:7] == theirs[:7]
+        place = (*ours[:2], *ours[3:5], ours[2])
+        expected, found = (plain.stored_tokens(*place, db=db) for db in ("bbp.db", "hooks.db"))
+        assert found.keys() == expected.keys()
+        np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), rtol=1e-3, atol=1e-5)
 
 
 def test_bidirectional_model_is_refused(bbp):

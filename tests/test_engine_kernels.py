@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import plain
 import pytest
@@ -24,24 +26,20 @@ def test_linear_kernel_agrees_with_float64(noise, rows, inputs, outputs, depth):
         np.testing.assert_allclose(linear.PackedLinear(weight, own_bias)(x, depth), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("heads", "shared", "length", "size"), [(4, 4, 1, 8), (6, 2, 67, 64), (2, 1, 257, 80), (1, 1, 130, 128)]
-)
-def test_attention_kernel_agrees_with_float64(noise, heads, shared, length, size):
-    query, key, value = (2 * noise(1, length, count, size).transpose(1, 2) for count in (heads, shared, shared))
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        query.double(), key.double(), value.double(), is_causal=True, scale=0.2, enable_gqa=True
-    )
-    np.testing.assert_allclose(linear.attend(query, key, value, 0.2, 192), expected.transpose(1, 2), atol=1e-4)
-
-
 @pytest.mark.parametrize("family", ["gpt_neox", "llama", "gpt2"])
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the kernel copies the order of MKL's sums")
 def test_choice_of_matrix_kernels_changes_no_bit(bbp, noise, monkeypatch, family):
-    sizes = {"hidden_size": 256, "intermediate_size": 640, "head_dim": 64} if family != "gpt2" else {"n_embd": 256}
+    sizes = {"hidden_size": 256, "intermediate_size": 640, "head_dim": 64} if family != "gpt2" else {"hidden_size": 256}
     save(tiny_model(family, blocks=3, initializer_range=0.05, **sizes), "model")
+    calls, call = [], linear.PackedLinear.__call__
+    # Only a real layer passes `out`, even as None; a probe does not.
+    spy = lambda self, x, *rest: calls.append(len(rest) == 2) or call(self, x, *rest)  # noqa: E731
+    monkeypatch.setattr(linear.PackedLinear, "__call__", spy)
     for db, own_kernels in (("ours.db", True), ("torchs.db", False)):
         monkeypatch.setattr(linear, "are_faster", lambda own_kernels=own_kernels: own_kernels)
         bbp("eval", "model", "--text", write_text(), "--windows-per-seed", 1, "--length", 64, "--per-token", "--db", db)
+        assert any(calls) == own_kernels, "bbp's kernel gives torch's bits on no layer, so it never ran"
+        calls.clear()
     assert plain.all_rows("ours.db") == plain.all_rows("torchs.db")
 
 
@@ -57,3 +55,15 @@ def test_missing_compiler_means_torchs_kernels_and_no_error(monkeypatch, tmp_pat
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
     assert native.library() is None
     assert not linear.are_faster.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[: len(x) // 2], lambda x: x[:5000] + bytes(64) + x[5064:], lambda x: b""]
+)
+def test_damaged_library_in_the_cache_is_built_again(noise, monkeypatch, tmp_path, damage):
+    whole = Path(native.library()._name)
+    monkeypatch.setenv("BBP_CACHE", str(tmp_path))
+    (tmp_path / whole.name).write_bytes(damage(whole.read_bytes()))
+    assert native.library.__wrapped__() is not None
+    assert (tmp_path / whole.name).stat().st_size == whole.stat().st_size
+    assert native._is_whole(tmp_path / whole.name)

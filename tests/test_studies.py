@@ -179,7 +179,7 @@ def test_failures_name_their_run_and_the_other_runs_go_on(bbp, runs):
     assert measured() == ["checkpoint-1", "checkpoint-2", "checkpoint-1"]
 
 
-def test_failed_check_stops_its_trajectory_only_and_status_shows_the_rest_as_missing(bbp, runs, monkeypatch):
+def test_fault_that_all_checkpoints_would_share_stops_its_trajectory_only(bbp, runs, monkeypatch):
     fill = Measurer.fill
 
     def fail_run_a(self, task, bar):

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -50,6 +51,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         _import_sqlite_utils_alone()
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make reading and packing weights cheaper
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)

@@ -41,15 +41,19 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that becomes `path`, which must be new, once it is complete."""
+def whole_folder(path: Path, *, may_appear: bool = False) -> Iterator[Path]:
+    """An empty folder that becomes `path`, which must be new, once it is complete.
+
+    With `may_appear`, another process may be writing the same content, and the first to finish wins.
+    """
     try:
         with _draft_beside(path.absolute()) as draft:
             draft.mkdir()
             yield draft
-            if path.exists():  # a rename would silently replace an empty folder
+            if not path.exists():  # a rename would silently replace an empty folder
+                draft.rename(path)
+            elif not may_appear:
                 raise FileExistsError(0, "it has appeared meanwhile")
-            draft.rename(path)
     except OSError as error:
         raise cannot_write(path, error) from error
 

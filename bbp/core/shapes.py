@@ -16,3 +16,6 @@ class Shape:
     weights: int
     block_weights: int  # of the largest block
     outer_weights: int  # of all that is outside the blocks
+    heads: int = 0
+    grouped_queries: bool = False  # it has fewer key heads than query heads
+    eager_attention: bool = False

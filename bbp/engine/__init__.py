@@ -1,6 +1,1 @@
-"""Measuring: the only package that imports torch."""
-
-import os
-
-# Huge pages for large tensors make reading and packing weights cheaper. torch reads this once.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+"""Measuring a model in memory: the only package that imports torch. Its entry point is `profiler.profiling`."""

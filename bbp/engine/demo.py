@@ -1,17 +1,17 @@
 """Pretrains the demo model: a byte-level GPT-NeoX, small enough for a minute on a CPU."""
 
 import math
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from tqdm import tqdm
 
+from bbp.core.files import whole_folder
 from bbp.engine.quiet import quiet_transformers
 
 BATCH, LENGTH, LEARNING_RATE, WARM_UP = 8, 128, 3e-3, 30
@@ -32,7 +32,12 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...], corpora: list[str]) -> None:
+def train_demos(
+    folders: Mapping[int, Path],
+    steps: tuple[int, ...],
+    corpora: list[str],
+    on_step: Callable[[], object] = lambda: None,
+) -> None:
     """Each seed's checkpoints into its folder. A seed has one thread, so its weights are repeatable."""
     tokenizer = byte_tokenizer()
     texts = [torch.tensor(tokenizer(corpus)["input_ids"]) for corpus in corpora]
@@ -41,7 +46,7 @@ def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...], corpora: li
     with (
         torch.random.fork_rng([]),
         quiet_transformers(),
-        tqdm(total=len(folders) * steps[-1], desc="Pretraining the demo", mininterval=2) as bar,
+        ExitStack() as drafts,
         ThreadPoolExecutor(len(folders)) as pool,
     ):
         torch.set_num_threads(1)
@@ -49,15 +54,16 @@ def train_demos(folders: Mapping[int, Path], steps: tuple[int, ...], corpora: li
             runs = []
             for seed, folder in folders.items():
                 torch.manual_seed(seed)
-                runs.append(_Run(transformers.GPTNeoXForCausalLM(config), seed, folder))
+                draft = drafts.enter_context(whole_folder(folder, may_appear=True))  # shards train the same seeds
+                runs.append(_Run(transformers.GPTNeoXForCausalLM(config), seed, draft))
             for step in range(1, steps[-1] + 1):
                 rate = LEARNING_RATE * min(step / WARM_UP, 0.55 + 0.45 * math.cos(math.pi * step / steps[-1]))
                 list(pool.map(_Run.learn, runs, [texts] * len(runs), [rate] * len(runs)))
-                bar.update(len(runs))
+                on_step()
                 for run in runs if step in steps else []:
-                    run.model.save_pretrained(Path(run.draft.name, "run", f"step{step}"))
+                    run.model.save_pretrained(run.folder / f"step{step}")
             for run in runs:
-                run.finish(tokenizer)
+                tokenizer.save_pretrained(run.folder)
         finally:
             torch.set_num_threads(threads)
 
@@ -67,8 +73,6 @@ class _Run:
         self.model, self.folder = model.train(), folder
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         self.generator = torch.Generator().manual_seed(seed)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        self.draft = tempfile.TemporaryDirectory(dir=folder.parent, prefix=".")
 
     def learn(self, texts: list[torch.Tensor], rate: float) -> None:
         choices = torch.randint(2**31, (BATCH, 2), generator=self.generator).tolist()
@@ -79,9 +83,3 @@ class _Run:
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-    def finish(self, tokenizer: Any) -> None:
-        with self.draft:
-            tokenizer.save_pretrained(Path(self.draft.name, "run"))
-            if not self.folder.exists():  # else another process trained the same seed
-                Path(self.draft.name, "run").rename(self.folder)

@@ -1,7 +1,7 @@
 """What a branch does at a block in place of handing on the block's output."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bbp.core.interventions import Condition
-from bbp.engine.model import Entry, Model, residual_out, with_residual
+from bbp.core.interventions import Call, Condition
+from bbp.engine.blocks import unwrapped
+from bbp.engine.model import Entry, Model
+from bbp.engine.residual import first_of, with_first
 
-# What families call the module whose output is a sublayer's whole update.
+# What models call the module whose output is a sublayer's whole update.
 SUBLAYERS = {
-    "attention": ("self_attn", "attention", "attn", "self_attention"),
-    "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"),
+    "attention": ("self_attn", "attention", "attn", "self_attention", "att", "sa", "mha"),
+    "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2", "ff", "ffwd", "feedforward", "moe"),
 }
 _silenced = threading.local()
 
@@ -34,21 +36,20 @@ class Chunk:
 class Step:
     """One residual h [window, position, width] arriving at one block."""
 
-    def __init__(self, model: Model, chunk: Chunk, block: int, h: Tensor) -> None:
-        self.model, self.chunk, self.block, self.h = model, chunk, block, h
-        self._h_plus: Tensor | None = None
+    def __init__(self, model: Model, chunk: Chunk, block: int, h: Tensor, h_plus: Tensor | None = None) -> None:
+        self.model, self.chunk, self.block, self.h, self._h_plus = model, chunk, block, h, h_plus
 
     @property
     def h_plus(self) -> Tensor:
         if self._h_plus is None:  # not cached_property, which in Python 3.11 locks all instances
-            self._h_plus = self.without()
+            self._h_plus = self.run(self.block, self.h)
         return self._h_plus
 
-    def without(self, *sublayers: str) -> Tensor:
-        """The block's output, with the updates of these sublayers set to zero."""
-        _silenced.names = sublayers
+    def run(self, block: int, state: Tensor, without: Collection[str] = ()) -> Tensor:
+        """The output of this block or an earlier one, with the updates of these sublayers set to zero."""
+        _silenced.names = without
         try:
-            return self.model.run_block(self.block, self.h, self.chunk.entry)
+            return self.model.run_block(block, state, self.chunk.entry)
         finally:
             _silenced.names = ()
 
@@ -60,53 +61,55 @@ Branch = tuple[tuple[int, Edit], ...]
 INTACT: Branch = ()
 
 
-def bypass(step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-    return step.h, {}
-
-
-def identity(step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-    return step.h_plus.clone(), {}
-
-
 @dataclass(frozen=True)
-class Silence:
-    sublayer: str
+class Replacement:
+    """The edit that makes these calls in place of the block's own. With none, it is a bypass."""
+
+    calls: tuple[Call, ...]
 
     def __call__(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-        return step.without(self.sublayer), {}
+        state = step.h
+        for index, call in enumerate(self.calls):
+            if index == 0 and call == Call(step.block):
+                state = step.h_plus
+            else:
+                state = step.run(call.block, state, [call.without] if call.without else [])
+        return state, {}
 
 
 def branch_of(condition: Condition) -> Branch:
     """The branch for any condition that is not a perturbation."""
-    name, block = condition.intervention, condition.block
-    if name in SUBLAYERS:
-        return ((block, Silence(name)),)
-    if name == "identity":
-        return ((block, identity),)
-    blocks = condition.dropped or range(block, block + int(condition.setting or 1))
-    return tuple((index, bypass) for index in blocks)
+    return tuple((block, Replacement(calls)) for block, calls in condition.replacements().items())
+
+
+def calls_of(edits: Iterable[Edit | None]) -> list[Call]:
+    return [call for edit in edits if isinstance(edit, Replacement) for call in edit.calls]
 
 
 @contextmanager
-def silenceable(step: Step) -> Iterator[None]:
-    """Lets `Step.without` work at this step's block, if that block is a sum of two updates."""
+def silenceable(step: Step, calls: Iterable[Call]) -> Iterator[None]:
+    """Lets these calls leave out a sublayer, if their blocks are sums of two updates."""
 
     def silence(name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
         if name in getattr(_silenced, "names", ()):
-            return with_residual(output, torch.zeros_like(residual_out(output)))
+            return with_first(output, torch.zeros_like(first_of(output)))
         return None
 
-    children = dict(step.model.blocks[step.block].named_children())
     with ExitStack() as hooks:
-        found = 0
-        for name, aliases in SUBLAYERS.items():
-            for alias in [alias for alias in aliases if alias in children][:1]:
-                hooks.enter_context(children[alias].register_forward_hook(partial(silence, name)))
-                found += 1
-        # With both silenced, nothing else may be left: no norm on the residual, no third update.
-        if step.h.isfinite().all() and (found < 2 or not torch.equal(step.without(*SUBLAYERS), step.h)):
-            raise step.model.unsupported(
-                f"block {step.block} is not its input plus an attention and an MLP update, so neither can"
-                " be bypassed alone. Leave out --intervention attention and mlp"
-            )
+        for block in sorted({call.block for call in calls if call.without}):
+            children, found = dict(unwrapped(step.model.blocks[block]).named_children()), 0
+            for name, aliases in SUBLAYERS.items():
+                if alias := next((alias for alias in aliases if alias in children), None):
+                    hooks.enter_context(children[alias].register_forward_hook(partial(silence, name)))
+                    found += 1
+            # With both silenced, nothing else may be left: no norm on the residual, no third update.
+            if step.h.isfinite().all() and (found < 2 or not _is_unchanged(step, block)):
+                raise step.model.unsupported(
+                    f"block {block} is not its input plus an attention and an MLP update, so neither can"
+                    " be bypassed alone. Leave out the interventions attention and mlp"
+                )
         yield
+
+
+def _is_unchanged(step: Step, block: int) -> bool:
+    return torch.equal(step.run(block, step.h.clone(), SUBLAYERS), step.h)

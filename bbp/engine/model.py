@@ -1,61 +1,41 @@
 """A causal language model, opened up so that its blocks can be run one at a time."""
 
+import inspect
 import platform
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from bbp import __version__
-from bbp.core.errors import BbpError, first_line
-from bbp.engine import heap
-from bbp.engine.devices import full_precision, is_out_of_memory
-from bbp.engine.kernels import linear, native, replacing
-from bbp.engine.loading import find_blocks
-from bbp.engine.quiet import quiet_transformers
+from bbp.core.errors import BbpError
+from bbp.core.memory import tile_rows
+from bbp.engine import devices, distributed, heap, metrics
+from bbp.engine.blocks import blocks_of, transformers_model, unwrapped
+from bbp.engine.borrowing import borrowed, replaced_forwards
+from bbp.engine.kernels import linear
+from bbp.engine.kernels.packing import Packer
+from bbp.engine.residual import Arguments, Residual
 from bbp.engine.streaming import Stream
 from bbp.engine.workers import Workers, workers_for
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Forward = Callable[[Tensor], Any]
 Stub = Callable[[int, Tensor, Arguments], Tensor]
 
 
-class _Stop(Exception):
+class Stop(Exception):
     """Ends a forward pass that has shown what was needed."""
-
-
-def residual_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    state: Tensor = args[0] if args else kwargs["hidden_states"]
-    return state
-
-
-def residual_out(output: Any) -> Tensor:
-    state: Tensor = output if isinstance(output, Tensor) else output[0]
-    return state
-
-
-def with_residual(output: Any, state: Tensor) -> Any:
-    """A block's output, a tensor or a tuple, with another residual in it."""
-    return state if isinstance(output, Tensor) else (state, *output[1:])
-
-
-def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
-    """A fresh allocation for each tile would cost page faults, or fragment the heap."""
-    own: dict[str, Tensor] = vars(local)
-    if local.buffer_name not in own or len(own[local.buffer_name]) < rows:
-        own[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
-    return own[local.buffer_name][:rows]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The first residual, [window, position, width], and each block's other arguments."""
+    """The first residual, [window, position, width], and each block's arguments."""
 
     state: Tensor
     arguments: list[Arguments]
@@ -64,73 +44,118 @@ class Entry:
 class Model:
     """Made by `opened`. Nothing here knows a model family."""
 
-    def __init__(self, module: Any, workers: Workers, stream: Stream | None, own_kernels: bool) -> None:
-        self.module = module
-        self.blocks = find_blocks(module)
-        self.head: nn.Module = module.get_output_embeddings()
-        embedding = module.get_input_embeddings().weight
-        self.device: torch.device = embedding.device
-        self.dtype: torch.dtype = embedding.dtype
-        self.vocabulary: int = embedding.shape[0]
-        self.workers = workers
-        self._own_kernels = own_kernels
-        self._stream = stream
-        self._head_forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    def __init__(
+        self,
+        module: Any,
+        blocks: Sequence[nn.Module],
+        forward: Forward | None,
+        workers: Workers,
+        stream: Stream | None,
+        own_kernels: bool,
+    ) -> None:
+        self.module, self.blocks, self.workers = module, blocks, workers
+        self.known = transformers_model(module)
+        self.has_standard_forward = self.known is not None and forward is None
+        self.name = self.known.config.model_type if self.known is not None else type(unwrapped(module)).__name__
+        self.head: Any = self.known.get_output_embeddings() if self.known is not None else None
+        weight = _typical_weight(module)
+        self.device: torch.device = weight.device
+        self.dtype: torch.dtype = weight.dtype
+        self.vocabulary: int = 0  # known from the first forward pass, unless transformers says it
+        if self.known is not None:
+            self.vocabulary = self.known.get_input_embeddings().weight.shape[0]
+        self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
+        self.residual = Residual(blocks[0])
+        self.is_streamed, self.is_sharded = stream is not None, distributed.is_sharded(module)
         self.local = threading.local()
-        with self.refusing_failures():
-            self._block_output = self._first_block_output()
+        self._forward = forward or self._own_forward()
+        self._stream = stream
+        self._packer = Packer(workers, self.local, keeps_head=stream is None) if own_kernels else None
+        self._block_output: Any = None
 
-    @contextmanager
-    def refusing_failures(self) -> Iterator[None]:
-        """For a model's first passes, where an exception means that its family does not suit."""
-        try:
-            yield
-        except (BbpError, OSError):
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise self.unsupported(f"running their blocks one by one fails ({first_line(error)})") from error
+    def _own_forward(self) -> Forward:
+        # With a cache, a block that is run again would attend to its earlier runs.
+        if self.known is None:
+            takes_cache = "use_cache" in inspect.signature(unwrapped(self.module).forward).parameters
+            return partial(self.module, use_cache=False) if takes_cache else self.module
+        return lambda ids: self.module(input_ids=ids, use_cache=False, return_dict=True)
 
     def unsupported(self, reason: str) -> BbpError:
-        return BbpError(f"bbp cannot measure {self.module.config.model_type} models: {reason}.")
+        return BbpError(f"bbp cannot measure {self.name} models: {reason}.")
 
-    def logits(self, ids: Tensor) -> Tensor:
-        """The model's own forward: [window, position] to [window, position, vocabulary]."""
-        # With a cache, a block that is run again would attend to its earlier runs.
-        logits: Tensor = self.module(input_ids=ids, use_cache=False, return_dict=True).logits
-        return logits
+    @property
+    def tile_rows(self) -> int:
+        """Positions whose logits exist at one time, per branch."""
+        usual = tile_rows(self.vocabulary, on_gpu=self.device.type == "cuda")
+        return min(usual, self.most_tile_rows or usual)
+
+    def logits(self, ids: Tensor, positions: int | None = None) -> Tensor:
+        """The model's own forward: [window, position] to [window, position, vocabulary].
+
+        `positions` is how many to expect, where a hook keeps only some.
+        """
+        logits = _find_logits(self._forward(ids))
+        shape = (len(ids), positions or ids.shape[1])
+        if logits is not None and logits.shape[:-1] in (shape, (shape[0] * shape[1],)):
+            return logits.reshape(*shape, -1)
+        example = "as in forward=lambda ids: model(ids, ids)[0]"
+        if logits is not None and logits.shape[:-1] in ((len(ids), 1), (len(ids),)):
+            raise BbpError(
+                "The model returns only the last position's logits, as nanoGPT does without targets."
+                f" Pass a function that returns them for every position, {example}."
+            )
+        found = "no logits" if logits is None else f"logits of shape {list(logits.shape)}"
+        raise BbpError(
+            f"For token ids of shape {list(ids.shape)} the model returns {found}. Pass a function that returns"
+            f" logits of shape [window, position, vocabulary], {example}."
+        )
 
     def resident(self, block: int) -> AbstractContextManager[None]:
         """While this lasts, the block's weights are on the device."""
         return self._stream.resident(block) if self._stream else nullcontext()
 
     @contextmanager
-    def accelerated(self, block: nn.Module) -> Iterator[None]:
-        """Only one block's packed copy exists at a time."""
-        with ExitStack() as stack:
-            if self._own_kernels:
-                stack.enter_context(replacing.replaced_forwards(replacing.packed_forwards(block, self.workers)))
-                stack.enter_context(replacing.native_attention())
+    def weights_on_demand(self) -> Iterator[None]:
+        """While this lasts, a streamed block gets its weights whenever it is called."""
+
+        def forward(block: int, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.resident(block):
+                return own(*args, **kwargs)
+
+        streamed = enumerate(self.blocks if self._stream else ())
+        with replaced_forwards({block: partial(forward, index, block.forward) for index, block in streamed}):
             yield
+
+    def accelerated(self, block: nn.Module) -> AbstractContextManager[None]:
+        """While this lasts, the block's linear layers run on bbp's kernels, if those are in use."""
+        return replaced_forwards(self._packer.block_forwards(block) if self._packer else {})
 
     def accelerated_head(self) -> AbstractContextManager[None]:
         """Logits then last until the thread's next ones of the same `local.buffer_name`."""
-        forwards = self._head_forwards
-        if not forwards and self._own_kernels and type(self.head) is nn.Linear:
-            buffer = partial(_logit_buffer, self.local, self.head.out_features)
-            forwards = replacing.packed_forwards(self.head, self.workers, buffer)
-        self._head_forwards = {} if self._stream else forwards  # where memory is short, pack for each batch
-        return replacing.replaced_forwards(forwards)
+        return replaced_forwards(self._packer.head_forwards(self.head) if self._packer else {})
+
+    def learn_block_output(self, ids: Tensor) -> None:
+        """Stubs must answer in the blocks' form, which may be a tuple. This runs the model up to its second block."""
+
+        def stop(_block: nn.Module, _args: Any, output: Any) -> None:
+            self._block_output = output
+            self.residual.learn_from(output)
+            raise Stop
+
+        with self.resident(0), self.blocks[0].register_forward_hook(stop), suppress(Stop):
+            self.logits(ids)
+            raise BbpError("The model never runs the first of these blocks. Pass the right ones as blocks=.")
 
     def stubbed(self) -> AbstractContextManager[None]:
         """While this lasts, `logits_around` may be called, from any thread."""
+        if self._block_output is None:
+            self.learn_block_output(torch.zeros(1, 2, dtype=torch.long, device=self.device))
 
         def forward(block: int, *args: Any, **kwargs: Any) -> Any:
-            state = self.local.stub(block, residual_in(args, kwargs), (args, kwargs))
-            return with_residual(self._block_output, state)
+            state = self.local.stub(block, self.residual.read((args, kwargs)), (args, kwargs))
+            return self.residual.replace(self._block_output, state)
 
-        return replacing.replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
+        return replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
 
     def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
         """The model's own forward, with `stub` in place of every block."""
@@ -142,71 +167,79 @@ class Model:
 
     def enter(self, ids: Tensor) -> Entry:
         """Everything that the model computes from ids [window, position] before its blocks."""
-        states: list[Tensor] = []
         arguments: list[Arguments] = []
 
-        def record(block: int, state: Tensor, call: Arguments) -> Tensor:
-            if block != len(arguments) or state.shape[:-1] != ids.shape or (states and state is not states[0]):
-                raise self.unsupported("their blocks do not simply hand on one residual")
-            states.append(state)
+        def record(_block: int, state: Tensor, call: Arguments) -> Tensor:
             arguments.append(call)
             if len(arguments) == len(self.blocks):
-                raise _Stop
+                raise Stop
             return state
 
-        with self.stubbed(), suppress(_Stop):
+        with self.stubbed(), suppress(Stop):
             self.logits_around(record, ids)
-        if len(arguments) != len(self.blocks):
-            raise self.unsupported("they do not run every block")
-        return Entry(states[0], arguments)
+        return Entry(self.residual.read(arguments[0]), arguments)
 
     def run_block(self, block: int, state: Tensor, entry: Entry) -> Tensor:
-        args, kwargs = entry.arguments[block]
-        if args:
-            return residual_out(self.blocks[block](state, *args[1:], **kwargs))
-        return residual_out(self.blocks[block](**{**kwargs, "hidden_states": state}))
-
-    def _first_block_output(self) -> Any:
-        """Stubs must answer in the blocks' form, which may be a tuple."""
-
-        def stop(_block: nn.Module, _args: Any, output: Any) -> None:
-            raise _Stop(output)
-
-        try:
-            with self.resident(0), self.blocks[0].register_forward_hook(stop):
-                self.logits(torch.zeros(1, 2, dtype=torch.long, device=self.device))
-        except _Stop as stopped:
-            return stopped.args[0]
-        raise self.unsupported("they do not run every block")
+        args, kwargs = self.residual.write(entry.arguments[block], state)
+        return self.residual.of(self.blocks[block](*args, **kwargs))
 
     def close(self) -> None:
-        self._head_forwards = {}
+        self._packer = None
 
     def environment(self) -> dict[str, Any]:
+        config = self.known.config.get_text_config() if self.known is not None else None
         return {
             "bbp": __version__,
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-            "attention": self.module.config.get_text_config()._attn_implementation,
-            "matrix_kernels": "bbp" if self._own_kernels else "torch",
-            "metric_kernels": "bbp" if self.device.type == "cpu" and native.library() else "torch",
-            "tf32": self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
-            "streamed": self._stream is not None,
+            "transformers": getattr(sys.modules.get("transformers"), "__version__", None),
+            "attention": getattr(config, "_attn_implementation", None),
+            "matrix_kernels": "bbp" if self._packer else "torch",
+            "metric_kernels": metrics.kernel_name(self.device),
+            **devices.precision_settings(self.device),
+            "streamed": self.is_streamed,
         }
 
 
+def _find_logits(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        output = output.get("logits")
+    output = getattr(output, "logits", output)
+    candidates = output if isinstance(output, tuple | list) else [output]
+    return next((x for x in candidates if isinstance(x, Tensor) and x.ndim >= 2), None)  # a loss may come first
+
+
+def _typical_weight(module: nn.Module) -> Tensor:
+    """The token embedding, or else the largest weight. Its device and dtype count as the model's."""
+    if (known := transformers_model(module)) is not None:
+        embedding: Tensor = known.get_input_embeddings().weight
+        return embedding
+    return max((weight for weight in module.parameters() if weight.is_floating_point()), key=torch.numel)
+
+
 @contextmanager
-def opened(module: Any, *, stream: bool = False) -> Iterator[Model]:
-    weight = module.get_input_embeddings().weight
+def opened(
+    module: Any, *, blocks: Any = None, forward: Forward | None = None, stream: bool = False, is_borrowed: bool = False
+) -> Iterator[Model]:
+    """A borrowed model is someone else's, in their process: no weight is copied, and the allocator is left alone."""
+    found, weight = blocks_of(module, blocks), _typical_weight(module)
+    if weight.device.type not in ("cpu", "cuda"):
+        raise BbpError(f"The model's weights are on {weight.device}. bbp runs on a CPU or a CUDA GPU.")
+    is_sharded = distributed.is_sharded(module)
     with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(full_precision())
-        stack.enter_context(quiet_transformers())
-        workers = stack.enter_context(workers_for(weight.device))
+        if is_sharded:
+            stack.enter_context(distributed.ranks_in_step(module, found, weight.device))
+        stack.enter_context(borrowed(module, weight.device))
+        if transformers_model(module) is not None:
+            from bbp.engine.quiet import quiet_transformers
+
+            stack.enter_context(quiet_transformers())
+        workers = stack.enter_context(workers_for(weight.device, is_borrowed=is_borrowed, in_turn=is_sharded))
         own_kernels = False
-        if weight.is_cpu and weight.dtype == torch.float32:
-            [own_kernels] = workers.map(lambda _: linear.are_faster(), [None])  # timed as it will run
-        source = stack.enter_context(closing(Stream(find_blocks(module), weight.device))) if stream else None
-        heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
-        yield stack.enter_context(closing(Model(module.eval().requires_grad_(False), workers, source, own_kernels)))
+        if not is_borrowed:
+            heap.keep_freed_memory()
+            heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
+            if weight.is_cpu and weight.dtype == torch.float32:
+                [own_kernels] = workers.map(lambda _: linear.are_faster(), [None])  # timed as it will run
+        source = stack.enter_context(closing(Stream(found, weight.device))) if stream else None
+        yield stack.enter_context(closing(Model(module, found, forward, workers, source, own_kernels)))

@@ -25,6 +25,7 @@ class Readout:
     def __call__(self, state: Tensor, *, intact: bool = False) -> tuple[Tensor, Tensor]:
         """The logits last until this thread's next call with the same `intact`."""
         self._local.buffer_name = "intact_buffer" if intact else "changed_buffer"
+        self._local.head_input = state[:, None]  # for a model that has no head module
         if self._chain is None:
             logits = self._own_forward(state)
         else:
@@ -44,19 +45,17 @@ class Readout:
         """Use the modules that run after the last block, if alone they give the same bits."""
         model = self._model
         called: list[nn.Module] = []
-        inside = set(model.blocks.modules())
+        inside = {part for block in model.blocks for part in block.modules()}
         leaves = [x for x in model.module.modules() if x not in inside and not any(True for _ in x.children())]
         with ExitStack() as hooks:
             hooks.enter_context(model.blocks[-1].register_forward_hook(lambda *_: called.clear()))
             for leaf in leaves:
                 hooks.enter_context(leaf.register_forward_hook(lambda module, *_: called.append(module)))
             expected = self(probe, intact=True)[1]
-        if model.head not in called:
-            raise model.unsupported("their logits do not come from their output embedding")
         self._chain = called
         try:
             same = torch.equal(self(probe)[1].float(), expected.float())
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, IndexError, AttributeError):
             same = False
         if not same:
             self._chain = None
@@ -68,7 +67,8 @@ def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
     readout = Readout(model)
     with ExitStack() as stack:
         stack.enter_context(model.stubbed())
-        stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
+        if model.head is not None:
+            stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
         stack.enter_context(model.accelerated_head())
         model.workers.map(readout.find_chain, [probe])
         yield readout

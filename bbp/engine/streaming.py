@@ -1,6 +1,6 @@
 """Keeps one block's weights on the device, while a thread reads the next block's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +13,7 @@ from bbp.engine.weights import Deferred
 
 
 class Stream:
-    def __init__(self, blocks: nn.ModuleList, device: torch.device) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
         self._device = device
         self._slots: list[list[tuple[dict[str, Any], str, Any]]] = [
             [
@@ -31,7 +31,8 @@ class Stream:
     @contextmanager
     def resident(self, index: int) -> Iterator[None]:
         weights = (self._ahead.pop(index, None) or self._fetch(index)).result()
-        self._ahead = {index + 1: self._fetch(index + 1)} if index + 1 < len(self._slots) else {}
+        following = range(len(self._slots))[index + 1 : index + 2]
+        self._ahead = {x: self._ahead.get(x) or self._fetch(x) for x in following}
         try:
             for (parameters, name, _), weight in zip(self._slots[index], weights, strict=True):
                 if self._side:

@@ -6,7 +6,7 @@ after b, and each block's weights are needed once per batch.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,18 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.core.interventions import PERTURBATIONS, Condition
-from bbp.core.memory import tile_rows
+from bbp.core import memory
+from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
-from bbp.engine import metrics
-from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Silence, Step, branch_of, silenceable
+from bbp.engine import metrics, scoring
+from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
 from bbp.engine.model import Model
-from bbp.engine.perturbations import Targets, perturbed_branch
+from bbp.engine.perturbations import Targets
 from bbp.engine.readout import Readout, reading_out
-
-GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
-
-Values = dict[str, NDArray[np.float32]]  # each [window, scored position]
+from bbp.engine.scoring import Sample, Tile, Values
 
 
 @dataclass
@@ -35,6 +32,7 @@ class _Lane:
     """One chunk's way through the model. Tensors are [window, input position, ...]."""
 
     chunk: Chunk
+    branches: list[Branch]
     states: dict[Branch, Tensor]
     kept: dict[Branch, dict[str, Tensor]]
 
@@ -46,22 +44,27 @@ def measure(
     *,
     targets: Targets | None = None,
     trace: bool = False,
-    on_block: Callable[[], object] = lambda: None,
+    sample: Sample | None = None,
+    on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
-    """Every condition's per-position values. `trace` adds the relative size at each boundary."""
-    branches = {
-        condition: perturbed_branch(condition, targets)
-        if targets and condition.intervention in PERTURBATIONS
-        else branch_of(condition)
-        for condition in conditions
-    }
+    """Every condition's per-position values. `trace` adds the relative size at each boundary.
+
+    `sample` is filled in on the way. `on_progress` is told each further share of the work that is done.
+    """
+    branches = scoring.branches_of(conditions, targets)
     distinct = list(dict.fromkeys(branches.values()))
-    lanes = _enter(model, batch)
-    for block in _walk(model, lanes, distinct):
-        sized = [x for x in distinct if x[-1][0] == block or (trace and x[-1][0] < block)]
-        model.workers.map(partial(_keep_sizes, block, sized), lanes)
-        on_block()
-    values = _read_out(model, batch, lanes, distinct, trace)
+    lanes = _enter(model, batch, distinct)
+    if sample:
+        lanes[0].branches = list(dict.fromkeys([*distinct, *sample.branches]))
+    for block in _walk(model, lanes):
+        model.workers.map(partial(_keep_sizes, block, trace), lanes)
+        on_progress(0.7 / len(model.blocks))  # the rest is the readout
+    if sample:
+        sample.states = {branch: lanes[0].states[branch] for branch in (INTACT, *sample.branches)}
+    tiles, length = _read_out(model, batch, lanes, trace), batch.targets.shape[1]
+    if sample:
+        sample.values = scoring.collect(model, [x for lane, x in tiles if lane is lanes[0]], sample.branches, length)
+    values = scoring.collect(model, [tile for _, tile in tiles], distinct, length)
     return {condition: values[branch] for condition, branch in branches.items()}
 
 
@@ -71,10 +74,10 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     def sizes(states: tuple[Tensor, Tensor]) -> Tensor:
         return torch.stack([metrics.relative_size(*states), metrics.rms(states[1])], dim=1)
 
-    lanes = _enter(model, batch)
+    lanes = _enter(model, batch, [])
     before = [lane.states[INTACT] for lane in lanes]
     per_block = []
-    for _ in _walk(model, lanes, []):
+    for _ in _walk(model, lanes):
         after = [lane.states[INTACT] for lane in lanes]
         per_block.append(torch.cat(model.workers.map(sizes, zip(before, after, strict=True))))
         before = after
@@ -82,37 +85,40 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
 
 
 def chunk_windows(device: torch.device, length: int) -> int:
-    """One window at a time on a CPU, where no result then depends on the batch or its order."""
-    return min(max(1, GPU_CHUNK_POSITIONS // length), MOST_CHUNK_WINDOWS) if device.type == "cuda" else 1
+    return memory.chunk_windows(length, on_gpu=device.type == "cuda")
 
 
-def _enter(model: Model, batch: Batch) -> list[_Lane]:
+def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
     ids = torch.from_numpy(batch.inputs).to(model.device)
     size = chunk_windows(model.device, batch.targets.shape[1])
     lanes = []
     for start in range(0, len(ids), size):
         rows = slice(start, start + size)
         chunk = Chunk(rows, batch.windows[rows], batch.unscored, model.enter(ids[rows]))
-        lanes.append(_Lane(chunk, {INTACT: chunk.entry.state}, defaultdict(dict)))
+        lanes.append(_Lane(chunk, branches, {INTACT: chunk.entry.state}, defaultdict(dict)))
     return lanes
 
 
-def _walk(model: Model, lanes: list[_Lane], branches: Collection[Branch]) -> Iterator[int]:
+def _walk(model: Model, lanes: list[_Lane]) -> Iterator[int]:
     """Advance every lane a block at a time. A state's key is the edits that it has had so far."""
     for block, module in enumerate(model.blocks):
-        forks: dict[Branch, dict[Edit | None, None]] = defaultdict(dict)
-        for branch in (INTACT, *branches):
-            forks[tuple(edit for edit in branch if edit[0] < block)][dict(branch).get(block)] = None
-        silences = any(isinstance(edit, Silence) for edits in forks.values() for edit in edits)
-        sample = Step(model, lanes[0].chunk, block, lanes[0].states[INTACT])
-        with (
-            model.resident(block),
-            model.accelerated(module),
-            silenceable(sample) if silences else nullcontext(),
-        ):
-            work = [(lane, past, edits) for past, edits in forks.items() for lane in lanes]
+        work = [(lane, past, edits) for lane in lanes for past, edits in _forks(lane.branches, block).items()]
+        calls = calls_of(edit for _, _, edits in work for edit in edits)
+        with ExitStack() as stack:
+            for needed in sorted({block, *(call.block for call in calls)}):
+                stack.enter_context(model.resident(needed))
+            stack.enter_context(model.accelerated(module))
+            stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
             model.workers.map(partial(_advance, model, block), work)
         yield block
+
+
+def _forks(branches: Collection[Branch], block: int) -> dict[Branch, dict[Edit | None, None]]:
+    """For each state that arrives at this block, the edits to make there. None runs the block as it is."""
+    forks: dict[Branch, dict[Edit | None, None]] = defaultdict(dict)
+    for branch in (INTACT, *branches):
+        forks[tuple(edit for edit in branch if edit[0] < block)][dict(branch).get(block)] = None
+    return forks
 
 
 def _advance(model: Model, block: int, work: tuple[_Lane, Branch, Collection[Edit | None]]) -> None:
@@ -126,74 +132,37 @@ def _advance(model: Model, block: int, work: tuple[_Lane, Branch, Collection[Edi
             lane.states[branch], lane.kept[branch] = edit(step)
 
 
-def _keep_sizes(block: int, branches: list[Branch], lane: _Lane) -> None:
-    intact = lane.states[INTACT]
-    for branch in branches:
-        state, kept = lane.states[branch], lane.kept[branch]
-        if branch[-1][0] < block:
-            kept[f"r_after_{block}"] = metrics.relative_size(state, intact)
-        elif "r_nat" not in kept:  # a perturbation has kept its own
-            kept["r_nat"] = metrics.relative_size(state, intact)
-            kept.update(metrics.angle_proxies(state, intact))
+def _keep_sizes(block: int, trace: bool, lane: _Lane) -> None:
+    for branch in lane.branches:
+        if branch[-1][0] == block or (trace and branch[-1][0] < block):
+            scoring.keep_sizes(branch, block, lane.states[branch], lane.states[INTACT], lane.kept[branch])
 
 
-def _read_out(
-    model: Model, batch: Batch, lanes: list[_Lane], branches: list[Branch], trace: bool
-) -> dict[Branch, Values]:
-    windows, length = batch.targets.shape
+def _read_out(model: Model, batch: Batch, lanes: list[_Lane], trace: bool) -> list[tuple[_Lane, Tile]]:
     next_tokens = torch.from_numpy(batch.targets).to(model.device)
     for lane in lanes:
         tables: list[dict[Any, Tensor]] = [lane.states, *lane.kept.values()]
         for table in tables:
             for key, tensor in table.items():
                 table[key] = tensor[:, batch.unscored :].flatten(0, 1)
-    rows = tile_rows(model.vocabulary, on_gpu=model.device.type == "cuda")
-    tiles = [
-        (lane, next_tokens[lane.chunk.rows].flatten(), slice(start, start + rows))
+    work = [
+        (lane, next_tokens[lane.chunk.rows].flatten(), slice(start, start + model.tile_rows))
         for lane in lanes
-        for start in range(0, len(lane.states[INTACT]), rows)
+        for start in range(0, len(lane.states[INTACT]), model.tile_rows)
     ]
     with reading_out(model, lanes[0].states[INTACT][:4].nan_to_num()) as readout:
-        scored = model.workers.map(partial(_score_tile, model, readout, branches, trace), tiles)
-
-    # One copy to the host for the whole batch: nothing before this waits for the device.
-    names = [(branch, name) for branch in (INTACT, *branches) for name in scored[0][branch]]
-    columns = [torch.cat([tile[branch][name] for tile in scored]).view(windows * length, -1) for branch, name in names]
-    host = torch.cat(columns, dim=1).cpu().numpy().reshape(windows, length, -1)
-    parts = np.split(host, np.cumsum([column.shape[1] for column in columns])[:-1], axis=-1)
-    values: dict[Branch, Values] = defaultdict(dict)
-    for (branch, name), part in zip(names, parts, strict=True):
-        values[branch][name] = part if name == "scores" else part[..., 0]
-    for branch in branches:
-        scores = values[branch].pop("scores")
-        with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-            values[branch].update(metrics.position_metrics(values[INTACT]["scores"], scores, model.dtype))
-    return values
+        tiles = model.workers.map(partial(_score_tile, model, readout, trace), work)
+    return [(lane, tile) for (lane, _, _), tile in zip(work, tiles, strict=True)]
 
 
-def _score_tile(
-    model: Model, readout: Readout, branches: list[Branch], trace: bool, tile: tuple[_Lane, Tensor, slice]
-) -> dict[Branch, dict[str, Tensor]]:
-    lane, next_tokens, rows = tile
+def _score_tile(model: Model, readout: Readout, trace: bool, work: tuple[_Lane, Tensor, slice]) -> Tile:
+    lane, next_tokens, rows = work
     intact_normed, intact_logits = readout(lane.states[INTACT][rows], intact=True)
     scorer = metrics.Scorer(intact_logits, next_tokens[rows])
-    scored = {INTACT: {"scores": scorer.intact_scores}}
-    for branch in branches:
+    tile = {INTACT: {"scores": scorer.intact_scores}}
+    for branch in lane.branches:
         normed, logits = readout(lane.states[branch][rows])
-        values = {name: tensor[rows] for name, tensor in lane.kept[branch].items()}
-        values["scores"] = scorer(logits)
+        tile[branch] = scoring.score(model, scorer, logits, {name: x[rows] for name, x in lane.kept[branch].items()})
         if trace:
-            values["r_final"] = metrics.relative_size(normed, intact_normed)
-        if "injected" in values:
-            values["readout_cosine"] = _readout_cosine(model, values.pop("injected"), scorer.intact_scores)
-        scored[branch] = values
-    return scored
-
-
-def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Tensor:
-    """Of [row, width] with the unembedding of the intact top token less the runner-up's."""
-    unembedding = model.head.get_parameter("weight")
-    if unembedding.shape[1] != injected.shape[1]:
-        raise model.unsupported("their unembedding is not as wide as the residual, which directions need")
-    best, runner_up = (unembedding[intact_scores[:, k].long()].float() for k in (metrics.BEST, metrics.RUNNER_UP))
-    return metrics.cosine(injected, best - runner_up).abs()
+            tile[branch]["r_final"] = metrics.relative_size(normed, intact_normed)
+    return tile

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
-
-from bbp.engine import heap
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,15 +16,25 @@ MOST_WORKERS = 16  # more would queue for the interpreter lock; further cores wo
 class Workers:
     """A thread that takes a whole window through a block needs no barrier after every operator."""
 
-    def __init__(self, pool: ThreadPoolExecutor | None = None) -> None:
+    def __init__(self, pool: ThreadPoolExecutor | None, *, is_borrowed: bool) -> None:
         self._pool = pool
+        # Inference mode is quicker, but a table that a model caches in it could never be trained with.
+        self._mode = torch.no_grad if is_borrowed else torch.inference_mode
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         def run(item: Item) -> Result:
-            with torch.inference_mode():
+            with self._mode():
                 return function(item)
 
-        return list(self._pool.map(run, items) if self._pool else map(run, items))
+        if self._pool is None:
+            return list(map(run, items))
+        futures = [self._pool.submit(run, item) for item in items]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            # After an error, no thread may still be inside the model when its hooks are taken out.
+            for future in [future for future in futures if not future.cancel()]:
+                future.exception()
 
 
 def worker_count(device: torch.device) -> int:
@@ -35,13 +43,12 @@ def worker_count(device: torch.device) -> int:
 
 
 @contextmanager
-def workers_for(device: torch.device) -> Iterator[Workers]:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            yield Workers()
-        return
-    heap.keep_freed_memory()
+def workers_for(device: torch.device, *, is_borrowed: bool, in_turn: bool) -> Iterator[Workers]:
     threads, count = torch.get_num_threads(), worker_count(device)
+    if in_turn or count == 1:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield Workers(None, is_borrowed=is_borrowed)
+        return
 
     def share_threads() -> None:
         torch.get_num_threads()  # a thread's first call resets its count
@@ -49,7 +56,7 @@ def workers_for(device: torch.device) -> Iterator[Workers]:
 
     pool = ThreadPoolExecutor(count, initializer=share_threads)
     try:
-        yield Workers(pool)
+        yield Workers(pool, is_borrowed=is_borrowed)
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)

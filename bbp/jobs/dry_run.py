@@ -7,13 +7,14 @@ from pathlib import Path
 
 from bbp.core.errors import CheckpointError
 from bbp.core.interventions import Condition
-from bbp.core.memory import estimate_needs
+from bbp.core.memory import FEWEST_TILE_ROWS
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import is_folder
 from bbp.inputs.launchers import Shard
 from bbp.inputs.text.reading import name_texts, require_text
+from bbp.jobs.fitting import needs_on
 from bbp.jobs.planning import Plan
 from bbp.jobs.texts import stored_context
 from bbp.store import measurements
@@ -51,17 +52,14 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         conditions = plan.conditions(blocks)
         done = [_done(path, plan, source, list(texts), conditions) for source in share]
         pending = [source for source, own in zip(share, done, strict=True) if own < len(texts) * len(conditions)]
-        memory, streamed = int(1.15 * weights * DTYPE_BYTES[evaluation.dtype]), None
+        dtype = plan.evaluation.dtype
+        memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
         if shape:
-            needs = estimate_needs(
-                shape,
-                evaluation.dtype,
-                length=evaluation.length,
-                branches=len(conditions),
-                on_gpu=resources.device.startswith("cuda"),
-                workers=2,
-            )
-            memory, streamed = needs.in_memory + needs.per_window, needs.least
+            from bbp.engine.devices import choose_device
+
+            needs_of = needs_on(choose_device(resources.device), shape, dtype, evaluation.length, conditions)
+            needs = needs_of(None)
+            memory, streamed = needs.in_memory + needs.per_window, needs_of(FEWEST_TILE_ROWS).least
         yield Forecast(
             plan.name,
             evaluation.run,

@@ -15,6 +15,7 @@ from bbp.inputs.checkpoints.sources import DEMO_STEPS, demo_folder, demo_seed
 from bbp.inputs.launchers import Shard
 from bbp.inputs.text import demo_text
 from bbp.jobs.checkpoints import CheckpointLoader
+from bbp.jobs.failures import Failures
 from bbp.jobs.measuring import measuring
 from bbp.jobs.perturb import perturb_trajectory
 from bbp.jobs.planning import Plan
@@ -22,7 +23,7 @@ from bbp.jobs.progress import amount_missing, progress_bar
 from bbp.jobs.register import register_run
 from bbp.jobs.texts import TextReader, WindowCutter
 from bbp.store import catalog, measurements
-from bbp.store.database import StoreError, job_lock, open_database, transaction
+from bbp.store.database import job_lock, open_database, transaction
 from bbp.store.measurements import Task
 
 log = logging.getLogger(__name__)
@@ -39,21 +40,8 @@ class Profiles:
 
 
 @dataclass
-class Outcome:
+class Outcome(Failures):
     profiles: list[Profiles] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-
-    def note(self, label: str, error: BbpError) -> None:
-        if isinstance(error, StoreError):
-            raise error
-        self.failures.append(f"{label}{error}")
-
-    def require_success(self) -> None:
-        failures = list(dict.fromkeys(self.failures))
-        if len(failures) > 1:
-            raise BbpError("\n  ".join([f"{len(failures)} failures. The same command tries them again.", *failures]))
-        if failures:
-            raise BbpError(failures[0])
 
 
 @dataclass(frozen=True)
@@ -66,7 +54,7 @@ class _Run:
 
 
 def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Outcome:
-    """A checkpoint's failure stops only that checkpoint, and a failed check only its trajectory."""
+    """A checkpoint's failure stops only that checkpoint, and one that all would share only their trajectory."""
     outcome, runs, stopped = Outcome(), [], set()
     with job_lock(path):
         reader = TextReader()
@@ -106,7 +94,8 @@ def _train_demos(evaluations: Iterable[Evaluation]) -> None:
     if folders := {x: demo_folder(x) for x in seeds if x is not None and not demo_folder(x).exists()}:
         from bbp.engine.demo import train_demos
 
-        train_demos(folders, DEMO_STEPS, [demo_text.training_part(name) for name in demo_text.NAMES])
+        with progress_bar(DEMO_STEPS[-1], "Pretraining the demo") as bar:
+            train_demos(folders, DEMO_STEPS, [demo_text.training_part(name) for name in demo_text.NAMES], bar.update)
 
 
 @contextmanager
@@ -139,7 +128,7 @@ def _evaluate_run(path: Path, run: _Run, outcome: Outcome, *, with_perturbations
         if with_perturbations and len(outcome.failures) == earlier:
             for name in evaluation.perturbations:
                 experiment = Experiment(name, run=evaluation.run, domains=tuple(domains))
-                perturb_trajectory(loader.db, loader.trajectory, experiment, plan.resources)
+                perturb_trajectory(loader.db, loader.trajectory, experiment, plan.resources, outcome)
 
 
 def _measure_all(loader: CheckpointLoader, run: _Run, work: Mapping[Source, list[Task]], failures: list[str]) -> None:
@@ -153,7 +142,7 @@ def _measure_all(loader: CheckpointLoader, run: _Run, work: Mapping[Source, list
     with progress_bar(sum(amounts.values()), title) as bar:
         for source, then in zip_longest(amounts, pins[1:]):
             tasks, goal = work[source], bar.n + amounts[source]
-            bar.set_description_str(f"{title}, {source.name}")
+            bar.set_description_str(f"{title}, {source.name}", refresh=False)
             try:
                 with measuring(loader, "eval", tasks, address=source.address, then=then) as measurer:
                     run.cutter.require_same_tokens(measurer.files.snapshot, tasks)

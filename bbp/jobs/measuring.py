@@ -1,123 +1,160 @@
-"""A loaded checkpoint at work: batches that fit the memory, checked and then stored."""
+"""One saved checkpoint at work: loading it, handing it to the engine, and storing what comes back."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from bbp.core.checks import Check
+from bbp.core.checks import Check, require_passed
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.interventions import Condition
-from bbp.core.memory import estimate_needs
-from bbp.core.shapes import Shape
-from bbp.core.sizes import format_size
-from bbp.jobs.checkpoints import CheckpointLoader, Files
+from bbp.core.memory import Fit
+from bbp.core.windows import Batch
+from bbp.jobs.checkpoints import CheckpointLoader, Files, FilesChanged
+from bbp.jobs.fitting import fit_checkpoint
 from bbp.jobs.texts import require_fit
 from bbp.store import measurements
-from bbp.store.catalog import Checkpoint, Context
+from bbp.store.catalog import Context
 from bbp.store.measurements import Task
 
 if TYPE_CHECKING:
     from bbp.engine.model import Model
+    from bbp.engine.profiler import Profiler
 
 log = logging.getLogger(__name__)
 
-_IN_FLOAT32 = "Measure the whole trajectory again with --dtype float32, under a new --trajectory or --db."
-_UNSUITED = (
-    "bbp's sweep does not suit this model, so no result was stored. Families that pass state between"
-    " blocks outside the residual are not supported."
-)
-_FAILURES = {
-    "finite_logits": "its logits are not finite",
-    "fast_engine": "the fast engine disagrees with a plain hooked forward",
-    "repeated_pass": "a repeated pass gave other numbers",
-    "identity": "the identity intervention changed the output",
-}
+Result = TypeVar("Result")
+# A job's own way of measuring a batch's conditions. It calls its last argument after each block.
+OwnWay = Callable[[Batch, Sequence[Condition], Callable[[], object]], Mapping[Condition, Any]]
 
 
 class Measurer:
     """Made by `measuring`."""
 
     def __init__(
-        self, loader: CheckpointLoader, job: str, checkpoint: Checkpoint, files: Files, model: "Model", batch_size: int
-    ):
-        self.files, self._job = files, job
-        self._loader, self._db, self._checkpoint = loader, loader.db, checkpoint
-        self.model, self._batch_size = model, batch_size
-        self._execution_id: int | None = None
+        self, loader: CheckpointLoader, job: str, files: Files, task: Task, device: Any, fit: Fit, stack: ExitStack
+    ) -> None:
+        self.files = files
+        self._db, self._dtype, self._job, self._task = loader.db, loader.trajectory.dtype or "", job, task
+        self._device, self._fit, self._stack = device, fit, stack
+        self._engine: Profiler | None = None
+        self._execution: tuple[dict[str, Any], int] | None = None
 
-    def fill(self, task: Task, bar: Any) -> None:
-        """Measure whatever the task still lacks."""
+    @property
+    def profiler(self) -> "Profiler":
+        """The engine, once it has passed its self-check on this checkpoint."""
+        if self._engine is None or not self._engine.checked_length:
+            window = self._task.context.windows.batch([0])
+            self.require(self._run(lambda engine: engine.measure(window, [])).checks)
+        return self._loaded()
+
+    @property
+    def model(self) -> "Model":
+        return self.profiler.model
+
+    def fill(self, task: Task, bar: Any, measure: OwnWay | None = None) -> None:
+        """Measure whatever the task still lacks, and store it a batch at a time."""
         for conditions, windows in measurements.missing(self._db, task).items():
-            self._in_batches(windows, partial(self._measure, task, conditions, bar))
+            for batch in self._batches(task.context, windows):
+                amount, start = len(conditions) * len(batch.windows), bar.n
+
+                def on_progress(share: float, amount: int = amount, end: float = start + amount) -> None:
+                    bar.update(min(share * amount, end - bar.n))  # a batch may have to be tried again
+
+                if measure:
+                    self._measure_own_way(task, batch, conditions, measure, on_progress)
+                else:
+                    self._measure(task, batch, conditions, on_progress)
+                on_progress(1)
 
     def gather_sizes(self, context: Context) -> None:
-        from bbp.engine import sweep
-
-        def gather(windows: Sequence[int]) -> None:
-            sizes = sweep.update_sizes(self.model, context.windows.batch(windows))
+        checkpoint = self._task.checkpoint
+        for batch in self._batches(context, measurements.windows_without_sizes(self._db, checkpoint, context)):
+            self.profiler  # noqa: B018 (it settles the method)
+            sizes = self._run(lambda engine, batch=batch: engine.update_sizes(batch))  # type: ignore[misc]
             self.require([Check("finite_logits", float(np.count_nonzero(~np.isfinite(sizes))), 0)])
-            measurements.save_update_sizes(self._db, self._checkpoint, context, windows, sizes)
+            measurements.save_update_sizes(self._db, checkpoint, context, batch.windows, sizes)
 
-        self._in_batches(measurements.windows_without_sizes(self._db, self._checkpoint, context), gather)
+    def require(self, checks: Sequence[Check]) -> None:
+        """Store the checks, and raise if one has failed. Everything that is stored comes through here first."""
+        self._require_same_files()
+        measurements.save_checks(self._db, self._task.checkpoint, self._job, checks)
+        for check in checks:
+            if check.name == "repeated_pass" and check.passed and check.value:
+                log.info(f"Repeated passes differ a little: {check.value:.1%} of what could affect the results.")
+        require_passed(checks, self._dtype)
 
-    def _in_batches(self, windows: Sequence[int], work: Callable[[Sequence[int]], None]) -> None:
-        from bbp.engine import devices
-
+    def _batches(self, context: Context, windows: Sequence[int]) -> Iterator[Batch]:
         while windows:
-            batch = windows[: self._batch_size]
-            try:
-                work(batch)
-                windows = windows[len(batch) :]
-            except (MemoryError, RuntimeError) as error:
-                if not devices.is_out_of_memory(error) or len(batch) == 1:
-                    raise
-                self._batch_size, self._execution_id = len(batch) // 2, None
-                log.info(f"Out of memory. Going on with batches of {self._batch_size}.")
+            size = self._engine.batch_size if self._engine else self._fit.batch_size
+            yield context.windows.batch(windows[:size])
+            windows = windows[size:]
 
-    def _measure(self, task: Task, conditions: Sequence[Condition], bar: Any, windows: Sequence[int]) -> None:
-        from bbp.engine import checks, devices, sweep
-        from bbp.engine.perturbations import Targets
-
-        model, batch = self.model, task.context.windows.batch(windows)
-        targets = None
+    def _measure(self, task: Task, batch: Batch, conditions: Sequence[Condition], on_progress: Any) -> None:
+        options = {"on_progress": on_progress}
         if task.partner:
             pair = (task.checkpoint, task.partner)
-            own, partner = (measurements.update_sizes(self._db, x, task.context, windows) for x in pair)
-            targets = Targets(own, partner, model.device)
-        amount, start = len(conditions) * len(windows), bar.n
-        on_block = partial(bar.update, 0.7 * amount / len(model.blocks))  # the rest is the readout
-        try:
-            measured = sweep.measure(model, batch, conditions, targets=targets, trace=bool(targets), on_block=on_block)
-        finally:
-            bar.n = start
-        self.require(checks.check_batch(batch, measured.values()))
-        if self._execution_id is None:
-            environment = {**model.environment(), "batch_size": self._batch_size}
-            self._execution_id = measurements.save_execution(self._db, devices.device_name(model.device), environment)
-        measurements.save_batch(self._db, task, windows, measured, self._execution_id)
-        bar.update(amount)
+            options["pair_sizes"] = [measurements.update_sizes(self._db, x, task.context, batch.windows) for x in pair]
+        measured = self._run(lambda engine: engine.measure(batch, conditions, **options))
+        self.require(measured.checks)
+        self._save(task, batch, measured.values)
 
-    def require(self, results: Sequence[Check]) -> None:
-        """Store the checks. A failure stops the trajectory, whose other checkpoints would share its cause."""
-        measurements.save_checks(self._db, self._checkpoint, self._job, results)
-        for check in results:
-            if check.passed:
-                continue
-            if check.name in _FAILURES and check.name != "finite_logits":
-                cure = _UNSUITED
-            elif self._loader.trajectory.dtype != "float32":
-                cure = _IN_FLOAT32
-            else:
-                cure = "That is so even in float32: the checkpoint has diverged or is damaged. Leave it out."
-            what = _FAILURES.get(check.name, "a numerical error is over its bound")
-            raise BbpError(
-                f"{self._checkpoint.name} failed the {check.name} check: {what}"
-                f" ({check.value:.3g}; at most {check.bound:g}). {cure}"
-            )
+    def _measure_own_way(
+        self, task: Task, batch: Batch, conditions: Sequence[Condition], measure: OwnWay, on_progress: Any
+    ) -> None:
+        from bbp.engine.checks import check_batch
+
+        engine = self.profiler
+        on_block = partial(on_progress, 0.7 / len(engine.model.blocks))
+        for part, values in engine.in_parts(batch, lambda _, part: (part, measure(part, conditions, on_block))):
+            self.require(check_batch(part, values.values()))
+            self._save(task, part, values)
+
+    def _save(self, task: Task, batch: Batch, values: Mapping[Condition, Any]) -> None:
+        from bbp.engine.devices import device_name
+
+        engine = self._loaded()
+        environment = engine.environment()
+        if self._execution is None or self._execution[0] != environment:
+            self._execution = environment, measurements.save_execution(self._db, device_name(self._device), environment)
+            if engine.why_hooks:
+                log.info(f"Using one forward pass for each block, which is slower, because {engine.why_hooks}.")
+        measurements.save_batch(self._db, task, batch.windows, values, self._execution[1])
+
+    def _loaded(self) -> "Profiler":
+        from bbp.engine.profiler import profiling
+
+        if self._engine is None:
+            stream = self._fit.stream
+            module = self._stack.enter_context(self.files.loaded(self._dtype, self._device, stream=stream))
+            self._engine = self._stack.enter_context(profiling(module, batch_size=self._fit.batch_size, stream=stream))
+            self._engine.model.most_tile_rows = self._fit.tile_rows
+        return self._engine
+
+    def _run(self, work: Callable[["Profiler"], Result]) -> Result:
+        """The engine tries smaller batches and tiles by itself. After those, streaming is the last resort."""
+        from bbp.engine.devices import is_out_of_memory
+
+        try:
+            return work(self._loaded())
+        except (MemoryError, RuntimeError) as error:
+            if self._fit.stream or not is_out_of_memory(error):
+                raise
+        except BbpError:
+            self._require_same_files()  # the likelier cause
+            raise
+        log.info("Out of memory. Going on with the weights streamed, a block at a time.")
+        self._stack.close()
+        self._engine, self._fit = None, replace(self._fit, stream=True)
+        return self._run(work)
+
+    def _require_same_files(self) -> None:
+        if self._fit.stream:  # weights in memory no longer depend on their files
+            self.files.require_unchanged()
 
 
 @contextmanager
@@ -128,81 +165,55 @@ def measuring(
     *,
     address: str | None = None,
     then: tuple[str, str | None] | None = None,
+    reserve: int = 0,
 ) -> Iterator[Measurer]:
-    """The tasks' checkpoint, loaded, checked and sized for them. A failure is recorded under `job`."""
-    checkpoint = tasks[0].checkpoint
+    """The tasks' checkpoint, sized for them and for `reserve` more bytes. A failure is recorded under `job`."""
+    from bbp.engine import devices
+
+    db, checkpoint = loader.db, tasks[0].checkpoint
+    device = devices.choose_device(loader.resources.device)
+    _say_device(loader.resources.device)
     # Not afterwards: a kill after the last batch would leave it for good.
-    measurements.clear_failure(loader.db, checkpoint, job)
+    measurements.clear_failure(db, checkpoint, job)
     try:
-        with (
-            loader.opened(checkpoint, address or checkpoint.source or "", then) as files,
-            _loaded(loader, job, files, tasks) as measurer,
-        ):
-            yield measurer
+        with loader.opened(checkpoint, address or checkpoint.source or "", then) as files, ExitStack() as stack:
+            _require_same_model(loader, files, tasks)
+            fit = fit_checkpoint(files.shape, loader.trajectory.dtype or "", tasks, loader.resources, device, reserve)
+            longest = max(tasks, key=lambda task: task.context.windows.length)
+            try:
+                yield Measurer(loader, job, files, longest, device, fit, stack)
+            except (MemoryError, RuntimeError) as error:
+                if devices.is_device_error(error) and not devices.is_out_of_memory(error):
+                    raise devices.device_failure(error) from error
+                if not devices.is_out_of_memory(error):
+                    raise
+                raise BbpError(
+                    f"Out of memory on {device}, even for one window. Use a shorter --length or a smaller --dtype,"
+                    " or pass a lower --max-memory."
+                ) from None
     except BbpError as error:
         with suppress(Exception):  # the first error is the one to report
-            measurements.save_failure(loader.db, checkpoint, job, str(error))
+            if isinstance(error, FilesChanged) and not error.are_gone and not checkpoint.is_measured:
+                measurements.discard(db, checkpoint)  # a part of the old weights' profile would only block the new
+            measurements.save_failure(db, checkpoint, job, str(error))
         raise
 
 
-@contextmanager
-def _loaded(loader: CheckpointLoader, job: str, files: Files, tasks: Sequence[Task]) -> Iterator[Measurer]:
-    from bbp.engine import checks, devices
-    from bbp.engine.model import opened
+@cache
+def _say_device(name: str) -> None:
+    """Once in a process, and only where bbp made the choice."""
+    from bbp.engine.devices import explain_choice
 
-    trajectory, checkpoint, shape = loader.trajectory, tasks[0].checkpoint, files.shape
-    device = devices.choose_device(loader.resources.device)
+    if name == "auto":
+        log.info(explain_choice(name))
+
+
+def _require_same_model(loader: CheckpointLoader, files: Files, tasks: Sequence[Task]) -> None:
+    shape, trajectory, name = files.shape, loader.trajectory, tasks[0].checkpoint.name
     if shape.blocks != trajectory.blocks:
         raise CheckpointError(
-            f"{checkpoint.name} has {shape.blocks} blocks and {trajectory.name} has {trajectory.blocks}."
+            f"{name} has {shape.blocks} blocks and {trajectory.name} has {trajectory.blocks}."
             " Give it its own --trajectory."
         )
     for task in tasks:
-        require_fit(shape, task.context.windows, checkpoint.name)
-    stream, batch_size = _fit(loader, job, shape, tasks, device)
-    try:
-        with (
-            files.loaded(trajectory.dtype or "", device, stream=stream) as module,
-            opened(module, stream=stream) as model,
-        ):
-            measurer = Measurer(loader, job, checkpoint, files, model, batch_size)
-            longest = max((task.context.windows for task in tasks), key=lambda windows: windows.length)
-            with model.refusing_failures():
-                results = checks.check_engine(model, longest.batch([0]))
-            measurer.require(results)
-            yield measurer
-    except (MemoryError, RuntimeError) as error:
-        if not devices.is_out_of_memory(error):
-            raise
-        raise BbpError(
-            f"Out of memory on {device}, even for one window. Pass a lower --max-memory, which streams the"
-            " weights, or a shorter --length."
-        ) from None
-
-
-def _fit(loader: CheckpointLoader, job: str, shape: Shape, tasks: Sequence[Task], device: Any) -> tuple[bool, int]:
-    from bbp.engine import devices, sweep
-    from bbp.engine.workers import worker_count
-
-    resources, on_gpu = loader.resources, device.type == "cuda"
-    copies = 3 if job == "directions" else 1  # those branches keep their float32 injection
-    needs = estimate_needs(
-        shape,
-        loader.trajectory.dtype or "",
-        length=max(task.context.windows.length for task in tasks),
-        branches=copies * max(len(task.conditions) for task in tasks),
-        on_gpu=on_gpu,
-        workers=worker_count(device),
-    )
-    if resources.max_memory is not None and resources.max_memory < needs.least:
-        raise BbpError(
-            f"--max-memory {format_size(resources.max_memory)} is too little: even streamed, this model needs"
-            f" {format_size(1.02 * needs.least + 100)}. Allow more, or use a shorter --length."
-        )
-    stream, batch_size = needs.fit(resources.max_memory or devices.available_memory(device), on_gpu=on_gpu)
-    # Whole chunks keep every window's matrix shapes the same, whatever memory is free on resuming.
-    chunk = sweep.chunk_windows(device, max(task.context.windows.length for task in tasks))
-    batch_size = batch_size // chunk * chunk or batch_size
-    if stream:
-        log.info("Streaming the weights, a block at a time.")
-    return stream, resources.batch_size or batch_size
+        require_fit(shape, task.context.windows, name)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Experiment, Resources
+from bbp.inputs.checkpoints.sources import is_folder
 from bbp.jobs.checkpoints import CheckpointLoader
+from bbp.jobs.failures import Failures
 from bbp.jobs.measuring import measuring
 from bbp.jobs.progress import amount_missing, progress_bar
 from bbp.store import catalog, measurements
@@ -25,12 +27,18 @@ class Coverage:
     excluded: int
 
 
-def perturb(path: Path, name: str | None, experiment: Experiment, resources: Resources) -> list[Coverage]:
+def perturb(
+    path: Path, name: str | None, experiment: Experiment, resources: Resources, failures: Failures
+) -> list[Coverage]:
     """On the named trajectory, or on each that has two evaluated checkpoints."""
     with open_database(path) as db, job_lock(path):
         trajectories = catalog.require_trajectories(db, name)
-        coverage = [x for trajectory in trajectories for x in perturb_trajectory(db, trajectory, experiment, resources)]
-    if not coverage:
+        coverage = [
+            x
+            for trajectory in trajectories
+            for x in perturb_trajectory(db, trajectory, experiment, resources, failures)
+        ]
+    if not coverage and not failures.failures:
         wanted = " and ".join(experiment.pair) if experiment.pair else "two checkpoints"
         raise BbpError(
             f"Nothing to perturb: no chosen run has {wanted} evaluated here on a chosen domain."
@@ -40,8 +48,9 @@ def perturb(path: Path, name: str | None, experiment: Experiment, resources: Res
 
 
 def perturb_trajectory(
-    db: Database, trajectory: catalog.Trajectory, experiment: Experiment, resources: Resources
+    db: Database, trajectory: catalog.Trajectory, experiment: Experiment, resources: Resources, failures: Failures
 ) -> list[Coverage]:
+    """A failure stops only its own pair of checkpoints."""
     conditions = experiment.conditions(trajectory.blocks)
     pairs: dict[tuple[catalog.Checkpoint, catalog.Checkpoint], list[catalog.Context]] = {}
     for domain, context in catalog.contexts(db, trajectory).items():
@@ -60,7 +69,11 @@ def perturb_trajectory(
             [Task(own, context, conditions, partner, per_token=True) for context in contexts]
             for own, partner in ((early, final), (final, early))
         )
-        _measure_pair(CheckpointLoader(db, trajectory, resources), experiment.name, early_tasks, final_tasks)
+        try:
+            _measure_pair(CheckpointLoader(db, trajectory, resources), experiment.name, early_tasks, final_tasks)
+        except BbpError as error:
+            failures.note(f"{trajectory.name}, run {early.run}: ", error)
+            continue
         for task in early_tasks:
             rows = [row for windows in measurements.stored_rows(db, task).values() for row in windows.values()]
             kept, excluded = (sum(row[column] for row in rows) for column in ("positions", "excluded"))
@@ -73,6 +86,9 @@ def perturb_trajectory(
 def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: list[Task]) -> None:
     """The common target needs both checkpoints' sizes, so the early one is loaded twice."""
     db = loader.db
+    for tasks in (early, final):
+        if amount_missing(db, tasks):
+            _require_weights(tasks[0].checkpoint)  # before the request, which would show as missing for good
     with transaction(db):
         for task in (*early, *final):
             measurements.request_only(db, task)
@@ -88,3 +104,13 @@ def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: 
                         measurer.gather_sizes(task.context)
                         if perturbs:
                             measurer.fill(task, bar)
+
+
+def _require_weights(checkpoint: catalog.Checkpoint) -> None:
+    cure = "Choose two checkpoints that are still on disk with --pair EARLY FINAL"
+    if checkpoint.source is None:
+        raise CheckpointError(f"{checkpoint.name} was recorded during training, so bbp has no weights for it. {cure}.")
+    if is_folder(checkpoint.source) and not Path(checkpoint.source).exists():
+        raise CheckpointError(
+            f"{checkpoint.source} is gone. {cure}. If it has only moved, run bbp eval on the new folder first."
+        )

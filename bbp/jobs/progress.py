@@ -10,19 +10,31 @@ from bbp.store import measurements
 from bbp.store.database import Database
 from bbp.store.measurements import Task
 
+LOG_SECONDS = 60
+
+
+class _LogLines:
+    """A log file gets whole lines, and not the returns and blanks that redraw a bar."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
 
 def progress_bar(total: float, description: str) -> Any:
-    layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
-    pause = 0.5 if sys.stderr.isatty() else 30  # a log file gets few lines
-    # The margin keeps a sum of fractions from overshooting.
+    """In a log file it is one line a minute, and nothing for shorter work."""
+    if sys.stderr.isatty():
+        options: dict[str, Any] = {"mininterval": 0.5}
+    else:
+        options = {"file": _LogLines(), "delay": LOG_SECONDS, "mininterval": LOG_SECONDS, "maxinterval": float("inf")}
     return tqdm(
-        total=total * (1 + 1e-9),
+        total=total * (1 + 1e-9),  # the margin keeps a sum of fractions from overshooting
         desc=description,
-        bar_format=layout,
-        mininterval=pause,
+        bar_format="{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]",
         smoothing=0,
         leave=False,
         miniters=0,
+        **options,
     )
 
 

@@ -184,3 +184,10 @@ def clear_failure(db: Database, checkpoint: Checkpoint, job: str) -> None:
 def save_execution(db: Database, device: str, environment: Mapping[str, Any]) -> int:
     with transaction(db):
         return insert(db, "executions", {"started": now(), "device": device, "environment": json.dumps(environment)})
+
+
+def discard(db: Database, checkpoint: Checkpoint) -> None:
+    """Everything measured at a checkpoint. The work stays requested."""
+    with transaction(db):
+        for table in ("measurements", "update_sizes", "checks"):
+            db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ?", [checkpoint.id])

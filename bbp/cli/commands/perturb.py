@@ -40,14 +40,18 @@ def command(db: Path, trajectory: str | None, **options: Any) -> None:
     `matched` goes along each block's missing update, and tells a larger update from more sensitive
     later blocks. `directions` compares that direction with random and permuted ones.
     """
+    from bbp.jobs.failures import Failures
     from bbp.jobs.perturb import perturb
 
     resources = take_resources(options)
     experiment = Experiment(**options)
+    failures = Failures()
     rows = [
         [x.trajectory, x.run, x.domain, x.early, x.final, f"{x.positions:,}", f"{x.excluded:,}"]
-        for x in perturb(db, trajectory, experiment, resources)
+        for x in perturb(db, trajectory, experiment, resources, failures)
     ]
-    click.echo(text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5))
+    if rows:
+        click.echo(text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5))
+    failures.require_success()
     pair = f" --pair {' '.join(experiment.pair)}" if experiment.pair else ""
     click.echo(f"Every check passed. Next: bbp stats {experiment.name}{pair}", err=True)

@@ -39,18 +39,6 @@ class PackedLinear:
         return out
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, depth: int) -> Tensor:
-    """Causal attention: [1, head, position, size] each, to [1, position, head, size]."""
-    library: Any = native.library()
-    _, heads, length, size = query.shape
-    out = query.new_empty(1, length, heads, size)
-    strides = (ctypes.c_long * 6)(*(x.stride(axis) for x in (query, key, value) for axis in (1, 2)))
-    sizes = (heads, heads // key.shape[1], length, size, depth, size**-0.5 if scale is None else scale)
-    if not library.attend(*(x.data_ptr() for x in (query, key, value)), strides, *sizes, out.data_ptr()):
-        raise MemoryError("no memory for attention")
-    return out
-
-
 def _noise(*shapes: tuple[int, ...]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes]
@@ -71,14 +59,6 @@ def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, t
 
 
 @cache
-def attention_depth(length: int, size: int, scale: float | None) -> int | None:
-    """Likewise. There is none for long or ragged windows, which torch treats in ways of its own."""
-    query, key, value = (2 * x for x in _noise(*[(1, 2, length, size)] * 3))
-    torchs = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    return _matching_depth(partial(attend, query, key, value, scale), torchs.transpose(1, 2), length)
-
-
-@cache
 def are_faster() -> bool:
     """Than torch's own, or level, on this machine. Since the bits are the same, a close race does no harm."""
     if native.library() is None or (depth := linear_depth(256, 512, 1024)) is None:
@@ -92,4 +72,4 @@ def are_faster() -> bool:
         return time.perf_counter() - start
 
     ours, torchs = zip(*[list(map(seconds, kernels)) for _ in range(8)], strict=True)
-    return bool(min(ours) < 1.1 * min(torchs))  # a draw goes to ours, which also gain on the head and on attention
+    return bool(min(ours) < 1.1 * min(torchs))  # a draw goes to ours, which also gain on the head

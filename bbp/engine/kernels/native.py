@@ -8,11 +8,13 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from ctypes import c_float, c_long, c_void_p
+from ctypes import c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
 from bbp.core.cache import cache_folder
+from bbp.core.errors import BbpError
+from bbp.core.files import write_atomically
 from bbp.engine.devices import processor_field
 
 log = logging.getLogger(__name__)
@@ -30,25 +32,30 @@ def library() -> ctypes.CDLL | None:
     key = hashlib.sha256(repr(([x.read_bytes() for x in SOURCES], FLAGS, platform.machine(), processor)).encode())
     built = cache_folder() / f"native-{key.hexdigest()[:16]}.so"
     try:
-        if not built.exists():
+        if not _is_whole(built):
             _build(built)
         loaded = ctypes.CDLL(str(built))
-    except (OSError, subprocess.SubprocessError):
+    except (OSError, BbpError, subprocess.SubprocessError):
         log.info("Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower.")
         return None
     loaded.score.argtypes = [*[c_void_p] * 3, c_long, c_long, c_void_p, c_void_p]
     loaded.pack.argtypes = [c_void_p, *[c_long] * 4, c_void_p]
     loaded.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4, c_void_p]
-    loaded.attend.argtypes = [*[c_void_p] * 4, *[c_long] * 5, c_float, c_void_p]
     return loaded
 
 
+def _is_whole(built: Path) -> bool:
+    """By the checksum at its end. Loading a library that is cut short or damaged can crash the process."""
+    content = built.read_bytes() if built.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
 def _build(target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / target.name
         command = [*compiler, *FLAGS, *(str(x) for x in SOURCES if x.suffix == ".c"), "-o", str(draft), "-lm"]
         if subprocess.run([*command, "-march=native"], capture_output=True, timeout=120).returncode:
             subprocess.run(command, capture_output=True, timeout=120, check=True)
-        draft.replace(target)
+        content = draft.read_bytes()
+    write_atomically(target, content + hashlib.sha256(content).digest())

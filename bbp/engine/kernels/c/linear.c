@@ -1,4 +1,4 @@
-/* Linear layers and causal attention. They add in the order that torch's own kernels do, so that they
+/* Linear layers. They add in the order that torch's own kernels do, so that they
    give the same bits: bbp uses them only where a probe finds that so. Merely close would not
    do, because rounding decides near ties, and margin_loss jumps when the runner-up changes. */
 
@@ -71,76 +71,4 @@ void linear(const float *x, const float *packed, const float *bias, long rows, l
                 else APPLY(1);
             }
         }
-}
-
-/* exp(x) for x <= 0, with the polynomial of torch's attention (its exp_u20, which comes from oneDNN). */
-INLINE vec rough_exponential(vec x) {
-    vec above = x * 1.44269504f + 0.5f, nearest = above + ROUNDER - ROUNDER;
-    vec n = if_less(above, nearest, nearest - 1, nearest), r = x - n * 0.693147182f;
-    vec series = ((r * 0.00828929059f + 0.0418978221f) * r + 0.166676521f) * r + 0.499991506f;
-    series = (series * r + 0.999999701f) * r + 1.0f;
-    return if_less(x, splat(-60), splat(0), series * power_of_two(n)); /* subnormals are slow */
-}
-
-/* Turn the first `seen` of `n` scores into unnormalized weights and the rest into 0. Returns their sum. */
-INLINE float weigh(float *scores, long seen, long n) {
-    for (long i = seen; i < n; i++) scores[i] = -INFINITY;
-    vec tops = splat(-INFINITY), sums = splat(0);
-    for (long i = 0; i < n; i += LANES) tops = larger(tops, *(vec *)(scores + i));
-    float top = tops[0], sum[LANES];
-    for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
-    for (long i = 0; i < n; i += LANES) sums += *(vec *)(scores + i) = rough_exponential(*(vec *)(scores + i) - top);
-    memcpy(sum, &sums, sizeof sum);
-    for (int half = LANES / 2; half; half /= 2)
-        for (int lane = 0; lane < half; lane++) sum[lane] += sum[lane + half];
-    return sum[0];
-}
-
-/* Causal attention over one window. q is [heads, n, size], k and v are [heads / group, n, size],
-   `strides` has the head and position strides of each, and out is [n, heads, size].
-   Returns 0 if memory ran out. */
-int attend(const float *q, const float *k, const float *v, const long *strides, long heads, long group, long n,
-           long size, long depth, float scale, float *out) {
-    const long padded_n = round_up(n, WIDTH), padded_size = round_up(size, WIDTH);
-    const long bytes = round_up(4 * (padded_n * (size + padded_size + ROWS) + ROWS * size), 64);
-    float *keys = aligned_alloc(64, bytes);
-    if (!keys) return 0;
-    memset(keys, 0, bytes);
-    float *values = keys + padded_n * size, *scores = values + padded_n * padded_size;
-    float *queries = scores + ROWS * padded_n;
-    for (long head = 0; head < heads; head++) {
-        if (head % group == 0) {
-            pack(k + head / group * strides[2], strides[3], 1, n, size, keys);
-            for (long i = 0; i < n; i++)
-                for (long d = 0; d < size; d += WIDTH)
-                    memcpy(values + d * n + i * WIDTH, v + head / group * strides[4] + i * strides[5] + d,
-                           4 * (size - d < WIDTH ? size - d : WIDTH));
-        }
-        for (long first = 0; first < n; first += ROWS) {
-            const long rows = n - first < ROWS ? n - first : ROWS, seen = first + rows;
-            float shares[ROWS];
-            for (long row = 0; row < rows; row++)
-                memcpy(queries + row * size, q + head * strides[0] + (first + row) * strides[1], 4 * size);
-            for (long i = 0; i < seen; i += WIDTH) {
-                vec c[ROWS][COLUMNS] = {0};
-                add_tile(ROWS, queries, size, keys + i * size, size, depth, (char *)keys, c);
-                for (int row = 0; row < ROWS; row++)
-                    for (int column = 0; column < COLUMNS; column++)
-                        ((vec *)(scores + row * padded_n + i))[column] = c[row][column] * scale;
-            }
-            for (long row = 0; row < rows; row++)
-                shares[row] = 1 / weigh(scores + row * padded_n, first + row + 1, round_up(seen, LANES));
-            for (long d = 0; d < size; d += WIDTH) {
-                vec c[ROWS][COLUMNS] = {0};
-                add_tile(ROWS, scores, padded_n, values + d * n, seen, depth, (char *)values, c);
-                for (long row = 0; row < rows; row++) {
-                    for (int column = 0; column < COLUMNS; column++) c[row][column] *= shares[row];
-                    memcpy(out + ((first + row) * heads + head) * size + d, c[row],
-                           4 * (size - d < WIDTH ? size - d : WIDTH));
-                }
-            }
-        }
-    }
-    free(keys);
-    return 1;
 }

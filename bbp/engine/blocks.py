@@ -1,0 +1,100 @@
+"""Finding the blocks of any model, whatever it is wrapped in."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from bbp.core.errors import BbpError
+
+# Where torch.compile, activation checkpointing and the older FSDP keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_CURE = "Pass them in the order that they run, as in blocks=model.layers."
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, DATA_PARALLEL):
+        return unwrapped(module.module)
+    for name in _WRAPPED:
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner)
+    return module
+
+
+def transformers_model(module: nn.Module) -> Any:
+    """The transformers language model that this is, or that PEFT has wrapped. None for any other model."""
+    inner: Any = unwrapped(module)
+    if type(inner).__module__.startswith("peft.") and hasattr(inner, "get_base_model"):
+        inner = unwrapped(inner.get_base_model())
+    # By name, so that a model of another kind does not cost the import of transformers.
+    return inner if any(kind.__name__ == "PreTrainedModel" for kind in type(inner).__mro__) else None
+
+
+def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Module] | None = None) -> list[nn.Module]:
+    if given is not None:
+        return _checked(module, given)
+    if (known := transformers_model(module)) is not None:
+        from bbp.engine.loading import find_blocks
+
+        try:
+            return _checked(module, find_blocks(known))
+        except (BbpError, AttributeError):
+            pass  # a class of the user's own, whose configuration names things otherwise
+    found = {name: blocks for name, x in module.named_modules() if len(blocks := _as_blocks(x)) >= 2}
+    inside = {part for blocks in found.values() for block in blocks for part in block.modules()}
+    outermost = {name: blocks for name, blocks in found.items() if module.get_submodule(name) not in inside}
+    if not outermost:
+        raise BbpError(f"bbp finds no list of blocks in this {type(unwrapped(module)).__name__}. {_CURE}")
+    if len(outermost) > 1:
+        raise BbpError(f"bbp cannot tell whether the blocks are in {' or '.join(outermost)}. {_CURE}")
+    [(name, blocks)] = outermost.items()
+    kinds = Counter(type(unwrapped(block)) for block in blocks)
+    if isinstance(module.get_submodule(name), nn.Sequential) and kinds[type(unwrapped(blocks[-1]))] == 1:
+        raise BbpError(f"bbp cannot tell whether the last module of {name or 'the model'} is a block. {_CURE}")
+    return _checked(module, blocks)
+
+
+def _as_blocks(container: nn.Module) -> list[nn.Module]:
+    """Its entries, without the embedding, norm or head at either end. Empty if the rest are not all blocks."""
+    if not isinstance(container, _CONTAINERS):
+        return []
+    entries = [entry for entry in container._modules.values() if entry is not None]
+    are_blocks = [_may_be_block(unwrapped(entry)) for entry in entries]
+    if True not in are_blocks:
+        return []
+    first, last = are_blocks.index(True), len(entries) - are_blocks[::-1].index(True)
+    if _has_embedding(entries[first]) and not _has_embedding(entries[last - 1]):
+        first += 1
+    return entries[first:last] if all(are_blocks[first:last]) else []
+
+
+def _may_be_block(module: nn.Module) -> bool:
+    """A block holds a matrix, and is more than one of torch's single layers."""
+    if isinstance(module, nn.Linear | nn.Embedding | nn.ModuleList | nn.ModuleDict) or hasattr(module, "base_layer"):
+        return False
+    return any(weight.ndim > 1 for weight in module.parameters()) or any(map(_is_layer, module.children()))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Sharded weights may be flattened or empty, so the kind of layer counts too."""
+    return any(isinstance(part, nn.Linear) for part in module.modules())
+
+
+def _has_embedding(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Embedding) for part in module.modules())
+
+
+def _checked(module: nn.Module, given: Any) -> list[nn.Module]:
+    try:
+        blocks = list(given.values() if isinstance(given, Mapping | nn.ModuleDict) else given)
+    except TypeError:
+        raise BbpError(f"blocks must be the model's blocks. {_CURE}") from None
+    own = set(module.modules())
+    if not all(isinstance(block, nn.Module) and block in own for block in blocks):
+        raise BbpError(f"Some of these blocks are not modules of the model. {_CURE}")
+    if len(set(blocks)) < len(blocks):
+        raise BbpError("One module serves as several blocks, so bbp cannot bypass those one at a time.")
+    return blocks

@@ -1,0 +1,70 @@
+"""Forwards for a model's linear layers that run on bbp's float32 CPU kernel."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bbp.engine.kernels import linear
+from bbp.engine.workers import Workers
+
+WIDEST_PROBE = 1024  # outputs; a whole head would take seconds, and as much memory again
+SMALLEST_PACKED_LAYER = 2**14  # weights; below it the call costs more than it saves
+
+Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
+
+
+class Packer:
+    """Each forward holds a packed copy of its weights, so only one block's should exist at a time."""
+
+    def __init__(self, workers: Workers, local: threading.local, *, keeps_head: bool) -> None:
+        self._workers, self._local, self._keeps_head = workers, local, keeps_head
+        self._head: Forwards = {}
+
+    def block_forwards(self, block: nn.Module) -> Forwards:
+        layers = list(filter(_can_pack, block.modules()))
+        return dict(zip(layers, self._workers.map(_packed_forward, layers), strict=True))
+
+    def head_forwards(self, head: nn.Module | None) -> Forwards:
+        forwards = self._head
+        if not forwards and type(head) is nn.Linear and _can_pack(head):
+            forwards = {head: _packed_forward(head, partial(_logit_buffer, self._local, head.out_features))}
+        if self._keeps_head:  # where memory is short, it is packed again for each batch
+            self._head = forwards
+        return forwards
+
+
+def _is_conv1d(layer: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is transposed."""
+    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _can_pack(layer: Any) -> bool:
+    is_linear = type(layer) is nn.Linear or _is_conv1d(layer)
+    return is_linear and layer.weight.numel() >= SMALLEST_PACKED_LAYER and layer.weight.dtype == torch.float32
+
+
+def _packed_forward(layer: Any, buffer: Callable[[int], Tensor] | None = None) -> Callable[[Tensor], Tensor]:
+    """It writes into `buffer(rows)`, if that is given."""
+    weight = layer.weight.T if _is_conv1d(layer) else layer.weight
+    packed, plain, inputs = linear.PackedLinear(weight, layer.bias), layer.forward, weight.shape[1]
+    kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.numel() // inputs
+        if (depth := linear.linear_depth(rows, inputs, *kind)) is None:
+            return plain(x)  # type: ignore[no-any-return]
+        return packed(x, depth, buffer(rows) if buffer else None)
+
+    return forward
+
+
+def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
+    """A fresh allocation for each tile would cost page faults, or fragment the heap."""
+    own: dict[str, Tensor] = vars(local)
+    if local.buffer_name not in own or len(own[local.buffer_name]) < rows:
+        own[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
+    return own[local.buffer_name][:rows]

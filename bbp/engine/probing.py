@@ -1,0 +1,90 @@
+"""A model's first passes, which find out whether its token ids fit and whether the sweep can suit it."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from bbp.core.errors import BbpError
+from bbp.engine.model import Model
+from bbp.engine.residual import Arguments
+
+PROBED_POSITIONS = 4  # of a transformers model. Others may insist on their own length, and get a whole window.
+
+
+class Unsuited(Exception):
+    """The sweep would be wrong for this model. The message says why."""
+
+
+def probe(model: Model, window: Tensor) -> None:
+    """`window` is token ids, [1, position]. Raises `Unsuited` if the model needs a hooked forward for each branch."""
+    ids = window[:, :PROBED_POSITIONS] if model.has_standard_forward else window
+    seen: dict[str, Any] = {}
+
+    def check_range(embedding: nn.Module, args: tuple[Any, ...]) -> None:
+        """On a GPU, an index out of range would take the whole training process down."""
+        size = getattr(embedding, "num_embeddings", 0)
+        if args and args[0].numel() == ids.numel() and torch.equal(args[0].flatten(), ids.flatten()):
+            model.vocabulary = model.vocabulary or size
+        if args and (largest := int(args[0].max())) >= size:
+            raise BbpError(
+                f"The model looks up entry {largest:,} in an embedding of {size:,}. Either the token ids are not"
+                " from its tokenizer, or the windows are longer than its context."
+            )
+
+    def note_input(_block: nn.Module, *arguments: Any) -> None:
+        state = model.residual.read(arguments)
+        seen.update(state=state, copy=state.clone(), autocast=torch.is_autocast_enabled(model.device.type))
+
+    with ExitStack() as hooks:
+        for part in () if model.has_standard_forward else model.module.modules():
+            if type(part).forward is nn.Embedding.forward:
+                hooks.enter_context(part.register_forward_pre_hook(check_range))
+        hooks.enter_context(model.blocks[0].register_forward_pre_hook(note_input, with_kwargs=True))
+        model.learn_block_output(ids)
+    if model.is_sharded:
+        raise Unsuited("its weights are sharded")
+    if len({weight.device for weight in model.module.parameters()}) > 1 and not model.is_streamed:
+        raise Unsuited("its weights are on several devices")
+    if seen["autocast"]:
+        raise Unsuited("its forward pass turns on autocast")
+    if model.residual.is_pair or seen["state"].shape[:-1] != ids.shape:
+        raise Unsuited("its residual is not one tensor of shape [window, position, width]")
+    if not torch.equal(seen["state"].nan_to_num(), seen["copy"].nan_to_num()):
+        raise Unsuited("its blocks change their input in place")
+    _trace_outputs(model, ids, seen["copy"].nan_to_num())
+
+
+def _trace_outputs(model: Model, ids: Tensor, state: Tensor) -> None:
+    """Each block's output must go to the next block alone.
+
+    Stubs answer with NaN, which shows wherever it is used, even through a skip connection whose weight is still 0.
+    """
+    handed_on: list[Tensor] = []
+
+    def stub(block: int, received: Tensor, arguments: Arguments) -> Tensor:
+        if block != len(handed_on):
+            raise Unsuited("it does not run each block once")
+        if handed_on and not _is_same(received, handed_on[-1]):
+            raise Unsuited("it changes the residual between blocks")
+        others = tree_leaves(model.residual.write(arguments, state))
+        if handed_on and any(isinstance(x, Tensor) and x.is_floating_point() and x.isnan().any() for x in others):
+            raise Unsuited("it passes a block's output on outside the residual")
+        handed_on.append(torch.full_like(state, torch.nan) if block < len(model.blocks) - 1 else state)
+        return handed_on[-1]
+
+    with model.stubbed():
+        logits = model.logits_around(stub, ids)
+    if len(handed_on) != len(model.blocks):
+        raise Unsuited("it does not run each block once")
+    if logits.isnan().any():
+        raise Unsuited("its logits use more than the last block's output")
+    model.vocabulary = min(model.vocabulary or logits.shape[-1], logits.shape[-1])
+
+
+def _is_same(received: Tensor, sent: Tensor) -> bool:
+    """Activation checkpointing hands on a view. The version tells of a change in place, which NaN would hide."""
+    is_view = received._base is sent and received.shape == sent.shape and received.stride() == sent.stride()
+    return (received is sent or is_view) and sent._version == 0
