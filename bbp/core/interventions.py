@@ -37,6 +37,7 @@ KINDS = {
         Kind("attention", "skips the block's attention", "Block (attention bypassed)", (Call(0, "attention"),)),
         Kind("mlp", "skips the block's MLP", "Block (MLP bypassed)", (Call(0, "mlp"),)),
         Kind("span", "skips N blocks in a row", "First of {span} bypassed blocks", (), covers=None),
+        Kind("repeat", "runs the block twice", "Repeated block", (Call(0), Call(0))),
     )
 }
 
