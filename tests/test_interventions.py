@@ -15,6 +15,7 @@ from bbp.errors import BbpError
 ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24, "--per-token"]
 ORDERS = {
     "repeat": {1: [0, 1, 1, 2, 3, 4], 2: [0, 1, 2, 2, 3, 4], 3: [0, 1, 2, 3, 3, 4]},
+    "swap": {1: [0, 2, 1, 3, 4], 2: [0, 1, 3, 2, 4]},
 }
 
 

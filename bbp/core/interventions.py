@@ -38,6 +38,7 @@ KINDS = {
         Kind("mlp", "skips the block's MLP", "Block (MLP bypassed)", (Call(0, "mlp"),)),
         Kind("span", "skips N blocks in a row", "First of {span} bypassed blocks", (), covers=None),
         Kind("repeat", "runs the block twice", "Repeated block", (Call(0), Call(0))),
+        Kind("swap", "exchanges the block with the next", "First of two swapped blocks", (Call(1), Call(0)), covers=2),
     )
 }
 
