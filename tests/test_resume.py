@@ -12,6 +12,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.inputs.checkpoints import checksums
 from bbp.store import measurements
+from bbp.store.locks import PatientConnection
 
 COMMAND = ["eval", "out", *TEXT, "--batch-size", 2]
 BATCH = 2 * 2  # rows: two blocks on two windows
@@ -185,16 +186,18 @@ def test_settings_may_change_while_nothing_is_measured(bbp):
 
 
 def test_others_can_read_during_a_run_but_a_second_evaluation_is_refused(bbp, monkeypatch):
-    seen = []
+    seen, inserted, commit = [], [], PatientConnection.commit
 
-    def look(_, count):
-        if count == BATCH + 2:
+    def commit_and_look(connection):
+        commit(connection)
+        if inserted and not seen:
             reader = sqlite3.connect("bbp.db", timeout=0)
             seen.append(reader.execute("SELECT count(*) FROM window_counts").fetchone()[0])
             reader.close()
             seen.extend(in_new_process(WITHOUT_TORCH, *command) for command in (["status"], COMMAND))
 
-    before_each_row(monkeypatch, look)
+    before_each_row(monkeypatch, lambda _, count: inserted.append(count))
+    monkeypatch.setattr(PatientConnection, "commit", commit_and_look)
     bbp(*COMMAND)
     count, status, second = seen
     assert count == BATCH

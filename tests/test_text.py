@@ -15,6 +15,7 @@ from mock_hub import Handler, serving
 from bbp.errors import BbpError
 from bbp.inputs.text import corpora, demo_text
 from bbp.inputs.text import reading as text_module
+from bbp.inputs.text import records as records_module
 from bbp.inputs.text.reading import name_texts, read_text
 
 PROSE = "Größe, naïve\n\n日本語 and 🙂\nthe end\n"
@@ -87,18 +88,22 @@ def test_text_field_is_found_or_named(record, fields, expected):
         ("a.txt", "déjà vu".encode("latin-1"), "not UTF-8.*iconv"),
         ("a.txt", "some text".encode("utf-16-le"), "UTF-16 without a BOM"),
         ("a.txt", "some text".encode("utf-32"), "UTF-32"),
-        ("a.bin", bytes(range(256)), "binary file"),
-        ("a.parquet", b"PAR1....", "Parquet"),
+        ("a.dat", bytes(range(256)), "binary file"),
+        ("a.parquet", b"PAR1....", "cut short or damaged"),
+        ("a.parquet.gz", gzip.compress(b"PAR1....", mtime=0), "Parquet file.*uncompressed"),
         ("a.gz", gzip.compress(bytes(range(32, 127)) * 9, mtime=0)[:40], "cut short"),
         ("a.txt", " \n", "holds no text"),
-        ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
+        ("a.json", '[{"text": "a"}, "b"]', "record 2: not a JSON object"),
+        ("a.json", '[{"text": "a"}, {"text": ', "record 2: the JSON is broken or cut short"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its array ends"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3: the text is missing"),
         ("a.jsonl", '{"id": "a", "text": null}\n{"id": "b", "text": "c"}', "line 1: the text is missing"),
         ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "c"}', "line 2: .* fields differ"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text .* broken"),
         ("a.jsonl", '{"left": "a", "right": "b"}', "--text-field.*left, right"),
-        ("a.jsonl", '{"id": "a", "messages": []}', "--text-field"),
+        ("a.jsonl", '{"id": "a", "tags": []}', "--text-field"),
+        ("a.jsonl", '{"id": "a", "messages": []}', "holds no text"),
     ],
 )
 def test_unreadable_text_is_refused_with_its_cause(name, content, cause):
@@ -111,6 +116,36 @@ def test_unreadable_text_is_refused_with_its_cause(name, content, cause):
 def test_long_first_line_is_read_whole():
     assert read_file(jsonl([{"text": "a" * 5000}, {"text": "b"}])) == "a" * 5000 + "\n\nb"
     assert read_file("{" + "a" * 5000 + "\nb") == "{" + "a" * 5000 + "\nb"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "limit"),
+    [
+        ("a.jsonl", jsonl([{"text": "a"}, {"text": "b" * 3000}]), 8000),
+        ("first.txt", jsonl([{"text": "b" * 3000}]), 8000),
+        ("sought.jsonl", jsonl([{"text": "a"}, {"text": "b" * 30_000}]), 1000),
+        ("a.json", json.dumps([{"text": "a"}, {"text": "b" * 3000}]), 8000),
+        ("a.csv", "id,text\n1," + "b" * 3000, 8000),
+        ("lines.csv", 'id,text\n1,"' + "b\n" * 3000 + '"', 8000),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_record_over_the_size_limit_is_refused_with_the_limit(name, content, limit, monkeypatch):
+    monkeypatch.setattr(records_module, "LONGEST_RECORD", 2000)
+    with pytest.raises(BbpError, match="over the limit of 2,000 characters"):
+        read_file(content, name, limit=limit)
+
+
+def test_record_at_the_size_limit_is_read(monkeypatch):
+    line = json.dumps({"text": "b" * 3000})
+    monkeypatch.setattr(records_module, "LONGEST_RECORD", len(line))
+    assert read_file(f"{line}\n{line}\n", "a.jsonl") == "b" * 3000 + "\n\n" + "b" * 3000
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_array_is_read_a_record_at_a_time(indent):
+    texts = [*RECORDS, "], {" * 400_000, *numbered(3000)]  # the fourth is longer than one read
+    assert read_file(json.dumps([{"text": text} for text in texts], indent=indent), "a.json") == "\n\n".join(texts)
 
 
 def test_absent_text_field_lists_those_there_are():

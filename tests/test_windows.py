@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from sweeps import TEXT, refusal, stored_files
 from tiny import query, save, tiny_model, write_text
 from tokenizers import processors
 
-from bbp.core.windows import cut_windows, window_starts
+from bbp.core.windows import cut_windows, padding_warning, window_starts
 from bbp.engine.demo import byte_tokenizer
 from bbp.errors import BbpError
 from bbp.inputs.text.tokenizer import Tokenizer
@@ -83,6 +84,29 @@ def test_overlapping_windows_get_a_warning_that_counts_the_repeats(bbp):
     result = bbp("eval", "model", *TEXT)
     distinct = {start + i for (start,) in query("SELECT token_start FROM windows") for i in range(24)}
     assert f"windows of text overlap: {144 - len(distinct)} of 144 positions" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("period", "warning"),
+    [
+        ([7], "100% of their tokens repeat the one before (most often id 7)"),
+        ([1, 2, *[9] * 10, *[8] * 8], "80% of their tokens repeat the one before (most often id 9)"),
+        ([1, 2, 3, 4, 5, 6, 9, 9, 9, 9], None),  # like indented code
+    ],
+)
+def test_padding_is_told_by_repeats(period, warning):
+    windows = cut_windows(period * 999, seeds=(1,), per_seed=3, length=20, bos=None, name="val")
+    assert (padding_warning(windows, "val") is None) if warning is None else warning in padding_warning(windows, "val")
+
+
+def test_padding_is_measured_with_a_warning_that_the_database_repeats(bbp):
+    save(tiny_model(blocks=3), "model")
+    Path("padded.txt").write_text("".join(f"Train {i} left.".ljust(2000) + "\n" for i in range(9)))
+    write_text()
+    warnings = bbp("eval", "model", "--text", "padded.txt", *TEXT).stderr
+    assert "windows of padded are mostly padding" in warnings
+    assert "windows of text are mostly" not in warnings
+    assert "windows of padded are mostly padding" in bbp("status").output
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import datetime
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from bbp.core.errors import CheckpointError, first_line
+from bbp.core.errors import BbpError, CheckpointError, first_line
+from bbp.inputs.text.contents import SEPARATOR, Conversations
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (
@@ -18,6 +21,8 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+TEMPLATE_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -35,9 +40,13 @@ class Tokenizer:
     def in_memory(cls, loaded: Any) -> "Tokenizer":
         """Around a transformers tokenizer that the caller has loaded. It has no files, so its vocabulary is hashed."""
         tokenizer = cls(getattr(loaded, "name_or_path", "") or "a tokenizer in memory", Path())
-        vocabulary = json.dumps(loaded.get_vocab(), sort_keys=True)
-        vars(tokenizer).update(loaded=loaded, sha256=hashlib.sha256(vocabulary.encode()).hexdigest())
+        vars(tokenizer).update(loaded=loaded)
+        vars(tokenizer).update(sha256=tokenizer.vocabulary_sha256)
         return tokenizer
+
+    @cached_property
+    def vocabulary_sha256(self) -> str:
+        return hashlib.sha256(json.dumps(self.loaded.get_vocab(), sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def sha256(self) -> str:
@@ -72,3 +81,33 @@ class Tokenizer:
         """The token that this tokenizer normally puts first, if any."""
         usual, plain = self.loaded("a")["input_ids"], self.encode("a")
         return int(usual[0]) if usual[:1] != plain[:1] and usual[1 : 1 + len(plain)] == plain else None
+
+    def render(self, conversations: Conversations) -> str:
+        """With the chat template. Where every window gets a BOS, the template's own is left out."""
+        if not self.loaded.chat_template:
+            raise BbpError(
+                f"{conversations.source} holds conversations, and the tokenizer of {self.source} has no chat template."
+                " Name one that has with --tokenizer, such as that of the model's chat version."
+            )
+        bos = self.bos
+        opening = "" if bos is None else self.loaded.convert_ids_to_tokens(bos)
+        texts = []
+        for item in conversations.items:
+            conversation = json.loads(item.json)
+            messages, tools = conversation["messages"], conversation.get("tools")
+            try:
+                template = _with_fixed_date(self.loaded.get_chat_template(tools=tools))
+                text = self.loaded.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
+            except Exception as error:  # a template may raise anything
+                raise BbpError(
+                    f"The chat template of {self.source} refuses a conversation in {conversations.source}"
+                    f" ({first_line(error)[:120]}). Mend or remove the one that begins {item.json[:100]}"
+                ) from None
+            texts.append(text.removeprefix(opening))
+        return SEPARATOR.join(texts)
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """Some templates write today's date into the prompt, which would give other windows every day."""
+    return _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call[2])), template)

@@ -1,0 +1,139 @@
+"""What a text turns out to hold once it is read: prose, conversations or token ids."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bbp.core.errors import BbpError
+
+SEPARATOR = "\n\n"  # between records, files and sampled pieces
+CHUNK = 2**20  # token ids that are looked at together
+CHECKED_WHOLE = 2**27  # token ids; of more than these, evenly spaced stretches are checked
+
+
+@dataclass(frozen=True)
+class Text:
+    source: str
+    content: str
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content.encode()).hexdigest()
+
+    def halves(self) -> tuple["Text", "Text"]:
+        middle = len(self.content) // 2
+        first, second = _half_names(self.source)
+        return Text(first, self.content[:middle]), Text(second, self.content[middle:])
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Kept as JSON, which is small and can be hashed. It has `messages`, and may have `tools`."""
+
+    json: str
+
+
+@dataclass(frozen=True)
+class Conversations:
+    source: str
+    items: tuple[Conversation, ...]
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256("\n".join(item.json for item in self.items).encode()).hexdigest()
+
+    def halves(self) -> tuple["Conversations", "Conversations"]:
+        middle = len(self.items) // 2
+        first, second = _half_names(self.source)
+        return Conversations(first, self.items[:middle]), Conversations(second, self.items[middle:])
+
+
+@dataclass(frozen=True)
+class MappedIds:
+    """The ids in one file. Only the stretch that is asked for is mapped, so memory and open files stay few."""
+
+    path: Path
+    offset: int  # in bytes
+    count: int
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, stretch: slice) -> NDArray[np.int64]:
+        start, stop, _ = stretch.indices(self.count)
+        if start >= stop:
+            return np.empty(0, np.int64)
+        offset = self.offset + start * self.dtype.itemsize
+        return np.array(np.memmap(self.path, self.dtype, "r", offset, (stop - start,)), dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenIds:
+    """Positions `start` to `stop` of the parts laid end to end."""
+
+    source: str
+    parts: tuple[MappedIds | NDArray[np.int64], ...]
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, stretch: slice) -> NDArray[np.int64]:
+        first, last, _ = stretch.indices(len(self))
+        first, last = first + self.start, last + self.start
+        found = [np.empty(0, np.int64)]
+        for part in self.parts:
+            if first < len(part) and last > 0:
+                found.append(part[max(first, 0) : last])
+            first, last = first - len(part), last - len(part)
+        return np.concatenate(found)
+
+    def spread(self, most: int, size: int) -> Iterator[NDArray[np.int64]]:
+        """Stretches of `size` ids: all of them, or evenly spaced ones that hold at most `most` ids together."""
+        if len(self) <= most:
+            starts = list(range(0, len(self), size))
+        else:
+            count = most // size
+            starts = [i * len(self) // count for i in range(count)]
+        return (self[start : start + size] for start in starts)
+
+    @cached_property
+    def sha256(self) -> str:
+        """The same for the same ids in any form."""
+        digest = hashlib.sha256(f"{len(self)} token ids\n".encode())
+        for ids in self.spread(CHECKED_WHOLE, CHUNK):
+            digest.update(ids.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    def halves(self) -> tuple["TokenIds", "TokenIds"]:
+        middle = self.start + len(self) // 2
+        first, second = _half_names(self.source)
+        return replace(self, source=first, stop=middle), replace(self, source=second, start=middle)
+
+    def require_within(self, vocabulary: int | None) -> None:
+        for ids in self.spread(CHECKED_WHOLE, CHUNK):
+            require_in_vocabulary(ids, vocabulary, self.source)
+
+
+def require_in_vocabulary(ids: NDArray[np.int64], vocabulary: int | None, name: str) -> None:
+    """`vocabulary` is the size of the model's embedding, or None if that is unknown."""
+    if ids.min() < 0:
+        raise BbpError(f"{name} holds the id {ids.min()}, which is no token. Give the input ids, not the labels.")
+    if ids.max() >= (vocabulary or 2**31):
+        known = f"the model's vocabulary of {vocabulary:,}" if vocabulary else "any vocabulary"
+        raise BbpError(
+            f"{name} holds the token id {ids.max():,}, which is outside {known}. Give ids from this model's"
+            " tokenizer. If the file has no header, check --token-dtype too."
+        )
+
+
+def _half_names(source: str) -> tuple[str, str]:
+    return f"the first half of {source}", f"the second half of {source}"

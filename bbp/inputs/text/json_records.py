@@ -1,0 +1,89 @@
+"""Records in JSON: one object on each line, or one array of objects."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
+
+from bbp.core.errors import BbpError
+from bbp.inputs.text import records
+from bbp.inputs.text.records import Part, Recipe, Record, choose_recipe, too_long
+
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+
+def parse_record(line: str) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def lines_of(text: IO[str]) -> Iterator[str]:
+    """A line that is too long comes cut, at one character more than the limit."""
+    return iter(lambda: text.readline(records.LONGEST_RECORD + 1), "")
+
+
+def is_cut(line: str) -> bool:
+    return len(line) > records.LONGEST_RECORD and not line.endswith("\n")
+
+
+class JsonReader:
+    """Applies one recipe, chosen from the first record, to every record."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.fields = fields
+        self.recipe: Recipe | None = None
+
+    def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Part]:
+        return self._parts(_line_records(lines, name), name, "line")
+
+    def read_array(self, opening: str, text: IO[str], name: str) -> Iterator[Part]:
+        """`opening` is what has been read of `text`, and includes the bracket."""
+        return self._parts(_array_records(opening, text, name), name, "record")
+
+    def _parts(self, numbered: Iterable[tuple[int, Record]], name: str, unit: str) -> Iterator[Part]:
+        for number, record in numbered:
+            self.recipe = self.recipe or choose_recipe(record, self.fields, name)
+            if (part := self.recipe.apply(record, name, unit, number)) is not None:
+                yield part
+
+
+def _line_records(lines: Iterable[str], name: str) -> Iterator[tuple[int, Record]]:
+    for number, line in enumerate(lines, 1):
+        if is_cut(line):
+            raise too_long(f"{name}, line {number}")
+        if not line.strip():
+            continue
+        record = parse_record(line.lstrip("\ufeff"))
+        if record is None:
+            raise BbpError(f"{name}, line {number}: not a JSON object. JSONL has one whole object on each line.")
+        yield number, record
+
+
+def _array_records(opening: str, text: IO[str], name: str) -> Iterator[tuple[int, Record]]:
+    """One at a time, since the array may be larger than memory."""
+    decoder, pending, position, number = json.JSONDecoder(), opening, opening.index("[") + 1, 1
+    while True:
+        gap = _BETWEEN_RECORDS.match(pending, position)
+        position = gap.end() if gap else position
+        if pending.startswith("]", position):
+            if pending[position + 1 :].strip() or text.read(2**20).strip():
+                raise BbpError(f"{name} goes on after its array ends. Give one JSON array of objects, or JSONL.")
+            return
+        if pending[position : position + 1] not in ("", "{"):
+            raise BbpError(f"{name}, record {number}: not a JSON object. Give one JSON array of objects, or JSONL.")
+        try:
+            record, position = decoder.raw_decode(pending, position)
+        except (ValueError, RecursionError):  # most likely the record has not all been read
+            pending, position = pending[position:], 0
+            if len(pending) > records.LONGEST_RECORD:
+                raise too_long(f"{name}, record {number}, unless its JSON is broken") from None
+            more = text.read(min(max(2**20, len(pending)), records.LONGEST_RECORD + 1 - len(pending)))
+            if not more:
+                raise BbpError(f"{name}, record {number}: the JSON is broken or cut short. Mend it there.") from None
+            pending += more
+        else:
+            yield number, record
+            number += 1

@@ -1,0 +1,165 @@
+"""Joining a text's parts, and keeping an even sample of them, in memory that does not grow with the text."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from typing import TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bbp.core.errors import BbpError
+from bbp.inputs.text.contents import SEPARATOR, Conversation, Conversations, Text, TokenIds
+from bbp.inputs.text.records import Part
+
+PIECE = 16_384  # characters or token ids: long beside a window, so that few windows cross a seam
+_KINDS = {str: "text", Conversation: "conversations", np.ndarray: "token ids"}
+
+Piece = TypeVar("Piece", str, NDArray[np.int64])
+Sample = Text | Conversations | TokenIds
+
+
+def piece_size(limit: int) -> int:
+    return min(PIECE, limit // 8)
+
+
+def piece_count(limit: int) -> int:
+    return limit // (piece_size(limit) + len(SEPARATOR))
+
+
+def joined(groups: Iterable[Iterable[Part]]) -> Iterator[Part]:
+    """The parts of several records or files. The blank line between them counts only in text."""
+    has_begun = False
+    for parts in groups:
+        if has_begun:
+            yield SEPARATOR
+        has_begun = True
+        yield from parts
+
+
+def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
+    """The first `size` characters or ids, or the whole conversations that make up about as much."""
+    piece: list[Part] = []
+    for part in parts:
+        if isinstance(part, Conversation):
+            piece.append(part)
+            size -= len(part.json)
+        else:
+            piece.append(part[:size] if isinstance(part, str) else part[:size].copy())
+            size -= len(part)
+        if size <= 0:
+            break
+    return piece
+
+
+def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[Sample, int]:
+    """Everything, or an even sample of about `limit`. The number counts a sample's pieces, and is otherwise 0."""
+    kind, checked = _of_one_kind(parts, source)
+    if kind is Conversation:
+        items, is_thinned = _thin_conversations(cast(Iterable[Conversation], checked), limit)
+        return Conversations(source, tuple(items)), len(items) if is_thinned else 0
+    if kind is str:
+        texts, is_thinned = _thin(_text_pieces(cast(Iterable[str], checked), piece_size(limit)), limit)
+        return Text(source, (SEPARATOR if is_thinned else "").join(texts)), len(texts) if is_thinned else 0
+    arrays, is_thinned = _thin(_id_pieces(cast(Iterable[NDArray[np.int64]], checked), piece_size(limit)), limit, 2)
+    return TokenIds(source, tuple(arrays), 0, sum(map(len, arrays))), len(arrays) if is_thinned else 0
+
+
+def _of_one_kind(parts: Iterable[Part], source: str) -> tuple[type, Iterator[Part]]:
+    """The kind of the first part that holds anything, and the parts, which are refused if another kind follows."""
+    rest, separators = iter(parts), 0
+    for first in rest:
+        if not isinstance(first, str) or first not in ("", SEPARATOR):
+            break
+        separators += first == SEPARATOR
+    else:
+        return str, iter(())
+
+    def checked() -> Iterator[Part]:
+        for part in chain(repeat(SEPARATOR, separators), [first], rest):
+            if type(part) is type(first):
+                yield part
+            elif not isinstance(part, str) or part.strip():
+                raise BbpError(
+                    f"{source} mixes {_KINDS[type(first)]} with {_KINDS[type(part)]}. Give each its own --text."
+                )
+
+    return type(first), checked()
+
+
+def _text_pieces(parts: Iterable[str], size: int) -> Iterator[str]:
+    """The same text in pieces of one size, so that a sample does not depend on the file's form."""
+    pending = ""
+    for part in parts:
+        pending += part
+        if len(pending) >= size:
+            whole = len(pending) // size * size
+            yield from (pending[start : start + size] for start in range(0, whole, size))
+            pending = pending[whole:]
+    if pending:
+        yield pending
+
+
+def _id_pieces(parts: Iterable[NDArray[np.int64]], size: int) -> Iterator[NDArray[np.int64]]:
+    pending: list[NDArray[np.int64]] = []
+    count = 0
+    for part in parts:
+        pending.append(part)
+        count += len(part)
+        if count >= size:
+            ids, whole = np.concatenate(pending), count // size * size
+            yield from (ids[start : start + size].copy() for start in range(0, whole, size))
+            pending, count = [ids[whole:]], count - whole
+    if count:
+        yield np.concatenate(pending)
+
+
+def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Piece], bool]:
+    """Evenly spaced pieces of a text of unknown length, and whether any were left out.
+
+    Up to `spare` times the sample is held meanwhile.
+    """
+    most = piece_count(limit)
+    kept: list[Piece] = []
+    stride, total = 1, 0
+    for index, piece in enumerate(pieces):
+        total += len(piece)
+        if index % stride == 0:
+            kept.append(piece)
+        if len(kept) > spare * most:
+            kept, stride = kept[::2], stride * 2
+    if total <= limit:
+        return kept, False
+    return [kept[i * len(kept) // most] for i in range(most)], True
+
+
+def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list[Conversation], bool]:
+    """Likewise, but of whole conversations, since a chat template cannot render a piece of one."""
+    kept: list[Conversation] = []
+    stride, size = 1, 0
+    for index, item in enumerate(items):
+        if index % stride == 0:
+            kept.append(item)
+            size += len(item.json)
+        while size > 4 * limit and len(kept) > 1:
+            kept, stride = kept[::2], stride * 2
+            size = sum(len(x.json) for x in kept)
+    chosen = kept
+    while size > limit and len(chosen) > 1:
+        count = max(1, len(chosen) * limit // size)
+        chosen = [kept[i * len(kept) // count] for i in range(count)]
+        size = sum(len(x.json) for x in chosen)
+    return chosen, stride > 1 or len(chosen) < len(kept)
+
+
+def gathered(pieces: Iterable[list[Part]], source: str, limit: int) -> tuple[Sample, int]:
+    """Pieces that are a sample already, and how many there are."""
+    count = 0
+
+    def counted() -> Iterator[list[Part]]:
+        nonlocal count
+        for piece in pieces:
+            count += 1
+            yield piece
+
+    content, thinned_to = sample(joined(counted()), source, limit)
+    return content, thinned_to or count

@@ -1,0 +1,125 @@
+"""Files of token ids: NumPy's .npy, and bare arrays, whose type must be worked out."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bbp.core.errors import BbpError, first_line
+from bbp.inputs.text.contents import MappedIds, TokenIds
+from bbp.inputs.text_files import is_other_format
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".bin", ".npy")
+NPY = b"\x93NUMPY"
+LLM_C_HEADER = 1024  # bytes: 256 int32, of which the first names the type and the third counts the ids
+LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
+ENOUGH = 8  # values, for a pattern among them to be no accident
+
+
+def is_token_file(path: Path, head: bytes) -> bool:
+    """Text that merely has such a name is not one: token ids always have some bytes that no text has."""
+    if head.startswith(NPY):
+        return True
+    is_binary = re.search(rb"[\x00-\x08\x0e-\x1a]", head) is not None
+    return path.suffix.lower() in SUFFIXES and is_binary and not is_other_format(head)
+
+
+@dataclass(frozen=True)
+class TokenFiles:
+    """Not yet opened, because their type may depend on the model."""
+
+    source: str
+    paths: tuple[Path, ...]
+
+    def open(self, vocabulary: int | None, dtype: str | None) -> TokenIds:
+        parts = tuple(_open(path, vocabulary, dtype) for path in self.paths)
+        return TokenIds(self.source, parts, 0, sum(map(len, parts)))
+
+
+def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(12)
+    if head.startswith(NPY):
+        return _open_npy(path)
+    magic, count = int.from_bytes(head[:4], "little"), int.from_bytes(head[8:], "little")
+    if magic in LLM_C_TYPES:
+        dtype = np.dtype(LLM_C_TYPES[magic])
+        if size != LLM_C_HEADER + count * dtype.itemsize:
+            raise BbpError(f"{path} does not hold the {count:,} token ids that its header promises. Write it again.")
+        return MappedIds(path, LLM_C_HEADER, count, dtype)
+    halves = _sample(path, size)
+    evident = _evident_dtype(halves)
+    if named and evident not in (None, named):
+        log.warning(f"Reading {path} as {named}, as --token-dtype says, although its values look like {evident}.")
+    dtype = np.dtype(named or _certain_dtype(path, evident, vocabulary)).newbyteorder("<")
+    if size % dtype.itemsize:
+        raise BbpError(
+            f"{path} has {size:,} bytes, which is no whole number of {dtype.name} token ids."
+            " If it was cut short, write it again. Otherwise check --token-dtype."
+        )
+    return MappedIds(path, 0, size // dtype.itemsize, dtype)
+
+
+def _open_npy(path: Path) -> MappedIds:
+    try:
+        array: Any = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # a damaged header raises many kinds
+        raise BbpError(
+            f"{path} is cut short, or is not a plain array ({first_line(error)}). Save one array of token ids."
+        ) from None
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+        raise BbpError(
+            f"{path} holds {array.dtype} values of shape {array.shape}."
+            " Token ids are integers, in one or two dimensions."
+        )
+    if not array.flags.c_contiguous:
+        raise BbpError(f"{path} is stored column by column. Save np.ascontiguousarray(ids) instead.")
+    return MappedIds(path, array.offset, array.size, array.dtype)
+
+
+def _sample(path: Path, size: int) -> NDArray[np.int64]:
+    """[group, 4]: the 16-bit halves of groups of eight bytes from all over the file."""
+    groups = size // 8
+    file = MappedIds(path, 0, 4 * groups, np.dtype("<u2"))
+    step = max(1024, groups // 64)
+    stretches = [file[4 * start : 4 * (start + 1024)] for start in range(0, max(groups, 1), step)]
+    return np.concatenate(stretches).reshape(-1, 4)
+
+
+def _evident_dtype(halves: NDArray[np.int64]) -> str | None:
+    """In uint16, odd and even positions look alike. In a wider type, the upper halves are zero or small.
+
+    The vocabulary cannot settle this alone: every uint32 id of a small vocabulary is also two valid uint16 ids.
+    """
+    lower, upper = halves[:, 0::2], halves[:, 1::2]
+    if not halves[:, 1:].any() and np.count_nonzero(halves) >= ENOUGH:
+        return "int64"
+    for bound in (1, 16):  # ids below 65,536, and then below a million
+        if (upper < bound).all() and np.count_nonzero(lower >= bound) >= ENOUGH:
+            return "uint32"
+    for bound in (16, 1):
+        fewer, more = sorted(int(np.count_nonzero(x >= bound)) for x in (lower, upper))
+        if more >= ENOUGH:
+            return "uint16" if 2 * fewer > more else None
+    return None
+
+
+def _certain_dtype(path: Path, evident: str | None, vocabulary: int | None) -> str:
+    if evident is None:
+        raise BbpError(
+            f"{path} has no header, and its values do not show how wide a token id is."
+            " Say which with --token-dtype uint16 or --token-dtype uint32."
+        )
+    if evident == "uint16" and vocabulary and vocabulary > 2**16:
+        raise BbpError(
+            f"{path} looks like uint16, which cannot hold all of this model's {vocabulary:,} token ids, so it may"
+            " come from another tokenizer. If it is right, pass --token-dtype uint16."
+        )
+    return evident
