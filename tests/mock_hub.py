@@ -41,9 +41,14 @@ class MockHub:
         self.gated = set()  # commits
         self.drops = {}  # commit: how many downloads of its weights break off halfway
         self.lists_branches = True
+        self.tags = set()  # the names among `branches` that are listed as tags
+        self.limits = {}  # a word in the path: the headers of each 429 that such requests get first
+        self.answering = threading.Event()  # listings wait for it
+        self.answering.set()
         self.requests = []
         self.downloads = []  # (commit, file), once whole
         self.authorizations = set()
+        self.pauses = []  # seconds that the client would have slept
 
     def publish(self, repository, branch, folder=None):
         """Point the branch at a new commit that holds the folder's files."""
@@ -60,6 +65,9 @@ class MockHub:
         path = unquote(urlsplit(request.path).path)
         self.requests.append(path)
         self.authorizations.add(request.headers.get("Authorization"))
+        for word, refusals in self.limits.items():
+            if word in path and refusals:
+                return request.reply(429, headers=refusals.pop(0))
         found = re.fullmatch(r"/api/models/(.+?)/(refs|revision/(.+))", path) or re.fullmatch(
             r"/(.+?)/(resolve)/([^/]+)/(.+)", path
         )
@@ -68,7 +76,9 @@ class MockHub:
         repository, branches = found[1], self.branches[found[1]]
         if found[2] == "refs":
             refs = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": x} for name, x in branches.items()]
-            body = json.dumps({"branches": refs, "converts": [], "tags": []}).encode()
+            tags = [ref for ref in refs if ref["name"] in self.tags]
+            body = json.dumps({"branches": [x for x in refs if x not in tags], "converts": [], "tags": tags}).encode()
+            self.answering.wait()
             return request.reply(200, body) if self.lists_branches else request.reply(403)
         commit = branches.get(found[3], found[3])
         if commit not in self.commits:
@@ -125,7 +135,8 @@ def mock_hub(monkeypatch, folder):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr("time.sleep", lambda _: None)  # between retries
+        monkeypatch.setattr("time.sleep", hub.pauses.append)  # between retries
         utils.close_session()
         yield hub
+        hub.answering.set()
         utils.close_session()

@@ -1,10 +1,16 @@
 """What the tests of `bbp eval` share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from tiny import SMALL, query
+
+from bbp.inputs.checkpoints.companions import Companions
+from bbp.inputs.checkpoints.contents import Contents
+from bbp.inputs.checkpoints.snapshots import describe
 
 TEXT = ["--text", "text.txt", *SMALL]
 
@@ -36,9 +42,9 @@ def watch_loads(monkeypatch):
 
     loads, load = [], loading.load_weights
 
-    def watched(outline, files, *arguments, **options):
-        loads.append(files[0].parent.name)
-        return load(outline, files, *arguments, **options)
+    def watched(outline, weights, *arguments, **options):
+        loads.append((weights.adapter or weights).where.name)
+        return load(outline, weights, *arguments, **options)
 
     monkeypatch.setattr(loading, "load_weights", watched)
     return loads
@@ -51,3 +57,36 @@ def in_new_process(prelude, *arguments):
 
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None"
+
+
+def profile(bbp, *arguments, db):
+    """Every stored number of one `bbp eval`, without the names."""
+    bbp("eval", *arguments, *TEXT, "--db", db)
+    return numbers(db)
+
+
+def numbers(db="bbp.db"):
+    columns = "disagreements, kl, js, nll_change, intact_nll"
+    return query(f"SELECT {columns} FROM window_counts ORDER BY stage, step, block, window", db=db)
+
+
+def assert_close(found, expected):
+    assert len(found) == len(expected) > 0
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def streaming_budget(bbp, *arguments):
+    """The least --max-memory that bbp accepts, at which it streams."""
+    result = bbp(*arguments, "--max-memory", "1kB", "--db", "too-little.db", fails=True)
+    return re.search(r"needs ([0-9.]+ ?[kMG]?B)", result.stderr)[1]
+
+
+def load(address, *, stream=False, **companions):
+    """The model that bbp would measure."""
+    import torch
+
+    from bbp.engine.loading import load_weights, outline_model
+
+    snapshot = describe(str(Path(address).absolute()), companions=Companions(**companions))
+    weights = Contents.of(snapshot).weights()
+    return load_weights(outline_model(snapshot.config), weights, "float32", torch.device("cpu"), stream=stream)

@@ -174,8 +174,7 @@ def lose_a_shard(folder):
 
 
 def leave_an_adapter(folder):
-    (folder / "config.json").rename(folder / "adapter_config.json")
-    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
 
 
 DAMAGE = {
@@ -190,7 +189,7 @@ DAMAGE = {
     "one of them is stale": add_shards,
     "lacks model-00002": lose_a_shard,
     "runs no pickled code": pickle_with_an_object,
-    "an adapter only": leave_an_adapter,
+    "cannot apply": leave_an_adapter,
     "has 4 blocks": lambda folder: save(tiny_model(blocks=4), folder),
     "does not load": lambda folder: cut_short(folder / "tokenizer.json"),
 }

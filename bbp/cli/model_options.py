@@ -10,4 +10,14 @@ model_options = together(
     click.option(
         "--dtype", type=click.Choice(list(DTYPE_BYTES)), default=Evaluation.dtype, help="The model's precision."
     ),
+    click.option(
+        "--base",
+        metavar="FOLDER|ID",
+        help="The model that LoRA adapters apply to.  [default: the one that the adapter names]",
+    ),
+    click.option(
+        "--config",
+        metavar="FILE|FOLDER|ID",
+        help="The config.json for weights saved without one.  [default: from their folder, or the one above]",
+    ),
 )

@@ -1,50 +1,164 @@
 """What a checkpoint's files hold, described without torch."""
 
-import json
+import math
 import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bbp.core.errors import CheckpointError
 
-_WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])_orig_mod\.")
+# By safetensors' name: torch's name, and the bytes of one number.
+DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "I64": ("int64", 8),
+    "I32": ("int32", 4),
+    "U8": ("uint8", 1),
+    "BOOL": ("bool", 1),
+}
+_WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_CHUNK = 2**22
+_ALIGNMENT = 64  # as torch's own, since matrix kernels choose their path by it
+
+Bytes = NDArray[np.uint8]
 
 
-_LARGEST_HEADER = 100_000_000
+def plain_name(key: str) -> str:
+    """A weight's name without what torch.compile, DistributedDataParallel and FSDP add."""
+    return _WRAPPERS.sub("", key)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of a tensor's numbers, in one file."""
+
+    path: Path
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    corner: tuple[int, ...] = ()  # where it begins in the tensor, if that has several pieces
+    strides: tuple[int, ...] | None = None  # in numbers; None if they lie in order
+
+    @property
+    def extent(self) -> int:
+        """How many numbers lie from its first to its last."""
+        if self.strides is None or 0 in self.shape:
+            return math.prod(self.shape)
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies on disk. Every checkpoint format comes down to these."""
+
     dtype: str  # as safetensors names it: F32, BF16, ...
     shape: tuple[int, ...]
-    offset: int
-    size: int
+    pieces: tuple[Piece, ...]  # sorted by their corners
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+    def read(self) -> Bytes:
+        """[byte], in row-major order. Not a memory map, whose pages would count against the memory budget."""
+        data, width = aligned_bytes(self.size), DTYPES[self.dtype][1]
+        if self._lies_in_order():
+            self._fill(data, 0)
+            return data
+        whole = data.view(f"u{width}").reshape(self.shape)
+        for piece in self.pieces:
+            numbers: NDArray[Any] = np.empty(piece.extent, whole.dtype)
+            _read_into(numbers.view(np.uint8), piece.path, piece.offset)
+            strides = piece.strides and [stride * width for stride in piece.strides]
+            corner = piece.corner or (0,) * len(self.shape)
+            box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))
+            whole[box] = np.ndarray(piece.shape, whole.dtype, numbers, strides=strides)
+        return data
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The same bytes, a few megabytes at a time. Each chunk overwrites the one before."""
+        starts = range(0, self.size, _CHUNK)
+        if not self._lies_in_order():
+            data = self.read()
+            yield from (data[start : start + _CHUNK] for start in starts)
+            return
+        buffer = np.empty(min(_CHUNK, self.size), np.uint8)
+        for start in starts:
+            chunk = buffer[: self.size - start]
+            self._fill(chunk, start)
+            yield chunk
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Stops reading at the first difference."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return self == other or all(map(np.array_equal, self.chunks(), other.chunks()))
+
+    def _lies_in_order(self) -> bool:
+        """The pieces are whole rows, as they are unless the tensor was transposed or split by columns."""
+        return all(piece.strides is None and piece.shape[1:] == self.shape[1:] for piece in self.pieces)
+
+    def _fill(self, data: Bytes, start: int) -> None:
+        """With the tensor's bytes from `start` on. Its pieces must lie in order."""
+        for piece in self.pieces:
+            size = piece.extent * DTYPES[self.dtype][1]
+            if start < size and len(data):
+                _read_into(data[: size - start], piece.path, piece.offset + start)
+                data = data[size - start :]
+            start = max(0, start - size)
 
 
-def plain_name(key: str) -> str:
-    """A weight's name without what torch.compile and DistributedDataParallel add."""
-    return _WRAPPERS.sub("", key)
+def aligned_bytes(size: int) -> Bytes:
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % _ALIGNMENT
+    return spare[start : start + size]
 
 
-def safetensors_layout(path: Path) -> dict[str, StoredTensor]:
-    """Every tensor's place in the file. Refuses a file that is cut short."""
-    damaged = CheckpointError(f"{path} is cut short or damaged. Is it still being written?")
+def _read_into(data: Bytes, path: Path, offset: int) -> None:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > _LARGEST_HEADER:
-            raise damaged
-        try:
-            layout = {
-                name: StoredTensor(entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
-                for name, entry in json.loads(file.read(length)).items()
-                if name != "__metadata__"
-                for start, end in [entry["data_offsets"]]
-            }
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise damaged from None
-    if 8 + length + sum(tensor.size for tensor in layout.values()) != path.stat().st_size:
-        raise damaged
-    return layout
+        file.seek(offset)
+        if file.readinto(data.data) != len(data):
+            raise CheckpointError(f"{path} changed while it was being read. Run the command again.")
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """LoRA's change to one module, whose weight gains `scale * up @ down`."""
+
+    down: StoredTensor  # [rank, input]
+    up: StoredTensor  # [output, rank]
+    scale: float
+    bias: StoredTensor | None  # [output], which is scaled too
+    magnitude: StoredTensor | None  # [output]: DoRA's norm for each row of the sum
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What a PEFT adapter does to its base model. The names are those of the model in memory."""
+
+    where: Path
+    low_rank: dict[str, LowRank]  # by module
+    overwritten: dict[str, StoredTensor]  # by parameter; those tied to it change with it
+    replaced: dict[str, StoredTensor]  # by parameter, which is then tied no longer
+    rows: dict[str, tuple[list[int], StoredTensor]]  # by module: tokens, and their new [token, width] embeddings
+    keeps_ties: bool  # a replaced input embedding stays the output embedding too
+
+
+@dataclass(frozen=True)
+class Weights:
+    """All that the engine needs to know of a checkpoint's weights."""
+
+    where: Path
+    tensors: Mapping[str, StoredTensor]
+    adapter: Adapter | None = None
+    read: Callable[[StoredTensor], Bytes] = StoredTensor.read
 
 
 @dataclass(frozen=True)
@@ -52,3 +166,4 @@ class Fingerprint:
     weights: str
     config: str
     files: dict[str, str]  # each file's share of `weights`
+    companions: str | None = None  # JSON: the base model and the config, where these lie elsewhere

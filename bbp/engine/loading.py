@@ -1,6 +1,7 @@
 """From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.shapes import DTYPE_BYTES, Shape
+from bbp.core.threads import in_parallel
+from bbp.core.weights import Weights
+from bbp.engine.adapters import apply_adapter
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.quiet import quiet_transformers
-from bbp.engine.weights import Deferred, deferred_weights
+from bbp.engine.weights import deferred_weights, torch_dtype, value_of
 
 
 def is_constant(name: str) -> bool:
@@ -22,7 +26,7 @@ def is_constant(name: str) -> bool:
 
 
 def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """The model that a folder's config.json describes, with no memory behind its weights."""
+    """The model that a config file, or a folder's config.json, describes, with no memory behind its weights."""
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -36,9 +40,19 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
             raise CheckpointError(
                 f"{folder} needs its own Python code. If you trust that, pass --trust-remote-code."
             ) from error
+        if unknown := re.search(r"has model type `(.*?)` but Transformers does not recognize", str(error)):
+            raise CheckpointError(
+                f"{folder} has the model_type {unknown[1]!r}, which transformers {transformers.__version__} does not"
+                " know. Upgrade transformers, or build the model in Python and call bbp.profile."
+            ) from error
         raise CheckpointError(
-            f"{folder} is not a causal language model that transformers knows ({first_line(error)[:160]})."
+            f"{folder} is not a causal language model that transformers knows ({_first_sentence(error)})."
         ) from error
+
+
+def _first_sentence(error: Exception) -> str:
+    """transformers goes on to list every model that it knows."""
+    return first_line(error).partition(". ")[0]
 
 
 def _require_plain_causal(config: Any, folder: Path) -> None:
@@ -46,7 +60,7 @@ def _require_plain_causal(config: Any, folder: Path) -> None:
     if bidirectional or config.is_encoder_decoder:
         raise CheckpointError(f"{folder} holds a {config.model_type} model. bbp measures causal decoders.")
     if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{folder} is quantized. Give the unquantized checkpoint.")
+        raise CheckpointError(f"{folder} is quantized. Give the unquantized model; for an adapter, with --base.")
 
 
 def find_blocks(module: Any) -> nn.ModuleList:
@@ -75,23 +89,25 @@ def shape_of(module: Any) -> Shape:
     )
 
 
-def load_weights(outline: Any, files: Sequence[Path], dtype: str, device: torch.device, *, stream: bool) -> Any:
+def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
     """The outlined model on the device. With `stream`, its blocks' weights stay `Deferred`."""
-    weights = deferred_weights(files)
-    where = files[0].parent
+    deferred, where = deferred_weights(weights), weights.where
     try:
-        module, report = _from_weights(outline, weights, dtype)
+        module, report = _from_weights(outline, deferred, dtype)
     except Exception as error:  # some families compute on their weights as they load
         if stream:
             raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
-            module, report = _from_weights(outline, {key: x.read() for key, x in weights.items()}, dtype)
+            module, report = _from_weights(outline, {key: x.read() for key, x in deferred.items()}, dtype)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
+    _require_known_names(outline, report, where)
     require_every_weight(report, where)
-    _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
+    if weights.adapter:
+        apply_adapter(module, weights.adapter, weights.read)
+    _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set(), in_threads=not stream)
     return module
 
 
@@ -115,6 +131,16 @@ def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> An
         )
 
 
+def _require_known_names(outline: Any, report: Mapping[str, Any], where: Path) -> None:
+    missing, unexpected = report["missing_keys"], report["unexpected_keys"]
+    if unexpected and 2 * len(missing) > len(list(outline.parameters())):
+        raise CheckpointError(
+            f"The tensors in {where} do not have the names that transformers gives a {outline.config.model_type}"
+            f" model: it has {min(unexpected)}, and lacks {min(missing)}. If the config is the right one, build the"
+            " model with your own code and pass it to bbp.profile."
+        )
+
+
 def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
     faults = {
         "missing": report["missing_keys"],
@@ -124,23 +150,32 @@ def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
     if found := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
         raise CheckpointError(
             f"The weights in {where} do not match its config.json: {'; '.join(found)}."
-            " Save the model with save_pretrained."
+            " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
         )
 
 
-def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) -> None:
+def _place(module: nn.Module, device: torch.device, *, streamed: set[nn.Module], in_threads: bool) -> None:
     module.requires_grad_(False)
-    placed: dict[Tensor, Any] = {}  # tied weights stay tied
+    slots: dict[Tensor, list[tuple[Any, str]]] = {}  # tied weights stay tied
     for part in module.modules():
         tables: list[Any] = [part._buffers] if part in streamed else [part._buffers, part._parameters]
         for table in tables:
             for name, tensor in table.items():
-                if tensor is None:
-                    continue
-                if tensor not in placed:
-                    value = (tensor.read() if isinstance(tensor, Deferred) else tensor).to(device)
-                    placed[tensor] = value if table is part._buffers else nn.Parameter(value, False)
-                table[name] = placed[tensor]
+                if tensor is not None:
+                    slots.setdefault(tensor, []).append((table, name))
+    parameters = set(module.parameters())
+
+    def place(tensor: Tensor) -> None:
+        value = value_of(tensor).detach().to(device)
+        placed = nn.Parameter(value, False) if tensor in parameters else value
+        for table, name in slots[tensor]:
+            table[name] = placed
+
+    if in_threads:
+        in_parallel(place, list(slots))
+    else:  # under a tight budget, one tensor at a time
+        for tensor in slots:
+            place(tensor)
 
 
 def release_weights(module: nn.Module) -> None:
@@ -149,7 +184,10 @@ def release_weights(module: nn.Module) -> None:
         part._parameters.update(dict.fromkeys(part._parameters))
 
 
-def stored_dtype(files: Sequence[Path]) -> torch.dtype:
-    """The source's own, so that the export is no larger and loses nothing."""
-    dtypes = {x.dtype for name, x in deferred_weights(files).items() if x.is_floating_point() and not is_constant(name)}
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32
+def stored_dtype(weights: Weights) -> torch.dtype:
+    """The source's own, so that the export is no larger and loses nothing. Merging an adapter gives float32."""
+    stored = {torch_dtype(x) for name, x in weights.tensors.items() if not is_constant(name)}
+    dtypes = {dtype for dtype in stored if dtype.is_floating_point}
+    if weights.adapter is None and len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES}:
+        return dtypes.pop()
+    return torch.float32

@@ -11,12 +11,11 @@ from bbp.core.interventions import Condition
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.steps import Place
-from bbp.inputs.checkpoints.checksums import fingerprint
 from bbp.inputs.checkpoints.choosing import choose_checkpoints, matching
-from bbp.inputs.checkpoints.fetching import Fetcher, Snapshot, describe
 from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.checkpoints.sources import address_of, default_trajectory, demo_seed, find_checkpoints
-from bbp.jobs.checkpoints import _read_pickle
+from bbp.jobs.checkpoints import describe_checkpoint, fingerprint_of, shape_at
 from bbp.jobs.naming import find_renamed, require_same_run
 from bbp.store import catalog
 from bbp.store.database import holds_data, open_database, snapshot
@@ -62,7 +61,7 @@ class Plan:
         self.evaluation, self.resources = evaluation, resources
         self.checksums: dict[str, tuple[str, str]] = {}  # of the files that planning has read
         is_choosing = evaluation.match is not None or evaluation.count is not None or bool(evaluation.exclude)
-        found = find_checkpoints(evaluation.sources, with_branches=is_choosing)
+        found = find_checkpoints(evaluation.sources, with_branches=is_choosing, evaluation=evaluation)
         found = matching(found, evaluation.match, evaluation.exclude)
         self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
         self.stored = _read_stored(path, self.name, evaluation.run)
@@ -92,8 +91,7 @@ class Plan:
         return found
 
     def _checksum(self, source: Source) -> str:
-        found, weights = Fetcher(delete=False, with_code=False).fetch(source.address, None)
-        return fingerprint(found.folder, weights, self.checksums, _read_pickle).weights
+        return fingerprint_of(self.describe(source), self.checksums).weights
 
     def _settle_dtype(self) -> None:
         old = self.stored.trajectory
@@ -118,8 +116,8 @@ class Plan:
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)
-        commit = stored.pinned_commit(source.address) if stored else None
-        return describe(source.address, commit, with_code=self.resources.trust_remote_code)
+        run = self.stored.checkpoints.values()
+        return describe_checkpoint(source.address, stored, run, self.evaluation, self.resources)
 
     def snapshots(self, errors: list[CheckpointError]) -> Iterator[Snapshot]:
         """One broken checkpoint must not stop the others, so the first that works speaks for all."""
@@ -133,13 +131,12 @@ class Plan:
     def model(self) -> tuple[Shape, str]:
         """The model's shape, and the checkpoint that told it."""
         from bbp.engine.devices import choose_device
-        from bbp.engine.loading import outline_model, shape_of
 
         choose_device(self.resources.device)
         errors: list[CheckpointError] = []
         for found in self.snapshots(errors):
             try:
-                shape = shape_of(outline_model(found.folder, trust_remote_code=self.resources.trust_remote_code))
+                shape = shape_at(found, self.resources)
                 found.weight_names()
             except CheckpointError as error:
                 errors.append(error)

@@ -25,7 +25,7 @@ def register_run(
         with transaction(db):
             catalog.cache_checksums(db, plan.checksums)
     for trajectory in catalog.trajectories(db, plan.name):
-        loader = CheckpointLoader(db, trajectory, plan.resources)
+        loader = CheckpointLoader(db, trajectory, plan.resources, evaluation)
         stored = {x.name: x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.is_measured and x.source}
         for source in sources:
             if source.name in stored:
@@ -44,7 +44,7 @@ def register_run(
             )
             for x in sources
         ]
-    return CheckpointLoader(db, trajectory, plan.resources), contexts, checkpoints
+    return CheckpointLoader(db, trajectory, plan.resources, evaluation), contexts, checkpoints
 
 
 def _require_unchanged(loader: CheckpointLoader, measured: catalog.Checkpoint, address: str) -> None:

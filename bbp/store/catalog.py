@@ -254,7 +254,7 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
                     f" bbp forget --run {checkpoint.run} --checkpoint {checkpoint.name}."
                 )
             db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
-    new |= {"source": source, "hub_commit": commit}
+    new |= {"source": source, "hub_commit": commit, "companions": found.companions}
     if any(getattr(checkpoint, column) != value for column, value in new.items()):
         db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(found.files)})
 

@@ -2,66 +2,96 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
 from pathlib import Path
 
-from bbp.core.errors import CheckpointError
-from bbp.core.weights import Fingerprint, plain_name, safetensors_layout
+from bbp.core.threads import in_parallel
+from bbp.core.weights import Bytes, Fingerprint, StoredTensor
+from bbp.inputs.checkpoints.contents import Contents, StoredPart, tensors_in
+from bbp.inputs.checkpoints.formats import lora
+from bbp.inputs.checkpoints.formats.parts import read_json
+from bbp.inputs.checkpoints.formats.state_dicts import HEADS
 
-# A tensor's name, dtype, shape and bytes.
-PickleReader = Callable[[Path], Iterable[tuple[str, str, tuple[int, ...], memoryview]]]
 # A path's signature and checksum.
 ChecksumCache = MutableMapping[str, tuple[str, str]]
 
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
 
 
-def fingerprint(folder: Path, files: Sequence[Path], cache: ChecksumCache, read_pickle: PickleReader) -> Fingerprint:
-    by_file = {path.name: _file_checksum(path, cache, read_pickle) for path in files}
-    return Fingerprint(_combine(by_file.values()), _config_checksum(folder / "config.json"), by_file)
+class Hasher:
+    """Hashes the files of which `cache` knows nothing, and enters them there."""
 
+    def __init__(
+        self, cache: ChecksumCache, chunks: Callable[[StoredTensor], Iterable[Bytes]] = StoredTensor.chunks
+    ) -> None:
+        self._cache, self._chunks = cache, chunks
+        self._cancelled = threading.Event()
 
-def _combine(checksums: Iterable[str]) -> str:
-    """A sum, which is the same however the tensors are ordered or divided among files."""
-    return f"{sum(int(checksum, 16) for checksum in checksums) % 2**256:064x}"
+    def cancel(self) -> None:
+        self._cancelled.set()
 
-
-def file_signature(path: Path) -> str:
-    """Differs once the file has been written to or replaced."""
-    status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-
-
-def _file_checksum(path: Path, cache: ChecksumCache, read_pickle: PickleReader) -> str:
-    signature, key = file_signature(path), str(path.resolve())
-    if key not in cache or cache[key][0] != signature:
-        if path.suffix == ".safetensors":
-            checksums: Iterable[str] = _stored_checksums(path)
+    def fingerprint(self, contents: Contents) -> Fingerprint:
+        snapshot, parts = contents.snapshot, contents.parts
+        config = config_checksum(snapshot.config)
+        files = {part.name: self._cached([part], part.label, partial(self._sum_of, part)) for part in parts}
+        if contents.base and (adapter := contents.adapter):
+            both = f"{self.fingerprint(contents.base).weights} {_add(files.values())} {lora.arithmetic(adapter)}"
+            weights = hashlib.sha256(both.encode()).hexdigest()
         else:
-            checksums = (_tensor_checksum(*entry[:3], [entry[3]]) for entry in read_pickle(path))
-        cache[key] = signature, _combine(checksums)
-    return cache[key][1]
+            repeated = self._cached(parts, f"{parts[0].label} head", partial(self._repeated_head, parts))
+            weights = _as_checksum(int(_add(files.values()), 16) - int(repeated, 16))
+        return Fingerprint(weights, config, files, snapshot.companions.to_json())
+
+    def _cached(self, parts: Sequence[StoredPart], label: str, compute: Callable[[], str]) -> str:
+        key = f"{parts[0].paths[0].resolve()} {label.strip()}".strip()
+        signature = ", ".join(x for part in parts for x in part.signatures.values())
+        entry = self._cache.get(key)
+        if entry is None or entry[0] != signature:
+            entry = self._cache[key] = signature, compute()
+        return entry[1]
+
+    def _sum_of(self, part: StoredPart) -> str:
+        largest_first = sorted(part.tensors.items(), key=lambda item: -item[1].size)
+        return _add(in_parallel(lambda item: self._checksum(*item), largest_first))
+
+    def _checksum(self, name: str, tensor: StoredTensor) -> str:
+        if self._cancelled.is_set():
+            raise CancelledError
+        return _tensor_checksum(name, tensor, self._chunks(tensor))
+
+    def _repeated_head(self, parts: Sequence[StoredPart]) -> str:
+        """A state dict holds a tied head beside the embedding, and save_pretrained leaves it out."""
+        tensors = tensors_in(parts)
+        for name in tensors.keys() & HEADS:
+            if any(other != name and tensors[name].equals(tensor) for other, tensor in tensors.items()):
+                return self._checksum(name, tensors[name])
+        return _as_checksum(0)
 
 
-def _stored_checksums(path: Path) -> Iterator[str]:
-    step = 2**22
-    with path.open("rb") as file:
-        for name, tensor in safetensors_layout(path).items():
-            file.seek(tensor.offset)
-            pieces = (file.read(min(step, tensor.size - start)) for start in range(0, tensor.size, step))
-            yield _tensor_checksum(name, tensor.dtype, tensor.shape, pieces)
+def checksum_with_repeats(found: Fingerprint) -> str:
+    """What format 1 of the database stored, which counted a tied head if the files repeated it."""
+    return _add(found.files.values())
 
 
-def _tensor_checksum(name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.sha256(json.dumps([plain_name(name), dtype, shape]).encode())
-    for piece in pieces:
-        digest.update(piece)
+def _add(checksums: Iterable[str]) -> str:
+    """A sum, which is the same however the tensors are ordered or divided among files."""
+    return _as_checksum(sum(int(checksum, 16) for checksum in checksums))
+
+
+def _as_checksum(number: int) -> str:
+    return f"{number % 2**256:064x}"
+
+
+def _tensor_checksum(name: str, tensor: StoredTensor, chunks: Iterable[Bytes]) -> str:
+    digest = hashlib.sha256(json.dumps([name, tensor.dtype, tensor.shape]).encode())
+    for chunk in chunks:
+        digest.update(chunk.data)
     return digest.hexdigest()
 
 
-def _config_checksum(path: Path) -> str:
-    try:
-        config = {key: x for key, x in json.loads(path.read_bytes()).items() if key not in _BOOKKEEPING}
-    except (ValueError, AttributeError):
-        raise CheckpointError(f"{path} is not valid JSON. Is it still being written?") from None
+def config_checksum(path: Path) -> str:
+    config = {key: value for key, value in read_json(path).items() if key not in _BOOKKEEPING}
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()

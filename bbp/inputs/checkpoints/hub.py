@@ -8,22 +8,28 @@ import hashlib
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.files import write_atomically
+from bbp.core.threads import in_background
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (1, 4)
+TIMEOUT_SECONDS = 30
+LONGEST_RATE_LIMIT = 1800  # seconds of waiting, in all, for one request
+UNSTATED_RATE_LIMIT = 60  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,18 +45,46 @@ class _Unreachable(CheckpointError):
     """No answer, as against a refusal."""
 
 
+class _RateLimited(_Unreachable):
+    def __init__(self, what: str, seconds: float) -> None:
+        super().__init__(
+            f"The hub is limiting your requests (HTTP 429), and did not deliver {what}. Run the command again in"
+            f" {seconds:.0f} seconds; after hf auth login, the limit is higher."
+        )
+        self.seconds = seconds
+
+
 def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Result:
     from huggingface_hub import is_offline_mode
 
     pauses = list(RETRY_SECONDS) if retry and not is_offline_mode() else []
+    patience: float = LONGEST_RATE_LIMIT if retry else 0
     while True:
         try:
             return request()
         except Exception as error:  # the client's transports raise their own kinds
             failure = _explain(error, what)
-            if not (pauses and isinstance(failure, _Unreachable)):
-                raise failure from None
-        time.sleep(pauses.pop(0))
+        if isinstance(failure, _RateLimited):
+            if failure.seconds > patience:
+                raise failure
+            log.info(f"The hub is limiting your requests. Waiting {failure.seconds:.0f} seconds.")
+            patience -= max(failure.seconds, UNSTATED_RATE_LIMIT)  # so that short waits do not go on for ever
+            time.sleep(failure.seconds)
+        elif pauses and isinstance(failure, _Unreachable):
+            time.sleep(pauses.pop(0))
+        else:
+            raise failure
+
+
+def _seconds_to_wait(headers: Any) -> float:
+    """Retry-After gives seconds or a date. The hub's own RateLimit header gives seconds as `t`."""
+    asked = headers.get("Retry-After", "").strip()
+    if found := re.fullmatch(r"([0-9]{1,9})(\.[0-9]*)?", asked):
+        return float(found[0])
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
+    found = re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
+    return float(found[1]) if found else UNSTATED_RATE_LIMIT
 
 
 def _explain(error: Exception, what: str) -> CheckpointError:
@@ -73,6 +107,8 @@ def _explain(error: Exception, what: str) -> CheckpointError:
             f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
             " Check the name; for a private model, run hf auth login."
         )
+    if response is not None and status == 429:
+        return _RateLimited(what, _seconds_to_wait(response.headers))
     cause = "offline" if is_offline_mode() else f"HTTP {status}" if status else type(error).__name__
     return _Unreachable(
         f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
@@ -95,21 +131,29 @@ def _remember(key: str, value: Any) -> None:
         write_atomically(_memo(key), json.dumps(value).encode())
 
 
-def branches(repository: str) -> list[str]:
+def revisions(repository: str) -> list[str]:
+    """Its branches and tags."""
     from huggingface_hub import HfApi
+
+    def request() -> Any:
+        """In a thread, because this one call of the client takes no timeout."""
+        return in_background(lambda: HfApi().list_repo_refs(repository), "bbp-list").result(TIMEOUT_SECONDS)
 
     known: list[str] | None = _recall(repository)
     try:
-        refs = _ask(lambda: HfApi().list_repo_refs(repository), repository, retry=known is None)
-    except CheckpointError:
+        refs = _ask(request, repository, retry=known is None)
+    except CheckpointError as error:
         if known is not None:
             log.info(f"The hub does not list the branches of {repository} now. Using those it listed before.")
             return known
+        if isinstance(error, _RateLimited):
+            raise
+        check = "It gave no answer: check the connection" if isinstance(error, _Unreachable) else "Check the name"
         raise BbpError(
-            f"The hub does not list the branches of {repository}. Check the name, or name the revisions in place of"
-            f" --match and --count: {repository}@REVISION ..."
+            f"The hub does not list the branches and tags of {repository}. {check}, or name the revisions in place"
+            f" of --match and --count: {repository}@REVISION ..."
         ) from None
-    names = [branch.name for branch in refs.branches]
+    names = list(dict.fromkeys(ref.name for ref in (*refs.branches, *refs.tags)))
     _remember(repository, names)
     return names
 
@@ -126,7 +170,7 @@ def list_revision(address: str, commit: str | None) -> Listing:
     fallback = Listing(**known) if known else _cached_listing(repository, revision)
     try:
         info = _ask(
-            lambda: HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30),
+            lambda: HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS),
             address.removesuffix("@main"),
             retry=fallback is None,
         )

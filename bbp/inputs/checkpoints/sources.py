@@ -1,24 +1,38 @@
-"""From what the user typed to a list of checkpoints in training order."""
+"""From what the user typed to a list of checkpoints."""
 
-import logging
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError
+from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints import hub
+from bbp.inputs.checkpoints.addresses import address_of, are_same, is_folder
+from bbp.inputs.checkpoints.companions import Companions
+from bbp.inputs.checkpoints.completeness import is_complete
+from bbp.inputs.checkpoints.folders import FINAL, checkpoints_in, members_of, source_at, without_repeated_final
+from bbp.inputs.checkpoints.formats import lora, pretrained
+from bbp.inputs.checkpoints.formats.parts import Folder
 from bbp.inputs.checkpoints.order import Source, named_source
 
-log = logging.getLogger(__name__)
+__all__ = [
+    "DEMO_STEPS",
+    "address_of",
+    "default_trajectory",
+    "demo_folder",
+    "demo_seed",
+    "find_checkpoints",
+    "is_complete",
+    "is_folder",
+    "one_checkpoint",
+]
 
 DEMO_STEPS = (40, 100, 200, 300, 400)
-
-
-def is_folder(address: str) -> bool:
-    return Path(address).is_absolute()
+_COMMON_FILE_NAMES = ("model", "pytorch_model")
 
 
 def demo_seed(argument: str) -> int | None:
@@ -31,63 +45,76 @@ def demo_folder(seed: int) -> Path:
     return (cache_folder() / "demo" / f"seed-{seed}").absolute()
 
 
-def address_of(argument: str) -> str:
-    """A folder's absolute path, or `id@revision`. A mistyped folder must not be looked up on the hub."""
-    path = Path(argument).expanduser()
-    if argument and path.is_dir():
-        return os.path.abspath(path)  # noqa: PTH100 (a link keeps its own name)
-    if path.is_file():
-        raise BbpError(f"{argument} is a file. A model is a folder, and a text goes after --text.")
-    repository, _, revision = argument.partition("@")
-    owner, slash, _ = repository.partition("/")
-    is_in_a_folder = slash and not revision and Path(owner).is_dir()
-    if is_in_a_folder or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
-        raise BbpError(f"No folder {argument}. Give a model folder, a folder of checkpoints or a hub id.")
-    return f"{repository}@{revision or 'main'}"
+def find_checkpoints(
+    arguments: Sequence[str], *, with_branches: bool = False, evaluation: Evaluation | None = None
+) -> list[Source]:
+    """In the order listed. `with_branches` makes a bare hub id stand for its branches and tags."""
+    given = Companions.given(evaluation.base, evaluation.config) if evaluation else Companions()
+    wants_final = evaluation is not None and evaluation.match == FINAL  # even if it equals another
+    listed = [(argument, _expand(argument)) for argument in arguments]
+    bases = _bases((source for _, own in listed for source in own), given)
+    found = []
+    for argument, expanded in listed:
+        own = [_as_base(x) if any(are_same(x.address, base) for base in bases) else x for x in expanded]
+        if with_branches and "@" not in argument and not is_folder(own[0].address) and own[0].role is None:
+            own = _revisions(argument)
+        found += own if wants_final else without_repeated_final(own)
+    return sorted(dict.fromkeys(found), key=lambda source: source.role != "base")
 
 
-def find_checkpoints(arguments: Sequence[str], *, with_branches: bool = False) -> list[Source]:
-    """In the order listed. `with_branches` makes a bare hub id stand for its branches."""
-    return list(dict.fromkeys(source for argument in arguments for source in _expand(argument, with_branches)))
+def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
+    """The final model of a Trainer folder, or else the only checkpoint; and the evaluation of that alone."""
+    found = find_checkpoints(evaluation.sources, evaluation=replace(evaluation, match=FINAL))
+    if found[-1].role == "final":
+        return found[-1], replace(evaluation, match=FINAL)
+    if len(found) > 1:
+        raise BbpError(
+            f"{evaluation.sources[0]} holds {len(found)} checkpoints, and no final model at its top."
+            f" Name the one to use, such as {found[-1].address}."
+        )
+    return found[0], evaluation
 
 
-def _expand(argument: str, with_branches: bool) -> list[Source]:
+def _expand(argument: str) -> list[Source]:
     if (seed := demo_seed(argument)) is not None:
         return [named_source(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
-    if is_folder(address := address_of(argument)):
-        return sorted(_in_folder(Path(address)), key=lambda source: source.order)
-    repository, _, revision = address.partition("@")
-    if "@" in argument or not with_branches:
+    if not is_folder(address := address_of(argument)):
+        repository, _, revision = address.partition("@")
         return [named_source(repository.split("/")[-1] if revision == "main" else revision, address)]
-    branches = [named_source(name, f"{repository}@{name}") for name in hub.branches(repository)]
-    if found := [source for source in branches if source.step is not None]:
+    path = Path(address)
+    if path.is_dir():
+        return checkpoints_in(path)
+    return [named_source(path.parent.name, address) if path.stem in _COMMON_FILE_NAMES else source_at(path)]
+
+
+def _revisions(repository: str) -> list[Source]:
+    revisions = [named_source(name, f"{repository}@{name}") for name in hub.revisions(repository)]
+    if found := [source for source in revisions if source.step is not None]:
         return sorted(found, key=lambda source: (source.order, source.name))
-    raise BbpError(f"{repository} has no branch with a step in its name. Name the revisions: {repository}@REVISION ...")
+    raise BbpError(
+        f"{repository} has no branch or tag with a step in its name. Name the revisions: {repository}@REVISION ..."
+    )
 
 
-def _models_in(folder: Path) -> list[Path]:
-    return [x for x in _children(folder) if (x / "config.json").exists() or (x / "adapter_config.json").exists()]
+def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
+    """The addresses of the models that these checkpoints apply to, as far as that shows without the hub."""
+    if given.base:
+        return {given.base}
+    bases = set()
+    for source in sources:
+        if is_folder(source.address) and Path(source.address, lora.CONFIG).exists():
+            with suppress(BbpError, OSError):  # measuring it will say what is wrong
+                folder = Folder.on_disk(Path(source.address))
+                if not pretrained.is_in(folder.names):
+                    bases.add(given.base_named_by(lora.read_config(folder), source.address))
+    return bases
 
 
-def _children(folder: Path) -> list[Path]:
-    """Trainer writes a checkpoint as tmp-checkpoint-N, and then renames it."""
-    visible = (x for x in folder.iterdir() if not x.name.startswith((".", "tmp-")))
-    return sorted(x for x in visible if x.is_dir() and os.access(x, os.X_OK))
-
-
-def _in_folder(folder: Path) -> list[Source]:
-    models = _models_in(folder)
-    if any(step_in_name(x.name) is not None for x in models):
-        left_out = [x.name for x in models if step_in_name(x.name) is None]
-        if left_out := left_out + ["the model at its top"] * (folder / "config.json").exists():
-            log.info(f"Leaving out of {folder}, for want of a step in the name: {', '.join(left_out)}.")
-        # One that has no config.json yet is half-written, and is reported as failed.
-        return [named_source(x.name, str(x)) for x in _children(folder) if step_in_name(x.name) is not None]
-    if (folder / "config.json").exists() or not models:
-        return [named_source(folder.name, str(folder))]
-    if len(models) > 1:
-        raise BbpError(f"The checkpoints in {folder} have no steps in their names. List them in training order.")
-    return [named_source(models[0].name, str(models[0]))]
+def _as_base(source: Source) -> Source:
+    """Step 0, even if its name has a step of its own training."""
+    if is_folder(source.address) and Path(source.address, lora.CONFIG).exists():
+        return source  # it is measured with that adapter
+    return Source("base" if source.role or source.step is not None else source.name, source.address, 0, 0, "base")
 
 
 def default_trajectory(argument: str) -> str:
@@ -96,6 +123,10 @@ def default_trajectory(argument: str) -> str:
     address = address_of(argument)
     if not is_folder(address):
         return address.partition("@")[0].split("/")[-1]
-    folder = Path(address)
-    is_one_step = step_in_name(folder.name) is not None and not _models_in(folder)
-    return (folder.parent.name if is_one_step else folder.name) or "model"
+    path = Path(address)
+    if path.is_file() and path.stem in _COMMON_FILE_NAMES:
+        path = path.parent
+    if path.is_file():
+        return (path.stem if source_at(path).step is None else path.parent.name) or "model"
+    is_one_step = step_in_name(path.name) is not None and all(x.step is None for x in members_of(path))
+    return (path.parent.name if is_one_step else path.name) or "model"

@@ -1,0 +1,137 @@
+"""Merging a LoRA adapter into a model's weights as peft does, but each weight only when it is read."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bbp.core.errors import CheckpointError
+from bbp.core.shapes import Shape
+from bbp.core.weights import Adapter, Bytes, LowRank, StoredTensor
+from bbp.engine.weights import Deferred, read_tensor, value_of
+
+log = logging.getLogger(__name__)
+
+
+def apply_adapter(model: Any, adapter: Adapter, read: Callable[[StoredTensor], Bytes]) -> None:
+    merger = _Merger(model, adapter, read)
+    for name, stored in adapter.overwritten.items():
+        merger.put(name, stored, with_tied=True)
+    for name, stored in adapter.replaced.items():
+        merger.put(name, stored, with_tied=adapter.keeps_ties)
+    for name, (tokens, stored) in adapter.rows.items():
+        merger.put_rows(name, tokens, stored)
+    order = {name: index for index, (name, _) in enumerate(model.named_modules())}  # peft's, which tied weights show
+    for name in sorted(adapter.low_rank, key=lambda name: order.get(name, -1)):
+        merger.add(name, adapter.low_rank[name])
+    merger.update_config()
+
+
+def adapted_shape(shape: Shape, outline: Any, adapter: Adapter) -> Shape:
+    """An adapter that was trained with added tokens brings larger embeddings."""
+    embedding = next(name for name, part in outline.named_modules() if part is outline.get_input_embeddings())
+    stored = (adapter.overwritten | adapter.replaced).get(f"{embedding}.weight")
+    return replace(shape, vocabulary=stored.shape[0]) if stored else shape
+
+
+class _Merger:
+    def __init__(self, model: Any, adapter: Adapter, read: Callable[[StoredTensor], Bytes]) -> None:
+        self._model, self._where, self._read = model, adapter.where, read
+        self._modules: dict[str, Any] = dict(model.named_modules())
+        self._embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]
+        self._rows = self._embeddings[0].weight.shape[0]
+
+    def put(self, name: str, stored: StoredTensor, *, with_tied: bool) -> None:
+        path, _, own = name.rpartition(".")
+        module, old = self._find(path, own)
+        is_resized = module in self._embeddings and stored.shape[1:] == old.shape[1:]
+        self._require(is_resized or stored.shape == old.shape, name)
+        outline = torch.empty(stored.shape, dtype=old.dtype, device="meta")
+        new = Deferred(outline, lambda: read_tensor(stored, self._read).to(outline.dtype))
+        self._swap(old, new, self._embeddings if with_tied and module in self._embeddings else [module])
+
+    def put_rows(self, name: str, tokens: list[int], stored: StoredTensor) -> None:
+        module, weight = self._find(name, "weight")
+        fits = stored.shape == (len(tokens), weight.shape[-1]) and all(0 <= x < weight.shape[0] for x in tokens)
+        self._require(fits, name)
+        self._change(module, weight, lambda value: value.index_copy(0, torch.tensor(tokens), self._float(stored)))
+
+    def add(self, name: str, change: LowRank) -> None:
+        module, weight = self._find(name, "weight")
+        if not isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+            raise CheckpointError(
+                f"The adapter in {self._where} changes {name}, a {type(module).__name__}, which bbp cannot merge."
+                " Merge it with peft's merge_and_unload and save that."
+            )
+        is_transposed = not isinstance(module, nn.Linear)  # [input, output]
+        outputs, inputs = reversed(weight.shape) if is_transposed else weight.shape
+        self._require((change.up.shape[0], change.down.shape[1]) == (outputs, inputs), name)
+        self._require(all(x is None or x.shape == (outputs,) for x in (change.bias, change.magnitude)), name)
+        if module in self._embeddings and self._is_tied():
+            _warn_of_ties()
+        self._change(module, weight, partial(self._merged, change, is_transposed))
+        if bias := change.bias:
+            self._change(*self._find(name, "bias"), lambda value: value + self._float(bias) * change.scale)
+
+    def _merged(self, change: LowRank, is_transposed: bool, weight: Tensor) -> Tensor:
+        delta = (self._float(change.up) @ self._float(change.down)).mul_(change.scale)  # [output, input]
+        merged = delta.add_(weight.T if is_transposed else weight)
+        if change.magnitude:
+            merged *= (self._float(change.magnitude) / torch.linalg.norm(merged, dim=1))[:, None]
+        return merged.T.contiguous() if is_transposed else merged
+
+    def update_config(self) -> None:
+        embedding, head = self._embeddings
+        config, rows = self._model.config.get_text_config(), embedding.weight.shape[0]
+        if rows != self._rows:
+            self._require(rows == head.weight.shape[0], "the embeddings")
+            config.vocab_size = self._model.vocab_size = embedding.num_embeddings = head.out_features = rows
+        if not self._is_tied():
+            config.tie_word_embeddings = self._model.config.tie_word_embeddings = False
+
+    def _is_tied(self) -> bool:
+        return self._embeddings[0].weight is self._embeddings[1].weight
+
+    def _float(self, stored: StoredTensor) -> Tensor:
+        return read_tensor(stored, self._read).float()
+
+    def _change(self, module: nn.Module, old: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+        """`change` works in float32, and must leave its argument as it is."""
+        outline = torch.empty(old.shape, dtype=old.dtype, device="meta")
+        new = Deferred(outline, lambda: change(value_of(old).detach().float()).to(outline.dtype))
+        self._swap(old, new, self._embeddings if module in self._embeddings else [module])
+
+    @staticmethod
+    def _swap(old: Tensor, new: Tensor, modules: list[Any]) -> None:
+        for module in modules:
+            for table in (module._parameters, module._buffers):
+                table.update({name: new for name, tensor in table.items() if tensor is old})
+
+    def _find(self, path: str, name: str) -> tuple[nn.Module, Tensor]:
+        tensor = getattr(self._modules.get(path), name, None)
+        if not isinstance(tensor, Tensor):
+            raise CheckpointError(
+                f"The adapter in {self._where} changes {path}.{name}, which its base model does not have."
+                " Give the model that it was trained on with --base, or merge it with peft and save that."
+            )
+        return self._modules[path], tensor
+
+    def _require(self, fits: bool, name: str) -> None:
+        if not fits:
+            raise CheckpointError(
+                f"The adapter in {self._where} does not fit the shape of {name} in its base model."
+                " Give the model that it was trained on with --base."
+            )
+
+
+@cache
+def _warn_of_ties() -> None:
+    log.warning(
+        "The adapter changes an embedding that is tied to the output head. As in peft's merged model, both change,"
+        " which may differ from the unmerged model that was trained."
+    )

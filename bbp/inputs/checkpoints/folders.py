@@ -1,0 +1,136 @@
+"""The checkpoints in a folder that a training run left."""
+
+import hashlib
+import logging
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bbp.core.cache import cache_folder
+from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.files import write_atomically
+from bbp.inputs.checkpoints.contents import parts_on_disk, tensors_in
+from bbp.inputs.checkpoints.formats import distributed, lora, pretrained, single_file
+from bbp.inputs.checkpoints.formats.parts import read_json
+from bbp.inputs.checkpoints.order import Source, named_source
+
+log = logging.getLogger(__name__)
+
+FINAL = "final"
+
+
+def checkpoints_in(folder: Path) -> list[Source]:
+    """In training order, as far as their names tell it. The folder may be one checkpoint itself."""
+    members = members_of(folder)
+    if any(source.step is not None for source in members):
+        if left_out := [source.name for source in members if source.step is None]:
+            log.info(f"Leaving out of {folder}, for want of a step in the name: {', '.join(left_out)}.")
+        # A folder that holds no model yet is half-written, and is reported as failed.
+        found = [*members, *map(source_at, _children(folder) if any(map(_is_a_folder, members)) else ())]
+        stepped = sorted((x for x in dict.fromkeys(found) if x.step is not None), key=lambda source: source.order)
+        return [*stepped, _final(folder, stepped[-1])] if _has_saved_model(folder) else stepped
+    names = _names(folder)
+    if not members or _has_saved_model(folder) or distributed.is_in(names) or _is_one_model(folder, members):
+        return [source_at(folder)]
+    if len(members) > 1:
+        raise BbpError(f"The checkpoints in {folder} have no steps in their names. List them in training order.")
+    return members
+
+
+def members_of(folder: Path) -> list[Source]:
+    """The folders and files in it that look like checkpoints."""
+    names = _names(folder)
+    if distributed.is_in(names) or "zero_to_fp32.py" in names:
+        return []
+    children = [
+        x for x in _children(folder) if x.name not in distributed.SUBFOLDERS or not distributed.is_in(_names(x))
+    ]
+    if _has_saved_model(folder):  # whatever .pt files lie in and under it are its trainer's state
+        return [source_at(x) for x in children if _holds_a_model(x)]
+    paths = [x for x in children if _holds_a_model(x) or single_file.weight_files(_names(x))]
+    paths += [folder / name for name in single_file.weight_files(names) if (folder / name).is_file()]
+    return [source_at(path) for path in paths]
+
+
+def source_at(path: Path) -> Source:
+    if not path.is_file():
+        return named_source(path.name, str(path))
+    source = named_source(path.stem, str(path))
+    if source.step is None and (numbered := re.fullmatch(r"(?:model|weights)[-_]?([0-9]{1,15})", path.stem)):
+        return replace(source, step=int(numbered[1]))
+    return source
+
+
+def _is_a_folder(source: Source) -> bool:
+    return Path(source.address).is_dir()
+
+
+def _is_one_model(folder: Path, members: list[Source]) -> bool:
+    """Such as step-10/model.pt, which is named after its folder."""
+    files = [source.name for source in members if not _is_a_folder(source)]
+    return len(files) == 1 or "model" in files or (not files and (folder / "config.json").exists())
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(x.name for x in folder.iterdir())
+    except OSError:  # a trainer has just rotated it away, say
+        return []
+
+
+def _children(folder: Path) -> list[Path]:
+    """Trainer writes a checkpoint as tmp-checkpoint-N, and then renames it."""
+    visible = (folder / name for name in _names(folder) if not name.startswith((".", "tmp-")))
+    return [x for x in visible if x.is_dir() and os.access(x, os.X_OK)]
+
+
+def _has_saved_model(folder: Path) -> bool:
+    names = _names(folder)
+    return pretrained.is_in(names) or lora.is_in(names)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    places = [folder, *(folder / name for name in distributed.SUBFOLDERS)]
+    is_distributed = any(distributed.is_in(_names(place)) for place in places)
+    return is_distributed or _has_saved_model(folder) or (folder / "config.json").exists()
+
+
+def _final(folder: Path, last: Source) -> Source:
+    """Its step is where the trainer stopped, or else where it meant to."""
+    for path, key in ((folder, "global_step"), (Path(last.address), "max_steps")):
+        with suppress(OSError, CheckpointError):
+            if isinstance(step := read_json(path / "trainer_state.json").get(key), int) and step > 0:
+                return Source(FINAL, str(folder), step=step, role="final")
+    return Source(FINAL, str(folder), role="final")
+
+
+def without_repeated_final(sources: list[Source]) -> list[Source]:
+    """The model at the top is often a copy of the last checkpoint, or with load_best_model_at_end of another."""
+    *earlier, last = sources
+    if last.role == "final":
+        for source in reversed(earlier):
+            if _have_same_weights(Path(last.address), Path(source.address)):
+                log.info(f"The model at the top of {last.address} equals {source.name}, and is not measured again.")
+                return earlier
+    return sources
+
+
+def _have_same_weights(one: Path, other: Path) -> bool:
+    """Different models differ early on. Equal ones must be read to the end, so that answer is remembered."""
+    try:
+        both = parts_on_disk(one), parts_on_disk(other)
+        signatures = repr([part.signatures for parts in both for part in parts])
+        memo = cache_folder() / "equal" / hashlib.sha256(signatures.encode(errors="replace")).hexdigest()[:32]
+        if memo.exists():
+            return True
+        first, second = map(tensors_in, both)
+        smallest_first = sorted(first, key=lambda name: first[name].size)
+        if first.keys() != second.keys() or not all(first[name].equals(second[name]) for name in smallest_first):
+            return False
+    except (CheckpointError, OSError):  # measuring it will say what is wrong
+        return False
+    with suppress(BbpError):
+        write_atomically(memo, b"")
+    return True

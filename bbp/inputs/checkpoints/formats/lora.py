@@ -1,0 +1,142 @@
+"""What PEFT writes for a LoRA adapter. Every option is either applied, known to be harmless, or refused by name."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bbp.core.errors import CheckpointError
+from bbp.core.weights import Adapter, LowRank, StoredTensor
+from bbp.inputs.checkpoints.formats.parts import Folder, Incomplete, Part, read_json
+from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
+
+CONFIG = "adapter_config.json"
+FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_APPLIED = (
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "ensure_weight_tying",
+)
+_HARMLESS = (
+    # These say which tensors were saved, and how the base model lays out its own.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
+    # These matter only in training, or only together with an option that is refused.
+    *("lora_dropout", "eva_config", "runtime_config", "inference_mode", "megatron_core", "qalora_group_size"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+)
+_ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # PiSSA, OLoRA and others change the base too
+}
+_ROLES = {
+    "lora_A.weight": "down",
+    "lora_B.weight": "up",
+    "lora_embedding_A": "down",
+    "lora_embedding_B": "up",
+    "lora_B.bias": "bias",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+}
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_MERGE = "Merge the adapter with peft's merge_and_unload and save that, or pass the model in memory to bbp.profile."
+
+
+def is_in(names: Collection[str]) -> bool:
+    return any(name in names for name in (CONFIG, *FILES))
+
+
+def find(folder: Folder) -> list[Part]:
+    for name in FILES:
+        if name in folder.names:
+            return [Part((name,), _describe)]
+    raise Incomplete(f"{folder.address} has {CONFIG} but no {FILES[0]}. Is it still being written?")
+
+
+def read_config(folder: Folder) -> dict[str, Any]:
+    if CONFIG not in folder.names:
+        raise Incomplete(f"{folder.address} has an adapter's weights but no {CONFIG}. Is it still being written?")
+    return read_json(folder.path_of(CONFIG))
+
+
+def _describe(paths: Sequence[Path]) -> dict[str, StoredTensor]:
+    return {name.removeprefix("base_model.model."): x for name, x in read_state_dict(paths[0]).items()}
+
+
+def require_known_options(config: Mapping[str, Any], where: str) -> None:
+    for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        is_off = value is None or value is False or value in ({}, [])
+        if not (is_off or option in (*_APPLIED, *_HARMLESS) or value in _ALLOWED_VALUES.get(option, ())):
+            raise CheckpointError(
+                f"The adapter in {where} sets {option} to {json.dumps(value)[:60]}, which bbp cannot apply. {_MERGE}"
+            )
+
+
+def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], where: Path) -> Adapter:
+    modules: dict[str, dict[str, StoredTensor]] = {}
+    overwritten, replaced, rows = {}, {}, {}
+    try:
+        for name, tensor in tensors.items():
+            if ending := next((x for x in _ROLES if name.endswith(f".{x}")), None):
+                modules.setdefault(name.removesuffix(f".{ending}"), {})[_ROLES[ending]] = tensor
+            elif name.endswith(_TOKEN_ROWS):
+                module = name.removesuffix(_TOKEN_ROWS)
+                rows[module] = _trained_tokens(config, module), tensor
+            elif ".original_module." in name or ".modules_to_save." in name:
+                continue  # the base's own, which a saved module replaces, and a second copy of that module
+            elif any(f"{module}." in name for module in config.get("modules_to_save") or ()):
+                replaced[name] = tensor
+            else:  # biases, and embeddings that were resized
+                overwritten[re.sub(r"\.(token_adapter\.)?base_layer\.", ".", name)] = tensor
+        low_rank = {module: _low_rank(config, module, found, where) for module, found in modules.items()}
+    except (KeyError, TypeError, ValueError, IndexError, StopIteration, ZeroDivisionError, re.error):
+        raise CheckpointError(f"The {CONFIG} in {where} does not fit its weights. {_MERGE}") from None
+    if not low_rank:
+        raise CheckpointError(
+            f"The adapter in {where} holds no LoRA weights. Under DeepSpeed ZeRO-3 or FSDP, gather them before saving."
+        )
+    return Adapter(where, low_rank, overwritten, replaced, rows, bool(config.get("ensure_weight_tying")))
+
+
+def _low_rank(config: Mapping[str, Any], module: str, found: Mapping[str, StoredTensor], where: Path) -> LowRank:
+    rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
+    alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
+    down, up = found["down"], found["up"]
+    agreements = {
+        "r": len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank,
+        "use_dora": ("magnitude" in found) == bool(config.get("use_dora")),
+        "lora_bias": ("bias" in found) == bool(config.get("lora_bias")),
+    }
+    for option, agrees in agreements.items():
+        if not agrees:
+            raise CheckpointError(f"In {where}, the weights of {module} do not fit `{option}` in {CONFIG}. {_MERGE}")
+    scale = alpha / math.sqrt(rank) if config.get("use_rslora") else alpha / rank
+    return LowRank(down, up, scale, found.get("bias"), found.get("magnitude"))
+
+
+def _for_module(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
+    """As in peft, the first pattern that matches the end of the module's name wins."""
+    return next((x for pattern, x in (patterns or {}).items() if re.match(rf"(.*\.)?({pattern})$", module)), default)
+
+
+def _trained_tokens(config: Mapping[str, Any], module: str) -> list[int]:
+    tokens = config["trainable_token_indices"]
+    if isinstance(tokens, dict):
+        tokens = next(own for name, own in tokens.items() if module.endswith(name))
+    return [int(token) for token in tokens]
+
+
+def arithmetic(adapter: Adapter) -> str:
+    """What, beside its tensors, decides the merged weights."""
+    scales = {module: change.scale for module, change in adapter.low_rank.items()}
+    tokens = {module: own for module, (own, _) in adapter.rows.items()}
+    return json.dumps([scales, tokens, sorted(adapter.replaced), adapter.keeps_ties], sort_keys=True)

@@ -1,0 +1,156 @@
+"""From an address to a checkpoint's small files, and the names of those that hold its weights."""
+
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bbp.core.errors import CheckpointError, first_line
+from bbp.inputs.checkpoints import hub
+from bbp.inputs.checkpoints.addresses import is_folder
+from bbp.inputs.checkpoints.companions import Companions
+from bbp.inputs.checkpoints.formats import find_parts, lora, pretrained, require_parts, single_file
+from bbp.inputs.checkpoints.formats.parts import Folder, Part, read_json
+from bbp.inputs.text.tokenizer import TOKENIZER_FILES
+
+CONFIG = "config.json"
+_SMALL_FILES = (CONFIG, "generation_config.json", lora.CONFIG, *TOKENIZER_FILES)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint whose configuration and tokenizer are on disk. `listing` is None for a local one."""
+
+    address: str
+    files: Folder
+    config: Path
+    tokenizer_places: list[tuple[str, Path]]  # each one's source and folder, in order of preference
+    listing: hub.Listing | None = None
+    single: str | None = None  # the file that the address names, if it names one
+    adapter: dict[str, Any] | None = None  # an adapter's config
+    base: "Snapshot | None" = None
+    companions: Companions = field(default_factory=Companions)  # those that it uses
+
+    @property
+    def folder(self) -> Path:
+        """Where the config lies, with the model's generation settings and code."""
+        return self.config.parent
+
+    @property
+    def commit(self) -> str | None:
+        return self.listing.commit if self.listing else None
+
+    def parts(self) -> list[Part]:
+        """Its own, without a base model's."""
+        if self.single:
+            return [single_file.part(self.single)]
+        return require_parts(self.files) if self.adapter is None else lora.find(self.files)
+
+    def weight_names(self) -> list[str]:
+        return [name for part in self.parts() for name in part.names]
+
+    def bytes_to_fetch(self) -> int | None:
+        """Without a base model's. None if the hub does not say."""
+        if not (listing := self.listing):
+            return 0
+        sizes = [hub.file_size(listing, name) for name in self.weight_names() if not hub.cached_file(listing, name)]
+        return None if None in sizes else sum(filter(None, sizes))
+
+
+def describe(
+    address: str,
+    commit: str | None = None,
+    *,
+    companions: Companions | None = None,
+    with_code: bool = False,
+    model: bool = True,
+) -> Snapshot:
+    """Fetch only the small files. With `model` false, a tokenizer alone will do."""
+    try:
+        found = _own_files(address, commit, with_code)
+        if not model:
+            return found
+        if lora.is_in(found.files.names):
+            return _with_base(found, companions or Companions(), with_code)
+        return _with_config(found, companions or Companions(), with_code)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {address} ({first_line(error)}).") from error
+
+
+def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:
+    if not is_folder(address):
+        listing = hub.list_revision(address, commit)
+        patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+        paths = [hub.download(listing, name) for name in listing.files if any(fnmatchcase(name, x) for x in patterns)]
+        folder = paths[0].parent if paths else Path(address)
+        files = Folder(address, listing.files, partial(hub.download, listing))
+        return Snapshot(address, files, folder / CONFIG, [(address, folder)] if paths else [], listing)
+    path = Path(address)
+    if not path.exists():
+        raise CheckpointError(f"{address} is gone. If it moved, run bbp eval on the new folder with --trajectory.")
+    single = path.name if path.is_file() else None
+    folder = path.parent if single else path
+    files = Folder(address, [single], folder.joinpath) if single else Folder.on_disk(folder)
+    return Snapshot(address, files, folder / CONFIG, [(str(x), x) for x in (folder, folder.parent)], single=single)
+
+
+def _with_config(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
+    """A folder from save_pretrained has its own. Other weights take the one given, or else the nearest."""
+    has_own = CONFIG in found.files.names
+    if has_own and (pretrained.is_in(found.files.names) or (not companions.config and _is_a_config(found.config))):
+        return found
+    if address := companions.config:
+        given = _own_files(address, companions.commits.get(address), with_code)
+        config = given.folder / (given.single or CONFIG)
+        if not config.exists():
+            raise CheckpointError(f"--config {address} has no {CONFIG}. Give the file, or a folder that holds it.")
+        used = Companions(config=address, commits={address: given.commit} if given.commit else {})
+        places = found.tokenizer_places + given.tokenizer_places[:1]
+        return replace(found, config=config, tokenizer_places=places, companions=used)
+    for _, folder in found.tokenizer_places:
+        if _is_a_config(folder / CONFIG):
+            return replace(found, config=folder / CONFIG)
+    if found.single or find_parts(found.files):
+        raise CheckpointError(
+            f"{found.address} has no config.json of a transformers model, in its folder or the one above. Give one"
+            " with --config. To measure a model of another kind, build it in Python and call bbp.profile."
+        )
+    raise CheckpointError(f"{found.address} has no config.json. Is it a transformers model, and wholly written?")
+
+
+def _is_a_config(path: Path) -> bool:
+    """Training scripts often keep their own settings under the same name."""
+    return path.exists() and "model_type" in read_json(path)
+
+
+def _with_base(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
+    """The base is the one given, or else the weights beside the adapter, or else the one that it names."""
+    adapter = lora.read_config(found.files)
+    lora.require_known_options(adapter, found.address)
+    if companions.base in (None, found.address) and _has_base_weights(found.files):
+        base = _with_config(found, companions, with_code)
+        return replace(base, adapter=adapter, base=base)
+    address = companions.base or companions.base_named_by(adapter, found.address)
+    try:
+        base = _own_files(address, companions.commits.get(address), with_code)
+        if lora.is_in(base.files.names):
+            raise CheckpointError(f"{address} holds an adapter itself.")
+        base = _with_config(base, companions, with_code)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The base model of the adapter in {found.address} cannot be used; give another with --base. {error}"
+        ) from error
+    used = replace(
+        base.companions,
+        base=companions.base,
+        named_base=None if companions.base else address,
+        commits=base.companions.commits | ({address: base.commit} if base.commit else {}),
+    )
+    places = found.tokenizer_places + base.tokenizer_places
+    return replace(found, config=base.config, tokenizer_places=places, adapter=adapter, base=base, companions=used)
+
+
+def _has_base_weights(files: Folder) -> bool:
+    """Not a bare state dict, which beside an adapter is the trainer's own copy of the wrapped model."""
+    return pretrained.find(files) is not None
