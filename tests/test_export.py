@@ -3,10 +3,13 @@ import io
 import json
 import random
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from databases import files
 from tiny import query
 
 from bbp.core.metrics import MEAN_COLUMNS
@@ -116,3 +119,12 @@ def test_a_failed_export_keeps_the_earlier_file(bbp, filled):
     bbp("export", "profiles", "--out", "out.json")
     bbp("export", "profiles", "--out", "out.json", "--db", "absent.db", fails=True)
     assert len(json.loads(Path("out.json").read_text())) == 6
+
+
+def test_a_full_disk_keeps_the_earlier_file_and_names_it(bbp):
+    bbp("import", "--example")
+    Path("out.json").write_text("earlier")
+    before = files()
+    command = ["sh", "-c", 'ulimit -f 20; exec "$0" -m bbp export profiles --out out.json', sys.executable]
+    assert subprocess.run(command, capture_output=True, text=True).stderr.startswith("Error: Cannot write out.json")
+    assert files() == before

@@ -1,31 +1,200 @@
-"""A dump of each released format, made from a tiny evaluated and perturbed run, must open whole."""
+"""A dump of each format, made from a tiny evaluated and perturbed run, must open whole."""
 
 import json
+import os
+import re
+import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from databases import execute, files, restore
 from tiny import query
 
 from bbp.store import VIEWS
 from bbp.store.database import open_database
-from bbp.store.migrations import FORMAT_VERSION
+from bbp.store.migrations import FORMAT_VERSION, schema_statements
 
-SCHEMA = "SELECT s.name, c.* FROM sqlite_schema s, pragma_table_info(s.name) c ORDER BY 1, 2"
+PRUNED = """INSERT INTO analyses (id, name, trajectory_id, metric, intervention, options, revision)
+    SELECT 99, 'prune', id, '', 'bypass', '{"drop": 1}', revision FROM trajectories;
+    INSERT INTO estimates (analysis_id, run, checkpoint, name, estimate, part, dropped, method)
+    VALUES (99, '0', 'checkpoint-2', 'kl', 0.25, 'greedy', '[2]', '95% interval, 18 windows resampled');"""
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
-def test_released_format_opens_whole_and_as_todays_schema(bbp, version):
+def tokens(sql):
+    """Without comments, spacing, quotes around names, or case."""
+    found = re.findall(r"'[^']*'|--[^\n]*|\w+|[^\s\"]", sql or "")
+    return [x if x.startswith("'") else x.lower() for x in found if not x.startswith("--")]
+
+
+def checks(words):
+    for start in (index for index, word in enumerate(words) if word == "check"):
+        ends = range(start + 3, len(words) + 1)
+        yield next(words[start:end] for end in ends if words[start:end].count("(") == words[start:end].count(")"))
+
+
+def structure(db):
+    """What SQLite's pragmas tell, and the tokens of what they do not: expressions, triggers and views."""
+    found = {}
+    for kind, name, sql in query("SELECT type, name, sql FROM sqlite_schema", db=db):
+        if kind != "table":
+            found[name] = query("SELECT * FROM pragma_index_xinfo(?)", name, db=db), tokens(sql)
+            continue
+        found[name] = (
+            query("SELECT * FROM pragma_table_xinfo(?)", name, db=db),
+            query("SELECT wr, strict FROM pragma_table_list(?)", name, db=db),
+            set(
+                query('SELECT "from", "table", "to", on_update, on_delete FROM pragma_foreign_key_list(?)', name, db=db)
+            ),
+            sorted(checks(tokens(sql))),
+            "autoincrement" in tokens(sql),
+        )
+    return found
+
+
+def tables(db):
+    with closing(sqlite3.connect(db)) as connection:
+        connection.row_factory = sqlite3.Row
+        names = [name for (name,) in connection.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+        return {name: list(map(dict, connection.execute(f"SELECT * FROM {name}"))) for name in names}
+
+
+def upgrade(db="bbp.db"):
+    with open_database(Path(db), create=True):
+        return db
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_format_opens_whole_and_as_todays_schema(bbp, version):
+    restore(version)
+    before = tables("bbp.db")
     with closing(sqlite3.connect("bbp.db")) as db:
-        db.executescript((Path(__file__).parent / f"formats/{version}.sql").read_text())
         db.row_factory = sqlite3.Row
         released = {view: list(map(dict, db.execute(f"SELECT * FROM {view}"))) for view in VIEWS}
     for view, rows in released.items():
         today = json.loads(bbp("export", view, "--format", "json").stdout)
         assert len(today) == len(rows) > 0
-        assert all(any(row.items() <= other.items() for other in today) for row in rows)
-    assert "unadjusted_change" in bbp("stats", "matched").stdout
-    with open_database(Path("new.db"), create=True):
-        pass
-    assert query(SCHEMA) == query(SCHEMA, db="new.db"), "a changed schema needs a new version and a migration"
+        for row in rows:
+            row.pop("stale", None)  # an analysis may have changed since
+            assert any(row.items() <= other.items() for other in today)
+    after = tables(upgrade())
+    for name, rows in before.items():
+        assert all(old.items() <= new.items() for old, new in zip(rows, after[name], strict=True))
+    assert query("PRAGMA user_version") == [(FORMAT_VERSION,)]
+    assert query("PRAGMA integrity_check") == [("ok",)] and query("PRAGMA foreign_key_check") == []
+    assert structure("bbp.db") == structure(upgrade("new.db")), "a changed schema needs a new format and a migration"
+    assert "unadjusted_change" in bbp("stats", "matched", "--json").stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("-- The token ids", "-- Other words for the token ids", True),
+        ("name TEXT NOT NULL UNIQUE", '"name"   text NOT NULL\n UNIQUE', True),
+        ("note TEXT,", "note BLOB,", False),
+        ("revision INTEGER NOT NULL DEFAULT 0", "revision INTEGER NOT NULL DEFAULT 1", False),
+        ("CHECK (blocks >= 3)", "CHECK (blocks >= 2)", False),
+        (" ON DELETE CASCADE", "", False),
+        (" AUTOINCREMENT", "", False),
+        (" STRICT", "", False),
+        ("UNIQUE (trajectory_id, run, name)", "UNIQUE (trajectory_id, name)", False),
+        ("coalesce(dropped, ''), block", "dropped, block", False),
+        ("revision + 1", "revision + 0", False),
+        ("t.blocks - 2;", "t.blocks - 1;", False),
+    ],
+)
+def test_schemas_are_compared_by_structure(old, new, is_same):
+    schema = "".join(schema_statements())
+    assert old in schema
+    execute(schema.replace(old, new, 1), "changed.db")
+    assert (structure("changed.db") == structure(upgrade())) == is_same
+
+
+def test_pruning_results_and_a_users_own_views_survive(bbp):
+    restore(1)
+    execute(f"{PRUNED} CREATE VIEW mine AS SELECT dropped FROM results WHERE analysis = 'prune'")
+    bbp("stats")
+    found = query("SELECT estimate, stale, resampled, resampled_count FROM results WHERE analysis = 'prune'")
+    assert found == [(0.25, 0, "windows", 18)]
+    assert query("SELECT * FROM mine") == [("[2]",)]
+
+
+KILLING = """
+import itertools, os, shutil, signal, sys
+from pathlib import Path
+from bbp.store import database
+
+def migrate_until(connection, statements):
+    connection.execute("PRAGMA cache_size = 1")  # so that half-done pages reach the file
+    count = itertools.count()
+    connection.set_trace_callback(lambda _: next(count) == statements and os.kill(os.getpid(), signal.SIGKILL))
+    migrate(connection)
+
+migrate = database.migrate
+for statements in itertools.count():
+    path = Path(shutil.copy("bbp.db", f"killed-{statements}.db"))
+    if os.fork() == 0:
+        database.migrate = lambda connection: migrate_until(connection, statements)
+        with database.open_database(path):
+            os._exit(0)
+    if not os.WIFSIGNALED(os.wait()[1]):
+        sys.exit(path.unlink())
+"""
+
+
+def test_a_kill_at_any_statement_of_a_migration_loses_nothing():
+    restore(1)
+    execute(PRUNED)
+    subprocess.run([sys.executable, "-c", KILLING], check=True)
+    killed, original = list(Path().glob("killed-*.db")), Path("bbp.db").read_bytes()
+    assert len(killed) > 10 and any(path.read_bytes() != original for path in killed)
+    before, after = tables("bbp.db"), tables(upgrade())
+    for path in killed:
+        with open_database(path, read_only=True):  # rolls back
+            pass
+        assert (tables(path), query("PRAGMA user_version", db=path)) in ((before, [(1,)]), (after, [(FORMAT_VERSION,)]))
+        assert tables(upgrade(path)) == after
+
+
+def test_commands_that_only_read_leave_an_old_file_as_it_is(bbp):
+    Path("old").mkdir()
+    old, twin = restore(1, "old/a.db"), restore(1, "old/b.db")
+    before = files("old")
+    for command in (["status"], ["export", "results"], ["compare", twin], ["eval", "--study", "paper", "--dry-run"]):
+        bbp(*command, "--db", old)
+    bbp("forget", "--run", "0", "--db", old, input="n\n", fails=True)
+    bbp("merge", old, twin)
+    assert files("old") == before
+    assert sorted(query("SELECT * FROM responses"), key=repr) == sorted(
+        query("SELECT * FROM responses", db=old), key=repr
+    )
+
+
+@pytest.mark.parametrize("version", [1, FORMAT_VERSION])
+@pytest.mark.parametrize("protected", ["archive", "archive/bbp.db"])
+def test_a_read_only_file_or_folder_is_analysed_and_left_as_it_is(version, protected):
+    command = [sys.executable, "-m", "bbp"]
+    if os.geteuid() == 0:
+        if not shutil.which("setpriv"):
+            pytest.skip("permissions do not bind root, and setpriv is absent")
+        command = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override", *command]
+
+    def run(*arguments):
+        return subprocess.run([*command, *arguments, "--db", "archive/bbp.db"], capture_output=True, text=True)
+
+    Path("archive").mkdir()
+    restore(version, "archive/bbp.db")
+    before = files("archive")
+    Path(protected).chmod(0o555)
+    try:
+        assert "unadjusted_change" in run("stats", "matched", "--json").stdout
+        assert run("export", "results").returncode == 0
+        assert run("import", "--example").stderr.startswith(
+            "Error: Cannot use archive/bbp.db: it or its folder is read-only"
+        )
+        assert files("archive") == before
+    finally:
+        Path(protected).chmod(0o755)

@@ -2,11 +2,15 @@ import csv
 import sqlite3
 import subprocess
 import sys
+import tracemalloc
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import pytest
 from tiny import query
+
+from bbp.inputs.csv import spool
 
 HEADER = "trajectory,domain,step,block,positions,disagreements,kl"
 POOLED = [
@@ -270,9 +274,43 @@ def test_the_reference_counts_arrive_row_for_row(bbp, reference):
 def test_none_of_the_four_commands_imports_torch():
     script = """
 import sys
+import tracemalloc
+from itertools import product
 from bbp.cli import main
 for line in ("import --example", "export profiles", "merge bbp.db --db b.db", "compare b.db"):
     main(line.split(), standalone_mode=False)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def window_rows(steps):
+    """Sorted by window, so that every profile is spread over the whole file."""
+    keys = product(range(50), range(steps), range(1, 11))
+    return [f"m,web,{step},{block},{window},256,{window + block},1.{step:02}5" for window, step, block in keys]
+
+
+def test_memory_does_not_grow_with_the_file(bbp, monkeypatch):
+    monkeypatch.setattr(spool, "ROWS_IN_MEMORY", 1000)
+    bbp("import", "--example", "--db", "warm.db")
+    write(BY_WINDOW, *window_rows(40))
+    tracemalloc.start()
+    try:
+        bbp("import", "in.csv")
+        assert tracemalloc.get_traced_memory()[1] < 2e6  # holding these 20,000 rows takes 8 MB
+    finally:
+        tracemalloc.stop()
+    assert query("SELECT count(*), sum(disagreements = window + block) FROM window_counts") == [(20_000, 20_000)]
+    assert query("SELECT DISTINCT kl FROM window_counts WHERE step = 7") == [(1.075,)]
+
+
+def test_a_duplicate_is_found_however_far_from_its_twin(bbp, monkeypatch):
+    monkeypatch.setattr(spool, "ROWS_IN_MEMORY", 7)
+    rows = window_rows(1)
+    assert "line 502: a duplicate of line 2." in refusal(bbp, write(BY_WINDOW, *rows, rows[0]))
+
+
+def test_a_pipe_is_imported_like_a_file():
+    command = [sys.executable, "-m", "bbp", "import", "/dev/stdin"]
+    subprocess.run(command, input=SEMICOLONS, text=True, check=True, capture_output=True)
+    assert profiles() == EXPECTED

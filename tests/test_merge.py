@@ -225,3 +225,47 @@ def test_a_full_disk_is_blamed_on_the_target_and_leaves_nothing(measured):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stderr.startswith("Error: Cannot use bbp.db: the disk is full")
     assert files() == before
+
+
+def pruning_results(db):
+    return sorted(query("SELECT * FROM results WHERE analysis = 'prune'", db=db), key=repr)
+
+
+def test_pruning_results_are_carried_and_stay_as_current_as_they_were(bbp, _measured):
+    source = [_measured / "run/checkpoint-10", "--text", _measured / "text.txt", *SMALL]
+    for drop in (1, 2):
+        bbp("prune", *source, "--drop", drop, "--db", f"{drop}.db")
+    bbp("merge", imported(bbp, "other.db", "m,web,1,1,,10,1,"), "1.db")
+    assert pruning_results("bbp.db") == pruning_results("1.db") != []
+    before = files()
+    assert not bbp("merge", "1.db").stderr
+    assert files() == before
+
+    assert "pruned in two ways" in bbp("merge", "2.db").stderr
+    assert pruning_results("bbp.db") == pruning_results("1.db")
+    execute("1.db", "UPDATE trajectories SET revision = revision + 1")
+    bbp("merge", "1.db", "--db", "stale.db")
+    assert query("SELECT DISTINCT stale FROM results", db="stale.db") == [(1,)]
+    bbp("merge", "2.db", "--db", "stale.db")
+    assert pruning_results("stale.db") == pruning_results("2.db")
+
+    bbp(
+        "eval",
+        _measured / "run/checkpoint-20",
+        *source[1:],
+        "--trajectory",
+        query("SELECT name FROM trajectories", db="2.db")[0][0],
+        "--db",
+        "2.db",
+    )
+    assert "pruning results" in bbp("forget", "--checkpoint", "checkpoint-10", "--yes", "--db", "2.db").stdout
+    assert pruning_results("2.db") == []
+
+
+@pytest.mark.parametrize("order", [("a.db", "whole.db"), ("whole.db", "a.db")])
+def test_a_final_model_stays_last_though_each_side_gave_it_another_step(bbp, measured, order):
+    final = "UPDATE checkpoints SET name = 'final', placement = 'final', step = {} WHERE step = 30"
+    execute("a.db", final.format(11))
+    execute("whole.db", final.format(21))
+    bbp("merge", *order)
+    assert contents("bbp.db") == contents("whole.db")
