@@ -82,21 +82,25 @@ static void diverge(const float *intact, const float *known, const float *z, con
     double kl = 0, js = 0, mass = 0;
     for (long start = 0; start < n; start += STRETCH) {
         const long end = n - start < STRETCH ? n : start + STRETCH;
-        vec ps[STRETCH / LANES], qs[STRETCH / LANES], log_ratios[STRETCH / LANES];
+        vec ps[STRETCH / LANES], qs[STRETCH / LANES], log_ratios[STRETCH / LANES], arguments[STRETCH / LANES];
         vec kls = splat(0), jss = kls, masses = kls;
-        long count = 0; /* two short loops overlap better than one long one */
+        long count = 0; /* a processor overlaps the turns of short loops better than those of a long one */
         for (long i = start; i < end; i += LANES, count++) {
             vec below_top = load(intact, i, n) - top_p;
             ps[count] = exponential(below_top) * share_p;
             qs[count] = *(const vec *)(weights + i) * share_q;
             vec log_ratio = load(z, i, n) - top_q - below_top + shift;
-            /* Kept finite, because a masked token multiplies it by 0. */
+            /* Kept finite, because a masked token multiplies it by 0. `smaller` turns NaN into its bound. */
             log_ratios[count] = larger(smaller(log_ratio, splat(FLT_MAX)), splat(-FLT_MAX));
         }
         for (long i = 0; i < count; i++) {
-            vec p = ps[i], q = qs[i], both = p + q + 1e-35f, gain = q - p, gap = magnitude(gain);
+            vec both = ps[i] + qs[i] + 1e-35f, gain = qs[i] - ps[i], gap = magnitude(gain), near = both * 0.25f;
             /* Near: s = u. Far: s = |u| / (2 + |u|), for log(1 + |u|) = 2 atanh(s). */
-            vec near = both * 0.25f, s = if_less(gap, near, gain, gap) / if_less(gap, near, both, both * 2 + gap);
+            arguments[i] = if_less(gap, near, gain, gap) / if_less(gap, near, both, both * 2 + gap);
+        }
+        for (long i = 0; i < count; i++) {
+            vec p = ps[i], q = qs[i], both = p + q + 1e-35f, gain = q - p, gap = magnitude(gain);
+            vec near = both * 0.25f, s = arguments[i];
             vec ss = s * s, series = ((ss * (1.0f / 11) + 1.0f / 9) * ss + 1.0f / 7) * ss + 0.2f;
             vec atanh_rest = s * ss * (series * ss + 1.0f / 3);
             vec near_js = ss * (((ss * (1.0f / 56) + 1.0f / 30) * ss + 1.0f / 12) * ss + 0.5f);
@@ -110,13 +114,25 @@ static void diverge(const float *intact, const float *known, const float *z, con
     out[KL] = kl, out[JS] = js / 2, out[MASS] = mass;
 }
 
-/* Score [rows, n] logits against the intact ones and their scores; against themselves if NULL.
+/* The intact pass does not diverge from itself. */
+static void weigh(const float *weights, long n, float *out) {
+    const float share = exp(-(double)out[LOG_TOTAL]);
+    double mass = 0;
+    for (long start = 0; start < n; start += STRETCH) {
+        vec part = splat(0);
+        for (long i = start; i < n && i < start + STRETCH; i += LANES) part += *(const vec *)(weights + i) * share;
+        mass += total(part);
+    }
+    out[KL] = out[JS] = 0, out[MASS] = mass;
+}
+
+/* Score [rows, n] logits against the intact ones and their scores, which are NULL for the intact pass.
    `scratch` holds n + 16 floats. */
 void score(const float *logits, const float *intact, const float *known, long rows, long n, float *scratch,
            float *out) {
     for (long row = 0; row < rows; row++, logits += n, out += SCORES) {
         summarise(logits, n, !intact, scratch, out);
         if (intact) diverge(intact + row * n, known + row * SCORES, logits, scratch, n, out);
-        else diverge(logits, out, logits, scratch, n, out);
+        else weigh(scratch, n, out);
     }
 }
