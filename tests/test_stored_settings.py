@@ -117,9 +117,10 @@ def test_token_dtype_is_kept(bbp):
 
 
 def test_settings_that_never_measured_anything_are_not_kept(bbp):
-    bbp(*FIRST, *TEXT, "--max-memory", "1kB", fails=True)
-    bbp(*FIRST, "--text", "text.txt", "--length", 20)
-    assert contexts() == [("text", 20, 18, "[11, 23, 37]")]
+    bbp(*FIRST, *TEXT)
+    bbp(*FIRST, "--text", "val.jsonl", "--text-field", "left", *SMALL, "--max-memory", "1kB", fails=True)
+    bbp(*FIRST, "--text", "val.jsonl", "--text-field", "right", "--length", 20)
+    assert contexts()[1] == ("val", 20, 18, "[11, 23, 37]")
 
 
 def test_old_database_that_read_a_csv_as_prose_says_why_the_windows_differ(bbp):

@@ -202,6 +202,10 @@ def test_long_record_is_not_sampled_twice():
     assert [piece[0] for piece in sample.split("\n\n")] == ["a", "b", "c"]
 
 
+def test_empty_last_record_adds_no_piece_to_a_sample():
+    assert read_file(jsonl([{"text": "a" * 200_000}, {"text": ""}]), "books.jsonl", limit=8000) == "a" * 1000
+
+
 def test_hella_derived_text_is_built_from_the_users_file(caplog, monkeypatch):
     records = [
         {"ctx": " A cook stirs. ", "endings": ["no", " She tastes it. "], "label": 1, "text": "not this"},

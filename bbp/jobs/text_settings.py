@@ -54,9 +54,9 @@ def names_no_text(evaluation: Evaluation) -> bool:
 
 
 def domain_of(plan: Plan, name: str, source: str | None) -> Domain:
-    """While nothing is measured, naming a text starts afresh: the stored settings may be why nothing is."""
+    """A domain without measurements starts afresh if its text is named: its settings may be why it has none."""
     asked, context = plan.evaluation, plan.stored.contexts.get(name)
-    stored = stored_settings(context) if context and (plan.stored.is_measured or source is None) else {}
+    stored = stored_settings(context) if context and (name in plan.stored.measured_domains or source is None) else {}
     taken = {key: old for key, old in stored.items() if key not in asked.explicit and old != getattr(asked, key)}
     if asked.tokenizer:
         taken.pop("tokenizer", None)

@@ -212,7 +212,11 @@ class WindowCutter:
     def _explain_difference(self, domain: Domain, windows: Windows, origin: catalog.Origin) -> None:
         """The store refuses any change of windows. These are the ones that it would blame on the text."""
         stored = domain.stored
-        if not stored or not self._plan.stored.is_measured or stored.windows.sha256 == windows.sha256:
+        if (
+            not stored
+            or domain.name not in self._plan.stored.measured_domains
+            or stored.windows.sha256 == windows.sha256
+        ):
             return
         was, subject = stored.origin, f"Domain {domain.name} of {self._plan.name} was measured"
         if was.text_sha256 == origin.text_sha256 or was.text_source != origin.text_source:

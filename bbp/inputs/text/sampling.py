@@ -48,7 +48,10 @@ def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
             size -= len(part)
         if size <= 0:
             break
-    return piece
+    texts = [part for part in piece if isinstance(part, str)]
+    if len(texts) < len(piece):
+        return piece
+    return ["".join(texts)] if any(texts) else []
 
 
 def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[Sample, int]:
