@@ -108,9 +108,10 @@ class MockHub:
 @contextmanager
 def mock_hub(monkeypatch, folder):
     """Point this process and its children at a new hub, with empty caches in `folder`."""
-    from huggingface_hub import constants, utils
+    from huggingface_hub import HfApi, constants, file_download, hf_hub_url, utils
 
     hub = MockHub()
+    close_session = getattr(utils, "close_session", None) or utils.reset_sessions
 
     class HubHandler(Handler):
         def do_GET(self):
@@ -135,8 +136,12 @@ def mock_hub(monkeypatch, folder):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE  # of which clients before 1.0 keep a copy
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url("lab/model", "config.json").startswith(address)
+        assert HfApi().endpoint == address
         monkeypatch.setattr("time.sleep", hub.pauses.append)  # between retries
-        utils.close_session()
+        close_session()
         yield hub
         hub.answering.set()
-        utils.close_session()
+        close_session()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def test_tokenizer_comes_from_the_option_or_the_checkpoint_or_its_parent(bbp, mo
 def test_empty_tokenizer_is_refused(bbp):
     folder = save(tiny_model("gpt_neox", blocks=3), "model", tokenizer=False)
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPTNeoXTokenizer"}')
-    assert "is empty" in refusal(bbp("eval", folder, *TEXT, fails=True))
+    assert re.search("is empty|does not load", refusal(bbp("eval", folder, *TEXT, fails=True)))  # by the release
     assert stored_files() == []
 
 

@@ -1,8 +1,11 @@
 import json
 import shutil
 import threading
+import time
+from email.utils import formatdate
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
@@ -63,7 +66,8 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
     hub.publish(REPOSITORY, "step3")
     duplicate = hub.publish(REPOSITORY, "step4", models / "step3")
     last = hub.publish(REPOSITORY, "step5", models / "step3")
-    hub.drops[last], hub.lists_branches = 8, False  # more than the client itself retries
+    hub.drops[last] = 2 if huggingface_hub.__version__ < "1" else 8  # more than the client itself retries
+    hub.lists_branches = False
 
     result = bbp("eval", "--study", "study.toml", fails=True)
 
@@ -268,3 +272,72 @@ def test_tokenizer_may_be_a_hub_id(bbp, hub):
     hub.publish("lab/tokens", "main", "whole")
     bbp("eval", "bare", "--tokenizer", "lab/tokens", *TEXT)
     assert hub.weight_downloads() == []
+
+
+def planned(*sources, **choice):
+    return [x.name for x in Plan(Path("bbp.db"), Evaluation(sources or (REPOSITORY,), **choice), Resources()).sources]
+
+
+def test_tags_are_listed_beside_branches(bbp, hub, commits):
+    hub.tags = {"step1", "step3"}
+    bbp("eval", REPOSITORY, "--match", "step*", *TEXT)
+    assert query("SELECT hub_commit FROM checkpoints ORDER BY step") == [(commit,) for commit in commits]
+
+
+# The patterns of public series, each in training order.
+SERIES = {
+    "Apertus": ["step50000-tokens210B", "step2627139-tokens15T", "longctx-step125"],
+    "SmolLM3": ["stage1-step-40000", "stage2-step-3480000", "lc-4k-to-32k-step-4000", "lc-32k-to-64k-step-4000"],
+    "Lucie": ["step0005000", "step0753851", "extension_step0000250"],
+    "CrystalCoder": ["phase1_checkpoint_055500", "phase2_checkpoint_214387", "phase3_checkpoint_027728"],
+    "OLMo-3": ["stage1-step1000", "stage2-step47684", "stage2-step47684-mix-round5-from-2T-ckpt"],
+}
+
+
+@pytest.mark.parametrize("as_tags", [False, True])
+@pytest.mark.parametrize("series", SERIES)
+def test_real_series_is_ordered_rightly_or_refused_until_its_order_is_given(hub, series, as_tags):
+    names = SERIES[series]
+    for name in ("main", *sorted(names)):
+        hub.publish(REPOSITORY, name)
+    hub.tags = set(names) if as_tags else set()
+    if series == "CrystalCoder":
+        assert planned(match="*") == names
+    else:
+        with pytest.raises(BbpError, match="--order given"):
+            planned(match="*")
+    assert planned(*(f"{REPOSITORY}@{name}" for name in names), order="given") == names
+
+
+@pytest.mark.parametrize("request_for", ["/refs", "/revision/", "model.safetensors"])
+def test_rate_limit_is_waited_out(bbp, hub, commits, request_for):
+    hub.limits[request_for] = [{"Retry-After": 90} for _ in range(8)]  # more than anyone's usual retries
+    bbp("eval", REPOSITORY, "--count", 1, *TEXT)
+    assert hub.limits[request_for] == []
+    assert len(hub.pauses) >= 6  # the client repeats its first request for a file at once
+    assert set(hub.pauses) <= {90, 91}
+    assert measured() == ["step3"]
+
+
+def test_rate_limit_may_be_given_as_a_date_or_not_at_all(hub, commits):
+    date = formatdate(time.time() + 1000, usegmt=True)
+    hub.limits["/refs"] = [{"Retry-After": date}, {"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "soon"}]
+    assert len(planned(match="*")) == 3
+    assert hub.pauses == [pytest.approx(1000, abs=300), 55, 60]
+
+
+@pytest.mark.parametrize("arguments", [[REPOSITORY, "--count", 2], ["lab/model@step1"]])
+def test_rate_limit_that_lasts_too_long_is_named(bbp, hub, commits, arguments):
+    hub.limits["/api/"] = [{"Retry-After": 7200} for _ in range(20)]
+    message = refusal(bbp("eval", *arguments, *TEXT, fails=True))
+    assert "limiting your requests (HTTP 429)" in message
+    assert "in 7200 seconds" in message
+    assert "Check the name" not in message
+    assert hub.pauses == []
+
+
+def test_listing_that_never_answers_times_out(hub, commits, monkeypatch):
+    monkeypatch.setattr("bbp.inputs.checkpoints.hub.TIMEOUT_SECONDS", 0.05)
+    hub.answering.clear()
+    with pytest.raises(BbpError, match="It gave no answer"):
+        planned(match="*")

@@ -12,7 +12,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.shapes import DTYPE_BYTES, Shape
-from bbp.core.threads import in_parallel
 from bbp.core.weights import Weights
 from bbp.engine.adapters import apply_adapter
 from bbp.engine.devices import is_out_of_memory
@@ -78,6 +77,8 @@ def shape_of(module: Any) -> Shape:
     per_block = [sum(weight.numel() for weight in block.parameters()) for block in find_blocks(module)]
     weights = sum(weight.numel() for weight in module.parameters())
     limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    heads, shared_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    heads = heads if isinstance(heads, int) else 0
     return Shape(
         blocks=len(per_block),
         width=config.hidden_size,
@@ -86,6 +87,9 @@ def shape_of(module: Any) -> Shape:
         weights=weights,
         block_weights=max(per_block, default=0),
         outer_weights=weights - sum(per_block),
+        heads=heads,
+        grouped_queries=isinstance(shared_heads, int) and shared_heads < heads,
+        eager_attention="eager" in (load_options(module).get("attn_implementation"), config._attn_implementation),
     )
 
 
@@ -107,7 +111,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     require_every_weight(report, where)
     if weights.adapter:
         apply_adapter(module, weights.adapter, weights.read)
-    _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set(), in_threads=not stream)
+    _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
 
 
@@ -154,28 +158,19 @@ def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
         )
 
 
-def _place(module: nn.Module, device: torch.device, *, streamed: set[nn.Module], in_threads: bool) -> None:
+def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) -> None:
     module.requires_grad_(False)
-    slots: dict[Tensor, list[tuple[Any, str]]] = {}  # tied weights stay tied
+    placed: dict[Tensor, Any] = {}  # tied weights stay tied
     for part in module.modules():
         tables: list[Any] = [part._buffers] if part in streamed else [part._buffers, part._parameters]
         for table in tables:
             for name, tensor in table.items():
-                if tensor is not None:
-                    slots.setdefault(tensor, []).append((table, name))
-    parameters = set(module.parameters())
-
-    def place(tensor: Tensor) -> None:
-        value = value_of(tensor).detach().to(device)
-        placed = nn.Parameter(value, False) if tensor in parameters else value
-        for table, name in slots[tensor]:
-            table[name] = placed
-
-    if in_threads:
-        in_parallel(place, list(slots))
-    else:  # under a tight budget, one tensor at a time
-        for tensor in slots:
-            place(tensor)
+                if tensor is None:
+                    continue
+                if tensor not in placed:
+                    value = value_of(tensor).to(device)
+                    placed[tensor] = value if table is part._buffers else nn.Parameter(value, False)
+                table[name] = placed[tensor]
 
 
 def release_weights(module: nn.Module) -> None:

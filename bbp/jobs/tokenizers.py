@@ -12,10 +12,10 @@ from bbp.jobs.planning import Plan
 
 
 def tokenizer_near(found: Snapshot, *, trust_remote_code: bool) -> Tokenizer | None:
-    """A checkpoint's own tokenizer, or else that of the folder it lies in."""
-    for folder in [found.folder] if found.listing else [found.folder, found.folder.parent]:
+    """A checkpoint's own tokenizer, or else that of the folder it lies in, its config or its base model."""
+    for source, folder in found.tokenizer_places:
         if has_tokenizer(folder):
-            return Tokenizer(found.address if found.listing else str(folder), folder, trust_remote_code)
+            return Tokenizer(source, folder, trust_remote_code)
     return None
 
 

@@ -66,7 +66,7 @@ class Contents:
     def of(cls, snapshot: Snapshot) -> "Contents":
         """Whatever is on the hub is downloaded into its cache."""
         paths = {name: snapshot.files.path_of(name) for name in snapshot.weight_names()}
-        return cls(snapshot, paths, snapshot.base and cls.of(snapshot.base))
+        return cls(snapshot, paths, cls.of(snapshot.base) if snapshot.base else None)
 
     @property
     def where(self) -> Path:

@@ -34,7 +34,7 @@ class Fetcher:
         self._is_abandoned = False
 
     def fetch(self, snapshot: Snapshot, *, spare: int = 0) -> Contents:
-        base = snapshot.base and Contents(snapshot.base, _download(snapshot.base, None, spare))
+        base = Contents(snapshot.base, _download(snapshot.base, None, spare)) if snapshot.base else None
         own = self._own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
         return Contents(snapshot, _download(snapshot, own, spare), base)
 

@@ -55,9 +55,9 @@ class _RateLimited(_Unreachable):
 
 
 def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Result:
-    from huggingface_hub import is_offline_mode
+    from huggingface_hub import constants
 
-    pauses = list(RETRY_SECONDS) if retry and not is_offline_mode() else []
+    pauses = list(RETRY_SECONDS) if retry and not constants.HF_HUB_OFFLINE else []
     patience: float = LONGEST_RATE_LIMIT if retry else 0
     while True:
         try:
@@ -89,7 +89,7 @@ def _seconds_to_wait(headers: Any) -> float:
 
 def _explain(error: Exception, what: str) -> CheckpointError:
     """Quotes nothing of the library's message, which could hold a token or a signed address."""
-    from huggingface_hub import errors, is_offline_mode
+    from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
@@ -109,7 +109,7 @@ def _explain(error: Exception, what: str) -> CheckpointError:
         )
     if response is not None and status == 429:
         return _RateLimited(what, _seconds_to_wait(response.headers))
-    cause = "offline" if is_offline_mode() else f"HTTP {status}" if status else type(error).__name__
+    cause = "offline" if constants.HF_HUB_OFFLINE else f"HTTP {status}" if status else type(error).__name__
     return _Unreachable(
         f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
     )
