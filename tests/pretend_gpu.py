@@ -195,6 +195,8 @@ def _pretend_in_python():
     cuda.set_per_process_memory_fraction = lambda share, *_: setattr(memory, "limit", share * memory.total)
     cuda.set_sync_debug_mode = lambda mode: setattr(_state, "waits_are_errors", mode == "error")
     torch.Tensor.pin_memory = torch.Tensor.clone
+    # Module.to cannot turn a parameter into an OnGpu in place.
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
     to = torch.Tensor.to
     torch.Tensor.cuda = lambda self, *_, **__: to(self, GPU)
     torch.Tensor.to = lambda self, *args, **kwargs: to(

@@ -1,38 +1,135 @@
+"""On a real GPU (make test-gpu), or on the pretend one (make test)."""
+
+import gc
+import json
+import runpy
+import sys
+from collections import Counter
+from pathlib import Path
+
 import numpy as np
 import plain
 import pytest
 import torch
+import transformers
 from families import FAMILIES
-from tiny import SMALL, query, save_run, write_text
+from tiny import SMALL, query, save, save_run, tiny_model, write_text
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from bbp.engine import sweep
-from bbp.jobs import measuring
+from bbp.engine import metrics, sweep
+from bbp.engine.kernels import triton_probe
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
+ONE_WINDOW = ["--text-seeds", 11, "--windows-per-seed", 1, "--length", 12]
 
-def measure(bbp, device, db, dtype="float32"):
-    bbp("eval", "run", "--text", write_text(), *SMALL, "--dtype", dtype, "--device", device, "--db", db)
-    for experiment in ("matched", "directions"):
-        bbp("perturb", experiment, "--device", device, "--db", db)
-    return plain.all_rows(db)
+
+def evaluate(bbp, device, db, *options, windows=SMALL, fails=False):
+    return bbp("eval", "run", "--text", write_text(), *windows, "--device", device, "--db", db, *options, fails=fails)
+
+
+def stored(key, db="gpu.db"):
+    return {x for (x,) in query("SELECT json_extract(environment, '$.' || ?) FROM executions", key, db=db)}
+
+
+def assert_same_profiles(found="gpu.db", expected="cpu.db"):
+    assert query("SELECT DISTINCT substr(device, 1, 4) FROM executions", db=found) == [("cuda",)]
+    assert stored("method", found) == {"sweep"}
+    ours, theirs = plain.all_rows(found), plain.all_rows(expected)
+    assert [x[:6] for x in ours] == [x[:6] for x in theirs]
+    np.testing.assert_allclose([x[6] for x in ours], [x[6] for x in theirs], atol=1)
+    np.testing.assert_allclose([x[7:-1] for x in ours], [x[7:-1] for x in theirs], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["GPT-NeoX (Pythia)", "OLMo-3", "Gemma-2", "GPT-2", "Mixtral"])
-def test_gpu_agrees_with_the_cpu(bbp, name):
-    save_run("run", (1, 2), family=FAMILIES[name].model_type, **FAMILIES[name].settings)
-    on_cpu, on_gpu = measure(bbp, "cpu", "cpu.db"), measure(bbp, "auto", "bbp.db")
-    assert query("SELECT DISTINCT substr(device, 1, 4) FROM executions") == [("cuda",)]
-    np.testing.assert_allclose([x[6] for x in on_gpu], [x[6] for x in on_cpu], atol=1)
-    np.testing.assert_allclose([x[7:-1] for x in on_gpu], [x[7:-1] for x in on_cpu], rtol=1e-3, atol=1e-4)
+def test_eval_agrees_with_the_cpu(bbp, name):
+    save_run("run", (1,), family=FAMILIES[name].model_type, **FAMILIES[name].settings)
+    evaluate(bbp, "cpu", "cpu.db")
+    evaluate(bbp, "auto", "gpu.db")
+    assert_same_profiles()
+    assert stored("tf32") == stored("reduced_precision_reductions") == {False}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_streaming_to_the_gpu_changes_nothing(bbp, monkeypatch, dtype):
-    save_run("run", (1, 2))
-    in_memory = measure(bbp, "cuda", "whole.db", dtype)
-    monkeypatch.setattr(measuring, "_fit", lambda *_: (True, 6))
-    assert measure(bbp, "cuda", "bbp.db", dtype) == in_memory
+def test_interventions_and_perturbations_agree_with_the_cpu(bbp):
+    save_run("run", (1, 2), blocks=4)
+    interventions = [x for name in ("attention", "mlp", "repeat", "swap") for x in ("--intervention", name)]
+    for device, db in (("cpu", "cpu.db"), ("cuda", "gpu.db")):
+        evaluate(bbp, device, db, *interventions)
+        for experiment in ("matched", "directions"):
+            bbp("perturb", experiment, "--device", device, "--db", db)
+    assert_same_profiles()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_streaming_changes_nothing(bbp, start_streaming, dtype):
+    save_run("run", (1,))
+    evaluate(bbp, "cuda", "whole.db", "--dtype", dtype)
+    start_streaming()
+    evaluate(bbp, "cuda", "gpu.db", "--dtype", dtype)
+    assert (stored("streamed", "whole.db"), stored("streamed")) == ({False}, {True})
+    assert plain.all_rows("gpu.db") == plain.all_rows("whole.db")
+
+
+def test_model_that_masks_tokens_is_measured(bbp, monkeypatch):
+    save_run("run", (1,))
+    forward = transformers.LlamaForCausalLM.forward
+
+    def masking(self, *arguments, **options):
+        output = forward(self, *arguments, **options)
+        output.logits[..., 256:] = -torch.inf  # the text has only bytes
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", masking)
+    evaluate(bbp, "cpu", "cpu.db")
+    evaluate(bbp, "cuda", "gpu.db")
+    assert_same_profiles()
+
+
+@pytest.fixture
+def allow_memory():
+    """Torch's allocator then really refuses more, while the GPU still reports its memory as free."""
+
+    def allow(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+
+    yield allow
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "allowed", "notice"),
+    [
+        ({"blocks": 3, "intermediate_size": 100_000}, 250e6, "Going on with batches of"),
+        ({"blocks": 8, "intermediate_size": 80_000}, 200e6, "Going on with the weights streamed"),
+    ],
+)
+def test_running_out_of_memory_is_recovered_from(bbp, allow_memory, sizes, allowed, notice):
+    save_run("run", (1,), initializer_range=0.02, **sizes)
+    windows = ONE_WINDOW if "streamed" in notice else SMALL
+    evaluate(bbp, "cuda", "whole.db", windows=windows)
+    allow_memory(allowed)
+    assert notice in evaluate(bbp, "cuda", "gpu.db", windows=windows).stderr
+    assert_same_profiles(expected="whole.db")
+
+
+def test_too_little_memory_for_anything_gets_one_message(bbp, allow_memory):
+    save_run("run", (1,), blocks=3, intermediate_size=100_000)
+    allow_memory(1e6)
+    assert "Out of memory on cuda:0, even for one window" in evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
+
+
+def test_fault_of_the_gpu_is_not_blamed_on_the_model(bbp, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    save_run("run", (1,))
+    monkeypatch.setattr(torch.nn.functional, "linear", fail)
+    message = evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
+    assert "The GPU failed (CUDA error: no kernel image" in message
+    assert "cannot measure" not in message
 
 
 def test_no_branch_makes_the_host_wait(bbp, monkeypatch):
@@ -48,5 +145,80 @@ def test_no_branch_makes_the_host_wait(bbp, monkeypatch):
 
     for name in ("_advance", "_keep_sizes", "_score_tile"):
         monkeypatch.setattr(sweep, name, strict(getattr(sweep, name)))
-    bbp("eval", save_run("run", (1,)), "--text", write_text(), *SMALL, "--device", "cuda")
-    assert query("SELECT count(*) FROM window_counts") == [(18,)]
+    save_run("run", (1,))
+    evaluate(bbp, "cuda", "gpu.db")
+    assert stored("method") == {"sweep"}  # an error in the sweep would have led to hooks
+
+
+def test_without_triton_there_is_one_notice(bbp, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    triton_probe.working_kernel.cache_clear()
+    request.addfinalizer(triton_probe.working_kernel.cache_clear)
+    save_run("run", (1,), blocks=3)
+    assert evaluate(bbp, "cuda", "gpu.db").stderr.count("Triton is not installed") == 1
+    assert stored("metric_kernels") == {"torch"}
+
+
+@pytest.mark.triton
+def test_eval_runs_the_triton_kernel(bbp, monkeypatch):
+    pytest.importorskip("triton")
+    assert metrics.kernel_name(torch.device("cuda", 0)) == "triton"
+    monkeypatch.delattr(metrics.scores, "reduce_with_torch")
+    save_run("run", (1,), blocks=3)
+    evaluate(bbp, "cpu", "cpu.db", windows=ONE_WINDOW)
+    evaluate(bbp, "cuda", "gpu.db", windows=ONE_WINDOW)
+    assert_same_profiles()
+    assert stored("metric_kernels") == {"triton"}
+
+
+class Passes(TorchDispatchMode):
+    """Counts, in tensors of one size, what torch's operators read and write."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.counts = size, Counter()
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view and operator.overloadpacket.__name__ not in ("gather", "scatter_", "new_empty"):
+            for kind, tensors in (("read", args), ("written", result)):
+                self.counts[kind] += sum(x.numel() // self.size for x in tree_leaves(tensors) if torch.is_tensor(x))
+        return result
+
+
+def test_torch_path_passes_over_a_branch_27_times(monkeypatch):
+    monkeypatch.setattr(triton_probe, "working_kernel", lambda _: None)
+    intact, changed = torch.randn(2, 4, 1000, generator=torch.Generator().manual_seed(0)).half().to("cuda")
+    scorer = metrics.Scorer(intact, torch.zeros(4, dtype=torch.long).to("cuda"))
+    scorer(changed)
+    with Passes(changed.numel()) as passes:
+        scorer(changed)
+    assert passes.counts == {"read": 19, "written": 8}
+
+
+def test_check_passes(bbp):
+    found = json.loads(bbp("check", "--json").stdout)
+    assert found["device"].startswith("cuda")
+    assert found["kernels"] == {"matrix": "torch", "metric": metrics.kernel_name(torch.device("cuda", 0))}
+
+
+def test_benchmark_writes_its_figures(monkeypatch):
+    script = Path(__file__).parents[1] / "benchmarks/gpu.py"
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--shape", "tiny", "--windows", "2", "--length", "16"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    cases = json.loads(Path("gpu-benchmark.json").read_text())["cases"]
+    assert {name: case["passed"] for name, case in cases.items()} == {"tiny float16": True, "tiny float32": True}
+
+
+def test_prune_agrees_with_the_cpu_and_exports(bbp):
+    save(tiny_model(), "model")
+    command = ["prune", "model", "--text", write_text(), *SMALL, "--drop", 2, "--json"]
+    on_cpu, on_gpu = (
+        json.loads(bbp(*command, "--device", device, "--db", f"{device}.db", "--export", device).stdout)
+        for device in ("cpu", "cuda")
+    )
+    assert on_gpu["dropped"] == on_cpu["dropped"]
+    found, expected = ([cost["kl"]["estimate"] for cost in x["costs"]] for x in (on_gpu, on_cpu))
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(plain.load("cuda").state_dict(), plain.load("cpu").state_dict())
