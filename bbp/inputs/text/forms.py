@@ -75,7 +75,8 @@ class FormReader:
             else:
                 if not opening[-1].endswith("\n"):
                     opening[-1] += text.readline(max(0, records.LONGEST_RECORD + 1 - len(opening[-1])))
-                lines = chain(opening, lines_of(text))
+                lines = chain(iter(opening), lines_of(text))
+                del opening  # a long first record need not stay in memory
                 parts = self.json.read_lines(lines, name) if form == "lines" else self._read_table(lines, name)
                 yield from joined([x] for x in parts)
 

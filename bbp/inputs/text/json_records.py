@@ -54,11 +54,12 @@ def _line_records(lines: Iterable[str], name: str) -> Iterator[tuple[int, Record
     for number, line in enumerate(lines, 1):
         if is_cut(line):
             raise too_long(f"{name}, line {number}")
-        if not line.strip():
+        if not line or line.isspace():
             continue
         record = parse_record(line.lstrip("\ufeff"))
         if record is None:
             raise BbpError(f"{name}, line {number}: not a JSON object. JSONL has one whole object on each line.")
+        del line  # which may be large, and would be kept while the next is read
         yield number, record
 
 

@@ -31,7 +31,7 @@ class Recipe:
     def apply(self, record: Record, name: str, unit: str, number: int) -> Part | None:
         try:
             part = self.extract(record)
-            if isinstance(part, str):
+            if isinstance(part, str) and not part.isascii():
                 part.encode()  # JSON can spell half a character
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
             raise FieldError(
