@@ -1,15 +1,26 @@
-"""Statistics from Python. Never imports torch."""
+"""Stored measurements from Python: their statistics, their arrays and their figures. Never imports torch."""
 
 import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bbp.core.interventions import Intervention
-from bbp.jobs.statistics import Analyst
+from bbp.core.errors import BbpError
+from bbp.core.metrics import METRICS
+from bbp.core.profiles import Floats, Unsupported
+from bbp.jobs.difference import differences
+from bbp.jobs.statistics import AnalysisRunner, selections
 from bbp.stats.options import Options
 from bbp.store.database import open_database
 
-__all__ = ["analyse"]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["StoredRun", "analyse", "diff", "figure", "read_run"]
+
+Names = str | Iterable[str]
 
 
 def analyse(
@@ -18,12 +29,143 @@ def analyse(
     db: str | os.PathLike[str] = "bbp.db",
     trajectory: str | None = None,
     metric: str | None = None,
-    intervention: str = "bypass",
+    intervention: Names = "bypass",
+    exclude: Names = (),
+    pair: tuple[str | int, str | int] | None = None,
+    draws: int | None = None,
+    seed: int | None = None,
+    splits: int = Options.splits,
+    top: int | None = None,
+    adequate_r2: float = Options.adequate_r2,
+    min_specificity: float = Options.min_specificity,
+    min_gain: float = Options.min_gain,
 ) -> list[dict[str, Any]]:
     """Compute and store one analysis, or all that the data allows, as `bbp stats` does.
 
     Returns rows with the columns of the `results` view. Raises `BbpError` if there is none.
     """
+    if pair is not None and (isinstance(pair, str) or len(pair) != 2):
+        raise BbpError("pair takes two checkpoints, as in pair=('step1000', 'step9000').")
+    named = None if pair is None else (str(pair[0]), str(pair[1]))
+    options = Options(draws, seed, splits, top, named, adequate_r2, min_specificity, min_gain)
     with open_database(Path(db)) as database:
-        analyst = Analyst(database, trajectory, metric, Intervention.parse(intervention), Options())
-        return [record for result in analyst.run(analysis) if result.is_supported for record in result.records()]
+        runners = [AnalysisRunner(database, x, options) for x in selections(trajectory, metric, intervention, exclude)]
+        results = [result for runner in runners for result in runner.run(analysis)]
+    return [record for result in results if result.is_supported for record in result.records()]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """One run on one text. `run["kl"]` is an array [checkpoint, block, window] of means over each window.
+
+    Measurements that were imported without their windows have one, which stands for them all.
+    """
+
+    trajectory: str
+    run: str
+    domain: str
+    checkpoints: list[str]
+    steps: list[int]
+    blocks: list[int]
+    metrics: Mapping[str, Floats]
+
+    def __getitem__(self, metric: str) -> Floats:
+        if metric not in self.metrics:
+            raise KeyError(f"{metric!r} is not stored at every checkpoint. There are: {', '.join(self.metrics)}.")
+        return self.metrics[metric]
+
+
+def read_run(
+    db: str | os.PathLike[str] = "bbp.db",
+    *,
+    trajectory: str | None = None,
+    run: str | int | None = None,
+    domain: str | None = None,
+    intervention: str = "bypass",
+    exclude: Names = (),
+) -> StoredRun:
+    """The checkpoints with a whole profile, in training order. A name can be left out where there is only one."""
+    [selection] = selections(trajectory, None, intervention, exclude)
+    with open_database(Path(db), read_only=True) as database:
+        readers = AnalysisRunner(database, selection).readers
+        stored = [(name, x) for name, reader in readers.items() for x in reader.profiles if METRICS[0] in x.by_metric]
+    wanted = None if run is None else str(run)
+    chosen = [(name, x) for name, x in stored if wanted in (None, x.run) and domain in (None, x.domain)]
+    if len(chosen) != 1:
+        choices = [f"trajectory={name!r}, run={x.run!r}, domain={x.domain!r}" for name, x in (chosen or stored)[:8]]
+        problem = "Several runs or texts match" if chosen else f"No whole profile of {intervention} matches"
+        raise BbpError(f"{problem}. Choose one, such as: {'; '.join(choices)}." if choices else f"{problem}.")
+    [(name, profiles)] = chosen
+    first = profiles.by_metric[METRICS[0]]
+    whole = {metric: x for metric, x in profiles.by_metric.items() if x.checkpoints == first.checkpoints}
+    if first.windows is None:
+        metrics = {metric: series.profiles[..., None] for metric, series in whole.items()}
+    else:
+        metrics = {metric: series.windows.means for metric, series in whole.items() if series.windows is not None}
+    names, steps = [x.name for x in first.checkpoints], [x.step for x in first.checkpoints]
+    return StoredRun(name, profiles.run, profiles.domain, names, steps, list(first.blocks), metrics)
+
+
+def diff(
+    a: str,
+    b: str,
+    *,
+    db: str | os.PathLike[str] = "bbp.db",
+    trajectory: str | None = None,
+    domain: Names = (),
+    metric: str | None = None,
+    intervention: str = "bypass",
+    draws: int | None = None,
+    seed: int | None = None,
+) -> list[dict[str, Any]]:
+    """The rows of `bbp diff A B --json`."""
+    [selection] = selections(trajectory, metric, intervention, ())
+    with open_database(Path(db), read_only=True) as database:
+        found = differences(database, a, b, selection, _names(domain), Options(draws, seed))
+    return [record for difference in found for record in difference.records()]
+
+
+def figure(
+    name: str,
+    *compared: str,
+    db: str | os.PathLike[str] = "bbp.db",
+    trajectory: str | None = None,
+    run: Names | int = (),
+    domain: Names = (),
+    metric: str | None = None,
+    intervention: str = "bypass",
+    exclude: Names = (),
+    typical: bool = False,
+    paper: bool = False,
+    width: float | None = None,
+    page: int = 1,
+) -> "Figure":
+    """What `bbp figure NAME` draws, to restyle or save. `figure("diff", a, b)` is the figure of `bbp diff`.
+
+    A figure with many panels has several pages, numbered from 1.
+    """
+    from bbp.jobs.figures import FigureMaker, paper_layout
+    from bbp.report.figures.overlay import overlay
+
+    if len(compared) != (2 if name == "diff" else 0) or page < 1:
+        raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")
+    [selection], layout = selections(trajectory, metric, intervention, exclude), paper_layout(paper, width)
+    with open_database(Path(db)) as database:
+        if compared:
+            if selection.exclude or _names(run) or typical:
+                raise BbpError("exclude, run and typical do not go with 'diff'. Name the two checkpoints themselves.")
+            found = differences(database, compared[0], compared[1], selection, _names(domain), Options())
+            return overlay(found, selection.intervention, layout).figure
+        runner = AnalysisRunner(database, selection)
+        maker = FigureMaker(runner, _names(run), _names(domain), layout=layout, is_typical=typical)
+        try:
+            drawn = next(islice(maker.pages(name), page - 1, None), None)
+        except Unsupported as reason:
+            raise BbpError(f"Cannot draw {name}. {reason}.") from None
+    if drawn is None:
+        raise BbpError(f"The figure {name} has fewer than {page} pages.")
+    return drawn.figure
+
+
+def _names(given: Names | int) -> list[str]:
+    return [str(given)] if isinstance(given, str | int) else list(map(str, given))

@@ -3,20 +3,22 @@
 import numpy as np
 
 from bbp.core.interventions import Condition
-from bbp.core.profiles import CheckpointStep, Pair, ProfileSeries, Sums
+from bbp.core.profiles import CheckpointStep, MetricSums, Pair, ProfileSeries
 
 EARLY, FINAL = CheckpointStep("step1", 0, 1), CheckpointStep("step2", 0, 2)
 SCALES = (0.25, 0.5, 0.75, 1.0)
 CONTROLS = [("natural", 1), ("permuted", 137), *(("random", seed) for seed in range(3101, 3105))]
 
 
-def field_of(counts, positions=256, *, run="0", domain="text"):
+def series_of(counts, positions=256, *, run="0", domain="text"):
     """From totals [checkpoint, block, window]."""
     counts = np.asarray(counts, float)
-    windows = Sums(counts, np.full(counts.shape, float(positions)))
-    moments = tuple(CheckpointStep(f"step{step}", 0, step) for step in range(len(counts)))
-    pooled = Sums(counts.sum(-1), windows.positions.sum(-1))
-    return ProfileSeries(run, domain, "disagreement", moments, tuple(range(1, counts.shape[1] + 1)), pooled, windows)
+    windows = MetricSums(counts, np.full(counts.shape, float(positions)))
+    checkpoints = tuple(CheckpointStep(f"step{step}", 0, step) for step in range(len(counts)))
+    pooled = MetricSums(counts.sum(-1), windows.positions.sum(-1))
+    return ProfileSeries(
+        run, domain, "disagreement", checkpoints, tuple(range(1, counts.shape[1] + 1)), pooled, windows
+    )
 
 
 def drifting_counts(seed, checkpoints=4, blocks=14, windows=18):

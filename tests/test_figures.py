@@ -13,16 +13,15 @@ from matplotlib.text import Text
 from shapes import experiments, write_counts
 from tiny import query
 
-from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Unsupported
 from bbp.jobs.figures import FigureMaker
-from bbp.jobs.statistics import Analyst
-from bbp.report.figures import PLOTS
+from bbp.jobs.statistics import AnalysisRunner, Selection
+from bbp.report.analyses import PLOTS, PLOTTED
 from bbp.report.figures.style import shorten, styled
 from bbp.store.database import open_database
 
 LONG = "an-organisation/a-model-with-a-very-long-name-WWWWWWWWWW-deduplicated-v2"
-FROM_PROFILES = list(PLOTS)[:10]
+FROM_PROFILES = [name for name in PLOTS if not PLOTTED[name].takes_pair and PLOTTED[name].compute]
 ON_CHECKPOINTS = ["profiles", "field", "correlation", "replicates"]
 # How to write the counts, and the figures that the shape strains.
 SHAPES = {
@@ -48,13 +47,13 @@ SHAPES = {
 
 
 @contextmanager
-def maker(metric=None):
+def maker(metric=None, **settings):
     with open_database(Path("bbp.db")) as db:
-        yield FigureMaker(Analyst(db, None, metric, BYPASS, None))
+        yield FigureMaker(AnalysisRunner(db, Selection(metric=metric)), **settings)
 
 
-def first_page(name, metric=None):
-    with maker(metric) as own:
+def first_page(name, metric=None, **settings):
+    with maker(metric, **settings) as own:
         return next(own.pages(name))
 
 
@@ -195,7 +194,7 @@ def test_captions_say_what_was_resampled_and_carry_the_note(bbp):
     bbp("import", write_counts(runs="12"))
     profiles, replicates = words(first_page("profiles")), words(first_page("replicates"))
     assert "6 windows resampled" in profiles
-    assert "No interval: there are no window counts (pythia-160m-published)" in profiles
+    assert "no interval: there are no window counts (pythia-160m-published)" in profiles
     assert "Tao, Cheng and Xie" in profiles
     assert "change 7.93 points [6.77, 8.85] rises in 6 of 6 runs" in replicates
     assert "6 runs resampled" in replicates

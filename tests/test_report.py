@@ -16,94 +16,110 @@ MARKUP = "<script>document.title='x'</script><img src=x>\"&"
 
 @pytest.fixture
 def findings(bbp, monkeypatch):
-    """The report's sentences by topic, for these counts. Figures take most of the time, and are left out."""
-    monkeypatch.setattr("bbp.jobs.report.PLOTS", {})
+    """The report's sentences by analysis, for these counts. Figures take most of the time, and are left out."""
+    monkeypatch.setattr("bbp.jobs.report._picture", lambda *arguments: None)
 
     def run(*arguments, **counts):
         if not Path("bbp.db").exists():
             bbp("import", write_counts(**counts))
         bbp("report", *arguments)
-        pairs = re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", Path("report.html").read_text())
-        return {topic: unescape(text) for topic, text in pairs}
+        sections = re.findall(
+            r"<section id=(\w+)>.*?<div class=card>(.*?)</div>", Path("report.html").read_text(), re.S
+        )
+        return {name: " ".join(unescape(re.sub("<.*?>", " ", text)).split()) for name, text in sections}
 
     return run
 
 
 def test_a_clear_trajectory_is_described(findings):
     said = findings()
-    assert "At step3000, the highest response is at block 6" in said["Most and least"]
-    assert "The lowest is at block 1" in said["Most and least"]
-    assert said["Most and least"].count("clear of every other block's") == 2
-    assert "The order persists from step1000" in said["Order"]
-    assert "That is a rise." in said["Change"]
-    assert "resample windows" in said["How sure"]
+    assert said["bootstrap"].startswith("Block 6 matters most. Skipping the highest-ranked block changes")
+    assert "at block 1" in said["bootstrap"]
+    assert said["persistence"].startswith("The order lasts.")
+    assert "From step1000 on" in said["persistence"]
+    assert said["replicates"].startswith("Yes. The mean disagreement rises by")
 
 
-def test_the_order_persists_only_from_after_its_last_upset(findings):
+def test_the_order_is_settled_only_from_after_its_last_upset(findings):
     said = findings(checkpoints=5, share=lambda checkpoint, block: 0.1 + 0.7 * abs((checkpoint == 0.25) - block))
-    assert "persists from step3000" in said["Order"]
+    assert "From step3000 on" in said["persistence"]
 
 
 def test_a_reversed_order_and_a_fall_are_called_so(findings):
     said = findings(
-        checkpoints=2, share=lambda checkpoint, block: 0.3 + 0.6 * abs(checkpoint - block) - 0.2 * checkpoint
+        checkpoints=2,
+        noise=False,
+        share=lambda checkpoint, block: 0.25 + 0.625 * abs(checkpoint - block) - checkpoint / 8,
     )
-    assert "It is below zero." in said["Order"]
-    assert "not shown to persist" in said["Order"]
-    assert "That is a fall." in said["Change"]
+    assert said["persistence"].startswith("The order reverses.")
+    assert said["replicates"].startswith("No. The mean disagreement falls by 12.5 percentage points")
 
 
 def test_a_planted_change_is_located(findings):
     said = findings(blocks=12, share=lambda checkpoint, block: 0.2 + 0.5 * checkpoint * (block > 0.85))
-    assert "The 2 largest changes (blocks 9 and 10)" in said["Where"]
-    assert "is above chance" in said["Where"]
+    assert said["regions"].startswith("Mostly in the deep blocks.")
+    assert said["concentration"].startswith("Yes. The 2 blocks that change most")
 
 
 def test_pure_noise_supports_no_claim(findings):
     said = findings(blocks=32, windows=18, share=lambda checkpoint, block: 0.3)
-    assert said["Most and least"].count("not certain") == 2
-    assert "cannot be told from zero" in said["Order"]
-    assert "not shown to persist" in said["Order"]
-    assert "cannot be told from zero" in said["Change"]
-    assert "even on pure noise" in said["Where"]
-    assert "no concentration is shown" in said["Where"]
+    assert said["bootstrap"].startswith("No block clearly matters most")
+    assert said["persistence"].startswith("The blocks are too alike")
+    assert said["replicates"].startswith("Not clearly.")
+    assert "no place can be named" in said["regions"]
+    assert said["concentration"].startswith("Not clearly.")
 
 
-def test_without_intervals_nothing_is_claimed(findings):
+def test_a_perfect_correlation_of_three_blocks_is_no_evidence(findings):
+    assert findings(blocks=5)["persistence"].startswith("With only 3 blocks, an order says little.")
+
+
+def test_without_intervals_no_direction_is_claimed(findings):
     said = findings(windows=0)
-    assert "may be chance" in said["Most and least"]
-    assert "persists" not in said["Order"]
-    assert "has no interval" in said["Order"]
-    assert "has no interval" in said["Change"]
-    assert "no concentration is shown" in said["Where"]
-    assert "there are no window counts" in said["How sure"]
+    assert said["bootstrap"].startswith("The response is highest at block 6.")
+    assert "there are no window counts" in said["bootstrap"]
+    assert said["replicates"].startswith("That cannot be told.")
+    assert said["concentration"].startswith("That cannot be tested")
 
 
-def test_an_interval_over_few_runs_is_tentative(findings):
-    said = findings(runs="123")
-    assert "tentative" in said["Change"]
-    assert "too narrow" in said["How sure"]
+def test_an_interval_over_few_runs_is_tentative_and_that_is_said_once(findings):
+    assert findings(runs="123", domains="ab")["replicates"].startswith("Probably.")
+    assert Path("report.html").read_text().count("claims on them are tentative") == 1
 
 
-def test_the_published_change_is_reported_with_its_credit(bbp, findings):
+def test_the_published_results_are_stated_with_their_credit(bbp, findings):
     bbp("import", "--example")
-    assert "7.93 percentage points [6.77, 8.85]. That is a rise." in findings()["Change"]
+    said = findings()
+    assert "Blocks 3 and 4 matter most. Skipping the highest-ranked block changes 48% to 61%" in said["bootstrap"]
+    assert said["persistence"].startswith("The order lasts. Early and final rankings correlate at 0.87")
+    assert "0.68 or more in each of the 6 runs" in said["persistence"]
+    assert "rises by 7.93 percentage points (95% interval: 6.77 to 8.85)" in said["replicates"]
     assert "Measurements published by Tao" in Path("report.html").read_text()
 
 
+def test_the_terminal_gives_the_same_answers_in_few_lines(bbp, findings, tmp_path_factory):
+    shutil.copy(experiments(tmp_path_factory), "bbp.db")
+    findings("--trajectory", "tiny")
+    verdicts = [unescape(x) for x in re.findall("<p class=answer>(.*?)</p>", Path("report.html").read_text())]
+    printed = bbp("stats", "--trajectory", "tiny", "--draws", 200).stdout
+    assert len(verdicts) > 10
+    assert all(verdict in " ".join(printed.split()) for verdict in verdicts)
+    assert len(printed.splitlines()) <= 40
+
+
 def test_one_checkpoint_says_nothing_about_training(findings):
-    assert list(findings(checkpoints=1)) == ["Measured", "Most and least", "How sure"]
+    assert list(findings(checkpoints=1)) == ["bootstrap"]
 
 
 def test_constant_profiles_give_reasons(findings):
     said = findings(share=lambda checkpoint, block: 0.25, noise=False)
-    assert said["Most and least"] == "No block differs from another at the last checkpoint."
-    assert "undefined, because a profile is constant" in said["Order"]
+    assert said["bootstrap"].startswith("No block differs from another at step3000")
+    assert "the profile is constant at step1000, step3000" in said["persistence"]
 
 
-def test_findings_stay_short_with_many_runs_and_domains(findings):
+def test_answers_stay_short_with_many_runs_and_domains(findings):
     said = findings(runs=range(8), domains="abcde", windows=2, share=lambda checkpoint, block: 0.3 + 0.1 * checkpoint)
-    assert "40 combinations" in said["Order"]
+    assert "depending on the run and text" in said["persistence"]
     assert len(" ".join(said.values()).split()) < 400
 
 
@@ -121,19 +137,21 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     assert bbp("report", "--out", "new/r.html").stdout == "new/r.html\n"
     html = unescape(Path("new/r.html").read_text())
     [(adjusted,)] = query("SELECT estimate FROM results WHERE name = 'adjusted_change'")
-    assert f"{abs(adjusted):.3g} nats [" in html.partition("At a matched size")[2][:60]
-    assert "The conditions for targeted compensation" in html
+    assert f"{abs(adjusted):.3g} nats (95%" in html.partition("At a matched size, the")[2][:80]
+    assert "There are too few runs to say" in html
+    assert "<td>Targeted compensation</td><td class=n>too few runs to say" in html
     assert "dropping 2 blocks greedily" in html
-    assert html.count("<td>kl (checkpoint-20, greedy") == 2
-    assert html.count("<img") == 17  # all but transfer
-    assert "Not drawn: transfer (it needs two domains)" in html
+    sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
+    assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
+    assert len(sections) == 15
+    assert "Do the same blocks change on every text? Not answered: it needs two domains" in html
     assert Path("bbp.db").read_bytes() == before
 
 
 def test_a_trajectory_can_be_chosen(bbp, findings):
     bbp("import", "--example")
     bbp("import", write_counts())
-    assert "KL divergence (nats)" in findings("--trajectory", "model", "--metric", "kl")["Measured"]
+    assert "KL divergence is" in findings("--trajectory", "model", "--metric", "kl")["bootstrap"]
     assert "pythia" not in Path("report.html").read_text()
 
 
@@ -163,7 +181,7 @@ def report_with_markup(bbp):
 def test_names_are_escaped_and_nothing_is_fetched(report_with_markup):
     html = report_with_markup.read_text()
     assert "<script" not in html
-    assert f"<h3>{MARKUP}</h3>" in unescape(html)
+    assert f"<h2>{MARKUP}</h2>" in unescape(html)
     assert set(re.findall(r'<\w[^>]* (?:src|href)="?(#|\w+)', html)) == {"#", "data"}
 
 
@@ -171,14 +189,15 @@ def test_names_are_escaped_and_nothing_is_fetched(report_with_markup):
 def test_chromium_shows_every_figure_within_a_narrow_window(report_with_markup):
     probe = """<script>onload = () => document.body.textContent = [
         document.images.length, [...document.images].every(x => x.naturalWidth > 0),
-        document.documentElement.scrollWidth <= innerWidth, document.querySelector('h3').textContent.length,
+        document.documentElement.scrollWidth <= innerWidth, document.querySelector('article h2').textContent.length,
     ].join()</script>"""
     # The report forbids scripts; the probe is the only one allowed.
     html = report_with_markup.read_text().replace("default-src 'none';", "default-src 'none'; script-src 'nonce-a';")
     Path("probed.html").write_text(html + probe.replace("<script>", "<script nonce=a>"))
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync user-data-dir=profile window-size=500,900 dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags += " no-sandbox"
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), Path("probed.html").resolve().as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert f"<body>2,true,true,{len(MARKUP)}</body>" in shown

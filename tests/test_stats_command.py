@@ -12,8 +12,7 @@ from tiny import SMALL, query, save_run, write_text
 
 from bbp.analyse import analyse
 from bbp.errors import BbpError
-from bbp.jobs.analyses import ANALYSES
-from bbp.stats import QUESTIONS
+from bbp.report.analyses import ANALYSES
 
 COUNTS = drifting_counts(0, blocks=6, windows=5)
 
@@ -68,8 +67,17 @@ def test_published_measurements_give_the_papers_figures(bbp):
     assert query(sql, "replicates", "runs_rising")[0][0] == 6
 
 
-def test_every_analysis_is_a_subcommand():
-    assert list(QUESTIONS) == list(ANALYSES)
+def test_help_lists_every_analysis_and_imports_nothing_slow():
+    script = """
+import sys
+from bbp.cli import main
+for arguments in (["--help"], ["stats", "--help"], ["figure", "--help"]):
+    main(arguments, standalone_mode=False)
+sys.exit(", ".join(name for name in ("torch", "scipy", "matplotlib") if name in sys.modules) or 0)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert all(x.question in " ".join(result.stdout.split()) for x in ANALYSES.values() if x.compute)
 
 
 def test_json_api_and_results_view_hold_the_same_rows_and_a_rerun_writes_nothing(bbp):
@@ -127,11 +135,11 @@ def test_checkpoint_with_only_some_windows_is_left_out_by_name(bbp):
 def test_tables_escape_names(bbp):
     load(bbp, COUNTS, domain="a|b_$&<i>")
     assert (
-        "| statistic | a\\|b\\_\\$\\&\\<i\\> |\n| :-- | --: |\n| shallow_share |"
+        "| Statistic | a\\|b\\_\\$\\&\\<i\\> |\n| :-- | --: |\n| Share of the change in shallow blocks |"
         in bbp("stats", "regions", "--format", "markdown").stdout
     )
     latex = bbp("stats", "regions", "--format", "latex").stdout
-    assert "statistic & a\\textbar{}b\\_\\$\\&\\textless{}i\\textgreater{} \\\\\n\\hline\nshallow\\_share & 0." in latex
+    assert "Statistic & a\\textbar{}b\\_\\$\\&\\textless{}i\\textgreater{} \\\\\n\\hline\nShare of the change" in latex
 
 
 def test_metrics_interventions_and_proxies_of_an_evaluation(bbp):
@@ -165,7 +173,7 @@ sys.exit(any(name in sys.modules for name in ("torch", "transformers")))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "endpoint_rho" in result.stdout
+    assert "Which blocks matter most?" in result.stdout
 
 
 def test_summary_is_stale_once_a_part_is_replaced_and_never_mixes_sizes_of_top(bbp):

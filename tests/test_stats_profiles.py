@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import statsmodels.api as sm
-from simulated import drifting_counts, field_of
+from simulated import drifting_counts, series_of
 
 from bbp.core.estimates import Estimate
 from bbp.core.profiles import CheckpointStep, Unsupported
@@ -24,16 +24,16 @@ QUICK = Options(draws=200, splits=200)
 EXACT = "endpoint_change adjacent_rho endpoint_rho affine_r2 concentration shallow_share high_retention low_retention"
 
 
-def rows_of(field, options=QUICK):
+def rows_of(series, options=QUICK):
     return [
         row
         for analysis in (bootstrap, persistence, concentration, regions, retention)
-        for row in analysis(field, options)
+        for row in analysis(series, options)
     ]
 
 
-def values(field):
-    return {row.name: row.estimate for row in rows_of(field)}
+def values(series):
+    return {row.name: row.estimate for row in rows_of(series)}
 
 
 def one(rows, name, **labels):
@@ -44,7 +44,7 @@ def one(rows, name, **labels):
 def test_persistence_agrees_with_scipy_and_statsmodels():
     counts = drifting_counts(0, windows=2)
     counts[1, 3] = counts[1, 4]  # a tie
-    profiles, rows = counts.mean(-1) / 256, list(persistence(field_of(counts), QUICK))
+    profiles, rows = counts.mean(-1) / 256, list(persistence(series_of(counts), QUICK))
     rho = scipy.stats.spearmanr(profiles.T).statistic
     assert [row.estimate for row in rows if row.name == "rho"] == pytest.approx(rho.ravel())
     assert one(rows, "lag_rho", lag=2).estimate == pytest.approx((rho[0, 2] + rho[1, 3]) / 2)
@@ -58,7 +58,7 @@ def test_persistence_agrees_with_scipy_and_statsmodels():
 
 def test_bootstrap_intervals_agree_with_scipys_paired_bootstrap():
     counts = drifting_counts(1) + 5 * np.arange(18)  # windows differ alike everywhere, which pairing cancels
-    rows = list(bootstrap(field_of(counts), Options(draws=20_000)))
+    rows = list(bootstrap(series_of(counts), Options(draws=20_000)))
     for row, sample in [
         (one(rows, "endpoint_change"), (counts[-1] - counts[0]).mean(0)),
         (one(rows, "change", block=3), counts[-1, 2] - counts[0, 2]),
@@ -70,28 +70,28 @@ def test_bootstrap_intervals_agree_with_scipys_paired_bootstrap():
 
 def test_same_seed_gives_the_same_numbers_and_domains_draw_independently():
     counts = drifting_counts(2)
-    first = rows_of(field_of(counts))
-    assert rows_of(field_of(counts)) == first
-    assert rows_of(field_of(counts, domain="other"))[0].low != first[0].low
-    assert rows_of(field_of(counts), Options(draws=200, splits=200, seed=1))[0].low != first[0].low
+    first = rows_of(series_of(counts))
+    assert rows_of(series_of(counts)) == first
+    assert rows_of(series_of(counts, domain="other"))[0].low != first[0].low
+    assert rows_of(series_of(counts), Options(draws=200, splits=200, seed=1))[0].low != first[0].low
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_invariants(seed):
     generator = np.random.default_rng(seed)
     counts = drifting_counts(seed, blocks=generator.integers(3, 40), windows=generator.integers(2, 20))
-    original = values(field_of(counts))
-    moved = values(field_of(counts * generator.integers(1, 9, (4, 1, 1)) + generator.integers(0, 99, (4, 1, 1))))
+    original = values(series_of(counts))
+    moved = values(series_of(counts * generator.integers(1, 9, (4, 1, 1)) + generator.integers(0, 99, (4, 1, 1))))
     for name in ("adjacent_rho", "endpoint_rho", "rho_gap", "split_half_rho", "high_retention", "low_overlap_across"):
         assert moved[name] == original[name], name
-    shuffled = values(field_of(generator.permutation(counts, axis=2)))
+    shuffled = values(series_of(generator.permutation(counts, axis=2)))
     assert [shuffled[name] for name in EXACT.split()] == [original[name] for name in EXACT.split()]
     for suffix in ("", "_without_first"):
         assert sum(original[f"{x}_share{suffix}"] for x in ("shallow", "middle", "deep")) == pytest.approx(1)
 
 
 def test_on_pure_noise_only_the_same_sample_concentration_beats_chance():
-    results = [values(field_of(np.random.default_rng(seed).binomial(256, 0.3, (2, 30, 18)))) for seed in range(20)]
+    results = [values(series_of(np.random.default_rng(seed).binomial(256, 0.3, (2, 30, 18)))) for seed in range(20)]
     assert np.mean([x["concentration"] for x in results]) > 0.4
     assert np.mean([x["heldout_concentration"] for x in results]) == pytest.approx(6 / 30, abs=0.025)
 
@@ -99,7 +99,7 @@ def test_on_pure_noise_only_the_same_sample_concentration_beats_chance():
 def test_equal_changes_in_counts_tie_exactly_and_go_to_the_lower_block():
     first = np.array([1393, 1475, 1001, 1354, 7])
     assert len(set((first + 9) / 4608 - first / 4608)) > 1, "shares alone would not tie"
-    rows = list(concentration(field_of(np.stack([first, first + 9])[..., None].repeat(2, -1), 4608), QUICK))
+    rows = list(concentration(series_of(np.stack([first, first + 9])[..., None].repeat(2, -1), 4608), QUICK))
     assert one(rows, "top_block_share").block == 1
     assert [row.estimate for row in rows if row.name == "picked"] == [1, 0, 0, 0, 0]
 
@@ -124,14 +124,14 @@ def test_k_is_a_fifth_rounded_up(blocks, k):
 )
 @pytest.mark.filterwarnings("error")
 def test_undefined_statistics_have_a_reason_and_nothing_is_nan(counts, name, reason):
-    rows = rows_of(field_of(counts))
+    rows = rows_of(series_of(counts))
     assert all(row.estimate is None and reason in row.note for row in rows if row.name == name)
     assert all(row.note for row in rows if row.estimate is None)
     assert np.isfinite([x for row in rows for x in (row.estimate, row.low, row.high) if x is not None]).all()
 
 
 def changed_by(delta, **labels):
-    return field_of(np.array([[50] * len(delta), np.add(50, delta)])[..., None].repeat(2, -1), **labels)
+    return series_of(np.array([[50] * len(delta), np.add(50, delta)])[..., None].repeat(2, -1), **labels)
 
 
 def test_transfer_on_a_worked_example():
@@ -149,8 +149,8 @@ def test_transfer_on_a_worked_example():
 
 def test_replicates_compare_runs_only_on_steps_that_all_have():
     counts = [drifting_counts(seed) for seed in range(3)]
-    fields = [field_of(counts[0], run="a"), field_of(counts[1][:3], run="b"), field_of(counts[2][:1], run="c")]
-    rows = list(replicates(fields, QUICK))
+    runs = [series_of(counts[0], run="a"), series_of(counts[1][:3], run="b"), series_of(counts[2][:1], run="c")]
+    rows = list(replicates(runs, QUICK))
     changes = [(x[2] - x[0]).mean() / 256 for x in counts[:2]]
     result = one(rows, "endpoint_change")
     assert [result.low, result.estimate, result.high] == pytest.approx([min(changes), np.mean(changes), max(changes)])
@@ -160,7 +160,7 @@ def test_replicates_compare_runs_only_on_steps_that_all_have():
         ["step3", "of", "run"],
         ["run", "c", "has"],
     ]
-    assert "18 windows resampled (10,000 draws, seed 20260923)" in next(replicates(fields[:1], Options())).method
+    assert "18 windows resampled (10,000 draws, seed 20260923)" in next(replicates(runs[:1], Options())).method
 
 
 def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
@@ -169,14 +169,18 @@ def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
         name: [Estimate("endpoint_rho", x, domain=d) for d, runs in own.items() for x in runs]
         for name, own in given.items()
     }
-    found = [(row.estimate, row.low, row.high) for row in summary(results, QUICK) if row.name == "endpoint_rho"]
+    found = [
+        (row.estimate, row.low, row.high)
+        for row in summary((["endpoint_rho"], results), QUICK)
+        if row.name == "endpoint_rho"
+    ]
     np.testing.assert_allclose(found, [(0.3, 0.1, 0.9), (0.7, 0.2, 0.9)])
 
 
 def test_runs_whose_steps_only_record_an_order_are_not_matched_by_it():
     def named(run, *names):
-        field = field_of(drifting_counts(0, checkpoints=len(names)), run=run)
-        return replace(field, checkpoints=tuple(CheckpointStep(name, 0, step) for step, name in enumerate(names)))
+        series = series_of(drifting_counts(0, checkpoints=len(names)), run=run)
+        return replace(series, checkpoints=tuple(CheckpointStep(name, 0, step) for step, name in enumerate(names)))
 
     with pytest.raises(Unsupported, match="different checkpoints"):
         list(replicates([named("a", "base", "mid", "final"), named("b", "base", "final")], QUICK))

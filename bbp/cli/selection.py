@@ -1,4 +1,11 @@
-"""The options with which stats, figure and report choose what to analyse."""
+"""What the commands that analyse have in common."""
+
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -6,13 +13,70 @@ from bbp.cli.options import together
 from bbp.core.interventions import describe_kinds
 from bbp.core.metrics import RESPONSES
 
+if TYPE_CHECKING:
+    from bbp.jobs.statistics import Selection
+
+WIDEST = 120
+
+trajectory_option = click.option("--trajectory", metavar="NAME", help="Only this trajectory.")
+metric_option = click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]")
+domain_option = click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this text. Repeatable.")
+INTERVENTION_HELP = f"One of: {describe_kinds()}. Add +ends for the first and last blocks."
+
 selection_options = together(
-    click.option("--trajectory", metavar="NAME", help="Only this trajectory."),
-    click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]"),
+    trajectory_option,
+    metric_option,
     click.option(
         "--intervention",
-        default="bypass",
+        "interventions",
+        multiple=True,
         metavar="NAME",
-        help=f"One of: {describe_kinds()}. Add +ends for the first and last blocks.",
+        help=f"{INTERVENTION_HELP} Repeatable.  [default: bypass]",
+    ),
+    click.option(
+        "--exclude",
+        multiple=True,
+        metavar="PATTERN",
+        help="Leave out checkpoints named so, as in 'step1*'. Repeatable.",
     ),
 )
+panel_options = together(
+    click.option("--run", "runs", multiple=True, metavar="NAME", help="Only this run. Repeatable."),
+    domain_option,
+    click.option("--typical", is_flag=True, help="Show the mean over runs and texts, in place of each one."),
+)
+paper_options = together(
+    click.option("--paper", is_flag=True, help="Leave out the title and the footnotes, and fit a paper's column."),
+    click.option("--width", type=float, metavar="INCHES", help="The figure's width.  [default with --paper: 3.25]"),
+)
+
+
+def take_selections(options: dict[str, Any]) -> list["Selection"]:
+    """Removes the selection options from a command's."""
+    from bbp.jobs.statistics import selections
+
+    return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude")))
+
+
+def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:
+    """A command whose help ends with a list. That is made only for the help, since it imports numpy."""
+
+    class Command(click.Command):
+        def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+            with formatter.section(title):
+                formatter.write_dl(list(entries().items()))
+
+    return Command
+
+
+def text_width() -> int:
+    return min(WIDEST, shutil.get_terminal_size().columns) if sys.stdout.isatty() else WIDEST
+
+
+def print_json(records: Iterable[Mapping[str, Any]]) -> None:
+    """One by one, because a long run's would take gigabytes as one string."""
+    separator = "[\n"
+    for record in records:
+        sys.stdout.write(separator + textwrap.indent(json.dumps(record, indent=2, allow_nan=False), "  "))
+        separator = ",\n"
+    click.echo("[]" if separator == "[\n" else "\n]")

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FEW_RUNS = 5  # an interval lies within the runs' range, which misses their median 2 / 2^runs of the time
+LEFT_OUT = "left_out"  # the name of a row whose note says what an analysis could not use
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -26,3 +29,7 @@ class Estimate:
     note: str | None = None
     resampled: str | None = None  # the unit behind the interval: runs or windows
     resampled_count: int | None = None
+
+    @property
+    def rests_on_few_runs(self) -> bool:
+        return self.resampled == "runs" and (self.resampled_count or 0) < FEW_RUNS

@@ -8,6 +8,7 @@ class Metric:
     name: str
     label: str
     unit: str
+    meaning: str  # for a reader who has never met it
     is_share: bool = False  # stored from 0 to 1, and shown in per cent
     is_proxy: bool = False  # known from the residual alone, without running the later blocks
 
@@ -15,14 +16,42 @@ class Metric:
 DEFINITIONS = {
     metric.name: metric
     for metric in (
-        Metric("disagreement", "disagreement", "% of positions", is_share=True),
-        Metric("kl", "KL divergence", "nats"),
-        Metric("js", "JS divergence", "nats"),
-        Metric("nll_change", "NLL increase", "nats"),
-        Metric("margin_loss", "margin loss", "logits"),
-        Metric("r_nat", "missing-update size", "relative RMS", is_proxy=True),
-        Metric("block_influence", "Block Influence", "1 \N{MINUS SIGN} cosine", is_proxy=True),
-        Metric("angular_distance", "angular distance", "share of π", is_proxy=True),
+        Metric(
+            "disagreement",
+            "disagreement",
+            "% of positions",
+            "the share of positions at which the top prediction changes",
+            is_share=True,
+        ),
+        Metric("kl", "KL divergence", "nats", "how far the predicted distribution moves from the intact one"),
+        Metric(
+            "js", "JS divergence", "nats", "a symmetric and bounded distance between the two predicted distributions"
+        ),
+        Metric("nll_change", "NLL increase", "nats", "how much the loss on the true next token rises"),
+        Metric(
+            "margin_loss", "margin loss", "logits", "how much of its lead over the runner-up the intact top token loses"
+        ),
+        Metric(
+            "r_nat",
+            "missing-update size",
+            "relative RMS",
+            "the size of what the block adds, relative to the residual stream",
+            is_proxy=True,
+        ),
+        Metric(
+            "block_influence",
+            "Block Influence",
+            "1 \N{MINUS SIGN} cosine",
+            "one minus the cosine between the block's input and output",
+            is_proxy=True,
+        ),
+        Metric(
+            "angular_distance",
+            "angular distance",
+            "share of π",
+            "the angle between the block's input and output",
+            is_proxy=True,
+        ),
     )
 }
 METRICS = tuple(name for name, metric in DEFINITIONS.items() if not metric.is_proxy)

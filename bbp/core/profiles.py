@@ -1,7 +1,8 @@
 """What the analyses take. Profiles are laid out [checkpoint, block, window]."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +37,7 @@ class CheckpointStep:
 
 
 @dataclass(frozen=True)
-class Sums:
+class MetricSums:
     """A metric summed over positions, and how many there were. Counts are exact in float64."""
 
     totals: Floats
@@ -46,16 +47,16 @@ class Sums:
     def means(self) -> Floats:
         return self.totals / self.positions
 
-    def __getitem__(self, index: int | Sequence[int]) -> "Sums":
-        return Sums(self.totals[index], self.positions[index])
+    def __getitem__(self, index: int | Sequence[int]) -> "MetricSums":
+        return MetricSums(self.totals[index], self.positions[index])
 
-    def minus(self, other: "Sums") -> Floats:
+    def minus(self, other: "MetricSums") -> Floats:
         """One division of whole numbers, so that equal changes in counts stay exact ties."""
         return (self.totals * other.positions - other.totals * self.positions) / (self.positions * other.positions)
 
-    def weighted(self, weights: Floats) -> "Sums":
+    def weighted(self, weights: Floats) -> "MetricSums":
         """[block, window] and [draw, window] to [draw, block]."""
-        return Sums(weights @ self.totals.T, weights @ self.positions.T)
+        return MetricSums(weights @ self.totals.T, weights @ self.positions.T)
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class ProfileSeries:
     metric: str
     checkpoints: tuple[CheckpointStep, ...]
     blocks: tuple[int, ...]
-    pooled: Sums  # [checkpoint, block]
-    windows: Sums | None  # [checkpoint, block, window]; None if they cannot be resampled
+    pooled: MetricSums  # [checkpoint, block]
+    windows: MetricSums | None  # [checkpoint, block, window]; None if they cannot be resampled
     no_windows: str = ""  # and then, why
 
     @property
@@ -77,18 +78,22 @@ class ProfileSeries:
 
     @property
     def delta(self) -> Floats:
-        """[block]; undefined with one checkpoint."""
-        return self.pooled[-1].minus(self.pooled[0]) + self.defined_if_several
+        """[block]: the last checkpoint's profile minus the first's."""
+        return self.if_several(self.pooled[-1].minus(self.pooled[0]))
 
-    @property
-    def defined_if_several(self) -> float:
-        """0, or with one checkpoint NaN: added to a comparison of first and last."""
-        return 0.0 if len(self.checkpoints) > 1 else np.nan
+    @cached_property
+    def is_flat(self) -> NDArray[np.bool_]:
+        """[checkpoint]: every block has the same response there."""
+        return np.asarray(np.ptp(self.profiles, axis=-1) == 0)
+
+    def if_several(self, comparison: Floats) -> Floats:
+        """A comparison of the first checkpoint with the last is undefined where they are the same one."""
+        return comparison if len(self.checkpoints) > 1 else np.full(np.shape(comparison), np.nan)
 
     def why_undefined(self, otherwise: str) -> str:
         return "there is only one checkpoint" if len(self.checkpoints) < 2 else otherwise
 
-    def at(self, orders: Sequence[tuple[int, int]]) -> "ProfileSeries":
+    def at(self, orders: Collection[tuple[int, int]]) -> "ProfileSeries":
         """Only the checkpoints at these (stage, step)."""
         chosen = [index for index, checkpoint in enumerate(self.checkpoints) if checkpoint.order in orders]
         return replace(

@@ -2,71 +2,123 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bbp.core.errors import BbpError
+from bbp.core.interventions import BYPASS
 from bbp.jobs.figures import FigureMaker
-from bbp.jobs.statistics import Analyst
-from bbp.report.document import Picture, Section, document
-from bbp.report.figures import PLOTS
-from bbp.report.figures.page import pages
-from bbp.report.findings import Evidence
-from bbp.report.labels import counted, listed
-from bbp.report.tables import Table, format_number, tabulate
-from bbp.stats import QUESTIONS
+from bbp.jobs.statistics import AnalysisRunner, Selection
+from bbp.report.analyses import COMPUTED
+from bbp.report.answers import Answer, answers, scope, what_was_measured
+from bbp.report.declaration import Plot
+from bbp.report.document import Finding, Picture, Subject, document
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData, typical
+from bbp.report.figures.page import Layout, Omission, pages
+from bbp.report.labels import capitalized, counted, listed
+from bbp.report.table_formats import Table
+from bbp.report.tables import format_number, tabulate
 from bbp.store import status
+from bbp.store.database import Database
 
-DPI = 120
+ONE_COLUMN = Layout(is_bare=True, width=3.6)  # its text is still legible at the width of a phone
+GRID = Layout(is_bare=True)
+DPI, GRID_DPI = 220, 130
 Records = Sequence[Mapping[str, Any]]
 
 
-def report(analyst: Analyst, source: str, trajectory: str | None, only_metric: str | None) -> tuple[str, list[str]]:
+def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[str, list[str]]:
     """The HTML, and the warnings at its top. `source` names the database."""
-    maker = FigureMaker(analyst, only_metric)
-    sections = [_section(maker, name) for name in analyst.measured]
-    if not any(section.evidence.fields or section.evidence.find("prune", "kl") for section in sections):
-        raise BbpError(
-            f"Nothing to report: no profile is complete for {analyst.intervention} in {analyst.metric}."
-            " See bbp status for what is measured."
-        )
-    is_several = sum(section.evidence.changes for section in sections) > 1
-    summary = tabulate(analyst.result("summary", None).rows) if is_several else None
-    origin = {title: _chosen(records, trajectory) for title, records in status.provenance(analyst.db).items()}
+    subjects, introduction, trajectory = [], [], selections[0].trajectory
+    for selection in selections:
+        runner = AnalysisRunner(db, selection)
+        evidence = [runner.evidence(name) for name in runner.readers]
+        own = [subject for x in evidence if (subject := _subject(runner, x)).findings]
+        if not own:
+            raise BbpError(
+                f"Nothing to report: no profile is complete for {runner.intervention} in {runner.metric}."
+                " See bbp status for what is measured."
+            )
+        introduction.append(what_was_measured(evidence[0]))
+        subjects += own + (_summaries(runner) if sum(x.spans_training for x in evidence) > 1 else [])
+    origin = {title: _chosen(records, trajectory) for title, records in status.provenance(db).items()}
     warnings = [
         *_failed_checks(origin["Checks"]),
-        *status.warnings(analyst.db, trajectory),
-        *_unfinished(_chosen(status.progress(analyst.db), trajectory)),
+        *status.warnings(db, trajectory),
+        *_unfinished(_chosen(status.progress(db), trajectory)),
     ]
-    tables = {title: _records_table(records) for title, records in origin.items() if records}
-    return document(source, warnings, sections, summary, tables), warnings
+    tables = [_records_table(title, records) for title, records in origin.items() if records]
+    return document(source, introduction, warnings, subjects, tables), warnings
 
 
-def _section(maker: FigureMaker, trajectory: str) -> Section:
-    analyst, measured = maker.analyst, maker.analyst.measured[trajectory]
-    questions = {**QUESTIONS, "prune": "What does dropping blocks cost?"}
-    results = {name: maker.result(name, trajectory) for name in questions if name != "summary"}
-    fields = measured.fields(analyst.metric)
-    evidence = Evidence(fields, analyst.metric, analyst.intervention, lambda name: results[name].rows)
+def _named(name: str, runner: AnalysisRunner) -> str:
+    return name if runner.intervention == BYPASS else f"{name} ({runner.intervention})"
 
-    pictures, not_drawn = [], defaultdict(list)
-    for name, plot in PLOTS.items():
-        reasons: list[str] = []
-        cases = maker.cases(name, trajectory, reasons)
-        if page := next(pages(name, cases, reasons), None):  # one page a figure keeps the report short
-            rest = (
-                f"{len(page.cases)} of {len(cases)} combinations are shown; bbp figure {name} draws every one it can."
-            )
-            caption = rest * (len(page.cases) < len(cases))
-            pictures.append(Picture(page.title, page.encode("png", DPI), page.figure.get_figwidth(), caption))
-        elif reasons and fields and plot.analysis != "prune":
-            not_drawn[reasons[0].removeprefix(trajectory).partition(": ")[2]].append(name)
 
-    tables = {}
-    for name, result in results.items():
-        if any(row.estimate is not None and row.name != "chance" for row in result.rows):
-            tables[f"{name}: {questions[name]}"] = tabulate(result.rows)
-    skipped = [f"Not drawn: {', '.join(names)} ({reason})." for reason, names in not_drawn.items()]
-    return Section(trajectory, measured.trajectory.note, evidence, pictures, skipped, tables)
+def _subject(runner: AnalysisRunner, evidence: Evidence) -> Subject:
+    findings = {answer.analysis.name: _finding(runner, evidence.trajectory, answer) for answer in answers(evidence)}
+    unanswered = []
+    for analysis in COMPUTED.values() if evidence.series else ():
+        if analysis.name in findings or analysis.spans_trajectories:
+            continue
+        if analysis.needs_two_checkpoints and not evidence.spans_training:
+            reason = "it needs two checkpoints"
+        elif (result := runner.result(analysis.name, evidence.trajectory)).is_supported:
+            reason = listed((row.note for row in result.rows if row.estimate is None), 2)
+        else:
+            reason = result.reason
+        unanswered.append(f"{analysis.question} Not answered: {reason}.")
+    return Subject(
+        _named(evidence.trajectory, runner), capitalized(scope(evidence)), evidence.note, findings, unanswered
+    )
+
+
+def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding:
+    analysis, result = answer.analysis, runner.result(answer.analysis.name, trajectory)
+    rows = result.in_metric(runner.selection.metric).rows
+    finding = Finding(answer, tables=[tabulate(analysis, rows)] if result.is_supported else [])
+    if not runner.evidence(trajectory).spans_training and finding.tables and not finding.tables[0].rows:
+        finding = replace(
+            finding, tables=[tabulate(analysis, [x for x in rows if x.estimate is not None], details=True)]
+        )
+    if not analysis.figures:
+        return finding
+    plot = analysis.figures[0]
+    combinations = FigureMaker(runner).combinations(plot.name, trajectory, [], runner.metric)
+    description = f"{plot.title}, for {trajectory}. {answer.verdict}"
+    if len(combinations) < 2:
+        return replace(finding, picture=_picture(plot, combinations, description, ONE_COLUMN))
+    picture = _picture(plot, [typical(combinations, plot.by)], description, ONE_COLUMN)
+    # Panels take most of the report's time and bytes, so only the main questions get one for each run.
+    each_run = (
+        _picture(plot, combinations, f"{plot.title}, for each run and text.", GRID) if analysis.main_place else None
+    )
+    return replace(finding, picture=picture, each_run=each_run)
+
+
+def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, layout: Layout) -> Picture | None:
+    omissions: list[Omission] = []
+    if not (page := next(pages(plot, combinations, omissions, layout), None)):
+        return None
+    remarks = [*page.captions("remarks"), *(f"Not drawn: {x.place}: {x.reason}." for x in omissions)]
+    if len(page.drawn) + len(omissions) < len(combinations):
+        remarks.append(f"{len(page.drawn)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
+    pngs = page.compact_pngs(GRID_DPI if layout is GRID else DPI, row_by_row=layout is not GRID)
+    return Picture(pngs, page.figure.get_figwidth(), description, page.captions("methods"), remarks)
+
+
+def _summaries(runner: AnalysisRunner) -> list[Subject]:
+    findings = {}
+    for analysis in (x for x in COMPUTED.values() if x.spans_trajectories):
+        result = runner.result(analysis.name, None)
+        sentences = (
+            list(analysis.answer(runner.evidence(None))) if result.is_supported else [f"Not answered: {result.reason}."]
+        )
+        if sentences:
+            answer = Answer(analysis, sentences[0], sentences[1:], [])
+            findings[analysis.name] = Finding(answer, tables=[tabulate(analysis, result.rows)])
+    return [Subject(_named("All trajectories", runner), "", None, findings)]
 
 
 def _chosen(records: Records, trajectory: str | None) -> Records:
@@ -89,9 +141,9 @@ def _unfinished(progress: Records) -> Iterator[str]:
         yield f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."
 
 
-def _records_table(records: Records) -> Table:
+def _records_table(title: str, records: Records) -> Table:
     def cell(value: object) -> str:
         return "" if value is None else format_number(value) if isinstance(value, float) else str(value)
 
     header = [name for name in records[0] if any(x[name] is not None for x in records)]
-    return Table(header, [[cell(x[name]) for name in header] for x in records], len(header), [])
+    return Table(header, [[cell(x[name]) for name in header] for x in records], len(header), title=title)

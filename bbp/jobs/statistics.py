@@ -2,179 +2,260 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bbp import __version__
 from bbp.core.errors import BbpError
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
 from bbp.core.profiles import Unsupported
-from bbp.jobs.analyses import ANALYSES, PAIRED, Group, Measured
+from bbp.jobs.analysis_inputs import GROUPINGS, Group, TrajectoryReader
+from bbp.report.analyses import ANALYSES, COMPUTED, VERSIONS
+from bbp.report.declaration import Analysis
+from bbp.report.evidence import Evidence
 from bbp.stats.options import Options
 from bbp.stats.resampling import left_out
-from bbp.stats.summary import SUMMARISED
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.results import AnalysisKey
 
 log = logging.getLogger(__name__)
 
-DEMO_NOTE = "DEMO"  # a trajectory whose note begins so stays out of a summary of real ones
+DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
+_COLUMNS = ["run", "domain", "metric", *Estimate.__annotations__]
+_LAST_COLUMNS = ("resampled", "resampled_count")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a command analyses."""
+
+    trajectory: str | None = None
+    metric: str | None = None
+    intervention: Intervention = BYPASS
+    exclude: tuple[str, ...] = ()  # patterns for checkpoints' names
+
+    def __post_init__(self) -> None:
+        if self.metric not in (None, *RESPONSES):
+            raise BbpError(f"Unknown metric {self.metric!r}. Use one of {', '.join(RESPONSES)}.")
+
+
+def selections(
+    trajectory: str | None, metric: str | None, interventions: str | Iterable[str], exclude: str | Iterable[str]
+) -> list[Selection]:
+    """One for each intervention."""
+    names = [interventions] if isinstance(interventions, str) else interventions
+    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    chosen = dict.fromkeys(map(Intervention.parse, names)) or [BYPASS]
+    return [Selection(trajectory, metric, intervention, patterns) for intervention in chosen]
 
 
 @dataclass(frozen=True)
 class Result:
     """One analysis of one trajectory, or with `trajectory` None of all. It is current."""
 
-    analysis: str
+    analysis: Analysis
     trajectory: str | None
     intervention: str
     rows: Sequence[Estimate]
 
     @property
     def is_supported(self) -> bool:
-        return any(row.name != "left_out" for row in self.rows)
+        return any(row.name != LEFT_OUT for row in self.rows)
 
     @property
     def reason(self) -> str:
         """Why it is not supported."""
         reasons = dict.fromkeys(row.note or "" for row in self.rows)
-        flag = "" if self.intervention == "bypass" else f" --intervention {self.intervention}"
+        flag = "" if self.intervention == str(BYPASS) else f" --intervention {self.intervention}"
         return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric (bbp eval{flag})"
 
+    def in_metric(self, metric: str | None) -> "Result":
+        if not metric or not self.analysis.covers_every_metric or not self.is_supported:
+            return self
+        rows = [row for row in self.rows if row.metric in (None, metric)]
+        return replace(self, rows=rows if any(row.metric for row in rows) else [])
+
     def records(self) -> Iterator[dict[str, Any]]:
-        head = {"analysis": self.analysis, "trajectory": self.trajectory}
+        """With the columns of the `results` view, in its order."""
         for row in self.rows:
-            labels = {"run": row.run, "domain": row.domain, "metric": row.metric}
-            values = dict(vars(row))
-            last = {name: values.pop(name) for name in ("resampled", "resampled_count")}  # as in the view
-            yield {**head, **labels, **values, "intervention": self.intervention, "stale": 0, **last}
+            yield {
+                "analysis": self.analysis.name,
+                "trajectory": self.trajectory,
+                **{name: getattr(row, name) for name in _COLUMNS if name not in _LAST_COLUMNS},
+                "intervention": self.intervention,
+                "stale": 0,
+                **{name: getattr(row, name) for name in _LAST_COLUMNS},
+            }
 
 
-class Analyst:
+class AnalysisRunner:
     """Gives current results: the stored ones where they still hold, else new ones, which it stores.
 
     With `options` None, each analysis keeps the options that it was last computed with.
     """
 
-    def __init__(
-        self,
-        db: Database,
-        trajectory: str | None,
-        metric: str | None,
-        intervention: Intervention,
-        options: Options | None,
-    ) -> None:
-        if metric not in (None, *RESPONSES):
-            raise BbpError(f"Unknown metric {metric!r}. Use one of {', '.join(RESPONSES)}.")
-        self.db, self.intervention, self._options = db, intervention, options
-        self.metric, self._only_metric, self._only_trajectory = metric or METRICS[0], metric, trajectory
-        self.measured = {x.name: Measured(db, x, intervention) for x in catalog.require_trajectories(db, trajectory)}
-        self._results: dict[tuple[str, str | None], Result] = {}
+    def __init__(self, db: Database, selection: Selection, options: Options | None = None) -> None:
+        self.db, self.selection, self._options = db, selection, options
+        self.metric, self.intervention = selection.metric or METRICS[0], selection.intervention
+        self.readers = {
+            trajectory.name: TrajectoryReader(db, trajectory, self.intervention, selection.exclude)
+            for trajectory in catalog.require_trajectories(db, selection.trajectory)
+        }
+        for pattern in selection.exclude:
+            if not any(pattern in reader.exclusions for reader in self.readers.values()):
+                raise BbpError(f"--exclude {pattern} matches no checkpoint. bbp status lists their names.")
+        results.mark_outdated(db, VERSIONS)
+        self._results: dict[tuple[str, str | None, bool], Result] = {}
         self._used_options: dict[tuple[str, str | None], Options] = {}
         self._can_store = True
 
-    def run(self, analysis: str | None) -> list[Result]:
+    def run(self, name: str | None) -> list[Result]:
         """One analysis or all, of every chosen trajectory."""
-        if analysis not in (None, *ANALYSES):
-            raise BbpError(f"Unknown analysis {analysis!r}. Use one of {', '.join(ANALYSES)}.")
-        names = [analysis] if analysis else list(ANALYSES)
-        if self._options and self._options.pair and analysis not in PAIRED:
-            raise BbpError(f"--pair goes with {', '.join(PAIRED)}. The others use the first and last checkpoint.")
-        for name, measured in self.measured.items():
-            blocks = len(self.intervention.blocks(measured.trajectory.blocks))
-            if self._options and (self._options.top or 0) > blocks > 0:
-                raise BbpError(f"--top is more than the {blocks} blocks in a profile of {name}. Choose fewer.")
-        found = [self.result(name, x) for x in self.measured for name in names if name != "summary"]
-        if analysis == "summary" and self._only_trajectory:
-            raise BbpError("The summary is over every trajectory. Leave out --trajectory.")
-        if analysis == "summary" or (not analysis and not self._only_trajectory and self._combinations() > 1):
-            found.append(self.result("summary", None))
-        if self._only_metric:
-            found = [self._in_metric(result) for result in found]
+        self._refuse_what_would_be_ignored(name)
+        chosen = [COMPUTED[name]] if name else list(COMPUTED.values())
+        found = [self.result(x.name, own) for own in self.readers for x in chosen if not x.spans_trajectories]
+        if name or (not self.selection.trajectory and self._count_combinations(found) > 1):
+            found += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
+        found = [result.in_metric(self.selection.metric) for result in found]
         if not any(result.is_supported for result in found):
-            reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (found if analysis else found[:1]))
-            raise BbpError(f"Cannot compute {analysis or 'any analysis'}. {'. '.join(reasons)}.")
+            reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (found if name else found[:1]))
+            raise BbpError(f"Cannot compute {name or 'any analysis'}. {'. '.join(reasons)}.")
         return found
 
-    def _combinations(self) -> int:
+    def _refuse_what_would_be_ignored(self, name: str | None) -> None:
+        if name not in (None, *COMPUTED):
+            raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(COMPUTED)}.")
+        if name and COMPUTED[name].spans_trajectories and self.selection.trajectory:
+            raise BbpError(f"The {name} is over every trajectory. Leave out --trajectory.")
+        if not self._options:
+            return
+        paired = [x.name for x in COMPUTED.values() if x.takes_pair]
+        if self._options.pair and name not in paired:
+            raise BbpError(f"--pair goes with {', '.join(paired)}. The others use the first and last checkpoint.")
+        for trajectory, reader in self.readers.items():
+            blocks = len(self.intervention.blocks(reader.trajectory.blocks))
+            if (self._options.top or 0) > blocks > 0:
+                raise BbpError(f"--top is more than the {blocks} blocks in a profile of {trajectory}. Choose fewer.")
+
+    @staticmethod
+    def _count_combinations(found: Sequence[Result]) -> int:
+        """Of trajectory and domain, with a change to summarise."""
+        changing = (x for x in found if x.analysis.needs_two_checkpoints)
         return len(
             {
-                (name, x.domain)
-                for name in self.measured
-                for x in self.result("regions", name).rows
-                if x.estimate is not None
+                (result.trajectory, row.domain)
+                for result in changing
+                for row in result.rows
+                if row.name in result.analysis.summarised[:1] and row.estimate is not None
             }
         )
 
-    def _in_metric(self, result: Result) -> Result:
-        """Replicates and strata cover every metric at once; the perturbations have theirs fixed."""
-        if result.analysis not in ("replicates", "strata") or not result.is_supported:
-            return result
-        rows = [row for row in result.rows if row.metric in (None, self._only_metric)]
-        return Result(
-            result.analysis, result.trajectory, result.intervention, rows if any(x.metric for x in rows) else []
+    def result(self, name: str, trajectory: str | None) -> Result:
+        key = name, trajectory, trajectory is not None and self.readers[trajectory].has_grown
+        if key not in self._results:
+            analysis = ANALYSES[name]
+            rows = self._current_rows(analysis, trajectory) if analysis.compute else self._stored(analysis, trajectory)
+            self._results[key] = Result(analysis, trajectory, str(self.intervention), rows)
+        return self._results[key]
+
+    def evidence(self, trajectory: str | None) -> Evidence:
+        """Its results fit its profiles, even while the run grows."""
+        reader = self.readers[trajectory] if trajectory else None
+        note, series = (reader.trajectory.note, reader.series(self.metric)) if reader else (None, [])
+        return Evidence(
+            trajectory or "", note, series, self.metric, self.intervention, lambda x: self.result(x, trajectory).rows
         )
 
-    def result(self, analysis: str, trajectory: str | None) -> Result:
-        if (analysis, trajectory) not in self._results:
-            rows = self._current_rows(analysis, trajectory)
-            self._results[analysis, trajectory] = Result(analysis, trajectory, str(self.intervention), rows)
-        return self._results[analysis, trajectory]
-
-    def pruning(self, trajectory: str) -> Result:
-        """What `bbp prune` stored, which only that command can renew."""
-        stored = results.load(self.db, AnalysisKey("prune", self.measured[trajectory].trajectory.id, "", str(BYPASS)))
-        rows = stored.rows if stored and stored.is_current else [left_out("bbp prune has not finished on it")]
-        return Result("prune", trajectory, str(BYPASS), rows)
-
-    def _current_rows(self, name: str, trajectory: str | None) -> list[Estimate]:
-        own = self.measured[trajectory].trajectory if trajectory else None
-        key = AnalysisKey(
-            name, own.id if own else None, self.metric * ANALYSES[name].takes_metric, str(self.intervention)
+    def _stored(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
+        """What a command of its own has stored, and only that command can renew."""
+        if trajectory is None or self.intervention != BYPASS:
+            return []
+        stored = results.load(
+            self.db, AnalysisKey(analysis.name, self.readers[trajectory].trajectory.id, "", str(BYPASS))
         )
-        stored = results.load(self.db, key)
-        options = self._options or (_options_of(stored.options) if stored else Options())
-        self._used_options[name, trajectory] = options
-        described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
-        if stored and stored.is_current and stored.options == described and own:  # a summary follows its parts
+        if stored and stored.is_current and stored.version == analysis.version:
             return stored.rows
+        return [left_out(f"bbp {analysis.name} has not finished on it")]
+
+    def _current_rows(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
+        readers = [self.readers[trajectory]] if trajectory else list(self.readers.values())
+        trajectory_id = readers[0].trajectory.id if trajectory else None
+        metric = self.metric if analysis.takes_metric else ""
+        key = AnalysisKey(analysis.name, trajectory_id, metric, str(self.intervention))
+        stored, read_at = results.load(self.db, key), sum(reader.trajectory.revision for reader in readers)
+        options = self._options or (_options_of(stored.options) if stored else Options())
+        self._used_options[analysis.name, trajectory] = options
+        described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
+        if patterns := sorted({pattern for reader in readers for pattern in reader.exclusions}):
+            described["exclude"] = patterns
+
+        def holds(found: results.StoredAnalysis) -> bool:
+            return found.is_current and (found.revision, found.version, found.options) == (
+                read_at,
+                analysis.version,
+                described,
+            )
+
+        if stored and trajectory and holds(stored):  # a summary is always made again from its parts
+            return stored.rows
+        notes = [note for reader in readers for note in reader.exclusion_notes]
         try:
-            rows = [
-                row for group in self._groups(name, trajectory, options) for row in ANALYSES[name].rows(group, options)
-            ]
+            groups = self._groups(analysis, trajectory, options)
+            rows = [row for group in groups for row in _rows(analysis, group, options, notes)]
         except Unsupported as reason:
             rows = [left_out(str(reason))]
-        stored = stored if own else results.load(self.db, key)  # new parts may have outdated a summary
-        supported = Result(name, trajectory, "", rows).is_supported
-        if not (stored and stored.is_current and (stored.rows == rows or not supported)) and (supported or stored):
-            read_at = sum(x.trajectory.revision for x in self.measured.values() if own in (None, x.trajectory))
-            self._store(key, described, read_at, rows if supported else [])
-        return rows
+        stored = stored if trajectory else results.load(self.db, key)  # new parts may have outdated a summary
+        if any(row.name != LEFT_OUT for row in rows):
+            if not (stored and holds(stored) and stored.rows == rows):
+                self._store(key, described, read_at, rows, analysis.version)
+            return rows
+        if stored and not (stored.is_current and stored.version == analysis.version):
+            self._store(key, described, read_at, [], analysis.version)
+        return rows or list(map(left_out, notes))
 
-    def _groups(self, name: str, trajectory: str | None, options: Options) -> Iterator[Group]:
-        if (grouping := ANALYSES[name].groups) and trajectory:
-            yield from grouping(self.measured[trajectory], self.metric, options)
-            return
-        real = [name for name, x in self.measured.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
-        summarised = real or list(self.measured)
-        parts = {
-            own: [
-                x for part, names in SUMMARISED.items() for x in self.result(part, own).rows if x.name in names.split()
-            ]
-            for own in summarised
+    def _groups(self, analysis: Analysis, trajectory: str | None, options: Options) -> Iterable[Group]:
+        if trajectory and analysis.takes:
+            return GROUPINGS[analysis.takes](self.readers[trajectory], self.metric, options)
+        real = [name for name, x in self.readers.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
+        parts, covered = [x for x in COMPUTED.values() if x.summarised], real or list(self.readers)
+        rows = {
+            own: [row for x in parts for row in self.result(x.name, own).rows if row.name in x.summarised]
+            for own in covered
         }
-        if any(len({self._used_options[part, own].top for own in parts}) > 1 for part in SUMMARISED):
+        if any(len({self._used_options[part.name, own].top for own in covered}) > 1 for part in parts):
             raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
-        yield Group(parts, {"metric": self.metric}, [f"{x}, a demo" for x in self.measured if x not in summarised])
+        names = [name for part in parts for name in part.summarised]
+        return [
+            Group((names, rows), {"metric": self.metric}, [f"{x}, a demo" for x in self.readers if x not in covered])
+        ]
 
-    def _store(self, key: AnalysisKey, options: dict[str, Any], read_at: int, rows: Sequence[Estimate]) -> None:
-        if self._can_store and not results.save_if_writable(self.db, key, options, read_at, rows):
-            self._can_store = False
-            log.info("The database is read-only, so new results are not stored.")
+    def _store(
+        self, key: AnalysisKey, options: dict[str, Any], read_at: int, rows: list[Estimate], version: int
+    ) -> None:
+        if self._can_store:
+            try:
+                with results.detecting_read_only():
+                    results.save(self.db, key, options, read_at, rows, version)
+            except results.ReadOnly:
+                self._can_store = False
+                log.info("The database is read-only, so new results are not stored.")
+
+
+def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequence[str]) -> Iterator[Estimate]:
+    """A group's rows, with its labels wherever they have none of their own."""
+    rows = list(map(left_out, [*exclusions, *group.left_out]))
+    try:
+        if group.data and analysis.compute:
+            rows += list(analysis.compute(group.data, options))
+    except Unsupported as reason:
+        rows.append(left_out(str(reason)))
+    for row in rows:
+        columns = vars(row)
+        yield Estimate(**{**columns, **{key: value for key, value in group.labels.items() if columns[key] is None}})
 
 
 def _options_of(described: dict[str, Any]) -> Options:

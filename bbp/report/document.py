@@ -1,52 +1,146 @@
 """The report as HTML. Every piece of text is escaped here, and nothing is fetched from elsewhere."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
 
 from bbp import __version__
-from bbp.report import experiments, findings
-from bbp.report.tables import Table
+from bbp.report.analyses import IN_READING_ORDER
+from bbp.report.answers import Answer
+from bbp.report.declaration import Analysis
+from bbp.report.table_formats import Table
 
-TOPICS = {
-    "Measured": findings.scope,
-    "Most and least": findings.extremes,
-    "Order": findings.order,
-    "Change": findings.change,
-    "Where": findings.location,
-    "Size or sensitivity": experiments.mechanism,
-    "Direction": experiments.directions,
-    "Pruning": experiments.pruning,
-    "How sure": findings.certainty,
-}
-MOST_WARNINGS = 8
+MOST_WARNINGS, MOST_OPEN = 4, 3  # warnings and trajectories that show before anything is unfolded
+PIXELS_PER_INCH = 128
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 @dataclass(frozen=True)
 class Picture:
-    title: str
-    png: bytes
-    inches: float  # wide
-    caption: str
+    pngs: Sequence[bytes]  # its panels, which flow to the page's width
+    inches: float  # the width of each
+    description: str  # for a reader who cannot see it
+    legend: Sequence[str]  # what its bands and bars mean
+    remarks: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Section:
-    """One trajectory."""
+class Finding:
+    """One trajectory's answer to one question."""
+
+    answer: Answer
+    picture: Picture | None = None
+    each_run: Picture | None = None
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One trajectory under one intervention."""
 
     name: str
+    scope: str
     note: str | None
-    evidence: findings.Evidence
-    pictures: Sequence[Picture]
-    not_drawn: Sequence[str]
-    tables: dict[str, Table]
+    findings: Mapping[str, Finding]  # by analysis
+    unanswered: Sequence[str] = field(default_factory=list)  # questions, with the reasons
+
+
+def document(
+    source: str,
+    introduction: Sequence[str],
+    warnings: Sequence[str],
+    subjects: Sequence[Subject],
+    origin: Sequence[Table],
+) -> str:
+    asked = [x for x in IN_READING_ORDER if any(x.name in subject.findings for subject in subjects)]
+    style = resources.files("bbp.report").joinpath("report.css").read_text(encoding="utf-8")
+    links = "".join(f"<li><a href=#{x.name}>{escape(x.question)}</a></li>" for x in asked)
+    unanswered = "".join(_element("h3", x.name) + _items(x.unanswered) for x in subjects if x.unanswered)
+    lines = [
+        "<!doctype html><html lang=en><head><meta charset=utf-8>",
+        '<meta name=viewport content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv=Content-Security-Policy content="{POLICY}">',
+        f"{_element('title', f'Block bypass: {source}')}<style>{style}</style></head><body>",
+        "<header><h1>How much does each block matter?</h1>",
+        *(_element("p", text) for text in introduction),
+        _warnings(warnings),
+        *_overviews([subject for subject in subjects if subject.scope]),
+        f"</header><nav>{_folded('All the questions', f'<ol>{links}</ol>')}</nav>",
+        *(_section(analysis, subjects) for analysis in asked),
+        "<section id=provenance><h2>Where the numbers come from</h2>",
+        _folded("Questions that these measurements cannot answer", unanswered) if unanswered else "",
+        *(_folded(table.title, _table(table)) for table in origin),
+        _element("p", f"Made from {source} by bbp {__version__}. Blocks are numbered from 0.", "small"),
+        "<p class=small>The method follows Tao, Cheng and Xie, arXiv:2610.01165.</p></section></body></html>\n",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _overviews(subjects: Sequence[Subject]) -> Iterator[str]:
+    """The first screen: the main figure beside the main answers."""
+    found = []
+    for subject in subjects:
+        main = [x for x in subject.findings.values() if x.answer.analysis.main_place]
+        entries = "\n".join(
+            f"<dt><a href=#{x.analysis.name}>{escape(x.analysis.question)}</a></dt>{_element('dd', x.verdict)}"
+            for x in (finding.answer for finding in main)
+        )
+        heading = _element("h2", subject.name) + _element(
+            "p", f"{subject.scope}. {subject.note or ''}".strip(), "small"
+        )
+        figure = ""
+        if main and (picture := main[0].picture):
+            reading = [] if found else [main[0].answer.analysis.figures[0].reading]
+            caption = _element("figcaption", " ".join([*reading, *picture.legend]), "small")
+            figure = f"<figure>{_images(picture, 1)}{caption}</figure>"
+        found.append(f"<article>{heading}<div class=overview>{figure}<dl>{entries}</dl></div></article>")
+    yield from found[:MOST_OPEN]
+    if rest := found[MOST_OPEN:]:
+        yield _folded(f"The same for {len(rest)} more", "\n".join(rest))
+
+
+def _section(analysis: Analysis, subjects: Sequence[Subject]) -> str:
+    findings = {x.name: x.findings[analysis.name] for x in subjects if analysis.name in x.findings}
+    is_named = sum(bool(subject.scope) for subject in subjects) > 1 and not analysis.spans_trajectories
+    said: set[str] = set()
+    cards, panels, tables = [], "", ""
+    for name, finding in findings.items():
+        heading, answer = _element("h3", name) if is_named else "", finding.answer
+        text = _element("p", answer.verdict, "answer")
+        if answer.details:
+            text += _element("p", " ".join(answer.details))
+        text += "".join(_element("p", caveat, "caveat") for caveat in answer.caveats)
+        figure = ""
+        if picture := finding.picture:
+            legend = [line for line in picture.legend if line not in said]
+            said.update(legend)
+            caption = _element("figcaption", " ".join(legend), "small") if legend else ""
+            figure = f"<figure>{_images(picture)}{caption}</figure>"
+        cards.append(f"<div class=card>{heading}{text}{figure}</div>")
+        if each := finding.each_run:
+            notes = _element("p", " ".join([*each.legend, *each.remarks]), "small")
+            panels += f"{heading}<div class=wide>{_images(each)}</div>{notes}"
+        if finding.tables:
+            tables += heading + "".join(map(_table, finding.tables))
+    pictures = [finding.picture for finding in findings.values() if finding.picture]
+    has_room = all(len(picture.pngs) == 1 for picture in pictures)
+    parts = [_element("h2", analysis.question), f"<div class={'cards' if has_room else 'stack'}>", *cards, "</div>"]
+    if pictures:
+        parts.append(f"<p class=reading><b>How to read the figure.</b> {escape(analysis.figures[0].reading)}</p>")
+    remarks = dict.fromkeys(remark for picture in pictures for remark in picture.remarks)
+    commands = [f"bbp stats {analysis.name}"] if analysis.compute else []
+    commands += [f"bbp figure {plot.name}" for plot in analysis.figures]
+    method = _element("p", analysis.method) + "".join(_element("p", text, "small") for text in remarks)
+    method += f"<p>For more, run {' or '.join(_element('code', command) for command in commands)}.</p>"
+    folds = {"Each run and text": panels, "The numbers": tables, "The method": method}
+    parts += [_folded(title, content) for title, content in folds.items() if content]
+    return "\n".join([f"<section id={analysis.name}>", *parts, "</section>"])
 
 
 def _element(tag: str, text: str, kind: str = "") -> str:
-    return f"<{tag}{f' class={kind}' * bool(kind)}>{escape(text)}</{tag}>"
+    return f"<{tag} class={kind}>{escape(text)}</{tag}>" if kind else f"<{tag}>{escape(text)}</{tag}>"
 
 
 def _items(texts: Iterable[str]) -> str:
@@ -57,13 +151,24 @@ def _folded(title: str, content: str) -> str:
     return f"<details>{_element('summary', title)}{content}</details>"
 
 
-def _table(title: str, table: Table) -> str:
+def _images(picture: Picture, most: int | None = None) -> str:
+    images, count = [], len(picture.pngs)
+    for number, png in enumerate(picture.pngs[:most], 1):
+        description = f"Panel {number} of {count}. {picture.description}" if count > 1 else picture.description
+        images.append(
+            f'<img alt="{escape(description)}" width={round(PIXELS_PER_INCH * picture.inches)}'
+            f' src="data:image/png;base64,{b64encode(png).decode()}">'
+        )
+    return f"<div class=panels>{''.join(images)}</div>"
+
+
+def _table(table: Table) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(_element(tag, x, "n" * (i >= table.left)) for i, x in enumerate(cells)) + "</tr>\n"
+        return f"<tr>{''.join(_element(tag, x, '' if i < table.left else 'n') for i, x in enumerate(cells))}</tr>\n"
 
     body = line("th", table.header) + "".join(line("td", row) for row in table.rows)
     notes = "".join(_element("p", text, "small") for text in table.footnotes)
-    return _folded(title, f"<div class=wide><table>{body}</table></div>{notes}")
+    return f"<div class=wide><table>{body}</table></div>{notes}" if table.rows else notes
 
 
 def _warnings(warnings: Sequence[str]) -> str:
@@ -72,51 +177,3 @@ def _warnings(warnings: Sequence[str]) -> str:
     rest = warnings[MOST_WARNINGS:]
     more = _folded(f"{len(rest)} more", _items(rest)) if rest else ""
     return f"<aside role=alert><h2>Read this first</h2>{_items(warnings[:MOST_WARNINGS])}{more}</aside>"
-
-
-def _findings(section: Section) -> str:
-    texts = {topic: " ".join(filter(None, say(section.evidence))) for topic, say in TOPICS.items()}
-    entries = "\n".join(_element("dt", topic) + _element("dd", text) for topic, text in texts.items() if text)
-    note = _element("p", section.note, "note") if section.note else ""
-    body = f"<dl>{entries}</dl>" if entries else "<p>Nothing is measured in full for this selection.</p>"
-    return _element("h3", section.name) + note + body
-
-
-def _figures(section: Section) -> str:
-    figures = (
-        f'<figure><img alt="{escape(x.title)}" width={round(120 * x.inches)}'
-        f' src="data:image/png;base64,{b64encode(x.png).decode()}">'
-        f"{_element('figcaption', x.caption, 'small') * bool(x.caption)}</figure>"
-        for x in section.pictures
-    )
-    return "\n".join([_element("h3", section.name), *figures, *(_element("p", x, "small") for x in section.not_drawn)])
-
-
-def document(
-    source: str, warnings: Sequence[str], sections: Sequence[Section], summary: Table | None, origin: dict[str, Table]
-) -> str:
-    tables = [_element("p", "Values are as in the results view: disagreement and shares run from 0 to 1.", "small")]
-    tables += [_table("All trajectories: summary", summary)] if summary else []
-    for section in (x for x in sections if x.tables):
-        tables += [_element("h3", section.name), *(_table(*item) for item in section.tables.items())]
-    parts = {
-        "Findings": map(_findings, sections),
-        "Figures": map(_figures, sections),
-        "Tables": tables,
-        "Provenance": (_table(*item) for item in origin.items()),
-    }
-    style = resources.files("bbp.report").joinpath("report.css").read_text(encoding="utf-8")
-    lines = [
-        "<!doctype html><html lang=en><head><meta charset=utf-8>",
-        '<meta name=viewport content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv=Content-Security-Policy content="{POLICY}">',
-        f"{_element('title', f'Block bypass: {source}')}<style>{style}</style></head><body>",
-        "<h1>Block-bypass report</h1>",
-        _element("p", f"From {source}, by bbp {__version__}. Blocks are numbered from 0.", "small"),
-        f"<nav>{' '.join(f'<a href=#{name.lower()}>{name}</a>' for name in parts)}</nav>",
-        _warnings(warnings),
-    ]
-    for name, content in parts.items():
-        lines += [f"<section id={name.lower()}><h2>{name}</h2>", *content, "</section>"]
-    lines.append("<p class=small>The method follows Tao, Cheng and Xie, arXiv:2610.01165.</p></body></html>\n")
-    return "\n".join(lines)

@@ -7,6 +7,8 @@ from bbp.core.estimates import Estimate
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import CheckpointStep
 
+MINUS = "\N{MINUS SIGN}"
+
 
 @dataclass(frozen=True)
 class Quantity:
@@ -15,17 +17,40 @@ class Quantity:
     name: str
     unit: str = ""
     factor: int = 1
+    is_difference: bool = False
+    unit_follows: bool = False  # a sentence gives the unit after a number, as with nats
+    decimals: int | None = None  # None: three significant digits
 
     @property
     def label(self) -> str:
-        return self.name[0].upper() + self.name[1:] + f" ({self.unit})" * bool(self.unit)
+        return capitalized(f"{self.name} ({self.unit})" if self.unit else self.name)
+
+    @property
+    def is_share(self) -> bool:
+        return self.factor == 100
+
+    @property
+    def is_per_cent(self) -> bool:
+        return self.is_share and not self.is_difference
+
+    @property
+    def suffix(self) -> str:
+        """What follows a number in a sentence."""
+        if self.is_per_cent:
+            return "%"
+        return f" {self.unit}" if self.is_share or self.unit_follows else ""
 
     def difference(self, name: str = "change in {}") -> "Quantity":
-        return Quantity(name.format(self.name), "percentage points" if self.factor == 100 else self.unit, self.factor)
+        unit = "percentage points" if self.is_share else self.unit
+        return Quantity(name.format(self.name), unit, self.factor, True, self.unit_follows)
 
     def number(self, value: float) -> str:
-        value = value * self.factor + 0.0
-        return (f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}").replace("-", "\N{MINUS SIGN}")
+        value *= self.factor
+        if self.decimals is not None:
+            text = f"{round(value, self.decimals):z.{self.decimals}f}"
+        else:
+            text = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
+        return text.replace("-", MINUS)
 
     def estimate(self, row: Estimate, suffix: str = "") -> str:
         if row.estimate is None:
@@ -34,28 +59,35 @@ class Quantity:
         return self.number(row.estimate) + suffix + spread
 
 
-QUANTITIES = {name: Quantity(x.label, x.unit, 100 if x.is_share else 1) for name, x in DEFINITIONS.items()}
-RHO = Quantity("rank correlation", "Spearman")
-SHARE = Quantity("share of absolute change", "%", 100)
+QUANTITIES = {
+    name: Quantity(x.label, x.unit, 100 if x.is_share else 1, unit_follows=not x.is_proxy)
+    for name, x in DEFINITIONS.items()
+}
+RHO = Quantity("rank correlation", "Spearman", decimals=2)
+SHARE = Quantity("share of absolute change", "%", 100, decimals=0)
 
 
-def checkpoint_labels(moments: Sequence[CheckpointStep]) -> tuple[str, list[str]]:
+def checkpoint_labels(checkpoints: Sequence[CheckpointStep]) -> tuple[str, list[str]]:
     """An axis label and a label for each. Steps that only record an order are never shown as steps."""
-    if not all(moment.has_true_step for moment in moments):
-        return "Checkpoint", [moment.name for moment in moments]
-    in_thousands = all(moment.step % 1000 == 0 for moment in moments)
-    steps = [f"{x.step // 1000:,}k" if in_thousands and x.step else f"{x.step:,}" for x in moments]
-    if len({moment.stage for moment in moments}) > 1:
-        return "Checkpoint (stage: step)", [f"{x.stage}: {step}" for x, step in zip(moments, steps, strict=True)]
+    if not all(checkpoint.has_true_step for checkpoint in checkpoints):
+        return "Checkpoint", [checkpoint.name for checkpoint in checkpoints]
+    in_thousands = all(checkpoint.step % 1000 == 0 for checkpoint in checkpoints)
+    steps = [f"{x.step // 1000:,}k" if in_thousands and x.step else f"{x.step:,}" for x in checkpoints]
+    if len({checkpoint.stage for checkpoint in checkpoints}) > 1:
+        return "Checkpoint (stage: step)", [f"{x.stage}: {step}" for x, step in zip(checkpoints, steps, strict=True)]
     return "Checkpoint (step)", steps
 
 
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def sentence(text: str) -> str:
-    return text[0].upper() + text[1:] + "." * (not text.endswith("."))
+    return capitalized(text if text.endswith(".") else f"{text}.")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(items: Iterable[object], most: int = 4) -> str:
@@ -64,3 +96,9 @@ def listed(items: Iterable[object], most: int = 4) -> str:
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1} more"]
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def named_blocks(blocks: Iterable[int | None], most: int = 6) -> str:
+    """As in: block 3, or blocks 3 and 4."""
+    numbers = sorted({block for block in blocks if block is not None})
+    return f"{'block' if len(numbers) == 1 else 'blocks'} {listed(numbers, most)}"

@@ -1,7 +1,64 @@
 """Tables for the terminal, Markdown and LaTeX."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+LAYOUTS = ("text", "markdown", "latex")
+MOST_FLOATS = 16  # LaTeX stops if too many tables wait for a page
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "²": "$^2$",
+    "π": r"$\pi$",
+    "“": "``",
+    "”": "''",
+    "\N{MINUS SIGN}": "$-$",
+}
+_ACCENTS = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"', "\u0327": "c"}
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    left: int = 0  # columns of labels
+    footnotes: Sequence[str] = ()
+    title: str = ""
+
+
+def render(tables: Sequence[Table], layout: str = "text") -> Iterator[str]:
+    """Each table with its title and footnotes, and a blank line between two."""
+    write = {"text": _as_text, "markdown": _as_markdown, "latex": _as_latex}[layout]
+    for index, table in enumerate(tables):
+        if index:
+            yield "\n\\clearpage\n" if layout == "latex" and index % MOST_FLOATS == 0 else ""
+        yield write(table, [" ".join(text.split()) for text in table.footnotes])
+
+
+def _as_text(table: Table, footnotes: Sequence[str]) -> str:
+    body = [text_table(table.header, table.rows, left=table.left)] if table.rows else []
+    return "\n".join([table.title, *body, *(f"  {text}" for text in footnotes)])
+
+
+def _as_markdown(table: Table, footnotes: Sequence[str]) -> str:
+    body = [markdown_table(table.header, table.rows, left=table.left)] if table.rows else []
+    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, footnotes)])
+
+
+def _as_latex(table: Table, footnotes: Sequence[str]) -> str:
+    lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{latex_text(table.title)}}}"]
+    if table.rows:
+        lines.append(latex_table(table.header, table.rows, left=table.left))
+    if footnotes:
+        lines.append(rf"\par\smallskip{{\footnotesize {latex_text(' '.join(footnotes))}\par}}")
+    return "\n".join([*lines, r"\end{table}"])
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
@@ -28,9 +85,8 @@ def markdown_text(text: str) -> str:
 
 def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
     """A plain tabular, which needs no package. The braces keep a leading [ from being an argument."""
-    head, *body = (
-        "{}" * row[0].startswith(("[", "*")) + " & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows)
-    )
+    head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
+    body = [f"{{}}{line}" if line.lstrip().startswith(("[", "*")) else line for line in body]
     columns = "l" * left + "r" * (len(header) - left)
     return "\n".join(
         [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
@@ -38,13 +94,16 @@ def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: i
 
 
 def latex_text(text: str) -> str:
-    words = {
-        "\\": "textbackslash",
-        "~": "textasciitilde",
-        "^": "textasciicircum",
-        "<": "textless",
-        ">": "textgreater",
-        "|": "textbar",
-    }
-    escapes = {**{x: rf"\{word}{{}}" for x, word in words.items()}, **{x: rf"\{x}" for x in "&%$#_{}"}, "²": "$^2$"}
-    return re.sub(r"(?<![^ \[])-(?=[0-9])", "$-$", "".join(escapes.get(character, character) for character in text))
+    return re.sub(r"(?<![^ \[])-(?=[0-9])", "$-$", "".join(map(_latex_character, text)))
+
+
+def _latex_character(character: str) -> str:
+    """pdfLaTeX stops at a character that its fonts lack, so such a one is written as its code."""
+    if character in _LATEX:
+        return _LATEX[character]
+    if character.isascii():
+        return character if character.isprintable() else " "
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"(U+{ord(character):04X})"

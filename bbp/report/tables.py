@@ -1,86 +1,149 @@
 """Result rows laid out as a table for people: a statistic a line, a domain a column."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate
+from bbp.core.interventions import BYPASS
+from bbp.core.metrics import DEFINITIONS
+from bbp.report.analyses import ANALYSES
+from bbp.report.analyses.directions import has_few_runs
+from bbp.report.declaration import Analysis, Label, Unit
+from bbp.report.evidence import Rows
+from bbp.report.labels import QUANTITIES, listed, sentence
+from bbp.report.table_formats import Table
 
-# Statistics with a row for every block, checkpoint or run.
-DETAILS = {
-    *("affine_residual", "checkpoint_split_half_rho", "lag_rho", "rho", "rho_to_last", "change", "response"),
-    *("picked", "checkpoint_proxy_rho", "run_change", "run_rho", "run_response", "leave_one_out_change"),
-    *("leave_one_out_log_odds", "natural_level", "matched_level", "size"),
+QUALIFIERS = {
+    "checkpoint": "{}",
+    "versus": "against {}",
+    "part": "{}",
+    "block": "block {}",
+    "lag": "{} apart",
+    "scale": "scale {:g}",
+    "stratum": "group {}",
+    "dropped": "dropping {}",
 }
-QUALIFIERS = ("checkpoint", "versus", "part", "block", "lag", "scale", "stratum", "dropped")
-
-
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    left: int  # columns of labels
-    footnotes: list[str]
-
-
-def is_verdict(name: str) -> bool:
-    return name.startswith("meets_") or name in ("adequate", "targeted_compensation")
+SUMMARISED = {name: x.labels[name] for x in ANALYSES.values() for name in x.summarised}
+PLAIN = Label("")
 
 
 def format_number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.4g}"
 
 
-def format_estimate(row: Estimate) -> str:
+def format_value(value: float, unit: Unit, metric: str | None) -> str:
+    """Shares are in per cent, and their differences in percentage points."""
+    in_shares = metric is not None and DEFINITIONS[metric].is_share
+    if unit is Unit.SHARE or (unit is Unit.METRIC and in_shares):
+        return f"{value:z.1%}" if value == 0 or abs(value) >= 0.001 else f"{100 * value:.2g}%"
+    return f"{100 * value:+z.2f}" if unit is Unit.CHANGE and in_shares else format_number(value)
+
+
+def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = False) -> str:
+    if unit is Unit.VERDICT_OVER_RUNS and few_runs:
+        return "too few runs to say"
     if row.estimate is None:
         return "undefined"
-    if is_verdict(row.name):
+    if unit in (Unit.VERDICT, Unit.VERDICT_OVER_RUNS):
         return "yes" if row.estimate else "no"
-    spread = "" if row.low is None or row.high is None else f" [{format_number(row.low)}, {format_number(row.high)}]"
-    return format_number(row.estimate) + spread
+    text = format_value(row.estimate, unit, row.metric)
+    if row.low is None or row.high is None:
+        return text
+    return f"{text} [{format_value(row.low, unit, row.metric)}, {format_value(row.high, unit, row.metric)}]"
 
 
-def _is_detail(row: Estimate) -> bool:
-    by_cell = row.name in ("specificity_before_norm", "norm_effect") and (row.block is not None or not row.checkpoint)
-    return row.name in DETAILS or by_cell
-
-
-def _label(row: Estimate) -> str:
-    qualifiers = ((name, getattr(row, name)) for name in QUALIFIERS)
-    words = [x if name in ("checkpoint", "part") else f"{name} {x}" for name, x in qualifiers if x is not None]
-    return f"{row.name} ({', '.join(words)})" if words else row.name
-
-
-def tabulate(rows: Sequence[Estimate], *, details: bool = False) -> Table:
-    shown = [row for row in rows if row.name != "left_out" and (details or not _is_detail(row))]
-    labels = [name for name in ("run", "metric") if len({getattr(row, name) for row in shown}) > 1]
+def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
+    """A line that is undefined throughout is only named, in a footnote."""
+    labels = SUMMARISED if analysis.spans_trajectories else analysis.labels
+    labels = {name: labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}
+    shown = [row for row in rows if row.name != LEFT_OUT and (details or not _is_detail(row, labels[row.name]))]
+    varied = [name for name in ("run", "metric") if len({getattr(row, name) for row in shown}) > 1]
     domains = list(dict.fromkeys(row.domain for row in shown))
-    lines: dict[tuple[str, ...], dict[str | None, str]] = {}
+    few_runs = {domain: has_few_runs([row for row in rows if row.domain == domain]) for domain in domains}
+
+    # By statistic first, so that a line which only a later domain has stays with its kind.
+    lines: dict[tuple[str, ...], dict[str, dict[str | None, Estimate]]] = defaultdict(lambda: defaultdict(dict))
     for row in shown:
-        line = (*(getattr(row, name) or "" for name in labels), _label(row))
-        lines.setdefault(line, {})[row.domain] = format_estimate(row)
-    # A line that only a later domain has stays with its statistic.
-    groups = list(dict.fromkeys((*line[:-1], line[-1].split(" (")[0]) for line in lines))
-    order = sorted(lines, key=lambda line: groups.index((*line[:-1], line[-1].split(" (")[0])))
-    body = [[*line, *(lines[line].get(domain, "") for domain in domains)] for line in order]
-    header = [*labels, "statistic", *(domain or "estimate" for domain in domains)]
-    return Table(header, body, len(labels) + 1, _footnotes(rows, shown))
+        place = {"run": row.run or "", "metric": QUANTITIES[row.metric].name if row.metric else ""}
+        lines[*(place[name] for name in varied), row.name][_line(row, labels[row.name])][row.domain] = row
+    body = []
+    for (*places, name), own in lines.items():
+        for line, by_domain in own.items():
+            if any(row.estimate is not None for row in by_domain.values()):
+                cells = {
+                    x: format_estimate(row, labels[name].unit, few_runs=few_runs[x]) for x, row in by_domain.items()
+                }
+                body.append([*places, line, *(cells.get(domain, "") for domain in domains)])
+    header = [*map(str.capitalize, varied), "Statistic", *(domain or "Value" for domain in domains)]
+    footnotes = [*_units(shown, labels), *_remarks(shown, labels), *_left_out(rows)]
+    return Table(header, body, len(varied) + 1, footnotes, title)
 
 
-def _footnotes(rows: Sequence[Estimate], shown: Sequence[Estimate]) -> list[str]:
+def result_title(analysis: Analysis, rows: Rows, trajectory: str | None, intervention: str) -> str:
+    """The question, and what all the rows have in common."""
+    shared = [trajectory or "all trajectories"]
+    runs, metrics = {row.run for row in rows}, {row.metric for row in rows if row.name != LEFT_OUT}
+    if len(runs) == 1 and (run := runs.pop()):
+        shared.append(f"run {run}")
+    if len(metrics) == 1 and (metric := metrics.pop()):
+        shared.append(QUANTITIES[metric].name)
+    if intervention != str(BYPASS):
+        shared.append(intervention)
+    return f"{analysis.question} ({analysis.name}: {', '.join(shared)})"
+
+
+def _is_detail(row: Estimate, label: Label) -> bool:
+    return label.is_detail(row) if callable(label.is_detail) else label.is_detail
+
+
+def _line(row: Estimate, label: Label) -> str:
+    if row.part and label.part == PLAIN.part:  # one of bbp's own names, such as final_norm
+        row = replace(row, part=QUANTITIES[row.part].name if row.part in QUANTITIES else row.part.replace("_", " "))
+    forms = {**QUALIFIERS, "part": label.part}
+    words = [form.format(value) for name, form in forms.items() if (value := getattr(row, name)) is not None]
+    return f"{label.text} ({', '.join(words)})" if words else label.text
+
+
+def _units(shown: Rows, labels: dict[str, Label]) -> list[str]:
+    found: dict[str, None] = {}
+    for metric, unit in dict.fromkeys((x.metric, labels[x.name].unit) for x in shown if x.estimate is not None):
+        if metric and unit in (Unit.METRIC, Unit.CHANGE):
+            quantity = QUANTITIES[metric]
+            if not quantity.is_share:
+                found[f"{quantity.name} in {quantity.unit}"] = None
+            elif unit is Unit.CHANGE:
+                found[f"differences in {quantity.name} in percentage points"] = None
+    return [f"Units: {'; '.join(found)}."] if found else []
+
+
+def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
     every_name, every_place = {row.name for row in shown}, {_place(row) for row in shown}
-    remarks: dict[str, list[Estimate]] = {}
+    with_intervals = {row.name for row in shown if row.low is not None}
+    remarks: dict[str, list[Estimate]] = defaultdict(list)
     for row in shown:
         note = f"undefined, because {row.note}" if row.estimate is None else row.note
         for remark in filter(None, (row.method, note)):
-            remarks.setdefault(remark, []).append(row)
+            remarks[remark].append(row)
     footnotes = []
     for remark, own in remarks.items():
         names, places = dict.fromkeys(row.name for row in own), dict.fromkeys(map(_place, own))
-        subject = "All" if names.keys() == every_name and len(names) > 1 else ", ".join(names)
         where = "" if places.keys() == every_place else f" ({'; '.join(places)})"
-        footnotes.append(f"{subject}{where}: {remark}.")
-    left_out = (f"Left out ({_place(row)}): {row.note}." for row in rows if row.name == "left_out")
-    return [*footnotes, *dict.fromkeys(left_out)]
+        if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in own):
+            footnotes.append(f"Brackets{where}: {remark}.")
+        elif names.keys() == every_name and len(names) > 1:
+            footnotes.append(sentence(remark + where))
+        else:
+            footnotes.append(f"{listed((f'“{labels[name].text}”' for name in names), 3)}{where}: {remark}.")
+    return footnotes
+
+
+def _left_out(rows: Sequence[Estimate]) -> list[str]:
+    places = defaultdict(list)
+    for row in rows:
+        if row.name == LEFT_OUT:
+            places[row.note].append(_place(row))
+    return [f"Left out ({'; '.join(dict.fromkeys(own))}): {note}." for note, own in places.items()]
 
 
 def _place(row: Estimate) -> str:

@@ -1,60 +1,43 @@
 """How sure are the profiles, given that they rest on a sample of windows?"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from bbp.core.estimates import Estimate
-from bbp.core.profiles import Floats, ProfileSeries, Sums
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.options import Options
-from bbp.stats.ordering import CONSTANT, correlate, unit_ranks
-from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, interval, multiplicities, row
+from bbp.stats.ordering import correlate, unit_ranks, why_unranked
+from bbp.stats.resampling import WindowBootstrap, row
 
 
-def bootstrap(field: ProfileSeries, options: Options) -> Iterator[Estimate]:
-    """Every statistic is [draw, ...], where draw 0 is the sample itself."""
-    draws, seed = options.draws or PROFILE_DRAWS, options.seed_or(PROFILE_SEED)
-    windows = field.windows.totals.shape[-1] if field.windows else 0
-    weights = multiplicities(domain_generator(seed, field.domain), draws, windows) if windows else None
-    method = f"95% interval, {windows} windows resampled ({draws:,} draws, seed {seed})"
-
-    def summarise(name: str, values: Floats, why: str = "", **details: Any) -> Estimate:
-        spread = interval(values[1:], method) if windows else {"note": f"no interval: {field.no_windows}"}
-        return row(name, values[0], why, **spread, **details)
-
-    def sums_at(index: int) -> Sums:
-        sample = field.pooled[[index]]
-        if field.windows is None or weights is None:
-            return sample
-        drawn = field.windows[index].weighted(weights)
-        return Sums(np.vstack([sample.totals, drawn.totals]), np.vstack([sample.positions, drawn.positions]))
-
-    responses, adjacent = [], []
-    first = last = sums_at(0)
-    first_ranks = ranks = unit_ranks(first.means)
-    for index, checkpoint in enumerate(field.checkpoints):  # one at a time: all draws at once could be gigabytes
-        if index:
-            last = sums_at(index)
-            previous, ranks = ranks, unit_ranks(last.means)
+def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    draws, count = WindowBootstrap(series, options), len(series.checkpoints)
+    first, last = draws.sums(series, 0), draws.sums(series, -1)
+    last_ranks = unit_ranks(last.means)
+    responses, to_last, adjacent, previous = [], [], [], None
+    for index, checkpoint in enumerate(series.checkpoints):  # one at a time: all draws at once could be gigabytes
+        means = draws.sums(series, index).means
+        ranks = unit_ranks(means)
+        responses += draws.block_rows("response", series.blocks, means, checkpoint=checkpoint.name)
+        if index < count - 1:
+            why = why_unranked(series, (index, -1))
+            to_last.append(draws.row("rho_to_last", correlate(ranks, last_ranks), why, checkpoint=checkpoint.name))
+        if previous is not None:
             adjacent.append(correlate(previous, ranks))
-        for block, values in zip(field.blocks, last.means.T, strict=True):
-            responses.append(summarise("response", values, checkpoint=checkpoint.name, block=block))
+        previous = ranks
 
-    why = field.why_undefined(CONSTANT)
-    delta = last.minus(first) + field.defined_if_several
-    endpoint_rho = correlate(first_ranks, ranks) + field.defined_if_several
+    at_ends, anywhere = (series.why_undefined(why_unranked(series, own)) for own in ((0, -1), range(count)))
+    delta = series.if_several(last.minus(first))
+    endpoint_rho = series.if_several(correlate(unit_ranks(first.means), last_ranks))
     adjacent_rho = np.mean(adjacent, axis=0) if adjacent else endpoint_rho
-    yield summarise("endpoint_change", delta.mean(1), why)
-    yield summarise("adjacent_rho", adjacent_rho, why)
-    yield summarise("endpoint_rho", endpoint_rho, why)
-    if len(field.checkpoints) == 2:
+    yield draws.row("endpoint_change", delta.mean(1), at_ends)
+    yield draws.row("adjacent_rho", adjacent_rho, anywhere)
+    yield draws.row("endpoint_rho", endpoint_rho, at_ends)
+    if count == 2:
         yield row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
     else:
-        yield summarise("rho_gap", adjacent_rho - endpoint_rho, why)
-    for block, values in zip(field.blocks, delta.T, strict=True):
-        yield summarise("change", values, why, block=block)
+        yield draws.row("rho_gap", adjacent_rho - endpoint_rho, anywhere)
+    yield from draws.block_rows("change", series.blocks, delta, at_ends)
     yield from responses
-    for index, checkpoint in enumerate(field.checkpoints[:-1]):
-        to_last = correlate(unit_ranks(sums_at(index).means), ranks)
-        yield summarise("rho_to_last", to_last, CONSTANT, checkpoint=checkpoint.name)
+    yield from to_last

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from bbp.core.estimates import Estimate
-from bbp.core.profiles import Floats, Pair, ProfileSeries, Sums
+from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
 from bbp.stats.options import Options
 from bbp.stats.ordering import divide
 from bbp.stats.regression import COLLINEAR, cross_products, least_squares, log_size, weighted
@@ -28,9 +28,9 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
             yield estimates.row(index + offset, name, ALL_EXCLUDED, metric=metric, checkpoint=checkpoint.name)
 
     details: list[Estimate] = []
-    for metric, fields in natural.items():
-        estimates = estimate([mean_statistic(_over_blocks(field)) for field in fields])
-        yield estimates.row(0, "natural_change", "", metric=metric)
+    for metric, runs in natural.items():
+        estimates = estimate([mean_statistic(_natural(*run)) for run in zip(runs, pairs, strict=True)])
+        yield estimates.row(0, "natural_change", ALL_EXCLUDED, metric=metric)
         details += levels(estimates, 0, "natural_level", metric)
     yield estimate([_adjusted(pair, scales) for pair in pairs]).row(0, "adjusted_change", COLLINEAR, metric="js")
     estimates = estimate([mean_statistic(_by_scale(pair, scales)) for pair in pairs])
@@ -44,22 +44,24 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
     yield row("perturbed", sum(np.count_nonzero(x == 0) for x in excluded))
 
 
-def _over_blocks(field: ProfileSeries) -> Sums:
-    """[2, 1, window]"""
-    if field.windows is None:  # a single window
-        return Sums(*(x.sum(1)[:, None, None] for x in (field.pooled.totals, field.pooled.positions)))
-    return Sums(*(x.sum(1, keepdims=True) for x in (field.windows.totals, field.windows.positions)))
+def _natural(series: ProfileSeries, pair: Pair) -> MetricSums:
+    """[2, 1, window]. Each block and window weighs what it does in the matched means, so that the two compare."""
+    means = series.profiles[..., None] if series.windows is None else series.windows.means  # None: a single window
+    perturbed = np.zeros(means.shape)
+    for condition, values in pair.values.items():
+        perturbed[:, series.blocks.index(condition.block)] += np.count_nonzero(values["excluded"] == 0, axis=-1)
+    return MetricSums((means * perturbed).sum(1, keepdims=True), perturbed.sum(1, keepdims=True))
 
 
-def _by_scale(pair: Pair, scales: Sequence[float]) -> Sums:
+def _by_scale(pair: Pair, scales: Sequence[float]) -> MetricSums:
     """[2, all scales and then each, window]"""
     totals, positions = np.zeros((2, 2, 1 + len(scales), len(pair.seed_index)))
     for condition, values in pair.values.items():
         kept = values["excluded"] == 0
         for index in (0, 1 + scales.index(condition.setting or 0)):
-            totals[:, index] += (values["js"] * kept).sum(-1, dtype=np.float64)
+            totals[:, index] += np.where(kept, values["js"], 0).sum(-1, dtype=np.float64)
             positions[:, index] += kept.sum(-1)
-    return Sums(totals, positions)
+    return MetricSums(totals, positions)
 
 
 def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:

@@ -19,6 +19,9 @@ class Options:
     min_gain: float = 0.01
 
     def __post_init__(self) -> None:
+        for name in ("draws", "seed", "splits", "top"):
+            if not isinstance(getattr(self, name), int | None):
+                raise BbpError(f"{name} must be a Python int, not {getattr(self, name)!r}.")
         for name, count in (("draws", self.draws), ("splits", self.splits)):
             if count is not None and not 100 <= count <= MOST_DRAWS:
                 raise BbpError(f"--{name} must be from 100 to {MOST_DRAWS:,}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bbp.core.estimates import Estimate
-from bbp.core.profiles import Pair, Sums
+from bbp.core.profiles import MetricSums, Pair
 from bbp.stats.options import Options
 from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
 
@@ -23,17 +23,17 @@ def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
             yield estimates.row(offset + index, "size", EMPTY, part=place, checkpoint=checkpoint.name)
 
 
-def _sums(pair: Pair) -> Sums:
+def _sums(pair: Pair) -> MetricSums:
     """[2, place, window]. A third is the mean of its boundaries, so that each perturbed block counts once."""
     totals, positions = np.zeros((2, 2, len(PLACES), len(pair.seed_index)))
     for condition, values in pair.values.items():
         remaining = pair.n_blocks - 1 - condition.block
-        fields: list[list[str]] = [["r_exec"], [], [], [], ["r_final"]]
+        by_place: list[list[str]] = [["r_exec"], [], [], [], ["r_final"]]
         for done in range(1, remaining + 1):
-            fields[-(-3 * done // remaining)].append(f"r_after_{condition.block + done}")
+            by_place[-(-3 * done // remaining)].append(f"r_after_{condition.block + done}")
         kept = values["excluded"] == 0
-        for index, names in enumerate(fields):
+        for index, names in enumerate(by_place):
             if names:
                 totals[:, index] += (np.mean([values[x] for x in names], axis=0, dtype=np.float64) * kept).sum(-1)
                 positions[:, index] += kept.sum(-1)
-    return Sums(totals, positions)
+    return MetricSums(totals, positions)

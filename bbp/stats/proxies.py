@@ -5,18 +5,24 @@ from collections.abc import Iterator, Mapping
 from bbp.core.estimates import Estimate
 from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.options import Options
-from bbp.stats.ordering import CONSTANT, spearman
+from bbp.stats.ordering import spearman, why_unranked
 from bbp.stats.resampling import row
 
 
-def proxies(fields: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
+def proxies(measured: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
     """The response, and each proxy by name."""
-    response, by_name = fields
+    response, by_name = measured
     usable = {name: proxy for name, proxy in by_name.items() if proxy.checkpoints == response.checkpoints}
     if not usable:
         raise Unsupported("no proxies are stored")
     for name, proxy in usable.items():
         rho = spearman(response.profiles, proxy.profiles)
-        yield row("proxy_rho", rho.mean(), CONSTANT, part=name)
-        for checkpoint, value in zip(response.checkpoints, rho, strict=True):
-            yield row("checkpoint_proxy_rho", value, CONSTANT, part=name, checkpoint=checkpoint.name)
+        yield row("proxy_rho", rho.mean(), why_unranked(response, range(len(rho))), part=name)
+        for index, checkpoint in enumerate(response.checkpoints):
+            yield row(
+                "checkpoint_proxy_rho",
+                rho[index],
+                why_unranked(response, [index]),
+                part=name,
+                checkpoint=checkpoint.name,
+            )

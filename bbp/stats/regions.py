@@ -13,10 +13,10 @@ from bbp.stats.resampling import row
 REGIONS = ("shallow", "middle", "deep")
 
 
-def regions(field: ProfileSeries, _options: Options) -> Iterator[Estimate]:
-    count = len(field.blocks)
+def regions(series: ProfileSeries, _options: Options) -> Iterator[Estimate]:
+    count = len(series.blocks)
     region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
     for suffix, first in (("", 0), ("_without_first", 1)):
-        why = field.why_undefined("no block after the first changed" if first else UNCHANGED)
+        why = series.why_undefined("no block after the first changed" if first else UNCHANGED)
         for index, name in enumerate(REGIONS):
-            yield row(f"{name}_share{suffix}", share_held(region[first:] == index, field.delta[first:]), why)
+            yield row(f"{name}_share{suffix}", share_held(region[first:] == index, series.delta[first:]), why)

@@ -65,7 +65,7 @@ def logistic(terms: Floats, outcome: Floats, start: Floats | None = None) -> Flo
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Sums of products [run, window, column, column]. Column 0 is the constant, the last the target."""
+    """MetricSums of products [run, window, column, column]. Column 0 is the constant, the last the target."""
 
     sums: Floats
     is_test: NDArray[np.bool_]  # [window]

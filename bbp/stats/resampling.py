@@ -1,8 +1,8 @@
 """Seeded draws of windows and runs, and the result rows made from them."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,31 +10,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
-from bbp.core.estimates import Estimate
-from bbp.core.profiles import Floats, ProfileSeries, Sums
+from bbp.core.estimates import FEW_RUNS, LEFT_OUT, Estimate
+from bbp.core.profiles import Floats, MetricSums, ProfileSeries
 from bbp.stats.options import Options
 
 PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
 WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
 RUN_DRAWS = 100_000
 REPLICATE_SEED, EXPERIMENT_SEED = 20260828, 20260922
-FEW_RUNS = 5  # an interval lies within the runs' range, which misses their median 2 / 2^runs of the time
 MOST_WEIGHTS = 50_000_000
 MOST_UNDEFINED = 0.05  # of the draws; with more, the rest would misstate the uncertainty
 
 # Window weights [draw, window] to one run's statistics [draw, statistic].
 Statistic = Callable[[Floats], Floats]
+# The columns of a row that say where its interval comes from.
+Origin = Mapping[str, Any]
 
 
 def row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
     """`why` is the reason to give if the value is undefined."""
     if value is None or not np.isfinite(value):
-        return replace(Estimate(name, None, **details), low=None, high=None, method=None, note=why)
+        without_interval = dict.fromkeys(("low", "high", "method", "resampled", "resampled_count"))
+        return Estimate(name, None, **{**details, **without_interval, "note": why})
     return Estimate(name, float(value), **details)
 
 
 def left_out(reason: str) -> Estimate:
-    return Estimate("left_out", None, note=reason)
+    return Estimate(LEFT_OUT, None, note=reason)
 
 
 def usable(draws: Floats) -> Floats:
@@ -43,14 +45,22 @@ def usable(draws: Floats) -> Floats:
     return defined if len(defined) >= (1 - MOST_UNDEFINED) * len(draws) else defined[:0]
 
 
-def interval(draws: Floats, method: str, percentiles: tuple[float, float] = (2.5, 97.5)) -> dict[str, Any]:
-    """The `low`, `high`, `method` and `note` of a row."""
+def resampling_of(unit: str, count: int, draws: int, seed: int) -> Origin:
+    """`unit` is runs or windows."""
+    method = f"95% interval, {count} {unit} resampled ({draws:,} draws, seed {seed})"
+    if unit == "runs" and count < FEW_RUNS:
+        method += "; with so few runs it is too narrow"
+    return {"method": method, "resampled": unit, "resampled_count": count}
+
+
+def interval(draws: Floats, origin: Origin, percentiles: tuple[float, float] = (2.5, 97.5)) -> dict[str, Any]:
+    """The columns of a row that describe its interval."""
     defined = usable(draws)
     undefined = f"undefined in {np.count_nonzero(~np.isfinite(draws)):,} of {len(draws):,} draws"
     if not len(defined):
         return {"note": f"no interval: {undefined}"}
     low, high = map(float, np.percentile(defined, percentiles))
-    return {"low": low, "high": high, "method": method, "note": undefined if len(defined) < len(draws) else None}
+    return {"low": low, "high": high, **origin, "note": undefined if len(defined) < len(draws) else None}
 
 
 def _require_size(draws: int, units: int) -> None:
@@ -72,33 +82,74 @@ def domain_generator(seed: int, domain: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(domain.encode())])
 
 
-class Halves:
-    """Random splits of a field's windows into two equal halves. With an odd number, one sits out."""
+class WindowBootstrap:
+    """Draws of one domain's windows. Every statistic is [draw, ...], where draw 0 is the sample itself.
 
-    def __init__(self, field: ProfileSeries, options: Options) -> None:
-        self._field, self._count = field, options.splits
+    Series that share one are paired. Without windows there is only the sample.
+    """
+
+    def __init__(self, series: ProfileSeries, options: Options, stream: str | None = None) -> None:
+        """Bootstraps with another `stream`, which by default is the domain, draw independently."""
+        draws, seed = options.draws or PROFILE_DRAWS, options.seed_or(PROFILE_SEED)
+        self._no_windows, self._weights = series.no_windows, None
+        if series.windows is not None:
+            count = series.windows.totals.shape[-1]
+            self._weights = multiplicities(domain_generator(seed, stream or series.domain), draws, count)
+            self._origin = resampling_of("windows", count, draws, seed)
+
+    def sums(self, series: ProfileSeries, checkpoint: int) -> MetricSums:
+        """[draw, block]"""
+        sample = series.pooled[[checkpoint]]
+        if series.windows is None or self._weights is None:
+            return sample
+        drawn = series.windows[checkpoint].weighted(self._weights)
+        return MetricSums(np.vstack([sample.totals, drawn.totals]), np.vstack([sample.positions, drawn.positions]))
+
+    def row(self, name: str, values: Floats, why: str = "", **details: Any) -> Estimate:
+        if len(values) == 1:
+            return row(name, values[0], why, note=f"no interval: {self._no_windows}", **details)
+        return row(name, values[0], why, **interval(values[1:], self._origin), **details)
+
+    def block_rows(
+        self, name: str, blocks: Sequence[int], values: Floats, why: str = "", **details: Any
+    ) -> list[Estimate]:
+        """From [draw, block]."""
+        if len(values) == 1 or not np.isfinite(values).all():
+            return [self.row(name, own, why, block=x, **details) for x, own in zip(blocks, values.T, strict=True)]
+        lows, highs = np.percentile(values[1:], (2.5, 97.5), axis=0).tolist()  # far quicker than one by one
+        return [
+            row(name, value, low=low, high=high, block=block, **self._origin, **details)
+            for block, value, low, high in zip(blocks, values[0], lows, highs, strict=True)
+        ]
+
+
+class Halves:
+    """Random splits of a series's windows into two equal halves. With an odd number, one sits out."""
+
+    def __init__(self, series: ProfileSeries, options: Options) -> None:
+        self._series, self._count = series, options.splits
         seed = options.seed_or(PROFILE_SEED)
         self.method = f"{options.splits:,} splits of the windows into halves (seed {seed})"
         self._weights = []
-        if field.windows:
-            windows = field.windows.totals.shape[-1]
+        if series.windows:
+            windows = series.windows.totals.shape[-1]
             _require_size(options.splits, windows)
-            order = domain_generator(seed, field.domain).random((options.splits, windows)).argsort(1)
+            order = domain_generator(seed, series.domain).random((options.splits, windows)).argsort(1)
             self._weights = [(order // (windows // 2) == half).astype(np.float64) for half in (0, 1)]
 
-    def at(self, checkpoint: int) -> list[Sums]:
+    def at(self, checkpoint: int) -> list[MetricSums]:
         """Each half's [split, block]; undefined without windows."""
-        if self._field.windows is None:
-            undefined = np.full((1, len(self._field.blocks)), np.nan)
-            return [Sums(undefined, undefined)] * 2
-        return [self._field.windows[checkpoint].weighted(weights) for weights in self._weights]
+        if self._series.windows is None:
+            undefined = np.full((1, len(self._series.blocks)), np.nan)
+            return [MetricSums(undefined, undefined)] * 2
+        return [self._series.windows[checkpoint].weighted(weights) for weights in self._weights]
 
     def row(self, name: str, draws: Floats, why: str, *, median: bool = False, **details: Any) -> Estimate:
-        defined, why = usable(draws), self._field.no_windows or why
+        defined, why = usable(draws), self._series.no_windows or why
         if not len(defined):
             return row(name, None, why, **details)
         if median:
-            spread = interval(draws, f"median and 5th to 95th percentile over {self.method}", (5, 95))
+            spread = interval(draws, {"method": f"median and 5th to 95th percentile over {self.method}"}, (5, 95))
             return row(name, np.median(defined), **spread, **details)
         return row(name, defined.mean(), method=f"mean over {self.method}", **details)
 
@@ -109,14 +160,13 @@ class Draws:
 
     weights: Floats  # [distinct draw, unit]
     which: NDArray[np.intp]  # [draw]
-    method: str
+    origin: Origin
 
 
 @lru_cache(maxsize=4)
 def run_draws(runs: int, draws: int, seed: int) -> Draws:
     weights, which = np.unique(multiplicities(np.random.default_rng(seed), draws, runs), axis=0, return_inverse=True)
-    method = f"95% interval, {runs} runs resampled ({draws:,} draws, seed {seed})"
-    return Draws(weights, which.ravel(), method + "; with so few runs it is too narrow" * (runs < FEW_RUNS))
+    return Draws(weights, which.ravel(), resampling_of("runs", runs, draws, seed))
 
 
 def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
@@ -127,9 +177,7 @@ def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
     for group in np.unique(groups):
         members = groups == group
         weights[:, members] = multiplicities(generator, draws, int(members.sum())) if members.sum() > 1 else np.nan
-    return Draws(
-        weights, np.arange(draws), f"95% interval, {len(groups)} windows resampled ({draws:,} draws, seed {seed})"
-    )
+    return Draws(weights, np.arange(draws), resampling_of("windows", len(groups), draws, seed))
 
 
 @dataclass(frozen=True)
@@ -142,7 +190,7 @@ class Estimates:
     draws: Draws
 
     def row(self, index: int, name: str, why: str, **details: Any) -> Estimate:
-        spread = interval(self.resampled[self.draws.which, index], self.draws.method)
+        spread = interval(self.resampled[self.draws.which, index], self.draws.origin)
         if np.isnan(self.draws.weights[0]).any():
             spread = {"note": "no interval: there is only one window to resample"}
         return row(name, self.values[index], why, **spread, **details)
@@ -161,7 +209,7 @@ def over_runs(statistics: Sequence[Statistic], windows: int, options: Options, s
     return Estimates(per_run.mean(0), per_run, resampled, draws)
 
 
-def mean_statistic(sums: Sums) -> Statistic:
+def mean_statistic(sums: MetricSums) -> Statistic:
     """Final less early, then early, then final, for sums [2, statistic, window]."""
 
     def statistic(weights: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bbp.core.estimates import Estimate
 from bbp.core.metrics import METRICS
-from bbp.core.profiles import Floats, Pair, Sums
+from bbp.core.profiles import Floats, MetricSums, Pair
 from bbp.stats.options import Options
 from bbp.stats.regression import logistic
 from bbp.stats.resampling import REPLICATE_SEED, mean_statistic, over_runs, row
@@ -33,14 +33,14 @@ def _margins(pair: Pair) -> Floats:
     return next(iter(pair.values.values()))["intact_margin"].astype(np.float64)
 
 
-def _sums(pair: Pair, cutpoints: Floats) -> Sums:
+def _sums(pair: Pair, cutpoints: Floats) -> MetricSums:
     """[2, metric and stratum, window]. A margin at a cutpoint belongs to the stratum below."""
     member = np.searchsorted(cutpoints, _margins(pair))[:, None] == np.arange(STRATA)[:, None, None]
     means: list[Any] = [
         np.mean([values[metric] for values in pair.values.values()], axis=0, dtype=np.float64) for metric in METRICS
     ]
     totals = np.concatenate([(member * mean[:, None]).sum(-1) for mean in means], axis=1)
-    return Sums(totals, np.tile(member.sum(-1), (1, len(METRICS), 1)).astype(np.float64))
+    return MetricSums(totals, np.tile(member.sum(-1), (1, len(METRICS), 1)).astype(np.float64))
 
 
 def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:

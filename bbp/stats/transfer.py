@@ -13,13 +13,13 @@ from bbp.stats.replicates import on_common_checkpoints
 from bbp.stats.resampling import row
 
 
-def transfer(fields: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
+def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
     """One run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
-    if len(fields) < 2:
+    if len(domains) < 2:
         raise Unsupported("it needs two domains")
-    fields, notes = on_common_checkpoints(fields, "domain")
+    domains, notes = on_common_checkpoints(domains, "domain")
     yield from notes
-    k, deltas = options.k(len(fields[0].blocks)), {field.domain: field.delta for field in fields}
+    k, deltas = options.k(len(domains[0].blocks)), {series.domain: series.delta for series in domains}
     for picked, measured in permutations(deltas, 2):
         share = share_of_top(deltas[picked], deltas[measured], k)
         yield row("transfer_share", share, UNCHANGED, domain=measured, versus=picked)

@@ -1,7 +1,7 @@
-"""Which two checkpoints of a run an experiment compares, and their per-token values."""
+"""Which two checkpoints an experiment compares, their per-token values, and the windows that they share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,9 +23,10 @@ def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> 
         GROUP BY checkpoint_id HAVING count(*) = c.windows * :interior""",
         {"id": trajectory.id, "domain": domain, "interior": trajectory.blocks - 2},
     ).fetchall()
+    whole_ids = {checkpoint_id for (checkpoint_id,) in whole}
     runs: dict[str, list[Checkpoint]] = {}
     for checkpoint in checkpoints(db, trajectory):
-        if (checkpoint.id,) in whole:
+        if checkpoint.id in whole_ids:
             runs.setdefault(checkpoint.run, []).append(checkpoint)
     return runs
 
@@ -45,15 +46,24 @@ def choose_pair(evaluated: Sequence[Checkpoint], named: Sequence[str] | None) ->
 
 
 def read_pairs(
-    db: Database, trajectory: Trajectory, context: Context, source: Intervention | str, named: Sequence[str] | None
+    db: Database,
+    trajectory: Trajectory,
+    context: Context,
+    source: Intervention | str,
+    named: Sequence[str] | None,
+    without: Collection[str] = (),
 ) -> tuple[list[Pair], list[str]]:
     """The runs that can be analysed together, and why the others cannot.
 
     `source` is an experiment's name, or the intervention whose per-token values are wanted.
+    `without` names checkpoints to leave out.
     """
+    job = f"bbp perturb {source}" if isinstance(source, str) else "bbp eval --per-token"
     pairs, reasons = [], []
     for run, evaluated in evaluated_checkpoints(db, trajectory, context.domain).items():
-        chosen = choose_pair(evaluated, named)
+        evaluated = [x for x in evaluated if x.name not in without]
+        started = _started_pairs(db, context, source, evaluated) if isinstance(source, str) else []
+        chosen = started[0] if len(started) == 1 and not named else choose_pair(evaluated, named)
         if chosen is None:
             has = f"has no pair {' and '.join(named)}; bbp status lists its checkpoints" if named else ""
             reasons.append(f"run {run} {has or 'has only one checkpoint'}")
@@ -62,10 +72,9 @@ def read_pairs(
             seed_index = np.arange(len(context.windows)) % context.windows.per_seed
             pairs.append(Pair(run, early, final, trajectory.blocks, seed_index, values))
         else:
-            job = f"bbp perturb {source}" if isinstance(source, str) else "bbp eval --per-token"
-            reasons.append(
-                f"{job} has not covered {chosen[0].name} and {chosen[1].name}{_others(db, context, source, run)}"
-            )
+            others = " and ".join(f"--pair {a.name} {b.name}" for a, b in started if (a, b) != chosen)
+            hint = f" (it was started on {others})" if others else ""
+            reasons.append(f"{job} has not covered {chosen[0].name} and {chosen[1].name}{hint}")
     designs = [(pair.early.order, pair.final.order, frozenset(pair.values)) for pair in pairs]
     usual = max(Counter(designs).items(), key=lambda item: item[1], default=(None,))[0]
     odd = [pair.run for pair, design in zip(pairs, designs, strict=True) if design != usual]
@@ -73,18 +82,17 @@ def read_pairs(
     return [pair for pair in pairs if pair.run not in odd], list(dict.fromkeys(reasons))
 
 
-def _others(db: Database, context: Context, source: Intervention | str, run: str) -> str:
-    """A hint at a pair that was perturbed, such as the one from before a later checkpoint came."""
-    other = (
-        isinstance(source, str)
-        and db.execute(
-            """SELECT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
-        JOIN checkpoints b ON b.id = partner_id
-        WHERE context_id = ? AND intervention = ? AND a.run = ? AND (a.stage, a.step) < (b.stage, b.step)""",
-            [context.id, EXPERIMENTS[source][0], run],
-        ).fetchone()
-    )
-    return f" (it was started on --pair {other[0]} {other[1]})" if other else ""
+def _started_pairs(
+    db: Database, context: Context, experiment: str, evaluated: Sequence[Checkpoint]
+) -> list[tuple[Checkpoint, Checkpoint]]:
+    """The early and final checkpoints on which an experiment was asked for."""
+    places = {checkpoint.id: place for place, checkpoint in enumerate(evaluated)}
+    asked = db.execute(
+        "SELECT DISTINCT checkpoint_id, partner_id FROM requests WHERE context_id = ? AND intervention = ?",
+        [context.id, EXPERIMENTS[experiment][0]],
+    ).fetchall()
+    found = sorted((places[a], places[b]) for a, b in asked if a in places and b in places)
+    return [(evaluated[early], evaluated[final]) for early, final in found if early < final]
 
 
 def _read_both(
@@ -130,3 +138,12 @@ def _read_both(
                     arrays[name].append(array)
         values[condition] = {name: np.reshape(x, (2, len(context.windows), -1)) for name, x in arrays.items()}
     return values
+
+
+def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list[Hashable]:
+    """One for each window, equal where two windows hold the same tokens. An import's equal only its own."""
+    context_id, count, bos = db.execute(
+        "SELECT id, windows, bos FROM contexts WHERE trajectory_id = ? AND domain = ?", [trajectory.id, domain]
+    ).fetchone()
+    stored = db.execute("SELECT token_ids FROM windows WHERE context_id = ? ORDER BY window", [context_id]).fetchall()
+    return [(bos, ids) for (ids,) in stored] or [(context_id, window) for window in range(count)]

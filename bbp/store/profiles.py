@@ -1,92 +1,127 @@
 """Reading a trajectory's profiles as arrays."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
-from bbp.core.interventions import Intervention
+from bbp.core.interventions import KINDS, Intervention
 from bbp.core.metrics import RESPONSES
-from bbp.core.profiles import CheckpointStep, Floats, ProfileSeries, Sums
+from bbp.core.profiles import CheckpointStep, Floats, MetricSums, ProfileSeries
 from bbp.store.catalog import Trajectory
-from bbp.store.database import Database, snapshot
+from bbp.store.database import Database
+
+_TOTALS = ", ".join(f"{name} * positions" for name in (*RESPONSES[1:], "intact_nll"))
+_PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
+    AND block >= ? AND block < ?"""
 
 
 @dataclass
-class Series:
-    """One run on one domain: a field for each stored metric, and what had to be left out of it."""
+class StoredProfiles:
+    """One run on one domain: a series for each stored metric, and what had to be left out of it."""
 
     run: str
     domain: str
-    fields: dict[str, ProfileSeries] = field(default_factory=dict)
+    by_metric: dict[str, ProfileSeries] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    intact_nll: dict[CheckpointStep, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Profile:
-    """Column 0 holds positions, and the rest each response's total; NaN where it is not stored."""
+    """Column 0 holds positions, then comes each response's total, and last the intact NLL's; NaN if not stored."""
 
     pooled: Floats  # [block, column]
     windows: Floats | None  # [block, window, column]
 
 
-def read_series(db: Database, trajectory: Trajectory, intervention: Intervention) -> list[Series]:
-    """By run and domain. Only whole profiles count: every block, on every window."""
-    blocks = intervention.blocks(trajectory.blocks)
-    totals = ", ".join(f"{name} * positions" for name in RESPONSES[1:])
-    found: dict[tuple[str, str], dict[CheckpointStep, _Profile | None]] = defaultdict(dict)
-    with snapshot(db):
-        places = db.execute(
-            """SELECT run, domain, k.name, stage, step, k.id, c.id, windows
-            FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE trajectory_id = ?
-            ORDER BY length(run), run, c.id, stage, step""",
-            [trajectory.id],
-        ).fetchall()
-        for run, domain, name, stage, step, checkpoint_id, context_id, windows in places:
+def read_profiles(
+    db: Database,
+    trajectory: Trajectory,
+    intervention: Intervention,
+    *,
+    run: str | None = None,
+    without: Collection[str] = (),
+) -> list[StoredProfiles]:
+    """By run and domain, `without` the checkpoints of these names. Only whole profiles count.
+
+    Each profile is a read of its own, so that a job that adds measurements never waits long.
+    """
+    blocks, found = intervention.blocks(trajectory.blocks), []
+    places = db.execute(
+        """SELECT run, domain, k.name, stage, step, k.id, c.id, windows
+        FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE trajectory_id = ? AND run = coalesce(?, run)
+        ORDER BY length(run), run, c.id, stage, step""",
+        [trajectory.id, run],
+    ).fetchall()
+    for (own_run, domain), checkpoints in groupby(places, lambda place: place[:2]):
+        profiles = {}
+        for _, _, name, stage, step, checkpoint_id, context_id, windows in checkpoints:
+            if name in without:
+                continue
             key = [checkpoint_id, context_id, intervention.name, intervention.span or -1, blocks.start, blocks.stop]
-            where = "checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?"
-            where += " AND block >= ? AND block < ?"
             rows = db.execute(
-                f"""SELECT window IS NULL, positions, disagreements, {totals} FROM measurements
-                WHERE {where} ORDER BY 1, block, window""",
+                f"""SELECT window IS NULL, positions, disagreements, {_TOTALS} FROM measurements
+                WHERE {_PLACE} ORDER BY block, window""",
                 key,
             ).fetchall()
-            if rows or db.execute(f"SELECT 1 FROM requests WHERE {where}", key).fetchone():
-                found[run, domain][CheckpointStep(name, stage, step)] = _profile(rows, len(blocks), windows)
-    return [_series(run, domain, profiles, tuple(blocks)) for (run, domain), profiles in found.items()]
+            if rows:
+                profiles[CheckpointStep(name, stage, step)] = _profile(np.array(rows, np.float64), len(blocks), windows)
+            elif db.execute(f"SELECT 1 FROM requests WHERE {_PLACE}", key).fetchall():
+                profiles[CheckpointStep(name, stage, step)] = None
+        if profiles:
+            found.append(_by_metric(own_run, domain, profiles, tuple(blocks)))
+    return found
 
 
-def _profile(rows: Sequence[Any], blocks: int, windows: int) -> _Profile | None:
-    tables = {is_pooled: np.array(list(own), np.float64)[:, 1:] for is_pooled, own in groupby(rows, lambda x: x[0])}
-    by_window = (
-        tables[0].reshape(blocks, windows, -1) if windows and len(tables.get(0, ())) == blocks * windows else None
-    )
-    pooled = tables[1] if len(tables.get(1, ())) == blocks else None
-    if by_window is None:
-        return None if pooled is None else _Profile(pooled, None)
+def measured_interventions(db: Database, trajectory: Trajectory) -> list[Intervention]:
+    """Those with any measurement, in the order of `KINDS`. `ends` says that block 0 is among them."""
+    found = db.execute(
+        """SELECT intervention, coalesce(setting, -1), min(block) = 0 FROM measurements
+        WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = ?) GROUP BY 1, 2 ORDER BY 2""",
+        [trajectory.id],
+    ).fetchall()
+    return [
+        Intervention(name, int(span) if span > 0 else None, bool(ends))
+        for kind in KINDS
+        for name, span, ends in found
+        if name == kind
+    ]
+
+
+def _profile(table: Floats, blocks: int, windows: int) -> _Profile | None:
+    """`table` is [row, column], after a first column that marks the rows which are pooled over windows."""
+    is_pooled = table[:, 0] == 1
+    pooled, by_window = table[is_pooled, 1:], table[~is_pooled, 1:]
+    if not windows or len(by_window) != blocks * windows:
+        return _Profile(pooled, None) if len(pooled) == blocks else None
+    by_window = by_window.reshape(blocks, windows, -1)
     summed = by_window.sum(1)
-    if pooled is None:
-        return _Profile(summed, by_window)
-    return _Profile(np.where(np.isnan(pooled), summed, pooled), by_window)
+    return _Profile(np.where(np.isnan(pooled), summed, pooled) if len(pooled) == blocks else summed, by_window)
 
 
-def _series(run: str, domain: str, profiles: dict[CheckpointStep, _Profile | None], blocks: tuple[int, ...]) -> Series:
-    series = Series(run, domain)
+def _by_metric(
+    run: str, domain: str, profiles: dict[CheckpointStep, _Profile | None], blocks: tuple[int, ...]
+) -> StoredProfiles:
+    stored = StoredProfiles(run, domain)
+    for checkpoint, profile in profiles.items():
+        if profile is not None and np.isfinite(profile.pooled[0, -1]):
+            stored.intact_nll[checkpoint] = float(profile.pooled[0, -1] / profile.pooled[0, 0])
+    positions: dict[tuple[CheckpointStep, ...], Floats] = {}  # metrics at the same checkpoints share one array
     for column, metric in enumerate(RESPONSES, 1):
         whole = {}
-        for moment, profile in profiles.items():
+        for checkpoint, profile in profiles.items():
             if profile is None:
-                series.left_out[metric].append(f"{moment.name}, which is not measured on every block and window")
+                stored.left_out[metric].append(f"{checkpoint.name}, which is not measured on every block and window")
             elif np.isnan(profile.pooled[:, column]).any():
-                series.left_out[metric].append(f"{moment.name}, which has no {metric}")
+                stored.left_out[metric].append(f"{checkpoint.name}, which has no {metric}")
             else:
-                whole[moment] = profile
+                whole[checkpoint] = profile
         if not whole:
             continue
-        pooled = np.array([profile.pooled for profile in whole.values()])
+        checkpoints, pooled = tuple(whole), np.array([profile.pooled for profile in whole.values()])
         covered = {
             x.name: p.windows
             for x, p in whole.items()
@@ -94,12 +129,14 @@ def _series(run: str, domain: str, profiles: dict[CheckpointStep, _Profile | Non
         }
         windows, reason = None, ""
         if len(covered) < len(whole):
-            lacking = ", ".join(moment.name for moment in whole if moment.name not in covered)
+            lacking = ", ".join(checkpoint.name for checkpoint in whole if checkpoint.name not in covered)
             reason = f"window counts are missing at {lacking}" if covered else "there are no window counts"
-        elif (stacked := np.array(list(covered.values()))).shape[2] < 2:
+        elif covered[checkpoints[0].name].shape[1] < 2:
             reason = "there is only one window"
         else:
-            windows = Sums(stacked[..., column], stacked[..., 0])
-        sums = Sums(pooled[..., column], pooled[..., 0])
-        series.fields[metric] = ProfileSeries(run, domain, metric, tuple(whole), blocks, sums, windows, reason)
-    return series
+            if checkpoints not in positions:
+                positions[checkpoints] = np.array([x[..., 0] for x in covered.values()])
+            windows = MetricSums(np.array([x[..., column] for x in covered.values()]), positions[checkpoints])
+        sums = MetricSums(pooled[..., column], pooled[..., 0])
+        stored.by_metric[metric] = ProfileSeries(run, domain, metric, checkpoints, blocks, sums, windows, reason)
+    return stored

@@ -2,8 +2,10 @@
 
 import json
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from bbp.core.estimates import Estimate
@@ -11,6 +13,11 @@ from bbp.store.database import Database, insert, snapshot, transaction
 
 _COLUMNS = ", ".join(Estimate.__annotations__)
 _WHERE = "name = :name AND trajectory_id IS :trajectory_id AND metric = :metric AND intervention = :intervention"
+_OF_OTHER_CODE = "version <> (SELECT value FROM json_each(?) WHERE key = name)"
+
+
+class ReadOnly(Exception):
+    """Results can be computed from this database, but not stored in it."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,10 @@ class AnalysisKey:
 @dataclass(frozen=True)
 class StoredAnalysis:
     options: dict[str, Any]
-    is_current: bool
-    rows: list[Estimate]
+    is_current: bool  # no measurement has changed since
+    rows: list[Estimate]  # none if it is not current
+    revision: int
+    version: int
 
 
 def revision(db: Database, trajectory_id: int | None) -> int:
@@ -36,16 +45,22 @@ def revision(db: Database, trajectory_id: int | None) -> int:
 
 def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
     with snapshot(db):
-        found = db.execute(f"SELECT id, options, revision FROM analyses WHERE {_WHERE}", vars(key)).fetchone()
+        found = db.execute(f"SELECT id, options, revision, version FROM analyses WHERE {_WHERE}", vars(key)).fetchone()
         if found is None:
             return None
-        rows = db.execute(f"SELECT {_COLUMNS} FROM estimates WHERE analysis_id = ? ORDER BY id", [found[0]])
-        return StoredAnalysis(
-            json.loads(found[1]), found[2] == revision(db, key.trajectory_id), [Estimate(*x) for x in rows]
-        )
+        analysis_id, options, read_at, version = found
+        is_current, rows = read_at == revision(db, key.trajectory_id), []
+        if is_current:
+            query = f"SELECT {_COLUMNS} FROM estimates WHERE analysis_id = ? ORDER BY id"
+            texts: dict[str, Any] = {}  # rows repeat a few strings, which would otherwise take most of the memory
+            for values in db.execute(query, [analysis_id]):
+                rows.append(Estimate(*[texts.setdefault(x, x) if isinstance(x, str) else x for x in values]))
+        return StoredAnalysis(json.loads(options), is_current, rows, read_at, version)
 
 
-def save(db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate]) -> None:
+def save(
+    db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate], version: int = 1
+) -> None:
     """With no rows, only removes what was stored."""
     with transaction(db):
         db.execute(f"DELETE FROM analyses WHERE {_WHERE}", vars(key))
@@ -54,19 +69,32 @@ def save(db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: in
             [key.metric, key.intervention],
         )
         if rows:
-            analysis_id = insert(db, "analyses", {**vars(key), "options": json.dumps(options), "revision": read_at})
-            marks = ", ".join("?" * (1 + len(Estimate.__annotations__)))
-            values = ([analysis_id, *vars(row).values()] for row in rows)
-            db.conn.executemany(f"INSERT INTO estimates (analysis_id, {_COLUMNS}) VALUES ({marks})", values)
+            about = {"options": json.dumps(options), "revision": read_at, "version": version}
+            analysis_id = insert(db, "analyses", {**vars(key), **about})
+            marks, columns = ", ".join("?" * len(Estimate.__annotations__)), attrgetter(*Estimate.__annotations__)
+            statement = f"INSERT INTO estimates (analysis_id, {_COLUMNS}) VALUES ({analysis_id}, {marks})"
+            db.conn.executemany(statement, map(columns, rows))
 
 
-def save_if_writable(
-    db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate]
-) -> bool:
+def outdated(db: Database, versions: Mapping[str, int]) -> list[str]:
+    """The stored analyses that another version of their code computed."""
+    query = f"SELECT DISTINCT name FROM analyses WHERE {_OF_OTHER_CODE} ORDER BY name"
+    return [name for (name,) in db.execute(query, [json.dumps(versions)]).fetchall()]
+
+
+def mark_outdated(db: Database, versions: Mapping[str, int]) -> None:
+    """Make the `results` view call those stale, and the summaries made of them. A read-only file stays as it is."""
+    unmarked, known = f"revision <> -1 AND {_OF_OTHER_CODE}", [json.dumps(versions)]
+    if db.execute(f"SELECT 1 FROM analyses WHERE {unmarked}", known).fetchall():
+        with suppress(ReadOnly), detecting_read_only(), transaction(db):
+            db.execute(f"UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL OR ({unmarked})", known)
+
+
+@contextmanager
+def detecting_read_only() -> Iterator[None]:
     try:
-        save(db, key, options, read_at, rows)
+        yield
     except sqlite3.OperationalError as error:
         if not error.sqlite_errorname.startswith("SQLITE_READONLY"):
             raise
-        return False
-    return True
+        raise ReadOnly from error

@@ -1,67 +1,88 @@
 """`bbp figure`"""
 
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.cli.options import db_option
-from bbp.cli.selection import selection_options
+from bbp.cli.selection import listing, panel_options, paper_options, selection_options, take_selections
 from bbp.core.errors import BbpError
-from bbp.core.interventions import Intervention
-from bbp.report.figures import PLOTS
+
+if TYPE_CHECKING:
+    from bbp.jobs.figures import FigureMaker
 
 log = logging.getLogger(__name__)
 
-EPILOG = "\b\nFigures:\n" + "\n".join(f"  {name:14} {plot.title}" for name, plot in PLOTS.items())
+
+def _titles() -> dict[str, str]:
+    from bbp.report.analyses import PLOTS
+
+    return {name: plot.title for name, plot in PLOTS.items()}
 
 
-@click.command("figure", short_help="Draw a figure, or all of them.", epilog=EPILOG)
-@click.argument("name", type=click.Choice([*PLOTS, "all"]), metavar="NAME|all")
+@click.command("figure", cls=listing("Figures", _titles), short_help="Draw a figure, or all of them.")
+@click.argument("name", metavar="NAME|all")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="figures", help="The folder.")
 @click.option("--format", "kind", type=click.Choice(["png", "pdf", "svg"]), default="png", help="The file type.")
 @selection_options
-@click.option("--run", "runs", multiple=True, metavar="NAME", help="Only this run. Repeatable.")
-@click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this domain. Repeatable.")
+@panel_options
+@paper_options
 @db_option
 def command(
     db: Path,
     name: str,
     out: Path,
     kind: str,
-    trajectory: str | None,
-    metric: str | None,
-    intervention: str,
     runs: tuple[str, ...],
     domains: tuple[str, ...],
+    typical: bool,
+    paper: bool,
+    width: float | None,
+    **options: Any,
 ) -> None:
     """Draw the figure NAME, or all that the data allows, and print the paths.
 
     Results that are missing or stale are computed first.
     """
-    from bbp.core.profiles import Unsupported
-    from bbp.jobs.figures import FigureMaker
-    from bbp.jobs.statistics import Analyst
+    if name not in ("all", *_titles()):
+        raise click.UsageError(f"Unknown figure {name!r}. Use all, or one of {', '.join(_titles())}.")
+    from bbp.jobs.figures import FigureMaker, paper_layout
+    from bbp.jobs.statistics import AnalysisRunner
     from bbp.store import status
     from bbp.store.database import open_database
 
-    names = list(PLOTS) if name == "all" else [name]
-    skipped: dict[str, list[str]] = {}
+    chosen, layout, refusals = take_selections(options), paper_layout(paper, width), []
     with open_database(db) as database:
-        analyst = Analyst(database, trajectory, metric, Intervention.parse(intervention), None)
-        maker = FigureMaker(analyst, metric, runs, domains)
-        for figure in names:
-            try:
-                for path in maker.write(figure, out, kind):
-                    click.echo(path)
-            except Unsupported as reason:
-                skipped.setdefault(str(reason), []).append(figure)
-        warnings = status.warnings(database, trajectory)
+        for selection in chosen:
+            maker = FigureMaker(AnalysisRunner(database, selection), runs, domains, layout=layout, is_typical=typical)
+            if reason := _draw(maker, list(_titles()) if name == "all" else [name], out, kind):
+                refusals.append(reason)
+        warnings = status.warnings(database, chosen[0].trajectory)
+    if refusals:
+        raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {'. '.join(refusals)}.")
+    for warning in warnings:
+        log.warning(warning)
+
+
+def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> str | None:
+    """Why none of them could be drawn, if so."""
+    from bbp.core.profiles import Unsupported
+
+    skipped = defaultdict(list)
+    for name in names:
+        try:
+            for path in maker.write(name, out, kind):
+                click.echo(path)
+        except Unsupported as reason:
+            skipped[str(reason)].append(name)
     if sum(map(len, skipped.values())) == len(names):
-        raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {next(iter(skipped))}.")
+        return next(iter(skipped))
     for why, figures in maker.left_out.items():
         log.info(f"Left out of {', '.join(figures)}. {why}.")
     for why, figures in skipped.items():
         log.info(f"Skipped {', '.join(figures)}. {why}.")
-    for warning in warnings:
-        log.warning(warning)
+    return None

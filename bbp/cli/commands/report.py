@@ -2,35 +2,33 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import click
 
 from bbp.cli.options import db_option
-from bbp.cli.selection import selection_options
-from bbp.core.interventions import Intervention
+from bbp.cli.selection import selection_options, take_selections
 
 log = logging.getLogger(__name__)
 
 
-@click.command("report", short_help="Write the findings, figures and tables as one HTML file.")
+@click.command("report", short_help="Write the answers, figures and tables as one HTML file.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="report.html", help="The file.")
 @selection_options
 @db_option
-def command(db: Path, out: Path, trajectory: str | None, metric: str | None, intervention: str) -> None:
-    """Write one self-contained HTML file: warnings, findings in words, figures, tables and provenance.
+def command(db: Path, out: Path, **options: Any) -> None:
+    """Write one self-contained HTML file that answers each question in a sentence and a figure.
 
     Results that are missing or stale are computed first.
     """
     from bbp.jobs.figures import write_output
     from bbp.jobs.report import report
-    from bbp.jobs.statistics import Analyst
     from bbp.store.database import open_database
     from bbp.store.exchange.opening import refuse_database
 
     refuse_database(out)  # before the work
     with open_database(db) as database:
-        analyst = Analyst(database, trajectory, metric, Intervention.parse(intervention), None)
-        html, warnings = report(analyst, db.name, trajectory, metric)
+        html, warnings = report(database, take_selections(options), db.name)
     write_output(out, html.encode(errors="replace"))
     click.echo(out)
     for warning in warnings:

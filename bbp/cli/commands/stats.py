@@ -1,51 +1,46 @@
 """`bbp stats`"""
 
-import json
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.cli.options import db_option, json_option
-from bbp.cli.selection import selection_options
-from bbp.core.interventions import Intervention
-from bbp.report import table_formats
-from bbp.stats import QUESTIONS
+from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
+from bbp.report.table_formats import LAYOUTS, Table, render
 from bbp.stats.options import Options
 
 if TYPE_CHECKING:
-    from bbp.jobs.statistics import Result
+    from bbp.jobs.statistics import AnalysisRunner, Result
 
 log = logging.getLogger(__name__)
 
-# Each format's table, heading and footnote.
-FORMATS: dict[str, tuple[Callable[..., str], Callable[[str], str], Callable[[str], str]]] = {
-    "text": (table_formats.text_table, str, lambda text: f"  {text}"),
-    "markdown": (
-        table_formats.markdown_table,
-        lambda text: f"### {table_formats.markdown_text(text)}\n",
-        lambda text: f"\n{table_formats.markdown_text(text)}",
-    ),
-    "latex": (table_formats.latex_table, lambda text: f"% {text}", lambda text: f"% {text}"),
-}
-EPILOG = "\b\nAnalyses:\n" + "\n".join(f"  {name:14} {question}" for name, question in QUESTIONS.items())
+
+def _questions() -> dict[str, str]:
+    from bbp.report.analyses import IN_READING_ORDER
+
+    return {analysis.name: analysis.question for analysis in IN_READING_ORDER if analysis.compute}
 
 
-@click.command("stats", short_help="Compute, store and print statistics.", epilog=EPILOG)
-@click.argument("analysis", required=False, type=click.Choice(list(QUESTIONS)), metavar="[ANALYSIS]")
+@click.command("stats", cls=listing("Analyses", _questions), short_help="Answer the main questions, or print tables.")
+@click.argument("analysis", required=False)
 @selection_options
 @json_option
-@click.option("--format", "layout", type=click.Choice([*FORMATS, "json"]), default="text", help="How to print.")
+@click.option("--format", "layout", type=click.Choice([*LAYOUTS, "json"]), default="text", help="How to print.")
 @click.option(
-    "--details", is_flag=True, help="Also print the rows per block, checkpoint and run. JSON always has them."
+    "--details",
+    is_flag=True,
+    help="Print the tables, with the rows per block, checkpoint and run. JSON always has them.",
 )
 @click.option(
     "--pair",
     nargs=2,
     metavar="EARLY FINAL",
-    help="The checkpoints of strata and the perturbations.  [default: first and last]",
+    help="The checkpoints of strata and the perturbations.  [default: the only perturbed pair, or the first and last]",
 )
 @click.option("--draws", type=int, help="Bootstrap draws, if not each analysis's own number.")
 @click.option("--seed", type=int, help="The seed, if not each analysis's own.")
@@ -55,57 +50,60 @@ EPILOG = "\b\nAnalyses:\n" + "\n".join(f"  {name:14} {question}" for name, quest
 @click.option("--min-specificity", default=Options.min_specificity, help="directions: the verdict's least effect.")
 @click.option("--min-gain", default=Options.min_gain, help="directions: the verdict's least gain in R².")
 @db_option
-def command(
-    db: Path,
-    analysis: str | None,
-    trajectory: str | None,
-    metric: str | None,
-    intervention: str,
-    as_json: bool,
-    layout: str,
-    details: bool,
-    **options: Any,
-) -> None:
-    """Compute an ANALYSIS, or every one that the data allows, and store it in the `results` view."""
-    from bbp.jobs.statistics import Analyst
+def command(db: Path, analysis: str | None, as_json: bool, layout: str, details: bool, **options: Any) -> None:
+    """Compute every analysis that the data allows, store it in the `results` view, and print the answers.
+
+    With an ANALYSIS, compute only that one and print its table.
+    """
+    from bbp.jobs.statistics import AnalysisRunner
+    from bbp.report.terminal import answer_lines
     from bbp.store import status
     from bbp.store.database import open_database
 
-    chosen = Intervention.parse(intervention), Options(**options)
+    chosen, layout = take_selections(options), "json" if as_json else layout
+    in_words = layout == "text" and not analysis and not details
     with open_database(db) as database:
-        results = Analyst(database, trajectory, metric, *chosen).run(analysis)
-        notes, warnings = status.notes(database), status.warnings(database, trajectory)
-    supported = [result for result in results if result.is_supported]
-    if as_json or layout == "json":
-        click.echo(
-            json.dumps([record for result in supported for record in result.records()], indent=2, allow_nan=False)
-        )
-    else:
-        for result in supported:
-            _print(result, notes.pop(result.trajectory or "", None), layout, details)
-    skipped: dict[tuple[str | None, str], list[str]] = {}
-    for result in results:
-        if not result.is_supported and (result.rows or trajectory):  # a pruning has no profiles, which is no news
-            skipped.setdefault((result.trajectory, result.reason), []).append(result.analysis)
-    for (name, reason), analyses in skipped.items():
-        log.info(f"{name}: no {', '.join(analyses)}: {reason}.")
+        runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]
+        results = [runner.run(analysis) for runner in runners]
+        if layout == "json":
+            print_json(record for own in results for x in own if x.is_supported for record in x.records())
+        elif in_words:
+            for runner in runners:
+                click.echo("\n".join(answer_lines([runner.evidence(name) for name in runner.readers], text_width())))
+        else:
+            tables = [x for own in zip(runners, results, strict=True) for x in _tables(*own, details)]
+            click.echo("\n".join(render(tables, layout)))
+        warnings = status.warnings(database, chosen[0].trajectory)
+    if not in_words:
+        _explain_skipped([result for own in results for result in own], is_chosen=chosen[0].trajectory is not None)
     for warning in warnings:
         log.warning(warning)
 
 
-def _print(result: "Result", note: str | None, layout: str, details: bool) -> None:
-    from bbp.report.tables import tabulate
+def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:
+    from bbp.report.tables import result_title, tabulate
+    from bbp.report.terminal import sole_profile
 
-    render, heading, footnote = FORMATS[layout]
-    laid_out = tabulate(result.rows, details=details)
-    shared = [
-        f"run {x}" for x in {row.run for row in result.rows} if x and "run" not in laid_out.header[: laid_out.left]
-    ]
-    shared += [x for x in {row.metric for row in result.rows} if x and "metric" not in laid_out.header[: laid_out.left]]
-    shared = [f"{x} (a share, from 0 to 1)" if x == "disagreement" else x for x in shared]
-    shared += [result.intervention] * (result.intervention != "bypass")
-    click.echo(heading(f"{result.trajectory or 'All trajectories'}: {', '.join([result.analysis, *shared])}"))
-    click.echo(render(laid_out.header, laid_out.rows, left=laid_out.left))
-    for line in filter(None, [*laid_out.footnotes, note]):
-        click.echo(footnote(" ".join(line.split())))
-    click.echo()
+    introduced = set()
+    for result in (x for x in results if x.is_supported):
+        analysis, evidence = result.analysis, runner.evidence(result.trajectory)
+        title = result_title(analysis, result.rows, result.trajectory, result.intervention)
+        table = tabulate(analysis, result.rows, title, details=details)
+        has_one_checkpoint = evidence.series and not evidence.spans_training
+        if has_one_checkpoint and (analysis.needs_two_checkpoints or not table.rows):
+            if result.trajectory in introduced:
+                continue
+            table = sole_profile(evidence)
+        if evidence.note and result.trajectory not in introduced:
+            table = replace(table, footnotes=[*table.footnotes, evidence.note])
+        introduced.add(result.trajectory)
+        yield table
+
+
+def _explain_skipped(results: Sequence["Result"], *, is_chosen: bool) -> None:
+    skipped = defaultdict(list)
+    for result in results:
+        if not result.is_supported and (result.rows or is_chosen):  # a pruning has no profiles, which is no news
+            skipped[result.trajectory, result.reason].append(result.analysis.name)
+    for (name, reason), analyses in skipped.items():
+        log.info(f"{name}: no {', '.join(dict.fromkeys(analyses))}: {reason}.")

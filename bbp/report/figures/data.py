@@ -1,15 +1,19 @@
-"""What a figure or a sentence is made from."""
+"""What a figure is made from."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from statistics import fmean
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate
 from bbp.core.interventions import Intervention
 from bbp.core.profiles import CheckpointStep, ProfileSeries, Unsupported
+from bbp.report.evidence import select
+from bbp.report.labels import counted, listed
+from bbp.report.profile_tables import alike, mean_series
 
-
-def select(rows: Iterable[Estimate], name: str, **where: object) -> list[Estimate]:
-    return [x for x in rows if x.name == name and all(getattr(x, key) == value for key, value in where.items())]
+_QUALIFIERS = ("name", "metric", "block", "checkpoint", "versus", "lag", "scale", "stratum", "part")
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,30 @@ class FigureData:
     metric: str
     intervention: Intervention
     rows: Sequence[Estimate]
-    fields: Sequence[ProfileSeries]  # the whole trajectory's
+    all_series: Sequence[ProfileSeries]  # the whole trajectory's
+    mean_of: str = ""  # for a typical picture, such as "3 runs and 2 texts"; `all_series` then holds their mean
+
+    combined_by: str = "mean"  # a figure that shows the low end of the range says so
 
     @property
     def title(self) -> str:
-        is_one_of_several = self.run is not None and len({field.run for field in self.fields}) > 1
-        return ", ".join(filter(None, (self.trajectory, f"run {self.run}" * is_one_of_several, self.domain)))
+        parts = [self.trajectory]
+        if self.run is not None and len({series.run for series in self.all_series}) > 1:
+            parts.append(f"run {self.run}")
+        if self.domain:
+            parts.append(self.domain)
+        if self.mean_of:
+            parts.append(f"{self.combined_by} of {self.mean_of}")
+        return ", ".join(parts)
 
     @property
-    def field(self) -> ProfileSeries:
-        return next(x for x in self.fields if (x.run, x.domain) == (self.run, self.domain))
+    def series(self) -> ProfileSeries:
+        return next(x for x in self.all_series if self.mean_of or (x.run, x.domain) == (self.run, self.domain))
 
-    def moments(self, rows: Sequence[Estimate]) -> list[CheckpointStep]:
+    def checkpoints(self, rows: Sequence[Estimate]) -> list[CheckpointStep]:
         """The checkpoint that each row names."""
-        own_last = sorted(self.fields, key=lambda field: field.run in (self.run, rows[0].part))
-        known = {moment.name: moment for field in own_last for moment in field.checkpoints}
+        own_last = sorted(self.all_series, key=lambda series: series.run in (self.run, rows[0].part))
+        known = {checkpoint.name: checkpoint for series in own_last for checkpoint in series.checkpoints}
         return [known.get(x.checkpoint or "", CheckpointStep(x.checkpoint or "", 0, -1)) for x in rows]
 
     def find(self, name: str, **where: object) -> list[Estimate]:
@@ -52,3 +65,40 @@ class FigureData:
         if all(row.estimate is None for row in rows):
             raise Unsupported((rows and rows[0].note) or f"there is no {name} in {self.metric}")
         return rows
+
+
+def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
+    """One trajectory's combinations as one: each row is their mean, and its interval their range.
+
+    `by` is what tells them apart. Only combinations with the same checkpoints are averaged.
+    """
+    first = members[0]
+    own = [x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)]
+    usual = alike(own)
+    kept = [m for m in members if any(m.run in (None, x.run) and m.domain in (None, x.domain) for x in usual)]
+    notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
+    if len(kept) == 1:
+        return replace(kept[0], rows=[*kept[0].rows, *notes])
+    runs, domains = {x.run for x in kept}, {x.domain for x in kept}
+    mean_of = listed(counted(len(names), noun) for names, noun in ((runs, "run"), (domains, "text")) if len(names) > 1)
+    identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
+    groups = defaultdict(list)
+    for row in (row for member in kept for row in member.rows):
+        if row.name == LEFT_OUT:
+            notes.append(row)
+        else:
+            groups[identity(row)].append(row)
+    rows = [_mean_and_range(own) for own in groups.values() if len(own) == len(kept)]
+    run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
+    return replace(
+        first, run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of
+    )
+
+
+def _mean_and_range(rows: Sequence[Estimate]) -> Estimate:
+    values = [row.estimate for row in rows if row.estimate is not None]
+    if not values:
+        return rows[0]
+    note = None if len(values) == len(rows) else "a mean leaves out the combinations in which it is undefined"
+    spread = {"low": min(values), "high": max(values), "resampled": None, "resampled_count": None}
+    return Estimate(**{**vars(rows[0]), **spread, "estimate": fmean(values), "method": None, "note": note})

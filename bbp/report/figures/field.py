@@ -7,11 +7,11 @@ from bbp.report.figures.page import Page
 from bbp.report.labels import QUANTITIES, checkpoint_labels
 
 
-def draw(case: FigureData, page: Page) -> None:
-    field, panel = case.field, page.panel(case)
-    every = np.concatenate([x.profiles.ravel() for x in case.fields])
-    panel.heat(field.blocks, field.profiles, QUANTITIES[case.metric], (min(0, every.min()), every.max()))
-    panel.whole_numbers(case.intervention.axis_label, field.blocks)
-    panel.axes.set_xlim(field.blocks[0] - 0.5, field.blocks[-1] + 0.5)
-    panel.categories("y", *checkpoint_labels(field.checkpoints), ordered=True)
+def draw(data: FigureData, page: Page) -> None:
+    series, panel = data.series, page.panel(data)
+    every = np.concatenate([x.profiles.ravel() for x in data.all_series])
+    panel.heat(series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()))
+    panel.whole_numbers(data.intervention.axis_label, series.blocks)
+    panel.axes.set_xlim(series.blocks[0] - 0.5, series.blocks[-1] + 0.5)
+    panel.categories("y", *checkpoint_labels(series.checkpoints), ordered=True)
     page.explanation = "A row is a checkpoint, however far apart they lie. A trajectory has one colour scale."

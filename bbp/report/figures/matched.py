@@ -12,15 +12,15 @@ PANELS = (
 )
 
 
-def draw(case: FigureData, page: Page) -> None:
-    case.require("matched_level")
+def draw(data: FigureData, page: Page) -> None:
+    data.require("matched_level")
     for subtitle, metric, level, contrast in PANELS:
-        rows, change, quantity = case.find(level, metric=metric), case.one(contrast, metric=metric), QUANTITIES[metric]
-        panel = page.panel(case, f"{subtitle}, change\n{quantity.estimate(change)}", scale=subtitle)
+        rows, change, quantity = data.find(level, metric=metric), data.one(contrast, metric=metric), QUANTITIES[metric]
+        panel = page.panel(data, f"{subtitle}, change\n{quantity.estimate(change)}", scale=subtitle)
         panel.points([0, 1], rows, join=True)
         panel.cite([change])
         panel.zero()
-        panel.categories("x", *checkpoint_labels(case.moments(rows)), ordered=True)
+        panel.categories("x", *checkpoint_labels(data.checkpoints(rows)), ordered=True)
         panel.measure("y", quantity)
     page.explanation = (
         "Means over blocks and positions, and at a matched size over scales too."

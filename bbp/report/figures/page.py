@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from io import BytesIO
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 
+from bbp.core.estimates import LEFT_OUT
+from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Unsupported
-from bbp.report.figures import PLOTS
+from bbp.report.declaration import Plot
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.panel import Panel
 from bbp.report.figures.style import GREY, LINE, SIZE, TITLE_SIZE, styled, width, wrap
@@ -20,26 +24,52 @@ from bbp.report.figures.style import GREY, LINE, SIZE, TITLE_SIZE, styled, width
 MOST_ROWS, MOST_REMARKS = 6, 12
 SMALL, LARGE = (1.9, 1.4), (3.0, 2.0)  # a panel's axes, in inches
 GAP, LEAST_WIDTH = 0.12, 4.0
+NARROWEST_COLUMN, ROOM_FOR_LABELS = 3.0, 1.35  # in a figure of a given width
+
+
+@dataclass(frozen=True)
+class Layout:
+    is_bare: bool = False  # without the title and the caption, which the document around it gives
+    width: float | None = None  # in inches, exactly; None: what the panels need
+
+
+@dataclass(frozen=True)
+class Omission:
+    """What a figure could not show, and why."""
+
+    place: str
+    reason: str
 
 
 class Page:
-    def __init__(self, title: str, columns: int, size: tuple[float, float]) -> None:
+    def __init__(self, title: str, columns: int, size: tuple[float, float], layout: Layout) -> None:
+        if layout.width:
+            columns = max(1, min(columns, int(layout.width / NARROWEST_COLUMN)))
+            across = layout.width / columns - ROOM_FOR_LABELS
+            size = across, float(np.clip(0.72 * across, SMALL[1], 2.4))
         self.figure, self.title, self._columns, self._size = Figure(figsize=(1, 1)), title, columns, size
-        self._canvas = FigureCanvasAgg(self.figure)
-        self.panels: dict[int, list[Panel]] = {}  # by place in `cases`
-        self.cases: list[FigureData] = []
+        self._canvas, self._layout = FigureCanvasAgg(self.figure), layout
+        self.panels: dict[int, list[Panel]] = {}  # by place in `drawn`
+        self.drawn: list[FigureData] = []
         self.explanation = ""  # a figure says here what its marks mean
-        self.left_out: list[str] = []
+        self.omissions: list[Omission] = []
+        self.names_its_data = True  # in each panel's title
+        self._row_tops: list[float] = []  # inches from the top
 
-    def panel(self, case: FigureData, subtitle: str = "", *, scale: str | None = None) -> Panel:
+    def panel(self, data: FigureData, subtitle: str = "", *, scale: str | None = None) -> Panel:
         """A trajectory's panels with the same `scale` share their y limits."""
-        if not self.cases or self.cases[-1] is not case:
-            self.cases.append(case)
+        if not self.drawn or self.drawn[-1] is not data:
+            self.drawn.append(data)
         panel = Panel(self.figure.add_axes((0, 0, *self._size)), self._size)  # the figure is an inch square for now
-        panel.axes.set_title("\n".join(wrap(x, self._size[0] + 0.1) for x in (case.title, *subtitle.split("\n")) if x))
-        panel.shared_scale = scale and (case.trajectory, scale)
-        panel.remarks += [f"Left out: {row.note}." for row in case.find("left_out")]
-        self.panels.setdefault(len(self.cases) - 1, []).append(panel)
+        lines = [data.title if self.names_its_data else "", *subtitle.split("\n")]
+        panel.axes.set_title("\n".join(wrap(line, self._size[0] + 0.1) for line in lines if line))
+        panel.shared_scale = scale and (data.trajectory, scale)
+        panel.remarks += [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]
+        if data.mean_of:
+            panel.methods.append(
+                f"Shown is the {data.combined_by} of {data.mean_of}; any band or bar spans their range."
+            )
+        self.panels.setdefault(len(self.drawn) - 1, []).append(panel)
         return panel
 
     def _arranged(self) -> list[list[Panel]]:
@@ -52,27 +82,31 @@ class Page:
         return rows
 
     def has_room(self, waiting: Sequence[FigureData]) -> bool:
-        """For the next case; on a page that is half full, for all of a new trajectory's."""
-        if not self.cases:
+        """For the next combination; on a page that is half full, for all of a new trajectory's."""
+        if not self.drawn:
             return True
-        rows, each = self._arranged(), len(self.panels[len(self.cases) - 1])
-        is_new = waiting[0].trajectory != self.cases[-1].trajectory and 2 * len(rows) > MOST_ROWS
-        wanted = sum(case.trajectory == waiting[0].trajectory for case in waiting) if is_new else 1
+        rows, each = self._arranged(), len(self.panels[len(self.drawn) - 1])
+        is_new = waiting[0].trajectory != self.drawn[-1].trajectory and 2 * len(rows) > MOST_ROWS
+        wanted = sum(data.trajectory == waiting[0].trajectory for data in waiting) if is_new else 1
         return wanted * each <= (MOST_ROWS - len(rows) + 1) * self._columns - len(rows[-1])
 
-    def _caption(self) -> list[str]:
-        names = dict.fromkeys(case.trajectory for case in self.cases)
+    def captions(self, kind: str) -> list[str]:
+        """The panels' `methods` or `remarks`, each once, with the trajectories that it holds for unless that is all."""
+        names = dict.fromkeys(data.trajectory for data in self.drawn)
         owners: dict[str, dict[str, None]] = defaultdict(dict)
         for index, own in self.panels.items():
-            for remark in (remark for panel in own for remark in panel.remarks):
-                owners[remark][self.cases[index].trajectory] = None
-        remarks = [text if own == names else f"{text[:-1]} ({', '.join(own)})." for text, own in owners.items()]
-        remarks += [f"Not drawn: {reason}." for reason in self.left_out]
-        remarks.sort(key=lambda text: "resampled" not in text)  # these are never cut
-        most = max(MOST_REMARKS, sum("resampled" in text for text in remarks))
-        remarks[most:] = [f"bbp stats gives {len(remarks) - most} more notes."] * (len(remarks) > most)
-        notes = dict.fromkeys(f"{case.trajectory}: " * (len(names) > 1) + case.note for case in self.cases if case.note)
-        return [text for text in (" ".join([self.explanation, *remarks]).strip(), *notes) if text]
+            for text in (text for panel in own for text in getattr(panel, kind)):
+                owners[text][self.drawn[index].trajectory] = None
+        return [text if own == names else f"{text[:-1]} ({', '.join(own)})." for text, own in owners.items()]
+
+    def _caption(self) -> list[str]:
+        methods = self.captions("methods")  # these are never cut
+        remarks = self.captions("remarks") + [f"Not drawn: {x.place}: {x.reason}." for x in self.omissions]
+        if len(remarks) > (room := max(0, MOST_REMARKS - len(methods))):
+            remarks[room:] = [f"bbp stats gives {len(remarks) - room} more notes."]
+        noted = {data.trajectory: data.note for data in self.drawn}
+        notes = [note if len(noted) == 1 else f"{name}: {note}" for name, note in noted.items() if note]
+        return [text for text in (" ".join([self.explanation, *methods, *remarks]).strip(), *notes) if text]
 
     def _share_scales(self) -> None:
         groups = defaultdict(list)
@@ -96,28 +130,36 @@ class Page:
         for index, row in enumerate(rows):
             margins[index, : len(row)] = list(map(self._margins, row))
         (left, _, right, _), (_, below, _, above) = margins.max(0).T, margins.max(1).T
-        xs = list(accumulate(left + across + right + 2 * GAP, initial=GAP))
-        xs[-1] -= GAP
+        if self._layout.width:
+            across = (self._layout.width - (left + right).sum() - GAP * (2 * len(left) - 1)) / len(left)
+        edge = GAP / 2 if self._layout.width else GAP
+        xs = list(accumulate(left + across + right + 2 * GAP, initial=edge))
+        xs[-1] -= 2 * GAP - edge
         ys = list(accumulate(above + up + below + GAP, initial=0))  # downwards
-        wide = max(xs[-1], LEAST_WIDTH)
+        wide = self._layout.width or max(xs[-1], LEAST_WIDTH)
 
         entries = {}
         for axes in self.figure.axes:
             entries.update({label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)})
         fitting = max(1, int((wide - 2 * GAP) / (max(map(width, entries), default=0) + 0.42)))
-        title = wrap(self.title, (wide - 2 * GAP) / 1.15, TITLE_SIZE)  # bold is wider
-        caption = "\n".join(wrap(text, wide - 2 * GAP) for text in self._caption())
-        title_end = GAP + (title.count("\n") + 1) * TITLE_SIZE * LINE
+        title, caption, title_end, caption_height = "", "", 0.0, 0.0
+        if not self._layout.is_bare:
+            title = wrap(self.title, (wide - 2 * GAP) / 1.15, TITLE_SIZE)  # bold is wider
+            caption = "\n".join(wrap(text, wide - 2 * GAP) for text in self._caption())
+            title_end = GAP + (title.count("\n") + 1) * TITLE_SIZE * LINE
+            caption_height = (caption.count("\n") + 1) * SIZE * LINE + GAP
         head = title_end + -(-len(entries) // fitting) * SIZE * LINE * 1.25 + GAP
-        high = head + ys[-1] + (caption.count("\n") + 1) * SIZE * LINE + GAP
+        high = head + ys[-1] + caption_height
+        self._row_tops = [0, *(head + y - GAP / 2 for y in ys[1:-1]), high]
 
         self.figure.set_size_inches(wide, high)
         for index, row in enumerate(rows):
             for column, panel in enumerate(row):
                 x, y = xs[column] + left[column] + (wide - xs[-1]) / 2, high - head - ys[index] - above[index] - up
                 panel.axes.set_position((x / wide, y / high, across / wide, up / high))
-        self.figure.text(GAP / wide, 1 - GAP / high, title, size=TITLE_SIZE, weight="bold", va="top")
-        self.figure.text(GAP / wide, 1 - (head + ys[-1]) / high, caption, color=GREY, va="top", linespacing=1.2)
+        if not self._layout.is_bare:
+            self.figure.text(GAP / wide, 1 - GAP / high, title, size=TITLE_SIZE, weight="bold", va="top")
+            self.figure.text(GAP / wide, 1 - (head + ys[-1]) / high, caption, color=GREY, va="top", linespacing=1.2)
         if entries:
             corner = (GAP / wide, 1 - (title_end + 0.03) / high)
             look: dict[str, Any] = {"loc": "upper left", "borderaxespad": 0, "borderpad": 0, "columnspacing": 1.5}
@@ -131,24 +173,42 @@ class Page:
             self.figure.savefig(buffer, format=kind, dpi=dpi, metadata=dates.get(kind))
         return buffer.getvalue()
 
-
-def pages(name: str, cases: Sequence[FigureData], left_out: list[str]) -> Iterator[Page]:
-    """One at a time, to bound memory. Adds to `left_out` the cases that cannot be drawn, and why."""
-    plot, draw = PLOTS[name], import_module(f"bbp.report.figures.{name}").draw
-    waiting, columns = list(cases), 3 if plot.panels != 2 else 2 if len(cases) <= 3 else 4
-    while waiting:
-        intervention = str(cases[0].intervention)
-        title = plot.title + f" ({intervention})" * (intervention != "bypass")
+    def compact_pngs(self, dpi: int, *, row_by_row: bool) -> list[bytes]:
+        """For a web page: with a palette, which takes a third of the bytes. Single rows can flow to its width."""
+        self.figure.set_dpi(dpi)
         with styled():
-            page = Page(title, columns, LARGE if len(cases) * plot.panels <= 2 else SMALL)
+            self._canvas.draw()  # type: ignore[no-untyped-call]
+        image = Image.fromarray(np.asarray(self._canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
+        tops, found = self._row_tops if row_by_row else [0, self._row_tops[-1]], []
+        for top, bottom in pairwise(tops):
+            piece, buffer = (
+                image.crop((0, round(top * dpi), image.width, min(image.height, round(bottom * dpi)))),
+                BytesIO(),
+            )
+            piece.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png")
+            found.append(buffer.getvalue())
+        return found
+
+
+def pages(plot: Plot, combinations: Sequence[FigureData], omissions: list[Omission], layout: Layout) -> Iterator[Page]:
+    """One at a time, to bound memory. Adds to `omissions` the combinations that cannot be drawn."""
+    draw, waiting = import_module(f"bbp.report.figures.{plot.name}").draw, list(combinations)
+    columns = 3 if plot.panels != 2 else 2 if len(combinations) <= 3 else 4
+    panels = len(combinations) * plot.panels
+    while waiting:
+        intervention = combinations[0].intervention
+        title = plot.title if intervention == BYPASS else f"{plot.title} ({intervention})"
+        with styled():
+            page = Page(title, min(columns, panels), LARGE if panels <= 2 else SMALL, layout)
+            page.names_its_data = not layout.is_bare or len(combinations) > 1
             while waiting and page.has_room(waiting):
-                case = waiting.pop(0)
+                data = waiting.pop(0)
                 try:
-                    draw(case, page)  # it refuses before it adds a panel
+                    draw(data, page)  # it refuses before it adds a panel
                 except Unsupported as reason:
-                    page.left_out.append(f"{case.title}: {reason}")
-            left_out += page.left_out
-            if not page.cases:
+                    page.omissions.append(Omission(data.title, str(reason)))
+            omissions += page.omissions
+            if not page.drawn:
                 return
             page.finish()
         yield page

@@ -9,15 +9,17 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.colors import BoundaryNorm, Colormap, ListedColormap, Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from bbp.core.estimates import Estimate
 from bbp.core.profiles import Floats
 from bbp.report.figures.style import COLOURS, DIVERGING, GREY, LINE, MARKERS, SEQUENTIAL, SIZE, shorten, width, wrap
-from bbp.report.labels import Quantity, sentence
+from bbp.report.labels import MINUS, Quantity, sentence
 
+NO_VALUE = "#BBBBBB"
+MOST_VECTOR_CELLS = 5_000  # more make a PDF slow to open
 Places = Sequence[float] | NDArray[np.floating[Any]]
 
 
@@ -29,19 +31,19 @@ def values(rows: Iterable[Estimate], column: str = "estimate") -> Floats:
 class Panel:
     def __init__(self, axes: Axes, size: tuple[float, float]) -> None:
         self.axes, self.size = axes, size
-        self.remarks: list[str] = []  # for the caption: what was resampled, and what is undefined
+        self.methods: list[str] = []  # for the caption: what each interval means
+        self.remarks: list[str] = []  # and what is undefined or left out
         self.shared_scale: object = None  # panels with the same one get the same y limits
 
     def cite(self, rows: Iterable[Estimate], subject: str = "") -> None:
         """`subject` names the rows, where a panel's rows come from different methods."""
-        for row in rows:
-            if row.method:
-                self.remarks.append(sentence(f"{subject}: " * bool(subject) + row.method))
-            if row.estimate is None:
-                self.remarks.append(f"{subject or 'Some values'}: undefined, because {row.note}.")
-            elif row.note:
-                is_pair = not row.note.startswith(("undefined", "no interval"))
-                self.remarks.append(sentence("checkpoints: " * is_pair + row.note))
+        for method, is_defined, note in dict.fromkeys((x.method, x.estimate is not None, x.note) for x in rows):
+            if method:
+                self.methods.append(sentence(f"{subject}: {method}" if subject else method))
+            if not is_defined:
+                self.remarks.append(f"{subject or 'Some values'}: undefined, because {note}.")
+            elif note:
+                self.remarks.append(f"Note: {note}.")
 
     def measure(self, side: str, quantity: Quantity, limits: tuple[float, float] | None = None) -> None:
         """A numeric axis. `side` is x or y."""
@@ -50,15 +52,15 @@ class Panel:
         if limits:
             self.axes.set(**{f"{side}lim": limits})
 
-    def logarithmic(self) -> None:
+    def logarithmic(self, factor: int = 1) -> None:
         """For a y axis that spans more than a power of ten."""
         self.axes.set_yscale("log")
-        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{value:,g}"))
+        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,g}"))
         self.axes.minorticks_off()
 
     def _numbers(self, axis: Axis, quantity: Quantity, side: str) -> None:
         def text(value: float, _position: int) -> str:
-            return f"{round(value * quantity.factor, 14) + 0.0:,.7g}".replace("-", "\N{MINUS SIGN}")
+            return f"{round(value * quantity.factor, 14) + 0.0:,.7g}".replace("-", MINUS)
 
         axis.set_major_locator(MaxNLocator(int(self.size[0] / 0.5) if side == "x" else 6, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(text))
@@ -72,7 +74,10 @@ class Panel:
 
     def whole_numbers(self, label: str, numbers: Sequence[int]) -> None:
         """An x axis of blocks, lags or counts."""
-        step = next(x for x in (1, 2, 5, 10, 20, 50, 100, len(numbers)) if len(numbers) / x <= self.size[0] / 0.22)
+        pitch = max(0.22, width(str(numbers[-1])) + 0.06)
+        step = next(
+            x for x in (1, 2, 5, 10, 20, 50, 100, 500, len(numbers)) if len(numbers) / x <= self.size[0] / pitch
+        )
         self.axes.set_xticks([number for number in numbers if number % step == 0])
         self.axes.set_xlim(numbers[0] - 0.6, numbers[-1] + 0.6)
         self._label(self.axes.xaxis, label, "x")
@@ -90,15 +95,16 @@ class Panel:
         step = ceil((longest if side == "x" and not is_turned else SIZE * LINE) / pitch)
         last = len(names) - 1
         shown = sorted({0, *range(0, last - step + 1, step), last})
-        axis.set_ticks(shown, [names[index] for index in shown], rotation=90 * is_turned)
+        axis.set_ticks(shown, [names[index] for index in shown], rotation=90 if is_turned else 0)
 
     def points(
         self, x: Places, rows: Sequence[Estimate], label: str = "", series: int = 0, *, join: bool = False
     ) -> None:
         small = {"markersize": 1.8} if len(rows) > 25 else {}
-        look: dict[str, Any] = {"marker": MARKERS[series], "linestyle": "-" if join else "", **small}
-        self.axes.plot(x, values(rows), color=COLOURS[series], label=label, **look)
-        self._intervals(x, rows, COLOURS[series], "")
+        look: dict[str, Any] = {"marker": MARKERS[series % len(MARKERS)], "linestyle": "-" if join else "", **small}
+        colour = COLOURS[series % len(COLOURS)]
+        self.axes.plot(x, values(rows), color=colour, label=label, **look)
+        self._intervals(x, rows, colour, "")
 
     def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
         """Labelled series of shares, side by side at 0, 1, 2..."""
@@ -136,13 +142,25 @@ class Panel:
         low, high = limits if limits[0] < limits[1] else (limits[0], limits[0] + 0.01)
         reach = max(-low, high)
         norm = Normalize(-reach, reach) if low < 0 < high else Normalize(low, high)
-        colours = colormaps[DIVERGING if low < 0 < high else SEQUENTIAL].with_extremes(bad="#BBBBBB")
+        colours = colormaps[DIVERGING if low < 0 < high else SEQUENTIAL].with_extremes(bad=NO_VALUE)
+        self._numbers(self._key(self._cells(x, cells, colours, norm)), quantity, "y")
+
+    def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
+        """One colour for each band of values, however wide it is."""
+        colours = colormaps[SEQUENTIAL].with_extremes(bad=NO_VALUE)
+        key = self._key(self._cells(range(cells.shape[1]), cells, colours, BoundaryNorm(bands, colours.N, clip=True)))
+        key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
+        self._label(key, quantity.label, "y")
+
+    def _cells(self, x: Places, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
         edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5
         mesh = self.axes.pcolormesh(*edges, np.ma.masked_invalid(cells), cmap=colours, norm=norm)
         mesh.set_edgecolor("face")  # or PDF viewers show seams
         mesh.set_linewidth(0.1)
-        self._numbers(self._key(mesh), quantity, "y")
-        self.remarks += ["Grey cells have no value."] * bool(np.isnan(cells).any())
+        mesh.set_rasterized(cells.size > MOST_VECTOR_CELLS)
+        if np.isnan(cells).any():
+            self.remarks.append("Grey cells have no value.")
+        return mesh
 
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
         """A colour for each of a series of checkpoints, with a key that holds any number of them."""
@@ -155,5 +173,6 @@ class Panel:
     def _key(self, colours: ScalarMappable) -> Axis:
         key = self.axes.inset_axes((1 + 0.06 / self.size[0], 0, 0.07 / self.size[0], 1))
         self.axes.figure.colorbar(colours, cax=key)
+        key.minorticks_off()
         key.spines["outline"].set_visible(False)
         return key.yaxis

@@ -10,15 +10,15 @@ NAMES = ("in", "1st", "2nd", "3rd", "norm")
 SIZE = Quantity("perturbation", "relative RMS")
 
 
-def draw(case: FigureData, page: Page) -> None:
-    sizes, places = case.require("size"), np.arange(len(NAMES), dtype=np.float64)
+def draw(data: FigureData, page: Page) -> None:
+    sizes, places = data.require("size"), np.arange(len(NAMES), dtype=np.float64)
     levels, change = (
-        page.panel(case, "at each checkpoint", scale="size"),
-        page.panel(case, "final less early", scale="d"),
+        page.panel(data, "at each checkpoint", scale="size"),
+        page.panel(data, "final minus early", scale="d"),
     )
     levels.points(places - 0.05, sizes[: len(NAMES)], "early checkpoint", join=True)
     levels.points(places + 0.05, sizes[len(NAMES) :], "final checkpoint", 1, join=True)
-    change.points(places, case.find("size_change"), "final less early", 2, join=True)
+    change.points(places, data.find("size_change"), "final minus early", 2, join=True)
     for panel, quantity in ((levels, SIZE), (change, SIZE.difference())):
         panel.zero()
         panel.categories("x", "Place", NAMES)

@@ -7,19 +7,19 @@ from bbp.report.figures.style import COLOURS
 from bbp.report.labels import QUANTITIES, checkpoint_labels, counted
 
 
-def draw(case: FigureData, page: Page) -> None:
-    case.require("run_response")
-    for change in case.find("endpoint_change"):
+def draw(data: FigureData, page: Page) -> None:
+    data.require("run_response")
+    for change in data.find("endpoint_change"):
         metric = change.metric or ""
-        runs = [case.find("run_response", metric=metric, part=x.part) for x in case.find("run_change", metric=metric)]
-        quantity, rising = QUANTITIES[metric], case.one("runs_rising", metric=metric).estimate
-        amount = quantity.estimate(change, " points" * (quantity.factor == 100))
+        runs = [data.find("run_response", metric=metric, part=x.part) for x in data.find("run_change", metric=metric)]
+        quantity, rising = QUANTITIES[metric], data.one("runs_rising", metric=metric).estimate
+        amount = quantity.estimate(change, " points" if quantity.is_share else "")
         subtitle = f"change {amount}\nrises in {rising:.0f} of {counted(len(runs), 'run')}"
-        panel = page.panel(case, subtitle, scale=metric)
+        panel = page.panel(data, "" if data.mean_of else subtitle, scale=metric)
         for own in runs:
             marker = "o" if len(own) <= 12 else ""
             panel.axes.plot(values(own), color=COLOURS[0], marker=marker, markersize=2, linewidth=0.8, alpha=0.7)
-        panel.cite([change], "Brackets")
-        panel.categories("x", *checkpoint_labels(case.moments(runs[0])), ordered=True)
+        panel.cite([] if data.mean_of else [change], "Brackets")
+        panel.categories("x", *checkpoint_labels(data.checkpoints(runs[0])), ordered=True)
         panel.measure("y", quantity)
     page.explanation = "A line is a run. The change is from the first checkpoint to the last, averaged over runs."

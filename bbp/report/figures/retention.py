@@ -11,13 +11,13 @@ SERIES = {
 }
 
 
-def draw(case: FigureData, page: Page) -> None:
-    case.require("high_retention")
-    chance = case.one("chance")
-    k = round((chance.estimate or 0) * len(case.field.blocks))
-    panel = page.panel(case)
-    panel.bars([(label, [case.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()])
+def draw(data: FigureData, page: Page) -> None:
+    data.require("high_retention")
+    chance = data.one("chance")
+    k = round((chance.estimate or 0) * len(data.series.blocks))
+    panel = page.panel(data)
+    panel.bars([(label, [data.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()])
     panel.level(chance, "chance")
-    panel.categories("x", f"Blocks, by {QUANTITIES[case.metric].name}", [f"highest {k}", f"lowest {k}"])
+    panel.categories("x", f"Blocks, by {QUANTITIES[data.metric].name}", [f"highest {k}", f"lowest {k}"])
     panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.1))
     page.explanation = "Two halves of the windows at one checkpoint differ by sampling noise alone."

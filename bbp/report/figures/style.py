@@ -13,8 +13,8 @@ from matplotlib.textpath import text_to_path
 SIZE, TITLE_SIZE = 7, 9  # points
 LINE = 1.3 / 72  # inches of line height for each point
 # Okabe and Ito's colours. Each has its own marker too, for print in grey.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
-MARKERS = ("o", "s", "^", "D")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#555555"
 SEQUENTIAL, DIVERGING = "viridis", "RdBu"
 SETTINGS = {
@@ -71,7 +71,7 @@ def wrap(text: str, inches: float, size: float = SIZE) -> str:
     for word in plain(text).split():
         if lines[-1] and width(f"{lines[-1]} {word}", size) > inches:
             lines.append("")
-        for character in " " * bool(lines[-1]) + word:
+        for character in f" {word}" if lines[-1] else word:
             if len(word) > 12 and width(lines[-1] + character, size) > inches:
                 lines.append("")
             lines[-1] += character

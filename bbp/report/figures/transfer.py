@@ -7,30 +7,30 @@ from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
 from bbp.report.figures.panel import Panel, values
 from bbp.report.labels import QUANTITIES, RHO, SHARE, Quantity
+from bbp.report.phrases import written
 
 MOST_NUMBERED = 5
 
 
-def draw(case: FigureData, page: Page) -> None:
-    case.require("transfer_share")
-    measured = [row.domain or "" for row in case.find("leave_one_out_share")]
-    picked = list(dict.fromkeys(x.domain for x in case.fields if case.find("change_rho", versus=x.domain)))
+def draw(data: FigureData, page: Page) -> None:
+    data.require("transfer_share")
+    domains = [row.domain or "" for row in data.find("leave_one_out_share")]
 
     def cells(name: str) -> Floats:
-        known = {(row.domain, row.versus): row.estimate for row in case.find(name)}
-        return np.array([[known.get((y, x)) for x in picked] for y in measured], np.float64)
+        known = {(row.domain, row.versus): row.estimate for row in data.find(name)}
+        return np.array([[known.get((y, x)) for x in domains] for y in domains], np.float64)
 
-    shares = np.column_stack([cells("transfer_share"), values(case.find("leave_one_out_share"))])
-    panel = page.panel(case, f"chance is {SHARE.estimate(case.one('chance'), '%')}")
+    shares = np.column_stack([cells("transfer_share"), values(data.find("leave_one_out_share"))])
+    panel = page.panel(data, f"an even share is {written(data.one('chance').estimate or 0, SHARE)}")
     _matrix(panel, shares, SHARE, (0, 1))
-    panel.categories("x", "Top blocks picked on", [*picked, "all others"], ordered=True)
-    panel.categories("y", "Measured on", measured, ordered=True)
+    panel.categories("x", "Top blocks picked on", [*domains, "all others"], ordered=True)
+    panel.categories("y", "Measured on", domains, ordered=True)
 
-    panel = page.panel(case, "correlation of the blocks' changes")
+    panel = page.panel(data, "correlation of the blocks' changes")
     _matrix(panel, cells("change_rho"), RHO, (-1, 1))
-    panel.categories("x", "Domain", picked, ordered=True)
-    panel.categories("y", "Domain", measured, ordered=True)
-    page.explanation = f"The change is in {QUANTITIES[case.metric].name}. These values have no intervals."
+    panel.categories("x", "Text", domains, ordered=True)
+    panel.categories("y", "Text", domains, ordered=True)
+    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These values have no intervals."
 
 
 def _matrix(panel: Panel, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:

@@ -1,0 +1,99 @@
+"""`bbp diff`"""
+
+import logging
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from bbp.cli.options import db_option, json_option
+from bbp.cli.selection import (
+    INTERVENTION_HELP,
+    domain_option,
+    metric_option,
+    paper_options,
+    print_json,
+    text_width,
+    trajectory_option,
+)
+from bbp.core.errors import BbpError
+from bbp.report.table_formats import LAYOUTS, render
+
+log = logging.getLogger(__name__)
+
+KINDS_OF_FILE = ("png", "pdf", "svg")
+
+
+@click.command("diff", short_help="Compare two runs or checkpoints, block by block.")
+@click.argument("a")
+@click.argument("b")
+@trajectory_option
+@domain_option
+@metric_option
+@click.option(
+    "--intervention", "interventions", multiple=True, metavar="NAME", help=f"{INTERVENTION_HELP}  [default: bypass]"
+)
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="figures/diff.png",
+    help="The figure's file: PNG, PDF or SVG.",
+)
+@paper_options
+@json_option
+@click.option("--format", "layout", type=click.Choice(LAYOUTS), default="text", help="How to print.")
+@click.option("--draws", type=int, help="Bootstrap draws.  [default: 2000]")
+@click.option("--seed", type=int, help="The bootstrap's seed.")
+@db_option
+def command(
+    db: Path,
+    a: str,
+    b: str,
+    trajectory: str | None,
+    domains: tuple[str, ...],
+    metric: str | None,
+    interventions: tuple[str, ...],
+    out: Path,
+    paper: bool,
+    width: float | None,
+    as_json: bool,
+    layout: str,
+    draws: int | None,
+    seed: int | None,
+) -> None:
+    """Print how B's profile differs from A's, and draw both on one scale.
+
+    A and B each name a stored run, which stands for its last checkpoint, or one checkpoint. The full form is
+    TRAJECTORY/RUN@CHECKPOINT, and any part that is clear without it can be left out.
+    """
+    from bbp.jobs.difference import differences
+    from bbp.jobs.figures import paper_layout, write_output
+    from bbp.jobs.statistics import selections
+    from bbp.report.figures.overlay import overlay
+    from bbp.stats.options import Options
+    from bbp.store import status
+    from bbp.store.database import open_database
+
+    [selection, *others], kind = selections(trajectory, metric, interventions, ()), out.suffix[1:].lower()
+    if others:
+        raise BbpError("bbp diff takes one --intervention. Run it once for each.")
+    if kind not in KINDS_OF_FILE:
+        raise BbpError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
+    look = paper_layout(paper, width)
+    with open_database(db) as database:
+        found = differences(database, a, b, selection, domains, Options(draws, seed))
+        names = dict.fromkeys((found[0].a.trajectory, found[0].b.trajectory))
+        warnings = [warning for name in names for warning in status.warnings(database, name)]
+    if as_json:
+        print_json(record for difference in found for record in difference.records())
+    elif layout == "text":
+        for difference in found:
+            table, summary = difference.table(), textwrap.fill(" ".join(difference.sentences()), text_width())
+            click.echo("".join(render([replace(table, title=f"{table.title}\n{summary}")])) + "\n")
+    else:
+        click.echo("\n".join(render([difference.table() for difference in found], layout)))
+    write_output(out, overlay(found, selection.intervention, look).encode(kind))
+    log.info(f"The figure is in {out}.")
+    for warning in warnings:
+        log.warning(warning)

@@ -1,0 +1,44 @@
+"""`bbp table`"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bbp.cli.options import db_option
+from bbp.cli.selection import panel_options, selection_options, take_selections
+from bbp.report.table_formats import LAYOUTS, render
+
+log = logging.getLogger(__name__)
+
+
+@click.command("table", short_help="Print the responses, blocks by checkpoints.")
+@selection_options
+@panel_options
+@click.option("--count", type=click.IntRange(2), metavar="N", help="Only N evenly spaced checkpoints.")
+@click.option("--format", "layout", type=click.Choice(LAYOUTS), default="text", help="How to print.")
+@db_option
+def command(
+    db: Path,
+    runs: tuple[str, ...],
+    domains: tuple[str, ...],
+    typical: bool,
+    count: int | None,
+    layout: str,
+    **options: Any,
+) -> None:
+    """Print each block's response at each checkpoint, as a table for each run and text."""
+    from bbp.jobs.profile_tables import chosen_tables
+    from bbp.jobs.statistics import AnalysisRunner
+    from bbp.store import status
+    from bbp.store.database import open_database
+
+    chosen, tables = take_selections(options), []
+    with open_database(db) as database:
+        for selection in chosen:
+            tables += chosen_tables(AnalysisRunner(database, selection), runs, domains, is_typical=typical, most=count)
+        warnings = status.warnings(database, chosen[0].trajectory)
+    click.echo("\n".join(render(tables, layout)))
+    for warning in warnings:
+        log.warning(warning)

@@ -1,0 +1,174 @@
+"""Reading what each kind of analysis takes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from typing import Any
+
+from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.metrics import METRICS, PROXIES
+from bbp.core.profiles import Pair, ProfileSeries, Unsupported
+from bbp.report.declaration import Input
+from bbp.report.labels import listed
+from bbp.stats.options import Options
+from bbp.store import catalog, results
+from bbp.store.database import Database
+from bbp.store.pairs import read_pairs
+from bbp.store.profiles import StoredProfiles, measured_interventions, read_profiles
+
+
+class TrajectoryReader:
+    """One trajectory's measurements of one intervention, read once and only when needed."""
+
+    def __init__(
+        self, db: Database, trajectory: catalog.Trajectory, intervention: Intervention, exclude: Sequence[str] = ()
+    ) -> None:
+        self.db, self.trajectory, self.intervention = db, trajectory, intervention
+        names = [checkpoint.name for checkpoint in catalog.checkpoints(db, trajectory)] if exclude else []
+        matches = {pattern: [x for x in names if fnmatchcase(x, pattern)] for pattern in sorted(exclude)}
+        self.exclusions = {pattern: own for pattern, own in matches.items() if own}
+        self.excluded = {name for own in matches.values() for name in own}
+        self.has_grown = False  # since `trajectory.revision` was read, so that no stored result fits these profiles
+
+    @cached_property
+    def profiles(self) -> list[StoredProfiles]:
+        found = read_profiles(self.db, self.trajectory, self.intervention, without=self.excluded)
+        self.has_grown = results.revision(self.db, self.trajectory.id) != self.trajectory.revision
+        return found
+
+    @cached_property
+    def interventions(self) -> list[Intervention]:
+        """All that the trajectory has, on the interior blocks."""
+        return [replace(x, ends=False) for x in measured_interventions(self.db, self.trajectory)]
+
+    def series(self, metric: str) -> list[ProfileSeries]:
+        return [stored.by_metric[metric] for stored in self.profiles if metric in stored.by_metric]
+
+    @property
+    def exclusion_notes(self) -> list[str]:
+        return [f"{listed(names)}, by --exclude {pattern}" for pattern, names in self.exclusions.items()]
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one call of an analysis takes, the labels for its rows, and what was left out of it."""
+
+    data: Any
+    labels: dict[str, str | None]
+    left_out: Sequence[str] = ()
+
+
+def _each_series(reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
+    for stored in reader.profiles:
+        labels: dict[str, str | None] = {"run": stored.run, "domain": stored.domain, "metric": metric}
+        is_stored = metric in stored.by_metric or METRICS[0] not in stored.by_metric
+        reasons = stored.left_out[metric] if is_stored else [f"no {metric} is stored"]
+        yield Group(stored.by_metric.get(metric), labels, reasons)
+
+
+def _with_proxies(reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+    for stored, group in zip(reader.profiles, _each_series(reader, metric, options), strict=True):
+        others = {name: stored.by_metric[name] for name in PROXIES if name in stored.by_metric and name != metric}
+        yield replace(group, data=group.data and (group.data, others))
+
+
+def _update_sizes(reader: TrajectoryReader, _metric: str, options: Options) -> Iterator[Group]:
+    if reader.profiles and reader.intervention.name != BYPASS.name:
+        raise Unsupported("it is about whole blocks, so leave out --intervention")
+    return _each_series(reader, "r_nat", options)
+
+
+def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+    if not reader.profiles:
+        return
+    if reader.intervention != BYPASS:
+        raise Unsupported("it compares several interventions, so leave out --intervention")
+    chosen = [
+        x for x in reader.interventions if x != BYPASS and any(call.without for call in x.kind.calls) == of_sublayers
+    ]
+    if not chosen:
+        flags = "--intervention attention --intervention mlp" if of_sublayers else "--intervention span:2, for example"
+        raise Unsupported(f"it needs bbp eval {flags}")
+    others: dict[tuple[str, str], dict[str, ProfileSeries]] = defaultdict(dict)
+    bypass = {(series.run, series.domain): series for series in reader.series(metric)}
+    for intervention in chosen:
+        for stored in read_profiles(reader.db, reader.trajectory, intervention, without=reader.excluded):
+            place = stored.run, stored.domain
+            if place in bypass and metric in stored.by_metric:
+                series = stored.by_metric[metric].at({x.order for x in bypass[place].checkpoints})
+                if series.checkpoints:
+                    others[place][str(intervention)] = series
+    for stored, group in zip(reader.profiles, _each_series(reader, metric, options), strict=True):
+        if own := others[stored.run, stored.domain]:
+            yield replace(group, data={str(BYPASS): group.data, **own})
+        else:
+            yield replace(group, data=None, left_out=[f"no whole profile of {listed(chosen)} is stored"])
+
+
+def _across(kept: str, reader: TrajectoryReader, metric: str) -> Iterator[tuple[str, list[ProfileSeries], list[str]]]:
+    """The series that share a run, or a domain."""
+    varied = "domain" if kept == "run" else "run"
+    groups = defaultdict(list)
+    for stored in reader.profiles:
+        groups[getattr(stored, kept)].append(stored)
+    for name, members in groups.items():
+        if series := [stored.by_metric[metric] for stored in members if metric in stored.by_metric]:
+            yield name, series, [f"{varied} {getattr(x, varied)}: {why}" for x in members for why in x.left_out[metric]]
+
+
+def _across_domains(reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
+    for run, series, reasons in _across("run", reader, metric):
+        yield Group(series, {"run": run, "metric": metric}, reasons)
+
+
+def _across_runs(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    for metric in (*METRICS, "r_nat"):
+        for domain, series, reasons in _across("domain", reader, metric):
+            yield Group(series, {"run": _sole_run(reader), "domain": domain, "metric": metric}, reasons)
+
+
+def _sole_run(reader: TrajectoryReader) -> str | None:
+    runs = {stored.run for stored in reader.profiles}
+    return runs.pop() if len(runs) == 1 else None
+
+
+def _pairs(experiment: str | None, reader: TrajectoryReader, _metric: str, options: Options) -> Iterator[Group]:
+    if experiment and reader.intervention != BYPASS:
+        raise Unsupported("perturbations are of whole interior blocks")
+    contexts = catalog.contexts(reader.db, reader.trajectory)
+    if not contexts:
+        raise Unsupported("it needs per-token values, which imported measurements lack")
+    for domain, context in contexts.items():
+        source = experiment or reader.intervention
+        pairs, reasons = read_pairs(reader.db, reader.trajectory, context, source, options.pair, reader.excluded)
+        labels = {"run": _sole_run(reader), "domain": domain}
+        if pairs:
+            labels["note"] = f"{pairs[0].final.name} against {pairs[0].early.name}"
+        yield Group(pairs or None, labels, reasons)
+
+
+def _pairs_and_natural(reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+    def natural(name: str, domain: str | None, pair: Pair) -> ProfileSeries:
+        series = next(x for x in reader.series(name) if (x.run, x.domain) == (pair.run, domain))
+        return series.at([pair.early.order, pair.final.order])
+
+    for group in _pairs("matched", reader, metric, options):
+        runs = {name: [natural(name, group.labels["domain"], x) for x in group.data or ()] for name in ("js", "r_nat")}
+        yield replace(group, data=group.data and (group.data, runs))
+
+
+GROUPINGS: dict[Input, Callable[[TrajectoryReader, str, Options], Iterable[Group]]] = {
+    Input.SERIES: _each_series,
+    Input.SERIES_AND_PROXIES: _with_proxies,
+    Input.UPDATE_SIZES: _update_sizes,
+    Input.SUBLAYERS: partial(_beside_bypass, True),
+    Input.OTHER_INTERVENTIONS: partial(_beside_bypass, False),
+    Input.DOMAINS: _across_domains,
+    Input.RUNS: _across_runs,
+    Input.TOKENS: partial(_pairs, None),
+    Input.MATCHED: partial(_pairs, "matched"),
+    Input.MATCHED_AND_NATURAL: _pairs_and_natural,
+    Input.DIRECTIONS: partial(_pairs, "directions"),
+}

@@ -1,0 +1,98 @@
+"""What there is to say about an analysis. Each file of report/analyses says it once, for one of them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from bbp.core.estimates import Estimate
+from bbp.report.evidence import Evidence
+from bbp.stats.options import Options
+
+
+class Input(Enum):
+    """What one call of `compute` gets. jobs/analysis_inputs.py reads each kind from the database."""
+
+    SERIES = auto()  # one run on one domain: a ProfileSeries
+    SERIES_AND_PROXIES = auto()  # that, and each proxy's series by name
+    UPDATE_SIZES = auto()  # that series in r_nat, whatever metric is chosen
+    SUBLAYERS = auto()  # that series by intervention: the bypass, attention and mlp
+    OTHER_INTERVENTIONS = auto()  # the same for the bypass and all the rest
+    DOMAINS = auto()  # one run's series on every domain
+    RUNS = auto()  # every run's series on one domain, for each metric in turn
+    TOKENS = auto()  # every run's Pair of per-token values, on one domain
+    MATCHED = auto()  # the same for the matched perturbations
+    MATCHED_AND_NATURAL = auto()  # those, and by metric each run's bypass at the same two checkpoints
+    DIRECTIONS = auto()  # the same for the direction controls
+    RESULTS = auto()  # the names of the summarised statistics, and their rows by trajectory
+
+
+PAIRED_INPUTS = (Input.TOKENS, Input.MATCHED, Input.MATCHED_AND_NATURAL, Input.DIRECTIONS)
+
+
+class Unit(Enum):
+    """How a table writes a statistic."""
+
+    PLAIN = auto()
+    METRIC = auto()  # in the unit of the row's metric
+    CHANGE = auto()  # a difference in that metric
+    SHARE = auto()
+    VERDICT = auto()
+    VERDICT_OVER_RUNS = auto()  # withheld where there are few runs
+
+
+@dataclass(frozen=True)
+class Label:
+    """A statistic's name in words."""
+
+    text: str
+    unit: Unit = Unit.PLAIN
+    is_detail: bool | Callable[[Estimate], bool] = False  # shown only with --details
+    part: str = "{}"  # how to write the row's `part`
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A figure. report/figures/NAME.py draws it, and is imported only then."""
+
+    name: str
+    title: str
+    reading: str  # how to read it
+    by: tuple[str, ...] = ("run", "domain")  # what tells a trajectory's sets of panels apart
+    panels: int = 1  # in each set
+    rows_of: str | None = None  # the analysis whose rows it shows, if not the one that declares it
+    has_typical: bool = True  # the mean of several sets makes sense
+    panel_per_metric: bool = False
+
+
+@dataclass(frozen=True)
+class Analysis:
+    name: str
+    question: str
+    version: int  # raise it with any change to the rows, so that stored ones count as stale
+    takes: Input | None  # None: a command of its own stores the rows
+    compute: Callable[[Any, Options], Iterable[Estimate]] | None
+    labels: Mapping[str, Label]  # by statistic
+    answer: Callable[[Evidence], Iterable[str]]  # the answer, then any further sentences; none without evidence
+    figures: Sequence[Plot] = ()  # the report shows the first
+    method: str = ""  # for the report, in a few sentences
+    main_place: int | None = None  # among the answers on the report's first screen
+    needs_two_checkpoints: bool = True
+    summarised: Sequence[str] = ()  # the statistics that the summary covers
+
+    @property
+    def takes_pair(self) -> bool:
+        return self.takes in PAIRED_INPUTS
+
+    @property
+    def covers_every_metric(self) -> bool:
+        """It is computed for all of them at once, and --metric only chooses among its rows."""
+        return self.takes in (Input.RUNS, Input.TOKENS)
+
+    @property
+    def takes_metric(self) -> bool:
+        return self.takes not in (None, Input.RUNS, Input.UPDATE_SIZES, *PAIRED_INPUTS)
+
+    @property
+    def spans_trajectories(self) -> bool:
+        return self.takes is Input.RESULTS

@@ -1,0 +1,45 @@
+"""What a sentence is made from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from bbp.core.estimates import Estimate
+from bbp.core.interventions import Intervention
+from bbp.core.profiles import ProfileSeries
+from bbp.report.labels import QUANTITIES, Quantity
+
+Rows = Sequence[Estimate]
+
+
+def select(rows: Iterable[Estimate], name: str, **where: object) -> list[Estimate]:
+    return [x for x in rows if x.name == name and all(getattr(x, key) == value for key, value in where.items())]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One trajectory's profiles and results, for one intervention."""
+
+    trajectory: str
+    note: str | None
+    series: Sequence[ProfileSeries]  # one for each run and domain
+    metric: str
+    intervention: Intervention
+    rows: Callable[[str], Rows]  # by analysis
+
+    def find(self, analysis: str, name: str, **where: object) -> list[Estimate]:
+        return select(self.rows(analysis), name, **where)
+
+    def by_series(self, analysis: str, name: str) -> list[tuple[ProfileSeries, list[Estimate]]]:
+        groups = defaultdict(list)
+        for row in self.find(analysis, name):
+            groups[row.run, row.domain].append(row)
+        return [(series, groups[series.run, series.domain]) for series in self.series]
+
+    @property
+    def quantity(self) -> Quantity:
+        return QUANTITIES[self.metric]
+
+    @property
+    def spans_training(self) -> bool:
+        return any(len(series.checkpoints) > 1 for series in self.series)

@@ -1,0 +1,61 @@
+"""Profiles laid out as tables: a block a line."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.core.metrics import DEFINITIONS
+from bbp.core.profiles import MetricSums, ProfileSeries
+from bbp.report.table_formats import Table
+
+
+def format_response(value: float, metric: str) -> str:
+    return f"{value:.1%}" if DEFINITIONS[metric].is_share else f"{value:.4f}"
+
+
+def by_checkpoint(series: ProfileSeries, title: str) -> Table:
+    """A checkpoint a column."""
+    rows = [
+        [str(block), *(format_response(value, series.metric) for value in values)]
+        for block, values in zip(series.blocks, series.profiles.T, strict=True)
+    ]
+    return Table(["block", *(checkpoint.name for checkpoint in series.checkpoints)], rows, title=title)
+
+
+def side_by_side(columns: Mapping[str, ProfileSeries], title: str) -> Table:
+    """The last checkpoint of each series, under these headings."""
+    cells = [
+        {block: format_response(value, x.metric) for block, value in zip(x.blocks, x.profiles[-1], strict=True)}
+        for x in columns.values()
+    ]
+    blocks = sorted({block for own in cells for block in own})
+    return Table(["block", *columns], [[str(x), *(own.get(x, "") for own in cells)] for x in blocks], title=title)
+
+
+def folded(table: Table, most_rows: int) -> Table:
+    """A long table as several stretches side by side."""
+    stretches = -(-len(table.rows) // most_rows)
+    height = -(-len(table.rows) // stretches)
+    rows = table.rows + [[""] * len(table.header)] * (stretches * height - len(table.rows))
+    lines = [[cell for row in rows[line::height] for cell in row] for line in range(height)]
+    return replace(table, header=table.header * stretches, rows=lines)
+
+
+def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
+    places = np.linspace(0, len(series.checkpoints) - 1, min(most, len(series.checkpoints))).round().astype(int)
+    return series.at({series.checkpoints[place].order for place in places})
+
+
+def alike(members: Sequence[ProfileSeries]) -> list[ProfileSeries]:
+    """The largest group with the same checkpoints, and of equal groups the one with most."""
+    counts = Counter(series.checkpoints for series in members)
+    usual = max(counts, key=lambda checkpoints: (counts[checkpoints], len(checkpoints)))
+    return [series for series in members if series.checkpoints == usual]
+
+
+def mean_series(members: Sequence[ProfileSeries]) -> ProfileSeries:
+    """Of series with the same checkpoints. Each counts alike."""
+    mean = np.mean([series.profiles for series in members], axis=0)
+    return replace(members[0], pooled=MetricSums(mean, np.ones_like(mean)), windows=None)
