@@ -72,7 +72,6 @@ test-pretend-gpu: $(DEV) .venv-triton/installed
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
 	@export PYTHONPATH="$(CURDIR)" HF_HUB_OFFLINE=1; end=$$(($$(date +%s) + 420)); status=0; \
-	$(GPU_PYTHON) -c 'import torch; torch.ones(1).to("cuda")' 2>/dev/null || { $(GPU_PYTHON) -m bbp check --device cuda; exit 1; }; \
 	timeout 60 $(GPU_PYTHON) -m bbp check --device cuda || status=1; \
 	timeout 200 $(GPU_PYTHON) -m pytest -m 'cuda or triton' $(GPU_TESTS) || status=1; \
 	$(GPU_PYTHON) benchmarks/gpu.py --seconds $$((end - $$(date +%s))) $(ARGS) && exit $$status

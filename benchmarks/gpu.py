@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from bbp.core.errors import first_line
+from bbp.core.errors import BbpError, first_line
 from bbp.core.files import write_atomically
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
@@ -139,7 +139,10 @@ def run_case(shape: str, dtype: str, device: torch.device, windows: int, length:
 @click.option("--out", default="gpu-benchmark.json", type=click.Path(dir_okay=False, path_type=Path))
 def main(shapes: list[str], dtypes: list[str], windows: int, length: int, seconds: float, out: Path) -> None:
     """Time a whole profile with all five metrics, without loading the model."""
-    device = devices.choose_device("cuda")
+    try:
+        device = devices.choose_device("cuda")
+    except BbpError as error:
+        raise click.ClickException(str(error)) from None
     names = [(shape, dtype) for dtype in dtypes for shape in shapes]
     cases = {f"{shape} {dtype}": {"skipped": "the time ran out"} for shape, dtype in names}
     figures = {

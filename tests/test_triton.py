@@ -21,7 +21,7 @@ runs = pytest.mark.skipif(not INTERPRETED and not torch.cuda.is_available(), rea
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from bbp.engine.kernels.triton_scores import BLOCK, WARPS, score_rows
+from bbp.engine.kernels.triton_scores import BLOCK, OPTIONS, score_rows
 
 for capability in (80, 90):
     for dtype in ("fp32", "fp16", "bf16"):
@@ -29,7 +29,7 @@ for capability in (80, 90):
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(7)}
         signature = dict(zip(score_rows.arg_names, types))
         source = triton.compiler.ASTSource(score_rows, signature, {"BLOCK": BLOCK}, aligned)
-        built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": WARPS})
+        built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=OPTIONS)
         ptx = built.asm["ptx"]
         print(built.asm["cubin"][1:4].decode(), *(x in ptx for x in (f"sm_{capability}", "ld.global.v4", "atom.")))
 """

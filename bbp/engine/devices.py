@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -64,22 +63,21 @@ def explain_choice(name: str) -> str:
 
 
 def _why_no_gpu() -> str | None:
-    with warnings.catch_warnings(action="ignore"):  # torch's own, about the driver, would repeat ours
-        if torch.cuda.device_count() == 0:
-            if not torch.backends.cuda.is_built():
-                return "this build of torch has no GPU support"
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            return "torch sees no GPU" + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
-        # GPUs are counted without starting CUDA, so those with too old a driver are counted too.
-        cause = "its driver may be too old"
-        try:
-            torch.cuda.init()
-            if torch.cuda.is_available():
-                return None
-        except RuntimeError as error:
-            cause = first_line(error).split(". ")[0]
-        except AssertionError:  # how torch says that it lacks CUDA's libraries
-            pass
+    if torch.cuda.device_count() == 0:
+        if not torch.backends.cuda.is_built():
+            return "this build of torch has no GPU support"
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return "torch sees no GPU" + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
+    # GPUs are counted without starting CUDA, so those with too old a driver are counted too.
+    cause = "its driver may be too old"
+    try:
+        torch.cuda.init()
+        if torch.cuda.is_available():
+            return None
+    except RuntimeError as error:
+        cause = first_line(error).split(". ")[0]
+    except AssertionError:  # how torch says that it lacks CUDA's libraries
+        pass
     return f"torch {torch.__version__} sees a GPU but cannot use it ({cause})"
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from bbp.engine.kernels.scores import MASS, Intact
 
-BLOCK, WARPS = 2048, 8  # eight logits a thread: one 16-byte load in half precision
+BLOCK = 2048  # with eight warps, eight logits a thread: one 16-byte load in half precision
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 def reduce(logits: Tensor, intact: Intact | None) -> Tensor:
@@ -33,7 +34,7 @@ def reduce(logits: Tensor, intact: Intact | None) -> Tensor:
             vocabulary,
             int(intact is not None),
             BLOCK=BLOCK,
-            num_warps=WARPS,
+            **OPTIONS,
         )
     return out
 
