@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from bbp.core.memory import estimate_needs, fit_budget
 from bbp.core.shapes import Shape
 from bbp.engine import interventions, metrics, sweep
+from bbp.engine.devices import precision_settings
 from bbp.engine.kernels import linear, native
 from bbp.engine.model import Model
 from bbp.engine.streaming import Stream
@@ -240,13 +241,13 @@ def test_self_check_reads_streamed_blocks_only_once_more(bbp, monkeypatch, start
     assert [reads.count(block) for block in range(2, 6)] == [2] * 4
 
 
-def test_callers_torch_settings_are_overridden_and_restored(bbp, monkeypatch, request):
+def test_callers_precision_is_overridden_and_restored(bbp, monkeypatch, request):
     save(tiny_model(), "model")
-    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    seen, measure, threads = set(), sweep.measure, torch.get_num_threads()
-    spy = lambda *args, **options: seen.add(torch.backends.cuda.matmul.fp32_precision) or measure(*args, **options)  # noqa: E731
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    seen, measure = [], sweep.measure
+    spy = lambda *args, **options: seen.append(precision_settings(torch.device("cuda"))) or measure(*args, **options)  # noqa: E731
     monkeypatch.setattr(sweep, "measure", spy)
     bbp(*EVAL)
-    assert seen == {"ieee"}
-    assert (torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()) == ("tf32", threads)
+    assert [settings["tf32"] for settings in seen] == [False]
+    assert torch.get_float32_matmul_precision() == "high"

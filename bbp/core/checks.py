@@ -28,7 +28,7 @@ _FAILURES = {
 }
 
 
-def require_passed(checks: Iterable[Check], dtype: str) -> None:
+def require_passed(checks: Iterable[Check], dtype: str, *, is_saved: bool = True) -> None:
     for check in checks:
         if check.passed:
             continue
@@ -36,6 +36,8 @@ def require_passed(checks: Iterable[Check], dtype: str) -> None:
             cure = "The model must give the same output each time, so turn off any randomness that eval mode leaves on."
         elif check.name == "fast_engine":
             cure = "Run bbp check to test this installation."
+        elif dtype != "float32" and not is_saved:
+            cure = f"The model has diverged, or overflows in {dtype}."
         elif dtype != "float32":
             cure = "Measure the whole trajectory again with --dtype float32, under a new --trajectory or --db."
         elif check.name == "finite_metrics":

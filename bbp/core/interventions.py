@@ -116,3 +116,12 @@ class Intervention:
 
 
 BYPASS = Intervention()
+
+
+def conditions_of(interventions: Iterable[Intervention], n_blocks: int) -> tuple[Condition, ...]:
+    conditions = []
+    for intervention in interventions:
+        if not intervention.blocks(n_blocks):
+            raise BbpError(f"The intervention {intervention} does not fit into {n_blocks} blocks. Leave it out.")
+        conditions += intervention.conditions(n_blocks)
+    return tuple(dict.fromkeys(conditions))

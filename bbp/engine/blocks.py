@@ -1,7 +1,9 @@
 """Finding the blocks of any model, whatever it is wrapped in."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -30,7 +32,16 @@ def transformers_model(module: nn.Module) -> Any:
     if type(inner).__module__.startswith("peft.") and hasattr(inner, "get_base_model"):
         inner = unwrapped(inner.get_base_model())
     # By name, so that a model of another kind does not cost the import of transformers.
-    return inner if any(kind.__name__ == "PreTrainedModel" for kind in type(inner).__mro__) else None
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(inner).__mro__):
+        return None
+    # A subclass of the user's own may have none of the usual interface, and is then like any other module.
+    with suppress(NotImplementedError, AttributeError):
+        if (
+            hasattr(inner.get_input_embeddings(), "weight")
+            and "input_ids" in inspect.signature(type(inner).forward).parameters
+        ):
+            return inner
+    return None
 
 
 def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Module] | None = None) -> list[nn.Module]:

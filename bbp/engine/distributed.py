@@ -10,7 +10,7 @@ import torch
 import torch.distributed
 from torch import nn
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import CheckpointError
 from bbp.engine.borrowing import replaced_forwards
 
 
@@ -34,7 +34,7 @@ def is_sharded(module: nn.Module) -> bool:
     )
 
 
-class _OtherRankFailed(BbpError):
+class _OtherRankFailed(CheckpointError):
     pass
 
 

@@ -62,8 +62,11 @@ class Model:
         self.device: torch.device = weight.device
         self.dtype: torch.dtype = weight.dtype
         self.vocabulary: int = 0  # known from the first forward pass, unless transformers says it
+        self.context: int | None = None
         if self.known is not None:
-            self.vocabulary = self.known.get_input_embeddings().weight.shape[0]
+            embedding, config = self.known.get_input_embeddings(), self.known.config.get_text_config()
+            self.vocabulary = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]
+            self.context = getattr(config, "max_position_embeddings", None)
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
         self.residual = Residual(blocks[0])
         self.is_streamed, self.is_sharded = stream is not None, distributed.is_sharded(module)
@@ -78,7 +81,12 @@ class Model:
         if self.known is None:
             takes_cache = "use_cache" in inspect.signature(unwrapped(self.module).forward).parameters
             return partial(self.module, use_cache=False) if takes_cache else self.module
-        return lambda ids: self.module(input_ids=ids, use_cache=False, return_dict=True)
+        parameters = inspect.signature(type(self.known).forward).parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        options = {
+            name: x for name, x in {"use_cache": False, "return_dict": True}.items() if takes_any or name in parameters
+        }
+        return lambda ids: self.module(input_ids=ids, **options)
 
     def unsupported(self, reason: str) -> BbpError:
         return BbpError(f"bbp cannot measure {self.name} models: {reason}.")

@@ -118,7 +118,7 @@ class Profiler:
             return measure()
         try:
             if not self._is_probed:
-                self._require_vocabulary(batch)
+                self._require_fit(batch)
                 probe(self.model, torch.from_numpy(batch.inputs[:1]).to(self.model.device))
                 self._is_probed = True
             measured = measure()
@@ -139,7 +139,7 @@ class Profiler:
     def _measure_and_check(
         self, batch: Batch, conditions: Sequence[Condition], targets: Targets | None, on_progress: Callable[..., object]
     ) -> Measured:
-        self._require_vocabulary(batch)
+        self._require_fit(batch)
         way, length = sweep if self.method == "sweep" else hooked, batch.inputs.shape[1]
         selfcheck = SelfCheck(self.model, is_sweep=way is sweep) if length > self.checked_length else None
         sample = selfcheck.sample if selfcheck else None
@@ -155,7 +155,12 @@ class Profiler:
                 self.checked_length = length
         return Measured(values, results)
 
-    def _require_vocabulary(self, batch: Batch) -> None:
+    def _require_fit(self, batch: Batch) -> None:
+        """Some models accept too long a window, or too large an id, and give nonsense."""
+        if 0 < (context := self.model.context or 0) < batch.inputs.shape[1]:
+            raise BbpError(
+                f"The windows are longer than the model's context. Use a length of {context - batch.unscored} or less."
+            )
         largest = max(batch.inputs.max(), batch.targets.max())
         if 0 < self.model.vocabulary <= largest:
             raise BbpError(

@@ -13,6 +13,7 @@ from bbp.core.interventions import PERTURBATIONS, Condition
 from bbp.core.windows import Batch
 from bbp.engine import metrics
 from bbp.engine.interventions import INTACT, Branch, branch_of
+from bbp.engine.kernels.scores import AT_BEST, BEST, LOG_TOTAL, RUNNER_UP, TOP
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets, perturbed_branch
 
@@ -66,7 +67,7 @@ def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Te
     unembedding = model.head.get_parameter("weight")
     if unembedding.shape[1] != injected.shape[1]:
         raise model.unsupported("their unembedding is not as wide as the residual, which directions need")
-    best, runner_up = (unembedding[intact_scores[:, k].long()].float() for k in (metrics.BEST, metrics.RUNNER_UP))
+    best, runner_up = (unembedding[intact_scores[:, k].long()].float() for k in (BEST, RUNNER_UP))
     return metrics.cosine(injected, best - runner_up).abs()
 
 
@@ -83,5 +84,20 @@ def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch], len
     intact_scores = values.pop(INTACT)["scores"]
     for own in values.values():
         with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-            own.update(metrics.position_metrics(intact_scores, own.pop("scores"), model.dtype))
+            scores = own.pop("scores")
+            own.update(
+                metrics.position_metrics(intact_scores, scores, model.dtype), **_predictions(intact_scores, scores)
+            )
     return values
+
+
+def _predictions(intact: NDArray[np.float32], changed: NDArray[np.float32]) -> Values:
+    """Each pass's top token and its probability, from [window, position, score]."""
+    below_top = changed[..., AT_BEST] - changed[..., TOP]
+    return {
+        "intact_token": intact[..., BEST],
+        "intact_probability": np.exp(-intact[..., LOG_TOTAL]),
+        "token": changed[..., BEST],
+        "probability": np.exp(-changed[..., LOG_TOTAL]),
+        "probability_of_intact_token": np.exp(below_top - changed[..., LOG_TOTAL]),
+    }

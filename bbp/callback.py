@@ -1,0 +1,76 @@
+"""Profiling a model while transformers' Trainer trains it."""
+
+import inspect
+import logging
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_callback import CallbackHandler
+
+from bbp.core.errors import BbpError, first_line
+from bbp.training import Monitor
+
+__all__ = ["TrainerCallback"]
+
+log = logging.getLogger(__name__)
+
+
+class TrainerCallback(transformers.TrainerCallback):
+    """Records a profile at each save, or `every` so many steps, and hands its scalars to the Trainer's trackers.
+
+    The other arguments are those of `Monitor`. The tokenizer is by default the Trainer's, and the trajectory is
+    named after the output folder, as in out-live.
+    """
+
+    def __init__(self, tokens: Any = None, *, every: int | None = None, **options: Any) -> None:
+        if every is not None and (not isinstance(every, int) or every < 1):
+            raise BbpError("every must be a whole number of steps, from 1 up.")
+        inspect.signature(Monitor).bind(tokens, **options)  # a mistyped argument fails here
+        self._tokens, self._every, self._options = tokens, every, options
+        self._monitor: Monitor | None = None
+        self._trackers: list[Any] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        if self._every is None and args.save_strategy == "no":
+            raise BbpError("The Trainer never saves, so bbp would never record. Pass every=N to the callback.")
+        options = {"trajectory": f"{Path(args.output_dir).absolute().name}-live", **self._options}
+        if self._tokens is None and options.get("tokenizer") is None:
+            processor = trainer.get("processing_class")
+            options["tokenizer"] = getattr(processor, "tokenizer", processor)
+        self._monitor = Monitor(self._tokens, **options)
+        self._monitor.start(trainer["model"], state.global_step)
+        self._trackers = [x for x in _callbacks_of_caller() if type(x).__module__ != CallbackHandler.__module__]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        if self._every and state.global_step % self._every == 0:
+            self._record(args, state, control, trainer)
+
+    def on_save(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        if self._every is None:
+            self._record(args, state, control, trainer)
+
+    def _record(self, args: Any, state: Any, control: Any, trainer: dict[str, Any]) -> None:
+        if self._monitor is None:  # a save outside training
+            return
+        scalars = self._monitor.record(trainer["model"], state.global_step).scalars()
+        state.log_history.append({**scalars, "step": state.global_step})
+        for tracker in self._trackers:
+            try:
+                tracker.on_log(args, state, control, logs=dict(scalars), **trainer)
+            except Exception as error:  # someone's own callback may expect a loss in every log
+                log.warning(f"{type(tracker).__name__} did not take bbp's values ({first_line(error)}).")
+
+
+def _callbacks_of_caller() -> list[Any]:
+    """The Trainer gives a callback no way to log, and its trackers have seen a log before any user's callback has.
+
+    So they are taken from the handler that is calling. The Trainer's own printing callbacks are left out above.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(handler := frame.f_locals.get("self"), CallbackHandler):
+            return list(handler.callbacks)
+        frame = frame.f_back
+    log.warning("bbp cannot find the Trainer's trackers. Its values go only to the database and the log history.")
+    return []

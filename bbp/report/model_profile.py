@@ -1,0 +1,203 @@
+"""One model's profile in memory, as `bbp.profile` returns it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bbp.core.errors import BbpError
+from bbp.core.interventions import Intervention
+from bbp.core.metrics import DEFINITIONS, METRICS
+from bbp.core.profiles import Floats
+from bbp.report.table_formats import text_table
+from bbp.stats.idle import idle_blocks
+from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, multiplicities
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FEW_WINDOWS = 10
+
+
+@dataclass(frozen=True)
+class WindowMeans:
+    blocks: list[int]
+    by_metric: Mapping[str, Floats]  # each [block, window]
+
+
+class Profile:
+    """How a model's predictions change when each of its blocks is skipped.
+
+    `profile["kl"]` has one value for each of `profile.blocks`. `profile.of("mlp")` is the same for another
+    intervention. `method` is "sweep" or "hooks", `step` is set by a monitor, and so is `error` if it could not measure.
+    """
+
+    def __init__(
+        self, means: Mapping[Intervention, WindowMeans], domain: str, length: int, method: str | None, seconds: float
+    ) -> None:
+        self._means, self._domain, self._length = means, domain, length
+        self._shown = next(iter(means))
+        self.method, self.seconds = method, seconds
+        self.step: int | None = None
+        self.error: str | None = None
+        self.correlations: dict[str, float] = {}
+
+    @classmethod
+    def failed(cls, error: str) -> "Profile":
+        """It has no blocks, so that a training loop can use it like any other."""
+        nothing = dict.fromkeys((*DEFINITIONS, "intact_nll", "intact_margin"), np.empty((0, 1)))
+        profile = cls({Intervention(): WindowMeans([], nothing)}, "", 0, None, 0)
+        profile.error = error
+        return profile
+
+    @property
+    def blocks(self) -> list[int]:
+        """Counted from 0. An intervention that covers several blocks is numbered by the first."""
+        return list(self._means[self._shown].blocks)
+
+    @property
+    def interventions(self) -> list[str]:
+        return [_name(intervention) for intervention in self._means]
+
+    def of(self, intervention: str) -> "Profile":
+        """The profile of another of the interventions that were measured."""
+        wanted = Intervention.parse(intervention)
+        found = [x for x in self._means if _name(x) == _name(wanted) and x.ends >= wanted.ends]
+        if not found and not self.error:
+            raise BbpError(f"{intervention} was not measured. Add it to interventions=.")
+        other = copy.copy(self)
+        other._shown = min(found, key=lambda x: x.ends, default=self._shown)
+        return other
+
+    def __getitem__(self, metric: str) -> Floats:
+        """[block]: the mean over all positions."""
+        return np.asarray(self.per_window(metric).mean(1))
+
+    def per_window(self, metric: str) -> Floats:
+        """[block, window]"""
+        by_metric = self._means[self._shown].by_metric
+        if metric not in by_metric:
+            raise KeyError(f"No metric {metric!r}. There are: {', '.join(by_metric)}.")
+        return by_metric[metric].copy()
+
+    def interval(self, metric: str) -> tuple[Floats, Floats]:
+        """The low and high ends, each [block], of a 95% interval from resampling windows. NaN with only one window."""
+        means = self.per_window(metric)
+        if (windows := means.shape[1]) < 2:
+            return np.full(len(means), np.nan), np.full(len(means), np.nan)
+        weights = multiplicities(domain_generator(PROFILE_SEED, self._domain), PROFILE_DRAWS, windows)
+        low, high = np.percentile(weights @ means.T / windows, (2.5, 97.5), axis=0)
+        return low, high
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dict for each intervention and block, as `pandas.DataFrame` takes them."""
+        records = []
+        for own in self._each():
+            columns = {name: own[name] for name in own._means[own._shown].by_metric}
+            for name in METRICS:
+                columns[f"{name}_low"], columns[f"{name}_high"] = own.interval(name)
+            head = {"intervention": _name(own._shown)} | ({} if self.step is None else {"step": self.step})
+            for index, block in enumerate(own.blocks):
+                records.append({**head, "block": block, **{name: float(x[index]) for name, x in columns.items()}})
+        return records
+
+    def scalars(self, metrics: Sequence[str] = ("disagreement", "kl")) -> dict[str, float]:
+        """A flat dict of floats, for any tracker."""
+        scalars = {"bbp/seconds": self.seconds, "bbp/failed": float(self.error is not None)}
+        if self.error:
+            return scalars
+        scalars |= {f"bbp/{name}": rho for name, rho in self.correlations.items()}
+        scalars["bbp/intact_nll"] = float(self["intact_nll"][0])
+        for own in self._each():
+            prefix = "" if own._shown.name == "bypass" else _name(own._shown).replace(":", "") + "_"
+            for metric in [metrics] if isinstance(metrics, str) else metrics:
+                scalars |= _by_block(f"bbp/{prefix}{metric}", own.blocks, own[metric])
+        blocks, sizes = interior(self, "r_nat")
+        idle = idle_blocks(sizes)
+        return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", blocks, idle)
+
+    def plot(self, metric: str = "disagreement") -> "Figure":
+        """A line for each intervention, with its 95% intervals as a band."""
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        from bbp.report.figures.style import COLOURS, MARKERS, styled
+
+        definition = DEFINITIONS.get(metric)
+        factor = 100 if definition and definition.is_share else 1
+        with styled():
+            figure = Figure(figsize=(3.6, 2.5), dpi=200, layout="constrained")
+            axes = figure.add_subplot()
+            for index, own in enumerate(self._each()):
+                colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // len(MARKERS)) % len(MARKERS)]
+                axes.plot(own.blocks, factor * own[metric], color=colour, marker=marker, label=_name(own._shown))
+                low, high = own.interval(metric)
+                axes.fill_between(own.blocks, factor * low, factor * high, color=colour, alpha=0.2, linewidth=0)
+            label = f"{definition.label} ({definition.unit})" if definition else metric
+            axes.set(xlabel="Block", ylabel=label[0].upper() + label[1:])
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+            if len(self._means) > 1:
+                axes.legend()
+        return figure
+
+    def _each(self) -> list["Profile"]:
+        each = [copy.copy(self) for _ in self._means]
+        for own, intervention in zip(each, self._means, strict=True):
+            own._shown = intervention
+        return each
+
+    def _table(self) -> tuple[str, list[str], list[list[str]], str]:
+        """The sentence above it, its header, its rows, and the sentence below it."""
+        if self.error:
+            return f"Nothing was measured. {self.error}", [], [], ""
+        windows = self.per_window("kl").shape[1]
+        above = (
+            f"How the predictions change when bbp {self._shown.kind.summary},"
+            f" over {windows:,} window{'' if windows == 1 else 's'} of {self._length:,} tokens."
+        )
+        header = ["block", "predictions changed", "95% interval", "KL", "NLL increase"]
+        columns = zip(
+            self.blocks,
+            self["disagreement"],
+            *self.interval("disagreement"),
+            self["kl"],
+            self["nll_change"],
+            strict=True,
+        )
+        rows = [
+            [str(block), f"{share:.1%}", f"{low:.1%} to {high:.1%}" if windows > 1 else "", f"{kl:.4f}", f"{nll:.4f}"]
+            for block, share, low, high, kl, nll in columns
+        ]
+        below = ["With so few windows the intervals are too narrow."] if 1 < windows < FEW_WINDOWS else []
+        if others := [_name(x) for x in self._means if x != self._shown]:
+            below.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')
+        return above, header, rows, " ".join(below)
+
+    def __repr__(self) -> str:
+        above, header, rows, below = self._table()
+        return "\n".join(filter(None, [above, text_table(header, rows), below]))
+
+    def _repr_html_(self) -> str:
+        above, header, rows, below = self._table()
+        lines = ["".join(f"<th>{escape(x)}</th>" for x in header)]
+        lines += ["".join(f"<td>{escape(x)}</td>" for x in row) for row in rows]
+        return f"<p>{escape(above)}</p><table>{''.join(f'<tr>{x}</tr>' for x in lines)}</table><p>{escape(below)}</p>"
+
+
+def interior(profile: Profile, metric: str) -> tuple[list[int], Floats]:
+    """The blocks and values of the plain bypass without the first and last block, as the paper's statistics take it."""
+    bypass = profile.of("bypass")
+    kept = slice(1, -1) if bypass._shown.ends else slice(None)
+    return bypass.blocks[kept], bypass[metric][kept]
+
+
+def _name(intervention: Intervention) -> str:
+    return str(Intervention(intervention.name, intervention.span))
+
+
+def _by_block(prefix: str, blocks: Sequence[int], values: Any) -> dict[str, float]:
+    return {f"{prefix}/block_{block:02}": float(value) for block, value in zip(blocks, values, strict=True)}

@@ -1,0 +1,106 @@
+"""Profiling a model that is in memory: once, or again and again while it trains."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bbp.jobs.in_memory import measure_model, plan_measurement
+from bbp.jobs.monitoring import CHEAP_WINDOWS, Recorder
+from bbp.report.model_profile import Profile
+
+__all__ = ["Monitor", "Profile", "profile"]
+
+
+def profile(
+    model: Any,
+    tokens: Any = None,
+    *,
+    text: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    interventions: Sequence[str] = (),
+    ends: bool = False,
+    blocks: Any = None,
+    forward: Callable[[Any], Any] | None = None,
+    windows_per_seed: int | None = None,
+    length: int | None = None,
+    text_seeds: Sequence[int] | None = None,
+    text_field: str | Sequence[str] = (),
+    batch_size: int | None = None,
+) -> Profile:
+    """Skip each block of `model` in turn, and return how its predictions change. The model is left as it was.
+
+    Give `tokens`, integers of shape [window, length + 1], or one long sequence to cut windows from. Or give `text`,
+    a file as for `bbp eval`, with its transformers `tokenizer`. The window settings are those of `bbp eval`.
+    `blocks` names the blocks where bbp cannot find them, and `forward` is a function from token ids to the logits
+    of every position. Raises `BbpError` for bad input, and if a numerical check fails.
+    """
+    measurement = plan_measurement(
+        tokens,
+        text,
+        tokenizer,
+        model,
+        {"windows_per_seed": windows_per_seed, "length": length, "text_seeds": text_seeds},
+        interventions=interventions,
+        ends=ends,
+        text_field=text_field,
+        batch_size=batch_size,
+    )
+    return measure_model(model, measurement, blocks, forward).profile
+
+
+class Monitor:
+    """Profiles a model during training, into the database that `bbp stats` and `bbp report` read.
+
+    It takes the arguments of `profile`, but by default cuts only three windows of 128 tokens from a text.
+    `trajectory`, `run` and `domain` are the names to store under. With torchrun, use it on every rank.
+    """
+
+    def __init__(
+        self,
+        tokens: Any = None,
+        *,
+        db: str | os.PathLike[str] = "bbp.db",
+        trajectory: str = "training",
+        run: str | int = "0",
+        domain: str | None = None,
+        text: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
+        interventions: Sequence[str] = (),
+        ends: bool = False,
+        blocks: Any = None,
+        forward: Callable[[Any], Any] | None = None,
+        windows_per_seed: int | None = None,
+        length: int | None = None,
+        text_seeds: Sequence[int] | None = None,
+        text_field: str | Sequence[str] = (),
+        batch_size: int | None = None,
+    ) -> None:
+        measurement = plan_measurement(
+            tokens,
+            text,
+            tokenizer,
+            None,
+            {"windows_per_seed": windows_per_seed, "length": length, "text_seeds": text_seeds},
+            defaults=CHEAP_WINDOWS,
+            domain=domain,
+            interventions=interventions,
+            ends=ends,
+            text_field=text_field,
+            batch_size=batch_size,
+            trajectory=trajectory,
+            run=str(run),
+        )
+        self._recorder = Recorder(Path(db).absolute(), measurement, blocks, forward)
+
+    def start(self, model: Any, step: int = 0) -> None:
+        """Before training begins or resumes at `step`: raise if the set-up is wrong, and set later records aside."""
+        self._recorder.start(model, step)
+
+    def record(self, model: Any, step: int) -> Profile:
+        """Profile the model, store that under `step`, and return it.
+
+        Without `start`, the first call raises `BbpError` if the set-up is wrong. Any other failure only logs a
+        warning, and if nothing could be measured the profile is empty and has an `error`.
+        """
+        return self._recorder.record(model, step)
