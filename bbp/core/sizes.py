@@ -1,4 +1,4 @@
-"""Amounts of bytes, as people write them."""
+"""Amounts of bytes and of time, as people write them."""
 
 import math
 import re
@@ -18,5 +18,13 @@ def parse_size(size: str | float) -> int:
 
 
 def format_size(size: float) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if size >= pair[1])
-    return f"{size / (scale or 1e3):,.1f} {unit}"
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:,.1f} {unit}"
+
+
+def parse_duration(duration: str | float) -> float:
+    """Seconds, from 90, 90s, 30m or 2h."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(s?|m|min|h)", str(duration).strip().lower())
+    if not found:
+        raise BbpError(f"{duration!r} is not a duration. Write it like 90s, 30m or 2h.")
+    return float(found[1]) * {"m": 60, "min": 60, "h": 3600}.get(found[2], 1)

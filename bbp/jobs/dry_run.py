@@ -16,7 +16,7 @@ from bbp.inputs.launchers import Shard
 from bbp.inputs.text.reading import name_texts, require_text
 from bbp.jobs.fitting import needs_on
 from bbp.jobs.planning import Plan
-from bbp.jobs.texts import stored_context
+from bbp.jobs.texts import domain_settings, stored_context
 from bbp.store import measurements
 from bbp.store.database import open_database
 
@@ -39,11 +39,10 @@ class Forecast:
 
 def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
     for number, evaluation in enumerate(evaluations):
-        texts = name_texts(evaluation.texts)
-        for text in texts.values():
+        for text in name_texts(evaluation.texts).values():
             require_text(text)
         plan = Plan(path, evaluation, resources)
-        share = shard.share(plan.sources, number)
+        share, texts = shard.share(plan.sources, number), domain_settings(plan)
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
             blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
         else:
@@ -57,7 +56,9 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         if shape:
             from bbp.engine.devices import choose_device
 
-            needs_of = needs_on(choose_device(resources.device), shape, dtype, evaluation.length, conditions)
+            needs_of = needs_on(
+                choose_device(resources.device), shape, dtype, max(x.length for x in texts.values()), conditions
+            )
             needs = needs_of(None)
             memory, streamed = needs.in_memory + needs.per_window, needs_of(FEWEST_TILE_ROWS).least
         yield Forecast(

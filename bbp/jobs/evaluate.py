@@ -53,11 +53,22 @@ class _Run:
     label: str  # what its failures begin with
 
 
-def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Outcome:
-    """A checkpoint's failure stops only that checkpoint, and one that all would share only their trajectory."""
+def run_evaluations(
+    path: Path,
+    evaluations: Sequence[Evaluation],
+    resources: Resources,
+    shard: Shard,
+    *,
+    reader: TextReader | None = None,
+    only: str | None = None,
+) -> Outcome:
+    """A checkpoint's failure stops only that checkpoint, and one that all would share only their trajectory.
+
+    `only` is the address of the one checkpoint to measure now.
+    """
     outcome, runs, stopped = Outcome(), [], set()
     with job_lock(path):
-        reader = TextReader()
+        reader = reader or TextReader()
         for evaluation in evaluations:
             reader.check(evaluation)
         _train_demos(evaluations)
@@ -67,7 +78,8 @@ def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Re
             try:
                 plan = Plan(path, evaluation, resources)
                 cutter = WindowCutter(plan, reader)
-                run = _Run(plan, cutter, cutter.windows(), shard.share(plan.sources, number), label)
+                share = [x for x in shard.share(plan.sources, number) if only in (None, x.address)]
+                run = _Run(plan, cutter, cutter.windows(), share, label)
                 with _entered(path, run):
                     runs.append(run)
             except BbpError as error:
@@ -82,7 +94,7 @@ def run_evaluations(path: Path, evaluations: Sequence[Evaluation], resources: Re
                 outcome.note(run.label, error)
                 if not isinstance(error, CheckpointError):
                     stopped.add(run.plan.name)
-    if runs and not any(run.share for run in runs):
+    if runs and shard.count > 1 and not any(run.share for run in runs):
         log.info("There are more shards than checkpoints, and this one has none.")
     if shard.count > 1 and any(evaluation.perturbations for evaluation in evaluations):
         log.info("Shards leave out the perturbations. After bbp merge, run the study once more for those.")

@@ -191,3 +191,13 @@ def discard(db: Database, checkpoint: Checkpoint) -> None:
     with transaction(db):
         for table in ("measurements", "update_sizes", "checks"):
             db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ?", [checkpoint.id])
+
+
+def withdraw_unmeasured(db: Database, source: str) -> None:
+    """Forget a checkpoint that is gone, unless something of it was measured."""
+    with transaction(db):
+        db.execute(
+            """DELETE FROM checkpoints WHERE source = ?
+            AND NOT EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = checkpoints.id)""",
+            [source],
+        )

@@ -1,9 +1,7 @@
 """`bbp eval`"""
 
-import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +12,12 @@ from bbp.cli.options import db_option, given_options, resource_options, take_res
 from bbp.cli.profile_tables import print_profiles
 from bbp.cli.run_options import run_options
 from bbp.cli.text_options import texts_option, window_options
-from bbp.core.errors import BbpError
 from bbp.core.interventions import describe_kinds
-from bbp.core.settings import Evaluation
-from bbp.core.sizes import format_size
-from bbp.inputs.launchers import Shard, parse_shard
+from bbp.core.sizes import format_size, parse_duration
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
     from bbp.jobs.dry_run import Forecast
-
-log = logging.getLogger(__name__)
 
 
 @click.command("eval", short_help="Measure the profiles of checkpoints.")
@@ -45,52 +38,40 @@ log = logging.getLogger(__name__)
 @click.option("--ends", is_flag=True, help="Also measure the first and the last block.")
 @resource_options
 @click.option("--shard", metavar="I/N|auto", help="Measure a share of the checkpoints, into its own database.")
+@click.option("--watch", is_flag=True, help="Follow a training folder, and measure each checkpoint as it appears.")
+@click.option("--idle", metavar="TIME", help="Stop watching after this long without a new checkpoint, such as 30m.")
 @click.option("--dry-run", is_flag=True, help="Print the work and what it needs, and stop.")
 @db_option
-def command(db: Path, study: str | None, shard: str | None, dry_run: bool, **options: Any) -> None:
+def command(
+    db: Path,
+    sources: tuple[str, ...],
+    study: str | None,
+    shard: str | None,
+    watch: bool,
+    idle: str | None,
+    dry_run: bool,
+    **options: Any,
+) -> None:
     """Bypass each block of each checkpoint, and store how the predictions change.
 
     A SOURCE is a hub id, id@revision, a model folder or a folder of checkpoint folders. The sources of
     one call make one run. Running the same command again does only what is missing.
     """
-    given = given_options()
-    resources = take_resources(options)
-    evaluations = _evaluations(study, options, given)
-    share = Shard() if shard is None else parse_shard(shard)
-    if shard == "auto" or (shard and "db" not in given):
-        db = share.database(db)
-        log.info(f"Shard {share.index} of {share.count} writes to {db}.")
-    with ExitStack() as stack:
-        if share.gpu is not None:  # torchrun started this process
-            from bbp.engine.devices import device_for_rank
-            from bbp.engine.torchrun import failing_last
+    from bbp.jobs.request import carry_out, evaluations_of
 
-            stack.enter_context(failing_last())
-            if resources.device in ("auto", "cuda"):
-                resources = replace(resources, device=device_for_rank(resources.device, share.gpu))
-        if dry_run:
-            from bbp.jobs.dry_run import forecast
-
-            _print_forecast(list(forecast(db, evaluations, resources, share)), resources.delete_downloads)
-            return
-        from bbp.jobs.evaluate import run_evaluations
-
-        outcome = run_evaluations(db, evaluations, resources, share)
-        if outcome.profiles:
-            print_profiles(db, outcome)
-        outcome.require_success()
-
-
-def _evaluations(study: str | None, options: dict[str, Any], given: frozenset[str]) -> list[Evaluation]:
-    if study is None:
-        if not options["sources"]:
-            raise BbpError("Give a SOURCE, as in bbp eval EleutherAI/pythia-70m, or a --study.")
-        return [Evaluation(**options, explicit=given)]
-    if options["sources"] or given & {"trajectory", "run"}:
-        raise BbpError("A study names its own sources, trajectories and runs. Give those or --study, not both.")
-    from bbp.inputs.study import read_study, with_changes
-
-    return with_changes(read_study(study), {name: options[name] for name in options.keys() & given - {"sources"}})
+    given, resources = given_options(), take_resources(options)
+    evaluations = evaluations_of(sources, study, {name: x for name, x in options.items() if name in given})
+    carry_out(
+        db,
+        evaluations,
+        resources,
+        shard=shard,
+        is_db_named="db" in given,
+        watch=watch,
+        idle=None if idle is None else parse_duration(idle),
+        on_forecast=partial(_print_forecast, delete_downloads=resources.delete_downloads) if dry_run else None,
+        on_outcome=print_profiles,
+    )
 
 
 def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
