@@ -1,7 +1,8 @@
 """How much memory a checkpoint's work needs on a device, and how it is made to fit."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from bbp.core.interventions import EXPERIMENTS, KINDS, Condition
 from bbp.core.settings import Resources
 from bbp.core.shapes import Shape
 from bbp.core.sizes import format_size
-from bbp.store.measurements import Task
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,19 @@ def needs_on(
     )
 
 
-def fit_checkpoint(
-    shape: Shape, dtype: str, tasks: Sequence[Task], resources: Resources, device: Any, reserve: int
+def fit_model(
+    shape: Shape,
+    dtype: str,
+    length: int,
+    conditions: Sequence[Condition],
+    resources: Resources,
+    device: Any,
+    reserve: int = 0,
 ) -> memory.Fit:
     from bbp.engine.devices import available_memory
 
-    on_gpu, length = device.type == "cuda", max(task.context.windows.length for task in tasks)
-    needs_of = needs_on(device, shape, dtype, length, max((task.conditions for task in tasks), key=len), reserve)
+    on_gpu = device.type == "cuda"
+    needs_of = needs_on(device, shape, dtype, length, conditions, reserve)
     least = needs_of(memory.FEWEST_TILE_ROWS).least
     if resources.max_memory is not None and resources.max_memory < least:
         raise BbpError(
@@ -59,3 +65,20 @@ def fit_checkpoint(
     # Whole chunks keep every window's matrix shapes the same, whatever memory is free on resuming.
     chunk = memory.chunk_windows(length, on_gpu=on_gpu)
     return replace(fit, batch_size=resources.batch_size or fit.batch_size // chunk * chunk or fit.batch_size)
+
+
+@contextmanager
+def naming_device_failures(device: Any) -> Iterator[None]:
+    from bbp.engine import devices
+
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if devices.is_out_of_memory(error):
+            raise BbpError(
+                f"Out of memory on {device}, even for one window. Use a shorter --length or a smaller --dtype,"
+                " or pass a lower --max-memory."
+            ) from None
+        if devices.is_device_error(error):
+            raise devices.device_failure(error) from error
+        raise

@@ -15,7 +15,7 @@ from bbp.core.interventions import Condition
 from bbp.core.memory import Fit
 from bbp.core.windows import Batch
 from bbp.jobs.checkpoints import CheckpointLoader, Files, FilesChanged
-from bbp.jobs.fitting import fit_checkpoint
+from bbp.jobs.fitting import fit_model, naming_device_failures
 from bbp.jobs.texts import require_fit
 from bbp.store import measurements
 from bbp.store.catalog import Context
@@ -178,19 +178,12 @@ def measuring(
     try:
         with loader.opened(checkpoint, address or checkpoint.source or "", then) as files, ExitStack() as stack:
             _require_same_model(loader, files, tasks)
-            fit = fit_checkpoint(files.shape, loader.trajectory.dtype or "", tasks, loader.resources, device, reserve)
             longest = max(tasks, key=lambda task: task.context.windows.length)
-            try:
+            length, conditions = longest.context.windows.length, max((task.conditions for task in tasks), key=len)
+            dtype = loader.trajectory.dtype or ""
+            fit = fit_model(files.shape, dtype, length, conditions, loader.resources, device, reserve)
+            with naming_device_failures(device):
                 yield Measurer(loader, job, files, longest, device, fit, stack)
-            except (MemoryError, RuntimeError) as error:
-                if devices.is_device_error(error) and not devices.is_out_of_memory(error):
-                    raise devices.device_failure(error) from error
-                if not devices.is_out_of_memory(error):
-                    raise
-                raise BbpError(
-                    f"Out of memory on {device}, even for one window. Use a shorter --length or a smaller --dtype,"
-                    " or pass a lower --max-memory."
-                ) from None
     except BbpError as error:
         with suppress(Exception):  # the first error is the one to report
             if isinstance(error, FilesChanged) and not error.are_gone and not checkpoint.is_measured:

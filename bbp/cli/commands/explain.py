@@ -1,0 +1,109 @@
+"""`bbp explain`"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bbp.cli.model_options import model_options
+from bbp.cli.options import given_options, json_option, resource_options, take_resources
+from bbp.cli.text_options import window_options
+from bbp.core.errors import BbpError
+from bbp.core.interventions import Intervention, describe_kinds
+from bbp.core.settings import Evaluation
+from bbp.report.table_formats import text_table
+
+if TYPE_CHECKING:
+    from bbp.jobs.explain import Change, Place
+
+
+@click.command("explain", short_help="Show which predictions change when a block is skipped.")
+@click.argument("source")
+@click.option("--prompt", metavar="TEXT", help="Show the next token after this, with each block skipped in turn.")
+@click.option("--text", metavar="TEXT", help="A file or corpus, as for eval, in which to find what --block changes.")
+@click.option("--block", type=int, metavar="N", help="The block to skip, counted from 0.")
+@click.option("--top", default=10, type=click.IntRange(1), metavar="K", help="How many positions of the text to show.")
+@click.option("--intervention", "names", multiple=True, metavar="NAME", help=f"One of: {describe_kinds()}.")
+@click.option("--ends", is_flag=True, help="With --prompt, also skip the first and the last block.")
+@model_options
+@window_options
+@resource_options
+@json_option
+def command(
+    source: str,
+    prompt: str | None,
+    text: str | None,
+    block: int | None,
+    top: int,
+    names: tuple[str, ...],
+    ends: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Show a model's predictions beside those that it makes with a block skipped.
+
+    Give --prompt to see one prediction for every block. Give --block, and a --text, to see the predictions that
+    one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
+    """
+    from bbp.jobs.explain import Explainer
+
+    if (prompt is None) == (block is None) or (prompt is not None and text is not None):
+        raise BbpError("Give either --prompt TEXT, or --block N with a --text.")
+    if len(names) > 1:
+        raise BbpError("bbp explain shows one --intervention at a time.")
+    parsed = Intervention.parse(names[0] if names else "bypass")
+    intervention = Intervention(parsed.name, parsed.span, parsed.ends or ends)
+    resources = take_resources(options)
+    evaluation = Evaluation((source,), (text,) if text else (), **options, explicit=given_options())
+    explainer = Explainer(evaluation, resources, intervention)
+    if prompt is not None:
+        changes = explainer.prompt(prompt)
+        rows = [asdict(change) for change in changes]
+        click.echo(json.dumps(rows, indent=2) if as_json else _prompt_text(prompt, changes, intervention))
+    elif block is not None:
+        places, share = explainer.text(block, top)
+        rows = [
+            {name: x for name, x in vars(place).items() if name != "change"} | asdict(place.change) for place in places
+        ]
+        click.echo(json.dumps(rows, indent=2) if as_json else _places_text(places, share, intervention))
+
+
+def _quoted(text: str) -> str:
+    """With spaces visible, and with escapes for whatever a terminal would take as a command."""
+    escaped = "".join(x if x.isprintable() and x != "\\" else repr(x)[1:-1] for x in text)
+    return '"' + escaped.replace('"', '\\"') + '"'
+
+
+def _prompt_text(prompt: str, changes: Sequence["Change"], intervention: Intervention) -> str:
+    intact = _quoted(changes[0].intact_token)
+    differing = sum(change.token != change.intact_token for change in changes)
+    rows = [
+        [str(x.block), _quoted(x.token), f"{x.probability:.1%}", f"{x.probability_of_intact_token:.1%}", f"{x.kl:.3f}"]
+        for x in changes
+    ]
+    return (
+        f"After {_quoted(prompt)}, the intact model predicts {intact} with probability"
+        f" {changes[0].intact_probability:.1%}.\nWhen bbp {intervention.kind.summary}, that prediction changes for"
+        f" {differing} of {len(changes)} blocks.\n\n"
+        + text_table(["block", "prediction", "its probability", f"probability of {intact}", "KL"], rows, left=2)
+    )
+
+
+def _places_text(places: Sequence["Place"], share: float, intervention: Intervention) -> str:
+    rows = [
+        [
+            _quoted(place.context),
+            _quoted(place.next_token),
+            f"{_quoted(place.change.intact_token)} {place.change.intact_probability:.0%}",
+            f"{_quoted(place.change.token)} {place.change.probability:.0%}",
+            f"{place.change.kl:.2f}",
+        ]
+        for place in places
+    ]
+    return (
+        f"At block {places[0].change.block}, {share:.1%} of the predictions change when bbp"
+        f" {intervention.kind.summary}. These change most, by KL divergence.\n\n"
+        + text_table(["text so far", "true next token", "intact prediction", "changed prediction", "KL"], rows, left=4)
+    )
