@@ -1,7 +1,6 @@
 """Wall time and peak resident memory of whole bbp commands."""
 
 import os
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -14,16 +13,48 @@ from statistics import median
 
 import click
 
-from bbp.inputs.checkpoints.fetching import Fetcher
+from bbp.inputs.checkpoints.contents import Contents
+from bbp.inputs.checkpoints.snapshots import describe
+from bbp.inputs.checkpoints.sources import address_of
+
+# bbp's command line, which also writes down how long its sweeps took.
+TIMED_BBP = """
+import pathlib, time
+from bbp.cli import main
+from bbp.jobs import measuring
+
+seconds, real = [], measuring.Measurer._loaded
+
+def loaded(self):  # by then the command itself has imported the engine
+    from bbp.engine import sweep
+    measuring.Measurer._loaded, measure = real, sweep.measure
+
+    def timed(*arguments, **options):
+        start = time.perf_counter()
+        values = measure(*arguments, **options)
+        seconds.append(time.perf_counter() - start)
+        pathlib.Path("sweep-seconds").write_text(str(sum(seconds)))
+        return values
+
+    sweep.measure = timed
+    return real(self)
+
+measuring.Measurer._loaded = loaded
+main()
+"""
+ONLY_LOADING = """
+import sys, torch, transformers
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+"""
 
 
-def run(label: str, *arguments: object, repeats: int = 1) -> float:
+def run(label: str, *arguments: object, repeats: int = 1, program: tuple[str, ...] = ("-m", "bbp")) -> float:
     """Keep this process small: a child's peak starts from its parent's size."""
     times, peak = [], 0
     for _ in range(repeats):
         with tempfile.TemporaryFile("w+") as log:
             start = time.perf_counter()
-            process = subprocess.Popen([sys.executable, "-m", "bbp", *map(str, arguments)], stdout=log, stderr=log)
+            process = subprocess.Popen([sys.executable, *program, *map(str, arguments)], stdout=log, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)
             times.append(time.perf_counter() - start)
             peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
@@ -34,52 +65,31 @@ def run(label: str, *arguments: object, repeats: int = 1) -> float:
     return median(times)
 
 
-def downloaded(name: str) -> Path:
-    return Fetcher(delete=False, with_code=False).fetch(f"EleutherAI/{name}@main", None)[0].folder
+def downloaded(source: str) -> Path:
+    return Contents.of(describe(address_of(source))).snapshot.folder
 
 
 def whole(text: str) -> None:
-    downloaded("pythia-160m")
+    folder = downloaded("EleutherAI/pythia-160m")
+    loading = run("a script that only loads Pythia-160M", folder, repeats=3, program=("-c", ONLY_LOADING))
     evaluation = ["eval", "EleutherAI/pythia-160m", "--text", text]
-    run("Pythia-160M, 18 windows", *evaluation)
+    outside = run("Pythia-160M, 18 windows", *evaluation, program=("-c", TIMED_BBP))
+    outside -= float(Path("sweep-seconds").read_text())
+    click.echo(f"outside its sweep: {outside:.2f} s, {outside / loading:.2f} times the script that only loads")
     run("the same again, finished", *evaluation, repeats=5)
     run("bbp status", "status", repeats=5)
     run("bbp --help", "--help", repeats=5)
 
 
 def scaling(text: str) -> None:
-    for step in range(10):
-        shutil.copytree(downloaded("pythia-70m"), f"run/step{step}")
+    downloaded("EleutherAI/pythia-70m")
     for windows in (18, 180):
-        run(
-            f"Pythia-70M, {windows} windows",
-            "eval",
-            "run/step0",
-            "--text",
-            text,
-            "--windows-per-seed",
-            windows // 3,
-            "--db",
-            windows,
-        )
-    for count in (1, 10):
-        run(
-            f"Pythia-70M, 3 windows, checkpoints: {count}",
-            "eval",
-            "run",
-            "--count",
-            count,
-            "--text",
-            text,
-            "--windows-per-seed",
-            1,
-            "--db",
-            count,
-        )
+        flags = ["--text", text, "--windows-per-seed", windows // 3, "--db", windows]
+        run(f"Pythia-70M, {windows} windows", "eval", "EleutherAI/pythia-70m", *flags)
 
 
 def streaming(text: str) -> None:
-    downloaded("pythia-1.4b")
+    downloaded("EleutherAI/pythia-1.4b")
     evaluation = ["eval", "EleutherAI/pythia-1.4b", "--text", text, "--text-seeds", 11, "--windows-per-seed", 2]
     in_memory = run("Pythia-1.4B, 2 windows, in memory", *evaluation, "--db", "whole.db")
     streamed = run(

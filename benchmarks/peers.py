@@ -1,9 +1,11 @@
 """bbp beside a plain hook, nnsight and TransformerLens, and beside the arithmetic floor."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -13,13 +15,12 @@ import click
 import numpy as np
 import torch
 import transformers
+from commands import downloaded, run
 
 from bbp.core.windows import cut_windows
 from bbp.engine.demo import byte_tokenizer
 from bbp.engine.devices import choose_device, device_name
 from bbp.engine.loading import find_blocks, outline_model, shape_of
-from bbp.inputs.checkpoints.fetching import Fetcher
-from bbp.inputs.checkpoints.sources import address_of
 from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.report.table_formats import text_table
@@ -44,7 +45,7 @@ RANDOM_SHAPES = {
 
 def model_folder(name: str, device: torch.device, stack: ExitStack) -> Path:
     if name not in RANDOM_SHAPES:
-        return Fetcher(delete=False, with_code=False).fetch(address_of(name), None)[0].folder
+        return downloaded(name)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     torch.manual_seed(0)
     with device:
@@ -73,9 +74,10 @@ class Way:
         python = sys.executable if name in ("bbp", "hook") else HERE.parent / f".venv-{name}/bin/python"
         self._name, self._log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command = [python, HERE / "ways.py", name, folder, str(device)]
+        environment = {**os.environ, "THP_MEM_ALLOC_ENABLE": "1"} if name == "bbp" else None  # as in the command
         pipe = subprocess.PIPE
         self._process: Any = stack.enter_context(
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
+            subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
         )
 
     def ask(self, request: Any) -> Any:
@@ -108,6 +110,7 @@ def require_agreement(way: str, ours: dict[str, Any], theirs: dict[str, Any]) ->
 @click.option("--windows", default=6, help="For bbp: one batch.")
 @click.option("--peer-windows", type=int, help="The first of those.  [default: 1 on a CPU, where more is no faster]")
 @click.option("--repeats", default=3)
+@click.option("--whole", is_flag=True, help="Time whole programs on 18 windows, with their imports and loading.")
 @click.option("--device", "device_choice", default="auto")
 def main(
     models: list[str],
@@ -116,6 +119,7 @@ def main(
     windows: int,
     peer_windows: int | None,
     repeats: int,
+    whole: bool,
     device_choice: str,
 ) -> None:
     """Time a whole profile with all five metrics in float32, without loading the model."""
@@ -133,6 +137,10 @@ def main(
             ids = Tokenizer(name, folder).encode(read_text(text, limit=8_000_000).content)
             tokens = cut_windows(ids, seeds=[11], per_seed=windows, length=LENGTH, bos=None, name=text).tokens
             blocks, operations = shape_of(outline_model(folder)).blocks, floor_operations(folder)
+            if whole:
+                tokens = cut_windows(ids, seeds=[11, 23, 37], per_seed=6, length=LENGTH, bos=None, name=text).tokens
+                whole_programs(name, folder, text, tokens, blocks, peers, device)
+                continue
             ways = {way: Way(way, folder, device, stack) for way in counts}
             for way in ways.values():
                 way.ask([tokens[:1, :9].tolist(), blocks])  # waits for it to load, and warms it up
@@ -143,6 +151,24 @@ def main(
                 for way, count in counts.items():
                     runs[way].append(ways[way].ask([tokens[:count].tolist(), blocks]))
         report(name, runs, counts, operations, rates)
+
+
+def whole_programs(
+    name: str, folder: Path, text: str, tokens: Any, blocks: int, peers: list[str], device: torch.device
+) -> None:
+    """The peers are handed their token ids, and neither check nor store anything."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = run(
+            f"{name}: bbp eval", "eval", folder, "--text", text, "--device", device, "--db", Path(scratch, "bbp.db")
+        )
+    for peer in peers:
+        start = time.perf_counter()
+        with ExitStack() as stack:
+            way = Way(peer, folder, device, stack)
+            for windows in np.split(tokens, len(tokens) if device.type == "cpu" else 1):
+                way.ask([windows.tolist(), blocks])
+        seconds = time.perf_counter() - start
+        click.echo(f"{name}: a script with {peer}: {seconds:.1f} s, {seconds / ours:.1f} times bbp's")
 
 
 def report(

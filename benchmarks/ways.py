@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +27,13 @@ def load(folder: str, device: str) -> Any:
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+
+
+def copied(model: Any) -> Any:
+    """With its weights in memory, as bbp loads them, and not mapped from the file."""
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    return model
 
 
 def hook(folder: str, device: str) -> Forward:
@@ -153,13 +159,9 @@ def main(way: str, folder: str, device: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # libraries print
     with ExitStack() as stack, torch.no_grad():
         if way == "bbp":
-            from bbp.engine import loading
             from bbp.engine.model import opened
 
-            files, outline = sorted(Path(folder).glob("model*.safetensors")), loading.outline_model(Path(folder))
-            model = stack.enter_context(
-                opened(loading.load_weights(outline, files, "float32", torch.device(device), stream=False))
-            )
+            model = stack.enter_context(opened(copied(load(folder, device))))
             profile = partial(bbp_profile, model, device)
         else:
             ways = {"hook": hook, "nnsight": nnsight, "transformer-lens": transformer_lens}
@@ -170,6 +172,4 @@ def main(way: str, folder: str, device: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "bbp":
-        import bbp.engine  # noqa: F401 (as in the command, before torch first allocates)
     main(*sys.argv[1:])
