@@ -75,12 +75,12 @@ CREATE TABLE measurements (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
     context_id INTEGER NOT NULL REFERENCES contexts ON DELETE CASCADE,
-    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, prune, or a perturbation:
-                                 -- matched, natural, random, permuted
+    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, prune, repair, or a
+                                 -- perturbation: matched, natural, random, permuted
     setting REAL,                -- span, prune: how many blocks; matched, natural: the scale;
-                                 -- random: the seed; permuted: the shift
+                                 -- random: the seed; permuted: the shift; repair: identifies the fitting text
     partner_id INTEGER REFERENCES checkpoints ON DELETE CASCADE,  -- a perturbation's other checkpoint
-    dropped TEXT,                -- prune: JSON array of all the bypassed blocks
+    dropped TEXT,                -- prune, repair: JSON array of all the bypassed blocks
     block INTEGER NOT NULL,      -- span, prune: the first one bypassed
     window INTEGER,              -- NULL for an imported row that is pooled over windows
     positions INTEGER NOT NULL CHECK (positions >= 0),
@@ -322,7 +322,7 @@ WHERE r.intervention = 'bypass' AND r.block BETWEEN 1 AND t.blocks - 2;
 
 CREATE VIEW results AS
 SELECT
-    -- Every stored statistic. `stale` is 1 where measurements have changed since.
+    -- Every stored statistic. `stale` is 1 where the measurements or the analysis have changed since.
     a.name AS analysis, t.name AS trajectory, e.run, e.domain, e.metric, e.name,
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
     e.dropped, e.method, e.note, a.intervention,

@@ -217,7 +217,7 @@ def test_folders_of_files_are_found_with_their_steps():
         ("ckpt_100", 100, "ckpt_100.pt"),
     ]
     assert default_trajectory("out/ckpt_20.pt") == "out"
-    assert found("model_000500.safetensors") == [("model_000500", 500, "model_000500.safetensors")]
+    assert found("model_000500.safetensors") == [("model_000500.safetensors", 500, "model_000500.safetensors")]
     assert found("step-5/model.pt", "step-5/optimizer.pt") == [("step-5", 5, "step-5")]
     assert [x.name for x in find_checkpoints(["out/step-5/model.pt"])] == ["step-5"]
     assert found("config.json", "model.safetensors", "global_step5/mp_rank_00_model_states.pt") == [("out", None, ".")]

@@ -51,6 +51,8 @@ def save_series(names, folder="run"):
         ("step100-350M", 100),
         ("step100_350M", 100),
         ("step12main", 12),
+        ("model_000500.pt", 500),
+        ("model-2", None),
         ("epoch1.5", None),
         ("llama-7b", None),
         ("footstep5", None),
@@ -192,7 +194,8 @@ def test_eval_refuses_a_doubtful_folder_and_honours_the_order_given(bbp):
 def test_exclude_takes_several_patterns_and_must_leave_something(bbp):
     save_series(["step1", "step2", "step30", "step4"])
     assert "leaves no checkpoint" in refusal(bbp("eval", "run", "--exclude", "*", *TEXT, fails=True))
-    bbp("eval", "run", "--exclude", "step3*", "--exclude", "step1", "--count", 2, *TEXT)
+    patterns = ["--exclude", "step3*", "--exclude", "step1", "--exclude", "stpe4"]
+    assert "--exclude 'stpe4' fits no checkpoint" in bbp("eval", "run", *patterns, "--count", 2, *TEXT).stderr
     assert query("SELECT name FROM checkpoints ORDER BY step") == [("step2",), ("step4",)]
 
 

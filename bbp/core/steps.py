@@ -64,6 +64,8 @@ def parse_name(name: str) -> ParsedName:
     patterns = [(counts, rf"(?<![a-z])(?:global[-_]?)?(?:{word})[-_=]?({_NUMBER})") for counts, word in _COUNTERS]
     if not stage_word:
         patterns.append(("step", "^([0-9]{1,15})$"))
+    # Only in a file's name: folders called model-1 and model-2 need not be steps of one run.
+    patterns.append(("step", r"^(?:model|weights)[-_]?([0-9]{1,15})\.(?:pth?|ckpt|safetensors|bin)$"))
     for counts, pattern in patterns:
         if (found := re.search(pattern, name)) and (step := _value(found[1])) == int(step):
             alongside = tuple(float(_value(x)) for x in _ALONGSIDE.findall(name.replace(found[0], " ", 1)))

@@ -88,7 +88,7 @@ def _as_text(found: "Comparison") -> str:
 
 def _conflict_row(x: "Compared") -> list[str]:
     place = x.place
-    intervention = place.intervention + ("" if place.setting is None else f":{place.setting:g}")
+    intervention = place.intervention + ("" if place.setting is None else f":{place.setting:.15g}")
     windows = ",".join(map(str, x.conflicting_windows[:5])) + (",..." if x.conflicting_windows[5:] else "")
     counts = (f"{side.disagreements}/{side.positions}" for side in (x.ours, x.theirs))
     names = [place.trajectory, place.run, place.domain, place.checkpoint, intervention]

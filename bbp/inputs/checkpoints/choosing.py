@@ -1,5 +1,6 @@
 """Which of the checkpoints that were found make the run: --match, --exclude, --count and --order."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,6 +13,8 @@ from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation
 from bbp.core.steps import Place, step_in_name
 from bbp.inputs.checkpoints.order import Source, place_run, placed, require_certain, warn_of_contradiction
+
+log = logging.getLogger(__name__)
 
 
 def home_of(address: str) -> str:
@@ -30,6 +33,9 @@ def matching(found: Sequence[Source], match: str | None, exclude: Sequence[str])
     sources = [source for source in found if match is None or fnmatchcase(source.name, match)]
     if not sources:
         raise BbpError(f"No checkpoint matches {match!r}. The {len(found)} names are like {found[-1].name}.")
+    for pattern in exclude:
+        if not any(fnmatchcase(source.name, pattern) for source in found):
+            log.warning(f"--exclude {pattern!r} fits no checkpoint. The names are like {found[-1].name}.")
     sources = [source for source in sources if not any(fnmatchcase(source.name, x) for x in exclude)]
     if not sources:
         raise BbpError(f"--exclude {' and '.join(map(repr, exclude))} leaves no checkpoint. Use a narrower pattern.")

@@ -3,9 +3,7 @@
 import hashlib
 import logging
 import os
-import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from bbp.core.cache import cache_folder
@@ -58,8 +56,8 @@ def source_at(path: Path) -> Source:
     if not path.is_file():
         return named_source(path.name, str(path))
     source = named_source(path.stem, str(path))
-    if source.step is None and (numbered := re.fullmatch(r"(?:model|weights)[-_]?([0-9]{1,15})", path.stem)):
-        return replace(source, step=int(numbered[1]))
+    if source.step is None and (whole := named_source(path.name, str(path))).step is not None:
+        return whole  # such as model_000500.pt
     return source
 
 
