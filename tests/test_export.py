@@ -14,6 +14,7 @@ from tiny import query
 
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.inputs.csv.cells import protect, unprotect
+from bbp.report.analyses import VERSIONS
 from bbp.store import VIEWS
 
 RISKY = ["=cmd()", "-1+1", "@x", "+1", "007", "1e5", "1.10", "1-2", "MAR1", "TRUE", "'tis", "''", " x", "x ", "\t=1"]
@@ -96,7 +97,10 @@ def test_any_name_survives_protection():
 
 def test_stale_results_are_exported_with_a_warning(bbp, filled):
     assert "bbp stats" in bbp("export", "results").stderr
-    execute("INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision, 1 FROM trajectories")
+    execute(
+        "INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision, ? FROM trajectories",
+        VERSIONS["persistence"],
+    )
     execute("INSERT INTO estimates (analysis_id, name, estimate) VALUES (1, 'endpoint_rho', -0.5)")
     assert not bbp("export", "results").stderr
     execute("DELETE FROM measurements WHERE window IS NULL")

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -78,7 +77,7 @@ def test_forgetting_failures_keeps_every_profile_and_leaves_nothing_missing(bbp)
     save_run("out", blocks=3)
     Path("out/checkpoint-30/model.safetensors").unlink()
     bbp("eval", "out", *TEXT, fails=True)
-    shutil.rmtree("out/checkpoint-10")  # rotated away, with its profile stored
+    Path("out/checkpoint-10/model.safetensors").unlink()  # after its profile was stored
     bbp("perturb", "matched", "--scales", "1", fails=True)
     before = rows()
     assert "matched at checkpoint-10" in bbp("forget", "--failures", "--checkpoint", "*-10", "--yes").stdout

@@ -122,6 +122,17 @@ def test_pruning_results_and_a_users_own_views_survive(bbp):
     assert query("SELECT * FROM mine") == [("[2]",)]
 
 
+def test_results_of_an_analysis_that_has_changed_since_format_1_do_not_pass_as_fresh(bbp):
+    restore(1)
+    execute(f"UPDATE estimates SET estimate = 123; {PRUNED}")
+    before = files()
+    exported = bbp("export", "results", "--format", "json")
+    assert {(x["analysis"], x["stale"]) for x in json.loads(exported.stdout)} == {("persistence", 1), ("prune", 0)}
+    assert "Run bbp stats again" in exported.stderr and files() == before
+    bbp("stats", "persistence")
+    assert query("SELECT * FROM results WHERE estimate = 123") == []
+
+
 KILLING = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
