@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -6,30 +5,14 @@ import plain
 import pytest
 import torch
 import transformers
-from families import FAMILIES
+from families import HOOKED
+from prunings import cost, mean_metrics, prune_fixture, shrink  # noqa: F401
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
+from bbp.core.interventions import Condition
+from bbp.core.windows import cut_windows
 from bbp.engine import loading, sweep
-
-
-@pytest.fixture
-def prune(bbp):
-    write_text()
-
-    def run(*arguments, fails=False):
-        result = bbp("prune", "model", "--text", "text.txt", *SMALL, "--json", *arguments, fails=fails)
-        return result.stderr if fails else json.loads(result.stdout)
-
-    return run
-
-
-def cost(result, method, count):
-    return next(x for x in result["costs"] if x["method"] == method and len(x["dropped"]) == count)
-
-
-def shrink(layer, factor):
-    for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
-        projection.weight *= factor
+from bbp.engine.model import opened
 
 
 def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_half(bbp, prune):
@@ -44,11 +27,7 @@ def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_
     text, tokenizer = Path("text.txt").read_text(), transformers.AutoTokenizer.from_pretrained("model")
     halves = {"text-selection": text[: len(text) // 2], "text-report": text[len(text) // 2 :]}
     assert all(tokenizer.decode(x) in half for name, half in halves.items() for x in plain.stored_windows(name))
-    measured = [
-        plain.metrics(*(plain.forward(model, x[:-1], edits)[0] for edits in ({}, plain.bypassing(2, 4))), x[1:])
-        for x in plain.stored_windows("text-report")
-    ]
-    mean = {name: np.mean([window[name] for window in measured]) for name in measured[0]}
+    mean = mean_metrics(model, model, bypassed=(2, 4))
     found = cost(result, "greedy", 2)
     assert found["kl"]["estimate"] == pytest.approx(mean["kl"], rel=1e-3)
     assert found["agreement"]["estimate"] == pytest.approx(1 - mean["disagreement"])
@@ -102,34 +81,24 @@ def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune
     assert prune("--drop", 3) == whole
 
 
-@pytest.mark.parametrize(
-    "name", ["Llama (SmolLM2)", "GPT-NeoX (Pythia)", "GPT-2", "OLMo-2", "OLMo-3", "Gemma-2", "Mixtral"]
-)
-def test_export_is_a_plain_model_with_the_bypassed_logits(prune, name):
-    family = FAMILIES[name]
-    save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
-    dropped = prune("--drop", 2, "--export", "pruned")["dropped"]
-    original, pruned, ids = plain.load("model"), plain.load("pruned"), plain.stored_windows()[0]
-    assert len(plain.blocks_of(pruned)) == 3
-    assert json.loads(Path("pruned/config.json").read_text())["dtype"] == "bfloat16"
-    np.testing.assert_array_equal(
-        plain.forward(pruned, ids)[0], plain.forward(original, ids, plain.bypassing(*dropped))[0]
-    )
-    prompt = transformers.AutoTokenizer.from_pretrained("pruned")("seat", return_tensors="pt")["input_ids"]
-    cached, uncached = (pruned.generate(prompt, max_new_tokens=12, do_sample=False, use_cache=x) for x in (True, False))
-    assert torch.equal(cached, uncached)
-
-
-def test_model_whose_blocks_depend_on_their_number_is_not_exported(prune):
-    save(tiny_model("gpt2", scale_attn_by_inverse_layer_idx=True), "model")
-    assert "cannot be exported faithfully" in prune("--drop", 1, "--export", "pruned", fails=True)
-    assert sorted(x.name for x in Path().iterdir()) == ["bbp.db", "model", "text.txt"]
-
-
 def test_bad_requests_are_refused_before_any_work(prune):
     save(tiny_model(), "model")
     assert "never writes over" in prune("--drop", 1, "--export", "model", fails=True)
     assert "from 1 to 3" in prune("--drop", 4, fails=True)
+    for arguments, message in [
+        ([], "exactly one"),
+        (["--drop", 1, "--blocks", 2], "exactly one"),
+        (["--drop", 0], "from 1 to 3"),
+        (["--blocks", "0,2"], "from 1 to 3"),
+        (["--blocks", "4"], "from 1 to 3"),
+        (["--blocks", "2,2"], "twice"),
+        (["--blocks", "2-3"], "commas"),
+        (["--max-kl", "nan"], "above 0"),
+        (["--max-kl", 0], "above 0"),
+        (["--drop", 1, "--fit-tokens", 500], "Add --repair"),
+        (["--drop", 1, "--repair", "--fit-tokens", 0], "at least 1"),
+    ]:
+        assert message in prune(*arguments, fails=True)
     assert not Path("bbp.db").exists()
 
 
@@ -141,3 +110,116 @@ def test_each_checkpoint_keeps_its_own_results(bbp):
         ("checkpoint-1", 0),
         ("checkpoint-2", 0),
     ]
+
+
+def test_json_has_the_released_keys(prune):
+    save(tiny_model(), "model")
+    result = prune("--drop", 1)
+    assert list(result) == ["dropped", "numbering", "blocks", "metric", "trajectory", "intervals", "export", "costs"]
+    assert list(cost(result, "best_span", 1)) == [
+        "method",
+        "dropped",
+        "perplexity",
+        "kl",
+        "agreement",
+        "kl_over_greedy",
+    ]
+
+
+def test_given_blocks_are_measured_with_no_search(prune):
+    save(model := tiny_model(blocks=6), "model")
+    result = prune("--blocks", "4,1")
+    assert [(x["method"], x["dropped"]) for x in result["costs"]] == [("intact", []), ("given", [4, 1])]
+    expected = mean_metrics(model, model, bypassed=(1, 4))["kl"]
+    assert cost(result, "given", 2)["kl"]["estimate"] == pytest.approx(expected, rel=1e-4)
+    assert query("SELECT DISTINCT domain, dropped FROM responses") == [("text-report", "[1, 4]")]
+
+
+def test_budget_drops_as_many_blocks_as_it_allows_on_the_selection_windows(prune):
+    save(model := tiny_model(blocks=6), "model")
+    two = prune("--drop", 2)
+    kl = mean_metrics(model, model, "text-selection", bypassed=two["dropped"])["kl"]
+    assert prune("--max-kl", 1.001 * kl) == two
+    assert prune("--max-kl", 0.999 * kl)["dropped"] == two["dropped"][:1]
+    assert sorted(prune("--max-kl", 1000)["dropped"]) == [1, 2, 3, 4]
+    assert "No block can be dropped" in prune("--max-kl", 1e-9, "--db", "new.db", fails=True)
+    assert query("SELECT count(*) FROM failures", db="new.db") == [(0,)]
+
+
+def test_mixture_chooses_on_all_texts_and_reports_on_each(prune):
+    model = tiny_model(blocks=6).requires_grad_(False)
+    digits = transformers.AutoTokenizer.from_pretrained(save(model, "model"))("0123456789")["input_ids"]
+    # Block 1 acts only on digits, which alone have a first coordinate. Block 3 does a little everywhere.
+    model.model.embed_tokens.weight[:, 0] = 0
+    model.model.embed_tokens.weight[digits, 0] = 1
+    for block, factor in ((0, 0), (3, 0.1)):
+        shrink(model.model.layers[block], factor)
+    model.model.layers[1].self_attn.o_proj.weight.zero_()
+    model.model.layers[1].mlp.up_proj.weight[:, 1:] = 0
+    save(model, "model")
+    Path("digits.txt").write_text("".join(map(str, range(2000))))
+    alone, result = prune("--drop", 1, "--db", "alone.db"), prune("--drop", 1, "--text", "digits.txt")
+
+    def kl(domain, block):
+        return mean_metrics(model, model, domain, bypassed=[block])["kl"]
+
+    best = min(range(1, 5), key=lambda block: kl("text-selection", block) + kl("digits-selection", block))
+    assert result["dropped"] == [best] != alone["dropped"]
+    found = {x["text"]: x["kl"]["estimate"] for x in result["costs"] if x["method"] == "greedy"}
+    assert found == pytest.approx({text: kl(f"{text}-report", best) for text in ("text", "digits")}, rel=1e-4)
+
+
+def test_search_runs_the_blocks_before_a_removal_only_once():
+    module, calls = tiny_model(blocks=7), []
+    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, bos=None, name="").batch([0])
+    with opened(module) as model:
+        for index, block in enumerate(model.blocks):
+            block.mlp.register_forward_hook(lambda *_, index=index: calls.append(index))
+        sweep.measure(model, batch, [Condition.dropping((2, 4)), Condition.dropping((2, 5))])
+    assert np.bincount(calls)[1:].tolist() == [1, 1, 2, 2, 2, 3]
+
+
+def test_summary_gives_the_size_and_what_each_model_writes(bbp):
+    save(tiny_model(), "model")
+    arguments = ["--blocks", 2, "--repair", "--fit-tokens", 500, "--export", "my model"]
+    printed = bbp("prune", "model", "--text", write_text(), *SMALL, *arguments).stdout
+    models = {"intact": plain.load("model"), "pruned": plain.load("my model")}
+    assert f"from {models['intact'].num_parameters():,} to {models['pruned'].num_parameters():,}" in printed
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    prompt = torch.tensor(plain.stored_windows("text-report")[0][None, :12]).long()
+    for name, model in models.items():
+        written = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, 12:]
+        assert f"{name}  {tokenizer.decode(written)!r}" in printed
+    assert "times as fast" in printed
+    assert "understates" in printed
+    assert "lm_eval --model hf --model_args 'pretrained=my model'" in printed
+
+
+@pytest.mark.parametrize("name", HOOKED)
+def test_model_that_needs_hooks_is_searched_too(bbp, name):
+    save(tiny_model(HOOKED[name].model_type, **HOOKED[name].settings), "model")
+    printed = bbp("prune", "model", "--text", write_text(), *SMALL, "--drop", 2).stdout
+    dropped = [int(x) for x in printed.split("Blocks to drop: ")[1].split(".")[0].split(",")]
+    [(kl,)] = query("SELECT kl FROM responses WHERE domain = 'text-report' AND dropped = ?", str(sorted(dropped)))
+    assert kl == pytest.approx(mean_metrics(plain.load("model"), plain.load("model"), bypassed=dropped)["kl"], rel=1e-3)
+    assert "Parameters go from" in printed
+
+
+def test_trainer_folder_gives_its_final_model(prune):
+    save_run("model", (1, 2))
+    assert "Name the one" in prune("--blocks", 2, fails=True)
+    save(final := tiny_model(), "model")
+    found = cost(prune("--blocks", 2, "--export", "pruned"), "given", 1)["kl"]["estimate"]
+    assert found == pytest.approx(mean_metrics(final, plain.load("pruned"))["kl"], rel=1e-4)
+
+
+@pytest.mark.parametrize("choice", [["--blocks", "1,3"], ["--blocks", 2, "--repair"], ["--drop", 2, "--repair"]])
+def test_every_kind_of_pruning_has_its_figure_and_report(bbp, prune, choice):
+    save(tiny_model(), "model")
+    write_text(words=500)
+    prune(*choice, "--text", write_text("other.txt", seed=1, words=500))
+    bbp("figure", "prune")
+    assert list(Path().rglob("*prune*.p*"))
+    bbp("report")
+    [report] = Path().rglob("*.html")
+    assert ("Without the repair" in report.read_text()) == ("--repair" in choice)

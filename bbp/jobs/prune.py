@@ -1,171 +1,150 @@
 """Choosing blocks to drop and measuring what that costs: the work behind `bbp prune`."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
-from bbp.core.interventions import BYPASS, Condition
-from bbp.core.metrics import MEAN_COLUMNS
-from bbp.core.profiles import Floats
+from bbp.core.interventions import BYPASS
+from bbp.core.pruning import Blocks, Pruning, Request
 from bbp.core.settings import Evaluation, Resources
-from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
-from bbp.jobs.checkpoints import CheckpointLoader
-from bbp.jobs.measuring import Measurer, measuring
+from bbp.inputs.checkpoints.sources import default_trajectory, one_checkpoint
 from bbp.jobs.planning import Plan
-from bbp.jobs.progress import amount_missing, progress_bar
+from bbp.jobs.pruning.exporting import Exporter, require_new
+from bbp.jobs.pruning.fitting_text import FittingText, fitting_text
+from bbp.jobs.pruning.preview import measure_preview, preview_as_options, preview_from_options
+from bbp.jobs.pruning.repairs import Fitter, Repairs
+from bbp.jobs.pruning.search import Search
+from bbp.jobs.pruning.subject import Costs, Means, Subject
 from bbp.jobs.register import register_run
 from bbp.jobs.texts import TextReader, WindowCutter
+from bbp.report.pruning import model_card
 from bbp.stats.pruning import pruning_cost
-from bbp.store import catalog, measurements, results
-from bbp.store.catalog import Checkpoint, Context
+from bbp.store import results
+from bbp.store.catalog import Context
 from bbp.store.database import job_lock, open_database, transaction
-from bbp.store.measurements import Task
 
-Blocks = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Pruning:
-    trajectory: str
-    blocks: int
-    dropped: Blocks  # in the order chosen
-    rows: list[Estimate]
+Choices = dict[str, list[Blocks]]  # each method's blocks, from the fewest to the most. The first is the one delivered.
+Steps = dict[str, list[tuple[Blocks, Means]]]  # the same, with their costs on one text
 
 
-class _Costs:
-    """Measures sets of dropped blocks, loading the model only once something is missing."""
-
-    def __init__(self, loader: CheckpointLoader, checkpoint: Checkpoint, address: str, stack: ExitStack) -> None:
-        self._loader, self._checkpoint, self._address, self._stack = loader, checkpoint, address, stack
-        self._measurer: Measurer | None = None
-
-    def __call__(self, context: Context, sets: Sequence[Blocks], stage: str) -> dict[Blocks, dict[str, Floats]]:
-        """Each set's [window] means."""
-        db, conditions = self._loader.db, {blocks: Condition.dropping(blocks) for blocks in sets}
-        task = Task(self._checkpoint, context, tuple(dict.fromkeys(conditions.values())))
-        if amount := amount_missing(db, [task]):
-            with transaction(db):
-                measurements.request_only(db, task)
-            if self._measurer is None:
-                # The largest later round: every candidate and every span, or the report's four sets a step.
-                interior = BYPASS.conditions(self._loader.trajectory.blocks)
-                sizing = replace(task, conditions=tuple(interior * 4))
-                self._measurer = self._stack.enter_context(
-                    measuring(self._loader, "prune", [sizing], address=self._address)
-                )
-            with progress_bar(amount, stage) as bar:
-                self._measurer.fill(task, bar)
-        stored = measurements.stored_rows(db, task)
-        return {blocks: _means(list(stored[condition].values())) for blocks, condition in conditions.items()}
-
-
-def _means(rows: Sequence[Mapping[str, Any]]) -> dict[str, Floats]:
-    means = {name: np.array([row[name] for row in rows]) for name in (*MEAN_COLUMNS, "disagreements", "positions")}
-    return {**means, "disagreement": means["disagreements"] / means["positions"]}
-
-
-def prune(
-    path: Path, evaluation: Evaluation, resources: Resources, *, drop: int, metric: str, export: Path | None
-) -> Pruning:
-    if export and (export.exists() or export.is_symlink()):
-        raise BbpError(f"{export} exists, and bbp never writes over it. Name a new folder with --export.")
-    source, *others = find_checkpoints(evaluation.sources)
-    if others:
-        raise BbpError(f"{evaluation.sources[0]} holds {1 + len(others)} checkpoints. Name the one to prune.")
-    # A trajectory holds one pruning's results, so each checkpoint gets its own.
-    words = dict.fromkeys((default_trajectory(evaluation.sources[0]), source.name, "prune"))
-    name = evaluation.trajectory or "-".join(words)
-    plan = Plan(path, replace(evaluation, trajectory=name), resources)
+def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Request, *, preview: bool) -> Pruning:
+    """With `preview`, the result also has the pruned model's size, speed and continuations."""
+    if request.export:
+        require_new(request.export)
+    plan = _plan(path, evaluation, resources)
     cutter = WindowCutter(plan, TextReader())
     windows = cutter.halves()
-    if not 1 <= drop <= plan.blocks - 2:
-        raise BbpError(f"--drop must be from 1 to {plan.blocks - 2}: of {plan.blocks} blocks, the first and last stay.")
+    request.require_within(plan.blocks)
+    text = _fitting_text(plan, cutter, windows, request) if request.repair else None
     with open_database(path, create=True) as db, job_lock(path):
-        loader, (selection, report), [checkpoint] = register_run(db, plan, windows, plan.sources)
-        with ExitStack() as stack:
-            costs = _Costs(loader, checkpoint, plan.sources[0].address, stack)
-            choices = _choose(costs, selection, BYPASS.blocks(plan.blocks), drop, metric)
-            means = costs(report, [x for sets in choices.values() for x in sets], "Measuring on the other half")
-        labels: dict[str, Any] = {"run": checkpoint.run, "domain": report.domain, "checkpoint": checkpoint.name}
-        rows = [replace(row, metric=metric, **labels) for row in _cost_rows(choices, means)]
-        key = results.AnalysisKey("prune", loader.trajectory.id, "", str(BYPASS))
-        with transaction(db):
-            results.save(db, key, {"drop": drop}, results.revision(db, loader.trajectory.id), rows)
-        if export:
-            _export(plan, cutter, loader, checkpoint, report, choices["greedy"][-1], export)
-    return Pruning(name, plan.blocks, choices["greedy"][-1], rows)
+        loader, contexts, [checkpoint] = register_run(db, plan, windows, plan.sources)
+        subject = Subject(loader, checkpoint.id, plan.sources[0].address, contexts[0::2], contexts[1::2])
+        exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
+        repairs = search_repairs = None
+        if text:
+            fitter = Fitter(subject, path)
+            repairs, search_repairs = Repairs(fitter, text), Repairs(fitter, text.for_search(plan.model[0].width))
+        with subject.at_work():
+            choices = _choose(subject, request, exporter, repairs, search_repairs)
+            steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
+            pruning = _store(subject, request, steps, repairs, cutter if preview else None)
+            by_block = repairs.by_block(pruning.dropped) if repairs and exporter else {}
+        if repairs and search_repairs and search_repairs.identity != repairs.identity:
+            search_repairs.discard()
+        if exporter:
+            losses = list(_first_losses(subject, steps, pruning.method))
+            exporter.export(pruning.dropped, by_block, losses, partial(model_card, pruning))
+    return pruning
 
 
-def _choose(costs: _Costs, context: Context, interior: range, drop: int, metric: str) -> dict[str, list[Blocks]]:
-    """Each method's blocks, for 1 to `drop` of them. Ties go to the lower block."""
-
-    def ranked(sets: Sequence[Blocks], column: str) -> list[Blocks]:
-        counted = "disagreements" if column == "disagreement" else column  # whole numbers tie exactly
-        return sorted(sets, key=lambda blocks: measured[blocks][counted].sum())
-
-    measured: dict[Blocks, dict[str, Floats]] = {}
-    greedy: list[Blocks] = [()]
-    best_spans = []
-    for count in range(1, drop + 1):
-        candidates = [(*greedy[-1], block) for block in interior if block not in greedy[-1]]
-        spans = [tuple(interior[start : start + count]) for start in range(len(interior) - count + 1)]
-        measured |= costs(context, candidates + spans, f"Choosing block {count} of {drop}")
-        greedy.append(ranked(candidates, metric)[0])
-        best_spans.append(ranked(spans, metric)[0])
-    singles = [(block,) for block in interior]
-    lowest, least_influence = (sum(ranked(singles, column), ()) for column in (metric, "block_influence"))
-    return {
-        "greedy": greedy[1:],
-        "lowest_blocks": [lowest[: count + 1] for count in range(drop)],
-        "best_span": best_spans,
-        "block_influence": [least_influence[: count + 1] for count in range(drop)],
-    }
+def _plan(path: Path, evaluation: Evaluation, resources: Resources) -> Plan:
+    source, alone = one_checkpoint(evaluation)
+    # A trajectory holds one pruning's results, so each checkpoint gets its own.
+    words = dict.fromkeys((default_trajectory(evaluation.sources[0]), source.name, "prune"))
+    return Plan(path, replace(alone, trajectory=evaluation.trajectory or "-".join(words)), resources)
 
 
-def _cost_rows(choices: Mapping[str, list[Blocks]], means: Mapping[Blocks, dict[str, Floats]]) -> Iterator[Estimate]:
-    intact_nll = means[choices["greedy"][0]]["intact_nll"]
+def _fitting_text(plan: Plan, cutter: WindowCutter, windows: Mapping[str, Any], request: Request) -> FittingText:
+    selection = list(windows.items())[0::2]
+    halves = [(cutter.first_half_ids(name.removesuffix("-selection")), own) for name, (own, _) in selection]
+    return fitting_text(halves, request.fit_tokens, plan.model[0].width)
+
+
+def _choose(
+    subject: Subject, request: Request, exporter: Exporter | None, repairs: Repairs | None, for_search: Repairs | None
+) -> Choices:
+    if exporter:
+        exporter.require_possible()
+    if request.blocks:
+        choices = {"given": [request.blocks]}
+    else:
+        measure = partial((for_search or subject).costs, subject.selection)
+        can_export = exporter.allows if exporter else lambda blocks: True
+        search = Search(subject.interior, request.metric, measure, can_export, with_spans=repairs is None)
+        if request.max_kl:
+            greedy = search.within(request.max_kl, partial((repairs or subject).costs, subject.selection))
+        else:
+            greedy = search.dropping(request.drop or 0)
+        choices = {"greedy": greedy} if repairs else {"greedy": greedy, **search.baselines(len(greedy))}
+    return {**choices, "unrepaired": next(iter(choices.values()))} if repairs else choices
+
+
+def _measure(subject: Subject, context: Context, choices: Choices, repairs: Repairs | None) -> Steps:
+    stage, (delivered, *others) = "Measuring on the other half", choices
+    costs: dict[str, Costs] = {}
+    if repairs:
+        costs[delivered] = repairs.costs([context], choices[delivered], stage)
+    plain = others if repairs else [delivered, *others]
+    costs |= dict.fromkeys(plain, subject.costs([context], [x for method in plain for x in choices[method]], stage))
+    return {method: [(blocks, costs[method][blocks]) for blocks in sets] for method, sets in choices.items()}
+
+
+def _store(
+    subject: Subject, request: Request, steps: Mapping[str, Steps], repairs: Repairs | None, cutter: WindowCutter | None
+) -> Pruning:
+    """`steps` are by domain. With `cutter`, a preview is made unless the stored one is of the same model."""
+    db, trajectory, checkpoint = subject.loader.db, subject.loader.trajectory, subject.checkpoint
+    method, delivered = next(iter(steps[subject.report[0].domain].items()))
+    dropped, _ = delivered[-1]
+    labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
+    rows = [replace(row, domain=domain, **labels) for domain, own in steps.items() for row in _cost_rows(own)]
+    key = results.AnalysisKey("prune", trajectory.id, "", str(BYPASS))
+    windows = [context.windows.sha256 for context in subject.report]
+    identity = [checkpoint.weights_sha256, sorted(dropped), repairs and repairs.identity, windows]
+    preview = preview_from_options(stored.options, identity) if (stored := results.load(db, key)) else None
+    if cutter and not preview:
+        preview = measure_preview(subject, dropped, repairs, cutter.optional_tokenizer)
+    fits, fit_tokens = (repairs.fits(dropped), repairs.text.tokens) if repairs else ({}, None)
+    options = {"drop": len(dropped), "fit_tokens": fit_tokens, **preview_as_options(preview, identity)}
+    with transaction(db):
+        results.save(db, key, options, results.revision(db, trajectory.id), rows)
+    return Pruning(
+        trajectory.name, subject.address, trajectory.blocks, request, method, dropped, rows, fit_tokens, fits, preview
+    )
+
+
+def _cost_rows(steps: Steps) -> Iterator[Estimate]:
+    delivered = next(iter(steps))
+    intact_nll = steps[delivered][0][1]["intact_nll"]
     unchanged = dict.fromkeys(("nll_change", "kl", "disagreement"), np.zeros_like(intact_nll))
     for row in pruning_cost({**unchanged, "intact_nll": intact_nll}):
         yield replace(row, part="intact", dropped="[]")
-    for index, greedy in enumerate(choices["greedy"]):
-        for method, sets in choices.items():
-            for row in pruning_cost(means[sets[index]], None if method == "greedy" else means[greedy]["kl"]):
-                yield replace(row, part=method, dropped=json.dumps(sets[index]))
+    for index, (_, own) in enumerate(steps[delivered]):
+        for method, sets in steps.items():
+            blocks, means = sets[index]
+            for row in pruning_cost(means, None if method == delivered else own["kl"]):
+                yield replace(row, part=method, dropped=json.dumps(blocks))
 
 
-def _export(
-    plan: Plan,
-    cutter: WindowCutter,
-    loader: CheckpointLoader,
-    checkpoint: Checkpoint,
-    context: Context,
-    dropped: Blocks,
-    folder: Path,
-) -> None:
-    from bbp.engine.export import CPU, export_without, require_memory
-
-    address = plan.sources[0].address
-    current = next(x for x in catalog.checkpoints(loader.db, loader.trajectory) if x.id == checkpoint.id)
-    files = loader.verify(current, address)
-    ids = context.windows.batch([0]).inputs[0]
-    trust = plan.resources.trust_remote_code
-    require_memory(files.shape)
-    with files.loaded("float32", CPU, stream=False) as module:
-        export_without(
-            module,
-            files.snapshot.folder,
-            files.stored_dtype,
-            dropped,
-            cutter.tokenizer.loaded,
-            ids,
-            folder,
-            trust_remote_code=trust,
-        )
-    loader.fetcher.release(address)
+def _first_losses(subject: Subject, steps: Mapping[str, Steps], method: str) -> Iterator[tuple[Any, float]]:
+    """Each text's first reporting window and the delivered model's loss on it, which the export must give again."""
+    if subject.loader.trajectory.dtype == "float32":  # the export is checked in float32
+        for context in subject.report:
+            _, means = steps[context.domain][method][-1]
+            yield context.windows.batch([0]), float(means["intact_nll"][0] + means["nll_change"][0])

@@ -2,32 +2,44 @@
 
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from bbp.cli.model_options import model_options
-from bbp.cli.options import db_option, given_options, json_option, resource_options, take_resources
+from bbp.cli.options import db_option, given_options, json_option, numbers, resource_options, take_resources
 from bbp.cli.text_options import window_options
 from bbp.core.metrics import METRICS
+from bbp.core.pruning import Pruning, Request
 from bbp.core.settings import Evaluation
-from bbp.report.table_formats import text_table
-
-if TYPE_CHECKING:
-    from bbp.jobs.prune import Pruning
 
 log = logging.getLogger(__name__)
 
-NUMBERING = "Block numbers are the original model's, counted from 0."
-COLUMNS = {"perplexity": "perplexity", "kl": "KL", "agreement": "top-1 agreement", "kl_over_greedy": "KL less greedy's"}
+
+def _blocks(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    return None if text is None else numbers(int)(context, parameter, text)
 
 
 @click.command("prune", short_help="Choose blocks to drop, and measure what that costs.")
 @click.argument("source")
-@click.option("--drop", type=int, required=True, metavar="N", help="How many blocks to drop.")
+@click.option("--drop", type=int, metavar="N", help="Search for this many blocks to drop.")
+@click.option("--blocks", callback=_blocks, metavar="N,...", help="Drop these blocks, counted from 0, with no search.")
+@click.option("--max-kl", type=float, metavar="X", help="Drop as many blocks as keep the KL divergence within X nats.")
+@click.option("--repair", is_flag=True, help="Fold a fitted linear map into the block before each gap. Recommended.")
 @click.option(
-    "--text", metavar="TEXT", help="As for eval. One half chooses the blocks, and the other measures the cost."
+    "--fit-tokens",
+    type=int,
+    metavar="N",
+    help="Tokens to fit the repair on.  [default: 65,536, or 64 times the model's width if that is more]",
+)
+@click.option(
+    "--text",
+    "texts",
+    multiple=True,
+    metavar="[DOMAIN=]TEXT",
+    help="As for eval. One half chooses the blocks, and the other measures the cost. Repeat it for a mixture.",
 )
 @click.option("--metric", type=click.Choice(METRICS), default="kl", help="What each removal keeps lowest.")
 @click.option(
@@ -39,65 +51,55 @@ COLUMNS = {"perplexity": "perplexity", "kl": "KL", "agreement": "top-1 agreement
 @resource_options
 @json_option
 @db_option
-def command(
-    db: Path, source: str, drop: int, text: str | None, metric: str, export: Path | None, as_json: bool, **options: Any
-) -> None:
-    """Drop blocks of SOURCE one at a time, measuring again after each, and compare with three baselines.
+def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
+    """Drop blocks of SOURCE, and measure what that costs on text that played no part in the choice.
 
-    Running the same command again does only what is missing.
+    Give one of --drop, --blocks and --max-kl. Running the same command again does only what is missing.
     """
     from bbp.jobs.prune import prune
+    from bbp.report.pruning import cost_table, summary
     from bbp.store import status
     from bbp.store.database import open_database
 
     resources = take_resources(options)
-    evaluation = Evaluation((source,), (text,) if text else (), **options, explicit=given_options() | {"texts"})
-    pruning = prune(db, evaluation, resources, drop=drop, metric=metric, export=export)
-    steps = _steps(pruning)
+    request = Request(**{name: options.pop(name) for name in Request.__annotations__})
+    evaluation = Evaluation((source,), **options, explicit=given_options() | {"texts"})
+    with_preview = not as_json or request.repair or request.export is not None
+    pruning = prune(db, evaluation, resources, request, preview=with_preview)
     if as_json:
-        head = {"dropped": pruning.dropped, "numbering": NUMBERING, "blocks": pruning.blocks, "metric": metric}
-        about = {
-            "trajectory": pruning.trajectory,
-            "intervals": pruning.rows[0].method,
-            "export": export and str(export),
-        }
-        costs = [
-            {"method": method, "dropped": json.loads(blocks)}
-            | {name: {"estimate": x.estimate, "low": x.low, "high": x.high} for name, x in rows.items()}
-            for (method, blocks), rows in steps.items()
-        ]
-        click.echo(json.dumps({**head, **about, "costs": costs}, indent=2))
+        click.echo(json.dumps(_as_json(pruning), indent=2))
     else:
-        _print(pruning, steps, metric)
-    if export:
-        log.info(f"Wrote {export}. Reloaded, its logits equal the bypassed model's, and cached generation works.")
+        click.echo(f"{cost_table(pruning)}\n\n{summary(pruning)}")
+    if request.export:
+        log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
     with open_database(db) as database:
         for warning in status.warnings(database, pruning.trajectory):
             log.warning(warning)
 
 
-def _steps(pruning: "Pruning") -> dict[tuple[str, str], dict[str, Any]]:
-    """Rows by method and blocks, then by name."""
-    steps: dict[tuple[str, str], dict[str, Any]] = {}
-    for row in pruning.rows:
-        steps.setdefault((row.part or "", row.dropped or "[]"), {})[row.name] = row
-    return steps
+def _as_json(pruning: Pruning) -> dict[str, Any]:
+    from bbp.report.pruning import NUMBERING, steps_of
 
-
-def _print(pruning: "Pruning", steps: dict[tuple[str, str], dict[str, Any]], metric: str) -> None:
-    from bbp.report.tables import format_estimate
-
-    rows = [
-        [
-            str(len(json.loads(blocks))),
-            method,
-            blocks.strip("[]"),
-            *(format_estimate(own[x]) if x in own else "" for x in COLUMNS),
-        ]
-        for (method, blocks), own in steps.items()
-    ]
-    click.echo(text_table(["dropped", "method", "blocks", *COLUMNS.values()], rows, left=3))
-    click.echo(f"  Chosen by {metric} on the first half of the text; measured on the second. Agreement is a share.")
-    if method := pruning.rows[0].method:
-        click.echo(f"  {method}.")
-    click.echo(f"\nBlocks to drop: {', '.join(map(str, pruning.dropped))}. {NUMBERING}")
+    request, steps = pruning.request, steps_of(pruning)
+    is_mixture = len({text for text, _, _ in steps}) > 1
+    costs = []
+    for (text, method, blocks), rows in steps.items():
+        cost = {"method": method, "dropped": json.loads(blocks)}
+        cost |= {name: {"estimate": x.estimate, "low": x.low, "high": x.high} for name, x in rows.items()}
+        costs.append({"text": text, **cost} if is_mixture else cost)
+    result = {
+        "dropped": pruning.dropped,
+        "numbering": NUMBERING,
+        "blocks": pruning.blocks,
+        "metric": request.metric,
+        "trajectory": pruning.trajectory,
+        "intervals": pruning.rows[0].method,
+        "export": request.export and str(request.export),
+        "costs": costs,
+    }
+    if request.repair:
+        gaps = [{**asdict(gap), "folded_into": gap.host, **asdict(fit)} for gap, fit in pruning.fits.items()]
+        result["repair"] = {"fit_tokens": pruning.fit_tokens, "gaps": gaps}
+    if request.repair and pruning.preview:
+        result["preview"] = asdict(pruning.preview)
+    return result

@@ -2,22 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from bbp.core.estimates import Estimate
 from bbp.report.declaration import Analysis, Label, Plot, Unit
 from bbp.report.evidence import Evidence
 from bbp.report.labels import QUANTITIES, Quantity, counted
-from bbp.report.phrases import (
-    amount,
-    sign,
-)
+from bbp.report.phrases import amount, sign
 
-METHODS = {
-    "greedy": "greedy",
+BASELINES = {
     "lowest_blocks": "lowest single blocks",
     "best_span": "best span",
     "block_influence": "lowest Block Influence",
 }
+METHODS = {"greedy": "greedy", "given": "blocks given", **BASELINES, "unrepaired": "the same without repair"}
 COSTS = {
     "perplexity": Quantity("perplexity", "per token"),
     "kl": QUANTITIES["kl"],
@@ -26,18 +25,32 @@ COSTS = {
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not evidence.find("prune", "kl", part="greedy"):
-        return
-    last = {name: evidence.find("prune", name, part="greedy")[-1:] for name in COSTS}
+    domains = list(dict.fromkeys(row.domain or "" for row in evidence.find("prune", "kl")))
+    for domain in domains:
+        text = f"the half of {domain.removesuffix('-report')}" if len(domains) > 1 else "text"
+        yield from _sentences(partial(evidence.find, "prune", domain=domain), text)
+
+
+def _sentences(find: Callable[..., list[Estimate]], text: str) -> Iterator[str]:
+    method = "greedy" if find("kl", part="greedy") else "given"
+    last = {name: find(name, part=method)[-1:] for name in COSTS}
     dropped = json.loads(last["kl"][0].dropped or "[]")
-    before = amount(evidence.find("prune", "perplexity", part="intact"), COSTS["perplexity"])
+    before = amount(find("perplexity", part="intact"), COSTS["perplexity"])
     perplexity, kl, agreement = (amount(last[name], quantity) for name, quantity in COSTS.items())
+    unrepaired = find("perplexity", part="unrepaired")[-1:]
+    action = f"dropping {counted(len(dropped), 'block')}" + (" greedily" if method == "greedy" else "")
+    action += f" ({', '.join(map(str, dropped))}, original numbers)" + (" with repair" if unrepaired else "")
     yield (
-        f"At {last['kl'][0].checkpoint}, dropping {counted(len(dropped), 'block')}"
-        f" greedily ({', '.join(map(str, dropped))}, original numbers)"
-        f" takes perplexity from {before} to {perplexity} on text that played no part in the choice,"
-        f" with a KL divergence of {kl} and a top-1 agreement of {agreement}."
+        f"At {last['kl'][0].checkpoint}, {action} takes perplexity from {before} to {perplexity} on {text} that"
+        f" played no part in the choice, with a KL divergence of {kl} and a top-1 agreement of {agreement}."
     )
+    if unrepaired:
+        yield f"Without the repair, perplexity would be {amount(unrepaired, COSTS['perplexity'])}."
+    elif method == "greedy":
+        yield _against_baselines(find, dropped)
+
+
+def _against_baselines(find: Callable[..., list[Estimate]], dropped: list[int]) -> str:
     outcomes = {
         1: "costs more KL",
         -1: "costs less KL",
@@ -45,12 +58,12 @@ def answer(evidence: Evidence) -> Iterator[str]:
         None: "is untested",
     }
     compared = defaultdict(list)
-    for method, label in list(METHODS.items())[1:]:
-        row = evidence.find("prune", "kl_over_greedy", part=method)[-1]
+    for method, label in BASELINES.items():
+        row = find("kl_over_greedy", part=method)[-1]
         is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
         compared["drops the same blocks" if is_same else outcomes[sign(row)]].append(label)
     verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
-    yield f"Compared with that, {'; '.join(verdicts)}."
+    return f"Compared with that, {'; '.join(verdicts)}."
 
 
 ANALYSIS = Analysis(
@@ -63,7 +76,7 @@ ANALYSIS = Analysis(
         "perplexity": Label("Perplexity"),
         "kl": Label("KL divergence, in nats"),
         "agreement": Label("Top-1 agreement", Unit.SHARE),
-        "kl_over_greedy": Label("KL divergence minus the greedy choice's"),
+        "kl_over_greedy": Label("KL divergence minus that of the chosen model"),
     },
     answer=answer,
     figures=(

@@ -1,4 +1,6 @@
-"""What dropping blocks costs, for the greedy choice and the baselines."""
+"""What dropping blocks costs, for the blocks chosen and for what they are compared with."""
+
+import json
 
 import numpy as np
 
@@ -9,15 +11,16 @@ from bbp.report.figures.panel import values
 
 
 def draw(data: FigureData, page: Page) -> None:
-    counts = range(len(data.require("kl", part="greedy")) + 1)
+    most = max(len(json.loads(row.dropped or "[]")) for row in data.require("kl"))
+    methods = [method for method in METHODS if data.find("kl", part=method)]
     for name, quantity in COSTS.items():
         panel = page.panel(data)
-        for series, (method, label) in enumerate(METHODS.items()):
+        for series, method in enumerate(methods):
             rows = data.find(name, part="intact") + data.find(name, part=method)
-            # Methods often choose the same blocks, and would hide one another.
-            x = np.array(counts) + 0.08 * (series - 1.5) * (np.array(counts) > 0)
-            panel.points(x, rows, label, series, join=True)
-        panel.whole_numbers("Blocks dropped", counts)
+            counts = np.array([len(json.loads(row.dropped or "[]")) for row in rows])
+            offset = 0.08 * (series - (len(methods) - 1) / 2)  # methods often agree, and would hide one another
+            panel.points(np.where(counts > 0, counts + offset, 0), rows, METHODS[method], series, join=True)
+        panel.whole_numbers("Blocks dropped", range(most + 1))
         panel.measure("y", quantity)
         if name == "perplexity" and np.nanmax(every := values(data.find(name))) > 20 * np.nanmin(every):
             panel.logarithmic()

@@ -1,0 +1,115 @@
+"""The terms of pruning: what is asked for, the gaps that dropped blocks leave, and what their repair came to."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bbp.core.errors import BbpError
+from bbp.core.estimates import Estimate
+
+Blocks = tuple[int, ...]
+
+
+class Impossible(BbpError):
+    """What was asked cannot be done. That is no fault of the checkpoint, so no failure is recorded."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Exactly one of `drop`, `blocks` and `max_kl` says how the blocks are chosen."""
+
+    drop: int | None = None
+    blocks: Blocks | None = None
+    max_kl: float | None = None
+    metric: str = "kl"
+    repair: bool = False
+    fit_tokens: int | None = None
+    export: Path | None = None
+
+    def __post_init__(self) -> None:
+        if [self.drop, self.blocks, self.max_kl].count(None) != 2:
+            raise BbpError("Give exactly one of --drop N, --blocks N,... and --max-kl X.")
+        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
+            raise BbpError("--max-kl must be a number above 0, such as 0.2.")
+        if self.blocks is not None and len(set(self.blocks)) < len(self.blocks):
+            raise BbpError("--blocks names a block twice.")
+        if self.fit_tokens is not None and not self.repair:
+            raise BbpError("--fit-tokens is for the repair. Add --repair, or leave it out.")
+        if self.fit_tokens is not None and self.fit_tokens < 1:
+            raise BbpError("--fit-tokens must be at least 1.")
+
+    def require_within(self, blocks: int) -> None:
+        limits = f"from 1 to {blocks - 2}: of {blocks} blocks, the first and last stay"
+        if self.drop is not None and not 1 <= self.drop <= blocks - 2:
+            raise BbpError(f"--drop must be {limits}.")
+        if self.blocks is not None and not all(1 <= block <= blocks - 2 for block in self.blocks):
+            raise BbpError(f"--blocks must each be {limits}, and they are counted from 0.")
+
+
+@dataclass(frozen=True, order=True)
+class Gap:
+    """Consecutive dropped blocks, from `first` to `last`."""
+
+    first: int
+    last: int
+
+    @property
+    def host(self) -> int:
+        """The kept block before the gap, into which its repair is folded."""
+        return self.first - 1
+
+    def __str__(self) -> str:
+        return f"block {self.first}" if self.first == self.last else f"blocks {self.first} to {self.last}"
+
+
+def gaps_of(dropped: Iterable[int]) -> list[Gap]:
+    gaps: list[Gap] = []
+    for block in sorted(dropped):
+        if gaps and gaps[-1].last == block - 1:
+            gaps[-1] = Gap(gaps[-1].first, block)
+        else:
+            gaps.append(Gap(block, block))
+    return gaps
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How one gap's repair turned out. `ridge` is None where the repair is left out."""
+
+    ridge: float | None
+    recovered: float  # the share of the gap's squared update that it gives back, on tokens kept out of the fit
+
+
+@dataclass(frozen=True)
+class Continuation:
+    prompt: str
+    intact: str
+    pruned: str
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a user would notice of the pruned model, beside its cost."""
+
+    parameters_before: int
+    parameters_after: int
+    speedup: float | None  # None, and no continuations, for a model whose blocks cannot be run one by one
+    device: str
+    continuations: list[Continuation]
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """The outcome. In `rows`, those whose `part` is `method` are of the model that is delivered."""
+
+    trajectory: str
+    source: str
+    blocks: int
+    request: Request
+    method: str  # greedy or given
+    dropped: Blocks  # in the order chosen
+    rows: list[Estimate]
+    fit_tokens: int | None
+    fits: dict[Gap, Fit]
+    preview: Preview | None

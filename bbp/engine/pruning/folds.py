@@ -1,0 +1,150 @@
+"""Where a block can take in a linear map at no cost in parameters, and putting one there."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bbp.engine.model import Entry, Model
+
+EXPERT_OUTPUT = re.compile(r"down_proj|\bw2\b|output_linear")
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Changing `weights` by a map T [column, width] adds `scale` X T to the block's output.
+
+    X [token, column] is the input of the module `layer`, or with `reads_output` its output.
+    """
+
+    layer: str
+    reads_output: bool
+    weights: tuple[tuple[str, int], ...]  # each one's name in the block, and its axis of outputs
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Repair:
+    fold: Fold
+    map: Tensor  # [column, width], float32
+
+    def weights(self, block: nn.Module, stored: torch.dtype) -> dict[str, Tensor]:
+        """The block's changed weights, rounded as they will be in a file of the dtype `stored`."""
+        changed = {}
+        for name, axis in self.fold.weights:
+            weight = block.get_parameter(name)
+            old, step = weight.float().movedim(axis, -1), self.map.to(weight.device) / self.fold.scale
+            new = old + (old @ step if self.fold.reads_output else step)
+            changed[name] = new.movedim(-1, axis).to(stored).to(weight.dtype).contiguous()
+        return changed
+
+
+def put_weights(block: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        owner, _, attribute = name.rpartition(".")
+        block.get_submodule(owner)._parameters[attribute] = nn.Parameter(weight, requires_grad=False)
+
+
+@contextmanager
+def repaired(block: nn.Module, repair: Repair | None, stored: torch.dtype) -> Iterator[None]:
+    """The block, whose weights must be on the device, is repaired while this lasts."""
+    changed = repair.weights(block, stored) if repair else {}
+    original: dict[str, Tensor] = {name: block.get_parameter(name) for name in changed}
+    try:
+        put_weights(block, changed)
+        yield
+    finally:
+        put_weights(block, original)
+
+
+@contextmanager
+def observing(block: nn.Module, fold: Fold) -> Iterator[Callable[[], Tensor]]:
+    """Gives a function that takes the X [token, column] of the calling thread's last run of the block."""
+    seen: dict[int, Tensor] = {}
+
+    def keep(_layer: nn.Module, args: Any, output: Any) -> None:
+        x = output if fold.reads_output else args
+        x = x if isinstance(x, Tensor) else x[0]
+        seen[threading.get_ident()] = x.flatten(0, -2).to(torch.float32, copy=True)  # some blocks add in place
+
+    with block.get_submodule(fold.layer).register_forward_hook(keep):
+        yield lambda: seen.pop(threading.get_ident())
+
+
+def most_columns(blocks: nn.ModuleList, width: int) -> int:
+    """At least the columns of any fold of these blocks, known without their weights."""
+    sizes = (_sizes(layer) for layer in blocks.modules() if isinstance(layer, nn.Linear | Conv1D))
+    return max([width, *(inputs for inputs, outputs in sizes if outputs == width)])
+
+
+def _sizes(layer: Any) -> tuple[int, int]:
+    """Its inputs and outputs. GPT-2's layers hold their weights transposed."""
+    rows, columns = layer.weight.shape
+    return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
+
+
+def find_folds(model: Model, ids: NDArray[np.int64]) -> dict[int, Fold]:
+    """By block, for those that have one. Each is proved on the ids [1, position], so no family is named here."""
+    entry = model.enter(torch.from_numpy(ids).to(model.device))
+    state, folds = entry.state, {}
+    for index in range(len(model.blocks) - 2):  # only these come before a block that may be dropped
+        with model.resident(index):
+            proved = (_proved(model, index, fold, state, entry) for fold in _candidates(model, index, state, entry))
+            if fold := next(filter(None, proved), None):
+                folds[index] = fold
+            state = model.run_block(index, state, entry)
+    return folds
+
+
+def _candidates(model: Model, index: int, state: Tensor, entry: Entry) -> list[Fold]:
+    block, width = model.blocks[index], state.shape[-1]
+    outputs = {name: weight for name, weight in block.named_parameters() if EXPERT_OUTPUT.search(name)}
+    if any("expert" in name or weight.dim() == 3 for name, weight in outputs.items()):
+        # The mixture's output is linear in its experts' outputs, so one map can follow them all.
+        mixture = next(iter(outputs)).partition(".")[0]
+        as_linear = tuple((name, -2 if x.dim() > 1 and x.shape[-2] == width else -1) for name, x in outputs.items())
+        transposed = tuple((name, -1) for name in outputs)
+        return [
+            Fold(mixture, True, weights)
+            for weights in dict.fromkeys((as_linear, transposed))
+            if all(outputs[name].shape[axis] == width for name, axis in weights)
+        ]
+    called: list[Fold] = []
+    with ExitStack() as hooks:
+        for name, layer in block.named_modules():
+            if isinstance(layer, nn.Linear | Conv1D) and _sizes(layer)[1] == width:
+                fold = Fold(name, False, ((f"{name}.weight", -1 if isinstance(layer, Conv1D) else -2),))
+                hooks.enter_context(layer.register_forward_hook(partial(lambda x, *_: called.append(x), fold)))
+        model.run_block(index, state, entry)
+    return called[-1:]
+
+
+def _proved(model: Model, index: int, fold: Fold, state: Tensor, entry: Entry) -> Fold | None:
+    """With its scale, if random maps of two sizes change the block's output as a fold must."""
+    block, generator = model.blocks[index], torch.Generator().manual_seed(0)
+    with observing(block, fold) as take:
+        before = model.run_block(index, state, entry).flatten(0, 1).float()
+        x = take()
+    if len(x) != len(before) or not x.any():
+        return None
+    noise = torch.randn(x.shape[1], before.shape[1], generator=generator).to(x.device)
+    noise *= before.norm() / (x @ noise).norm()  # large enough to stand out from rounding
+    changes = []
+    for size in (0.25, 1.0):
+        with repaired(block, Repair(fold, size * noise), model.dtype):
+            changes.append((model.run_block(index, state, entry).flatten(0, 1).float() - before) / size)
+    expected = x @ noise
+    scale = float((changes[1] * expected).sum() / expected.square().sum())
+    tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
+    if all((change - scale * expected).norm() < tolerance * change.norm() for change in changes):
+        return Fold(fold.layer, fold.reads_output, fold.weights, float(f"{scale:.3g}"))
+    return None
