@@ -1,11 +1,14 @@
 """What the tests of `bbp prune` share."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import plain
 import pytest
 from tiny import SMALL, write_text
+
+from bbp.jobs import measuring
 
 
 @pytest.fixture(name="prune")
@@ -18,6 +21,12 @@ def prune_fixture(bbp):
         return result.stderr if fails else json.loads(result.stdout)
 
     return run
+
+
+def force_streaming(monkeypatch):
+    """A tiny model's weights are too small a part of its needs for any budget to do that reliably."""
+    fit = measuring.fit_checkpoint
+    monkeypatch.setattr(measuring, "fit_checkpoint", lambda *arguments: replace(fit(*arguments), stream=True))
 
 
 def cost(result, method, count):

@@ -12,6 +12,7 @@ import torch
 import transformers
 from families import FAMILIES
 from huggingface_hub import metadata_load
+from mock_hub import mock_hub
 from prunings import cost, prune_fixture, shrink  # noqa: F401
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
@@ -104,6 +105,22 @@ def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
     ):
         assert fact in card
     assert str(Path.cwd()) not in card
+
+
+def test_hub_model_is_exported_with_its_side_files_and_its_download_is_deleted(bbp, monkeypatch, tmp_path):
+    save(tiny_model(), "model")
+    write_text()
+    for name, content in {"LICENSE": "Ours.", "processor_config.json": "{}", "optimizer.pt": ""}.items():
+        Path("model", name).write_text(content)
+    Path("model/README.md").write_text("---\nlicense: mit\n---\n")
+    with mock_hub(monkeypatch, tmp_path) as hub:
+        hub.publish("lab/model", "main", "model")
+        bbp("prune", "lab/model", *TEXT, "--blocks", 2, "--export", "pruned", "--delete-downloads")
+    assert {"LICENSE", "processor_config.json"} <= set(names("pruned"))
+    header = metadata_load("pruned/README.md")
+    assert (header["license"], header["base_model"]) == ("mit", "lab/model")
+    assert {name for _, name in hub.weight_downloads()} == {"model.safetensors"}
+    assert not list(Path("hf").rglob("*.safetensors"))
 
 
 def test_export_that_does_not_cost_what_was_reported_is_refused(prune):

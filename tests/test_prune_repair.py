@@ -8,7 +8,7 @@ import plain
 import pytest
 import torch
 from families import FAMILIES, HOOKED
-from prunings import cost, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import cost, force_streaming, mean_metrics, prune_fixture, shrink  # noqa: F401
 from sweeps import watch_loads
 from tiny import query, save, tiny_model, write_text
 
@@ -212,12 +212,13 @@ def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monk
     assert prune("--drop", 2, *REPAIR, "--export", "pruned")["costs"] == whole["costs"]
 
 
-def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(bbp, prune, monkeypatch):
+def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune, monkeypatch):
     save(tiny_model(blocks=6), "model")
     whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
     least = prune("--drop", 2, *REPAIR, "--max-memory", "1kB", fails=True).split("needs ")[1].split(". ")[0]
     fit, hosts_per_pass = fitting.fit, []
     monkeypatch.setattr(fitting, "fit", lambda *x: hosts_per_pass.append(len(x[2])) or fit(*x))
+    force_streaming(monkeypatch)
     streamed = prune("--drop", 2, *REPAIR, "--max-memory", least.replace(" ", ""))
     assert (streamed["costs"], streamed["repair"]) == (whole["costs"], whole["repair"])
     assert streamed["preview"]["continuations"] == whole["preview"]["continuations"]

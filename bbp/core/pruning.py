@@ -74,7 +74,7 @@ def gaps_of(dropped: Iterable[int]) -> list[Gap]:
 
 
 @dataclass(frozen=True)
-class Fit:
+class RepairFit:
     """How one gap's repair turned out. `ridge` is None where the repair is left out."""
 
     ridge: float | None
@@ -111,5 +111,5 @@ class Pruning:
     dropped: Blocks  # in the order chosen
     rows: list[Estimate]
     fit_tokens: int | None
-    fits: dict[Gap, Fit]
+    fits: dict[Gap, RepairFit]
     preview: Preview | None

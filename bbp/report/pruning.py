@@ -58,10 +58,12 @@ def cost_table(pruning: Pruning) -> str:
         for (text, method, blocks), own in steps.items()
     ]
     start = 1 if len({text for text, _, _ in steps}) == 1 else 0
-    notes = ["Measured on the second half of the text. Agreement is a share."]
+    where = "Measured on the second half of the text."
     if pruning.method == "greedy":
-        notes[0] = f"Chosen by {pruning.request.metric} on the first half of the text; measured on the second."
-        notes[0] += " Agreement is a share."
+        where = f"Chosen by {pruning.request.metric} on the first half of the text; measured on the second."
+    notes = [f"{where} Agreement is a share."]
+    if pruning.request.max_kl:
+        notes.append(f"The KL budget of {pruning.request.max_kl:g} holds on the first half, so these may exceed it.")
     if pruning.request.repair:
         notes.append(f"The {pruning.method} rows are with repair. The unrepaired rows drop the same blocks without it.")
     if method := pruning.rows[0].method:
@@ -120,7 +122,7 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
     if not is_local:
         fields["base_model"] = source.partition("@")[0]
     header = "\n".join(f"{name}: {json.dumps(value, default=str)}" for name, value in fields.items())
-    how = "They were chosen by hand."
+    how = "They were named with `--blocks`."
     if pruning.method == "greedy":
         how = f"They were chosen one at a time, by lowest {pruning.request.metric}, on the first half of the text."
     repair = "Nothing was repaired or retrained: the other weights are the original ones."

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.core.pruning import Fit, Gap
+from bbp.core.pruning import Gap, RepairFit
 from bbp.engine.model import Entry, Model
 from bbp.engine.pruning import ridge
 from bbp.engine.pruning.folds import Fold, Repair, observing
@@ -71,7 +71,7 @@ def fit(
     fitted: NDArray[np.int64],
     held_out: NDArray[np.int64],
     on_block: Callable[[int], object] = lambda windows: None,
-) -> Iterator[tuple[Gap, Repair | None, Fit]]:
+) -> Iterator[tuple[Gap, Repair | None, RepairFit]]:
     """Each gap's repair, from input ids [window, position]. The ridge strength is chosen on `held_out`."""
     fitted_sums, held_out_sums = (_gather(model, folds, hosts, ids, on_block) for ids in (fitted, held_out))
     for host, gaps in hosts.items():

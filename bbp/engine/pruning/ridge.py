@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bbp.core.pruning import Fit
+from bbp.core.pruning import RepairFit
 from bbp.engine.workers import Workers
 
 # As multiples of the mean of the diagonal of X'X.
@@ -47,7 +47,7 @@ class Sums:
         return self._lower
 
 
-def solve(fitted: Sums, held_out: Sums, target: int) -> tuple[Tensor | None, Fit]:
+def solve(fitted: Sums, held_out: Sums, target: int) -> tuple[Tensor | None, RepairFit]:
     """The map [column, width] at the strength that does best on the held-out tokens; None if it does not help there.
 
     The search goes downhill from a typical strength. Its three or four Cholesky factors cost less than one
@@ -64,8 +64,8 @@ def solve(fitted: Sums, held_out: Sums, target: int) -> tuple[Tensor | None, Fit
         if best != FIRST_TRIED:
             break
     if not gain > 0:
-        return None, Fit(None, 0.0)
-    return solution, Fit(STRENGTHS[best], gain / float(held_out.squares[target]))
+        return None, RepairFit(None, 0.0)
+    return solution, RepairFit(STRENGTHS[best], gain / float(held_out.squares[target]))
 
 
 def _attempt(

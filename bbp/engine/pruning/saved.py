@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 
 from bbp.core.files import write_atomically
-from bbp.core.pruning import Fit, Gap
+from bbp.core.pruning import Gap, RepairFit
 from bbp.engine.pruning.folds import Fold, Repair
 
 
@@ -29,14 +29,14 @@ class SavedRepairs:
             return False
         return True
 
-    def save(self, gap: Gap, repair: Repair | None, fit: Fit) -> None:
+    def save(self, gap: Gap, repair: Repair | None, fit: RepairFit) -> None:
         about = {"fit": json.dumps(asdict(fit)), "fold": json.dumps(asdict(repair.fold) if repair else None)}
         tensors = {"map": repair.map.contiguous()} if repair else {}
         write_atomically(self._path(gap), safetensors.torch.save(tensors, about))
 
-    def fit(self, gap: Gap) -> Fit:
+    def fit(self, gap: Gap) -> RepairFit:
         with safetensors.safe_open(self._path(gap), "pt") as file:
-            return Fit(**json.loads(file.metadata()["fit"]))
+            return RepairFit(**json.loads(file.metadata()["fit"]))
 
     def repair(self, gap: Gap) -> Repair | None:
         """None where it was left out."""

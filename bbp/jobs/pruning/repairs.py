@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bbp.core.cache import cache_folder
 from bbp.core.interventions import Condition
-from bbp.core.pruning import Blocks, Fit, Gap, Impossible, gaps_of
+from bbp.core.pruning import Blocks, Gap, Impossible, RepairFit, gaps_of
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.windows import Batch
 from bbp.jobs.checkpoints import Files
@@ -75,7 +75,7 @@ class Fitter:
         folds, measurer = self.folds, self.subject.measurer
         for gap in gaps:
             if gap.host not in folds:
-                saved.save(gap, None, Fit(None, 0.0))
+                saved.save(gap, None, RepairFit(None, 0.0))
         passes = fitting.passes([gap for gap in gaps if gap.host in folds], self._sizes, self.subject.reserve)
         amount = len(text.ids) * sum(map(fitting.depth, passes))
         with progress_bar(amount, f"Fitting repairs on {text.tokens:,} tokens") as bar:
@@ -128,7 +128,7 @@ class Repairs:
         values = walk.measure(measurer.model, batch, sets, self._saved.repair, self._subject.stored_dtype, on_block)
         return dict(zip(conditions, values, strict=True))
 
-    def fits(self, dropped: Blocks) -> dict[Gap, Fit]:
+    def fits(self, dropped: Blocks) -> dict[Gap, RepairFit]:
         self._require([dropped])
         return {gap: self._saved.fit(gap) for gap in gaps_of(dropped)}
 
