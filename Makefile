@@ -20,7 +20,7 @@ all: $(VENV)/installed
 	@$(BIN)/bbp eval --study "$(STUDY)" --db "$(DB)" $(ARGS)
 ifeq ($(filter --dry-run,$(ARGS)),)
 ifeq ($(STUDY),demo)
-	@$(BIN)/bbp import --example --db "$(DB)"
+	@$(BIN)/bbp import --example --db "$(DB)" >/dev/null
 endif
 	@$(BIN)/bbp stats --db "$(DB)"
 	@$(MAKE) --no-print-directory $(REPORT)
@@ -29,8 +29,8 @@ endif
 
 # A finished study does not touch its database, so nothing is drawn again.
 $(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css')
-	@$(BIN)/bbp figure all --db "$(DB)" --out "$(FIGURES)"
-	@$(BIN)/bbp report --db "$(DB)" --out "$@"
+	@$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)" >/dev/null
+	@$(BIN)/bbp report --db "$(DB)" --out "$@" >/dev/null
 
 ifeq ($(wildcard $(FIGURES)/profiles.png),)
 .PHONY: $(REPORT)

@@ -6,7 +6,7 @@
 
 Like CUDA, it refuses mixed devices, .numpy() and CPU generators, runs out of memory, and reports waits under
 set_sync_debug_mode("error"). It says nothing of CUDA's rounding, choice of kernels, races between streams or speed.
-It cannot be undone, so it needs a process of its own.
+It has no backward pass. It cannot be undone, so it needs a process of its own.
 """
 
 import ctypes
@@ -178,14 +178,16 @@ def _pretend_in_python():
         "get_device_properties": SimpleNamespace(
             name=NAME, major=9, minor=0, total_memory=memory.total, memory_clock_rate=2619000, memory_bus_width=5120
         ),
-        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+        "is_initialized": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        **dict.fromkeys(["_lazy_init", "empty_cache", "synchronize", "manual_seed_all", "set_rng_state"]),
+        **dict.fromkeys(["_lazy_init", "empty_cache", "synchronize", "manual_seed_all"]),
     }
     cuda = torch.cuda
     for name, answer in answers.items():
         setattr(cuda, name, lambda *_, answer=answer, **__: answer)
+    cuda.get_rng_state = lambda *_: torch.get_rng_state()
+    cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     cuda.Stream = cuda.current_stream = _Stream
     cuda.device = cuda.stream = _Context
     cuda.mem_get_info = lambda *_: (memory.total - memory.used, memory.total)

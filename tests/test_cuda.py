@@ -17,6 +17,7 @@ from tiny import SMALL, query, save, save_run, tiny_model, write_text
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import bbp as package
 from bbp.engine import metrics, sweep
 from bbp.engine.kernels import triton_probe
 
@@ -211,9 +212,13 @@ def test_benchmark_writes_its_figures(monkeypatch):
     assert {name: case["passed"] for name, case in cases.items()} == {"tiny float16": True, "tiny float32": True}
 
 
-def test_prune_agrees_with_the_cpu_and_exports(bbp):
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_prune_agrees_with_the_cpu_and_exports_a_repaired_model(bbp, start_streaming, is_streamed):
+    if is_streamed:
+        start_streaming()
     save(tiny_model(), "model")
-    command = ["prune", "model", "--text", write_text(), *SMALL, "--drop", 2, "--json"]
+    options = ["--drop", 1 if is_streamed else 2, "--repair", "--fit-tokens", 512, "--json"]
+    command = ["prune", "model", "--text", write_text(), *SMALL, *options]
     on_cpu, on_gpu = (
         json.loads(bbp(*command, "--device", device, "--db", f"{device}.db", "--export", device).stdout)
         for device in ("cpu", "cuda")
@@ -221,4 +226,47 @@ def test_prune_agrees_with_the_cpu_and_exports(bbp):
     assert on_gpu["dropped"] == on_cpu["dropped"]
     found, expected = ([cost["kl"]["estimate"] for cost in x["costs"]] for x in (on_gpu, on_cpu))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
-    torch.testing.assert_close(plain.load("cuda").state_dict(), plain.load("cpu").state_dict())
+    torch.testing.assert_close(plain.load("cuda").state_dict(), plain.load("cpu").state_dict(), rtol=0.01, atol=1e-3)
+
+
+def test_explain_agrees_with_the_cpu(bbp):
+    command = ["explain", save(tiny_model(), "model"), "--prompt", "the rain in the hills"]
+    assert bbp(*command, "--device", "cuda").stdout == bbp(*command, "--device", "cpu").stdout
+
+
+TOKENS = torch.randint(256, (3, 25), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_profile_of_a_model_on_the_gpu_agrees_with_the_cpu(own_forward):
+    def profile(device):
+        model = tiny_model().to(device)
+        forward = (lambda ids: 2 * model(ids, use_cache=False).logits) if own_forward else None
+        return package.profile(model, TOKENS.to(device), forward=forward)
+
+    np.testing.assert_allclose(profile("cuda")["kl"], profile("cpu")["kl"], rtol=1e-3)
+
+
+def test_monitor_records_a_training_run_and_leaves_it_as_it_was(request):
+    """The steps are random, because the pretend GPU has no backward pass."""
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def train(monitor):
+        model = tiny_model(blocks=4, attention_dropout=0.2, attn_implementation="eager").to("cuda").train()
+        ids, losses, profiles = TOKENS.to("cuda"), [], []
+        for step in range(3):
+            if monitor:
+                profiles.append(monitor.record(model, step))
+            losses.append(model(ids, labels=ids).loss.item())
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight += 0.05 * torch.randn_like(weight)
+        return losses, profiles
+
+    (watched, profiles), (alone, _) = train(package.Monitor(TOKENS, db="gpu.db")), train(None)
+    assert watched == pytest.approx(alone, rel=1e-4)
+    assert torch.backends.cuda.matmul.allow_tf32
+    np.testing.assert_allclose(profiles[0]["kl"], package.profile(tiny_model(blocks=4), TOKENS)["kl"], rtol=1e-3)
+    assert query("SELECT DISTINCT step FROM profiles ORDER BY 1", db="gpu.db") == [(0,), (1,), (2,)]
+    assert stored("tf32") == {False}
