@@ -39,7 +39,7 @@ from bbp.inputs.checkpoints.snapshots import describe
 from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
 from bbp.jobs.checkpoints import fingerprint_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def lightning(model):
 
 
 def save_distributed(state, path):
-    dcp.save(state, checkpoint_id=path, no_dist=True)
+    dcp.save(state, checkpoint_id=path)
 
 
 WRITERS = {
@@ -108,6 +108,10 @@ WRITERS = {
 }
 
 
+# GPT-NeoX's head has another name in memory than on disk, and GPT-2's is tied.
+FAMILIES = [("gpt_neox", torch.bfloat16), ("gpt2", torch.float32)]
+
+
 def identity(path):
     return fingerprint_of(describe(str(Path(path).absolute())), {}).weights
 
@@ -119,7 +123,7 @@ def assert_holds(path, model):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32)])  # GPT-2 is tied
+@pytest.mark.parametrize(("family", "dtype"), FAMILIES)
 def test_every_format_gives_the_same_weights_and_identity(name, family, dtype, monkeypatch):
     monkeypatch.setattr(weights, "_CHUNK", 1000)
     model = tiny_model(family, blocks=3).to(dtype)
@@ -276,6 +280,13 @@ def test_config_may_name_the_weights_file():
     save_model(named, folder / "tuned.safetensors")
     assert torch.equal(type(named).from_pretrained(folder).lm_head.weight, named.lm_head.weight)
     assert_holds(folder, named)
+
+    shutil.copytree(folder, "out/step-1", ignore=shutil.ignore_patterns("config.json"))
+    shutil.copy(folder / "config.json", "out")
+    with pytest.raises(BbpError, match="transformers_weights"):
+        load("out/step-1")
+    (folder / "model.safetensors").rename(folder / "step1.safetensors")
+    assert [x.name for x in find_checkpoints(["model"])] == ["model"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,9 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     try:
         module, report = _from_weights(outline, deferred, dtype)
     except Exception as error:  # some families compute on their weights as they load
+        if "state dictionary of the model you are trying to load is corrupted" in str(error):  # before release 5
+            own = outline.state_dict().keys()
+            _require_known_names(outline, own - deferred.keys(), deferred.keys() - own, where)
         if stream:
             raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
@@ -107,7 +110,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
             if is_out_of_memory(error):
                 raise
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
-    _require_known_names(outline, report, where)
+    _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
     require_every_weight(report, where)
     if weights.adapter:
         apply_adapter(module, weights.adapter, weights.read)
@@ -135,8 +138,7 @@ def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> An
         )
 
 
-def _require_known_names(outline: Any, report: Mapping[str, Any], where: Path) -> None:
-    missing, unexpected = report["missing_keys"], report["unexpected_keys"]
+def _require_known_names(outline: Any, missing: Collection[str], unexpected: Collection[str], where: Path) -> None:
     if unexpected and 2 * len(missing) > len(list(outline.parameters())):
         raise CheckpointError(
             f"The tensors in {where} do not have the names that transformers gives a {outline.config.model_type}"

@@ -34,6 +34,8 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable:
             raise NotImplementedError(f"{func} changes a weight in place")
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # most calls, so kept short
+            return cls(args[0].outline, args[0].read)
         call = (args, kwargs or {})
 
         def read(index: int | None = None) -> Any:

@@ -13,7 +13,7 @@ from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.threads import in_background
 from bbp.core.weights import Fingerprint
-from bbp.inputs.checkpoints.checksums import ChecksumCache, Hasher, checksum_with_repeats
+from bbp.inputs.checkpoints.checksums import ChecksumCache, Hasher, format_1_checksum
 from bbp.inputs.checkpoints.companions import Companions
 from bbp.inputs.checkpoints.contents import Contents, FilesChanged
 from bbp.inputs.checkpoints.fetching import Fetcher
@@ -268,8 +268,8 @@ class CheckpointLoader:
         return Files(reading, self.resources, partial(self._bind, checkpoint, reading.contents.snapshot))
 
     def _bind(self, checkpoint: catalog.Checkpoint, snapshot: Snapshot, found: Fingerprint) -> None:
-        if checkpoint.weights_sha256 == checksum_with_repeats(found):
-            found = replace(found, weights=checksum_with_repeats(found))
+        if checkpoint.weights_sha256 == format_1_checksum(found):
+            found = replace(found, weights=format_1_checksum(found))
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._cache))
             catalog.bind_weights(self.db, checkpoint, found, snapshot.address, snapshot.commit)

@@ -41,8 +41,8 @@ class Hasher:
             both = f"{self.fingerprint(contents.base).weights} {_add(files.values())} {lora.arithmetic(adapter)}"
             weights = hashlib.sha256(both.encode()).hexdigest()
         else:
-            repeated = self._cached(parts, f"{parts[0].label} head", partial(self._repeated_head, parts))
-            weights = _as_checksum(int(_add(files.values()), 16) - int(repeated, 16))
+            correction = self._cached(parts, f"{parts[0].label} head correction", partial(self._head_correction, parts))
+            weights = _add([*files.values(), correction])
         return Fingerprint(weights, config, files, snapshot.companions.to_json())
 
     def _cached(self, parts: Sequence[StoredPart], label: str, compute: Callable[[], str]) -> str:
@@ -62,17 +62,21 @@ class Hasher:
             raise CancelledError
         return _tensor_checksum(name, tensor, self._chunks(tensor))
 
-    def _repeated_head(self, parts: Sequence[StoredPart]) -> str:
-        """A state dict holds a tied head beside the embedding, and save_pretrained leaves it out."""
+    def _head_correction(self, parts: Sequence[StoredPart]) -> str:
+        """What to add to the files' sum, so that the output head counts as save_pretrained would have saved it."""
         tensors = tensors_in(parts)
-        for name in tensors.keys() & HEADS:
-            if any(other != name and tensors[name].equals(tensor) for other, tensor in tensors.items()):
-                return self._checksum(name, tensors[name])
+        for name in sorted(tensors.keys() & HEADS):
+            head = tensors[name]
+            if any(other != name and head.equals(tensor) for other, tensor in tensors.items()):
+                return _as_checksum(-int(self._checksum(name, head), 16))  # it is tied, and so left out
+            if name == "lm_head.weight" and "gpt_neox.embed_in.weight" in tensors:
+                saved, in_memory = self._checksum("embed_out.weight", head), self._checksum(name, head)
+                return _as_checksum(int(saved, 16) - int(in_memory, 16))
         return _as_checksum(0)
 
 
-def checksum_with_repeats(found: Fingerprint) -> str:
-    """What format 1 of the database stored, which counted a tied head if the files repeated it."""
+def format_1_checksum(found: Fingerprint) -> str:
+    """What format 1 of the database stored, which counted the head just as the files had it."""
     return _add(found.files.values())
 
 

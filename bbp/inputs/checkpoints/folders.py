@@ -40,12 +40,12 @@ def checkpoints_in(folder: Path) -> list[Source]:
 def members_of(folder: Path) -> list[Source]:
     """The folders and files in it that look like checkpoints."""
     names = _names(folder)
-    if distributed.is_in(names) or "zero_to_fp32.py" in names:
+    if distributed.is_in(names):
         return []
     children = [
         x for x in _children(folder) if x.name not in distributed.SUBFOLDERS or not distributed.is_in(_names(x))
     ]
-    if _has_saved_model(folder):  # whatever .pt files lie in and under it are its trainer's state
+    if _has_saved_model(folder) or "zero_to_fp32.py" in names:  # any .pt files are the trainer's own state
         return [source_at(x) for x in children if _holds_a_model(x)]
     paths = [x for x in children if _holds_a_model(x) or single_file.weight_files(_names(x))]
     paths += [folder / name for name in single_file.weight_files(names) if (folder / name).is_file()]
@@ -86,7 +86,11 @@ def _children(folder: Path) -> list[Path]:
 
 def _has_saved_model(folder: Path) -> bool:
     names = _names(folder)
-    return pretrained.is_in(names) or lora.is_in(names)
+    if pretrained.is_in(names) or lora.is_in(names):
+        return True
+    with suppress(OSError, CheckpointError):
+        return read_json(folder / "config.json").get(pretrained.NAMING_KEY) in names
+    return False
 
 
 def _holds_a_model(folder: Path) -> bool:

@@ -100,6 +100,17 @@ def _with_config(found: Snapshot, companions: Companions, with_code: bool) -> Sn
     has_own = CONFIG in found.files.names
     if has_own and (pretrained.is_in(found.files.names) or (not companions.config and _is_a_config(found.config))):
         return found
+    found = _with_borrowed_config(found, companions, with_code)
+    named = read_json(found.config).get(pretrained.NAMING_KEY)
+    if named in list(found.files.names) and found.weight_names() != [named]:
+        raise CheckpointError(
+            f"{found.config} sets {pretrained.NAMING_KEY} to {named}, and {found.address} has other weights too."
+            " Name the file to measure, or copy that config into the folder."
+        )
+    return found
+
+
+def _with_borrowed_config(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
     if address := companions.config:
         given = _own_files(address, companions.commits.get(address), with_code)
         config = given.folder / (given.single or CONFIG)

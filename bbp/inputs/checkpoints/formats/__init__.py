@@ -23,8 +23,8 @@ def require_parts(folder: Folder) -> list[Part]:
         return parts
     if "zero_to_fp32.py" in folder.names:
         raise CheckpointError(
-            f"{folder.address} has no weights but DeepSpeed's ZeRO partitions. Gather them, in that folder, with"
-            " python zero_to_fp32.py . . --safe_serialization"
+            f"{folder.address} has no weights but DeepSpeed's ZeRO partitions. Gather them with the zero_to_fp32.py"
+            " that lies there, and put the result in that folder."
         )
     raise Incomplete(
         f"{folder.address} has no weights: no model.safetensors or pytorch_model.bin, no distributed checkpoint,"

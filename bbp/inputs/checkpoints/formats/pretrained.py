@@ -9,6 +9,7 @@ from bbp.inputs.checkpoints.formats.parts import Folder, Incomplete, Part, read_
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
 
 FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+NAMING_KEY = "transformers_weights"
 _INDEX = ".index.json"
 
 
@@ -27,7 +28,7 @@ def _describe(paths: Sequence[Path]) -> dict[str, StoredTensor]:
 def _named_by_config(folder: Folder) -> list[str]:
     """transformers loads the file that `transformers_weights` names, whatever lies beside it."""
     config = read_json(folder.path_of("config.json")) if "config.json" in folder.names else {}
-    if (name := config.get("transformers_weights")) is None:
+    if (name := config.get(NAMING_KEY)) is None:
         return []
     if name not in list(folder.names):
         raise Incomplete(
