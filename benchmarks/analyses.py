@@ -1,4 +1,4 @@
-"""bbp stats on invented databases of the paper's size."""
+"""bbp stats on invented databases: of the paper's size, and far larger."""
 
 import csv
 import subprocess
@@ -8,8 +8,10 @@ from contextlib import chdir
 from itertools import product
 from pathlib import Path
 
+import click
 import numpy as np
 from commands import run
+from growth import make_database
 
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import METRICS
@@ -64,8 +66,40 @@ def perturbations() -> None:
     run("bbp stats, 6 runs with both experiments and strata", "stats")
 
 
+def paper() -> None:
+    profiles(1)
+    profiles(10)
+    perturbations()
+
+
+def large() -> None:
+    """154 checkpoints, 32 blocks, 3 texts, 3 runs and 90 windows."""
+    make_database(Path("bbp.db"))
+    run("bbp stats", "stats")
+    run("bbp stats again, with its results stored", "stats")
+    run("bbp report", "report")
+
+
+def long() -> None:
+    """One run on one text, with 32 blocks and 18 windows."""
+    for checkpoints in (154, 1540, 3080):
+        path = Path(f"{checkpoints}.db")
+        make_database(path, checkpoints=checkpoints, domains=1, runs=1, windows=18)
+        before = path.stat().st_size
+        run(f"bbp stats persistence, {checkpoints:,} checkpoints", "stats", "persistence", "--db", path)
+        click.echo(f"  which adds {(path.stat().st_size - before) / 1e6:.1f} MB to the database")
+
+
+PARTS = {"paper": paper, "large": large, "long": long}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: list[str]) -> None:
+    for part in parts or PARTS:
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            PARTS[part]()
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        profiles(1)
-        profiles(10)
-        perturbations()
+    main()

@@ -4,6 +4,7 @@ import sys
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import matplotlib
@@ -13,6 +14,7 @@ from matplotlib.text import Text
 from shapes import experiments, write_counts
 from tiny import query
 
+from bbp.analyse import figure
 from bbp.core.profiles import Unsupported
 from bbp.jobs.figures import FigureMaker
 from bbp.jobs.statistics import AnalysisRunner, Selection
@@ -296,3 +298,36 @@ def test_drawing_current_results_neither_writes_the_database_nor_imports_torch(w
     script = "import sys; from bbp.cli import main; main(['figure', 'scales'], standalone_mode=False)"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True)
     assert Path("bbp.db").read_bytes() == before
+
+
+def test_the_typical_picture_is_the_mean_with_the_range(bbp):
+    bbp("import", write_counts(runs="123", domains="ab"))
+    page = first_page("change", is_typical=True)
+    [axes], changes = page.figure.axes, stored("bootstrap", "change")[:, 0].reshape(6, -1)
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), changes.mean(0))
+    np.testing.assert_array_equal(intervals(axes), np.c_[changes.min(0), changes.max(0)])
+    assert "mean of 3 runs and 2 texts" in words(page)
+
+
+def test_a_run_with_other_checkpoints_stays_out_of_the_typical_picture(bbp):
+    bbp("import", write_counts(runs="12"))
+    bbp("import", write_counts(runs="3", checkpoints=2))
+    said = words(first_page("profiles", is_typical=True))
+    assert "mean of 2 runs" in said
+    assert "Left out: model, run 3, web, which has other checkpoints" in said
+
+
+@pytest.mark.parametrize(("name", "width"), [("profiles", None), ("correlation", None), ("correlation", 6.75)])
+def test_a_figure_for_a_paper_has_its_width_and_no_title_or_footnotes(bbp, name, width):
+    bbp("import", write_counts(), "--note", "A credit")
+    page = SimpleNamespace(figure=figure(name, paper=True, width=width))
+    assert page.figure.get_figwidth() == (width or 3.25)
+    assert faults(page) == []
+    assert not any(text in words(page) for text in (PLOTS[name].title, "A credit", "resampled", "model"))
+
+
+def test_the_correlation_map_tells_high_values_apart(bbp):
+    bbp("import", write_counts())
+    mesh = figure("correlation").axes[0].collections[0]
+    colours = mesh.to_rgba(np.array([0.75, 0.85, 0.92, 0.96, 0.99]))
+    assert np.linalg.norm(np.diff(colours, axis=0), axis=1).min() > 0.1

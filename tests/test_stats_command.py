@@ -1,18 +1,27 @@
 import csv
 import json
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from inspect import signature
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import scipy.stats
+from shapes import experiments
 from simulated import drifting_counts
 from tiny import SMALL, query, save_run, write_text
 
-from bbp.analyse import analyse
+from bbp.analyse import analyse, read_run
+from bbp.cli import main
+from bbp.core.estimates import Estimate
 from bbp.errors import BbpError
-from bbp.report.analyses import ANALYSES
+from bbp.jobs.statistics import AnalysisRunner, Selection
+from bbp.report.analyses import ANALYSES, COMPUTED, VERSIONS
+from bbp.store.database import open_database
 
 COUNTS = drifting_counts(0, blocks=6, windows=5)
 
@@ -198,3 +207,113 @@ def test_options_that_would_be_ignored_are_refused(bbp):
     load(bbp, COUNTS)
     assert "--pair goes with" in bbp("stats", "persistence", "--pair", 0, 1, fails=True).stderr
     assert "more than the 6 blocks" in bbp("stats", "concentration", "--top", 7, fails=True).stderr
+
+
+def test_results_of_other_code_become_stale_and_are_computed_again(bbp, monkeypatch):
+    load(bbp, COUNTS)
+    load(bbp, COUNTS, name="other")
+    bbp("stats")
+    newer = replace(ANALYSES["regions"], version=99, compute=lambda series, options: [Estimate("deep_share", 0.125)])
+    for table, entry in ((ANALYSES, newer), (COMPUTED, newer), (VERSIONS, 99)):
+        monkeypatch.setitem(table, "regions", entry)
+    bbp("stats", "persistence")
+    assert set(query("SELECT analysis FROM results WHERE stale")) == {("regions",), ("summary",)}
+    assert [row["estimate"] for row in stats(bbp, "regions")] == [0.125, 0.125]
+    assert query("SELECT DISTINCT estimate, stale FROM results WHERE analysis = 'regions'") == [(0.125, 0)]
+
+
+def test_every_statistic_has_a_label_and_every_interval_its_unit(bbp, tmp_path_factory):
+    shutil.copy(experiments(tmp_path_factory), "bbp.db")
+    bbp("import", "--example")
+    load(bbp, COUNTS)
+    load(bbp, COUNTS, domain="code")
+    rows = [x for x in stats(bbp, "--draws", 200) if x["name"] != "left_out" and x["trajectory"]]
+    assert {(x["analysis"], x["name"]) for x in rows if x["name"] not in ANALYSES[x["analysis"]].labels} == set()
+    with_interval = [x for x in rows if x["low"] is not None and x["name"] != "heldout_concentration"]
+    assert all(f"{x['resampled_count']} {x['resampled']} resampled" in x["method"] for x in with_interval)
+    assert {x["resampled"] for x in with_interval} == {"runs", "windows"}
+
+
+def test_excluded_checkpoints_are_left_out_and_the_stored_rows_say_so(bbp):
+    load(bbp, COUNTS)
+    assert analyse("persistence", exclude="step[03]") == stats(bbp, "persistence", "--exclude", "step[03]")
+    sql = "SELECT estimate, note FROM results WHERE name IN ('left_out', 'endpoint_change')"
+    assert query(sql) == [
+        (None, "step0 and step3, by --exclude step[03]"),
+        (pytest.approx((COUNTS[2] - COUNTS[1]).mean() / 256), None),
+    ]
+    bbp("figure", "correlation", "--format", "svg", "--exclude", "step0")
+    assert "by --exclude step0" in " ".join(ElementTree.parse("figures/correlation.svg").getroot().itertext())
+    assert stats(bbp, "persistence")[0]["estimate"] == pytest.approx((COUNTS[3] - COUNTS[0]).mean() / 256)
+    assert "matches no checkpoint" in bbp("stats", "--exclude", "stpe0", fails=True).stderr
+    assert "by --exclude *" in bbp("stats", "--exclude", "*", fails=True).stderr
+
+
+@pytest.mark.parametrize("name", ["span:" + "9" * 30, "span:", "nonsense"])
+def test_a_bad_intervention_is_a_one_line_error(bbp, name):
+    load(bbp, COUNTS)
+    [line] = bbp("stats", "--intervention", name, fails=True).stderr.splitlines()
+    assert "Unknown intervention" in line
+
+
+def test_one_checkpoint_shows_its_profile(bbp):
+    load(bbp, COUNTS[:1])
+    for arguments in ([], ["persistence"], ["bootstrap"]):
+        printed = bbp("stats", *arguments).stdout
+        assert all(f"{block}  {share:.1%}" in printed for block, share in enumerate(COUNTS[0].mean(-1) / 256, 1))
+        assert "undefined" not in printed
+
+
+def test_tables_use_words_and_the_units_of_eval(bbp):
+    load(bbp, COUNTS)
+    printed = " ".join(bbp("stats", "bootstrap", "--details").stdout.split())
+    assert f"Mean change, first checkpoint to last {100 * (COUNTS[3] - COUNTS[0]).mean() / 256:+.2f} [" in printed
+    assert f"Response (step1, block 2) {COUNTS[1, 1].mean() / 256:.1%} [" in printed
+    lines = [line.split() for line in bbp("table", "--count", 2).stdout.splitlines()]
+    assert lines[1:3] == [["block", "step0", "step3"], ["1", *(f"{x:.1%}" for x in COUNTS[::3, 0].mean(-1) / 256)]]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_latex_compiles_whatever_the_names(bbp):
+    for domain in ("[a]_$&%#{~^\\", "*é模型"):
+        load(bbp, COUNTS, name="a_b%", domain=domain)
+    load(bbp, COUNTS[1:], name="other")
+    commands = (["stats"], ["table"], ["diff", "a_b%@step0", "a_b%"])
+    tables = "".join(bbp(*command, "--format", "latex").stdout for command in commands)
+    assert r"\caption{Does the order of the blocks last" in tables
+    Path("paper.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}\n")
+    result = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, text=True, errors="replace"
+    )
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_run_that_grows_while_it_is_analysed_gets_results_that_fit_its_profiles(bbp):
+    load(bbp, COUNTS[:3])
+    bbp("stats")
+    with open_database(Path("bbp.db")) as db:
+        runner = AnalysisRunner(db, Selection())
+        runner.result("bootstrap", "model")
+        load(bbp, COUNTS[3:], first_step=3)
+        assert len(runner.evidence("model").find("bootstrap", "response", block=1)) == 4
+    assert query("SELECT min(stale) FROM results") == [(1,)]
+
+
+def test_a_stored_run_reads_as_arrays(bbp):
+    load(bbp, COUNTS)
+    run = read_run(exclude="step1")
+    assert (run.checkpoints, run.steps, run.blocks) == (["step0", "step2", "step3"], [0, 2, 3], [1, 2, 3, 4, 5, 6])
+    np.testing.assert_array_equal(run["disagreement"], COUNTS[[0, 2, 3]] / 256)
+    load(bbp, COUNTS, name="pooled", pooled=True)
+    with pytest.raises(BbpError, match="trajectory='pooled'"):
+        read_run()
+    np.testing.assert_allclose(read_run(trajectory="pooled")["disagreement"], COUNTS.mean(-1, keepdims=True) / 256)
+
+
+def test_python_takes_every_option_of_the_command(bbp):
+    flags = {x.name for x in main.get_command(None, "stats").params} - {"as_json", "layout", "details"}
+    assert {x.removesuffix("s") for x in flags} == {x.removesuffix("s") for x in signature(analyse).parameters}
+    load(bbp, COUNTS)
+    assert analyse("concentration", top=3, splits=100, seed=4) == stats(
+        bbp, "concentration", "--top", 3, "--splits", 100, "--seed", 4
+    )

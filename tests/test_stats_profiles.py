@@ -12,10 +12,13 @@ from bbp.core.estimates import Estimate
 from bbp.core.profiles import CheckpointStep, Unsupported
 from bbp.stats.bootstrap import bootstrap
 from bbp.stats.concentration import concentration
+from bbp.stats.idle import idle, idle_blocks
 from bbp.stats.options import Options
+from bbp.stats.ordering import average_ranks
 from bbp.stats.persistence import persistence
 from bbp.stats.regions import regions
 from bbp.stats.replicates import replicates
+from bbp.stats.resampling import interval
 from bbp.stats.retention import retention
 from bbp.stats.summary import summary
 from bbp.stats.transfer import transfer
@@ -185,3 +188,61 @@ def test_runs_whose_steps_only_record_an_order_are_not_matched_by_it():
     with pytest.raises(Unsupported, match="different checkpoints"):
         list(replicates([named("a", "base", "mid", "final"), named("b", "base", "final")], QUICK))
     assert next(replicates([named(run, "base", "final") for run in "ab"], QUICK)).note == "final against base"
+
+
+def test_ranks_agree_with_scipy_on_ties():
+    values = np.random.default_rng(0).integers(5, size=(50, 3, 9)).astype(float)
+    values[0, 0, 3] = np.nan
+    np.testing.assert_array_equal(average_ranks(values), scipy.stats.rankdata(values, axis=-1))
+
+
+def test_an_interval_of_counted_draws_is_numpys_of_the_draws_written_out():
+    generator = np.random.default_rng(0)
+    draws, counts = generator.normal(size=60), generator.integers(1, 4, 60)
+    draws[0] = np.nan
+    found = interval(draws, {}, counts=counts)
+    assert [found["low"], found["high"]] == pytest.approx(np.nanpercentile(draws.repeat(counts), (2.5, 97.5)))
+
+
+def test_one_flat_checkpoint_is_named_and_spoils_only_what_needs_it():
+    counts = drifting_counts(0)
+    counts[1] = 7
+    rows = list(persistence(series_of(counts), QUICK))
+    assert one(rows, "adjacent_rho").note == "the profile is constant at step1"
+    assert one(rows, "endpoint_rho").estimate is not None
+
+
+def test_a_very_long_run_keeps_a_grid_of_pairs_and_every_lag(monkeypatch):
+    monkeypatch.setattr("bbp.stats.persistence.MOST_PAIRED", 4)
+    counts = drifting_counts(0, checkpoints=10, windows=2)
+    rho, rows = scipy.stats.spearmanr(counts.sum(-1).T).statistic, list(persistence(series_of(counts), QUICK))
+    assert [row.estimate for row in rows if row.name == "rho"] == pytest.approx(rho[::3, ::3].ravel())
+    assert one(rows, "rho", checkpoint="step3", versus="step9").note == "pairs of 4 evenly spaced checkpoints of the 10"
+    assert [x.estimate for x in rows if x.name == "lag_rho"] == pytest.approx(
+        [rho.diagonal(n).mean() for n in range(1, 10)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("r_nat", "expected"),
+    [
+        ([0.127, 0.0003, 0.13, 0.2], [1]),
+        ([1.0, 0.3, 0.2, 0.15, 0.1, 0.1, 0.12, 0.9], []),
+        ([0.0003, 0.0002, 0.0004, 0.0003], []),
+        ([0, 0, 0], []),
+        ([0, 0, 0, 0, 0.2, 0.3], [0, 1, 2, 3]),
+        ([0.0], []),
+    ],
+    ids=["one dead", "healthy and uneven", "all small", "zero initialization", "most dead", "one block"],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_block_is_idle_only_against_busy_ones(r_nat, expected):
+    assert np.flatnonzero(idle_blocks(np.array(r_nat))).tolist() == expected
+
+
+def test_a_block_is_idle_since_the_start_of_its_last_idle_stretch():
+    sizes = np.full((6, 5, 1), 30.0)
+    sizes[[1, 3, 4, 5], 2] = sizes[0, 4] = 0.01
+    rows = list(idle(series_of(sizes), QUICK))
+    assert [(x.block, x.estimate, x.checkpoint) for x in rows if x.name == "idle_since"] == [(3, 3, "step3")]
+    assert {x.block: x.estimate for x in rows if x.name == "idle_checkpoints"} == {3: 4, 5: 1}

@@ -6,9 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from simulated import bypass_pair, directions_pair, matched_pair
+from simulated import bypass_pair, directions_pair, matched_pair, series_of
 from test_stats_profiles import one
 
+from bbp.core.interventions import BYPASS
+from bbp.report.analyses import ANALYSES
+from bbp.report.evidence import Evidence
 from bbp.stats.directions import directions
 from bbp.stats.matched import matched
 from bbp.stats.options import Options
@@ -189,3 +192,21 @@ def test_logistic_regression_is_undefined_without_a_finite_answer(change):
     rows = list(strata([replace(pair, values={key: {**x, **change(x)} for key, x in pair.values.items()})], QUICK))
     assert one(rows, "checkpoint_log_odds").estimate is None
     assert "separated" in one(rows, "checkpoint_log_odds").note
+
+
+def test_an_excluded_block_is_left_out_of_the_natural_response_too():
+    pair = matched_pair(0)
+    excluded = {key: {**x, "excluded": np.full_like(x["js"], key.block == 2)} for key, x in pair.values.items()}
+    natural = np.array([[0.4, 0, 0.5, 0.6], [0.5, 0, 0.8, 0.8]])[..., None].repeat(12, -1)
+    rows = list(matched(([replace(pair, values=excluded)], {"js": [series_of(natural, 1)]}), QUICK))
+    assert [row.estimate for row in rows if row.name == "natural_level"] == pytest.approx([0.5, 0.7])
+    assert one(rows, "natural_change").estimate == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(
+    ("runs", "damping", "said"), [(4, -0.2, "There are too few runs"), (5, -0.2, "Yes."), (5, 0.1, "That is not shown")]
+)
+def test_the_verdict_in_words_needs_five_runs(runs, damping, said):
+    rows = list(directions([directions_pair(run, damping=damping) for run in range(runs)], QUICK))
+    [verdict] = ANALYSES["directions"].answer(Evidence("", None, [], "js", BYPASS, lambda _: rows))
+    assert verdict.startswith(said)

@@ -32,10 +32,10 @@ def chosen_tables(
             if x.run in (runs or [x.run]) and x.domain in (domains or [x.domain])
         ]
         notes = [f"Left out: {note}." for note in reader.exclusion_notes]
-        for group in [chosen] if is_typical and chosen else [[series] for series in chosen]:
-            series, place, left_out = _combined(group)
+        for group in alike(chosen) if is_typical else [[series] for series in chosen]:
+            series, place = _combined(group)
             table = by_checkpoint(evenly_spaced(series, most) if most else series, f"{name}, {place}: {what}")
-            tables.append(replace(table, footnotes=[*left_out, *notes, *filter(None, [reader.trajectory.note])]))
+            tables.append(replace(table, footnotes=[*notes, *filter(None, [reader.trajectory.note])]))
     if not tables:
         raise BbpError(
             f"That selection has no whole profile of {runner.intervention} in {runner.metric}. See bbp status."
@@ -51,8 +51,10 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
         if intervention.ends:  # unless only some checkpoints have them
             interior = _read(db, trajectory, replace(intervention, ends=False), runs, domains)
             stored = stored if _count_profiles(stored) == _count_profiles(interior) else interior
-        for group in [stored] if len(runs) > 1 and stored else [[own] for own in stored]:
-            yield from _evaluated(name, group, replace(intervention, ends=False))
+        by_place = {(own.run, own.domain): own for own in stored}
+        series = [own.by_metric[METRICS[0]] for own in stored]
+        for group in alike(series) if len(runs) > 1 else [[own] for own in series]:
+            yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
 
 
 def _read(
@@ -71,16 +73,19 @@ def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
-    series, place, notes = _combined([own.by_metric[METRICS[0]] for own in group])
-    kept = [own for own in group if own.by_metric[METRICS[0]].checkpoints == series.checkpoints]
-    losses = {x: np.mean([own.intact_nll[x] for own in kept]) for x in series.checkpoints}
+    series, place = _combined([own.by_metric[METRICS[0]] for own in group])
+    losses = {x: np.mean([own.intact_nll[x] for own in group]) for x in series.checkpoints}
     if len(series.checkpoints) == 1 and len(group) == 1:
         [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
         about = f"{checkpoint.name}, {positions:,} positions, intact NLL {losses[checkpoint]:.4f}"
-        title = f"{name}, {place}: {about}" if intervention == BYPASS else f"{name}, {place}: {_action(intervention)}"
+        title = (
+            f"{name}, {place}: {about}"
+            if intervention == BYPASS
+            else f"{name}, {place}: {checkpoint.name}, when bbp {_action(intervention)}"
+        )
         yield side_by_side({metric: group[0].by_metric[metric] for metric in METRICS}, title)
         return
-    shown = evenly_spaced(series, MOST_CHECKPOINTS)
+    shown, notes = evenly_spaced(series, MOST_CHECKPOINTS), []
     if len(shown.checkpoints) < len(series.checkpoints):
         notes.append(f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all.")
     for start in range(0, len(shown.checkpoints), PER_TABLE):
@@ -91,21 +96,19 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
         yield replace(table, footnotes=notes if part.checkpoints[-1] == shown.checkpoints[-1] else [])
 
 
-def _combined(group: Sequence[ProfileSeries]) -> tuple[ProfileSeries, str, list[str]]:
-    """One series, what to call it, and what it leaves out."""
-    kept = alike(group)
-    odd = [f"run {x.run} on {x.domain}" for x in group if x.checkpoints != kept[0].checkpoints]
-    notes = [f"Left out, for having other checkpoints: {listed(odd)}. bbp table prints each run."] if odd else []
-    runs, domains = {x.run for x in kept}, {x.domain for x in kept}
-    if len(kept) == 1:
-        return kept[0], f"run {kept[0].run}, {kept[0].domain}", notes
-    return mean_series(kept), f"mean of {counted(len(runs), 'run')} and {counted(len(domains), 'text')}", notes
+def _combined(group: Sequence[ProfileSeries]) -> tuple[ProfileSeries, str]:
+    """Series with the same checkpoints as one, and what to call it."""
+    if len(group) == 1:
+        return group[0], f"run {group[0].run}, {group[0].domain}"
+    runs, domains = {x.run for x in group}, {x.domain for x in group}
+    which = f"{'run' if len(runs) == 1 else 'runs'} {listed(x.run for x in group)}"
+    return mean_series(group), f"mean of {which} on {counted(len(domains), 'text')}"
 
 
 def _action(intervention: Intervention) -> str:
-    return f"“{intervention}”, which {intervention.kind.summary}"
+    return f"{intervention.kind.summary} ({intervention})"
 
 
 def _describe(metric: str, intervention: Intervention) -> str:
     quantity = QUANTITIES[metric]
-    return f"{quantity.name} ({quantity.unit}) under {_action(intervention)}"
+    return f"{quantity.name} ({quantity.unit}) when bbp {_action(intervention)}"

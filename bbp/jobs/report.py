@@ -89,7 +89,12 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
     description = f"{plot.title}, for {trajectory}. {answer.verdict}"
     if len(combinations) < 2:
         return replace(finding, picture=_picture(plot, combinations, description, ONE_COLUMN))
-    picture = _picture(plot, [typical(combinations, plot.by)], description, ONE_COLUMN)
+    shown = [typical(combinations, plot.by)] if plot.has_typical else combinations
+    picture = _picture(plot, shown, description, ONE_COLUMN)
+    if picture and len(shown) == 1 and not shown[0].mean_of:
+        picture = replace(
+            picture, legend=[f"Shown is {shown[0].title}; the others have other checkpoints.", *picture.legend]
+        )
     # Panels take most of the report's time and bytes, so only the main questions get one for each run.
     each_run = (
         _picture(plot, combinations, f"{plot.title}, for each run and text.", GRID) if analysis.main_place else None

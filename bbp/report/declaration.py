@@ -37,6 +37,7 @@ class Unit(Enum):
     METRIC = auto()  # in the unit of the row's metric
     CHANGE = auto()  # a difference in that metric
     SHARE = auto()
+    CORRELATION = auto()  # or R²
     VERDICT = auto()
     VERDICT_OVER_RUNS = auto()  # withheld where there are few runs
 

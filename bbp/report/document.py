@@ -1,6 +1,7 @@
 """The report as HTML. Every piece of text is escaped here, and nothing is fetched from elsewhere."""
 
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -10,6 +11,7 @@ from bbp import __version__
 from bbp.report.analyses import IN_READING_ORDER
 from bbp.report.answers import Answer
 from bbp.report.declaration import Analysis
+from bbp.report.labels import listed
 from bbp.report.table_formats import Table
 
 MOST_WARNINGS, MOST_OPEN = 4, 3  # warnings and trajectories that show before anything is unfolded
@@ -80,7 +82,7 @@ def document(
 
 def _overviews(subjects: Sequence[Subject]) -> Iterator[str]:
     """The first screen: the main figure beside the main answers."""
-    found = []
+    found: list[str] = []
     for subject in subjects:
         main = [x for x in subject.findings.values() if x.answer.analysis.main_place]
         entries = "\n".join(
@@ -104,6 +106,10 @@ def _overviews(subjects: Sequence[Subject]) -> Iterator[str]:
 def _section(analysis: Analysis, subjects: Sequence[Subject]) -> str:
     findings = {x.name: x.findings[analysis.name] for x in subjects if analysis.name in x.findings}
     is_named = sum(bool(subject.scope) for subject in subjects) > 1 and not analysis.spans_trajectories
+    owners = defaultdict(list)
+    for name, finding in findings.items():
+        for caveat in finding.answer.caveats:
+            owners[caveat].append(name)
     said: set[str] = set()
     cards, panels, tables = [], "", ""
     for name, finding in findings.items():
@@ -111,7 +117,7 @@ def _section(analysis: Analysis, subjects: Sequence[Subject]) -> str:
         text = _element("p", answer.verdict, "answer")
         if answer.details:
             text += _element("p", " ".join(answer.details))
-        text += "".join(_element("p", caveat, "caveat") for caveat in answer.caveats)
+        text += "".join(_element("p", caveat, "caveat") for caveat in answer.caveats if len(owners[caveat]) == 1)
         figure = ""
         if picture := finding.picture:
             legend = [line for line in picture.legend if line not in said]
@@ -127,6 +133,7 @@ def _section(analysis: Analysis, subjects: Sequence[Subject]) -> str:
     pictures = [finding.picture for finding in findings.values() if finding.picture]
     has_room = all(len(picture.pngs) == 1 for picture in pictures)
     parts = [_element("h2", analysis.question), f"<div class={'cards' if has_room else 'stack'}>", *cards, "</div>"]
+    parts += [_element("p", f"{listed(own)}: {text}", "caveat") for text, own in owners.items() if len(own) > 1]
     if pictures:
         parts.append(f"<p class=reading><b>How to read the figure.</b> {escape(analysis.figures[0].reading)}</p>")
     remarks = dict.fromkeys(remark for picture in pictures for remark in picture.remarks)

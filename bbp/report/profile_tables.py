@@ -1,6 +1,6 @@
 """Profiles laid out as tables: a block a line."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -48,11 +48,12 @@ def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
     return series.at({series.checkpoints[place].order for place in places})
 
 
-def alike(members: Sequence[ProfileSeries]) -> list[ProfileSeries]:
-    """The largest group with the same checkpoints, and of equal groups the one with most."""
-    counts = Counter(series.checkpoints for series in members)
-    usual = max(counts, key=lambda checkpoints: (counts[checkpoints], len(checkpoints)))
-    return [series for series in members if series.checkpoints == usual]
+def alike(members: Sequence[ProfileSeries]) -> list[list[ProfileSeries]]:
+    """Groups with the same checkpoints. The largest comes first, and of equal ones that with most checkpoints."""
+    groups = defaultdict(list)
+    for series in members:
+        groups[series.checkpoints].append(series)
+    return sorted(groups.values(), key=lambda group: (-len(group), -len(group[0].checkpoints)))
 
 
 def mean_series(members: Sequence[ProfileSeries]) -> ProfileSeries:

@@ -11,7 +11,7 @@ from bbp.report.analyses import ANALYSES
 from bbp.report.analyses.directions import has_few_runs
 from bbp.report.declaration import Analysis, Label, Unit
 from bbp.report.evidence import Rows
-from bbp.report.labels import QUANTITIES, listed, sentence
+from bbp.report.labels import QUANTITIES, listed
 from bbp.report.table_formats import Table
 
 QUALIFIERS = {
@@ -37,6 +37,8 @@ def format_value(value: float, unit: Unit, metric: str | None) -> str:
     in_shares = metric is not None and DEFINITIONS[metric].is_share
     if unit is Unit.SHARE or (unit is Unit.METRIC and in_shares):
         return f"{value:z.1%}" if value == 0 or abs(value) >= 0.001 else f"{100 * value:.2g}%"
+    if unit is Unit.CORRELATION:
+        return f"{value:z.3f}"
     return f"{100 * value:+z.2f}" if unit is Unit.CHANGE and in_shares else format_number(value)
 
 
@@ -132,7 +134,7 @@ def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
         if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in own):
             footnotes.append(f"Brackets{where}: {remark}.")
         elif names.keys() == every_name and len(names) > 1:
-            footnotes.append(sentence(remark + where))
+            footnotes.append(f"All{where}: {remark}.")
         else:
             footnotes.append(f"{listed((f'“{labels[name].text}”' for name in names), 3)}{where}: {remark}.")
     return footnotes

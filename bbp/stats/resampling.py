@@ -18,6 +18,7 @@ PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
 WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
 RUN_DRAWS = 100_000
 REPLICATE_SEED, EXPERIMENT_SEED = 20260828, 20260922
+MOST_RUNS_TO_MERGE = 12  # with more, few draws are equal
 MOST_WEIGHTS = 50_000_000
 MOST_UNDEFINED = 0.05  # of the draws; with more, the rest would misstate the uncertainty
 
@@ -53,14 +54,26 @@ def resampling_of(unit: str, count: int, draws: int, seed: int) -> Origin:
     return {"method": method, "resampled": unit, "resampled_count": count}
 
 
-def interval(draws: Floats, origin: Origin, percentiles: tuple[float, float] = (2.5, 97.5)) -> dict[str, Any]:
-    """The columns of a row that describe its interval."""
-    defined = usable(draws)
-    undefined = f"undefined in {np.count_nonzero(~np.isfinite(draws)):,} of {len(draws):,} draws"
-    if not len(defined):
+def interval(
+    draws: Floats,
+    origin: Origin,
+    percentiles: tuple[float, float] = (2.5, 97.5),
+    counts: NDArray[np.intp] | None = None,
+) -> dict[str, Any]:
+    """The columns of a row that describe its interval. Each of [draw] stands for `counts` equal ones."""
+    counts = np.ones(len(draws), np.intp) if counts is None else counts
+    is_defined = np.isfinite(draws)
+    total, kept = int(counts.sum()), int(counts[is_defined].sum())
+    undefined = f"undefined in {total - kept:,} of {total:,} draws"
+    if kept < (1 - MOST_UNDEFINED) * total:
         return {"note": f"no interval: {undefined}"}
-    low, high = map(float, np.percentile(defined, percentiles))
-    return {"low": low, "high": high, **origin, "note": undefined if len(defined) < len(draws) else None}
+    # numpy's linear percentile, without writing out the repeats.
+    order = np.argsort(draws[is_defined])
+    values, ends = draws[is_defined][order], counts[is_defined][order].cumsum()
+    places = np.array(percentiles) / 100 * (kept - 1)
+    below, above = (values[np.searchsorted(ends, x, side="right")] for x in (np.floor(places), np.ceil(places)))
+    low, high = (below + (above - below) * (places % 1)).tolist()
+    return {"low": low, "high": high, **origin, "note": undefined if kept < total else None}
 
 
 def _require_size(draws: int, units: int) -> None:
@@ -159,14 +172,18 @@ class Draws:
     """Multiplicities of runs, or of a single run's windows. Few runs allow few distinct draws."""
 
     weights: Floats  # [distinct draw, unit]
-    which: NDArray[np.intp]  # [draw]
+    counts: NDArray[np.intp]  # [distinct draw]: how often it came up
     origin: Origin
 
 
 @lru_cache(maxsize=4)
 def run_draws(runs: int, draws: int, seed: int) -> Draws:
-    weights, which = np.unique(multiplicities(np.random.default_rng(seed), draws, runs), axis=0, return_inverse=True)
-    return Draws(weights, which.ravel(), resampling_of("runs", runs, draws, seed))
+    weights, origin = multiplicities(np.random.default_rng(seed), draws, runs), resampling_of("runs", runs, draws, seed)
+    if runs > MOST_RUNS_TO_MERGE:
+        return Draws(weights, np.ones(draws, np.intp), origin)
+    codes = weights.astype(np.int64) @ (runs + 1) ** np.arange(runs)
+    _, distinct, counts = np.unique(codes, return_index=True, return_counts=True)
+    return Draws(weights[distinct], counts, origin)
 
 
 def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
@@ -177,7 +194,7 @@ def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
     for group in np.unique(groups):
         members = groups == group
         weights[:, members] = multiplicities(generator, draws, int(members.sum())) if members.sum() > 1 else np.nan
-    return Draws(weights, np.arange(draws), resampling_of("windows", len(groups), draws, seed))
+    return Draws(weights, np.ones(draws, np.intp), resampling_of("windows", len(groups), draws, seed))
 
 
 @dataclass(frozen=True)
@@ -190,7 +207,7 @@ class Estimates:
     draws: Draws
 
     def row(self, index: int, name: str, why: str, **details: Any) -> Estimate:
-        spread = interval(self.resampled[self.draws.which, index], self.draws.origin)
+        spread = interval(self.resampled[:, index], self.draws.origin, counts=self.draws.counts)
         if np.isnan(self.draws.weights[0]).any():
             spread = {"note": "no interval: there is only one window to resample"}
         return row(name, self.values[index], why, **spread, **details)

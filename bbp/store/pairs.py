@@ -1,14 +1,15 @@
 """Which two checkpoints an experiment compares, their per-token values, and the windows that they share."""
 
-from collections import Counter, defaultdict
+import json
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
 from bbp.core.errors import BbpError
 from bbp.core.interventions import EXPERIMENTS, Condition, Intervention
 from bbp.core.profiles import CheckpointStep, Pair, Tokens
-from bbp.store.blobs import unpack_token_values
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
 
@@ -115,7 +116,7 @@ def _read_both(
         conditions = source.conditions(trajectory.blocks)
     values = {}
     for condition in conditions:
-        arrays = defaultdict(list)
+        stored = []
         for own, partner in ((early, final), (final, early)):
             rows = db.execute(
                 """SELECT fields, data FROM measurements JOIN token_values ON measurement_id = id
@@ -133,11 +134,20 @@ def _read_both(
             ).fetchall()
             if len(rows) != len(context.windows):
                 return None
-            for fields, data in rows:
-                for name, array in unpack_token_values(fields, data).items():
-                    arrays[name].append(array)
-        values[condition] = {name: np.reshape(x, (2, len(context.windows), -1)) for name, x in arrays.items()}
+            stored += rows
+        values[condition] = _unpacked(stored)
     return values
+
+
+def _unpacked(stored: Sequence[tuple[str, bytes]]) -> Tokens:
+    """Both checkpoints' rows of `token_values`, as [2, window, position] for each name that they all have."""
+    stretches = []
+    for fields, own in groupby(stored, lambda row: row[0]):  # nearly always one stretch
+        names, blobs = json.loads(fields), [data for _, data in own]
+        table = np.frombuffer(b"".join(blobs), "<f4").reshape(len(blobs), len(names), -1)
+        stretches.append({name: table[:, index] for index, name in enumerate(names)})
+    shared = [name for name in stretches[0] if all(name in own for own in stretches)]
+    return {name: np.concatenate([own[name] for own in stretches]).reshape(2, len(stored) // 2, -1) for name in shared}
 
 
 def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list[Hashable]:

@@ -73,6 +73,8 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
         else:
             tables = [x for own in zip(runners, results, strict=True) for x in _tables(*own, details)]
             click.echo("\n".join(render(tables, layout)))
+            if layout == "text" and not details:
+                click.echo("\n--details adds any rows per block, checkpoint and run.")
         warnings = status.warnings(database, chosen[0].trajectory)
     if not in_words:
         _explain_skipped([result for own in results for result in own], is_chosen=chosen[0].trajectory is not None)

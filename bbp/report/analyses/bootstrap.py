@@ -87,12 +87,12 @@ ANALYSIS = Analysis(
     compute=bootstrap,
     labels={
         "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
-        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints"),
-        "endpoint_rho": Label("Rank correlation of the first and last checkpoints"),
-        "rho_gap": Label("Neighbours' correlation minus the first and last's"),
+        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
+        "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+        "rho_gap": Label("Neighbours' correlation minus the first and last's", Unit.CORRELATION),
         "change": Label("Change, first checkpoint to last", Unit.CHANGE, is_detail=True),
         "response": Label("Response", Unit.METRIC, is_detail=True),
-        "rho_to_last": Label("Rank correlation with the last checkpoint", is_detail=True),
+        "rho_to_last": Label("Rank correlation with the last checkpoint", Unit.CORRELATION, is_detail=True),
     },
     answer=answer,
     figures=(

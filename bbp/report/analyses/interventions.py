@@ -14,7 +14,7 @@ from bbp.stats.interventions import interventions
 
 LABELS = {
     "mean_response": Label("Mean response over blocks", Unit.METRIC),
-    "rho_to_bypass": Label("Rank correlation with the bypass"),
+    "rho_to_bypass": Label("Rank correlation with the bypass", Unit.CORRELATION),
     "response": Label("Response", Unit.METRIC, is_detail=True),
 }
 

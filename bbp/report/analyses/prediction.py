@@ -29,7 +29,10 @@ ANALYSIS = Analysis(
     version=1,
     takes=Input.MATCHED,
     compute=prediction,
-    labels={"heldout_r2": Label("Held-out R²"), "adequate": Label("The joint model is adequate", Unit.VERDICT)},
+    labels={
+        "heldout_r2": Label("Held-out R²", Unit.CORRELATION),
+        "adequate": Label("The joint model is adequate", Unit.VERDICT),
+    },
     answer=answer,
     figures=(
         Plot(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from bbp.report.declaration import Analysis, Input, Label, Plot
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, select
 from bbp.report.labels import QUANTITIES, RHO
 from bbp.report.phrases import (
@@ -29,8 +29,8 @@ ANALYSIS = Analysis(
     takes=Input.SERIES_AND_PROXIES,
     compute=proxies,
     labels={
-        "proxy_rho": Label("Mean rank correlation with the response"),
-        "checkpoint_proxy_rho": Label("Rank correlation with the response", is_detail=True),
+        "proxy_rho": Label("Mean rank correlation with the response", Unit.CORRELATION),
+        "checkpoint_proxy_rho": Label("Rank correlation with the response", Unit.CORRELATION, is_detail=True),
     },
     answer=answer,
     figures=(

@@ -31,7 +31,7 @@ ANALYSIS = Analysis(
     compute=transfer,
     labels={
         "transfer_share": Label("Share held by the top blocks of another text", Unit.SHARE),
-        "change_rho": Label("Rank correlation of the changes"),
+        "change_rho": Label("Rank correlation of the changes", Unit.CORRELATION),
         "leave_one_out_share": Label("Share held by the top blocks of all other texts", Unit.SHARE),
         "chance": Label("An even share", Unit.SHARE),
     },

@@ -74,7 +74,7 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     """
     first = members[0]
     own = [x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)]
-    usual = alike(own)
+    usual = alike(own)[0]
     kept = [m for m in members if any(m.run in (None, x.run) and m.domain in (None, x.domain) for x in usual)]
     notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
     if len(kept) == 1:
