@@ -24,7 +24,7 @@ def models_page() -> str:
     sys.path.insert(0, str(DOCS.parent / "tests"))
     from families import FAMILIES, HOOKED
 
-    rows = ["| Family | `model_type` | Blocks and spans | Attention or MLP alone |", "| --- | --- | --- | --- |"]
+    rows = ["| Family | `model_type` | Whole blocks | Attention or MLP alone |", "| --- | --- | --- | --- |"]
     rows += [
         f"| {name} | `{x.model_type}` | yes | {'yes' if x.sublayers else 'refused'} |" for name, x in FAMILIES.items()
     ]

@@ -130,7 +130,7 @@ def test_later_checkpoint_never_reuses_the_old_pairs_results(bbp, perturb):
     save(tiny_model(blocks=6, seed=7), "run/checkpoint-40")
     bbp(*EVAL, *SMALL)
     assert query("SELECT min(stale) FROM results") == [(1,)]
-    assert f"--pair {EARLY} {FINAL}" in bbp("stats", "matched", fails=True).stderr
+    assert json.loads(bbp("stats", "matched", "--json").stdout) == old  # the only pair that was perturbed
     perturb("matched", "--scales", 1)
     sql = "SELECT partner, js FROM responses WHERE checkpoint = ? AND block = 1 AND intervention = 'matched'"
     assert len(set(dict(query(sql, EARLY)).values())) == 2

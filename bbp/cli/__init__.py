@@ -1,9 +1,12 @@
 """The `bbp` command. Each subcommand is a thin module that imports what is heavy when it runs."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import sys
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -39,6 +42,13 @@ def _import_sqlite_utils_alone() -> None:
             del sys.modules["pandas"]
 
 
+@cache
+def _collect_garbage_rarely() -> None:
+    """torch and transformers make millions of lasting objects. Searching those slows both the start and the exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(COMMANDS)
@@ -52,6 +62,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         _import_sqlite_utils_alone()
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make reading and packing weights cheaper
+        _collect_garbage_rarely()
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)

@@ -1,14 +1,15 @@
-"""The examples of docs/training.md run as they are printed."""
+"""The examples of docs/training.md and docs/python.md run as they are printed."""
 
 import json
 import re
 from pathlib import Path
 
 import pytest
-from tiny import query, tiny_model, write_text
+from tiny import query, save_run, tiny_model, write_text
 from trainers import trainer_for
 
-PAGE = (Path(__file__).resolve().parents[1] / "docs/training.md").read_text()
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGE = (DOCS / "training.md").read_text()
 LOOP, TRAINER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -34,3 +35,15 @@ def test_trainer_example_records_each_save():
         ("out-live", "val", 3),
         ("out-live", "val", 6),
     ]
+
+
+def test_examples_of_the_python_page_run(capsys):
+    save_run("out", (1, 2), max_position_embeddings=256)
+    Path("val.jsonl").write_text(json.dumps({"text": write_text().read_text()}))
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL):
+        exec(example, names)
+    printed = tuple(map(float, capsys.readouterr().out.split()))
+    assert printed in query("SELECT estimate, low, high FROM results WHERE name = 'endpoint_rho' AND metric = 'kl'")
+    assert names["kl"][-1] == pytest.approx(names["p"].per_window("kl"), rel=1e-6)
+    assert Path("profile.png").exists() and Path("profiles.pdf").exists()
