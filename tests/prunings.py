@@ -25,8 +25,8 @@ def prune_fixture(bbp):
 
 def force_streaming(monkeypatch):
     """A tiny model's weights are too small a part of its needs for any budget to do that reliably."""
-    fit = measuring.fit_checkpoint
-    monkeypatch.setattr(measuring, "fit_checkpoint", lambda *arguments: replace(fit(*arguments), stream=True))
+    fit = measuring.fit_model
+    monkeypatch.setattr(measuring, "fit_model", lambda *arguments: replace(fit(*arguments), stream=True))
 
 
 def cost(result, method, count):
