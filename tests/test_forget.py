@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from databases import execute
 from sweeps import TEXT, measured, refusal, rows
 from tiny import query, save_run, write_text
 
@@ -87,6 +88,14 @@ def test_forgetting_failures_keeps_every_profile_and_leaves_nothing_missing(bbp)
     assert status["failures"] == [] and [x["missing"] for x in status["progress"]] == [0, 0]
     assert rows() == before
     assert "no such failure" in bbp("forget", "--failures").stderr
+
+
+def test_a_half_measured_checkpoint_does_not_show_as_done_once_its_failure_is_forgotten(bbp):
+    write_text()
+    bbp("eval", save_run("out", (10,), blocks=3), *TEXT)
+    execute("DELETE FROM measurements WHERE window > 3; INSERT INTO failures VALUES (1, 'eval', '2026', 'deleted')")
+    bbp("forget", "--failures", "--yes")
+    assert "0 done, 1 missing, 0 failed" in bbp("status").stdout
 
 
 def test_a_forgotten_checkpoint_takes_its_pair_along_and_may_return_with_other_weights(bbp):

@@ -42,7 +42,6 @@ def private_copy(path: Path, view: str) -> Iterator[Database]:
                     db.execute(statement.replace("CREATE", "CREATE TEMP", 1))
                 elif (index := re.match(r"CREATE (?:UNIQUE )?INDEX \w+ ON (\w+)", statement)) and index[1] in tables:
                     db.execute(statement.replace("INDEX ", "INDEX temp.", 1))
-            db.conn.execute("BEGIN")  # a change to the copy now starts no transaction that would lock the file
             yield db
 
 

@@ -51,10 +51,12 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
 def _warn_of_stale_results(database: "Database") -> None:
     from bbp.report.analyses import VERSIONS
+    from bbp.store.database import snapshot
     from bbp.store.results import mark_outdated
     from bbp.store.views import view_rows
 
-    mark_outdated(database, VERSIONS)  # in the copy
+    with snapshot(database):  # only the copy is marked, so the file's write lock must not be asked for
+        mark_outdated(database, VERSIONS)
     if stale := sum(1 for _ in view_rows(database, "results", stale=1)):
         log.warning(
             f"{stale:,} of these rows are stale: the measurements or bbp's analyses have changed since they were"
