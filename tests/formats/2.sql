@@ -12,7 +12,7 @@ CREATE TABLE analyses (
     revision INTEGER NOT NULL,   -- of the trajectory when it was read; for all, their sum; -1 if outdated
     version INTEGER NOT NULL DEFAULT 1  -- of the analysis's code
 ) STRICT;
-INSERT INTO "analyses" VALUES(1,'persistence',1,'disagreement','bypass','{"draws": null, "seed": null, "splits": 1000, "top": null, "pair": null, "adequate_r2": 0.2, "min_specificity": 0.05, "min_gain": 0.01, "bbp": "0.1.0"}',32,1);
+INSERT INTO "analyses" VALUES(1,'persistence',1,'disagreement','bypass','{"draws": null, "seed": null, "splits": 1000, "top": null, "pair": null, "adequate_r2": 0.2, "min_specificity": 0.05, "min_gain": 0.01, "bbp": "0.1.0"}',32,2);
 CREATE TABLE checkpoints (
     -- Training order is (stage, step).
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -45,27 +45,31 @@ CREATE TABLE checks (
     PRIMARY KEY (checkpoint_id, job, name)
 ) STRICT;
 INSERT INTO "checks" VALUES(1,'eval','finite_logits',1,0.0,0.0);
+INSERT INTO "checks" VALUES(1,'eval','finite_metrics',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'eval','token_counts',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'eval','normalized_probabilities',1,2.384185791015625e-07,0.0001);
-INSERT INTO "checks" VALUES(1,'eval','repeated_pass',1,0.0,0.0);
+INSERT INTO "checks" VALUES(1,'eval','repeated_pass',1,0.0,1.0);
 INSERT INTO "checks" VALUES(1,'eval','identity',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'eval','fast_engine',1,4.50764167148874801693e-04,1.0);
 INSERT INTO "checks" VALUES(2,'eval','finite_logits',1,0.0,0.0);
+INSERT INTO "checks" VALUES(2,'eval','finite_metrics',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'eval','token_counts',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'eval','normalized_probabilities',1,2.384185791015625e-07,0.0001);
-INSERT INTO "checks" VALUES(2,'eval','repeated_pass',1,0.0,0.0);
+INSERT INTO "checks" VALUES(2,'eval','repeated_pass',1,0.0,1.0);
 INSERT INTO "checks" VALUES(2,'eval','identity',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'eval','fast_engine',1,1.0032593756675453004e-03,1.0);
 INSERT INTO "checks" VALUES(1,'matched','finite_logits',1,0.0,0.0);
+INSERT INTO "checks" VALUES(1,'matched','finite_metrics',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'matched','token_counts',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'matched','normalized_probabilities',1,1.78813934326171875e-07,0.0001);
-INSERT INTO "checks" VALUES(1,'matched','repeated_pass',1,0.0,0.0);
+INSERT INTO "checks" VALUES(1,'matched','repeated_pass',1,0.0,1.0);
 INSERT INTO "checks" VALUES(1,'matched','identity',1,0.0,0.0);
 INSERT INTO "checks" VALUES(1,'matched','fast_engine',1,4.50764167148874801693e-04,1.0);
 INSERT INTO "checks" VALUES(2,'matched','finite_logits',1,0.0,0.0);
+INSERT INTO "checks" VALUES(2,'matched','finite_metrics',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'matched','token_counts',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'matched','normalized_probabilities',1,2.384185791015625e-07,0.0001);
-INSERT INTO "checks" VALUES(2,'matched','repeated_pass',1,0.0,0.0);
+INSERT INTO "checks" VALUES(2,'matched','repeated_pass',1,0.0,1.0);
 INSERT INTO "checks" VALUES(2,'matched','identity',1,0.0,0.0);
 INSERT INTO "checks" VALUES(2,'matched','fast_engine',1,1.0032593756675453004e-03,1.0);
 INSERT INTO "checks" VALUES(2,'matched','ideal_target_error',1,1.01247699931263923645e-02,1.0);
@@ -90,7 +94,7 @@ CREATE TABLE contexts (
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
     UNIQUE (trajectory_id, domain)
 ) STRICT;
-INSERT INTO "contexts" VALUES(1,1,'text',3,4,'[11]',NULL,'/data/text.txt','7a67634acfb545e0a1cfe032145ffcd467179c54a629302c229d58bea1d19432',19999,'/data/run/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','bb9536a26aa116641b855c575db5f14ee7d32c548c357a467433a6f172d1dcdf',NULL);
+INSERT INTO "contexts" VALUES(1,1,'text',3,4,'[11]',NULL,'/data/text.txt','7a67634acfb545e0a1cfe032145ffcd467179c54a629302c229d58bea1d19432',19999,'/data/run/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','bb9536a26aa116641b855c575db5f14ee7d32c548c357a467433a6f172d1dcdf','{"text_field": [], "max_text": 8000000, "token_dtype": null, "tokenizer": null}');
 CREATE TABLE estimates (
     -- The rows of an analysis. The `results` view is the way to read them.
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -116,21 +120,21 @@ CREATE TABLE estimates (
     resampled_count INTEGER  -- how many of those there were
 ) STRICT;
 INSERT INTO "estimates" VALUES(1,1,'0','text','disagreement','endpoint_change',-2.9166666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(2,1,'0','text','disagreement','adjacent_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(3,1,'0','text','disagreement','endpoint_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(4,1,'0','text','disagreement','split_half_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(5,1,'0','text','disagreement','affine_r2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
+INSERT INTO "estimates" VALUES(2,1,'0','text','disagreement','adjacent_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(3,1,'0','text','disagreement','endpoint_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(4,1,'0','text','disagreement','split_half_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(5,1,'0','text','disagreement','affine_r2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
 INSERT INTO "estimates" VALUES(6,1,'0','text','disagreement','affine_intercept',4.1666666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 INSERT INTO "estimates" VALUES(7,1,'0','text','disagreement','affine_slope',0.0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 INSERT INTO "estimates" VALUES(8,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 INSERT INTO "estimates" VALUES(9,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,2,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 INSERT INTO "estimates" VALUES(10,1,'0','text','disagreement','checkpoint_split_half_rho',-0.392,NULL,NULL,NULL,'checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'mean over 1,000 splits of the windows into halves (seed 20260925)',NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(11,1,'0','text','disagreement','checkpoint_split_half_rho',NULL,NULL,NULL,NULL,'checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(12,1,'0','text','disagreement','lag_rho',NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
+INSERT INTO "estimates" VALUES(11,1,'0','text','disagreement','checkpoint_split_half_rho',NULL,NULL,NULL,NULL,'checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(12,1,'0','text','disagreement','lag_rho',NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
 INSERT INTO "estimates" VALUES(13,1,'0','text','disagreement','rho',1.0,NULL,NULL,NULL,'checkpoint-1','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(14,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-1','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(15,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
-INSERT INTO "estimates" VALUES(16,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'a profile is constant, or has only one block',NULL,NULL);
+INSERT INTO "estimates" VALUES(14,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-1','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(15,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(16,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
 CREATE TABLE executions (
     -- Where and how rows were measured. This is provenance, never identity.
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -138,10 +142,10 @@ CREATE TABLE executions (
     device TEXT NOT NULL,
     environment TEXT NOT NULL  -- JSON object: versions, kernels, attention, TF32, batch size
 ) STRICT;
-INSERT INTO "executions" VALUES(1,'2026-12-25T11:55:20+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "torch", "metric_kernels": "bbp", "tf32": false, "streamed": false, "batch_size": 6}');
-INSERT INTO "executions" VALUES(2,'2026-12-25T11:55:21+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "torch", "metric_kernels": "bbp", "tf32": false, "streamed": false, "batch_size": 6}');
-INSERT INTO "executions" VALUES(3,'2026-12-25T11:55:21+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "torch", "metric_kernels": "bbp", "tf32": false, "streamed": false, "batch_size": 6}');
-INSERT INTO "executions" VALUES(4,'2026-12-25T11:55:22+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "torch", "metric_kernels": "bbp", "tf32": false, "streamed": false, "batch_size": 6}');
+INSERT INTO "executions" VALUES(1,'2026-12-25T12:22:36+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "bbp", "metric_kernels": "bbp", "tf32": false, "reduced_precision_reductions": false, "streamed": false, "method": "sweep", "batch_size": 6}');
+INSERT INTO "executions" VALUES(2,'2026-12-25T12:22:37+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "bbp", "metric_kernels": "bbp", "tf32": false, "reduced_precision_reductions": false, "streamed": false, "method": "sweep", "batch_size": 6}');
+INSERT INTO "executions" VALUES(3,'2026-12-25T12:22:38+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "bbp", "metric_kernels": "bbp", "tf32": false, "reduced_precision_reductions": false, "streamed": false, "method": "sweep", "batch_size": 6}');
+INSERT INTO "executions" VALUES(4,'2026-12-25T12:22:39+00:00','cpu (AMD EPYC)','{"bbp": "0.1.0", "python": "3.11.7", "torch": "2.13.0+cpu", "transformers": "5.27.1", "attention": "sdpa", "matrix_kernels": "bbp", "metric_kernels": "bbp", "tf32": false, "reduced_precision_reductions": false, "streamed": false, "method": "sweep", "batch_size": 6}');
 CREATE TABLE failures (
     -- Why a checkpoint's last attempt failed. A later success removes the row.
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
@@ -162,12 +166,12 @@ CREATE TABLE measurements (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
     context_id INTEGER NOT NULL REFERENCES contexts ON DELETE CASCADE,
-    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, prune, or a perturbation:
-                                 -- matched, natural, random, permuted
+    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, prune, repair, or a
+                                 -- perturbation: matched, natural, random, permuted
     setting REAL,                -- span, prune: how many blocks; matched, natural: the scale;
-                                 -- random: the seed; permuted: the shift
+                                 -- random: the seed; permuted: the shift; repair: identifies the fitting text
     partner_id INTEGER REFERENCES checkpoints ON DELETE CASCADE,  -- a perturbation's other checkpoint
-    dropped TEXT,                -- prune: JSON array of all the bypassed blocks
+    dropped TEXT,                -- prune, repair: JSON array of all the bypassed blocks
     block INTEGER NOT NULL,      -- span, prune: the first one bypassed
     window INTEGER,              -- NULL for an imported row that is pooled over windows
     positions INTEGER NOT NULL CHECK (positions >= 0),
@@ -411,7 +415,7 @@ JOIN trajectories t ON t.name = r.trajectory
 WHERE r.intervention = 'bypass' AND r.block BETWEEN 1 AND t.blocks - 2;
 CREATE VIEW results AS
 SELECT
-    -- Every stored statistic. `stale` is 1 where measurements have changed since.
+    -- Every stored statistic. `stale` is 1 where the measurements or the analysis have changed since.
     a.name AS analysis, t.name AS trajectory, e.run, e.domain, e.metric, e.name,
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
     e.dropped, e.method, e.note, a.intervention,
