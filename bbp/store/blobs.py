@@ -10,9 +10,3 @@ from numpy.typing import NDArray
 def pack_token_values(values: Mapping[str, NDArray[np.float32]]) -> tuple[str, bytes]:
     """Named [position] arrays as the `fields` and `data` of `token_values`."""
     return json.dumps(list(values)), np.stack(list(values.values())).astype("<f4").tobytes()
-
-
-def unpack_token_values(fields: str, data: bytes) -> dict[str, NDArray[np.float32]]:
-    """The inverse of `pack_token_values`."""
-    names = json.loads(fields)
-    return dict(zip(names, np.frombuffer(data, "<f4").reshape(len(names), -1), strict=True))
