@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from tiny import SMALL, query, save_run, write_text
 
+from bbp.report.analyses import COMPUTED, PLOTS
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -53,9 +55,13 @@ def test_documented_queries_return_rows_and_every_result_is_defined_in_the_metho
     assert not {name for name in names if f"`{name}`" not in method}
 
 
-def test_python_example_runs(capsys):
-    save_run("out", (1, 2), max_position_embeddings=256)
-    Path("val.jsonl").write_text(f'{{"text": "{write_text().read_text()}"}}\n')
-    exec(blocks("python.md", "python")[0], {})
-    estimate, low, high = map(float, capsys.readouterr().out.split())
-    assert query("SELECT estimate, low, high FROM results WHERE name = 'endpoint_rho'") == [(estimate, low, high)]
+def test_the_documented_answers_are_what_bbp_prints(bbp):
+    bbp("import", "--example")
+    assert blocks("figures.md", "console")[0].partition("$ bbp stats\n")[2] == bbp("stats").stdout
+
+
+def test_the_gallery_and_the_method_cover_every_figure_and_statistic():
+    figures, method = ((ROOT / "docs" / page).read_text() for page in ("figures.md", "method.md"))
+    assert [name for name in PLOTS if f"(gallery/{name}.png)" not in figures] == []
+    names = {name.removesuffix("_without_first") for analysis in COMPUTED.values() for name in analysis.labels}
+    assert {name for name in names if f"`{name}`" not in method} == set()

@@ -66,6 +66,7 @@ def _compare(
             notes.append(f"Both profiles use only the {counted(len(shared), 'window')} that they share.")
     if not is_paired and not is_same and (found[0].trajectory, domains[0]) != (found[1].trajectory, domains[1]):
         notes.append("The two are not known to share their windows, so part of a difference may come from the text.")
+    notes += dict.fromkeys(side.trajectory.note for side in found if side.trajectory.note)
     a, b = (Side(x.name, x.trajectory.name, x.trajectory.blocks, own) for x, own in zip(found, series, strict=True))
     rows = list(difference(a, b, options, is_paired=is_paired))
     return Difference(a, b, len(shared) if is_paired else 0, rows, tuple(notes))

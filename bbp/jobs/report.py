@@ -106,11 +106,13 @@ def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, l
     omissions: list[Omission] = []
     if not (page := next(pages(plot, combinations, omissions, layout), None)):
         return None
-    remarks = [*page.captions("remarks"), *(f"Not drawn: {x.place}: {x.reason}." for x in omissions)]
+    legend = page.captions("legend")
+    remarks = [text for text in page.captions("methods") if text not in legend]
+    remarks += [*page.captions("remarks"), *(f"Not drawn: {x.place}: {x.reason}." for x in omissions)]
     if len(page.drawn) + len(omissions) < len(combinations):
         remarks.append(f"{len(page.drawn)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
     pngs = page.compact_pngs(GRID_DPI if layout is GRID else DPI, row_by_row=layout is not GRID)
-    return Picture(pngs, page.figure.get_figwidth(), description, page.captions("methods"), remarks)
+    return Picture(pngs, page.figure.get_figwidth(), description, legend, remarks)
 
 
 def _summaries(runner: AnalysisRunner) -> list[Subject]:

@@ -51,8 +51,9 @@ def what_was_measured(evidence: Evidence) -> str:
     """Two sentences, for a reader who knows nothing of bbp."""
     intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
     name = f"{intervention.name}, with N = {intervention.span}" if intervention.span else intervention.name
+    but = "" if intervention.ends else " but the first and last"
     return (
-        f"For each transformer block in turn, bbp {intervention.kind.summary} (“{name}”) and compares the"
+        f"For each transformer block{but}, bbp {intervention.kind.summary} (“{name}”) and compares the"
         f" next-token predictions with the intact model's."
         f" The block's response is the {metric.label}: {metric.meaning}."
     )

@@ -95,6 +95,8 @@ def listed(items: Iterable[object], most: int = 4) -> str:
     words = list(dict.fromkeys(map(str, items)))
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    if len(words) > 2 and any(", " in word for word in words):
+        return f"{'; '.join(words[:-1])}; and {words[-1]}"
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bbp.core.interventions import BYPASS
 from bbp.report.answers import answers, scope, what_was_measured
@@ -45,12 +46,13 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
 
 def sole_profile(evidence: Evidence) -> Table:
     """Where no run has a second checkpoint."""
-    has_runs, shown = len({series.run for series in evidence.series}) > 1, evidence.series[:MOST_COLUMNS]
+    stretches = -(-len(evidence.series[0].blocks) // MOST_ROWS)
+    has_runs, shown = len({x.run for x in evidence.series}) > 1, evidence.series[: max(1, MOST_COLUMNS // stretches)]
     table = side_by_side(
         {f"run {x.run}, {x.domain}" if has_runs else x.domain: x for x in shown},
         f"{QUANTITIES[evidence.metric].label} in {evidence.trajectory}."
         " Questions about training need a second checkpoint.",
     )
     if rest := len(evidence.series) - len(shown):
-        return Table(table.header, table.rows, 0, [f"bbp table gives the {counted(rest, 'other')}."], table.title)
-    return folded(table, MOST_ROWS) if len(shown) <= 2 else table
+        table = replace(table, footnotes=[f"bbp table also gives {counted(rest, 'other profile')}."])
+    return folded(table, MOST_ROWS)

@@ -8,7 +8,7 @@ from bbp.core.estimates import Estimate
 from bbp.core.interventions import BYPASS
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, Rows
-from bbp.report.labels import capitalized, counted, named_blocks
+from bbp.report.labels import capitalized, named_blocks
 from bbp.report.phrases import (
     among,
     amount,
@@ -55,9 +55,8 @@ def _in_one(rows: Rows, top: Estimate) -> str:
     close = [row.block for row in rows if row.high is None or row.high >= top.low]
     if len(close) <= min(MOST_NAMED, len(rows) / 2):
         return f"{_matter_most(close)}."
-    return (
-        f"No block clearly matters most: block {top.block} leads, within noise of {counted(len(close) - 1, 'other')}."
-    )
+    rivals = "another is" if len(close) == 2 else f"{len(close) - 1} others are"
+    return f"No block clearly matters most: block {top.block} leads, but {rivals} too close to call."
 
 
 def _in_several(tops: Rows, means: dict[int, float]) -> str:
@@ -74,7 +73,8 @@ def _size(evidence: Evidence, tops: Rows, when: str) -> str:
     is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
     cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
     if evidence.quantity.is_share:
-        size = amount(tops, replace(evidence.quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1))
+        without_intervals = [replace(row, low=None, high=None) for row in tops]  # the figure has them
+        size = amount(without_intervals, replace(evidence.quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1))
         return f"{cause} changes {size} of the model's predictions {when}{depending(tops)}."
     return f"The highest {evidence.quantity.name} is {amount(tops, evidence.quantity)} {when}{depending(tops)}."
 

@@ -14,7 +14,7 @@ from bbp.report.phrases import (
 )
 from bbp.stats.idle import IDLE_BELOW, idle
 
-RELATIVE = Quantity("update size", "% of the other blocks'", 100)
+RELATIVE = Quantity("update size", "% of a busy block's", 100)
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
@@ -25,13 +25,13 @@ def answer(evidence: Evidence) -> Iterator[str]:
         x for x in defined(evidence.find("idle", "relative_update")) if last.get((x.run, x.domain)) == x.checkpoint
     ]
     smallest = min(sizes, key=lambda row: row.estimate or 0)
-    size = f"{amount([smallest], RELATIVE)} of a busy block's in size"
     since, has_runs = evidence.find("idle", "idle_since"), "run" in varying(counts)
     if since:
         yield f"Yes. {capitalized(listed(_idle_blocks(since, counts), 4))}."
-        yield f"The smallest update, that of {_block(smallest, has_runs)}, is {size}."
     else:
-        yield f"No. Even the smallest update, that of {_block(smallest, has_runs)}, is {size}."
+        yield "No. Every block still adds to the residual stream at the last checkpoint."
+    size = amount([smallest], RELATIVE)
+    yield f"The smallest update is that of {_block(smallest, has_runs)}, at {size} of a busy block's."
     now = {(row.run, row.block) for row in since}
     if earlier := [x for x in evidence.find("idle", "idle_checkpoints") if (x.run, x.block) not in now]:
         yield f"Idle only at earlier checkpoints: {listed(_block(row, has_runs) for row in earlier)}."
@@ -67,8 +67,8 @@ ANALYSIS = Analysis(
         Plot(
             "idle",
             "Each block's update against the other blocks'",
-            "This shows how much each block adds to the residual stream, compared with the other blocks at the same"
-            " checkpoint. A block below the dashed line is idle.",
+            "A block's update is what it adds to the residual stream. Its size is shown as a share of a busy block's"
+            " at the same checkpoint. A block below the dashed line is idle.",
         ),
     ),
     method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"

@@ -30,7 +30,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
         return
     means = {name: fmean(estimates(own)) for name, own in shares.items()}
     largest = max(means, key=means.__getitem__)
-    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "In no one part."
+    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No one part dominates."
     shallow, middle, deep = (written(mean, SHARE) for mean in means.values())
     yield f"{verdict} The shallow, middle and deep thirds hold {shallow}, {middle} and {deep} of the change."
     by_block = means_by_block(changes)

@@ -21,7 +21,8 @@ from bbp.stats.replicates import replicates
 
 def answer(evidence: Evidence) -> Iterator[str]:
     over_runs = evidence.find("replicates", "endpoint_change", metric=evidence.metric, resampled="runs")
-    rows = over_runs or defined(evidence.find("bootstrap", "endpoint_change"))
+    sole_run = [x for x in evidence.find("replicates", "endpoint_change", metric=evidence.metric) if x.run is not None]
+    rows = over_runs or sole_run or defined(evidence.find("bootstrap", "endpoint_change"))
     if not rows:
         return
     yes, no = ("Probably.", "Probably not.") if is_tentative(rows) else ("Yes.", "No.")

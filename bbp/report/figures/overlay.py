@@ -25,7 +25,9 @@ def overlay(differences: Sequence[Difference], intervention: Intervention, layou
 
 def _draw(difference: Difference, intervention: Intervention, page: Page) -> None:
     sides, metric = (difference.a, difference.b), difference.a.series.metric
-    data = FigureData(difference.text, None, None, None, metric, intervention, difference.rows, [])
+    data = FigureData(
+        difference.text, " ".join(difference.notes), None, None, metric, intervention, difference.rows, []
+    )
     profiles, change, grid = page.panel(data), page.panel(data, "B minus A"), shallower(*sides)
     by_depth = sides[0].n_blocks != sides[1].n_blocks
     for index, (part, side, name) in enumerate(zip("AB", sides, shorten([x.name for x in sides], 40), strict=True)):

@@ -66,9 +66,9 @@ class Page:
         panel.shared_scale = scale and (data.trajectory, scale)
         panel.remarks += [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]
         if data.mean_of:
-            panel.methods.append(
-                f"Shown is the {data.combined_by} of {data.mean_of}; any band or bar spans their range."
-            )
+            shown = f"Shown is the {data.combined_by} of {data.mean_of}; any band or bar spans their range."
+            panel.legend.append(shown)
+            panel.methods.append(shown)
         self.panels.setdefault(len(self.drawn) - 1, []).append(panel)
         return panel
 
@@ -91,7 +91,7 @@ class Page:
         return wanted * each <= (MOST_ROWS - len(rows) + 1) * self._columns - len(rows[-1])
 
     def captions(self, kind: str) -> list[str]:
-        """The panels' `methods` or `remarks`, each once, with the trajectories that it holds for unless that is all."""
+        """The panels' `legend`, `methods` or `remarks`. One that holds for only some trajectories names them."""
         names = dict.fromkeys(data.trajectory for data in self.drawn)
         owners: dict[str, dict[str, None]] = defaultdict(dict)
         for index, own in self.panels.items():
@@ -105,7 +105,8 @@ class Page:
         if len(remarks) > (room := max(0, MOST_REMARKS - len(methods))):
             remarks[room:] = [f"bbp stats gives {len(remarks) - room} more notes."]
         noted = {data.trajectory: data.note for data in self.drawn}
-        notes = [note if len(noted) == 1 else f"{name}: {note}" for name, note in noted.items() if note]
+        is_shared = len(set(noted.values())) == 1
+        notes = dict.fromkeys(note if is_shared else f"{name}: {note}" for name, note in noted.items() if note)
         return [text for text in (" ".join([self.explanation, *methods, *remarks]).strip(), *notes) if text]
 
     def _share_scales(self) -> None:

@@ -31,12 +31,16 @@ def values(rows: Iterable[Estimate], column: str = "estimate") -> Floats:
 class Panel:
     def __init__(self, axes: Axes, size: tuple[float, float]) -> None:
         self.axes, self.size = axes, size
-        self.methods: list[str] = []  # for the caption: what each interval means
+        self.legend: list[str] = []  # what its bands and bars are, for a newcomer
+        self.methods: list[str] = []  # for the caption: exactly what each interval means
         self.remarks: list[str] = []  # and what is undefined or left out
         self.shared_scale: object = None  # panels with the same one get the same y limits
 
-    def cite(self, rows: Iterable[Estimate], subject: str = "") -> None:
+    def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
         """`subject` names the rows, where a panel's rows come from different methods."""
+        for unit, count in dict.fromkeys((x.resampled, x.resampled_count) for x in rows if x.resampled):
+            sample = "training runs" if unit == "runs" else "sampled passages of text (windows)"
+            self.legend.append(f"Intervals are 95%, and reflect the variation among {count} {sample}.")
         for method, is_defined, note in dict.fromkeys((x.method, x.estimate is not None, x.note) for x in rows):
             if method:
                 self.methods.append(sentence(f"{subject}: {method}" if subject else method))

@@ -4,7 +4,7 @@ from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
 from bbp.report.figures.panel import values
 from bbp.report.figures.style import COLOURS
-from bbp.report.labels import QUANTITIES, checkpoint_labels, counted
+from bbp.report.labels import QUANTITIES, checkpoint_labels
 
 
 def draw(data: FigureData, page: Page) -> None:
@@ -14,7 +14,9 @@ def draw(data: FigureData, page: Page) -> None:
         runs = [data.find("run_response", metric=metric, part=x.part) for x in data.find("run_change", metric=metric)]
         quantity, rising = QUANTITIES[metric], data.one("runs_rising", metric=metric).estimate
         amount = quantity.estimate(change, " points" if quantity.is_share else "")
-        subtitle = f"change {amount}\nrises in {rising:.0f} of {counted(len(runs), 'run')}"
+        subtitle = f"change {amount}"
+        if len(runs) > 1:
+            subtitle += f"\nrises in {rising:.0f} of {len(runs)} runs"
         panel = page.panel(data, "" if data.mean_of else subtitle, scale=metric)
         for own in runs:
             marker = "o" if len(own) <= 12 else ""

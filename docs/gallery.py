@@ -1,0 +1,60 @@
+"""Draws every picture of the docs again from the demo: python docs/gallery.py [DATABASE].
+
+A DATABASE that already holds the demo study saves measuring it. It is copied, and stays as it is.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from bbp.inputs.checkpoints.sources import demo_folder
+
+ROOT = Path(__file__).resolve().parents[1]
+TEXT = ["--length", "128", "--text"]
+OTHERS = [flag for name in ("attention", "mlp", "span:2", "repeat", "swap") for flag in ("--intervention", name)]
+
+
+def bbp(folder: Path, *arguments: object) -> None:
+    command = [sys.executable, "-m", "bbp", *map(str, arguments), "--db", str(folder / "bbp.db")]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def keep(picture: Path, target: Path) -> None:
+    """With a palette, which keeps the repository small."""
+    with Image.open(picture) as image:
+        image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+            target, optimize=True
+        )
+
+
+def main(folder: Path) -> None:
+    demo, published = folder / "demo", folder / "published"
+    last = ["demo:1", "--match", "step400"]
+    bbp(folder, "eval", "--study", "demo")
+    bbp(folder, "eval", *last, "--trajectory", "demo", "--run", 1, *TEXT, "general=demo-general", *OTHERS)
+    bbp(folder, "prune", demo_folder(1) / "step400", "--drop", 4, "--trajectory", "demo-pruned", *TEXT, "demo-general")
+    bbp(folder, "figure", "all", "--typical", "--trajectory", "demo", "--out", demo)
+    bbp(folder, "figure", "affine", "--trajectory", "demo", "--run", 1, "--domain", "general", "--out", demo)
+    for name in ("sublayers", "interventions"):
+        bbp(folder, "figure", name, "--run", 1, "--domain", "general", "--out", demo)
+    bbp(folder, "figure", "prune", "--out", demo)
+    bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")
+    bbp(folder, "import", "--example")
+    for name in ("profiles", "replicates"):
+        bbp(folder, "figure", name, "--typical", "--trajectory", "pythia-160m-published", "--out", published)
+        keep(published / f"{name}.png", ROOT / f"figures/published-{name}.png")
+    for old in (ROOT / "docs/gallery").glob("*.png"):
+        old.unlink()
+    for picture in demo.glob("*.png"):
+        keep(picture, ROOT / "docs/gallery" / picture.name)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        if sys.argv[1:]:
+            shutil.copy(sys.argv[1], Path(temporary) / "bbp.db")
+        main(Path(temporary))
