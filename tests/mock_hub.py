@@ -105,13 +105,23 @@ class MockHub:
         return request.reply(200, content, headers, cut=cut)
 
 
+def close_session():
+    from huggingface_hub import utils
+
+    (getattr(utils, "close_session", None) or utils.reset_sessions)()
+
+
+def set_offline(monkeypatch, offline):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    close_session()  # clients before 1.0 read the setting when they open one
+
+
 @contextmanager
 def mock_hub(monkeypatch, folder):
     """Point this process and its children at a new hub, with empty caches in `folder`."""
-    from huggingface_hub import HfApi, constants, file_download, hf_hub_url, utils
+    from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
     hub = MockHub()
-    close_session = getattr(utils, "close_session", None) or utils.reset_sessions
 
     class HubHandler(Handler):
         def do_GET(self):

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
-from mock_hub import mock_hub
+from mock_hub import mock_hub, set_offline
 from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, stored_files
 from tiny import query, save, tiny_model, write_text
 
@@ -86,7 +86,7 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
     bbp("eval", models / "step1", models / "step2", "--trajectory", "model", *TEXT, "--db", "local.db")
     assert rows()[:12] == rows("local.db")
 
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     hub.requests.clear()
     for db in ("bbp.db", "offline.db"):
         offline = bbp("eval", "--study", "study.toml", "--db", db, fails=True)
@@ -95,7 +95,7 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
     assert rows("offline.db") == rows()
     assert hub.requests == []
 
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    set_offline(monkeypatch, False)
     hub.publish(REPOSITORY, "step3", models / "step1")
     bbp("eval", "--study", "study.toml")
     assert measured() == ["step1", "step2", "step3", "step4", "step5"]
@@ -117,7 +117,7 @@ def test_unknown_model_gets_one_line_and_stores_nothing(bbp, commits, source, ca
 
 
 def test_offline_and_uncached_says_so(bbp, hub, commits, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     assert "(offline)" in refusal(bbp("eval", "lab/model@step1", *TEXT, fails=True))
     assert hub.requests == []
 

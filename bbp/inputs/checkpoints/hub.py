@@ -101,7 +101,8 @@ def _explain(error: Exception, what: str) -> CheckpointError:
         return CheckpointError(
             f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
         )
-    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if (response := getattr(error, "response", None)) is None:
+        response = getattr(error.__cause__, "response", None)
     if (status := getattr(response, "status_code", None)) in (400, 401, 403, 404):
         return CheckpointError(
             f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
