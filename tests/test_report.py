@@ -78,7 +78,7 @@ def test_without_intervals_no_direction_is_claimed(findings):
     said = findings(windows=0)
     assert said["bootstrap"].startswith("The response is highest at block 6.")
     assert "there are no window counts" in said["bootstrap"]
-    assert said["replicates"].startswith("That cannot be told.")
+    assert said["replicates"].startswith("The data cannot say.")
     assert said["concentration"].startswith("That cannot be tested")
 
 

@@ -65,7 +65,7 @@ def _subject(runner: AnalysisRunner, evidence: Evidence) -> Subject:
         if analysis.needs_two_checkpoints and not evidence.spans_training:
             reason = "it needs two checkpoints"
         elif (result := runner.result(analysis.name, evidence.trajectory)).is_supported:
-            reason = listed((row.note for row in result.rows if row.estimate is None), 2)
+            reason = listed((row.note for row in result.rows if row.estimate is None), 2) or "there are too few blocks"
         else:
             reason = result.reason
         unanswered.append(f"{analysis.question} Not answered: {reason}.")

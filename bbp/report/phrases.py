@@ -73,9 +73,11 @@ def among(count: int, rows: Rows) -> str:
     return f" {'on' if varying(rows) == ['text'] else 'in'} {share} {units(rows)}"
 
 
-def depending(rows: Rows) -> str:
-    """To follow a range."""
-    return f", depending on the {' and '.join(varying(rows))}" if varying(rows) else ""
+def depending(rows: Rows, quantity: Quantity) -> str:
+    """To follow the rows' `amount`, where that is a range."""
+    if not varying(rows) or len({quantity.number(value) for value in estimates(rows)}) < 2:
+        return ""
+    return f", depending on the {' and '.join(varying(rows))}"
 
 
 def on_average(rows: Rows) -> str:
@@ -108,9 +110,9 @@ def trend(rows: Rows, quantity: Quantity) -> str:
     change, agreed = quantity.difference(), common_sign(rows)
     size = amount(rows, change, BETWEEN)
     if agreed == 1:
-        return f"rises by {size}{depending(rows)}"
+        return f"rises by {size}{depending(rows, change)}"
     if agreed == -1:
-        return f"falls by {amount([_negated(row) for row in rows], change, BETWEEN)}{depending(rows)}"
+        return f"falls by {amount([_negated(row) for row in rows], change, BETWEEN)}{depending(rows, change)}"
     if agreed == MIXED:
         found = list(map(sign, rows))
         words = {1: "rises", -1: "falls"}

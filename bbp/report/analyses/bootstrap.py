@@ -72,11 +72,12 @@ def _in_several(tops: Rows, means: dict[int, float]) -> str:
 def _size(evidence: Evidence, tops: Rows, when: str) -> str:
     is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
     cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
-    if evidence.quantity.is_share:
-        without_intervals = [replace(row, low=None, high=None) for row in tops]  # the figure has them
-        size = amount(without_intervals, replace(evidence.quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1))
-        return f"{cause} changes {size} of the model's predictions {when}{depending(tops)}."
-    return f"The highest {evidence.quantity.name} is {amount(tops, evidence.quantity)} {when}{depending(tops)}."
+    quantity = evidence.quantity
+    if not quantity.is_share:
+        return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."
+    rounded = replace(quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1)
+    size = amount([replace(row, low=None, high=None) for row in tops], rounded)  # the figure has the interval
+    return f"{cause} changes {size} of the model's predictions {when}{depending(tops, rounded)}."
 
 
 ANALYSIS = Analysis(

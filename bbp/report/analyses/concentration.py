@@ -21,6 +21,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not (same := defined(evidence.find("concentration", "concentration"))):
         return
     [chance, *_] = estimates(evidence.find("concentration", "chance"))
+    if chance == 1:  # every block is a top one
+        return
     k = round(chance * len(evidence.series[0].blocks))
     top = "The block that changes most holds" if k == 1 else f"The {k} blocks that change most hold"
     even = f"an even share would be {written(chance, SHARE)}"

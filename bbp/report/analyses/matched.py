@@ -20,7 +20,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not (adjusted := evidence.find("matched", "adjusted_change")):
         return
     if not defined(adjusted):
-        yield f"That cannot be told, because {adjusted[0].note}."
+        yield f"The data cannot say, because {adjusted[0].note}."
         return
     natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
     updates = {1: "grew", -1: "shrank", MIXED: "changed differently from text to text"}

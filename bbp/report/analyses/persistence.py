@@ -28,10 +28,10 @@ FEW_BLOCKS = 5
 
 def answer(evidence: Evidence) -> Iterator[str]:
     ends = [rows[0] for x, rows in evidence.by_series("bootstrap", "endpoint_rho") if rows and len(x.checkpoints) > 1]
-    if not ends:
+    if not ends or len(evidence.series[0].blocks) == 1:
         return
     if not defined(ends):
-        yield f"That cannot be told, because {ends[0].note}. To leave a checkpoint out, use --exclude."
+        yield f"The data cannot say, because {ends[0].note}. To leave a checkpoint out, use --exclude."
         return
     noise = defined(evidence.find("persistence", "split_half_rho"))
     yield f"{_verdict(defined(ends), noise, len(evidence.series[0].blocks))} {_correlations(evidence, defined(ends))}"
@@ -69,7 +69,7 @@ def _correlations(evidence: Evidence, ends: Rows) -> str:
         least = RHO.number(floor(min(values) * 100 + 1e-9) / 100)
         each = f"{least} or more in each of the {len(ends)} runs"
         return f"{lead} {amount(of_mean, RHO)} for the mean profile, and at {each}."
-    return f"{lead} {amount(ends, RHO)}{depending(ends)} (median {RHO.number(median(values))})."
+    return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(values))})."
 
 
 def _settling(evidence: Evidence) -> Iterator[str]:

@@ -21,7 +21,7 @@ CLEAR = 1.75
 
 def answer(evidence: Evidence) -> Iterator[str]:
     shares = {name: defined(evidence.find("regions", f"{name}_share")) for name in REGIONS}
-    if not (rows := shares[REGIONS[0]]):
+    if not (rows := shares[REGIONS[0]]) or len(evidence.series[0].blocks) < len(REGIONS):
         return
     changes = evidence.find("bootstrap", "change")
     tested = [(abs(x.estimate or 0), (x.high - x.low) / 2) for x in changes if x.low is not None and x.high is not None]

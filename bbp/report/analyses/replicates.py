@@ -26,7 +26,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not rows:
         return
     yes, no = ("Probably.", "Probably not.") if is_tentative(rows) else ("Yes.", "No.")
-    verdicts = {1: yes, -1: no, UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "That cannot be told."}
+    verdicts = {1: yes, -1: no, UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "The data cannot say."}
     change = f"The mean {evidence.quantity.name} {trend(rows, evidence.quantity)}"
     yield f"{verdicts[common_sign(rows)]} {change}."
     if not over_runs:

@@ -27,6 +27,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not high:
         return
     [chance, *_] = estimates(evidence.find("retention", "chance"))
+    if chance == 1:  # every block is a top one
+        return
     k = round(chance * len(evidence.series[0].blocks))
     yield (
         f"From the first checkpoint to the last, {mean_amount(high, SHARE)} of the top {k} and"
