@@ -82,7 +82,7 @@ def large() -> None:
 
 def long() -> None:
     """One run on one text, with 32 blocks and 18 windows."""
-    for checkpoints in (154, 1540, 3080):
+    for checkpoints in (154, 1540):
         path = Path(f"{checkpoints}.db")
         make_database(path, checkpoints=checkpoints, domains=1, runs=1, windows=18)
         before = path.stat().st_size

@@ -81,8 +81,12 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
             skipped[str(reason)].append(name)
     if sum(map(len, skipped.values())) == len(names):
         return next(iter(skipped))
-    for why, figures in maker.left_out.items():
-        log.info(f"Left out of {', '.join(figures)}. {why}.")
+    if len(maker.left_out) > 1:
+        figures = [name for own in maker.left_out.values() for name in own]
+        log.info(f"Some of the data is left out of {', '.join(figures)}. bbp figure NAME says which, and why.")
+    else:
+        for why, figures in maker.left_out.items():
+            log.info(f"Left out of {', '.join(figures)}. {why}.")
     for why, figures in skipped.items():
         log.info(f"Skipped {', '.join(figures)}. {why}.")
     return None
