@@ -25,7 +25,8 @@ COSTS = {
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    domains = list(dict.fromkeys(row.domain or "" for row in evidence.find("prune", "kl")))
+    chosen = [row for row in evidence.find("prune", "perplexity") if row.part in ("greedy", "given")]
+    domains = list(dict.fromkeys(row.domain or "" for row in chosen))
     for domain in domains:
         text = f"the half of {domain.removesuffix('-report')}" if len(domains) > 1 else "text"
         yield from _sentences(partial(evidence.find, "prune", domain=domain), text)
