@@ -56,7 +56,7 @@ $(DEV): $(VENV)/installed
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
-GPU_TESTS := tests/test_cuda.py tests/test_metrics.py tests/test_triton.py
+GPU_TESTS := $(wildcard tests/test_*cuda.py) tests/test_metrics.py tests/test_triton.py
 
 test: test-cpu test-pretend-gpu
 
@@ -86,8 +86,8 @@ test-gpu:
 	$(@D)/bin/python -m pip install --quiet --requirement $< --editable . accelerate peft pytest pytest-xdist statsmodels tensorboard
 	touch $@
 
-# Those that lean most on torch, transformers and the hub's client. LOWEST_TESTS=tests runs them all.
-LOWEST_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,architectures check devices engine eval hub metrics))
+# Those that lean most on torch, transformers and the hub's client. A few others need newer libraries to set up.
+LOWEST_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,architectures check devices engine eval hub metrics profile prune_export))
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/python -m pytest -n 2 -m 'not download and not cuda and not triton' $(LOWEST_TESTS)
 

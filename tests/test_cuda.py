@@ -212,23 +212,6 @@ def test_benchmark_writes_its_figures(monkeypatch):
     assert {name: case["passed"] for name, case in cases.items()} == {"tiny float16": True, "tiny float32": True}
 
 
-@pytest.mark.parametrize("is_streamed", [False, True])
-def test_prune_agrees_with_the_cpu_and_exports_a_repaired_model(bbp, start_streaming, is_streamed):
-    if is_streamed:
-        start_streaming()
-    save(tiny_model(), "model")
-    options = ["--drop", 1 if is_streamed else 2, "--repair", "--fit-tokens", 512, "--json"]
-    command = ["prune", "model", "--text", write_text(), *SMALL, *options]
-    on_cpu, on_gpu = (
-        json.loads(bbp(*command, "--device", device, "--db", f"{device}.db", "--export", device).stdout)
-        for device in ("cpu", "cuda")
-    )
-    assert on_gpu["dropped"] == on_cpu["dropped"]
-    found, expected = ([cost["kl"]["estimate"] for cost in x["costs"]] for x in (on_gpu, on_cpu))
-    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
-    torch.testing.assert_close(plain.load("cuda").state_dict(), plain.load("cpu").state_dict(), rtol=0.01, atol=1e-3)
-
-
 def test_explain_agrees_with_the_cpu(bbp):
     command = ["explain", save(tiny_model(), "model"), "--prompt", "the rain in the hills"]
     assert bbp(*command, "--device", "cuda").stdout == bbp(*command, "--device", "cpu").stdout
