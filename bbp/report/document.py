@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from html import escape
 from importlib import resources
 
@@ -46,7 +46,7 @@ class Subject:
     scope: str
     note: str | None
     findings: Mapping[str, Finding]  # by analysis
-    unanswered: Sequence[str] = field(default_factory=list)  # questions, with the reasons
+    unanswered: Sequence[str] = ()  # questions, with the reasons
 
 
 def document(
