@@ -109,6 +109,9 @@ def test_the_terminal_gives_the_same_answers_in_few_lines(bbp, findings, tmp_pat
 
 def test_one_checkpoint_says_nothing_about_training(findings):
     assert list(findings(checkpoints=1)) == ["bootstrap"]
+    html = Path("report.html").read_text()
+    assert all(f"<td class=n>{share:.1%}</td>" in html for (share,) in query("SELECT disagreement FROM profiles"))
+    assert "undefined" not in html
 
 
 def test_constant_profiles_give_reasons(findings):

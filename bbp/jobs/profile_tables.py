@@ -8,10 +8,9 @@ import numpy as np
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS
-from bbp.core.profiles import ProfileSeries
 from bbp.jobs.statistics import AnalysisRunner
-from bbp.report.labels import QUANTITIES, counted, listed
-from bbp.report.profile_tables import alike, by_checkpoint, evenly_spaced, mean_series, side_by_side
+from bbp.report.labels import QUANTITIES
+from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced, side_by_side
 from bbp.report.table_formats import Table
 from bbp.store import catalog
 from bbp.store.database import Database
@@ -33,7 +32,7 @@ def chosen_tables(
         ]
         notes = [f"Left out: {note}." for note in reader.exclusion_notes]
         for group in alike(chosen) if is_typical else [[series] for series in chosen]:
-            series, place = _combined(group)
+            series, place = combined(group)
             table = by_checkpoint(evenly_spaced(series, most) if most else series, f"{name}, {place}: {what}")
             tables.append(replace(table, footnotes=[*notes, *filter(None, [reader.trajectory.note])]))
     if not tables:
@@ -73,7 +72,7 @@ def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
-    series, place = _combined([own.by_metric[METRICS[0]] for own in group])
+    series, place = combined([own.by_metric[METRICS[0]] for own in group])
     losses = {x: np.mean([own.intact_nll[x] for own in group]) for x in series.checkpoints}
     if len(series.checkpoints) == 1 and len(group) == 1:
         [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
@@ -94,15 +93,6 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
         if intervention == BYPASS:
             table.rows.append(["intact NLL", *(f"{losses[checkpoint]:.3f}" for checkpoint in part.checkpoints)])
         yield replace(table, footnotes=notes if part.checkpoints[-1] == shown.checkpoints[-1] else [])
-
-
-def _combined(group: Sequence[ProfileSeries]) -> tuple[ProfileSeries, str]:
-    """Series with the same checkpoints as one, and what to call it."""
-    if len(group) == 1:
-        return group[0], f"run {group[0].run}, {group[0].domain}"
-    runs, domains = {x.run for x in group}, {x.domain for x in group}
-    which = f"{'run' if len(runs) == 1 else 'runs'} {listed(x.run for x in group)}"
-    return mean_series(group), f"mean of {which} on {counted(len(domains), 'text')}"
 
 
 def _action(intervention: Intervention) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS
+from bbp.core.profiles import ProfileSeries
 from bbp.jobs.figures import FigureMaker
 from bbp.jobs.statistics import AnalysisRunner, Selection
 from bbp.report.analyses import COMPUTED
@@ -17,6 +18,7 @@ from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, pages
 from bbp.report.labels import capitalized, counted, listed
+from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_number, tabulate
 from bbp.store import status
@@ -24,6 +26,7 @@ from bbp.store.database import Database
 
 ONE_COLUMN = Layout(is_bare=True, width=3.6)  # its text is still legible at the width of a phone
 GRID = Layout(is_bare=True)
+MOST_COLUMNS = 10
 DPI, GRID_DPI = 220, 130
 Records = Sequence[Mapping[str, Any]]
 
@@ -77,11 +80,12 @@ def _subject(runner: AnalysisRunner, evidence: Evidence) -> Subject:
 def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding:
     analysis, result = answer.analysis, runner.result(answer.analysis.name, trajectory)
     rows = result.in_metric(runner.selection.metric).rows
-    finding = Finding(answer, tables=[tabulate(analysis, rows)] if result.is_supported else [])
-    if not runner.evidence(trajectory).spans_training and finding.tables and not finding.tables[0].rows:
-        finding = replace(
-            finding, tables=[tabulate(analysis, [x for x in rows if x.estimate is not None], details=True)]
-        )
+    tables = [tabulate(analysis, rows)] if result.is_supported else []
+    if analysis.shows_profiles:
+        evidence = runner.evidence(trajectory)
+        profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
+        tables = profiles + tables if evidence.spans_training else profiles
+    finding = Finding(answer, tables=tables)
     if not analysis.figures:
         return finding
     plot = analysis.figures[0]
@@ -100,6 +104,12 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
         _picture(plot, combinations, f"{plot.title}, for each run and text.", GRID) if analysis.main_place else None
     )
     return replace(finding, picture=picture, each_run=each_run)
+
+
+def _profile_table(group: Sequence[ProfileSeries], evidence: Evidence) -> Table:
+    series, place = combined(group)
+    note = f"{evidence.quantity.label}, {place}. bbp table gives every run, text and checkpoint."
+    return replace(by_checkpoint(evenly_spaced(series, MOST_COLUMNS), ""), footnotes=[note])
 
 
 def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, layout: Layout) -> Picture | None:

@@ -79,6 +79,7 @@ class Analysis:
     method: str = ""  # for the report, in a few sentences
     main_place: int | None = None  # among the answers on the report's first screen
     needs_two_checkpoints: bool = True
+    shows_profiles: bool = False  # its numbers in the report begin with the table of blocks by checkpoints
     summarised: Sequence[str] = ()  # the statistics that the summary covers
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import MetricSums, ProfileSeries
+from bbp.report.labels import counted, listed
 from bbp.report.table_formats import Table
 
 
@@ -60,3 +61,12 @@ def mean_series(members: Sequence[ProfileSeries]) -> ProfileSeries:
     """Of series with the same checkpoints. Each counts alike."""
     mean = np.mean([series.profiles for series in members], axis=0)
     return replace(members[0], pooled=MetricSums(mean, np.ones_like(mean)), windows=None)
+
+
+def combined(group: Sequence[ProfileSeries]) -> tuple[ProfileSeries, str]:
+    """Series with the same checkpoints as one, and what to call it."""
+    if len(group) == 1:
+        return group[0], f"run {group[0].run}, {group[0].domain}"
+    runs, domains = {x.run for x in group}, {x.domain for x in group}
+    which = f"{'run' if len(runs) == 1 else 'runs'} {listed(x.run for x in group)}"
+    return mean_series(group), f"mean of {which} on {counted(len(domains), 'text')}"

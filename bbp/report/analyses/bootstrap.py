@@ -113,5 +113,6 @@ ANALYSIS = Analysis(
     " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds.",
     main_place=1,
     needs_two_checkpoints=False,
+    shows_profiles=True,
     summarised=("rho_gap",),
 )
