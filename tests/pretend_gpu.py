@@ -96,8 +96,9 @@ def _run(operator, args, kwargs):
     host_args, host_kwargs = _map(_on_host, args), {key: _map(_on_host, x) for key, x in kwargs.items()}
     if family is aten.histc:  # only CUDA's takes integers
         result = operator(host_args[0].float(), *host_args[1:], **host_kwargs).to(args[0].dtype)
-    elif family is aten._log_softmax:  # CUDA's adds in a tree, and the CPU's in one long, less accurate chain
-        result = host_args[0].double().log_softmax(args[1]).to(torch.float32 if args[2] else args[0].dtype)
+    elif family in (aten.log_softmax, aten._log_softmax):  # CUDA adds in a tree, and the CPU in one long chain
+        dtype = operator(*host_args, **host_kwargs).dtype
+        result = host_args[0].double().log_softmax(args[1]).to(dtype)
     else:
         result = operator(*host_args, **host_kwargs)
     if to_host or (family is aten.copy_ and not isinstance(args[0], OnGpu)):

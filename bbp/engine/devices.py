@@ -35,10 +35,11 @@ def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     if name == "auto":
-        if _why_no_gpu() is None:
+        reason = _why_no_gpu()
+        if reason is None:
             return torch.device("cuda", 0)
         if torch.cuda.device_count():
-            _warn_once(f"{explain_choice(name)} {_DRIVER_CURE}")
+            _warn_once(f"{reason}. {_DRIVER_CURE}")
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
@@ -53,9 +54,11 @@ def choose_device(name: str) -> torch.device:
 
 def explain_choice(name: str) -> str:
     """A sentence that says which device `name` stands for, and why."""
-    if name == "auto" and (reason := _why_no_gpu()):
-        return f"Running on the CPU, because {reason}."
     device = choose_device(name)
+    if name == "auto" and device.type == "cpu":
+        # Where there is a GPU, choose_device has just warned with the details.
+        reason = "torch sees a GPU but cannot use it" if torch.cuda.device_count() else _why_no_gpu()
+        return f"Running on the CPU, because {reason}."
     if device.type == "cpu":
         return "Running on the CPU, as asked."
     why = "the first GPU that torch sees" if name == "auto" else "as asked"
