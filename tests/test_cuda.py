@@ -5,6 +5,7 @@ import json
 import runpy
 import sys
 from collections import Counter
+from functools import wraps
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,7 @@ def test_model_that_masks_tokens_is_measured(bbp, monkeypatch):
     save_run("run", (1,))
     forward = transformers.LlamaForCausalLM.forward
 
+    @wraps(forward)
     def masking(self, *arguments, **options):
         output = forward(self, *arguments, **options)
         output.logits[..., 256:] = -torch.inf  # the text has only bytes
