@@ -9,6 +9,7 @@ import pytest
 from shapes import experiments, write_counts
 from tiny import query
 
+from bbp.report.document import Picture
 from bbp.store.database import open_database
 
 MARKUP = "<script>document.title='x'</script><img src=x>\"&"
@@ -204,3 +205,17 @@ def test_chromium_shows_every_figure_within_a_narrow_window(report_with_markup):
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), Path("probed.html").resolve().as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert f"<body>2,true,true,{len(MARKUP)}</body>" in shown
+
+
+def test_a_remark_on_one_trajectory_names_it_and_the_terms_are_explained(bbp, monkeypatch):
+    def picture(plot, combinations, *arguments):
+        return Picture([], 1, "", [], ["Of all.", f"Only of {combinations[0].trajectory}."])
+
+    monkeypatch.setattr("bbp.jobs.report._picture", picture)
+    bbp("import", "--example")
+    bbp("import", write_counts())
+    head, _, rest = Path(bbp("report").stdout.strip()).read_text().partition("<section id=bootstrap>")
+    section = rest.partition("</section>")[0]
+    assert "<p class=small>Of all.</p>" in section
+    assert "<p class=small>model: Only of model.</p>" in section
+    assert "called windows" in head

@@ -11,6 +11,7 @@ from bbp import __version__
 from bbp.report.analyses import IN_READING_ORDER
 from bbp.report.answers import Answer
 from bbp.report.declaration import Analysis
+from bbp.report.glossary import TERMS
 from bbp.report.labels import listed
 from bbp.report.table_formats import Table
 
@@ -59,6 +60,7 @@ def document(
     asked = [x for x in IN_READING_ORDER if any(x.name in subject.findings for subject in subjects)]
     style = resources.files("bbp.report").joinpath("report.css").read_text(encoding="utf-8")
     links = "".join(f"<li><a href=#{x.name}>{escape(x.question)}</a></li>" for x in asked)
+    terms = _items(f"{term}: {meaning}" for term, meaning in TERMS.items())
     unanswered = "".join(_element("h3", x.name) + _items(x.unanswered) for x in subjects if x.unanswered)
     lines = [
         "<!doctype html><html lang=en><head><meta charset=utf-8>",
@@ -67,6 +69,7 @@ def document(
         f"{_element('title', f'Block bypass: {source}')}<style>{style}</style></head><body>",
         "<header><h1>How much does each block matter?</h1>",
         *(_element("p", text) for text in introduction),
+        _folded("What the words mean: run, window, profile and others", terms),
         _warnings(warnings),
         *_overviews([subject for subject in subjects if subject.scope]),
         f"</header><nav>{_folded('All the questions', f'<ol>{links}</ol>')}</nav>",
@@ -136,14 +139,23 @@ def _section(analysis: Analysis, subjects: Sequence[Subject]) -> str:
     parts += [_element("p", f"{listed(own)}: {text}", "caveat") for text, own in owners.items() if len(own) > 1]
     if pictures:
         parts.append(f"<p class=reading><b>How to read the figure.</b> {escape(analysis.figures[0].reading)}</p>")
-    remarks = dict.fromkeys(remark for picture in pictures for remark in picture.remarks)
     commands = [f"bbp stats {analysis.name}"] if analysis.compute else []
     commands += [f"bbp figure {plot.name}" for plot in analysis.figures]
-    method = _element("p", analysis.method) + "".join(_element("p", text, "small") for text in remarks)
+    method = _element("p", analysis.method) + "".join(_element("p", text, "small") for text in _remarks(findings))
     method += f"<p>For more, run {' or '.join(_element('code', command) for command in commands)}.</p>"
     folds = {"Each run and text": panels, "The numbers": tables, "The method": method}
     parts += [_folded(title, content) for title, content in folds.items() if content]
     return "\n".join([f"<section id={analysis.name}>", *parts, "</section>"])
+
+
+def _remarks(findings: Mapping[str, Finding]) -> list[str]:
+    """One that holds for only some of the figures names their trajectories."""
+    pictures = {name: finding.picture for name, finding in findings.items() if finding.picture}
+    owners = defaultdict(list)
+    for name, picture in pictures.items():
+        for remark in dict.fromkeys(picture.remarks):
+            owners[remark].append(name)
+    return [text if len(own) == len(pictures) else f"{listed(own)}: {text}" for text, own in owners.items()]
 
 
 def _element(tag: str, text: str, kind: str = "") -> str:

@@ -16,6 +16,7 @@ from bbp.report.phrases import (
     estimates,
     means_by_block,
     on_average,
+    varying,
     written,
 )
 from bbp.stats.bootstrap import bootstrap
@@ -38,6 +39,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     means = means_by_block([row for rows in ranked for row in rows])
     verdict = _in_one(ranked[0], tops[0]) if len(ranked) == 1 else _in_several(tops, means)
     yield f"{verdict} {_size(evidence, tops, when)}"
+    if len({row.block for row in tops}) > 1:
+        yield f"The highest-ranked block is picked anew for each {' and '.join(varying(tops))}."
     least = [block for block, mean in means.items() if mean == min(means.values())]
     size = written(means[least[0]], evidence.quantity)
     yield f"The lowest response{on_average(tops)} is {size}, at {named_blocks(least)}."
@@ -110,7 +113,9 @@ ANALYSIS = Analysis(
         ),
     ),
     method="The text is cut into windows, and a response is a mean over every position in them. A run's 95% intervals"
-    " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds.",
+    " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds."
+    " With several runs or texts, the blocks that “matter most” are those that rank first in them, so another block's"
+    " mean may be as high.",
     main_place=1,
     needs_two_checkpoints=False,
     shows_profiles=True,

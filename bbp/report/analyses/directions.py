@@ -65,12 +65,17 @@ ANALYSIS = Analysis(
             "specificity",
             "A block's own direction against controls",
             "Each point compares removing a block's own update with a perturbation of the same size in another"
-            " direction. Below zero, the later blocks damp the loss of the update more than they damp the control.",
+            " direction. Below zero, the later blocks damp the loss of the update more than they damp the control,"
+            " which would suggest targeted compensation. Permuted directions are the block's updates at other"
+            " positions, and “pooled” is the mean over the blocks shown.",
             by=("domain",),
             panels=2,
         ),
     ),
-    method="The controls are random directions, and the same block's updates at other positions (permuted)."
-    " The verdict needs five conditions to hold at one checkpoint for both kinds; the table shows each. The paper did"
-    " not find targeted compensation.",
+    method="A perturbation's log amplification is the logarithm of its relative size at the output over that at the"
+    " start. Specificity is that of the block's own update minus that of a control. The R² gains are for predicting"
+    " the log JS divergence from the growth of random directions (generic_propagation), from the alignment with the"
+    " top two tokens' logit gap (readout), or from the kind of direction (direction_identity)."
+    " The verdict needs five conditions to hold at one checkpoint against both the random and the permuted controls;"
+    " the table shows each. The paper did not find targeted compensation.",
 )

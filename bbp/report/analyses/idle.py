@@ -68,7 +68,8 @@ ANALYSIS = Analysis(
             "idle",
             "Each block's update against the other blocks'",
             "A block's update is what it adds to the residual stream. Its size is shown as a share of a busy block's"
-            " at the same checkpoint. A block below the dashed line is idle.",
+            " at the same checkpoint, meaning the upper quartile of the other blocks' sizes. Each line is one block,"
+            " and a block below the dashed line is idle.",
         ),
     ),
     method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"

@@ -33,6 +33,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     yield f"For {pair}, the JS divergence of a full bypass {trend(natural, js)}."
     yield f"The relative size of the update {trend(size, QUANTITIES['r_nat'])}."
     yield f"At a matched size, the JS divergence {trend(adjusted, js)}."
+    yield "That sensitivity includes the final normalization and the output layer."
 
 
 ANALYSIS = Analysis(
@@ -56,9 +57,9 @@ ANALYSIS = Analysis(
         Plot(
             "matched",
             "Natural and size-matched responses",
-            "The panels show the response to skipping a block, the size of the update that goes missing,"
-            " and the response when both checkpoints lose an update of the same size."
-            " If the third rises, the later blocks became more sensitive.",
+            "The panels show the response to skipping a block (natural bypass), the size of the update that goes"
+            " missing, and the response when both checkpoints lose an update of the same size."
+            " If the third rises, what follows the block became more sensitive.",
             by=("domain",),
             panels=3,
         ),
@@ -70,5 +71,7 @@ ANALYSIS = Analysis(
         ),
     ),
     method="A block's update is what it adds to the residual stream. At both checkpoints, bbp removes a part of it that"
-    " has the same relative size. The response is the Jensen-Shannon (JS) divergence between the predictions.",
+    " has the same relative size. The response is the Jensen-Shannon (JS) divergence between the predictions."
+    " The matched size is the smaller of the two checkpoints' updates times a scale, and the answer averages the"
+    " scales. “Adjusted” means that a regression has removed any differences in size that rounding leaves.",
 )

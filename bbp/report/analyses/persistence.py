@@ -41,7 +41,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if adjacent and any(len(series.checkpoints) > 2 for series in evidence.series):
         yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
     if noise:
-        yield f"Sampling noise alone would lower a perfect correlation to about {mean_amount(noise, RHO)}."
+        yield f"Two halves of the windows, which differ only by sampling noise, correlate at {mean_amount(noise, RHO)}."
     yield from _settling(evidence)
 
 
@@ -109,7 +109,8 @@ ANALYSIS = Analysis(
             "correlation",
             "Rank correlation between checkpoints",
             "Each cell of the map compares how two checkpoints rank the blocks: 1 is the same order, and 0 is no"
-            " relation. The curve averages the pairs that lie equally far apart; if it stays high, the order lasts.",
+            " relation. The curve averages the pairs that lie equally far apart; if it stays high, the order lasts."
+            " Any dashed line is the correlation between two halves of the windows at one checkpoint.",
             panels=2,
         ),
         Plot(
@@ -122,8 +123,8 @@ ANALYSIS = Analysis(
     ),
     method="Blocks are ranked by their response at each checkpoint, and rankings are compared by Spearman's"
     f" correlation. “Lasts” needs a median of {HIGH:g} or more, which is bbp's own threshold, and more than unrelated"
-    " orders would give. The noise level compares two halves of the windows at one checkpoint, so it overstates the"
-    " noise of the whole sample.",
+    " orders would give. Half of the windows are noisier than all of them, so the dashed line overstates the noise."
+    " The table's “line” is the least-squares fit of the blocks' last responses to their first.",
     main_place=2,
     summarised=("endpoint_change", "adjacent_rho", "endpoint_rho", "split_half_rho", "affine_r2"),
 )

@@ -10,6 +10,7 @@ from bbp.report.phrases import (
     defined,
     estimates,
 )
+from bbp.stats.options import Options
 from bbp.stats.prediction import prediction
 
 
@@ -20,7 +21,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     verdict = "Yes." if all(adequate) else "On some texts." if any(adequate) else "No."
     base, r2 = evidence.find("prediction", "heldout_r2", part="base"), Quantity("R²", decimals=2)
     yield f"{verdict} With them, R² on held-out windows is {amount(joint, r2)}."
-    yield f"From depth and run alone it is {amount(base, r2)}."
+    yield f"From the block's depth and the run alone it is {amount(base, r2)}."
+    yield "The response here is the logarithm of the JS divergence at each position."
 
 
 ANALYSIS = Analysis(
@@ -38,10 +40,13 @@ ANALYSIS = Analysis(
         Plot(
             "prediction",
             "Predicting the matched response",
-            "Each bar is a regression, and 1 would be a perfect prediction. Magnitude knows the perturbation's size,"
-            " propagation knows how much it grows on the way to the output, and joint knows both.",
+            "Each bar is a regression, and 1 would be a perfect prediction. Base uses only the block's depth and the"
+            " run. Magnitude adds the perturbation's size, propagation adds how much it grows on the way to the output,"
+            " and joint adds both. Checkpoint-aware is joint, with a separate fit of those two for each checkpoint.",
             by=("domain",),
         ),
     ),
-    method="The logarithm of each position's JS divergence is fitted on some windows, and tested on the others.",
+    method="The logarithm of each position's JS divergence is fitted on some windows, and tested on the others."
+    f" “Yes” needs only that the joint R² exceeds a threshold, {Options().adequate_r2:g} by default. The growth is"
+    " measured in the same perturbed pass, so this accounts for a response but cannot forecast one.",
 )

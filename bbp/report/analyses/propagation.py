@@ -16,7 +16,8 @@ from bbp.stats.propagation import propagation
 def answer(evidence: Evidence) -> Iterator[str]:
     if rows := defined(evidence.find("propagation", "size_change", part="final_norm")):
         change = trend(rows, Quantity("size"))
-        yield f"Over training, its relative size at the output {change}{tentatively(rows)}."
+        yield f"Over training, the perturbation's relative size at the output {change}{tentatively(rows)}."
+        yield "The perturbation removes part of a block's update. A size of 1 is as large as the residual stream."
 
 
 ANALYSIS = Analysis(
@@ -35,7 +36,8 @@ ANALYSIS = Analysis(
             "propagation",
             "A perturbation's way through the later blocks",
             "Both checkpoints get a perturbation of the same size (in). The lines follow it through each third of the"
-            " remaining blocks and the final normalization (norm). The second panel is their difference.",
+            " remaining blocks and the final normalization (norm). The second panel is the final checkpoint's line"
+            " minus the early one's.",
             by=("domain",),
             panels=2,
         ),

@@ -41,7 +41,10 @@ ANALYSIS = Analysis(
             " At 1 it ranks the blocks exactly as the measured response does.",
         ),
     ),
-    method="The correlations are Spearman's, across blocks, and the answer gives their mean over checkpoints, runs and"
+    method="Block Influence is 1 minus the cosine between a block's input and output, angular distance is the angle"
+    " between them, and missing-update size is the relative size of their difference. The best is the one with the"
+    " highest mean, however small its lead."
+    " The correlations are Spearman's, across blocks, and the answer gives their mean over checkpoints, runs and"
     " texts. “Closely” means 0.9 or more, and “roughly” 0.6 or more.",
     needs_two_checkpoints=False,
 )

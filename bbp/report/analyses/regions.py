@@ -47,7 +47,7 @@ ANALYSIS = Analysis(
     compute=regions,
     labels={
         f"{name}_share{suffix}": Label(f"Share of the change in {name} blocks{words}", Unit.SHARE)
-        for suffix, words in (("", ""), ("_without_first", ", without the first"))
+        for suffix, words in (("", ""), ("_without_first", ", without the first block"))
         for name in REGIONS
     },
     answer=answer,
@@ -65,8 +65,9 @@ ANALYSIS = Analysis(
             "Each bar is one third of the blocks, and shows its share of the change, counting rises and falls alike.",
         ),
     ),
-    method="Each block's change counts by its absolute size, and the shares have no intervals. Where the blocks do"
-    " not divide by three, the shallow third is the larger one.",
+    method="Each block's change counts by its absolute size, and the shares have no intervals. They are means over"
+    " any runs and texts, which may differ. Shallow blocks are those nearest the input. The thirds can be unequal: ten"
+    " blocks divide into 4, 3 and 3, so an even change would give shares of 40%, 30% and 30%.",
     main_place=4,
     summarised=[f"{name}_share{suffix}" for suffix in ("", "_without_first") for name in REGIONS],
 )

@@ -52,8 +52,9 @@ ANALYSIS = Analysis(
         Plot(
             "retention",
             "Retention of the highest and lowest blocks",
-            "The first bar of each group shows how many of the blocks are the same at both ends of training. The other"
-            " two use half of the windows each; the last shows what sampling noise alone would leave.",
+            "The first bar of each group shows how many of the blocks are the same at both ends of training. Any"
+            " other two compare one half of the windows with the other half: the second at both ends of training, and"
+            " the third at one checkpoint. A second bar well below the third means more change than noise explains.",
         ),
     ),
     method="The top and the bottom are each a fifth of the blocks, rounded up, unless bbp stats --top says otherwise.",

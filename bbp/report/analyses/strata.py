@@ -33,8 +33,8 @@ ANALYSIS = Analysis(
     labels={
         "margin_cutpoint": Label("Upper end of the intact margin, in logits"),
         "stratum_change": Label("Change", Unit.CHANGE),
-        "checkpoint_log_odds": Label("Log-odds of the final checkpoint at an equal margin"),
-        "leave_one_out_log_odds": Label("Log-odds of the final checkpoint", is_detail=True, part="without run {}"),
+        "checkpoint_log_odds": Label("Change in the log-odds of a flip, at an equal margin"),
+        "leave_one_out_log_odds": Label("Change in the log-odds of a flip", is_detail=True, part="without run {}"),
     },
     answer=answer,
     figures=(
@@ -42,10 +42,11 @@ ANALYSIS = Analysis(
             "strata",
             "Change at equal confidence",
             "Predictions are sorted into five groups, from the least confident to the most. A point away from zero"
-            " means that the response changed even among equally confident predictions.",
+            " means that the response changed over training even among predictions of similar confidence.",
             by=("domain",),
         ),
     ),
     method="Confidence is the intact model's margin between its top two logits. A confident prediction is harder to"
-    " flip, so a change in confidence alone could change the response.",
+    " flip, so a change in confidence alone could change the response. The groups are the fifths of the first"
+    " checkpoint's margins, and the same limits sort the final checkpoint's predictions.",
 )

@@ -31,5 +31,7 @@ ANALYSIS = Analysis(
     compute=summary,
     labels={},  # each statistic keeps the label of the analysis that it comes from
     answer=answer,
-    method="Runs are averaged first. A combination is one trajectory on one text.",
+    method="Each statistic is computed for each run and then averaged, so a correlation can differ from that of the"
+    " mean profile. A combination is one trajectory on one text. Demos are left out if there are other trajectories,"
+    " and the notes under the table name those that count.",
 )
