@@ -34,7 +34,7 @@ class TrainerCallback(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         if self._every is None and args.save_strategy == "no":
             raise BbpError("The Trainer never saves, so bbp would never record. Pass every=N to the callback.")
-        options = {"trajectory": f"{Path(args.output_dir).absolute().name}-live", **self._options}
+        options = {"trajectory": _name_of(args.output_dir, self._options.get("db", "bbp.db")), **self._options}
         if self._tokens is None and options.get("tokenizer") is None:
             processor = trainer.get("processing_class")
             options["tokenizer"] = getattr(processor, "tokenizer", processor)
@@ -50,16 +50,29 @@ class TrainerCallback(transformers.TrainerCallback):
         if self._every is None:
             self._record(args, state, control, trainer)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.flush()
+
     def _record(self, args: Any, state: Any, control: Any, trainer: dict[str, Any]) -> None:
         if self._monitor is None:  # a save outside training
             return
         scalars = self._monitor.record(trainer["model"], state.global_step).scalars()
-        state.log_history.append({**scalars, "step": state.global_step})
+        if not state.log_history or state.log_history[-1].get("step") != state.global_step:
+            state.log_history.append({"step": state.global_step})
+        state.log_history[-1].update(scalars)
         for tracker in self._trackers:
             try:
                 tracker.on_log(args, state, control, logs=dict(scalars), **trainer)
             except Exception as error:  # someone's own callback may expect a loss in every log
                 log.warning(f"{type(tracker).__name__} did not take bbp's values ({first_line(error)}).")
+
+
+def _name_of(output: str, db: str | Path) -> str:
+    """From the whole path below the database's folder, so that a/out and b/out are not taken for one run."""
+    folder, home = Path(output).resolve(), Path(db).resolve().parent
+    parts = folder.relative_to(home).parts if folder.is_relative_to(home) else folder.parts[1:]
+    return "-".join([*(parts or [folder.name]), "live"])
 
 
 def _callbacks_of_caller() -> list[Any]:

@@ -93,8 +93,8 @@ class Monitor:
         )
         self._recorder = Recorder(Path(db).absolute(), measurement, blocks, forward)
 
-    def start(self, model: Any, step: int = 0) -> None:
-        """Before training begins or resumes at `step`: raise if the set-up is wrong, and set later records aside."""
+    def start(self, model: Any, step: int | None = None) -> None:
+        """Raise if the set-up is wrong. Given the `step` at which training resumes, also set later records aside."""
         self._recorder.start(model, step)
 
     def record(self, model: Any, step: int) -> Profile:
@@ -104,3 +104,7 @@ class Monitor:
         warning, and if nothing could be measured the profile is empty and has an `error`.
         """
         return self._recorder.record(model, step)
+
+    def flush(self) -> None:
+        """Try again to store any records that met a locked database or a full disk. Python's exit does so too."""
+        self._recorder.flush()

@@ -1,11 +1,14 @@
 """Language models written the way that people write their own, and a reference that needs no hooks."""
 
+from collections import namedtuple
+
 import numpy as np
 import plain
 import torch
 from torch import nn
 
 VOCABULARY, WIDTH, BLOCKS, CONTEXT = 50, 16, 5, 24
+BlockOutput = namedtuple("BlockOutput", "state penalty")
 
 
 class Attention(nn.Module):
@@ -117,6 +120,32 @@ class StateBesideResidual(GPT):
         for index, block in enumerate(self.layers):
             output, memory = block(x, memory)
             x = x if index == self.skip else output
+        return x
+
+
+class ValueResidual(GPT):
+    """Every block mixes in values from the first, too little for any numerical check to see."""
+
+    class block(Block):
+        def forward(self, x, first):
+            first = x.tanh() if first is None else first
+            return super().forward(x) + 1e-4 * first, first
+
+    def body(self, x):
+        first = None
+        for index, block in enumerate(self.layers):
+            x, first = (x, first) if index == self.skip else block(x, first)
+        return x
+
+
+class NamedOutputs(GPT):
+    class block(Block):
+        def forward(self, x):
+            return BlockOutput(super().forward(x), x.mean())
+
+    def body(self, x):
+        for index, block in enumerate(self.layers):
+            x = x if index == self.skip else block(x).state
         return x
 
 

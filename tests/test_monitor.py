@@ -146,12 +146,40 @@ def test_abandoned_records_move_to_another_database(says_start, caplog):
     assert "bbp.abandoned.db" in caplog.text
 
 
-def test_same_step_twice_keeps_the_later_record():
-    monitor = Monitor(tokens())
-    monitor.record(GPT(0), 5)
+def test_same_step_twice_keeps_the_later_record_and_loses_none():
+    monitor, broken = Monitor(tokens()), GPT()
+    diverged(broken, None)
+    for model in (GPT(0), GPT(0), broken):
+        monitor.record(model, 5)
+    assert steps() == [5]
+    assert not Path("bbp.abandoned.db").exists()
     later = monitor.record(GPT(1), torch.tensor(5))
     assert np.ravel(query("SELECT kl FROM profiles ORDER BY block")) == pytest.approx(later["kl"])
-    assert not Path("bbp.abandoned.db").exists()
+    assert steps("bbp.abandoned.db") == [5]
+
+
+def test_start_without_a_step_keeps_every_record():
+    Monitor(tokens()).record(GPT(), 10)
+    Monitor(tokens()).start(GPT())
+    assert steps() == [10]
+
+
+def test_last_record_that_met_a_lock_is_stored_at_exit(monkeypatch):
+    monkeypatch.setattr(monitoring, "RECORD_PATIENCE", 0.01)
+    monkeypatch.setattr(monitoring.atexit, "register", (at_exit := []).append)
+    monitor = Monitor(tokens())
+    with closing(sqlite3.connect("bbp.db")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        monitor.record(GPT(), 7)
+    at_exit.pop()()
+    assert steps() == [7]
+
+
+def test_callbacks_in_two_folders_of_one_name_keep_apart():
+    for folder in ("a/out", "b/out"):
+        (trainer := trainer_for([TrainerCallback(tokens())], output_dir=folder, logging_steps=3)).train()
+    assert query("SELECT name FROM trajectories ORDER BY 1") == [("a-out-live",), ("b-out-live",)]
+    assert {"loss", "bbp/seconds"} <= trainer.state.log_history[0].keys()
 
 
 def logged(tag):

@@ -41,6 +41,8 @@ def threads(request):
         (own.UntrainedUNet, "hooks"),
         (own.SkipAsArgument, "hooks"),
         (own.StateBesideResidual, "hooks"),
+        (own.ValueResidual, "hooks"),
+        (own.NamedOutputs, "sweep"),
         (own.FusedResidual, "hooks"),
         (own.InPlace, "hooks"),
         (own.PositionsFirst, "hooks"),
@@ -57,6 +59,27 @@ def test_own_model_agrees_with_leaving_the_block_out(kind, method):
 def test_logits_are_found_in_a_tuple_and_need_no_head_module():
     model = own.TiedAndCapped().eval()
     assert_matches(profile(model, tokens()), expected(model, tokens(), lambda ids: model(ids)[1]))
+
+
+def test_logits_are_told_from_hidden_states_or_else_asked_for():
+    model = GPT().eval()
+    wide = torch.zeros(1, 1, own.VOCABULARY + 9)
+    found = profile(model, tokens(), forward=lambda ids: (wide.expand(*ids.shape, -1), model(ids)))
+    assert_matches(found, expected(model, tokens()))
+    with pytest.raises(BbpError, match="which output is the logits"):
+        profile(model, tokens(), forward=lambda ids: (model(ids),) * 2)
+
+
+def test_swap_is_refused_where_skip_connections_would_make_it_wrong():
+    with pytest.raises(BbpError, match="cannot exchange"):
+        profile(own.UNet(), tokens(), interventions=["swap"])
+
+
+def test_users_hook_on_a_block_counts_and_sees_no_nan():
+    model, sizes = GPT(), []
+    model.layers[0].register_forward_hook(lambda _block, _args, output: sizes.append(output.norm()) or 2 * output)
+    assert_matches(profile(model, tokens()), expected(model, tokens()))
+    assert np.isfinite(sizes).all()
 
 
 def test_blocks_are_found_inside_one_sequential():
@@ -193,9 +216,12 @@ class Stateful(GPT):
         super().__init__()
         self.register_buffer("calls", torch.zeros(()))
         self.table, self.fails_after = None, None
+        self.load, self.lengths = torch.zeros(2), []
 
     def embed(self, ids):
         self.calls += 1
+        self.load += 1
+        self.lengths.append(ids.shape[1])
         torch.rand(1), random.random(), np.random.rand()
         if self.fails_after and self.calls > self.fails_after:
             raise KeyboardInterrupt
@@ -228,7 +254,7 @@ def everything_about(model):
     return (
         modules,
         weights,
-        model.calls.item(),
+        (model.calls.item(), model.load.tolist(), list(model.lengths)),
         model.table,
         generators,
         flags,

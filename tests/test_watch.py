@@ -72,6 +72,20 @@ def test_broken_checkpoint_is_reported_and_the_watch_goes_on(watch):
     assert "checkpoint-2 has 4 blocks" in result.stderr.splitlines()[-1]
 
 
+def test_it_stops_when_training_goes_back_and_overwrites_a_measured_checkpoint(watch):
+    save_run("out", (1, 2), blocks=3)
+
+    def resume():
+        shutil.rmtree("out/checkpoint-2")
+        save_run("new", (7, 8), blocks=3)
+        shutil.move("new/checkpoint-7", "out/checkpoint-2")
+        shutil.move("new/checkpoint-8", "out/checkpoint-3")
+
+    result = watch(lambda: None, lambda: None, resume, fails=True)
+    assert "gone back to an earlier step" in result.stderr
+    assert measured() == ["checkpoint-1", "checkpoint-2"]
+
+
 def test_idle_time_ends_it_and_misuse_is_refused(bbp):
     write_text()
     assert "No checkpoint was measured" in bbp("eval", "out", "--watch", "--idle", "0s", *TEXT).stderr

@@ -37,9 +37,9 @@ def train(wrap, monitor):
     for step in range(4):
         train_step(model, optimizer, tokens(2, 10 * step + dist.get_rank()))
         with ExitStack() as faults:
-            if dist.get_rank() == 1 and step in (1, 2):  # inside a block, and then outside all of them
-                place = inner.layers[2].attn if step == 1 else inner.norm
-                faults.enter_context(place.register_forward_hook(failing(after=3)))
+            if dist.get_rank() == 1 and step in (1, 2):  # as a block begins, and then outside all of them
+                place = inner.layers[2] if step == 1 else inner.norm
+                faults.enter_context(place.register_forward_pre_hook(failing(after=3)))
             if monitor and step in (1, 2) and dist.get_rank() == 1:
                 assert "out of memory" in monitor.record(model, step).error
             elif monitor:

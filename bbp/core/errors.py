@@ -9,6 +9,10 @@ class CheckpointError(BbpError):
     """One checkpoint cannot be measured. A sweep records that and goes on to the next."""
 
 
+class WeightsChanged(BbpError):
+    """A checkpoint's files no longer hold what was measured."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

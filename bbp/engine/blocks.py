@@ -36,10 +36,8 @@ def transformers_model(module: nn.Module) -> Any:
         return None
     # A subclass of the user's own may have none of the usual interface, and is then like any other module.
     with suppress(NotImplementedError, AttributeError):
-        if (
-            hasattr(inner.get_input_embeddings(), "weight")
-            and "input_ids" in inspect.signature(type(inner).forward).parameters
-        ):
+        names = list(inspect.signature(type(inner).forward).parameters)
+        if hasattr(inner.get_input_embeddings(), "weight") and ("input_ids" in names or names[1:2] == ["args"]):
             return inner
     return None
 

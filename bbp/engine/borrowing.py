@@ -13,6 +13,9 @@ from torch import nn
 from bbp.engine.blocks import DATA_PARALLEL
 from bbp.engine.devices import full_precision
 
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+LARGEST_PLAIN_STATE = 2**16  # entries. A larger tensor that is no buffer is a weight's view or a fixed table.
+
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
@@ -74,9 +77,15 @@ def _attributes_kept(module: nn.Module) -> Iterator[None]:
     """Modes, buffers, and whatever else a forward pass sets on a module: a counter, say, or a cached rotary table."""
     parts = {part: (dict(vars(part)), dict(part._buffers)) for part in module.modules()}
     contents = [(buffer, buffer.clone()) for buffer in module.buffers() if not buffer.is_meta]
+    plain = [x for attributes, _ in parts.values() for name, x in attributes.items() if name not in _TORCH_ATTRIBUTES]
+    contents += [(x, x.clone()) for x in plain if type(x) is torch.Tensor and _is_small_state(x)]
+    collections = [(x, x.copy()) for x in plain if type(x) in (list, dict, set)]
     try:
         yield
     finally:
+        for collection, entries in collections:
+            collection.clear()
+            (collection.extend if isinstance(collection, list) else collection.update)(entries)
         for part, (attributes, buffers) in parts.items():
             if vars(part).get("layers_are_rescaled") and not attributes["layers_are_rescaled"]:
                 part.training = True  # in eval mode RWKV halves some weights, and this makes it double them again
@@ -91,3 +100,8 @@ def _attributes_kept(module: nn.Module) -> Iterator[None]:
         for buffer, content in contents:
             if not torch.equal(buffer, content):  # a needless write would upset a pending backward pass
                 buffer.copy_(content)
+
+
+def _is_small_state(tensor: torch.Tensor) -> bool:
+    is_own = tensor._base is None and not tensor.requires_grad and not tensor.is_meta and not tensor.is_sparse
+    return is_own and tensor.numel() <= LARGEST_PLAIN_STATE

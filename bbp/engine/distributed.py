@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -77,10 +77,12 @@ def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.
                 stack.enter_context(part.register_forward_pre_hook(vote, prepend=True))
                 stack.enter_context(part.register_forward_hook(raise_held))
             yield
-    except _OtherRankFailed:
-        raise
-    except Exception:
-        vote(has_failed=True)
+    except Exception as error:
+        if not isinstance(error, _OtherRankFailed):
+            vote(has_failed=True)
+        for part in gathering:
+            with suppress(AttributeError, RuntimeError):  # only an outermost module can, and only in a recent torch
+                part.reset_iter_state()  # or the next training step would find this forward pass unfinished
         raise
     else:
         vote(has_finished=True)

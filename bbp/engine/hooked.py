@@ -133,6 +133,8 @@ def _measure_window(
         _require_residual_blocks(intact)
         sample.states[INTACT] = intact.last_state
         branches = list(dict.fromkeys([*branches, *sample.branches]))
+    if any(call.block != block for branch in branches for block, edit in branch for call in calls_of([edit])):
+        _require_nothing_between_blocks(intact)
     next_tokens = torch.from_numpy(batch.targets[row]).to(model.device)
     spans = [slice(start, start + model.tile_rows) for start in range(0, len(next_tokens), model.tile_rows)]
     scorers = [metrics.Scorer(intact.logits[span], next_tokens[span]) for span in spans]
@@ -149,7 +151,7 @@ def _measure_window(
 
 def _require_residual_blocks(intact: _Pass) -> None:
     """In `x = x + block(x)`, handing on the block's input would double the residual, and not bypass the block."""
-    if any(map(torch.equal, intact.outputs, intact.inputs[1:])):
+    if any(torch.equal(x.to(y), y) for x, y in zip(intact.outputs, intact.inputs[1:], strict=False)):
         return
     cosines = [float(metrics.cosine(*pair).mean()) for pair in zip(intact.inputs, intact.outputs, strict=True)]
     if median(cosines) < LEAST_RESIDUAL_COSINE:
@@ -157,6 +159,16 @@ def _require_residual_blocks(intact: _Pass) -> None:
             "These blocks seem to return only their update, which the model adds to the residual itself."
             " bbp needs blocks that take the residual and return it with their update added."
         )
+
+
+def _require_nothing_between_blocks(intact: _Pass) -> None:
+    """Moved blocks all run in one block's place, so a skip connection would meet the wrong residual."""
+    for handed_on, received in zip(intact.outputs, intact.inputs[1:], strict=False):
+        if not torch.equal(handed_on.nan_to_num().to(received), received.nan_to_num()):
+            raise BbpError(
+                "This model changes the residual between its blocks, so bbp cannot exchange two of them."
+                " Leave out the intervention swap."
+            )
 
 
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:

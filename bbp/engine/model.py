@@ -74,7 +74,7 @@ class Model:
         self._forward = forward or self._own_forward()
         self._stream = stream
         self._packer = Packer(workers, self.local, keeps_head=stream is None) if own_kernels else None
-        self._block_output: Any = None
+        self.block_output: Any = None  # the first block's, whose form the stubs answer in
 
     def _own_forward(self) -> Forward:
         # With a cache, a block that is run again would attend to its earlier runs.
@@ -102,11 +102,17 @@ class Model:
 
         `positions` is how many to expect, where a hook keeps only some.
         """
-        logits = _find_logits(self._forward(ids))
+        candidates = _tensors_in(self._forward(ids))
         shape = (len(ids), positions or ids.shape[1])
-        if logits is not None and logits.shape[:-1] in (shape, (shape[0] * shape[1],)):
-            return logits.reshape(*shape, -1)
+        fitting = [x for x in candidates if x.shape[:-1] in (shape, (shape[0] * shape[1],))]
         example = "as in forward=lambda ids: model(ids, ids)[0]"
+        if len(fitting) > 1:  # hidden states, say, or a second head's logits
+            fitting = [x for x in fitting if x.shape[-1] == self.vocabulary]
+            if len(fitting) != 1:
+                raise BbpError(f"bbp cannot tell which output is the logits. Pass a function that says, {example}.")
+        if fitting:
+            return fitting[0].reshape(*shape, -1)
+        logits = next(iter(candidates), None)
         if logits is not None and logits.shape[:-1] in ((len(ids), 1), (len(ids),)):
             raise BbpError(
                 "The model returns only the last position's logits, as nanoGPT does without targets."
@@ -146,7 +152,7 @@ class Model:
         """Stubs must answer in the blocks' form, which may be a tuple. This runs the model up to its second block."""
 
         def stop(_block: nn.Module, _args: Any, output: Any) -> None:
-            self._block_output = output
+            self.block_output = output
             self.residual.learn_from(output)
             raise Stop
 
@@ -156,12 +162,12 @@ class Model:
 
     def stubbed(self) -> AbstractContextManager[None]:
         """While this lasts, `logits_around` may be called, from any thread."""
-        if self._block_output is None:
+        if self.block_output is None:
             self.learn_block_output(torch.zeros(1, 2, dtype=torch.long, device=self.device))
 
         def forward(block: int, *args: Any, **kwargs: Any) -> Any:
             state = self.local.stub(block, self.residual.read((args, kwargs)), (args, kwargs))
-            return self.residual.replace(self._block_output, state)
+            return self.residual.replace(self.block_output, state)
 
         return replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
 
@@ -209,12 +215,13 @@ class Model:
         }
 
 
-def _find_logits(output: Any) -> Tensor | None:
+def _tensors_in(output: Any) -> list[Tensor]:
+    """Those that could be the logits, which a loss cannot."""
     if isinstance(output, Mapping):
         output = output.get("logits")
     output = getattr(output, "logits", output)
     candidates = output if isinstance(output, tuple | list) else [output]
-    return next((x for x in candidates if isinstance(x, Tensor) and x.ndim >= 2), None)  # a loss may come first
+    return [x for x in candidates if isinstance(x, Tensor) and x.ndim >= 2]
 
 
 def _typical_weight(module: nn.Module) -> Tensor:

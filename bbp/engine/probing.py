@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bbp.core.errors import BbpError
 from bbp.engine.model import Model
@@ -54,15 +54,30 @@ def probe(model: Model, window: Tensor) -> None:
         raise Unsuited("its residual is not one tensor of shape [window, position, width]")
     if not torch.equal(seen["state"].nan_to_num(), seen["copy"].nan_to_num()):
         raise Unsuited("its blocks change their input in place")
+    if any(map(_has_users_hooks, model.blocks)):
+        raise Unsuited("its blocks have hooks, which must not be shown made-up values")
     _trace_outputs(model, ids, seen["copy"].nan_to_num())
+
+
+def _has_users_hooks(block: nn.Module) -> bool:
+    hooks = [*block._forward_pre_hooks.values(), *block._forward_hooks.values()]
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
 def _trace_outputs(model: Model, ids: Tensor, state: Tensor) -> None:
     """Each block's output must go to the next block alone.
 
     Stubs answer with NaN, which shows wherever it is used, even through a skip connection whose weight is still 0.
+    That includes whatever else a block returns, such as the first block's attention values.
     """
     handed_on: list[Tensor] = []
+    extras = [x for x in tree_leaves(model.block_output) if isinstance(x, Tensor) and not x.is_floating_point()]
+    model.block_output = tree_map_only(
+        Tensor, lambda x: torch.full_like(x, torch.nan) if x.is_floating_point() else x, model.block_output
+    )
+
+    def is_from_block(value: Any) -> bool:
+        return isinstance(value, Tensor) and (bool(value.isnan().any()) or any(value is x for x in extras))
 
     def stub(block: int, received: Tensor, arguments: Arguments) -> Tensor:
         if block != len(handed_on):
@@ -70,7 +85,7 @@ def _trace_outputs(model: Model, ids: Tensor, state: Tensor) -> None:
         if handed_on and not _is_same(received, handed_on[-1]):
             raise Unsuited("it changes the residual between blocks")
         others = tree_leaves(model.residual.write(arguments, state))
-        if handed_on and any(isinstance(x, Tensor) and x.is_floating_point() and x.isnan().any() for x in others):
+        if handed_on and any(map(is_from_block, others)):
             raise Unsuited("it passes a block's output on outside the residual")
         handed_on.append(torch.full_like(state, torch.nan) if block < len(model.blocks) - 1 else state)
         return handed_on[-1]

@@ -18,7 +18,9 @@ def first_of(output: Any) -> Tensor:
 
 def with_first(output: Any, state: Tensor) -> Any:
     """A module's output, a tensor or a tuple, with another tensor in its first place."""
-    return state if isinstance(output, Tensor) else (state, *output[1:])
+    if isinstance(output, Tensor):
+        return state
+    return getattr(output, "_make", tuple)([state, *output[1:]])  # a named tuple keeps its names
 
 
 class Residual:

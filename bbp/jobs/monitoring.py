@@ -1,5 +1,6 @@
 """Recording profiles during training: the work behind `bbp.Monitor`."""
 
+import atexit
 import logging
 import operator
 import time
@@ -34,7 +35,7 @@ class _Write:
 
     step: int
     outcome: Outcome | None = None
-    is_repeat: bool = False  # of this monitor's last record, which is simply replaced
+    is_repeat: bool = False  # of this monitor's last record, with the same values
 
 
 class Recorder:
@@ -43,7 +44,7 @@ class Recorder:
         settings = measurement.settings
         self._names = live.Names(settings.trajectory or "", settings.run, measurement.domain)
         self._is_set_up = False
-        self._last_step: int | None = None
+        self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()
         self._history: dict[int, Floats] = {}  # each step's disagreement by block
         if _is_writer():
@@ -51,29 +52,33 @@ class Recorder:
                 live.require_room(db, self._names, measurement.windows)
                 self._history = live.disagreements(db, self._names)
 
-    def start(self, model: Any, step: int) -> None:
-        step = _whole_step(step)
-        self._is_set_up, self._last_step = False, None
+    def start(self, model: Any, step: int | None) -> None:
+        step = None if step is None else _whole_step(step)
+        self._is_set_up, self._last = False, None
         with self._forgiving("could not check the model"):
             outcome = measure_model(model, self._measurement, self._blocks, self._forward)
             if _is_writer():
                 with open_database(self._path, create=True, patience=SET_UP_PATIENCE) as db:
                     live.require_same_model(db, self._names.trajectory, outcome.blocks, outcome.dtype)
         self._is_set_up = True
-        self._history = {earlier: x for earlier, x in self._history.items() if earlier <= step}
-        self._store(_Write(step + 1 if step else 0))  # at step 0 a new run begins
+        if step is not None:
+            self._history = {earlier: x for earlier, x in self._history.items() if earlier <= step}
+            self._store(_Write(step + 1 if step else 0))  # at step 0 a new run begins
 
     def record(self, model: Any, step: int) -> Profile:
         start, outcome, profile = time.perf_counter(), None, None
         with self._forgiving(f"recorded nothing at step {step}") as errors:
             step = _whole_step(step)
-            self._history = {earlier: x for earlier, x in self._history.items() if earlier < step}
+            last = self._last if self._last is not None and self._last.step == step else None
             try:
                 outcome = measure_model(model, self._measurement, self._blocks, self._forward)
             finally:
-                if outcome or self._is_set_up:  # a wrong set-up must not touch the records
-                    self._store(_Write(step, outcome, is_repeat=step == self._last_step))
-            profile, self._last_step = outcome.profile, step
+                # Neither a wrong set-up nor a failed repeat may touch the records.
+                if outcome or (self._is_set_up and last is None):
+                    self._history = {earlier: x for earlier, x in self._history.items() if earlier < step}
+                    is_repeat = outcome and last is not None and np.array_equal(last["kl"], outcome.profile["kl"])
+                    self._store(_Write(step, outcome, bool(is_repeat)))
+            profile = self._last = outcome.profile
             self._compare(profile, step)
         self._is_set_up = True
         profile = profile or Profile.failed(errors[0])
@@ -105,15 +110,24 @@ class Recorder:
         self._history[step] = own
 
     def _store(self, write: _Write) -> None:
-        """What cannot be stored now is kept, and tried again with the next record."""
+        """What cannot be stored now is kept, and tried again with the next record and when Python exits."""
         if not _is_writer():
             return
         if len(self._unstored) < MOST_UNSTORED:
             self._unstored.append(write)
-        with (
-            self._forgiving(f"will try again to store step {write.step} with its next record"),
-            open_database(self._path, create=True, patience=RECORD_PATIENCE) as db,
-        ):
+        with self._forgiving(f"will try again later to store step {write.step}"):
+            self._write_all(RECORD_PATIENCE)
+        atexit.unregister(self.flush)
+        if self._unstored:
+            atexit.register(self.flush)
+
+    def flush(self) -> None:
+        if self._unstored:
+            with self._forgiving(f"could not store the records from step {self._unstored[0].step} on"):
+                self._write_all(SET_UP_PATIENCE)
+
+    def _write_all(self, patience: float) -> None:
+        with open_database(self._path, create=True, patience=patience) as db:
             while self._unstored:
                 try:
                     self._write(db, self._unstored[0])
@@ -146,7 +160,7 @@ class Recorder:
         if abandoned and not write.is_repeat:
             log.warning(
                 f"Training has gone back, so bbp moved the records of {names.trajectory} from step {abandoned[0]} on"
-                f" to {aside}. If this is another run, give the monitor another trajectory= or run=."
+                f" to {aside}. If this is another run or model, give the monitor another trajectory= or run=."
             )
 
 

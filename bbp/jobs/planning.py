@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.interventions import Condition
+from bbp.core.interventions import Condition, conditions_of
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.steps import Place
@@ -153,9 +153,4 @@ class Plan:
         return self.model[0].blocks
 
     def conditions(self, blocks: int) -> tuple[Condition, ...]:
-        conditions = []
-        for intervention in self.evaluation.chosen_interventions():
-            if not intervention.blocks(blocks):
-                raise BbpError(f"--intervention {intervention} does not fit into {blocks} blocks. Use a shorter span.")
-            conditions += intervention.conditions(blocks)
-        return tuple(dict.fromkeys(conditions))
+        return conditions_of(self.evaluation.chosen_interventions(), blocks)

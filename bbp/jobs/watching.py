@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 from time import sleep as pause
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, WeightsChanged
 from bbp.core.settings import Evaluation, Resources
 from bbp.inputs.checkpoints.choosing import matching
 from bbp.inputs.checkpoints.folders import checkpoints_in
@@ -98,6 +98,11 @@ class _Watcher:
             )
         except StoreError:
             raise
+        except WeightsChanged as error:
+            raise BbpError(
+                "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
+                f" can mix. {error} Any later checkpoints of the old run must go too."
+            ) from error
         except (BbpError, OSError) as error:  # the folder may change at any moment
             outcome = Outcome([f"{source.name} failed: {error}"])
         self._failures.pop(source.address, None)

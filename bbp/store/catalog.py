@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, WeightsChanged
 from bbp.core.steps import Place
 from bbp.core.weights import Fingerprint
 from bbp.core.windows import Windows
@@ -247,7 +247,7 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
         old = getattr(checkpoint, column)
         if old not in (None, new[column]):
             if checkpoint.is_measured:
-                raise BbpError(
+                raise WeightsChanged(
                     f"The {what} of {checkpoint.name} changed since it was measured (sha256 {old[:12]} at"
                     f" {checkpoint.source}, now {new[column][:12]}). Use another --run, --trajectory or --db,"
                     " or remove its measurements with"
