@@ -44,9 +44,8 @@ def main(folder: Path) -> None:
     bbp(folder, "figure", "prune", "--out", demo)
     bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")
     bbp(folder, "import", "--example")
-    for name in ("profiles", "replicates"):
-        bbp(folder, "figure", name, "--typical", "--trajectory", "pythia-160m-published", "--out", published)
-        keep(published / f"{name}.png", ROOT / f"figures/published-{name}.png")
+    bbp(folder, "figure", "profiles", "--typical", "--trajectory", "pythia-160m-published", "--out", published)
+    keep(published / "profiles.png", ROOT / "figures/published-profiles.png")
     for old in (ROOT / "docs/gallery").glob("*.png"):
         old.unlink()
     for picture in demo.glob("*.png"):

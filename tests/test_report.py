@@ -91,7 +91,7 @@ def test_an_interval_over_few_runs_is_tentative_and_that_is_said_once(findings):
 def test_the_published_results_are_stated_with_their_credit(bbp, findings):
     bbp("import", "--example")
     said = findings()
-    assert "Blocks 3 and 4 matter most. Skipping the highest-ranked block changes 48% to 61%" in said["bootstrap"]
+    assert "Blocks 3 and 4 matter most. Skipping a run's highest-ranked block changes 48% to 61%" in said["bootstrap"]
     assert said["persistence"].startswith("The order lasts. Early and final rankings correlate at 0.87")
     assert "0.68 or more in each of the 6 runs" in said["persistence"]
     assert "rises by 7.93 percentage points (95% interval: 6.77 to 8.85)" in said["replicates"]

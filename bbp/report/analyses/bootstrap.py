@@ -74,6 +74,8 @@ def _in_several(tops: Rows, means: dict[int, float]) -> str:
 
 def _size(evidence: Evidence, tops: Rows, when: str) -> str:
     is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
+    if "run" in varying(tops):
+        leader = "a run's highest-ranked block"
     cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
     quantity = evidence.quantity
     if not quantity.is_share:

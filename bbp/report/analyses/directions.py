@@ -40,7 +40,7 @@ def _is_detail(row: Estimate) -> bool:
 
 ANALYSIS = Analysis(
     name="directions",
-    question="Do later blocks make up for a missing update in particular?",
+    question="Do later blocks undo a missing update better than other changes of its size?",
     version=1,
     takes=Input.DIRECTIONS,
     compute=directions,

@@ -17,8 +17,9 @@ def answer(evidence: Evidence) -> Iterator[str]:
         defined(evidence.find("summary", x, part="trajectories")) for x in ("endpoint_rho", "adjacent_rho")
     )
     if ends and adjacent:
+        which = "In the median trajectory" if ends[0].low != ends[0].high else "On average over runs and texts"
         yield (
-            f"In the median trajectory, early and final rankings correlate at {amount(ends, RHO)},"
+            f"{which}, early and final rankings correlate at {amount(ends, RHO)},"
             f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
         )
 

@@ -66,7 +66,7 @@ class Page:
         panel.shared_scale = scale and (data.trajectory, scale)
         panel.remarks += [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]
         if data.mean_of:
-            shown = f"Shown is the {data.combined_by} of {data.mean_of}; any band or bar spans their range."
+            shown = f"Shown is the {data.combined_by} of {data.mean_of}. A band or bar, if drawn, spans their range."
             panel.legend.append(shown)
             panel.methods.append(shown)
         self.panels.setdefault(len(self.drawn) - 1, []).append(panel)
