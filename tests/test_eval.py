@@ -52,7 +52,8 @@ def test_one_checkpoint_prints_its_profile_and_records_its_provenance(bbp):
     lines = [line.split() for line in bbp("eval", "model", *TEXT).stdout.strip().splitlines()]
     assert lines[1] == ["block", "disagreement", "kl", "js", "nll_change", "margin_loss"]
     stored = query("SELECT block, disagreements, kl FROM profiles ORDER BY block")
-    assert [line[:3] for line in lines[2:]] == [[str(b), f"{d / 144:.1%}", f"{kl:.4f}"] for b, d, kl in stored]
+    assert [line[:3] for line in lines[2:-2]] == [[str(b), f"{d / 144:.1%}", f"{kl:.4f}"] for b, d, kl in stored]
+    assert [line[0] for line in lines[-2:]] == ["Disagreement", "Next,"]
     assert [block for block, *_ in stored] == [1, 2, 3]
     assert query("SELECT source, length(weights_sha256) FROM checkpoints") == [(str(Path("model").absolute()), 64)]
     assert query("SELECT min(passed) FROM checks") == [(1,)]

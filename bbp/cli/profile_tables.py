@@ -28,6 +28,11 @@ def print_profiles(path: Path, outcome: "Outcome") -> None:
         warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
     for text in render(tables):
         click.echo(text)
+    if tables:
+        click.echo(
+            "Disagreement is the share of next-token predictions that change, so a higher value is a larger effect."
+        )
+        click.echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
     for name in sorted(names.keys() & notes.keys()):
         click.echo(f"{name}: {notes[name]}")
     for warning in warnings:

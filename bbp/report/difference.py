@@ -1,14 +1,15 @@
 """What `bbp diff` found, in words and as a table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from bbp.core.estimates import Estimate
 from bbp.report.declaration import Unit
 from bbp.report.evidence import Rows, select
-from bbp.report.labels import QUANTITIES, RHO, counted
+from bbp.report.labels import QUANTITIES, RHO, Quantity, counted
 from bbp.report.phrases import amount, estimates, sign
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_estimate, format_value
@@ -39,7 +40,7 @@ class Difference:
         quantity, blocks = QUANTITIES[self.a.series.metric], select(self.rows, "difference")
         [mean], [rho] = select(self.rows, "mean_difference"), select(self.rows, "rho")
         verdicts = {1: "is higher in B", -1: "is lower in B", 0: "does not clearly differ"}
-        size = f"B minus A is {amount([mean], quantity.difference())}"
+        size = f"B minus A is {_change(mean, quantity)}"
         if (direction := sign(mean)) is None:
             yield f"In mean {quantity.name}, {size}."
         else:
@@ -50,7 +51,7 @@ class Difference:
             yield f"The two rankings of the blocks correlate at {amount([rho], RHO)}."
         if any(estimates(blocks)):
             largest = max(blocks, key=lambda row: abs(row.estimate or 0))
-            yield f"Block {largest.block} differs most, by {amount([largest], quantity.difference())}."
+            yield f"Block {largest.block} differs most, by {_change(largest, quantity)}."
 
     def table(self) -> Table:
         grid, blocks = shallower(self.a, self.b), select(self.rows, "difference")
@@ -62,7 +63,7 @@ class Difference:
             sides = [format_value(own[index], Unit.METRIC, metric) for own in levels]
             rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else ""])
         header = ["block", "depth"] if by_depth else ["block"]
-        title = f"{QUANTITIES[metric].label} on {self.text}. A is {self.a.name}, and B is {self.b.name}."
+        title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
         return Table([*header, "A", "B", "B minus A", ""], rows, footnotes=list(self._footnotes()), title=title)
 
     def _footnotes(self) -> Iterator[str]:
@@ -81,3 +82,17 @@ class Difference:
                 f" {other} is interpolated at the same relative depth."
             )
         yield from self.notes
+
+
+def _name(side: Side) -> str:
+    """A single model is its own checkpoint, which need not be named twice."""
+    return side.trajectory if side.name == f"{side.trajectory}@{side.trajectory}" else side.name
+
+
+def _change(row: Estimate, quantity: Quantity) -> str:
+    """The estimate and its interval share their decimals, which give the largest of them three digits."""
+    change = quantity.difference()
+    largest = change.factor * max(abs(x or 0) for x in (row.estimate, row.low, row.high))
+    if largest > 0:
+        change = replace(change, decimals=max(0, 2 - int(np.floor(np.log10(largest)))))
+    return amount([row], change)

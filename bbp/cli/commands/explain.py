@@ -85,8 +85,8 @@ def _prompt_text(prompt: str, changes: Sequence["Change"], intervention: Interve
     ]
     return (
         f"After {_quoted(prompt)}, the intact model predicts {intact} with probability"
-        f" {changes[0].intact_probability:.1%}.\nWhen bbp {intervention.kind.summary}, that prediction changes for"
-        f" {differing} of {len(changes)} blocks.\n\n"
+        f" {changes[0].intact_probability:.1%}.\nIn each row, bbp {intervention.kind.summary}."
+        f" The prediction changes in {differing} of {len(changes)} rows.\n\n"
         + text_table(["block", "prediction", "its probability", f"probability of {intact}", "KL"], rows, left=2)
     )
 
