@@ -76,11 +76,11 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
     losses = {x: np.mean([own.intact_nll[x] for own in group]) for x in series.checkpoints}
     if len(series.checkpoints) == 1 and len(group) == 1:
         [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
-        about = f"{checkpoint.name}, {positions:,} positions, intact NLL {losses[checkpoint]:.4f}"
+        about = f"{positions:,} positions, intact NLL {losses[checkpoint]:.4f}"
+        if intervention != BYPASS:
+            about = f"when bbp {_action(intervention)}"
         title = (
-            f"{name}, {place}: {about}"
-            if intervention == BYPASS
-            else f"{name}, {place}: {checkpoint.name}, when bbp {_action(intervention)}"
+            f"{name}, {place}: {about}" if checkpoint.name == name else f"{name}, {place}: {checkpoint.name}, {about}"
         )
         yield side_by_side({metric: group[0].by_metric[metric] for metric in METRICS}, title)
         return
@@ -96,7 +96,8 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
 
 
 def _action(intervention: Intervention) -> str:
-    return f"{intervention.kind.summary} ({intervention})"
+    summary = intervention.kind.summary
+    return summary if str(intervention) in summary.lower().split() else f"{summary} ({intervention})"
 
 
 def _describe(metric: str, intervention: Intervention) -> str:
