@@ -90,4 +90,7 @@ def _without_overlaps(windows: NDArray[np.int64], selection: Windows) -> NDArray
 
 def _spread(windows: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """At most `count` of them, evenly spaced."""
-    return windows if len(windows) <= count else windows[np.linspace(0, len(windows) - 1, count).astype(np.int64)]
+    if len(windows) <= count:
+        return windows
+    spread: NDArray[np.int64] = windows[np.linspace(0, len(windows) - 1, count).astype(np.int64)]
+    return spread
