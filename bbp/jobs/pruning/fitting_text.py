@@ -85,12 +85,10 @@ def _without_overlaps(windows: NDArray[np.int64], selection: Windows) -> NDArray
     size = min(MATCHED_TOKENS, selection.length)
     phrases = {tuple(own[start : start + size]) for own in selection.tokens.tolist() for start in range(len(own))}
     ends = zip(windows[:, :size].tolist(), windows[:, -size:].tolist(), strict=True)
-    return windows[np.array([phrases.isdisjoint((tuple(head), tuple(tail))) for head, tail in ends], bool)]
+    is_apart = [phrases.isdisjoint((tuple(head), tuple(tail))) for head, tail in ends]
+    return np.compress(is_apart, windows, axis=0)
 
 
 def _spread(windows: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """At most `count` of them, evenly spaced."""
-    if len(windows) <= count:
-        return windows
-    spread: NDArray[np.int64] = windows[np.linspace(0, len(windows) - 1, count).astype(np.int64)]
-    return spread
+    return windows if len(windows) <= count else windows[np.linspace(0, len(windows) - 1, count).astype(np.int64)]
