@@ -29,8 +29,8 @@ endif
 
 # A finished study does not touch its database, so nothing is drawn again.
 $(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css')
-	@$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)" >/dev/null
-	@$(BIN)/bbp report --db "$(DB)" --out "$@" >/dev/null
+	@$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)" >/dev/null & \
+	$(BIN)/bbp report --db "$(DB)" --out "$@" >/dev/null; status=$$?; wait $$! && exit $$status
 
 ifeq ($(wildcard $(FIGURES)/profiles.png),)
 .PHONY: $(REPORT)

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from bbp.core.files import whole_folder
 from bbp.engine.quiet import quiet_transformers
 
-BATCH, LENGTH, LEARNING_RATE, WARM_UP = 8, 128, 3e-3, 30
+BATCH, LENGTH, LEARNING_RATE, WARM_UP = 4, 128, 3e-3, 30
 SIZES: dict[str, Any] = {
     "hidden_size": 64,
     "intermediate_size": 256,
