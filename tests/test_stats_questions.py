@@ -70,7 +70,7 @@ def test_eval_prints_every_intervention_of_the_whole_stored_run(bbp, evaluation,
     folder, printed = evaluation
     for table, name in zip(printed.split("\n\n"), ("bypass", "attention", "mlp", "span"), strict=True):
         title, _, *rows = table.splitlines()
-        assert name in title
+        assert name in title.lower()
         assert [row.split()[-1] for row in rows[:4]] == [f"{x:.1%}" for x in stored(name)[:4]]
     [(name,)] = query("SELECT name FROM trajectories")
     last = ["eval", folder / "run/checkpoint-40", "--text", folder / "text.txt", *SMALL, "--trajectory", name]
