@@ -21,7 +21,7 @@ for package in dist/*.whl "git+file://$checkout"; do
     env/bin/python -c 'import bbp, sys; sys.exit("/env/" not in bbp.__file__)'
     BBP_CACHE=cache env/bin/bbp eval run --text text.txt --length 24 2>eval.log | grep checkpoint-30 >/dev/null
     ! command -v cc >/dev/null || compgen -G 'cache/native-*.so' >/dev/null
-    env/bin/bbp stats persistence | grep endpoint_rho >/dev/null
+    env/bin/bbp stats persistence --json | grep endpoint_rho >/dev/null
     env/bin/bbp eval --study paper --dry-run | grep 1,290 >/dev/null
     env/bin/bbp import --example >/dev/null
     env/bin/bbp report --trajectory run >/dev/null 2>&1

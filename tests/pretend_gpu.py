@@ -97,7 +97,8 @@ def _run(operator, args, kwargs):
     if family is aten.histc:  # only CUDA's takes integers
         result = operator(host_args[0].float(), *host_args[1:], **host_kwargs).to(args[0].dtype)
     elif family in (aten.log_softmax, aten._log_softmax):  # CUDA adds in a tree, and the CPU in one long chain
-        dtype = operator(*host_args, **host_kwargs).dtype
+        half_to_float = family is aten._log_softmax and args[2]  # which only CUDA can do
+        dtype = torch.float32 if half_to_float else operator(*host_args, **host_kwargs).dtype
         result = host_args[0].double().log_softmax(args[1]).to(dtype)
     else:
         result = operator(*host_args, **host_kwargs)
