@@ -27,10 +27,11 @@ class Intact:
 
     @cached_property
     def distribution(self) -> tuple[Tensor, Tensor]:
-        """log p, kept finite, and p. Only torch's operators need them, and every branch shares them."""
+        """log p, kept finite, and [row, 2, vocabulary] with p and room for q. Only torch's operators need them."""
         log_p = log_probabilities(self.logits)
-        p = log_p.exp()
-        return log_p.clamp_(min=LOWEST), p
+        shares = log_p.new_empty(len(log_p), 2, log_p.shape[1])
+        torch.exp(log_p, out=shares[:, 0])
+        return log_p.clamp_(min=LOWEST), shares
 
 
 def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
@@ -63,22 +64,22 @@ def _reduce_rows(logits: Tensor, intact: Intact | None, rows: slice) -> Tensor:
         kl = js = torch.zeros_like(log_total)
         mass = log_q.exp_().sum(1, keepdim=True)
     else:
-        log_p, p = intact.distribution
-        kl, js, extra_mass = _divergences(log_p[rows], p[rows], log_q)
+        log_p, shares = intact.distribution
+        kl, js, extra_mass = _divergences(log_p[rows], log_q, shares[rows])
         mass = intact.scores[rows, MASS, None] + extra_mass
     return torch.cat([top.float(), second.float(), best.float(), runner_up.float(), log_total, kl, js, mass], dim=1)
 
 
-def _divergences(log_p: Tensor, p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """KL, JS and the sum of q - p, each [row, 1]. Overwrites log_q.
+def _divergences(log_p: Tensor, log_q: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """KL, JS and the sum of q - p, each [row, 1]. `shares` is as in `Intact.distribution`.
 
     Every term is small where the change is: differences of entropies would lose small divergences.
     """
     logs = log_q.new_empty(len(log_q), 2, log_q.shape[1])  # log(q / p) and log(m / p), for m = (p + q) / 2
     torch.sub(log_q, log_p, out=logs[:, 0]).clamp_(LOWEST, LARGEST_LOG_RATIO)
     torch.expm1(logs[:, 0], out=logs[:, 1]).mul_(0.5).log1p_()
-    q = log_q.exp_()
-    under_p, under_q = (_weighted_sums(logs, weights) for weights in (p, q))
+    p, q = shares[:, 0], torch.exp(log_q, out=shares[:, 1])
+    under_p, under_q = _weighted_sums(logs, shares).split(1, dim=2)
     extra_mass = q.sub_(p).sum(1, keepdim=True)  # 0 but for rounding, which it takes out of KL
     kl = extra_mass - under_p[:, 0]
     js = (under_q[:, 0] - under_q[:, 1] - under_p[:, 1]) / 2
@@ -86,10 +87,10 @@ def _divergences(log_p: Tensor, p: Tensor, log_q: Tensor) -> tuple[Tensor, Tenso
 
 
 def _weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
-    """[row, k, vocabulary] and [row, vocabulary] to [row, k, 1]. On a CPU, bmm adds in one long chain."""
+    """[row, j, vocabulary] and [row, k, vocabulary] to [row, j, k]. On a CPU, bmm adds in one long chain."""
     if values.is_cpu:
-        return (values * weights[:, None]).sum(2, keepdim=True)
-    return torch.bmm(values, weights[:, :, None])
+        return (values[:, :, None] * weights[:, None]).sum(3)
+    return torch.bmm(values, weights.mT)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
