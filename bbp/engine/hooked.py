@@ -149,9 +149,15 @@ def _measure_window(
     return tiles
 
 
+def _handed_on_unchanged(intact: _Pass) -> list[bool]:
+    """For each block but the last, whether the next one receives its output."""
+    pairs = zip(intact.outputs, intact.inputs[1:], strict=False)
+    return [torch.equal(sent.to(received).nan_to_num(), received.nan_to_num()) for sent, received in pairs]
+
+
 def _require_residual_blocks(intact: _Pass) -> None:
     """In `x = x + block(x)`, handing on the block's input would double the residual, and not bypass the block."""
-    if any(torch.equal(x.to(y), y) for x, y in zip(intact.outputs, intact.inputs[1:], strict=False)):
+    if any(_handed_on_unchanged(intact)):
         return
     cosines = [float(metrics.cosine(*pair).mean()) for pair in zip(intact.inputs, intact.outputs, strict=True)]
     if median(cosines) < LEAST_RESIDUAL_COSINE:
@@ -163,12 +169,11 @@ def _require_residual_blocks(intact: _Pass) -> None:
 
 def _require_nothing_between_blocks(intact: _Pass) -> None:
     """Moved blocks all run in one block's place, so a skip connection would meet the wrong residual."""
-    for handed_on, received in zip(intact.outputs, intact.inputs[1:], strict=False):
-        if not torch.equal(handed_on.nan_to_num().to(received), received.nan_to_num()):
-            raise BbpError(
-                "This model changes the residual between its blocks, so bbp cannot exchange two of them."
-                " Leave out the intervention swap."
-            )
+    if not all(_handed_on_unchanged(intact)):
+        raise BbpError(
+            "This model changes the residual between its blocks, so bbp cannot exchange two of them."
+            " Leave out the intervention swap."
+        )
 
 
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:

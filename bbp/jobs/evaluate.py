@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from bbp.core.errors import BbpError, CheckpointError, WeightsChanged
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation, Experiment, Resources
 from bbp.core.windows import Windows
 from bbp.inputs.checkpoints.order import Source
@@ -64,7 +64,7 @@ def run_evaluations(
 ) -> Outcome:
     """A checkpoint's failure stops only that checkpoint, and one that all would share only their trajectory.
 
-    `only` is the address of the one checkpoint to measure now. With it, `WeightsChanged` is raised.
+    `only` is the address of the one checkpoint to measure now.
     """
     outcome, runs, stopped = Outcome(), [], set()
     with job_lock(path):
@@ -83,8 +83,6 @@ def run_evaluations(
                 with _entered(path, run):
                     runs.append(run)
             except BbpError as error:
-                if only and isinstance(error, WeightsChanged):
-                    raise
                 outcome.note(label, error)
         for failure in outcome.failures if runs else ():
             log.warning(failure)
@@ -93,8 +91,6 @@ def run_evaluations(
                 if run.plan.name not in stopped:
                     _evaluate_run(path, run, outcome, with_perturbations=shard.count == 1)
             except BbpError as error:
-                if only and isinstance(error, WeightsChanged):
-                    raise
                 outcome.note(run.label, error)
                 if not isinstance(error, CheckpointError):
                     stopped.add(run.plan.name)

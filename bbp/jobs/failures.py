@@ -9,11 +9,13 @@ from bbp.store.database import StoreError
 @dataclass
 class Failures:
     failures: list[str] = field(default_factory=list)
+    errors: list[BbpError] = field(default_factory=list, kw_only=True)  # behind those that were noted
 
     def note(self, label: str, error: BbpError) -> None:
         if isinstance(error, StoreError):
             raise error
         self.failures.append(f"{label}{error}")
+        self.errors.append(error)
 
     def require_success(self) -> None:
         failures = list(dict.fromkeys(self.failures))

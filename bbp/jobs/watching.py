@@ -98,13 +98,13 @@ class _Watcher:
             )
         except StoreError:
             raise
-        except WeightsChanged as error:
-            raise BbpError(
-                "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
-                f" can mix. {error} Any later checkpoints of the old run must go too."
-            ) from error
         except (BbpError, OSError) as error:  # the folder may change at any moment
             outcome = Outcome([f"{source.name} failed: {error}"])
+        if changed := [error for error in outcome.errors if isinstance(error, WeightsChanged)]:
+            raise BbpError(
+                "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
+                f" can mix. {changed[0]} Any later checkpoints of the old run must go too."
+            )
         self._failures.pop(source.address, None)
         if outcome.failures and not is_complete(source.address):
             log.warning(f"{source.address} was deleted while bbp read it.")
