@@ -306,7 +306,8 @@ def test_the_typical_picture_is_the_mean_with_the_range(bbp):
     [axes], changes = page.figure.axes, stored("bootstrap", "change")[:, 0].reshape(6, -1)
     np.testing.assert_allclose(axes.lines[0].get_ydata(), changes.mean(0))
     np.testing.assert_array_equal(intervals(axes), np.c_[changes.min(0), changes.max(0)])
-    assert "mean of 3 runs and 2 texts" in words(page)
+    assert "mean of 3 runs and 2 texts. A band or error bar spans their range." in words(page)
+    assert "spans their range" not in words(first_page("transfer", is_typical=True))
 
 
 def test_a_run_with_other_checkpoints_stays_out_of_the_typical_picture(bbp):

@@ -23,14 +23,15 @@ class _LogLines:
 
 def progress_bar(total: float, description: str) -> Any:
     """In a log file it is one line a minute, and nothing for shorter work."""
-    if sys.stderr.isatty():
+    bar = "|{bar}|" if sys.stderr.isatty() else ""
+    if bar:
         options: dict[str, Any] = {"mininterval": 0.5}
     else:
         options = {"file": _LogLines(), "delay": LOG_SECONDS, "mininterval": LOG_SECONDS, "maxinterval": float("inf")}
     return tqdm(
         total=total * (1 + 1e-9),  # the margin keeps a sum of fractions from overshooting
         desc=description,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]",
+        bar_format="{desc}: {percentage:3.0f}%" + bar + " [{elapsed}<{remaining}]",
         smoothing=0,
         leave=False,
         miniters=0,

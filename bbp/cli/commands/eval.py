@@ -86,7 +86,7 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
         "done",
         "download",
         "memory",
-        "streamed",
+        "memory if streamed",
         "perturbations",
     ]
     rows = [
@@ -110,5 +110,5 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
             + f"{format_size(max(downloads))} for the largest checkpoint; {format_size(free_disk())} is free."
         )
     else:
-        click.echo("Download: no weights. Disk: only the database.")
+        click.echo("Download: none, since the weights are here already. Disk: only the database grows.")
     click.echo(f"Memory: about {format_size(max(run.memory for run in runs))}, or less with --max-memory.")

@@ -65,10 +65,6 @@ class Page:
         panel.axes.set_title("\n".join(wrap(line, self._size[0] + 0.1) for line in lines if line))
         panel.shared_scale = scale and (data.trajectory, scale)
         panel.remarks += [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]
-        if data.mean_of:
-            shown = f"Shown is the {data.combined_by} of {data.mean_of}. A band or bar, if drawn, spans their range."
-            panel.legend.append(shown)
-            panel.methods.append(shown)
         self.panels.setdefault(len(self.drawn) - 1, []).append(panel)
         return panel
 
@@ -109,6 +105,15 @@ class Page:
         notes = dict.fromkeys(note if is_shared else f"{name}: {note}" for name, note in noted.items() if note)
         return [text for text in (" ".join([self.explanation, *methods, *remarks]).strip(), *notes) if text]
 
+    def _explain_means(self) -> None:
+        for index, own in self.panels.items():
+            if (data := self.drawn[index]).mean_of:
+                shown = f"Shown is the {data.combined_by} of {data.mean_of}."
+                if any(panel.has_ranges for panel in own):
+                    shown += " A band or error bar spans their range."
+                own[0].legend.insert(0, shown)
+                own[0].methods.insert(0, shown)
+
     def _share_scales(self) -> None:
         groups = defaultdict(list)
         for panel in (panel for own in self.panels.values() for panel in own if panel.shared_scale):
@@ -125,6 +130,7 @@ class Page:
 
     def finish(self) -> "Page":
         """Measures each panel once and makes room for it, in less time than matplotlib's layout engines take."""
+        self._explain_means()
         self._share_scales()
         rows, (across, up) = self._arranged(), self._size
         margins = np.zeros((len(rows), max(map(len, rows)), 4))

@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import BoundaryNorm, Colormap, ListedColormap, Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
@@ -35,6 +36,11 @@ class Panel:
         self.methods: list[str] = []  # for the caption: exactly what each interval means
         self.remarks: list[str] = []  # and what is undefined or left out
         self.shared_scale: object = None  # panels with the same one get the same y limits
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether it shows error bars or bands."""
+        return any(isinstance(marks, LineCollection | PolyCollection) for marks in self.axes.collections)
 
     def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
         """`subject` names the rows, where a panel's rows come from different methods."""

@@ -18,4 +18,6 @@ def draw(data: FigureData, page: Page) -> None:
     panel.zero()
     panel.categories("x", *checkpoint_labels(data.series.checkpoints), ordered=True)
     panel.measure("y", RHO, (-1.05, 1.05))
-    page.explanation = f"Each proxy against {QUANTITIES[data.metric].name}, across blocks. There are no intervals."
+    page.explanation = (
+        f"Each proxy against {QUANTITIES[data.metric].name}, across blocks. There are no confidence intervals."
+    )

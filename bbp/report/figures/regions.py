@@ -14,4 +14,4 @@ def draw(data: FigureData, page: Page) -> None:
     panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])
     panel.categories("x", "Third of the blocks", REGIONS)
     panel.measure("y", SHARE, (0, 1.1))
-    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These shares have no intervals."
+    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These shares have no confidence intervals."

@@ -30,7 +30,7 @@ def draw(data: FigureData, page: Page) -> None:
     _matrix(panel, cells("change_rho"), RHO, (-1, 1))
     panel.categories("x", "Text", domains, ordered=True)
     panel.categories("y", "Text", domains, ordered=True)
-    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These values have no intervals."
+    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These values have no confidence intervals."
 
 
 def _matrix(panel: Panel, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
