@@ -59,7 +59,7 @@ def estimate_needs(
     packed_block, packed_head = (block, head) if dtype == "float32" and not on_gpu else (0, 0)
     chunk = chunk_windows(length, on_gpu=on_gpu)
     rows = min(rows or tile_rows(shape.vocabulary, on_gpu=on_gpu), chunk * length)
-    logits = 4 * shape.vocabulary * rows * (10 if on_gpu else 2 * workers)
+    logits = 4 * shape.vocabulary * rows * (10 if on_gpu else 3 * workers)
     inside_block = 24 * 4 * shape.width * length + _attention_bytes(shape, dtype, length, on_gpu=on_gpu)
     fixed = reserve + logits + inside_block * (chunk if on_gpu else workers)
     at_a_block = (blocks_at_once + 1) * block + packed_block  # the next block is being read

@@ -38,7 +38,8 @@ def library() -> ctypes.CDLL | None:
     except (OSError, BbpError, subprocess.SubprocessError):
         log.info("Could not build bbp's CPU kernels (is there a C compiler?). Using torch's, which are slower.")
         return None
-    loaded.score.argtypes = [*[c_void_p] * 3, c_long, c_long, c_void_p, c_void_p]
+    loaded.probabilities.argtypes = [c_void_p, c_void_p, c_long, c_long, c_void_p]
+    loaded.score.argtypes = [*[c_void_p] * 4, c_long, c_long, c_void_p, c_void_p]
     loaded.pack.argtypes = [c_void_p, *[c_long] * 4, c_void_p]
     loaded.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4, c_void_p]
     return loaded

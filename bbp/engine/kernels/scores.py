@@ -15,6 +15,7 @@ from torch import Tensor
 # LOG_TOTAL is NaN if a logit is NaN or plus infinity, or if every token is masked.
 TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, AT_TARGET, AT_BEST, AT_RUNNER_UP = range(11)
 
+PADDING = 16  # the C kernel writes a row in whole vectors
 CACHED_LOGITS = 2**17  # what torch's temporaries can cover and stay in a CPU's cache
 LOWEST = torch.finfo(torch.float32).min
 LARGEST_LOG_RATIO = 20.0  # beyond this, p is lost in the rounding of q
@@ -24,6 +25,7 @@ LARGEST_LOG_RATIO = 20.0  # beyond this, p is lost in the rounding of q
 class Intact:
     logits: Tensor  # [row, vocabulary]
     scores: Tensor  # [row, MASS + 1]
+    padded_p: Tensor | None = None  # [row, vocabulary + PADDING], once the C kernel has needed it
 
     @cached_property
     def distribution(self) -> tuple[Tensor, Tensor]:
@@ -37,8 +39,14 @@ class Intact:
 def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
     """For contiguous float32 logits on the CPU."""
     rows, vocabulary = logits.shape
-    scratch, out = logits.new_empty(vocabulary + 16), logits.new_empty(rows, MASS + 1)
-    known = (None, None) if intact is None else (intact.logits.data_ptr(), intact.scores.data_ptr())
+    scratch, out = logits.new_empty(vocabulary + PADDING), logits.new_empty(rows, MASS + 1)
+    known: list[int | None] = [None] * 3
+    if intact is not None:
+        known = [intact.logits.data_ptr(), intact.scores.data_ptr()]
+        if intact.padded_p is None:
+            intact.padded_p = logits.new_empty(rows, vocabulary + PADDING)
+            library.probabilities(*known, rows, vocabulary, intact.padded_p.data_ptr())
+        known.append(intact.padded_p.data_ptr())
     library.score(logits.data_ptr(), *known, rows, vocabulary, scratch.data_ptr(), out.data_ptr())
     return out
 

@@ -21,17 +21,20 @@ INLINE double total(vec a) {
 
 /* exp(x) for x <= 0, to float32 precision. It is 0 below -40, which keeps slow subnormals out. */
 INLINE vec exponential(vec x) {
-    vec n = x * 1.44269504f + ROUNDER - ROUNDER;
+    /* Adding 1.5 * 2^23 rounds to an integer n. With 127 more, the low bits are the exponent of 2^n. */
+    const float rounder = 12582912.0f + 127;
+    vec rounded = x * 1.44269504f + rounder, n = rounded - rounder;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
     vec series = r * (1.0f / 5040) + 1.0f / 720;
     series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
     series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
-    return if_less(x, splat(-40), splat(0), series * power_of_two(n));
+    return (vec)((mask)(series * (vec)((bits)rounded << 23)) & ~(x < -40));
 }
 
 /* The columns of one row of scores, as in scores.py. */
 enum { TOP, SECOND, BEST, RUNNER_UP, LOG_TOTAL, KL, JS, MASS, SCORES };
 enum { STRETCH = 64 * LANES }; /* elements summed in float32 before the sum moves to float64 */
+enum { PADDING = 16 };         /* after a row that is written in whole vectors, as in scores.py */
 
 /* The lowest index, other than `skip`, that holds `value`. Only the marked lanes can. */
 static long first_index(const float *z, long n, float value, mask lanes, long skip) {
@@ -74,22 +77,20 @@ static void summarise(const float *z, long n, int with_runner_up, float *restric
 /* With u = (q - p) / (q + p), each token adds a term that is never negative:
      KL: q - p - p log(q / p)     JS: (p + q) ((1 + u) log(1 + u) + (1 - u) log(1 - u)) / 4
    Both cancel badly for |u| < 1/4, so there they are summed as series in u. */
-static void diverge(const float *intact, const float *known, const float *z, const float *weights, long n,
-                    float *out) {
-    const float top_p = known[TOP], share_p = exp(-(double)known[LOG_TOTAL]);
-    const float top_q = out[TOP], share_q = exp(-(double)out[LOG_TOTAL]);
+static void diverge(const float *intact, const float *known, const float *intact_p, const float *z,
+                    const float *weights, long n, float *out) {
+    const float top_p = known[TOP], top_q = out[TOP], share_q = exp(-(double)out[LOG_TOTAL]);
     const float shift = known[LOG_TOTAL] - out[LOG_TOTAL];
     double kl = 0, js = 0, mass = 0;
     for (long start = 0; start < n; start += STRETCH) {
         const long end = n - start < STRETCH ? n : start + STRETCH;
-        vec ps[STRETCH / LANES], qs[STRETCH / LANES], log_ratios[STRETCH / LANES], arguments[STRETCH / LANES];
+        const vec *ps = (const vec *)(intact_p + start);
+        vec qs[STRETCH / LANES], log_ratios[STRETCH / LANES], arguments[STRETCH / LANES];
         vec kls = splat(0), jss = kls, masses = kls;
         long count = 0; /* a processor overlaps the turns of short loops better than those of a long one */
         for (long i = start; i < end; i += LANES, count++) {
-            vec below_top = load(intact, i, n) - top_p;
-            ps[count] = exponential(below_top) * share_p;
             qs[count] = *(const vec *)(weights + i) * share_q;
-            vec log_ratio = load(z, i, n) - top_q - below_top + shift;
+            vec log_ratio = load(z, i, n) - top_q - (load(intact, i, n) - top_p) + shift;
             /* Kept finite, because a masked token multiplies it by 0. `smaller` turns NaN into its bound. */
             log_ratios[count] = larger(smaller(log_ratio, splat(FLT_MAX)), splat(-FLT_MAX));
         }
@@ -99,6 +100,10 @@ static void diverge(const float *intact, const float *known, const float *z, con
             arguments[i] = if_less(gap, near, gain, gap) / if_less(gap, near, both, both * 2 + gap);
         }
         for (long i = 0; i < count; i++) {
+            /* This loop has time to spare for fetching the next stretch, and the next row's logits. */
+            __builtin_prefetch(intact + end + i * LANES, 0, 2);
+            __builtin_prefetch(intact_p + end + i * LANES, 0, 2);
+            __builtin_prefetch(z + n + start + i * LANES, 0, 2);
             vec p = ps[i], q = qs[i], both = p + q + 1e-35f, gain = q - p, gap = magnitude(gain);
             vec near = both * 0.25f, s = arguments[i];
             vec ss = s * s, series = ((ss * (1.0f / 11) + 1.0f / 9) * ss + 1.0f / 7) * ss + 0.2f;
@@ -126,13 +131,21 @@ static void weigh(const float *weights, long n, float *out) {
     out[KL] = out[JS] = 0, out[MASS] = mass;
 }
 
-/* Score [rows, n] logits against the intact ones and their scores, which are NULL for the intact pass.
-   `scratch` holds n + 16 floats. */
-void score(const float *logits, const float *intact, const float *known, long rows, long n, float *scratch,
-           float *out) {
+/* Fills p[rows, n + PADDING] from [rows, n] logits and their scores, with the bits that `diverge` gives q. */
+void probabilities(const float *logits, const float *known, long rows, long n, float *p) {
+    for (long row = 0; row < rows; row++, logits += n, known += SCORES, p += n + PADDING) {
+        const float top = known[TOP], share = exp(-(double)known[LOG_TOTAL]);
+        for (long i = 0; i < n; i += LANES) *(vec *)(p + i) = exponential(load(logits, i, n) - top) * share;
+    }
+}
+
+/* Score [rows, n] logits against the intact ones, their scores and their probabilities, which are all NULL for
+   the intact pass. `scratch` holds n + PADDING floats. */
+void score(const float *logits, const float *intact, const float *known, const float *p, long rows, long n,
+           float *scratch, float *out) {
     for (long row = 0; row < rows; row++, logits += n, out += SCORES) {
         summarise(logits, n, !intact, scratch, out);
-        if (intact) diverge(intact + row * n, known + row * SCORES, logits, scratch, n, out);
+        if (intact) diverge(intact + row * n, known + row * SCORES, p + row * (n + PADDING), logits, scratch, n, out);
         else weigh(scratch, n, out);
     }
 }
