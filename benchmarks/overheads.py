@@ -6,10 +6,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import chdir
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in the command, before torch first allocates
 
@@ -25,10 +25,11 @@ from bbp.engine import sweep
 from bbp.engine.model import opened
 from bbp.evaluate import evaluate
 from bbp.jobs.monitoring import CHEAP_WINDOWS
+from bbp.jobs.planning import Plan
 from bbp.jobs.texts import windows_of_text
 from bbp.stats.ordering import spearman
 
-FURTHER_CHECKPOINTS, TRAINING_BATCH = 3, (4, 256)
+FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -41,33 +42,52 @@ def load(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def bare_sweep(module: Any, windows: Any, *, is_borrowed: bool) -> float:
+def bare_sweep(module: Any, windows: Any) -> float:
     """After a small one, which warms up the kernels."""
-    with opened(module, is_borrowed=is_borrowed) as model:
+    with opened(module, is_borrowed=True) as model:
         conditions = BYPASS.conditions(len(model.blocks))
         sweep.measure(model, windows.batch([0]), conditions[-1:])
         return seconds(lambda: sweep.measure(model, windows.batch(range(len(windows))), conditions))
 
 
+def costs_beside_sweep(text: str, db: str) -> list[float]:
+    """Evaluates the folder `run`. For each checkpoint in its middle, all its time less that of a bare sweep.
+
+    So the checks' branches, and whatever runs in the background, count as cost. To keep the machine's noise out of
+    that difference, a bare sweep follows each real one, and both bypass only the two blocks that are checked.
+    """
+    measure, all_conditions, ends, bare = sweep.measure, Plan.conditions, [], []
+
+    def measure_twice(model: Any, batch: Any, conditions: Any, **options: Any) -> Any:
+        values = measure(model, batch, conditions, **options)
+        if conditions:
+            bare.append(seconds(lambda: measure(model, batch, conditions)))
+            ends.append(time.perf_counter())
+        return values
+
+    def checked_conditions(plan: Plan, blocks: int) -> Any:
+        first, *_, last = all_conditions(plan, blocks)
+        return first, last
+
+    with patch.object(sweep, "measure", measure_twice), patch.object(Plan, "conditions", checked_conditions):
+        evaluate("run", texts={"text": text}, device="cpu", text_seeds=(11,), windows_per_seed=2, db=db)
+    return [ends[x] - ends[x - 1] - 2 * bare[x] for x in range(1, len(ends) - 1)]  # the last hashes no next one
+
+
 def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
-    """A run's time with more checkpoints, less its time with one, less the sweeps. Each has two windows."""
-    placing: dict[str, Any] = {"text_seeds": (11,), "windows_per_seed": 2}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    windows, _ = windows_of_text(text, tokenizer, None, Evaluation(("any",), **placing))
-    for step in range(1 + FURTHER_CHECKPOINTS):
+    for step in range(FURTHER_CHECKPOINTS + 2):
         shutil.copytree(folder, f"run/step{step}")
-    ids, costs, baselines = torch.from_numpy(windows.tokens[:1, :-1]), [], []
-    run = partial(evaluate, "run", texts={"text": text}, device="cpu", **placing)
-    run(count=1, db="warm.db")
+    os.sync()
+    ids, costs, baselines = torch.randint(1000, (1, 256)), [], []
     for repeat in range(repeats):
+        costs += costs_beside_sweep(text, f"{repeat}.db")
         with torch.inference_mode():
-            baselines.append(seconds(lambda: load(folder)(ids)))
-        one, more = (seconds(partial(run, count=x, db=f"{repeat}-{x}.db")) for x in (1, 1 + FURTHER_CHECKPOINTS))
-        costs.append((more - one) / FURTHER_CHECKPOINTS - bare_sweep(load(folder), windows, is_borrowed=False))
+            baselines += [seconds(lambda: load(folder)(ids)) for _ in range(FURTHER_CHECKPOINTS)]
     cost, baseline = median(costs), median(baselines)
     click.echo(
         f"a further checkpoint: {cost:.2f} s ({min(costs):.2f} to {max(costs):.2f}) beside its sweep;"
-        f" from_pretrained and one forward: {baseline:.2f} s; ratio {cost / baseline:.2f}"
+        f" from_pretrained and one forward: {baseline:.2f} s ({min(baselines):.2f} to {max(baselines):.2f});"
+        f" ratio {cost / baseline:.2f}"
     )
 
 
@@ -79,7 +99,7 @@ def record(folder: Path, text: str, repeats: int) -> None:
     records, sweeps, steps = [], [], []
     for step in range(1, repeats + 1):
         records.append(monitor.record(module, step).seconds)
-        sweeps.append(bare_sweep(module, windows, is_borrowed=True))
+        sweeps.append(bare_sweep(module, windows))
         steps.append(seconds(lambda: module(ids, labels=ids).loss.backward()))
     tokens = ids.numel() * median(records) / median(steps)
     click.echo(

@@ -1,8 +1,8 @@
 """The plain way, which every measurement is checked against: a hook, and metrics in float64."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,21 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from bbp.engine.borrowing import replaced_forwards
-from bbp.engine.model import Model
+from bbp.engine.model import Model, Stop
 
 ALL = slice(None)
+CACHED_LOGITS = 2**17  # whose float64 temporaries stay in a CPU's cache
+
+Bypassed = Mapping[int, slice]  # blocks, and the windows in which each is bypassed
 
 
 class Plain(NamedTuple):
     last_state: Tensor  # the last block's output, as the model lays it out
     logits: Tensor  # [window, checked position, vocabulary]
-    before_bypass: Any  # the output of the block before the last one bypassed
 
 
 def hooked_forward(model: Model, ids: Tensor, bypassed: Iterable[int], positions: Tensor) -> tuple[Tensor, Tensor]:
     """The last residual, and the logits [position, vocabulary] at `positions`, for one window's ids [1, position]."""
-    with _hooked(model, positions) as forward:
-        plain = forward(ids, dict.fromkeys(bypassed, ALL))
+    with _Hooks(model, positions).installed() as hooks:
+        plain = hooks.forward(ids, dict.fromkeys(bypassed, ALL))
     return plain.last_state, plain.logits[0]
 
 
@@ -33,60 +35,111 @@ def plain_passes(model: Model, ids: Tensor, blocks: list[int], positions: Tensor
 
     `share` saves work, for a model that is known to treat windows alike and to hand on nothing but its residual.
     """
-    with _hooked(model, positions) as forward:
+    passes: list[Bypassed] = [{}, *({block: ALL} for block in blocks)]
+    with _Hooks(model, positions).installed() as hooks:
         if not share:
-            return [forward(ids, bypassed) for bypassed in ({}, *({block: ALL} for block in blocks))]
+            return [hooks.forward(ids, bypassed) for bypassed in passes]
         if model.is_streamed:  # as rows of one batch, so that the weights are read once
-            rows = [slice(index * len(ids), (index + 1) * len(ids)) for index in range(1 + len(blocks))]
-            stacked = partial(forward, bypassed=dict(zip(blocks, rows[1:], strict=True)))
+            rows = [slice(index * len(ids), (index + 1) * len(ids)) for index in range(len(passes))]
+            stacked = partial(hooks.forward, bypassed=dict(zip(blocks, rows[1:], strict=True)))
             [plain] = model.workers.map(stacked, [ids.repeat(len(rows), 1)])
-            return [Plain(plain.last_state[own], plain.logits[own], None) for own in rows]
-        bypasses = model.workers.map(lambda block: forward(ids, {block: ALL}), blocks)
-        # The last of those passes has just run the intact model up to its bypassed block.
-        done = dict.fromkeys(model.blocks[: blocks[-1]], lambda *_, **__: bypasses[-1].before_bypass)
-        with replaced_forwards(done):
-            return [*model.workers.map(lambda _: forward(ids, {}), [None]), *bypasses]
+            return [Plain(plain.last_state[own], plain.logits[own]) for own in rows]
+        return _sharing_passes(model, hooks, ids, passes)
 
 
-@contextmanager
-def _hooked(model: Model, positions: Tensor) -> Iterator[Callable[..., Plain]]:
-    """A function of ids and of each bypassed block's rows, which several threads may call at once."""
-    local, residual = threading.local(), model.residual
+def _sharing_passes(model: Model, hooks: "_Hooks", ids: Tensor, passes: list[Bypassed]) -> list[Plain]:
+    """The last bypass goes on from the intact pass's residual, and all passes go through the head together."""
+    [late], before_late = passes[-1], []
 
-    def before(index: int, _block: nn.Module, *arguments: Any) -> None:
-        if index in local.bypassed:
-            local.h = residual.read(arguments).clone()
+    def keep(_block: nn.Module, _args: Any, output: Any) -> None:
+        if not hooks.local.bypassed:
+            before_late.append(output)
 
-    def after(index: int, _block: nn.Module, _args: Any, output: Any) -> Any:
-        if index in local.bypassed:
-            state, rows = residual.of(output).clone(), local.bypassed[index]
-            state[rows] = local.h[rows]
+    def skipping(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        return replaced_forwards(dict.fromkeys(blocks, lambda *_, **__: before_late[0]))
+
+    def run(forward: Any) -> list[Any]:
+        with model.blocks[late - 1].register_forward_hook(keep):
+            results = model.workers.map(partial(forward, ids), passes[:-1])
+        with skipping(model.blocks[: late + 1]):
+            return results + model.workers.map(partial(forward, ids), passes[-1:])
+
+    if not hooks.can_cut:
+        return run(hooks.forward)
+    states, head_inputs = zip(*run(hooks.up_to_head), strict=True)
+    with skipping(model.blocks):
+        return list(map(Plain, states, hooks.from_head(ids, head_inputs)))
+
+
+class _Hooks:
+    """The model's own forward, with blocks bypassed. Several threads may run it at once."""
+
+    def __init__(self, model: Model, positions: Tensor) -> None:
+        self._model, self._positions, self.local = model, positions, threading.local()
+        self.can_cut = model.has_standard_forward and model.head is not None  # whole logits could be gigabytes
+
+    @contextmanager
+    def installed(self) -> Iterator["_Hooks"]:
+        with ExitStack() as hooks:
+            hooks.enter_context(self._model.weights_on_demand())
+            if self.can_cut:
+                hooks.enter_context(self._model.head.register_forward_pre_hook(self._before_head))
+            for index, block in enumerate(self._model.blocks):
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._before, index), with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(partial(self._after, index)))
+            yield self
+
+    def forward(self, ids: Tensor, bypassed: Bypassed) -> Plain:
+        self.local.bypassed, self.local.at_head = bypassed, lambda head_input: head_input
+        positions = self._positions
+        logits = self._model.logits(ids, len(positions)) if self.can_cut else self._model.logits(ids)[:, positions]
+        return Plain(self.local.last_state, logits)
+
+    def up_to_head(self, ids: Tensor, bypassed: Bypassed) -> tuple[Tensor, Tensor]:
+        """The last residual, and the head's input [window, checked position, width]."""
+        reached = []
+
+        def stop(head_input: Tensor) -> None:
+            reached.append(head_input)
+            raise Stop
+
+        self.local.bypassed, self.local.at_head = bypassed, stop
+        with suppress(Stop):
+            self._model.logits(ids)
+        return self.local.last_state, reached[0]
+
+    def from_head(self, ids: Tensor, head_inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The logits of each, with whatever the model does to them after its head."""
+        self.local.bypassed, self.local.at_head = {}, lambda _: torch.cat(list(head_inputs), dim=1)
+        return self._model.logits(ids, len(head_inputs) * len(self._positions)).chunk(len(head_inputs), dim=1)
+
+    def _before(self, index: int, _block: nn.Module, *arguments: Any) -> None:
+        if index in self.local.bypassed:
+            self.local.h = self._model.residual.read(arguments).clone()
+
+    def _after(self, index: int, _block: nn.Module, _args: Any, output: Any) -> Any:
+        residual = self._model.residual
+        if index in self.local.bypassed:
+            state, rows = residual.of(output).clone(), self.local.bypassed[index]
+            state[rows] = self.local.h[rows]
             output = residual.replace(output, state)
-        if index + 1 in local.bypassed:
-            local.before_bypass = output
-        if index == len(model.blocks) - 1:
-            local.last_state = residual.of(output).clone()
+        if index == len(self._model.blocks) - 1:
+            self.local.last_state = residual.of(output).clone()
         return output
 
-    def forward(ids: Tensor, bypassed: Mapping[int, slice]) -> Plain:
-        local.bypassed, local.before_bypass = bypassed, None
-        logits = model.logits(ids, len(positions)) if can_cut else model.logits(ids)[:, positions]
-        return Plain(local.last_state, logits, local.before_bypass)
-
-    can_cut = model.has_standard_forward and model.head is not None
-    with ExitStack() as hooks:
-        hooks.enter_context(model.weights_on_demand())
-        if can_cut:  # whole logits could be gigabytes
-            hooks.enter_context(model.head.register_forward_pre_hook(lambda _, args: args[0][:, positions]))
-        for index, block in enumerate(model.blocks):
-            hooks.enter_context(block.register_forward_pre_hook(partial(before, index), with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(partial(after, index)))
-        yield forward
+    def _before_head(self, _head: nn.Module, args: tuple[Any, ...]) -> Any:
+        return self.local.at_head(args[0][:, self._positions])
 
 
 def plain_metrics(intact: Tensor, changed: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """[position] arrays, straight from the definitions, for logits [position, vocabulary]."""
-    z, changed = intact.cpu().double(), changed.cpu().double()
+    step = max(1, CACHED_LOGITS // intact.shape[1])
+    parts = list(map(_metrics_of_rows, *(x.cpu().split(step) for x in (intact, changed, targets))))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _metrics_of_rows(intact: Tensor, changed: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    z, changed = intact.double(), changed.double()
     rows = torch.arange(len(z))
     log_p, log_q = z.log_softmax(1), changed.log_softmax(1)
     p, q = log_p.exp(), log_q.exp()

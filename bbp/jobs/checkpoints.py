@@ -13,6 +13,7 @@ from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.threads import in_background
 from bbp.core.weights import Fingerprint
+from bbp.engine import heap
 from bbp.inputs.checkpoints.checksums import ChecksumCache, Hasher, format_1_checksum
 from bbp.inputs.checkpoints.companions import Companions
 from bbp.inputs.checkpoints.contents import Contents, FilesChanged
@@ -198,9 +199,15 @@ class CheckpointLoader:
 
         Nothing may be stored of the checkpoint before `Files.require_unchanged` or `Files.loaded` has returned.
         """
+        goes_on = False
         try:
             reading = self._reading(checkpoint, address)
             try:
+                # Kept memory does not count as available, so this also ends the keeping if the heap ever grows.
+                if not self._has_room_for(reading.contents):
+                    heap.keep_all_freed_memory(False)
+                elif then:
+                    heap.keep_all_freed_memory(True)
                 if then:
                     companions = self._companions_for(None, checkpoint.run, then[0])
                     self._ahead = in_background(
@@ -209,9 +216,13 @@ class CheckpointLoader:
                 yield self._files(checkpoint, reading)
             finally:
                 reading.release()
+            goes_on = then is not None
         except BbpError:
             self.fetcher.release(address)
             raise
+        finally:
+            if not goes_on:
+                heap.keep_all_freed_memory(False)
         self.fetcher.release(address)  # not after Ctrl-C, so that the download is there on resuming
 
     def _reading(self, checkpoint: catalog.Checkpoint, address: str) -> Reading:
