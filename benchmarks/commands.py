@@ -71,11 +71,14 @@ def downloaded(source: str) -> Path:
 
 def whole(text: str) -> None:
     folder = downloaded("EleutherAI/pythia-160m")
-    loading = run("a script that only loads Pythia-160M", folder, repeats=3, program=("-c", ONLY_LOADING))
-    evaluation = ["eval", "EleutherAI/pythia-160m", "--text", text]
-    outside = run("Pythia-160M, 18 windows", *evaluation, program=("-c", TIMED_BBP))
-    outside -= float(Path("sweep-seconds").read_text())
-    click.echo(f"outside its sweep: {outside:.2f} s, {outside / loading:.2f} times the script that only loads")
+    evaluation, loading, outside = ["eval", folder, "--text", text], [], []
+    for _ in range(3):
+        Path("bbp.db").unlink(missing_ok=True)
+        loading.append(run("a script that only loads Pythia-160M", folder, repeats=3, program=("-c", ONLY_LOADING)))
+        seconds = run("Pythia-160M, 18 windows", *evaluation, program=("-c", TIMED_BBP))
+        outside.append(seconds - float(Path("sweep-seconds").read_text()))
+    ratio = median(outside) / median(loading)
+    click.echo(f"outside its sweep: {median(outside):.2f} s, {ratio:.2f} times the script's {median(loading):.2f} s")
     run("the same again, finished", *evaluation, repeats=5)
     run("bbp status", "status", repeats=5)
     run("bbp --help", "--help", repeats=5)

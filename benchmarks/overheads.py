@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -30,6 +32,17 @@ from bbp.jobs.texts import windows_of_text
 from bbp.stats.ordering import spearman
 
 FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)
+LOAD_AND_FORWARD = """
+import sys, time, torch, transformers
+
+for _ in range(6):
+    start = time.perf_counter()
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+    with torch.inference_mode():
+        model(torch.randint(1000, (1, 256)))
+    print(time.perf_counter() - start)
+    del model
+"""
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -74,21 +87,29 @@ def costs_beside_sweep(text: str, db: str) -> list[float]:
     return [ends[x] - ends[x - 1] - 2 * bare[x] for x in range(1, len(ends) - 1)]  # the last hashes no next one
 
 
+def plain_seconds(folder: Path, *, huge_pages: bool) -> list[float]:
+    """In a process of its own, since bbp changes how this one allocates memory."""
+    environment = {**os.environ, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages))}
+    command = [sys.executable, "-c", LOAD_AND_FORWARD, str(folder)]
+    lines = subprocess.run(command, env=environment, check=True, capture_output=True).stdout.split()
+    return list(map(float, lines[1:]))  # the first includes imports
+
+
 def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
     for step in range(FURTHER_CHECKPOINTS + 2):
         shutil.copytree(folder, f"run/step{step}")
     os.sync()
-    ids, costs, baselines = torch.randint(1000, (1, 256)), [], []
+    costs, plain, tuned = [], [], []
     for repeat in range(repeats):
         costs += costs_beside_sweep(text, f"{repeat}.db")
-        with torch.inference_mode():
-            baselines += [seconds(lambda: load(folder)(ids)) for _ in range(FURTHER_CHECKPOINTS)]
-    cost, baseline = median(costs), median(baselines)
-    click.echo(
-        f"a further checkpoint: {cost:.2f} s ({min(costs):.2f} to {max(costs):.2f}) beside its sweep;"
-        f" from_pretrained and one forward: {baseline:.2f} s ({min(baselines):.2f} to {max(baselines):.2f});"
-        f" ratio {cost / baseline:.2f}"
-    )
+        plain += plain_seconds(folder, huge_pages=False)
+        tuned += plain_seconds(folder, huge_pages=True)
+    click.echo(f"a further checkpoint, beside its sweep: {median(costs):.2f} s ({min(costs):.2f} to {max(costs):.2f})")
+    for label, times in (("from_pretrained and one forward", plain), ("the same with bbp's huge pages", tuned)):
+        click.echo(
+            f"{label}: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f});"
+            f" ratio {median(costs) / median(times):.2f}"
+        )
 
 
 def record(folder: Path, text: str, repeats: int) -> None:

@@ -8,10 +8,10 @@ plain transformers forward, and bbp's is the exported folder. Finished work is k
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -211,13 +211,12 @@ def show(name: str, result: dict[str, Any]) -> None:
         print(markdown_table(["Dropped", "Method", "Blocks", "Perplexity ratio", "KL", "KL less bbp's"], rows, left=3))
 
 
-def processor_seconds(*arguments: Any) -> float:
+def seconds(*arguments: Any) -> float:
     """Of a whole command, from an empty database."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
         bbp_prune(*arguments, "--db", Path(folder, "bbp.db"))
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        return time.perf_counter() - start
 
 
 def main() -> None:
@@ -236,9 +235,8 @@ def main() -> None:
             show(name, compare(name, tuple(sorted(options.drop or MODELS[name])), folder, sources))
             continue
         search = [name, "--text", sources["wikitext-2"], "--drop", MODELS[name][0]]
-        plain = kept(folder / "time.json", lambda: processor_seconds(*search))  # noqa: B023
-        repair = kept(folder / "time-repair.json", lambda: processor_seconds(*search, "--repair"))  # noqa: B023
-        print(f"{name}: {plain:.0f} processor seconds, and {repair:.0f} with --repair ({repair / plain:.2f} times)")
+        plain, repair = seconds(*search), seconds(*search, "--repair")
+        print(f"{name}: {plain:.0f} s, and {repair:.0f} s with --repair ({repair / plain:.2f} times)")
 
 
 if __name__ == "__main__":

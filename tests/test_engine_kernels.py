@@ -17,7 +17,9 @@ def noise():
     return lambda *shape: torch.randn(shape, generator=generator)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 65), (8, 800, 64), (23, 1600, 130)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 65), (8, 800, 64), (23, 1600, 130), (3, 20, 8200)]
+)
 @pytest.mark.parametrize("depth", [100, 192])
 def test_linear_kernel_agrees_with_float64(noise, rows, inputs, outputs, depth):
     x, transposed, bias = noise(1, rows, inputs), noise(inputs, outputs), noise(outputs)

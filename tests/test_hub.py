@@ -187,16 +187,16 @@ def test_mistyped_revision_does_not_block_the_right_one(bbp, commits):
 
 
 def test_next_checkpoint_arrives_while_this_one_is_measured(bbp, hub, commits, monkeypatch):
-    seen, fill = [], Measurer.fill
+    seen, save_batch = [], Measurer._save
 
-    def slow_fill(*arguments):
+    def slow_save(*arguments):
         for thread in threading.enumerate():
             if thread.name == "bbp-fetch-ahead":
                 thread.join()
         seen.append([commit for commit, _ in hub.weight_downloads()])
-        fill(*arguments)
+        save_batch(*arguments)
 
-    monkeypatch.setattr(Measurer, "fill", slow_fill)
+    monkeypatch.setattr(Measurer, "_save", slow_save)
     monkeypatch.setattr(fetching, "free_disk", lambda: 10**12)
     bbp("eval", REPOSITORY, "--match", "step*", *TEXT)
     first, middle, last = commits
@@ -240,7 +240,7 @@ def test_stopped_sweep_deletes_what_it_fetched_ahead(bbp, hub, commits, monkeypa
                 thread.join()
         raise BbpError("A check failed.")
 
-    monkeypatch.setattr(Measurer, "fill", stop)
+    monkeypatch.setattr(Measurer, "_save", stop)
     monkeypatch.setattr(fetching, "free_disk", lambda: 10**12)
     bbp("eval", REPOSITORY, "--count", 2, *TEXT, "--delete-downloads", fails=True)
     assert len(hub.weight_downloads()) == 2

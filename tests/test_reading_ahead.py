@@ -10,7 +10,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.core.threads import in_parallel
 from bbp.core.weights import StoredTensor
-from bbp.engine import loading
+from bbp.engine import heap, loading
 from bbp.inputs.checkpoints import checksums
 from bbp.jobs.measuring import Measurer
 
@@ -21,19 +21,19 @@ def out():
     return save_run("out", (10, 20), blocks=3)
 
 
-def before_each_sweep(monkeypatch, act):
+def after_each_sweep(monkeypatch, act):
     """Once the work on the next checkpoint has ended."""
-    fill = Measurer.fill
+    save_batch = Measurer._save
 
-    def waiting_fill(*arguments):
+    def waiting_save(*arguments):
         for name in ("bbp-fetch-ahead", "bbp-hash"):
             for thread in threading.enumerate():
                 if thread.name == name:
                     thread.join()
         act()
-        fill(*arguments)
+        save_batch(*arguments)
 
-    monkeypatch.setattr(Measurer, "fill", waiting_fill)
+    monkeypatch.setattr(Measurer, "_save", waiting_save)
 
 
 @pytest.mark.parametrize(("options", "times"), [([], 1), (["--max-memory", "2GB", "--device", "cpu"], 2)])
@@ -46,7 +46,7 @@ def test_next_checkpoint_is_read_during_the_sweep_and_held_only_without_a_budget
         fill(tensor, *arguments)
 
     monkeypatch.setattr(StoredTensor, "_fill", counted)
-    before_each_sweep(monkeypatch, lambda: seen.append({x.pieces[0].path.parent.name for x in list(reads)}))
+    after_each_sweep(monkeypatch, lambda: seen.append({x.pieces[0].path.parent.name for x in list(reads)}))
     bbp("eval", out, *TEXT, *options)
     assert seen[0] == {"checkpoint-10", "checkpoint-20"}
     assert list(reads.values()) == [times] * 6
@@ -55,7 +55,7 @@ def test_next_checkpoint_is_read_during_the_sweep_and_held_only_without_a_budget
 def test_checkpoint_that_is_replaced_after_it_was_read_ahead_is_read_again(bbp, out, monkeypatch):
     replacements = [tiny_model(blocks=3, seed=7)]
     with monkeypatch.context() as patch:
-        before_each_sweep(patch, lambda: replacements and save(replacements.pop(), out / "checkpoint-20"))
+        after_each_sweep(patch, lambda: replacements and save(replacements.pop(), out / "checkpoint-20"))
         bbp("eval", out, *TEXT)
     assert numbers() == profile(bbp, out, db="after.db")
     identities = "SELECT weights_sha256 FROM checkpoints ORDER BY step"
@@ -98,3 +98,22 @@ def test_parallel_work_keeps_its_order_and_passes_errors_on():
     assert in_parallel(lambda x: -x, range(100)) == [-x for x in range(100)]
     with pytest.raises(ZeroDivisionError):
         in_parallel(lambda x: 1 / (x - 50), range(100))
+
+
+@pytest.mark.parametrize(("options", "kept"), [([], True), (["--max-memory", "2GB", "--device", "cpu"], False)])
+def test_freed_memory_is_kept_between_checkpoints_only_without_a_budget(bbp, out, monkeypatch, options, kept):
+    seen = set()
+    after_each_sweep(monkeypatch, lambda: seen.add(heap._keeps_all))
+    bbp("eval", out, *TEXT, *options)
+    assert seen == {kept}
+    assert not heap._keeps_all
+
+
+def test_freed_memory_is_kept_no_longer_after_an_interruption(bbp, out, monkeypatch):
+    def interrupt():
+        assert heap._keeps_all
+        raise KeyboardInterrupt
+
+    after_each_sweep(monkeypatch, interrupt)
+    assert "Interrupted" in bbp("eval", out, *TEXT, fails=True).stderr
+    assert not heap._keeps_all

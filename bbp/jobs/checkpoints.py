@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from threading import Event
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
@@ -108,6 +109,7 @@ class Files:
         self.snapshot = reading.contents.snapshot
         self._reading, self._resources, self._bind = reading, resources, bind
         self._is_bound = False
+        self.sweep_has_begun = Event()  # the next checkpoint is read from then on
 
     @cached_property
     def outline(self) -> Any:
@@ -202,6 +204,7 @@ class CheckpointLoader:
         goes_on = False
         try:
             reading = self._reading(checkpoint, address)
+            files = self._files(checkpoint, reading)
             try:
                 # Kept memory does not count as available, so this also ends the keeping if the heap ever grows.
                 if not self._has_room_for(reading.contents):
@@ -210,12 +213,12 @@ class CheckpointLoader:
                     heap.keep_all_freed_memory(True)
                 if then:
                     companions = self._companions_for(None, checkpoint.run, then[0])
-                    self._ahead = in_background(
-                        partial(self._read_ahead, *then, companions, reading), "bbp-fetch-ahead"
-                    )
-                yield self._files(checkpoint, reading)
+                    read_ahead = partial(self._read_ahead, *then, companions, files.sweep_has_begun)
+                    self._ahead = in_background(read_ahead, "bbp-fetch-ahead")
+                yield files
             finally:
                 reading.release()
+                files.sweep_has_begun.set()
             goes_on = then is not None
         except BbpError:
             self.fetcher.release(address)
@@ -253,9 +256,9 @@ class CheckpointLoader:
             self._companions[run] = _companions_of(catalog.checkpoints(self.db, self.trajectory, run))
         return _companions(address, checkpoint, self._companions[run], self._evaluation)
 
-    def _read_ahead(self, address: str, commit: str | None, companions: Companions, current: Reading) -> Reading:
+    def _read_ahead(self, address: str, commit: str | None, companions: Companions, sweep_has_begun: Event) -> Reading:
         contents = self.fetcher.fetch_ahead(self._describe(address, commit, companions))
-        wait([current.fingerprint])  # which the sweep is waiting for
+        sweep_has_begun.wait()  # loading needs the disk and the processors first
         return self._start_reading(contents)
 
     def _start_reading(self, contents: Contents) -> Reading:

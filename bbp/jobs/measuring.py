@@ -63,6 +63,7 @@ class Measurer:
                 amount, start = len(conditions) * len(batch.windows), bar.n
 
                 def on_progress(share: float, amount: int = amount, end: float = start + amount) -> None:
+                    self.files.sweep_has_begun.set()
                     bar.update(min(share * amount, end - bar.n))  # a batch may have to be tried again
 
                 if measure:

@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -13,19 +13,26 @@ from bbp.engine.kernels import native
 
 # A BLAS sums this many terms at a time, depending on its maker and the processor.
 SUMMATION_DEPTHS = (192, 256, 384, 128, 320, 512)
+PACKED_AT_ONCE = 4096  # outputs, which make whole panels
 
 
 class PackedLinear:
     """x [..., in] to x W' + b [..., out], with W [out, in] laid out once."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, each: Callable[..., Iterable[Any]] = map) -> None:
+        """`each` is a map that may work side by side."""
         library: Any = native.library()
         self._linear = library.linear
         self._outputs, self._inputs = weight.shape
         self._bias = None if bias is None else bias.contiguous()
         width = ctypes.c_long.in_dll(library, "panel_width").value
         self._packed = weight.new_empty(-(-self._outputs // width) * width * self._inputs)
-        library.pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._packed.data_ptr())
+
+        def pack(first: int) -> None:
+            part, packed = weight[first : first + PACKED_AT_ONCE], self._packed[first * self._inputs :]
+            library.pack(part.data_ptr(), *part.stride(), *part.shape, packed.data_ptr())
+
+        list(each(pack, range(0, self._outputs, PACKED_AT_ONCE)))
 
     def __call__(self, x: Tensor, depth: int, out: Tensor | None = None) -> Tensor:
         """`out`, if given, is contiguous float32 with a row for each of x's."""

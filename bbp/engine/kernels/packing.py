@@ -31,7 +31,8 @@ class Packer:
     def head_forwards(self, head: nn.Module | None) -> Forwards:
         forwards = self._head
         if not forwards and type(head) is nn.Linear and _can_pack(head):
-            forwards = {head: _packed_forward(head, partial(_logit_buffer, self._local, head.out_features))}
+            buffer = partial(_logit_buffer, self._local, head.out_features)
+            forwards = {head: _packed_forward(head, buffer, self._workers.map)}
         if self._keeps_head:  # where memory is short, it is packed again for each batch
             self._head = forwards
         return forwards
@@ -47,10 +48,12 @@ def _can_pack(layer: Any) -> bool:
     return is_linear and layer.weight.numel() >= SMALLEST_PACKED_LAYER and layer.weight.dtype == torch.float32
 
 
-def _packed_forward(layer: Any, buffer: Callable[[int], Tensor] | None = None) -> Callable[[Tensor], Tensor]:
+def _packed_forward(
+    layer: Any, buffer: Callable[[int], Tensor] | None = None, each: Callable[..., Any] = map
+) -> Callable[[Tensor], Tensor]:
     """It writes into `buffer(rows)`, if that is given."""
     weight = layer.weight.T if _is_conv1d(layer) else layer.weight
-    packed, plain, inputs = linear.PackedLinear(weight, layer.bias), layer.forward, weight.shape[1]
+    packed, plain, inputs = linear.PackedLinear(weight, layer.bias, each), layer.forward, weight.shape[1]
     kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
 
     def forward(x: Tensor) -> Tensor:
