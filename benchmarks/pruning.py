@@ -51,9 +51,9 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def bbp_prune(*arguments: Any) -> Any:
-    command = [sys.executable, "-m", "bbp", "prune", *map(str, arguments), "--device", "cpu", "--json"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def bbp_prune(*arguments: Any) -> bytes:
+    command = [sys.executable, "-m", "bbp", "prune", *map(str, arguments), "--device", "cpu"]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
 
 def load(source: str | Path) -> Any:
@@ -144,7 +144,7 @@ def compare(name: str, counts: tuple[int, ...], folder: Path, sources: dict[str,
     """Each method's blocks, and each window's loss and KL divergence."""
     tokenizer, own = transformers.AutoTokenizer.from_pretrained(name), folder / "-".join(map(str, counts))
     common = [name, "--repair", "--text", sources["wikitext-2"], *SELECTION, "--db", folder / "bbp.db"]
-    ours = kept(own / "bbp.json", lambda: bbp_prune(*common, "--drop", counts[-1]))["dropped"]
+    ours = kept(own / "bbp.json", lambda: json.loads(bbp_prune(*common, "--drop", counts[-1], "--json")))["dropped"]
     for count in counts:
         if not (export := folder / f"without-{count}").exists():
             bbp_prune(*common, "--blocks", ",".join(map(str, ours[:count])), "--export", export)
