@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import chdir
@@ -74,6 +75,9 @@ def costs_beside_sweep(text: str, db: str) -> list[float]:
     def measure_twice(model: Any, batch: Any, conditions: Any, **options: Any) -> Any:
         values = measure(model, batch, conditions, **options)
         if conditions:
+            for name in ("bbp-fetch-ahead", "bbp-hash"):  # the first starts the second
+                for thread in [x for x in threading.enumerate() if x.name == name]:
+                    thread.join()
             bare.append(seconds(lambda: measure(model, batch, conditions)))
             ends.append(time.perf_counter())
         return values

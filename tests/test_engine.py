@@ -12,10 +12,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from bbp.core.memory import estimate_needs, fit_budget
 from bbp.core.shapes import Shape
-from bbp.engine import interventions, metrics, sweep
+from bbp.engine import interventions, metrics, reference, sweep
 from bbp.engine.devices import precision_settings
 from bbp.engine.kernels import linear, native
-from bbp.engine.model import Model
+from bbp.engine.model import Model, opened
 from bbp.engine.streaming import Stream
 from bbp.engine.weights import Deferred
 
@@ -251,3 +251,23 @@ def test_callers_precision_is_overridden_and_restored(bbp, monkeypatch, request)
     bbp(*EVAL)
     assert [settings["tf32"] for settings in seen] == [False]
     assert torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("llama", 3), ("gpt2", 4), ("gemma2", 6)])
+def test_plain_passes_that_share_work_equal_whole_ones(family, blocks):
+    ids = torch.randint(50, (2, 12), generator=torch.Generator().manual_seed(0))
+    with opened(tiny_model(family, blocks=blocks)) as model:
+        arguments = model, ids, sorted({1, blocks - 2}), torch.tensor([0, 5, 11])
+        shared, whole = (reference.plain_passes(*arguments, share=x) for x in (True, False))
+    torch.testing.assert_close(shared, whole)
+    assert not any(torch.allclose(x.logits, shared[0].logits) for x in shared[1:])
+
+
+def test_self_check_lets_no_scorer_touch_the_logits_that_its_threads_share(bbp, monkeypatch):
+    save(tiny_model(), "model")
+    shared, reduced, plain_metrics, reduce = [], [], reference.plain_metrics, metrics._reduce
+    monkeypatch.setattr(reference, "plain_metrics", lambda x, *rest: shared.append(x) or plain_metrics(x, *rest))
+    monkeypatch.setattr(metrics, "_reduce", lambda x, intact: reduced.append(x) or reduce(x, intact))
+    bbp(*EVAL, "--device", "cpu")
+    assert len(shared) == 2
+    assert shared[0].data_ptr() not in {x.data_ptr() for x in reduced}

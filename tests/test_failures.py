@@ -5,6 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 from bbp.core.files import whole_file, whole_folder, write_atomically
 from bbp.errors import BbpError
 from bbp.evaluate import evaluate
+from bbp.jobs.failures import Failures
 from bbp.store import measurements
 
 WEIGHTS = Path("out/checkpoint-10/model.safetensors")
@@ -139,3 +141,11 @@ def test_output_follows_a_link_and_keeps_its_permissions():
         file.write(b"new")
     assert (Path("link").is_symlink(), Path("text.txt").read_text()) == (True, "new")
     assert Path("text.txt").stat().st_mode & 0o777 == 0o640
+
+
+def test_noted_failure_does_not_keep_its_traceback_alive():
+    failures, error = Failures(), BbpError("Out of memory.")
+    failures.note("run 1: ", error)
+    still_there = weakref.ref(error)
+    del error
+    assert (failures.failures, still_there()) == (["run 1: Out of memory."], None)

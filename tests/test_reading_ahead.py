@@ -10,7 +10,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.core.threads import in_parallel
 from bbp.core.weights import StoredTensor
-from bbp.engine import heap, loading
+from bbp.engine import devices, heap, loading
 from bbp.inputs.checkpoints import checksums
 from bbp.jobs.measuring import Measurer
 
@@ -117,3 +117,12 @@ def test_freed_memory_is_kept_no_longer_after_an_interruption(bbp, out, monkeypa
     after_each_sweep(monkeypatch, interrupt)
     assert "Interrupted" in bbp("eval", out, *TEXT, fails=True).stderr
     assert not heap._keeps_all
+
+
+def test_freed_memory_is_handed_back_once_the_process_nears_its_limit(bbp, out, monkeypatch):
+    seen = []
+    monkeypatch.setattr(devices, "_cgroup_limits", lambda: [10**9])
+    monkeypatch.setattr(heap, "resident_bytes", lambda: 10**9 if seen else 0)
+    after_each_sweep(monkeypatch, lambda: seen.append(heap._keeps_all))
+    bbp("eval", out, *TEXT)
+    assert (seen[0], seen[-1]) == (True, False)

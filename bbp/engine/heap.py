@@ -1,8 +1,10 @@
 """When glibc hands freed memory back to the kernel. With other C libraries these do nothing."""
 
 import ctypes
+import mmap
 import platform
 from functools import cache
+from pathlib import Path
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8  # mallopt's names
 USUAL = {TRIM_THRESHOLD: 256 << 20, MMAP_THRESHOLD: 32 << 20, MMAP_MAX: 65_536, ARENA_MAX: 1}
@@ -36,3 +38,9 @@ def keep_all_freed_memory(keep: bool) -> None:
         _keeps_all = keep
         keep_freed_memory()
         return_freed_memory()
+
+
+def resident_bytes() -> int:
+    """Of this process. A container's limit says nothing of what is already in use."""
+    sizes = Path("/proc/self/statm")
+    return int(sizes.read_text().split()[1]) * mmap.PAGESIZE if sizes.exists() else 0

@@ -137,15 +137,19 @@ def _measure_window(
         _require_nothing_between_blocks(intact)
     next_tokens = torch.from_numpy(batch.targets[row]).to(model.device)
     spans = [slice(start, start + model.tile_rows) for start in range(0, len(next_tokens), model.tile_rows)]
-    scorers = [metrics.Scorer(intact.logits[span], next_tokens[span]) for span in spans]
-    tiles: list[Tile] = [{INTACT: {"scores": scorer.intact_scores}} for scorer in scorers]
+
+    def scorer(span: slice) -> metrics.Scorer:
+        """Made anew for each branch, because it keeps arrays as large as its logits."""
+        return metrics.Scorer(intact.logits[span], next_tokens[span])
+
+    tiles: list[Tile] = [{INTACT: {"scores": scorer(span).intact_scores}} for span in spans]
     for branch in branches:
         changed = _Pass(model, batch, row, branch, intact, trace)
         if sample and branch in sample.branches:
             sample.states[branch] = changed.last_state
-        for span, scorer, tile in zip(spans, scorers, tiles, strict=True):
+        for span, tile in zip(spans, tiles, strict=True):
             kept = {name: x[0, batch.unscored :][span] for name, x in changed.kept.items()}
-            tile[branch] = scoring.score(model, scorer, changed.logits[span], kept)
+            tile[branch] = scoring.score(model, scorer(span), changed.logits[span], kept)
     return tiles
 
 

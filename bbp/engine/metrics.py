@@ -23,7 +23,10 @@ def kernel_name(device: torch.device) -> str:
 
 
 class Scorer:
-    """Scores one tile's logits, [row, vocabulary], against its intact ones. Use it within `full_precision`."""
+    """Scores one tile's logits, [row, vocabulary], against its intact ones. Use it within `full_precision`.
+
+    It may change logits for a moment, so no other thread may read them meanwhile.
+    """
 
     def __init__(self, intact: Tensor, targets: Tensor) -> None:
         intact = _laid_out(intact)

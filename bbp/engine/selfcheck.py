@@ -76,7 +76,7 @@ class SelfCheck:
         intact, logits = passes[INTACT].logits[0], passes[branch].logits[0]
         expected = {name: x.numpy() for name, x in reference.plain_metrics(intact, logits, targets).items()}
         # On the very same logits, every metric must agree at every position.
-        scorer = metrics.Scorer(intact, targets.to(intact.device))
+        scorer = metrics.Scorer(intact.clone(), targets.to(intact.device))  # another thread is reading them
         found = metrics.position_metrics(scorer.intact_scores.cpu().numpy(), scorer(logits).cpu().numpy(), model.dtype)
         errors = [(abs(found[name] - x) / (1e-4 + 1e-3 * abs(x))).max() for name, x in expected.items()]
         # Across two passes these two can jump, where rounding decides a near tie.

@@ -186,6 +186,17 @@ class CheckpointLoader:
         self._companions: dict[str, list[str]] = {}  # by run
         self._ahead: Future[Reading] | None = None
         self._base: tuple[object, Held] | None = None  # the last base model's signatures and tensors
+        self._is_in_series = False
+
+    @contextmanager
+    def in_series(self) -> Iterator[None]:
+        """While this lasts, each checkpoint goes into the memory of the one before, if there is room to keep that."""
+        self._is_in_series = True
+        try:
+            yield
+        finally:
+            self._is_in_series = False
+            heap.keep_all_freed_memory(False)
 
     def verify(self, checkpoint: catalog.Checkpoint, address: str) -> Files:
         """The checkpoint's files, which must hold what its measurements were made with."""
@@ -201,16 +212,12 @@ class CheckpointLoader:
 
         Nothing may be stored of the checkpoint before `Files.require_unchanged` or `Files.loaded` has returned.
         """
-        goes_on = False
         try:
             reading = self._reading(checkpoint, address)
             files = self._files(checkpoint, reading)
             try:
-                # Kept memory does not count as available, so this also ends the keeping if the heap ever grows.
-                if not self._has_room_for(reading.contents):
-                    heap.keep_all_freed_memory(False)
-                elif then:
-                    heap.keep_all_freed_memory(True)
+                if self._is_in_series:  # the keeping ends by itself if the heap grows too far
+                    heap.keep_all_freed_memory(self._has_room_for(reading.contents, beside=heap.resident_bytes()))
                 if then:
                     companions = self._companions_for(None, checkpoint.run, then[0])
                     read_ahead = partial(self._read_ahead, *then, companions, files.sweep_has_begun)
@@ -219,13 +226,9 @@ class CheckpointLoader:
             finally:
                 reading.release()
                 files.sweep_has_begun.set()
-            goes_on = then is not None
         except BbpError:
             self.fetcher.release(address)
             raise
-        finally:
-            if not goes_on:
-                heap.keep_all_freed_memory(False)
         self.fetcher.release(address)  # not after Ctrl-C, so that the download is there on resuming
 
     def _reading(self, checkpoint: catalog.Checkpoint, address: str) -> Reading:
@@ -269,14 +272,14 @@ class CheckpointLoader:
             self._base = contents.base.signatures, Held(keeps=keeps)
         return Reading(contents, self._cache, Held(keeps=keeps), self._base[1] if self._base else None)
 
-    def _has_room_for(self, contents: Contents) -> bool:
+    def _has_room_for(self, contents: Contents, *, beside: int = 0) -> bool:
         from bbp.engine import devices
 
         on_cpu = self.resources.device == "cpu" or devices.choose_device(self.resources.device).type == "cpu"
         if on_cpu and self.resources.max_memory is not None:
             return False  # the sweep is sized to use all of that
         numbers = sum(math.prod(tensor.shape) for tensor in (contents.base or contents).tensors.values())
-        return COPIES_TO_HOLD * 4 * numbers <= devices.available_memory(devices.choose_device("cpu"))
+        return beside + COPIES_TO_HOLD * 4 * numbers <= devices.available_memory(devices.choose_device("cpu"))
 
     def _files(self, checkpoint: catalog.Checkpoint, reading: Reading) -> Files:
         return Files(reading, self.resources, partial(self._bind, checkpoint, reading.contents.snapshot))

@@ -9,13 +9,14 @@ from bbp.store.database import StoreError
 @dataclass
 class Failures:
     failures: list[str] = field(default_factory=list)
-    errors: list[BbpError] = field(default_factory=list, kw_only=True)  # behind those that were noted
+    # A message of each kind that was noted. The error itself would keep its traceback's tensors in memory.
+    by_kind: dict[type[BbpError], str] = field(default_factory=dict, kw_only=True)
 
     def note(self, label: str, error: BbpError) -> None:
         if isinstance(error, StoreError):
             raise error
         self.failures.append(f"{label}{error}")
-        self.errors.append(error)
+        self.by_kind.setdefault(type(error), str(error))
 
     def require_success(self) -> None:
         failures = list(dict.fromkeys(self.failures))

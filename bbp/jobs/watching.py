@@ -100,10 +100,10 @@ class _Watcher:
             raise
         except (BbpError, OSError) as error:  # the folder may change at any moment
             outcome = Outcome([f"{source.name} failed: {error}"])
-        if changed := [error for error in outcome.errors if isinstance(error, WeightsChanged)]:
+        if changed := outcome.by_kind.get(WeightsChanged):
             raise BbpError(
                 "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
-                f" can mix. {changed[0]} Any later checkpoints of the old run must go too."
+                f" can mix. {changed} Any later checkpoints of the old run must go too."
             )
         self._failures.pop(source.address, None)
         if outcome.failures and not is_complete(source.address):

@@ -110,5 +110,5 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
             + f"{format_size(max(downloads))} for the largest checkpoint; {format_size(free_disk())} is free."
         )
     else:
-        click.echo("Download: none, since the weights are here already. Disk: only the database grows.")
+        click.echo("Download: no weights need to be fetched. Disk: only the database grows.")
     click.echo(f"Memory: about {format_size(max(run.memory for run in runs))}, or less with --max-memory.")
