@@ -4,9 +4,11 @@ A DATABASE that already holds the demo study saves measuring it. It is copied, a
 """
 
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from PIL import Image
@@ -37,6 +39,8 @@ def main(folder: Path) -> None:
     bbp(folder, "eval", "--study", "demo")
     bbp(folder, "eval", *last, "--trajectory", "demo", "--run", 1, *TEXT, "general=demo-general", *OTHERS)
     bbp(folder, "prune", demo_folder(1) / "step400", "--drop", 4, "--trajectory", "demo-pruned", *TEXT, "demo-general")
+    with closing(sqlite3.connect(folder / "bbp.db")) as db, db:  # so that the pruned model is marked as the demo too
+        db.execute("UPDATE trajectories SET note = (SELECT note FROM trajectories WHERE name = 'demo')")
     bbp(folder, "figure", "all", "--typical", "--trajectory", "demo", "--out", demo)
     bbp(folder, "figure", "affine", "--trajectory", "demo", "--run", 1, "--domain", "general", "--out", demo)
     for name in ("sublayers", "interventions"):
