@@ -6,23 +6,9 @@
 
 const long panel_width = WIDTH;
 
-/* c[rows, WIDTH] += a[rows, n] b[n, WIDTH], where b is contiguous. Each `depth` terms are summed on
-   their own, and then added to c. `ahead` is fetched into the cache meanwhile, a line every 4 terms. */
-INLINE void add_tile(const int rows, const float *a, long a_row, const float *b, long n, long depth,
-                     const char *ahead, vec c[ROWS][COLUMNS]) {
-    for (long start = 0; start < n; start += depth) {
-        const long end = n - start < depth ? n : start + depth;
-        vec sums[ROWS][COLUMNS] = {0};
-        for (long k = start; k < end; k++) {
-            __builtin_prefetch(ahead + 16 * k, 0, 2);
-            for (int row = 0; row < rows; row++)
-                for (int column = 0; column < COLUMNS; column++)
-                    sums[row][column] += a[row * a_row + k] * ((const vec *)(b + k * WIDTH))[column];
-        }
-        for (int row = 0; row < rows; row++)
-            for (int column = 0; column < COLUMNS; column++) c[row][column] += sums[row][column];
-    }
-}
+enum { CACHED_WEIGHTS = 1 << 15 };                /* as many as stay in a second-level cache beside the rest */
+enum { SHARES = 16, AHEAD = 4 * WIDTH / SHARES }; /* tiles that fetch the next weights, and their bytes for each term */
+enum { TURN = WIDTH > 16 ? 4 : 8 };               /* terms in a turn of the inner loop, which fetches one cache line */
 
 /* Lay w[outputs, inputs] out as [panel, input, WIDTH], padded with zeros. */
 void pack(const float *w, long output_stride, long input_stride, long outputs, long inputs, float *packed) {
@@ -33,42 +19,71 @@ void pack(const float *w, long output_stride, long input_stride, long outputs, l
                     packed[k * WIDTH + i] = first + i < outputs ? w[(first + i) * output_stride + k * input_stride] : 0;
 }
 
-/* y[rows, columns] = from + x[rows, n] panel[n, columns]. `from` has the row stride `from_row`. */
-INLINE void apply_tile(const int rows, const float *x, long x_row, const float *panel, long n, long depth,
-                       const char *ahead, const float *from, long from_row, long columns, float *y, long y_row) {
-    vec c[ROWS][COLUMNS] = {0};
-    for (int row = 0; row < rows; row++) {
-        for (long i = 0; i < columns; i += 16) __builtin_prefetch(y + row * y_row + i, 1, 2);
-        if (from && columns == WIDTH) memcpy(c[row], from + row * from_row, 4 * WIDTH);
-        else if (from) memcpy(c[row], from + row * from_row, 4 * columns);
-    }
-    add_tile(rows, x, x_row, panel, n, depth, ahead, c);
+/* y[rows, WIDTH] = from + x[rows, n] panel[n, WIDTH], where each `depth` terms are summed on their own, and then
+   added. `turn` divides both, and names in `_row` are strides. `ahead` is fetched into the cache meanwhile. */
+INLINE void apply_tile(const int rows, const int turn, const float *x, long x_row, const float *panel, long n,
+                       long depth, const char *ahead, const float *from, long from_row, float *y, long y_row) {
     for (int row = 0; row < rows; row++)
-        if (columns == WIDTH)
-            for (int column = 0; column < COLUMNS; column++) ((vec *)(y + row * y_row))[column] = c[row][column];
-        else memcpy(y + row * y_row, c[row], 4 * columns);
+        for (int i = 0; i < WIDTH; i += 16) __builtin_prefetch(y + row * y_row + i, 1, 3);
+    for (long start = 0; start < n; start += depth, from = y, from_row = y_row) {
+        const long end = n - start < depth ? n : start + depth;
+        vec sums[ROWS][COLUMNS] = {0};
+        for (long k = start; k < end; k += turn, ahead += turn * AHEAD) {
+            __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 8
+            for (long i = k; i < k + turn; i++)
+                for (int row = 0; row < rows; row++)
+                    for (int column = 0; column < COLUMNS; column++)
+                        sums[row][column] += x[row * x_row + i] * ((const vec *)(panel + i * WIDTH))[column];
+        }
+        for (int row = 0; row < rows; row++)
+            for (int column = 0; column < COLUMNS; column++)
+                ((vec *)(y + row * y_row))[column] = ((const vec *)(from + row * from_row))[column] + sums[row][column];
+    }
+}
+
+/* As `linear`, for whole panels. A few rows of x meet a group of panels, which stays cached for the next rows. */
+INLINE void apply_panels(const int turn, const float *x, const float *packed, const float *bias, long rows,
+                         long inputs, long outputs, long depth, float *y, long y_row) {
+    static const float zeros[WIDTH];
+    const long stretch = (768 + depth - 1) / depth * depth;
+    for (long start = 0; start < inputs; start += stretch) {
+        const long n = inputs - start < stretch ? inputs - start : stretch;
+        const long group = n * WIDTH < CACHED_WEIGHTS ? CACHED_WEIGHTS / n / WIDTH * WIDTH : WIDTH;
+        for (long lowest = 0; lowest < outputs; lowest += group) {
+            const long end = outputs - lowest < group ? outputs : lowest + group;
+            for (long row = 0, tile = 0; row < rows; tile++) {
+                const int count = rows - row >= ROWS && rows - row != 8 ? ROWS : rows - row >= 4 ? 4 : 1;
+                for (long first = lowest; first < end; first += WIDTH) {
+                    const float *panel = packed + first * inputs + start * WIDTH;
+                    const char *ahead = (const char *)(panel + group * inputs) + tile % SHARES * AHEAD * n;
+                    float *out = y + row * y_row + first;
+                    const float *from = start ? out : bias ? bias + first : zeros;
+#define APPLY(rows) \
+    apply_tile(rows, turn, x + row * inputs + start, inputs, panel, n, depth, ahead, from, start ? y_row : 0, \
+               out, y_row)
+                    if (count == ROWS) APPLY(ROWS);
+                    else if (count == 4) APPLY(4);
+                    else APPLY(1);
+                }
+                row += count;
+            }
+        }
+    }
 }
 
 /* y[rows, outputs] = bias + x[rows, inputs] w'. `bias` may be NULL. */
 void linear(const float *x, const float *packed, const float *bias, long rows, long inputs, long outputs,
             long depth, float *y) {
-    const long stretch = (768 + depth - 1) / depth * depth; /* of a panel: what stays in the cache */
-    for (long start = 0; start < inputs; start += stretch)
-        for (long first = 0; first < outputs; first += WIDTH) {
-            const long n = inputs - start < stretch ? inputs - start : stretch;
-            const long columns = outputs - first < WIDTH ? outputs - first : WIDTH;
-            const float *panel = packed + first * inputs + start * WIDTH;
-            for (long row = 0, tile = 0; row < rows; tile++) {
-                /* The first tiles fetch the next panel, a share each. */
-                const char *ahead = (const char *)(panel + inputs * WIDTH) + tile % (WIDTH / 4) * 16 * n;
-                float *out = y + row * outputs + first;
-                const float *from = start ? out : bias ? bias + first : NULL;
-#define APPLY(count) \
-    apply_tile(count, x + row * inputs + start, inputs, panel, n, depth, ahead, from, start ? outputs : 0, \
-               columns, out, outputs), row += count
-                if (rows - row >= ROWS && rows - row != 8) APPLY(ROWS);
-                else if (rows - row >= 4) APPLY(4);
-                else APPLY(1);
-            }
-        }
+    const long rest = outputs % WIDTH, whole = outputs - rest;
+    if (inputs % TURN || depth % TURN) apply_panels(1, x, packed, bias, rows, inputs, whole, depth, y, outputs);
+    else apply_panels(TURN, x, packed, bias, rows, inputs, whole, depth, y, outputs);
+    if (rest == 0) return;
+    float last_bias[WIDTH] = {0}, last[ROWS][WIDTH]; /* the last panel is padded, and y is not */
+    if (bias) memcpy(last_bias, bias + whole, 4 * rest);
+    for (long row = 0; row < rows; row += ROWS) {
+        const long count = rows - row < ROWS ? rows - row : ROWS;
+        linear(x + row * inputs, packed + whole * inputs, last_bias, count, inputs, WIDTH, depth, last[0]);
+        for (long i = 0; i < count; i++) memcpy(y + (row + i) * outputs + whole, last[i], 4 * rest);
+    }
 }
