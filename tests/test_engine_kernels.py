@@ -28,6 +28,19 @@ def test_linear_kernel_agrees_with_float64(noise, rows, inputs, outputs, depth):
         np.testing.assert_allclose(linear.PackedLinear(weight, own_bias)(x, depth), expected, atol=2e-4)
 
 
+def test_linear_kernel_is_exact_on_whole_numbers_and_writes_only_its_output(noise):
+    """Every way in which rows fall into tiles, and outputs into panels and their groups."""
+    sizes = np.random.default_rng(0)
+    for rows in range(1, 33):
+        inputs, outputs = int(sizes.choice([8, 50, 776, 1601])), int(sizes.integers(1, 300))
+        x, weight, bias = (x.round() for x in (noise(rows, inputs), noise(outputs, inputs), noise(outputs)))
+        for depth in (192, 100, inputs):
+            out = torch.full((rows + 1, outputs), torch.inf)
+            linear.PackedLinear(weight, bias)(x, depth, out[:rows])
+            np.testing.assert_array_equal(out[:rows], x.long() @ weight.long().T + bias.long())
+            assert out[rows].isinf().all()
+
+
 @pytest.mark.parametrize("family", ["gpt_neox", "llama", "gpt2"])
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the kernel copies the order of MKL's sums")
 def test_choice_of_matrix_kernels_changes_no_bit(bbp, noise, monkeypatch, family):

@@ -53,7 +53,8 @@ INLINE void apply_panels(const int turn, const float *x, const float *packed, co
         for (long lowest = 0; lowest < outputs; lowest += group) {
             const long end = outputs - lowest < group ? outputs : lowest + group;
             for (long row = 0, tile = 0; row < rows; tile++) {
-                const int count = rows - row >= ROWS && rows - row != 8 ? ROWS : rows - row >= 4 ? 4 : 1;
+                /* Tiles that lack one row use up the remainder. Smaller ones wait for their own sums. */
+                const int count = (rows - row) % ROWS == 0 ? ROWS : rows - row >= ROWS - 1 ? ROWS - 1 : 1;
                 for (long first = lowest; first < end; first += WIDTH) {
                     const float *panel = packed + first * inputs + start * WIDTH;
                     const char *ahead = (const char *)(panel + group * inputs) + tile % SHARES * AHEAD * n;
@@ -63,7 +64,7 @@ INLINE void apply_panels(const int turn, const float *x, const float *packed, co
     apply_tile(rows, turn, x + row * inputs + start, inputs, panel, n, depth, ahead, from, start ? y_row : 0, \
                out, y_row)
                     if (count == ROWS) APPLY(ROWS);
-                    else if (count == 4) APPLY(4);
+                    else if (count == ROWS - 1) APPLY(ROWS - 1);
                     else APPLY(1);
                 }
                 row += count;
