@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from bbp import BbpError, profile
-from bbp.engine import heap
+from bbp.engine import heap, hooked
 from bbp.engine.demo import byte_tokenizer
 from bbp.engine.kernels import linear
 
@@ -318,3 +319,20 @@ assert bbp.profile(own_models.GPT(), own_models.tokens()).blocks == [1, 2, 3]
 assert "THP_MEM_ALLOC_ENABLE" not in os.environ
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_hooks_hold_the_logits_of_the_intact_pass_and_of_one_other_only(monkeypatch):
+    model, made, alive = own.InPlace(), [], []
+
+    def note(_module, _args, logits):
+        made.append(weakref.ref(logits.untyped_storage()))
+        alive.append(sum(x() is not None for x in made))
+
+    def count_in_one_window(*arguments):
+        with model.register_forward_hook(note):
+            return measure_window(*arguments)
+
+    measure_window = hooked._measure_window
+    monkeypatch.setattr(hooked, "_measure_window", count_in_one_window)
+    profile(model, tokens())
+    assert max(alive) == 2

@@ -150,6 +150,7 @@ def _measure_window(
         for span, tile in zip(spans, tiles, strict=True):
             kept = {name: x[0, batch.unscored :][span] for name, x in changed.kept.items()}
             tile[branch] = scoring.score(model, scorer(span), changed.logits[span], kept)
+        del changed  # or its logits would last through the next pass
     return tiles
 
 
