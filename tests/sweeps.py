@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,14 @@ def watch_loads(monkeypatch):
 
     monkeypatch.setattr(loading, "load_weights", watched)
     return loads
+
+
+def wait_for_threads(*names):
+    """In this order. Reading ahead ends only once a sweep has begun, so call it no sooner."""
+    for name in names:
+        for thread in threading.enumerate():
+            if thread.name == name:
+                thread.join()
 
 
 def in_new_process(prelude, *arguments):

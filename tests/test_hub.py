@@ -1,6 +1,5 @@
 import json
 import shutil
-import threading
 import time
 from email.utils import formatdate
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from mock_hub import mock_hub, set_offline
-from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, stored_files
+from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, stored_files, wait_for_threads
 from tiny import query, save, tiny_model, write_text
 
 from bbp.core.settings import Evaluation, Resources
@@ -190,9 +189,7 @@ def test_next_checkpoint_arrives_while_this_one_is_measured(bbp, hub, commits, m
     seen, save_batch = [], Measurer._save
 
     def slow_save(*arguments):
-        for thread in threading.enumerate():
-            if thread.name == "bbp-fetch-ahead":
-                thread.join()
+        wait_for_threads("bbp-fetch-ahead")
         seen.append([commit for commit, _ in hub.weight_downloads()])
         save_batch(*arguments)
 
@@ -235,9 +232,7 @@ def test_delete_downloads_spares_what_bbp_did_not_download(bbp, hub, commits):
 
 def test_stopped_sweep_deletes_what_it_fetched_ahead(bbp, hub, commits, monkeypatch):
     def stop(*_):
-        for thread in threading.enumerate():
-            if thread.name == "bbp-fetch-ahead":
-                thread.join()
+        wait_for_threads("bbp-fetch-ahead")
         raise BbpError("A check failed.")
 
     monkeypatch.setattr(Measurer, "_save", stop)

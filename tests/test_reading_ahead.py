@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from sweeps import TEXT, measured, numbers, profile
+from sweeps import TEXT, measured, numbers, profile, wait_for_threads
 from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.core.threads import in_parallel
@@ -26,10 +26,7 @@ def after_each_sweep(monkeypatch, act):
     save_batch = Measurer._save
 
     def waiting_save(*arguments):
-        for name in ("bbp-fetch-ahead", "bbp-hash"):
-            for thread in threading.enumerate():
-                if thread.name == name:
-                    thread.join()
+        wait_for_threads("bbp-fetch-ahead", "bbp-hash")
         act()
         save_batch(*arguments)
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from bbp.engine.borrowing import replaced_forwards
+from bbp.engine.kernels.scores import CACHED_LOGITS
 from bbp.engine.model import Model, Stop
 
 ALL = slice(None)
-CACHED_LOGITS = 2**17  # whose float64 temporaries stay in a CPU's cache
 
 Bypassed = Mapping[int, slice]  # blocks, and the windows in which each is bypassed
 

@@ -189,9 +189,9 @@ class CheckpointLoader:
         self._is_in_series = False
 
     @contextmanager
-    def in_series(self) -> Iterator[None]:
+    def in_series(self, checkpoints: int) -> Iterator[None]:
         """While this lasts, each checkpoint goes into the memory of the one before, if there is room to keep that."""
-        self._is_in_series = True
+        self._is_in_series = checkpoints > 1
         try:
             yield
         finally:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -151,7 +151,7 @@ def _measure_all(loader: CheckpointLoader, run: _Run, work: Mapping[Source, list
         return
     pins = [(source.address, work[source][0].checkpoint.pinned_commit(source.address)) for source in amounts]
     title = run.label.rstrip(": ") or run.plan.name
-    with progress_bar(sum(amounts.values()), title) as bar, loader.in_series() if pins[1:] else nullcontext():
+    with progress_bar(sum(amounts.values()), title) as bar, loader.in_series(len(pins)):
         for source, then in zip_longest(amounts, pins[1:]):
             tasks, goal = work[source], bar.n + amounts[source]
             bar.set_description_str(f"{title}, {source.name}", refresh=False)

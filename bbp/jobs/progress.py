@@ -23,10 +23,11 @@ class _LogLines:
 
 def progress_bar(total: float, description: str) -> Any:
     """In a log file it is one line a minute, and nothing for shorter work."""
-    bar = "|{bar}|" if sys.stderr.isatty() else ""
-    if bar:
-        options: dict[str, Any] = {"mininterval": 0.5}
+    options: dict[str, Any]
+    if sys.stderr.isatty():
+        bar, options = "|{bar}|", {"mininterval": 0.5}
     else:
+        bar = ""
         options = {"file": _LogLines(), "delay": LOG_SECONDS, "mininterval": LOG_SECONDS, "maxinterval": float("inf")}
     return tqdm(
         total=total * (1 + 1e-9),  # the margin keeps a sum of fractions from overshooting
