@@ -118,6 +118,20 @@ def test_running_out_of_memory_is_recovered_from(bbp, allow_memory, sizes, allow
     assert_same_profiles(expected="whole.db")
 
 
+def test_streaming_stays_within_a_budget_that_has_room_for_one_pass_only(bbp):
+    """Gemma-2 makes the whole matrix of attention scores, which here outweighs all else."""
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 8, "head_dim": 32}
+    save_run("run", (1,), family="gemma2", blocks=10, max_position_embeddings=2048, initializer_range=0.02, **sizes)
+    windows = [*ONE_WINDOW[:-1], 1100]
+    evaluate(bbp, "cuda", "first.db", windows=ONE_WINDOW)  # libraries take their own memory on first use
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    evaluate(bbp, "cuda", "gpu.db", "--max-memory", "180MB", windows=windows)
+    assert stored("streamed") == {True}
+    assert torch.cuda.max_memory_allocated() - before < 180e6
+
+
 def test_too_little_memory_for_anything_gets_one_message(bbp, allow_memory):
     save_run("run", (1,), blocks=3, intermediate_size=100_000)
     allow_memory(1e6)
@@ -133,6 +147,16 @@ def test_fault_of_the_gpu_is_not_blamed_on_the_model(bbp, monkeypatch):
     message = evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
     assert "The GPU failed (CUDA error: no kernel image" in message
     assert "cannot measure" not in message
+
+
+@pytest.mark.parametrize("cause", ["CUDA-capable device(s) is/are busy or unavailable", "out of memory"])
+def test_gpu_that_another_program_holds_gets_one_message(bbp, monkeypatch, cause):
+    def fail(*_):
+        raise RuntimeError(f"CUDA error: {cause}")
+
+    save_run("run", (1,))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fail)
+    assert f"cannot use cuda:0 (CUDA error: {cause})" in evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
 
 
 def test_no_branch_makes_the_host_wait(bbp, monkeypatch):

@@ -9,6 +9,7 @@ CPU_BATCH = 6  # windows; little is lost to an interruption, and more would be n
 LARGEST_BATCH = 36  # on a GPU, or where every batch reads the weights again
 GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
 FEWEST_TILE_ROWS = 16
+PLAIN_PASSES = 3  # of the self-check
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Needs:
     in_memory: int
     streamed: int
     per_window: int
+    stacking: int  # more, to run the self-check's plain passes as one batch
 
     @property
     def least(self) -> int:
@@ -29,6 +31,7 @@ class Fit:
     stream: bool
     batch_size: int
     tile_rows: int
+    can_stack: bool  # the self-check's plain passes, which then read streamed weights only once
 
 
 def chunk_windows(length: int, *, on_gpu: bool) -> int:
@@ -61,12 +64,14 @@ def estimate_needs(
     rows = min(rows or tile_rows(shape.vocabulary, on_gpu=on_gpu), chunk * length)
     logits = 4 * shape.vocabulary * rows * (10 if on_gpu else 3 * workers)
     inside_block = 24 * 4 * shape.width * length + _attention_bytes(shape, dtype, length, on_gpu=on_gpu)
-    fixed = reserve + logits + inside_block * (chunk if on_gpu else workers)
+    at_once = chunk if on_gpu else workers
+    fixed = reserve + logits + inside_block * at_once
     at_a_block = (blocks_at_once + 1) * block + packed_block  # the next block is being read
     return Needs(
         in_memory=shape.weights * size + packed_block + packed_head + fixed,
         streamed=shape.outer_weights * size + max(at_a_block, packed_head + block) + fixed,
         per_window=(branches + 2) * (length + 1) * (shape.width * size + 4 * (40 + shape.blocks)),
+        stacking=inside_block * max(0, PLAIN_PASSES * chunk - at_once),
     )
 
 
@@ -88,7 +93,8 @@ def fit_budget(needs_of: Callable[[int], Needs], usual_rows: int, budget: int, *
     stream = smallest.in_memory + smallest.per_window > budget and smallest.streamed < smallest.in_memory
     for rows in sizes:
         needs = needs_of(rows)
-        windows = (budget - (needs.streamed if stream else needs.in_memory)) // needs.per_window
-        if windows >= 1:
-            return Fit(stream, min(windows, LARGEST_BATCH if stream or on_gpu else CPU_BATCH), rows)
-    return Fit(stream, 1, sizes[-1])
+        room = budget - (needs.streamed if stream else needs.in_memory)
+        if room >= needs.per_window:
+            windows = min(room // needs.per_window, LARGEST_BATCH if stream or on_gpu else CPU_BATCH)
+            return Fit(stream, windows, rows, can_stack=room >= needs.stacking)  # the windows are freed by then
+    return Fit(stream, 1, sizes[-1], can_stack=False)

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 _DRIVER_CURE = "Update the GPU's driver, install a build of torch that suits it, or pass --device cpu."
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN|NCCL|cusolver|cuFFT) (driver |unknown )?error|CU(BLAS|DNN|SOLVER)_STATUS_|NVIDIA driver"
-    r"|Triton Error|No CUDA GPUs",
+    r"|Triton Error|No CUDA GPUs|cuDNN (Frontend|version)"
+    r"|Failed to find C compiler",  # torch runs some of its own operators through Triton
     re.IGNORECASE,
 )
 _HALF_PRECISION_SHORTCUTS = (
@@ -116,8 +117,14 @@ def _system_field(path: str, name: str) -> str | None:
 def available_memory(device: torch.device) -> int:
     """Bytes that a model and its work may take, leaving the rest of the system some room."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(0.9 * torch.cuda.mem_get_info(device)[0])
+        try:  # this is usually the first use of the GPU
+            torch.cuda.empty_cache()
+            return int(0.9 * torch.cuda.mem_get_info(device)[0])
+        except RuntimeError as error:
+            raise BbpError(
+                f"bbp cannot use {device} ({first_line(error)}). If another program holds it, wait for that"
+                " or choose another --device."
+            ) from error
     if platform.system() == "Windows":
         return int(0.8 * _available_on_windows())
     if kilobytes := _system_field("/proc/meminfo", "MemAvailable"):

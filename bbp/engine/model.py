@@ -68,6 +68,7 @@ class Model:
             self.vocabulary = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]
             self.context = getattr(config, "max_position_embeddings", None)
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
+        self.can_stack = True  # whether memory allows several plain passes as one batch
         self.residual = Residual(blocks[0])
         self.is_streamed, self.is_sharded = stream is not None, distributed.is_sharded(module)
         self.local = threading.local()

@@ -96,6 +96,7 @@ class Profiler:
                 # Hooks take one window at a time anyway, and ranks that share weights cannot retry on their own.
                 if self.method == "hooks" or not self._is_probed or (size == 1 and model.tile_rows <= FEWEST_TILE_ROWS):
                     raise
+                model.can_stack = False
                 if size > 1:
                     self.batch_size = size // 2
                     log.info(f"Out of memory. Going on with batches of {self.batch_size}.")

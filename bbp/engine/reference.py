@@ -37,7 +37,7 @@ def plain_passes(model: Model, ids: Tensor, blocks: list[int], positions: Tensor
     """
     passes: list[Bypassed] = [{}, *({block: ALL} for block in blocks)]
     with _Hooks(model, positions).installed() as hooks:
-        if not share:
+        if not share or (model.is_streamed and not model.can_stack):
             return [hooks.forward(ids, bypassed) for bypassed in passes]
         if model.is_streamed:  # as rows of one batch, so that the weights are read once
             rows = [slice(index * len(ids), (index + 1) * len(ids)) for index in range(len(passes))]

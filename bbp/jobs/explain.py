@@ -18,7 +18,7 @@ from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.reading import Reading
 from bbp.inputs.checkpoints.sources import one_checkpoint
 from bbp.jobs.checkpoints import Files
-from bbp.jobs.fitting import fit_model, naming_device_failures
+from bbp.jobs.fitting import fit_model, naming_device_failures, profiling_within
 from bbp.jobs.planning import Plan
 from bbp.jobs.progress import progress_bar
 from bbp.jobs.texts import TextReader, WindowCutter, require_fit
@@ -108,7 +108,6 @@ class Explainer:
 
     def _measure(self, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
         from bbp.engine import devices
-        from bbp.engine.profiler import profiling
 
         resources, dtype = self._plan.resources, self._plan.evaluation.dtype
         device = devices.choose_device(resources.device)
@@ -117,9 +116,8 @@ class Explainer:
             with (
                 naming_device_failures(device),
                 files.loaded(dtype, device, stream=fit.stream) as module,
-                profiling(module, batch_size=fit.batch_size, stream=fit.stream) as profiler,
+                profiling_within(fit, module) as profiler,
             ):
-                profiler.model.most_tile_rows = fit.tile_rows
                 measured = profiler.measure(windows.batch(range(len(windows))), conditions, on_progress=bar.update)
                 if fit.stream:
                     files.require_unchanged()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bbp.core import memory
 from bbp.core.errors import BbpError
@@ -13,6 +13,9 @@ from bbp.core.interventions import EXPERIMENTS, KINDS, Condition
 from bbp.core.settings import Resources
 from bbp.core.shapes import Shape
 from bbp.core.sizes import format_size
+
+if TYPE_CHECKING:
+    from bbp.engine.profiler import Profiler
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,15 @@ def fit_model(
     # Whole chunks keep every window's matrix shapes the same, whatever memory is free on resuming.
     chunk = memory.chunk_windows(length, on_gpu=on_gpu)
     return replace(fit, batch_size=resources.batch_size or fit.batch_size // chunk * chunk or fit.batch_size)
+
+
+@contextmanager
+def profiling_within(fit: memory.Fit, module: Any) -> Iterator["Profiler"]:
+    from bbp.engine.profiler import profiling
+
+    with profiling(module, batch_size=fit.batch_size, stream=fit.stream) as profiler:
+        profiler.model.most_tile_rows, profiler.model.can_stack = fit.tile_rows, fit.can_stack
+        yield profiler
 
 
 @contextmanager

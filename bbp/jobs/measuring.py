@@ -15,7 +15,7 @@ from bbp.core.interventions import Condition
 from bbp.core.memory import Fit
 from bbp.core.windows import Batch
 from bbp.jobs.checkpoints import CheckpointLoader, Files, FilesChanged
-from bbp.jobs.fitting import fit_model, naming_device_failures
+from bbp.jobs.fitting import fit_model, naming_device_failures, profiling_within
 from bbp.jobs.texts import require_fit
 from bbp.store import measurements
 from bbp.store.catalog import Context
@@ -127,13 +127,9 @@ class Measurer:
         measurements.save_batch(self._db, task, batch.windows, values, self._execution[1])
 
     def _loaded(self) -> "Profiler":
-        from bbp.engine.profiler import profiling
-
         if self._engine is None:
-            stream = self._fit.stream
-            module = self._stack.enter_context(self.files.loaded(self._dtype, self._device, stream=stream))
-            self._engine = self._stack.enter_context(profiling(module, batch_size=self._fit.batch_size, stream=stream))
-            self._engine.model.most_tile_rows = self._fit.tile_rows
+            module = self._stack.enter_context(self.files.loaded(self._dtype, self._device, stream=self._fit.stream))
+            self._engine = self._stack.enter_context(profiling_within(self._fit, module))
         return self._engine
 
     def _run(self, work: Callable[["Profiler"], Result]) -> Result:
@@ -150,7 +146,7 @@ class Measurer:
             raise
         log.info("Out of memory. Going on with the weights streamed, a block at a time.")
         self._stack.close()
-        self._engine, self._fit = None, replace(self._fit, stream=True)
+        self._engine, self._fit = None, replace(self._fit, stream=True, can_stack=False)
         return self._run(work)
 
     def _require_same_files(self) -> None:
