@@ -1,5 +1,6 @@
 """bbp on a GPU beside a plain hooked forward, on random weights. Needs no network, and stops on time."""
 
+import gc
 import json
 import os
 import threading
@@ -171,6 +172,7 @@ def main(shapes: list[str], dtypes: list[str], windows: int, length: int, second
     timer.start()
     for shape, dtype in names:
         case = run_case(shape, dtype, device, windows, length)
+        gc.collect()  # or this model would count in the next one's peak
         torch.cuda.empty_cache()
         with writing:
             cases[f"{shape} {dtype}"] = case
