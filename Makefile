@@ -69,13 +69,12 @@ test-pretend-gpu: $(DEV) .venv-triton/installed
 	PYTHONPATH="$(CURDIR):$(CURDIR)/.venv-triton" TRITON_INTERPRET=1 $(BIN)/pytest -n 2 -p pretend_gpu -m triton $(GPU_TESTS)
 
 # Installs and downloads nothing. The benchmark gets what the tests leave of seven minutes, even if one fails.
-# Interrupted, and not killed, pytest still reports the failures so far.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
 	@export PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1; \
 	end=$$(($$(date +%s) + 420)); status=0; \
 	timeout -k 5 60 $(GPU_PYTHON) -m bbp check --device cuda || status=1; \
-	timeout -s INT -k 10 200 $(GPU_PYTHON) -m pytest -m 'cuda or triton' $(GPU_TESTS) || status=1; \
+	timeout -k 10 200 $(GPU_PYTHON) -m pytest -m 'cuda or triton' $(GPU_TESTS) || status=1; \
 	left=$$((end - $$(date +%s))); \
 	timeout -k 5 $$((left + 45)) $(GPU_PYTHON) benchmarks/gpu.py --seconds $$left $(ARGS) && exit $$status
 

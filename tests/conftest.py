@@ -1,4 +1,5 @@
 import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,16 @@ from bbp.core import memory
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models in several test processes
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_sessionstart(session):
+    """A run that is stopped for time still reports its failures. Ctrl-C alone would end only the current command."""
+
+    def stop(*_):
+        session.shouldstop = "the time ran out"
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 @pytest.fixture(autouse=True)
