@@ -1,7 +1,7 @@
 """Runs independent pieces of a sweep side by side on the CPU, and in turn on a GPU."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ class Workers:
             return list(map(run, items))
         futures = [self._pool.submit(run, item) for item in items]
         try:
+            wait(futures, return_when=FIRST_EXCEPTION)  # waking for each result would interrupt the workers
             return [future.result() for future in futures]
         finally:
             # After an error, no thread may still be inside the model when its hooks are taken out.
