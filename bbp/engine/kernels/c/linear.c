@@ -46,14 +46,14 @@ INLINE void apply_tile(const int rows, const int turn, const float *x, long x_ro
 INLINE void apply_panels(const int turn, const float *x, const float *packed, const float *bias, long rows,
                          long inputs, long outputs, long depth, float *y, long y_row) {
     static const float zeros[WIDTH];
-    const long stretch = (768 + depth - 1) / depth * depth;
+    const long stretch = (768 + depth - 1) / depth * depth; /* of the inputs, in one visit to y */
     for (long start = 0; start < inputs; start += stretch) {
         const long n = inputs - start < stretch ? inputs - start : stretch;
         const long group = n * WIDTH < CACHED_WEIGHTS ? CACHED_WEIGHTS / n / WIDTH * WIDTH : WIDTH;
         for (long lowest = 0; lowest < outputs; lowest += group) {
             const long end = outputs - lowest < group ? outputs : lowest + group;
             for (long row = 0, tile = 0; row < rows; tile++) {
-                /* Tiles that lack one row use up the remainder. Smaller ones wait for their own sums. */
+                /* Tiles one row short use up the remainder. Shorter ones cannot keep the multipliers busy. */
                 const int count = (rows - row) % ROWS == 0 ? ROWS : rows - row >= ROWS - 1 ? ROWS - 1 : 1;
                 for (long first = lowest; first < end; first += WIDTH) {
                     const float *panel = packed + first * inputs + start * WIDTH;
