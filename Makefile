@@ -56,7 +56,7 @@ $(DEV): $(VENV)/installed
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
-GPU_TESTS := $(wildcard tests/test_*cuda.py) tests/test_metrics.py tests/test_triton.py
+GPU_TESTS := $(wildcard tests/*/test_*cuda.py) tests/engine/test_metrics.py tests/engine/test_triton.py
 
 test: test-cpu test-pretend-gpu
 
@@ -89,7 +89,7 @@ test-gpu:
 	touch $@
 
 # Those that lean most on torch, transformers and the hub's client. A few others need newer libraries to set up.
-LOWEST_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,architectures check devices engine eval hub metrics profile prune_export))
+LOWEST_TESTS ?= $(foreach name,architectures check devices engine eval hub metrics profile prune_export,$(wildcard tests/*/test_$(name).py))
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/python -m pytest -n 2 -m 'not download and not cuda and not triton' $(LOWEST_TESTS)
 

@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bbp.analyses.diff import differences
+from bbp.analyses.runner import AnalysisRunner, selections
 from bbp.core.errors import BbpError
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, Unsupported
-from bbp.jobs.difference import differences
-from bbp.jobs.statistics import AnalysisRunner, selections
 from bbp.stats.options import Options
 from bbp.store.database import open_database
 
@@ -144,7 +144,7 @@ def figure(
 
     A figure with many panels has several pages, numbered from 1.
     """
-    from bbp.jobs.figures import FigureMaker, paper_layout
+    from bbp.analyses.figures import FigureMaker, paper_layout
     from bbp.report.figures.overlay import overlay
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:

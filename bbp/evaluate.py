@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from bbp.core.errors import BbpError
 from bbp.core.settings import Resources
 from bbp.core.sizes import parse_duration, parse_size
-from bbp.jobs.request import carry_out, evaluations_of
+from bbp.measure.request import carry_out, evaluations_of
 
 if TYPE_CHECKING:
-    from bbp.jobs.dry_run import Forecast
+    from bbp.measure.dry_run import Forecast
 
 __all__ = ["evaluate"]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bbp.jobs.in_memory import measure_model, plan_measurement
-from bbp.jobs.monitoring import CHEAP_WINDOWS, Recorder
-from bbp.report.model_profile import Profile
+from bbp.live.measuring import measure_model, plan_measurement
+from bbp.live.monitoring import CHEAP_WINDOWS, Recorder
+from bbp.live.profile import Profile
 
 __all__ = ["Monitor", "Profile", "profile"]
 

@@ -27,9 +27,9 @@ from bbp.core.settings import Evaluation
 from bbp.engine import sweep
 from bbp.engine.model import opened
 from bbp.evaluate import evaluate
-from bbp.jobs.monitoring import CHEAP_WINDOWS
-from bbp.jobs.planning import Plan
-from bbp.jobs.texts import windows_of_text
+from bbp.live.monitoring import CHEAP_WINDOWS
+from bbp.measure.planning import Plan
+from bbp.measure.texts import windows_of_text
 from bbp.stats.ordering import spearman
 
 FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)

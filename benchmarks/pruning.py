@@ -28,7 +28,7 @@ from bbp.engine import sweep
 from bbp.engine.loading import find_blocks
 from bbp.engine.model import opened
 from bbp.inputs.text.reading import read_text
-from bbp.jobs.pruning.fitting_text import fitting_text
+from bbp.prune.fitting_text import fitting_text
 from bbp.report.table_formats import markdown_table
 
 # How many blocks to drop: about 15% and 25%.

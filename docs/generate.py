@@ -21,7 +21,7 @@ def cli_page() -> str:
 
 
 def models_page() -> str:
-    sys.path.insert(0, str(DOCS.parent / "tests"))
+    sys.path.insert(0, str(DOCS.parent / "tests/helpers"))
     from families import FAMILIES, HOOKED
 
     rows = ["| Family | `model_type` | Whole blocks | Attention or MLP alone |", "| --- | --- | --- | --- |"]

@@ -7,19 +7,24 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "bbp"
-BELOW_JOBS = {"inputs", "engine", "store", "stats", "report", "core"}
+FOUNDATIONS = {"inputs", "engine", "store", "stats", "core"}
+JOBS = {"measure", "live", "prune", "analyses", "report"}
 MAY_IMPORT = {
     "core": set(),
     "inputs": {"core"},
     "engine": {"core"},
-    "store": {"core"},
+    "store": {"core", "inputs"},
     "stats": {"core"},
     "report": {"core", "stats"},
-    "jobs": BELOW_JOBS,
-    "cli": {"jobs", *BELOW_JOBS},
-    "public": {"cli", "jobs", *BELOW_JOBS},
+    "analyses": {"report", "store", "stats", "core"},
+    "measure": FOUNDATIONS,
+    "live": {"measure", "analyses", "report", *FOUNDATIONS},
+    "prune": {"measure", "analyses", "report", *FOUNDATIONS},
+    "cli": JOBS | FOUNDATIONS,
+    "public": {"cli", *JOBS, *FOUNDATIONS},
 }
-ONLY_IN = {"torch": "engine", "triton": "engine", "sqlite3": "store", "sqlite_utils": "store"}
+WITH_TORCH = {"engine", "inputs", "measure", "live", "prune"}
+ONLY_IN = {"torch": WITH_TORCH, "triton": {"engine"}, "sqlite3": {"store"}, "sqlite_utils": {"store"}}
 
 
 def module_name(path):
@@ -49,7 +54,7 @@ def forbidden(module, source):
     own = layer(module)
     for other in imported(source):
         top = other.split(".")[0]
-        if ONLY_IN.get(top, own) != own or (top == "bbp" and layer(other) not in {own, *MAY_IMPORT[own]}):
+        if own not in ONLY_IN.get(top, {own}) or (top == "bbp" and layer(other) not in {own, *MAY_IMPORT[own]}):
             yield f"{module} imports {other}"
 
 
@@ -62,7 +67,7 @@ def test_each_package_imports_only_those_below_it():
     [
         ("bbp.engine.sweep", "def f():\n    from bbp.inputs import study"),
         ("bbp.core.windows", "from bbp.errors import BbpError"),
-        ("bbp.jobs.prune", "import torch.nn"),
+        ("bbp.analyses.runner", "import torch.nn"),
     ],
 )
 def test_the_rule_can_fail(module, source):

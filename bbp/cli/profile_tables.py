@@ -9,13 +9,13 @@ import click
 from bbp.report.table_formats import render
 
 if TYPE_CHECKING:
-    from bbp.jobs.evaluate import Outcome
+    from bbp.measure.evaluate import Outcome
 
 log = logging.getLogger(__name__)
 
 
 def print_profiles(path: Path, outcome: "Outcome") -> None:
-    from bbp.jobs.profile_tables import evaluated_tables
+    from bbp.analyses.profile_tables import evaluated_tables
     from bbp.store import status
     from bbp.store.database import open_database
 

@@ -14,7 +14,7 @@ from bbp.core.interventions import describe_kinds
 from bbp.core.metrics import RESPONSES
 
 if TYPE_CHECKING:
-    from bbp.jobs.statistics import Selection
+    from bbp.analyses.runner import Selection
 
 WIDEST = 120
 
@@ -53,7 +53,7 @@ paper_options = together(
 
 def take_selections(options: dict[str, Any]) -> list["Selection"]:
     """Removes the selection options from a command's."""
-    from bbp.jobs.statistics import selections
+    from bbp.analyses.runner import selections
 
     return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude")))
 

@@ -13,7 +13,7 @@ from bbp.core.sizes import format_size
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
-    from bbp.jobs.check import Diagnosis
+    from bbp.measure.check import Diagnosis
 
 KERNELS = {"bbp": "bbp's C kernels", "triton": "bbp's Triton kernel", "torch": "torch's operators"}
 
@@ -27,7 +27,7 @@ def command(device: str, as_json: bool) -> None:
     The model is profiled on the device in each precision, and compared with plain forward passes on the CPU.
     Nothing is downloaded, and no database is touched.
     """
-    from bbp.jobs.check import diagnose
+    from bbp.measure.check import diagnose
 
     found = diagnose(device)
     click.echo(json.dumps(asdict(found), indent=2) if as_json else _describe(found))

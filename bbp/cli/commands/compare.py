@@ -12,7 +12,7 @@ from bbp.core.errors import BbpError
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
-    from bbp.jobs.compare import Compared, Comparison
+    from bbp.store.compare import Compared, Comparison
 
 CONFLICTS_SHOWN = 20
 
@@ -27,7 +27,7 @@ def command(db: Path, other: Path, as_json: bool) -> None:
     A difference is admissible if near-ties between the top two logits can explain it. Fails on a
     conflict, where weights, token ids or dtype differ, and where nothing can be compared.
     """
-    from bbp.jobs.compare import compare
+    from bbp.store.compare import compare
 
     found = compare(db, other)
     if as_json:
@@ -47,7 +47,7 @@ def command(db: Path, other: Path, as_json: bool) -> None:
 
 
 def _as_json(found: "Comparison") -> dict[str, Any]:
-    from bbp.jobs.compare import VERDICTS
+    from bbp.store.compare import VERDICTS
 
     return {
         **{verdict: found.count(verdict) for verdict in VERDICTS},
@@ -68,7 +68,7 @@ def _as_json(found: "Comparison") -> dict[str, Any]:
 
 
 def _as_text(found: "Comparison") -> str:
-    from bbp.jobs.compare import VERDICTS
+    from bbp.store.compare import VERDICTS
 
     tallies: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
     for x in found.blocks:

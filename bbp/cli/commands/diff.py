@@ -67,9 +67,9 @@ def command(
     A and B each name a stored run, which stands for its last checkpoint, or one checkpoint. The full form is
     TRAJECTORY/RUN@CHECKPOINT, and any part that is clear without it can be left out.
     """
-    from bbp.jobs.difference import differences
-    from bbp.jobs.figures import paper_layout, write_output
-    from bbp.jobs.statistics import selections
+    from bbp.analyses.diff import differences
+    from bbp.analyses.figures import paper_layout, write_output
+    from bbp.analyses.runner import selections
     from bbp.report.figures.overlay import overlay
     from bbp.stats.options import Options
     from bbp.store import status

@@ -17,7 +17,7 @@ from bbp.core.sizes import format_size, parse_duration
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
-    from bbp.jobs.dry_run import Forecast
+    from bbp.measure.dry_run import Forecast
 
 
 @click.command("eval", short_help="Measure the profiles of checkpoints.")
@@ -57,7 +57,7 @@ def command(
     A SOURCE is a hub id, id@revision, a model folder or a folder of checkpoint folders. The sources of
     one call make one run. Running the same command again does only what is missing.
     """
-    from bbp.jobs.request import carry_out, evaluations_of
+    from bbp.measure.request import carry_out, evaluations_of
 
     given, resources = given_options(), take_resources(options)
     evaluations = evaluations_of(sources, study, {name: x for name, x in options.items() if name in given})

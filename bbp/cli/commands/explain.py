@@ -16,7 +16,7 @@ from bbp.core.settings import Evaluation
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
-    from bbp.jobs.explain import Change, Place
+    from bbp.measure.explain import Change, Place
 
 
 @click.command("explain", short_help="Show which predictions change when a block is skipped.")
@@ -47,7 +47,7 @@ def command(
     Give --prompt to see one prediction for every block. Give --block, and a --text, to see the predictions that
     one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
     """
-    from bbp.jobs.explain import Explainer
+    from bbp.measure.explain import Explainer
 
     if (prompt is None) == (block is None) or (prompt is not None and text is not None):
         raise BbpError("Give either --prompt TEXT, or --block N with a --text.")

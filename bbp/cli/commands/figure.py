@@ -13,7 +13,7 @@ from bbp.cli.selection import listing, panel_options, paper_options, selection_o
 from bbp.core.errors import BbpError
 
 if TYPE_CHECKING:
-    from bbp.jobs.figures import FigureMaker
+    from bbp.analyses.figures import FigureMaker
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ def command(
     """
     if name not in ("all", *_titles()):
         raise click.UsageError(f"Unknown figure {name!r}. Use all, or one of {', '.join(_titles())}.")
-    from bbp.jobs.figures import FigureMaker, paper_layout
-    from bbp.jobs.statistics import AnalysisRunner
+    from bbp.analyses.figures import FigureMaker, paper_layout
+    from bbp.analyses.runner import AnalysisRunner
     from bbp.store import status
     from bbp.store.database import open_database
 

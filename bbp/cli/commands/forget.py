@@ -28,7 +28,7 @@ def command(
     The options narrow each other down: --run 2 --checkpoint step500 is one checkpoint of one run. A model's own files
     are never touched.
     """
-    from bbp.jobs.forget import Selection, forget
+    from bbp.store.forget import Selection, forget
 
     if not failures and trajectory is None and run is None and not checkpoints:
         raise click.UsageError("Say what to forget: --failures, --checkpoint, --run or --trajectory.")

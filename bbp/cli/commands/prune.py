@@ -12,8 +12,8 @@ from bbp.cli.model_options import model_options
 from bbp.cli.options import db_option, given_options, json_option, numbers, resource_options, take_resources
 from bbp.cli.text_options import window_options
 from bbp.core.metrics import METRICS
-from bbp.core.pruning import Pruning, Request
 from bbp.core.settings import Evaluation
+from bbp.prune.terms import Pruning, Request
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
 
     Give one of --drop, --blocks and --max-kl. Running the same command again does only what is missing.
     """
-    from bbp.jobs.prune import prune
-    from bbp.report.pruning import cost_table, summary
+    from bbp.prune.pruning import prune
+    from bbp.prune.sentences import cost_table, summary
     from bbp.store import status
     from bbp.store.database import open_database
 
@@ -78,7 +78,7 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
 
 
 def _as_json(pruning: Pruning) -> dict[str, Any]:
-    from bbp.report.pruning import NUMBERING, steps_of
+    from bbp.prune.sentences import NUMBERING, steps_of
 
     request, steps = pruning.request, steps_of(pruning)
     is_mixture = len({text for text, _, _ in steps}) > 1

@@ -22,7 +22,7 @@ def command(db: Path, names: tuple[str, ...], trajectory: str | None, run: str |
     List all of them, earliest first. A NAME may be a quoted pattern such as 'step*', whose checkpoints are sorted by
     their steps. With no NAME, all are sorted by the stages and steps in their names.
     """
-    from bbp.jobs.reorder import reorder
+    from bbp.store.reorder import reorder
 
     runs = reorder(db, trajectory, run, names)
     rows = [

@@ -21,8 +21,8 @@ def command(db: Path, out: Path, **options: Any) -> None:
 
     Results that are missing or stale are computed first.
     """
-    from bbp.jobs.figures import write_output
-    from bbp.jobs.report import report
+    from bbp.analyses.figures import write_output
+    from bbp.analyses.report import report
     from bbp.store.database import open_database
     from bbp.store.exchange.opening import refuse_database
 

@@ -15,7 +15,7 @@ from bbp.report.table_formats import LAYOUTS, Table, render
 from bbp.stats.options import Options
 
 if TYPE_CHECKING:
-    from bbp.jobs.statistics import AnalysisRunner, Result
+    from bbp.analyses.runner import AnalysisRunner, Result
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
 
     With an ANALYSIS, compute only that one and print its table.
     """
-    from bbp.jobs.statistics import AnalysisRunner
+    from bbp.analyses.runner import AnalysisRunner
     from bbp.report.terminal import answer_lines
     from bbp.store import status
     from bbp.store.database import open_database

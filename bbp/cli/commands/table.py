@@ -29,8 +29,8 @@ def command(
     **options: Any,
 ) -> None:
     """Print each block's response at each checkpoint, as a table for each run and text."""
-    from bbp.jobs.profile_tables import chosen_tables
-    from bbp.jobs.statistics import AnalysisRunner
+    from bbp.analyses.profile_tables import chosen_tables
+    from bbp.analyses.runner import AnalysisRunner
     from bbp.store import status
     from bbp.store.database import open_database
 

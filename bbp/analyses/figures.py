@@ -1,0 +1,145 @@
+"""Choosing results and drawing them: the work behind `bbp figure`. Never imports torch."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
+from pathlib import Path
+
+from bbp.analyses.runner import AnalysisRunner, Result
+from bbp.core.errors import BbpError
+from bbp.core.estimates import Estimate
+from bbp.core.files import write_atomically
+from bbp.core.interventions import BYPASS
+from bbp.core.metrics import METRICS
+from bbp.core.profiles import Unsupported
+from bbp.report.analyses import ANALYSES, PLOTS, PLOTTED
+from bbp.report.figures.data import FigureData, typical
+from bbp.report.figures.page import Layout, Omission, Page, pages
+from bbp.report.labels import listed
+from bbp.store.exchange.opening import is_database, refuse_database
+
+log = logging.getLogger(__name__)
+
+COLUMN_WIDTH = 3.25  # inches, in the usual two-column conference styles
+
+
+def paper_layout(paper: bool, width: float | None) -> Layout:
+    if width is not None and not 3 <= width <= 20:
+        raise BbpError("--width is in inches, from 3 to 20.")
+    return Layout(is_bare=paper, width=width or (COLUMN_WIDTH if paper else None))
+
+
+class FigureMaker:
+    """Draws a runner's results, for some runs and domains or for all."""
+
+    def __init__(
+        self,
+        runner: AnalysisRunner,
+        runs: Sequence[str] = (),
+        domains: Sequence[str] = (),
+        *,
+        layout: Layout | None = None,
+        is_typical: bool = False,
+    ) -> None:
+        self.runner, self._runs, self._domains = runner, runs, domains
+        self._layout, self._is_typical = layout or Layout(), is_typical
+        self.left_out: dict[str, list[str]] = defaultdict(list)  # what and why, and from which figures
+        for kind, wanted in (("run", runs), ("domain", domains)):
+            known = self._known(kind) if wanted else []
+            if unknown := [name for name in wanted if name not in known]:
+                raise BbpError(f"No {kind} {unknown[0]!r}. Choose from: {', '.join(known) or 'none is measured'}.")
+
+    def _known(self, kind: str) -> list[str]:
+        names = []
+        for trajectory, reader in self.runner.readers.items():
+            stored = [self.runner.result(x.name, trajectory) for x in ANALYSES.values() if not x.compute]
+            names += [getattr(x, kind) for x in (*reader.profiles, *(row for own in stored for row in own.rows))]
+        return list(dict.fromkeys(filter(None, names)))
+
+    def combinations(
+        self, name: str, trajectory: str, omissions: list[Omission], metric: str | None
+    ) -> list[FigureData]:
+        """With `metric`, a figure that has a panel for every metric keeps only that one."""
+        plot, reader = PLOTS[name], self.runner.readers[trajectory]
+        series = reader.series(self.runner.metric) or reader.series(METRICS[0])  # first, in case the run is growing
+        result = self.runner.result(PLOTTED[name].name, trajectory)
+        if not result.is_supported:
+            omissions.append(Omission(trajectory, result.reason))
+            return []
+        groups: dict[tuple[str | None, ...], list[Estimate]] = defaultdict(list)
+        for row in filter(self._is_chosen, result.in_metric(metric if plot.panel_per_metric else None).rows):
+            groups[row.run if "run" in plot.by else None, row.domain if "domain" in plot.by else None].append(row)
+        if not groups and self._runs and all(row.run is None for row in result.rows):
+            omissions.append(Omission(trajectory, "it covers all runs together, so leave out --run"))
+        found, note = [], reader.trajectory.note
+        for (run, domain), rows in groups.items():
+            data = FigureData(trajectory, note, run, domain, self.runner.metric, reader.intervention, rows, series)
+            if (own := Result(result.analysis, trajectory, result.intervention, rows)).is_supported:
+                found.append(data)
+            else:
+                omissions.append(Omission(data.title, own.reason))
+        return found
+
+    def _is_chosen(self, row: Estimate) -> bool:
+        in_domain = not self._domains or row.domain in (None, *self._domains)
+        return in_domain and (not self._runs or row.run in self._runs)
+
+    def pages(self, name: str) -> Iterator[Page]:
+        """Raises `Unsupported` if there is none."""
+        if name not in PLOTS:
+            raise BbpError(f"Unknown figure {name!r}. Use one of {', '.join(PLOTS)}.")
+        plot, omissions, combinations = PLOTS[name], list[Omission](), []
+        for trajectory in self.runner.readers:
+            own = self.combinations(name, trajectory, omissions, self.runner.selection.metric)
+            combinations += [typical(own, plot.by)] if self._is_typical and plot.has_typical and len(own) > 1 else own
+        is_drawn = False
+        for page in pages(plot, combinations, omissions, self._layout):
+            is_drawn = True
+            yield page
+        # That a pruning has no profiles, and the other trajectories no pruning, is no news.
+        news = [x for x in omissions if PLOTTED[name].compute and not self._has_no_profiles(x.place)]
+        if not is_drawn:
+            raise Unsupported(_grouped(news or omissions) or "nothing is measured for that selection")
+        if news:
+            self.left_out[_grouped(news)].append(name)
+
+    def _has_no_profiles(self, place: str) -> bool:
+        return place in self.runner.readers and not self.runner.readers[place].profiles
+
+    def _stem(self, name: str) -> str:
+        parts, analysis, selection = [name], PLOTTED[name], self.runner.selection
+        is_other_metric = selection.metric != METRICS[0] or PLOTS[name].panel_per_metric
+        if selection.metric and is_other_metric and (analysis.takes_metric or analysis.covers_every_metric):
+            parts.append(selection.metric)
+        if selection.intervention != BYPASS:
+            parts.append(str(selection.intervention).replace(":", "").replace("+", "-"))
+        return "-".join(parts)
+
+    def write(self, name: str, folder: Path, kind: str) -> Iterator[Path]:
+        stem = self._stem(name)
+        paths = (folder / (f"{stem}-page{number}.{kind}" if number > 1 else f"{stem}.{kind}") for number in count(1))
+        try:
+            for page, path in zip(self.pages(name), paths, strict=False):
+                write_output(path, page.encode(kind, 300 if self._layout.is_bare else 200))
+                yield path
+        except Unsupported:
+            if (old := next(paths)).exists():
+                log.warning(f"{old} is from an earlier drawing, and does not show the current results.")
+            raise
+        for stale in takewhile(Path.is_file, paths):  # an earlier, longer figure's pages would pass for this one's
+            if not is_database(stale):
+                stale.unlink()
+
+
+def _grouped(omissions: Sequence[Omission]) -> str:
+    """Places with the same reason are said together, and only the first few."""
+    places = defaultdict(list)
+    for omission in omissions:
+        places[omission.reason].append(omission.place)
+    return ". ".join(f"{listed(own)}: {reason}" for reason, own in places.items())
+
+
+def write_output(path: Path, content: bytes) -> None:
+    refuse_database(path)
+    write_atomically(path, content)

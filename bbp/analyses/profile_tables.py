@@ -1,0 +1,105 @@
+"""Choosing stored profiles for tables: the work behind `bbp table`, and what `bbp eval` prints."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.analyses.runner import AnalysisRunner
+from bbp.core.errors import BbpError
+from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.metrics import METRICS
+from bbp.report.labels import QUANTITIES
+from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced, side_by_side
+from bbp.report.table_formats import Table
+from bbp.store import catalog
+from bbp.store.database import Database
+from bbp.store.profiles import StoredProfiles, measured_interventions, read_profiles
+
+MOST_CHECKPOINTS, PER_TABLE = 16, 8  # in what eval prints
+
+
+def chosen_tables(
+    runner: AnalysisRunner, runs: Sequence[str], domains: Sequence[str], *, is_typical: bool, most: int | None
+) -> list[Table]:
+    """Blocks by checkpoints, for each run and domain or for their mean."""
+    tables, what = [], _describe(runner.metric, runner.intervention)
+    for name, reader in runner.readers.items():
+        chosen = [
+            x
+            for x in reader.series(runner.metric)
+            if x.run in (runs or [x.run]) and x.domain in (domains or [x.domain])
+        ]
+        notes = [f"Left out: {note}." for note in reader.exclusion_notes]
+        for group in alike(chosen) if is_typical else [[series] for series in chosen]:
+            series, place = combined(group)
+            table = by_checkpoint(evenly_spaced(series, most) if most else series, f"{name}, {place}: {what}")
+            tables.append(replace(table, footnotes=[*notes, *filter(None, [reader.trajectory.note])]))
+    if not tables:
+        raise BbpError(
+            f"That selection has no whole profile of {runner.intervention} in {runner.metric}. See bbp status."
+        )
+    return tables
+
+
+def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequence[str]) -> Iterator[Table]:
+    """All that is stored of these runs, under every intervention. Several runs are averaged, to keep it short."""
+    [trajectory] = catalog.require_trajectories(db, name)
+    for intervention in measured_interventions(db, trajectory):
+        stored = _read(db, trajectory, intervention, runs, domains)
+        if intervention.ends:  # unless only some checkpoints have them
+            interior = _read(db, trajectory, replace(intervention, ends=False), runs, domains)
+            stored = stored if _count_profiles(stored) == _count_profiles(interior) else interior
+        by_place = {(own.run, own.domain): own for own in stored}
+        series = [own.by_metric[METRICS[0]] for own in stored]
+        for group in alike(series) if len(runs) > 1 else [[own] for own in series]:
+            yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
+
+
+def _read(
+    db: Database,
+    trajectory: catalog.Trajectory,
+    intervention: Intervention,
+    runs: Sequence[str],
+    domains: Sequence[str],
+) -> list[StoredProfiles]:
+    found = [own for run in runs for own in read_profiles(db, trajectory, intervention, run=run)]
+    return [own for own in found if own.domain in domains and METRICS[0] in own.by_metric]
+
+
+def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
+    return sum(len(own.by_metric[METRICS[0]].checkpoints) for own in stored)
+
+
+def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
+    series, place = combined([own.by_metric[METRICS[0]] for own in group])
+    losses = {x: np.mean([own.intact_nll[x] for own in group]) for x in series.checkpoints}
+    if len(series.checkpoints) == 1 and len(group) == 1:
+        [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
+        about = f"{positions:,} positions, intact NLL {losses[checkpoint]:.4f}"
+        if intervention != BYPASS:
+            about = f"when bbp {_action(intervention)}"
+        title = (
+            f"{name}, {place}: {about}" if checkpoint.name == name else f"{name}, {place}: {checkpoint.name}, {about}"
+        )
+        yield side_by_side({metric: group[0].by_metric[metric] for metric in METRICS}, title)
+        return
+    shown, notes = evenly_spaced(series, MOST_CHECKPOINTS), []
+    if len(shown.checkpoints) < len(series.checkpoints):
+        notes.append(f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all.")
+    for start in range(0, len(shown.checkpoints), PER_TABLE):
+        part = shown.at({checkpoint.order for checkpoint in shown.checkpoints[start : start + PER_TABLE]})
+        table = by_checkpoint(part, f"{name}, {place}: {_describe(METRICS[0], intervention)}")
+        if intervention == BYPASS:
+            table.rows.append(["intact NLL", *(f"{losses[checkpoint]:.3f}" for checkpoint in part.checkpoints)])
+        yield replace(table, footnotes=notes if part.checkpoints[-1] == shown.checkpoints[-1] else [])
+
+
+def _action(intervention: Intervention) -> str:
+    summary = intervention.kind.summary
+    return summary if str(intervention) in summary.lower().split() else f"{summary} ({intervention})"
+
+
+def _describe(metric: str, intervention: Intervention) -> str:
+    quantity = QUANTITIES[metric]
+    return f"{quantity.name} ({quantity.unit}) when bbp {_action(intervention)}"

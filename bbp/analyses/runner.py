@@ -1,0 +1,263 @@
+"""Computing and storing statistics: the work behind `bbp stats`. Never imports torch."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bbp import __version__
+from bbp.analyses.inputs import GROUPINGS, Group, TrajectoryReader
+from bbp.core.errors import BbpError
+from bbp.core.estimates import LEFT_OUT, Estimate
+from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.metrics import METRICS, RESPONSES
+from bbp.core.profiles import Unsupported
+from bbp.report.analyses import ANALYSES, COMPUTED, VERSIONS
+from bbp.report.declaration import Analysis
+from bbp.report.evidence import Evidence
+from bbp.stats.options import Options
+from bbp.stats.resampling import left_out
+from bbp.store import catalog, results
+from bbp.store.database import Database
+from bbp.store.results import AnalysisKey
+
+log = logging.getLogger(__name__)
+
+DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
+_COLUMNS = ["run", "domain", "metric", *Estimate.__annotations__]
+_LAST_COLUMNS = ("resampled", "resampled_count")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a command analyses."""
+
+    trajectory: str | None = None
+    metric: str | None = None
+    intervention: Intervention = BYPASS
+    exclude: tuple[str, ...] = ()  # patterns for checkpoints' names
+
+    def __post_init__(self) -> None:
+        if self.metric not in (None, *RESPONSES):
+            raise BbpError(f"Unknown metric {self.metric!r}. Use one of {', '.join(RESPONSES)}.")
+
+
+def selections(
+    trajectory: str | None, metric: str | None, interventions: str | Iterable[str], exclude: str | Iterable[str]
+) -> list[Selection]:
+    """One for each intervention."""
+    names = [interventions] if isinstance(interventions, str) else interventions
+    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    chosen = dict.fromkeys(map(Intervention.parse, names)) or [BYPASS]
+    return [Selection(trajectory, metric, intervention, patterns) for intervention in chosen]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One analysis of one trajectory, or with `trajectory` None of all. It is current."""
+
+    analysis: Analysis
+    trajectory: str | None
+    intervention: str
+    rows: Sequence[Estimate]
+
+    @property
+    def is_supported(self) -> bool:
+        return any(row.name != LEFT_OUT for row in self.rows)
+
+    @property
+    def reason(self) -> str:
+        """Why it is not supported."""
+        reasons = dict.fromkeys(row.note or "" for row in self.rows)
+        flag = "" if self.intervention == str(BYPASS) else f" --intervention {self.intervention}"
+        return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric (bbp eval{flag})"
+
+    def in_metric(self, metric: str | None) -> "Result":
+        if not metric or not self.analysis.covers_every_metric or not self.is_supported:
+            return self
+        rows = [row for row in self.rows if row.metric in (None, metric)]
+        return replace(self, rows=rows if any(row.metric for row in rows) else [])
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """With the columns of the `results` view, in its order."""
+        for row in self.rows:
+            yield {
+                "analysis": self.analysis.name,
+                "trajectory": self.trajectory,
+                **{name: getattr(row, name) for name in _COLUMNS if name not in _LAST_COLUMNS},
+                "intervention": self.intervention,
+                "stale": 0,
+                **{name: getattr(row, name) for name in _LAST_COLUMNS},
+            }
+
+
+class AnalysisRunner:
+    """Gives current results: the stored ones where they still hold, else new ones, which it stores.
+
+    With `options` None, each analysis keeps the options that it was last computed with.
+    """
+
+    def __init__(self, db: Database, selection: Selection, options: Options | None = None) -> None:
+        self.db, self.selection, self._options = db, selection, options
+        self.metric, self.intervention = selection.metric or METRICS[0], selection.intervention
+        self.readers = {
+            trajectory.name: TrajectoryReader(db, trajectory, self.intervention, selection.exclude)
+            for trajectory in catalog.require_trajectories(db, selection.trajectory)
+        }
+        for pattern in selection.exclude:
+            if not any(pattern in reader.exclusions for reader in self.readers.values()):
+                raise BbpError(f"--exclude {pattern} matches no checkpoint. bbp status lists their names.")
+        results.mark_outdated(db, VERSIONS)
+        self._results: dict[tuple[str, str | None, bool], Result] = {}
+        self._used_options: dict[tuple[str, str | None], Options] = {}
+        self._can_store = True
+
+    def run(self, name: str | None) -> list[Result]:
+        """One analysis or all, of every chosen trajectory."""
+        self._refuse_what_would_be_ignored(name)
+        chosen = [COMPUTED[name]] if name else list(COMPUTED.values())
+        found = [self.result(x.name, own) for own in self.readers for x in chosen if not x.spans_trajectories]
+        if name or (not self.selection.trajectory and self._count_combinations(found) > 1):
+            found += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
+        found = [result.in_metric(self.selection.metric) for result in found]
+        if not any(result.is_supported for result in found):
+            reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (found if name else found[:1]))
+            raise BbpError(f"Cannot compute {name or 'any analysis'}. {'. '.join(reasons)}.")
+        return found
+
+    def _refuse_what_would_be_ignored(self, name: str | None) -> None:
+        if name not in (None, *COMPUTED):
+            raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(COMPUTED)}.")
+        if name and COMPUTED[name].spans_trajectories and self.selection.trajectory:
+            raise BbpError(f"The {name} is over every trajectory. Leave out --trajectory.")
+        if not self._options:
+            return
+        paired = [x.name for x in COMPUTED.values() if x.takes_pair]
+        if self._options.pair and name not in paired:
+            raise BbpError(f"--pair goes with {', '.join(paired)}. The others use the first and last checkpoint.")
+        for trajectory, reader in self.readers.items():
+            blocks = len(self.intervention.blocks(reader.trajectory.blocks))
+            if (self._options.top or 0) > blocks > 0:
+                raise BbpError(f"--top is more than the {blocks} blocks in a profile of {trajectory}. Choose fewer.")
+
+    @staticmethod
+    def _count_combinations(found: Sequence[Result]) -> int:
+        """Of trajectory and domain, with a change to summarise."""
+        changing = (x for x in found if x.analysis.needs_two_checkpoints)
+        return len(
+            {
+                (result.trajectory, row.domain)
+                for result in changing
+                for row in result.rows
+                if row.name in result.analysis.summarised[:1] and row.estimate is not None
+            }
+        )
+
+    def result(self, name: str, trajectory: str | None) -> Result:
+        key = name, trajectory, trajectory is not None and self.readers[trajectory].has_grown
+        if key not in self._results:
+            analysis = ANALYSES[name]
+            rows = self._current_rows(analysis, trajectory) if analysis.compute else self._stored(analysis, trajectory)
+            self._results[key] = Result(analysis, trajectory, str(self.intervention), rows)
+        return self._results[key]
+
+    def evidence(self, trajectory: str | None) -> Evidence:
+        """Its results fit its profiles, even while the run grows."""
+        reader = self.readers[trajectory] if trajectory else None
+        note, series = (reader.trajectory.note, reader.series(self.metric)) if reader else (None, [])
+        return Evidence(
+            trajectory or "", note, series, self.metric, self.intervention, lambda x: self.result(x, trajectory).rows
+        )
+
+    def _stored(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
+        """What a command of its own has stored, and only that command can renew."""
+        if trajectory is None or self.intervention != BYPASS:
+            return []
+        stored = results.load(
+            self.db, AnalysisKey(analysis.name, self.readers[trajectory].trajectory.id, "", str(BYPASS))
+        )
+        if stored and stored.is_current and stored.version == analysis.version:
+            return stored.rows
+        return [left_out(f"bbp {analysis.name} has not finished on it")]
+
+    def _current_rows(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
+        readers = [self.readers[trajectory]] if trajectory else list(self.readers.values())
+        trajectory_id = readers[0].trajectory.id if trajectory else None
+        metric = self.metric if analysis.takes_metric else ""
+        key = AnalysisKey(analysis.name, trajectory_id, metric, str(self.intervention))
+        stored, read_at = results.load(self.db, key), sum(reader.trajectory.revision for reader in readers)
+        options = self._options or (_options_of(stored.options) if stored else Options())
+        self._used_options[analysis.name, trajectory] = options
+        described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
+        if patterns := sorted({pattern for reader in readers for pattern in reader.exclusions}):
+            described["exclude"] = patterns
+
+        def holds(found: results.StoredAnalysis) -> bool:
+            return found.is_current and (found.revision, found.version, found.options) == (
+                read_at,
+                analysis.version,
+                described,
+            )
+
+        if stored and trajectory and holds(stored):  # a summary is always made again from its parts
+            return stored.rows
+        notes = [note for reader in readers for note in reader.exclusion_notes]
+        try:
+            groups = self._groups(analysis, trajectory, options)
+            rows = [row for group in groups for row in _rows(analysis, group, options, notes)]
+        except Unsupported as reason:
+            rows = [left_out(str(reason))]
+        stored = stored if trajectory else results.load(self.db, key)  # new parts may have outdated a summary
+        if any(row.name != LEFT_OUT for row in rows):
+            if not (stored and holds(stored) and stored.rows == rows):
+                self._store(key, described, read_at, rows, analysis.version)
+            return rows
+        if stored and not (stored.is_current and stored.version == analysis.version):
+            self._store(key, described, read_at, [], analysis.version)
+        return rows or list(map(left_out, notes))
+
+    def _groups(self, analysis: Analysis, trajectory: str | None, options: Options) -> Iterable[Group]:
+        if trajectory and analysis.takes:
+            return GROUPINGS[analysis.takes](self.readers[trajectory], self.metric, options)
+        real = [name for name, x in self.readers.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
+        parts, covered = [x for x in COMPUTED.values() if x.summarised], real or list(self.readers)
+        rows = {
+            own: [row for x in parts for row in self.result(x.name, own).rows if row.name in x.summarised]
+            for own in covered
+        }
+        if any(len({self._used_options[part.name, own].top for own in covered}) > 1 for part in parts):
+            raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
+        names = [name for part in parts for name in part.summarised]
+        return [
+            Group((names, rows), {"metric": self.metric}, [f"{x}, a demo" for x in self.readers if x not in covered])
+        ]
+
+    def _store(
+        self, key: AnalysisKey, options: dict[str, Any], read_at: int, rows: list[Estimate], version: int
+    ) -> None:
+        if self._can_store:
+            try:
+                with results.detecting_read_only():
+                    results.save(self.db, key, options, read_at, rows, version)
+            except results.ReadOnly:
+                self._can_store = False
+                log.info("The database is read-only, so new results are not stored.")
+
+
+def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequence[str]) -> Iterator[Estimate]:
+    """A group's rows, with its labels wherever they have none of their own."""
+    rows = list(map(left_out, [*exclusions, *group.left_out]))
+    try:
+        if group.data and analysis.compute:
+            rows += list(analysis.compute(group.data, options))
+    except Unsupported as reason:
+        rows.append(left_out(str(reason)))
+    for row in rows:
+        columns = vars(row)
+        yield Estimate(**{**columns, **{key: value for key, value in group.labels.items() if columns[key] is None}})
+
+
+def _options_of(described: dict[str, Any]) -> Options:
+    known = {name: value for name, value in described.items() if name in Options.__annotations__}
+    return Options(**{**known, "pair": known.get("pair") and tuple(known["pair"])})

@@ -1,0 +1,98 @@
+"""What an evaluation would do and need, without doing or storing any of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bbp.core.errors import CheckpointError
+from bbp.core.interventions import Condition
+from bbp.core.memory import FEWEST_TILE_ROWS
+from bbp.core.settings import Evaluation, Resources
+from bbp.core.shapes import DTYPE_BYTES
+from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.sources import is_folder
+from bbp.inputs.launchers import Shard
+from bbp.inputs.text.reading import name_texts, require_text
+from bbp.measure.fitting import needs_on
+from bbp.measure.planning import Plan
+from bbp.measure.texts import domain_settings, stored_context
+from bbp.store import measurements
+from bbp.store.database import open_database
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For one run. A measurement is one condition at one checkpoint on one domain. Sizes are bytes."""
+
+    trajectory: str
+    run: str
+    checkpoints: int
+    domains: int
+    measurements: int
+    done: int
+    perturbations: tuple[str, ...]
+    downloads: list[int]  # per checkpoint that has work left
+    memory: int
+    streamed_memory: int | None
+
+
+def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
+    for number, evaluation in enumerate(evaluations):
+        for text in name_texts(evaluation.texts).values():
+            require_text(text)
+        plan = Plan(path, evaluation, resources)
+        share, texts = shard.share(plan.sources, number), domain_settings(plan)
+        if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
+            blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
+        else:
+            shape = plan.model[0]
+            blocks, weights = shape.blocks, shape.weights
+        conditions = plan.conditions(blocks)
+        done = [_done(path, plan, source, list(texts), conditions) for source in share]
+        pending = [source for source, own in zip(share, done, strict=True) if own < len(texts) * len(conditions)]
+        dtype = plan.evaluation.dtype
+        memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
+        if shape:
+            from bbp.engine.devices import choose_device
+
+            needs_of = needs_on(
+                choose_device(resources.device), shape, dtype, max(x.length for x in texts.values()), conditions
+            )
+            needs = needs_of(None)
+            memory, streamed = needs.in_memory + needs.per_window, needs_of(FEWEST_TILE_ROWS).least
+        yield Forecast(
+            plan.name,
+            evaluation.run,
+            len(share),
+            len(texts),
+            len(share) * len(texts) * len(conditions),
+            sum(done),
+            evaluation.perturbations,
+            [_download(plan, source, weights, ask=bool(shape)) for source in pending],
+            memory,
+            streamed,
+        )
+
+
+def _done(path: Path, plan: Plan, source: Source, domains: list[str], conditions: tuple[Condition, ...]) -> int:
+    checkpoint = plan.stored.checkpoints.get(source.name)
+    if checkpoint is None:
+        return 0
+    done = 0
+    with open_database(path, read_only=True) as db:
+        for context in filter(None, map(partial(stored_context, plan), domains)):
+            task = measurements.Task(checkpoint, context, conditions, per_token=plan.evaluation.per_token)
+            done += sum(len(rows) == len(context.windows) for rows in measurements.stored_rows(db, task).values())
+    return done
+
+
+def _download(plan: Plan, source: Source, weights: int, *, ask: bool) -> int:
+    """Where the hub does not say, the most it could be: four bytes a parameter."""
+    if is_folder(source.address):
+        return 0
+    try:
+        size = plan.describe(source).bytes_to_fetch() if ask else None
+    except CheckpointError:
+        size = None
+    return 4 * weights if size is None else size

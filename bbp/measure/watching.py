@@ -1,0 +1,158 @@
+"""Following a training folder from another process: the work behind `bbp eval --watch`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from time import monotonic
+from time import sleep as pause
+
+from bbp.core.errors import BbpError, WeightsChanged
+from bbp.core.settings import Evaluation, Resources
+from bbp.inputs.checkpoints.choosing import matching
+from bbp.inputs.checkpoints.folders import checkpoints_in
+from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.sources import is_complete
+from bbp.inputs.launchers import Shard
+from bbp.measure.evaluate import Outcome, run_evaluations
+from bbp.measure.texts import TextReader
+from bbp.store import measurements
+from bbp.store.database import StoreError, holds_data, open_database
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+Signature = frozenset[tuple[str, int, int]]
+
+
+def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float | None) -> Outcome:
+    """Until Ctrl-C, or until no checkpoint has appeared or changed for `idle` seconds."""
+    if len(evaluation.sources) != 1 or evaluation.count is not None:
+        raise BbpError(
+            "--watch follows one folder and measures all that appears in it. Leave out the rest, and --count."
+        )
+    watcher = _Watcher(path, evaluation, resources)
+    log.info(f"Watching {watcher.folder} for checkpoints. Press Ctrl-C to stop.")
+    last_activity = monotonic()
+    with suppress(KeyboardInterrupt), _each_notice_once():
+        import_module("bbp.engine.profiler")  # now, while nothing is about to be deleted
+        while True:
+            if watcher.step():
+                last_activity = monotonic()
+            elif idle is not None and monotonic() - last_activity >= idle:
+                break
+            if not watcher.has_backlog:
+                pause(POLL_SECONDS)
+    return watcher.outcome()
+
+
+class _Watcher:
+    def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
+        self._path, self._evaluation, self._resources = path, evaluation, resources
+        self.folder = Path(evaluation.sources[0]).expanduser().absolute()
+        if self.folder.is_file():
+            raise BbpError(f"{evaluation.sources[0]} is a file. --watch takes the folder that training writes to.")
+        self._reader = TextReader()
+        self._reader.check(evaluation)
+        self._seen: dict[str, Signature] = {}  # by address, at the last look
+        self._tried: dict[str, Signature] = {}
+        self._last = Outcome()
+        self._failures: dict[str, list[str]] = {}
+        self.has_backlog = False
+
+    def step(self) -> bool:
+        """Look once, and measure one checkpoint if any is ready. Says whether anything has happened."""
+        before, listed = self._seen, self._listed()
+        self._seen = {source.address: _signature(Path(source.address)) for source in listed}
+        for address in before.keys() - self._seen.keys() - self._tried.keys():
+            log.warning(f"{address} was deleted before bbp could measure it. Fewer or shorter windows are quicker.")
+        # Weights can be whole before the tokenizer is there, so the files must also have stopped changing.
+        ready = [
+            source
+            for source in listed
+            if before.get(source.address) == self._seen[source.address] != self._tried.get(source.address)
+            and is_complete(source.address)
+        ]
+        if ready:
+            self._measure(ready[0])
+        self.has_backlog = len(ready) > 1
+        return bool(ready) or self._seen != before
+
+    def _listed(self) -> list[Source]:
+        """The oldest first, since training code deletes those first."""
+        try:
+            found = matching(checkpoints_in(self.folder), self._evaluation.match, self._evaluation.exclude)
+        except (BbpError, OSError):  # nothing is there yet, or it is being moved
+            return []
+        own = [source for source in found if source.step is not None or is_complete(source.address)]
+        return sorted(own, key=lambda source: (source.step is None, source.order))
+
+    def _measure(self, source: Source) -> None:
+        is_new = source.address not in self._tried or source.address in self._failures
+        self._tried[source.address] = self._seen[source.address]
+        try:
+            outcome = run_evaluations(
+                self._path, [self._evaluation], self._resources, Shard(), reader=self._reader, only=source.address
+            )
+        except StoreError:
+            raise
+        except (BbpError, OSError) as error:  # the folder may change at any moment
+            outcome = Outcome([f"{source.name} failed: {error}"])
+        if changed := outcome.by_kind.get(WeightsChanged):
+            raise BbpError(
+                "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
+                f" can mix. {changed} Any later checkpoints of the old run must go too."
+            )
+        self._failures.pop(source.address, None)
+        if outcome.failures and not is_complete(source.address):
+            log.warning(f"{source.address} was deleted while bbp read it.")
+            if holds_data(self._path):
+                with open_database(self._path) as db:
+                    measurements.withdraw_unmeasured(db, source.address)
+        elif outcome.failures:
+            self._failures[source.address] = outcome.failures
+            log.warning(f"{outcome.failures[0]} bbp tries again if its files change.")
+        elif any(run.checkpoints for run in outcome.profiles):
+            self._last = outcome
+            if is_new:
+                log.info(f"Measured {source.name}.")
+
+    def outcome(self) -> Outcome:
+        failures = [failure for own in self._failures.values() for failure in own]
+        for address in self._seen.keys() - self._tried.keys():
+            log.info(f"{address} is not measured yet. The same command goes on with it.")
+        if not self._last.profiles and not failures:
+            log.info(f"No checkpoint was measured in {self.folder}.")
+        return Outcome(failures, self._last.profiles)
+
+
+def _signature(path: Path) -> Signature:
+    try:
+        files = [x for x in path.iterdir() if x.is_file()] if path.is_dir() else [path]
+        # The top of a training folder also holds logs, which never stop changing, and perhaps the database.
+        kept = [x for x in files if not x.name.endswith((".log", ".out", ".jsonl", ".db", "-journal", ".lock"))]
+        return frozenset((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in kept)
+    except OSError:
+        return frozenset()
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """Every checkpoint is planned anew, which would repeat the same notices for days."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.getMessage() in said
+        said.add(record.getMessage())
+        return not is_repeat
+
+    handlers = list(logging.getLogger("bbp").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

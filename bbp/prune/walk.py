@@ -1,0 +1,95 @@
+"""Measures many repaired models in one pass through depth. They share their residual until they differ."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bbp.core.windows import Batch
+from bbp.engine import metrics
+from bbp.engine.model import Entry, Model
+from bbp.engine.readout import Readout, reading_out
+from bbp.engine.scoring import Values
+from bbp.engine.sweep import chunk_windows
+from bbp.prune.folds import Repair, repaired
+from bbp.prune.terms import Blocks, Gap, gaps_of
+
+Gaps = tuple[Gap, ...]  # a model, or its past: the gaps whose host has run
+Lane = tuple[Entry, dict[Gaps, Tensor]]  # some windows, and each past's residual [window, position, width]
+INTACT: Gaps = ()
+
+
+def measure(
+    model: Model,
+    batch: Batch,
+    sets: Sequence[Blocks],
+    repair_of: Callable[[Gap], Repair | None],
+    stored: torch.dtype,
+    on_block: Callable[[], object] = lambda: None,
+) -> list[Values]:
+    """For each set of dropped blocks, every metric [window, position]. Repaired weights are rounded to `stored`."""
+    models = [tuple(gaps_of(dropped)) for dropped in sets]
+    size = chunk_windows(model.device, batch.targets.shape[1])
+    entries = [model.enter(ids) for ids in torch.from_numpy(batch.inputs).to(model.device).split(size)]
+    lanes: list[Lane] = [(entry, {INTACT: entry.state}) for entry in entries]
+    for block in range(len(model.blocks)):
+        with model.resident(block):
+            for gap, pasts in _steps(block, [INTACT, *models]):
+                module = model.blocks[block]
+                with repaired(module, repair_of(gap) if gap else None, stored), model.accelerated(module):
+                    work = [(lane, past) for past in pasts for lane in lanes]
+                    model.workers.map(partial(_advance, model, block, gap), work)
+        needed = {_past(gaps, block + 1) for gaps in (INTACT, *models)}
+        for _, states in lanes:
+            for past in states.keys() - needed:
+                del states[past]
+        on_block()
+    targets = torch.from_numpy(batch.targets).to(model.device).split(size)
+    scores = _scores(model, lanes, targets, batch.unscored, models)
+    intact, *changed = scores.reshape(1 + len(models), *batch.targets.shape, -1)
+    with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
+        return [metrics.position_metrics(intact, own, model.dtype) for own in changed]
+
+
+def _past(gaps: Gaps, block: int) -> Gaps:
+    return tuple(gap for gap in gaps if gap.host < block)
+
+
+def _steps(block: int, models: Iterable[Gaps]) -> list[tuple[Gap | None, Collection[Gaps]]]:
+    """Each repair of this block, and the pasts that run it so. No repair comes last, as it overwrites the state."""
+    steps: dict[Gap | None, dict[Gaps, None]] = defaultdict(dict)
+    for gaps in models:
+        if not any(gap.first <= block <= gap.last for gap in gaps):
+            steps[next((gap for gap in gaps if gap.host == block), None)][_past(gaps, block)] = None
+    return sorted(steps.items(), key=lambda step: step[0] is None)
+
+
+def _advance(model: Model, block: int, gap: Gap | None, work: tuple[Lane, Gaps]) -> None:
+    (entry, states), past = work
+    states[(*past, gap) if gap else past] = model.run_block(block, states[past], entry)
+
+
+def _scores(
+    model: Model, lanes: list[Lane], targets: Sequence[Tensor], unscored: int, models: list[Gaps]
+) -> NDArray[np.float32]:
+    """[the intact model and then the others, position, score]"""
+    rows = model.tile_rows
+    tiles = []
+    for (_, states), own in zip(lanes, targets, strict=True):
+        for gaps, state in states.items():
+            states[gaps] = state[:, unscored:].flatten(0, 1)
+        for start in range(0, own.numel(), rows):
+            tile = slice(start, start + rows)
+            tiles.append(([states[gaps][tile] for gaps in (INTACT, *models)], own.flatten()[tile]))
+    with reading_out(model, tiles[0][0][0][:4].nan_to_num()) as readout:
+        return torch.cat(model.workers.map(partial(_score_tile, readout), tiles), dim=1).cpu().numpy()
+
+
+def _score_tile(readout: Readout, tile: tuple[list[Tensor], Tensor]) -> Tensor:
+    (intact, *changed), targets = tile
+    scorer = metrics.Scorer(readout(intact, intact=True)[1], targets)
+    return torch.stack([scorer.intact_scores, *(scorer(readout(state)[1]) for state in changed)])

@@ -1,0 +1,281 @@
+"""On a real GPU (make test-gpu), or on the pretend one (make test)."""
+
+import gc
+import json
+import runpy
+import sys
+from collections import Counter
+from functools import wraps
+from pathlib import Path
+
+import numpy as np
+import plain
+import pytest
+import torch
+import transformers
+from families import FAMILIES
+from tiny import SMALL, query, save, save_run, tiny_model, write_text
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import bbp as package
+from bbp.engine import metrics, sweep
+from bbp.engine.kernels import triton_probe
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+ONE_WINDOW = ["--text-seeds", 11, "--windows-per-seed", 1, "--length", 12]
+
+
+def evaluate(bbp, device, db, *options, windows=SMALL, fails=False):
+    return bbp("eval", "run", "--text", write_text(), *windows, "--device", device, "--db", db, *options, fails=fails)
+
+
+def stored(key, db="gpu.db"):
+    return {x for (x,) in query("SELECT json_extract(environment, '$.' || ?) FROM executions", key, db=db)}
+
+
+def assert_same_profiles(found="gpu.db", expected="cpu.db"):
+    assert query("SELECT DISTINCT substr(device, 1, 4) FROM executions", db=found) == [("cuda",)]
+    assert stored("method", found) == {"sweep"}
+    ours, theirs = plain.all_rows(found), plain.all_rows(expected)
+    assert [x[:6] for x in ours] == [x[:6] for x in theirs]
+    np.testing.assert_allclose([x[6] for x in ours], [x[6] for x in theirs], atol=1)
+    np.testing.assert_allclose([x[7:-1] for x in ours], [x[7:-1] for x in theirs], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["GPT-NeoX (Pythia)", "OLMo-3", "Gemma-2", "GPT-2", "Mixtral"])
+def test_eval_agrees_with_the_cpu(bbp, name):
+    save_run("run", (1,), family=FAMILIES[name].model_type, **FAMILIES[name].settings)
+    evaluate(bbp, "cpu", "cpu.db")
+    evaluate(bbp, "auto", "gpu.db")
+    assert_same_profiles()
+    assert stored("tf32") == stored("reduced_precision_reductions") == {False}
+
+
+def test_interventions_and_perturbations_agree_with_the_cpu(bbp):
+    save_run("run", (1, 2), blocks=4)
+    interventions = [x for name in ("attention", "mlp", "repeat", "swap") for x in ("--intervention", name)]
+    for device, db in (("cpu", "cpu.db"), ("cuda", "gpu.db")):
+        evaluate(bbp, device, db, *interventions)
+        for experiment in ("matched", "directions"):
+            bbp("perturb", experiment, "--device", device, "--db", db)
+    assert_same_profiles()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_streaming_changes_nothing(bbp, start_streaming, dtype):
+    save_run("run", (1,))
+    evaluate(bbp, "cuda", "whole.db", "--dtype", dtype)
+    start_streaming()
+    evaluate(bbp, "cuda", "gpu.db", "--dtype", dtype)
+    assert (stored("streamed", "whole.db"), stored("streamed")) == ({False}, {True})
+    assert plain.all_rows("gpu.db") == plain.all_rows("whole.db")
+
+
+def test_model_that_masks_tokens_is_measured(bbp, monkeypatch):
+    save_run("run", (1,))
+    forward = transformers.LlamaForCausalLM.forward
+
+    @wraps(forward)
+    def masking(self, *arguments, **options):
+        output = forward(self, *arguments, **options)
+        output.logits[..., 256:] = -torch.inf  # the text has only bytes
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", masking)
+    evaluate(bbp, "cpu", "cpu.db")
+    evaluate(bbp, "cuda", "gpu.db")
+    assert_same_profiles()
+
+
+@pytest.fixture
+def allow_memory():
+    """Torch's allocator then really refuses more, while the GPU still reports its memory as free."""
+
+    def allow(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+
+    yield allow
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "allowed", "notice"),
+    [
+        ({"blocks": 3, "intermediate_size": 100_000}, 250e6, "Going on with batches of"),
+        ({"blocks": 8, "intermediate_size": 80_000}, 200e6, "Going on with the weights streamed"),
+    ],
+)
+def test_running_out_of_memory_is_recovered_from(bbp, allow_memory, sizes, allowed, notice):
+    save_run("run", (1,), initializer_range=0.02, **sizes)
+    windows = ONE_WINDOW if "streamed" in notice else SMALL
+    evaluate(bbp, "cuda", "whole.db", windows=windows)
+    allow_memory(allowed)
+    assert notice in evaluate(bbp, "cuda", "gpu.db", windows=windows).stderr
+    assert_same_profiles(expected="whole.db")
+
+
+def test_streaming_stays_within_a_budget_that_has_room_for_one_pass_only(bbp):
+    """Gemma-2 makes the whole matrix of attention scores, which here outweighs all else."""
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 8, "head_dim": 32}
+    save_run("run", (1,), family="gemma2", blocks=10, max_position_embeddings=2048, initializer_range=0.02, **sizes)
+    windows = [*ONE_WINDOW[:-1], 1100]
+    evaluate(bbp, "cuda", "first.db", windows=ONE_WINDOW)  # libraries take their own memory on first use
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    evaluate(bbp, "cuda", "gpu.db", "--max-memory", "180MB", windows=windows)
+    assert stored("streamed") == {True}
+    assert torch.cuda.max_memory_allocated() - before < 180e6
+
+
+def test_too_little_memory_for_anything_gets_one_message(bbp, allow_memory):
+    save_run("run", (1,), blocks=3, intermediate_size=100_000)
+    allow_memory(1e6)
+    assert "Out of memory on cuda:0, even for one window" in evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
+
+
+def test_fault_of_the_gpu_is_not_blamed_on_the_model(bbp, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    save_run("run", (1,))
+    monkeypatch.setattr(torch.nn.functional, "linear", fail)
+    message = evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
+    assert "The GPU failed (CUDA error: no kernel image" in message
+    assert "cannot measure" not in message
+
+
+@pytest.mark.parametrize("cause", ["CUDA-capable device(s) is/are busy or unavailable", "out of memory"])
+def test_gpu_that_another_program_holds_gets_one_message(bbp, monkeypatch, cause):
+    def fail(*_):
+        raise RuntimeError(f"CUDA error: {cause}")
+
+    save_run("run", (1,))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fail)
+    assert f"cannot use cuda:0 (CUDA error: {cause})" in evaluate(bbp, "cuda", "gpu.db", fails=True).stderr
+
+
+def test_no_branch_makes_the_host_wait(bbp, monkeypatch):
+    def strict(function):
+        def run(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return run
+
+    for name in ("_advance", "_keep_sizes", "_score_tile"):
+        monkeypatch.setattr(sweep, name, strict(getattr(sweep, name)))
+    save_run("run", (1,))
+    evaluate(bbp, "cuda", "gpu.db")
+    assert stored("method") == {"sweep"}  # an error in the sweep would have led to hooks
+
+
+def test_without_triton_there_is_one_notice(bbp, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    triton_probe.working_kernel.cache_clear()
+    request.addfinalizer(triton_probe.working_kernel.cache_clear)
+    save_run("run", (1,), blocks=3)
+    assert evaluate(bbp, "cuda", "gpu.db").stderr.count("Triton is not installed") == 1
+    assert stored("metric_kernels") == {"torch"}
+
+
+@pytest.mark.triton
+def test_eval_runs_the_triton_kernel(bbp, monkeypatch):
+    pytest.importorskip("triton")
+    assert metrics.kernel_name(torch.device("cuda", 0)) == "triton"
+    monkeypatch.delattr(metrics.scores, "reduce_with_torch")
+    save_run("run", (1,), blocks=3)
+    evaluate(bbp, "cpu", "cpu.db", windows=ONE_WINDOW)
+    evaluate(bbp, "cuda", "gpu.db", windows=ONE_WINDOW)
+    assert_same_profiles()
+    assert stored("metric_kernels") == {"triton"}
+
+
+class Passes(TorchDispatchMode):
+    """Counts, in tensors of one size, what torch's operators read and write."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.counts = size, Counter()
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view and operator.overloadpacket.__name__ not in ("gather", "scatter_", "new_empty"):
+            for kind, tensors in (("read", args), ("written", result)):
+                self.counts[kind] += sum(x.numel() // self.size for x in tree_leaves(tensors) if torch.is_tensor(x))
+        return result
+
+
+def test_torch_path_passes_over_a_branch_25_times(monkeypatch):
+    monkeypatch.setattr(triton_probe, "working_kernel", lambda _: None)
+    intact, changed = torch.randn(2, 4, 1000, generator=torch.Generator().manual_seed(0)).half().to("cuda")
+    scorer = metrics.Scorer(intact, torch.zeros(4, dtype=torch.long).to("cuda"))
+    scorer(changed)
+    with Passes(changed.numel()) as passes:
+        scorer(changed)
+    assert passes.counts == {"read": 17, "written": 8}
+
+
+def test_check_passes(bbp):
+    found = json.loads(bbp("check", "--json").stdout)
+    assert found["device"].startswith("cuda")
+    assert found["kernels"] == {"matrix": "torch", "metric": metrics.kernel_name(torch.device("cuda", 0))}
+
+
+def test_benchmark_writes_its_figures(monkeypatch):
+    script = Path(__file__).parents[2] / "benchmarks/gpu.py"
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--shape", "tiny", "--windows", "2", "--length", "16"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    cases = json.loads(Path("gpu-benchmark.json").read_text())["cases"]
+    assert {name: case["passed"] for name, case in cases.items()} == {"tiny float16": True, "tiny float32": True}
+
+
+def test_explain_agrees_with_the_cpu(bbp):
+    command = ["explain", save(tiny_model(), "model"), "--prompt", "the rain in the hills"]
+    assert bbp(*command, "--device", "cuda").stdout == bbp(*command, "--device", "cpu").stdout
+
+
+TOKENS = torch.randint(256, (3, 25), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_profile_of_a_model_on_the_gpu_agrees_with_the_cpu(own_forward):
+    def profile(device):
+        model = tiny_model().to(device)
+        forward = (lambda ids: 2 * model(ids, use_cache=False).logits) if own_forward else None
+        return package.profile(model, TOKENS.to(device), forward=forward)
+
+    np.testing.assert_allclose(profile("cuda")["kl"], profile("cpu")["kl"], rtol=1e-3)
+
+
+def test_monitor_records_a_training_run_and_leaves_it_as_it_was(request):
+    """The steps are random, because the pretend GPU has no backward pass."""
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def train(monitor):
+        model = tiny_model(blocks=4, attention_dropout=0.2, attn_implementation="eager").to("cuda").train()
+        ids, losses, profiles = TOKENS.to("cuda"), [], []
+        for step in range(3):
+            if monitor:
+                profiles.append(monitor.record(model, step))
+            losses.append(model(ids, labels=ids).loss.item())
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight += 0.05 * torch.randn_like(weight)
+        return losses, profiles
+
+    (watched, profiles), (alone, _) = train(package.Monitor(TOKENS, db="gpu.db")), train(None)
+    assert watched == pytest.approx(alone, rel=1e-4)
+    assert torch.backends.cuda.matmul.allow_tf32
+    np.testing.assert_allclose(profiles[0]["kl"], package.profile(tiny_model(blocks=4), TOKENS)["kl"], rtol=1e-3)
+    assert query("SELECT DISTINCT step FROM profiles ORDER BY 1", db="gpu.db") == [(0,), (1,), (2,)]
+    assert stored("tf32") == {False}

@@ -1,0 +1,49 @@
+"""What the tests of `bbp prune` share."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import plain
+import pytest
+from tiny import SMALL, write_text
+
+from bbp.measure import measuring
+
+
+@pytest.fixture(name="prune")
+def prune_fixture(bbp):
+    """Prunes the folder `model`, and gives the JSON or the refusal."""
+    write_text()
+
+    def run(*arguments, fails=False):
+        result = bbp("prune", "model", "--text", "text.txt", *SMALL, "--json", *arguments, fails=fails)
+        return result.stderr if fails else json.loads(result.stdout)
+
+    return run
+
+
+def force_streaming(monkeypatch):
+    """A tiny model's weights are too small a part of its needs for any budget to do that reliably."""
+    fit = measuring.fit_model
+    monkeypatch.setattr(measuring, "fit_model", lambda *arguments: replace(fit(*arguments), stream=True))
+
+
+def cost(result, method, count):
+    return next(x for x in result["costs"] if x["method"] == method and len(x["dropped"]) == count)
+
+
+def shrink(layer, factor):
+    for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
+        projection.weight *= factor
+
+
+def mean_metrics(original, pruned, domain="text-report", bypassed=()):
+    """By plain forwards over the stored windows."""
+    measured = [
+        plain.metrics(
+            plain.forward(original, x[:-1])[0], plain.forward(pruned, x[:-1], plain.bypassing(*bypassed))[0], x[1:]
+        )
+        for x in plain.stored_windows(domain)
+    ]
+    return {name: np.mean([window[name] for window in measured]) for name in measured[0]}

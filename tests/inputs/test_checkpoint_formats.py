@@ -1,0 +1,360 @@
+"""Checkpoints in the forms that training code writes, by the libraries that write them."""
+
+import argparse
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file, save_model
+from sweeps import (
+    TEXT,
+    WITHOUT_TORCH,
+    assert_close,
+    in_new_process,
+    load,
+    measured,
+    numbers,
+    profile,
+    refusal,
+    streaming_budget,
+)
+from tiny import query, save, save_run, tiny_model, write_text
+from torch import nn
+
+from bbp.core import weights
+from bbp.engine.weights import value_of
+from bbp.errors import BbpError
+from bbp.inputs.checkpoints.completeness import is_complete
+from bbp.inputs.checkpoints.snapshots import describe
+from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
+from bbp.measure.checkpoints import fingerprint_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture(autouse=True)
+def _text():
+    write_text()
+
+
+def run_folder(model, folder="out"):
+    """With the config and tokenizer, and no weights."""
+    (save(model, folder) / "model.safetensors").unlink()
+    return Path(folder)
+
+
+def optimizer_state(model):
+    return {"state": {name: {"exp_avg": torch.ones_like(x)} for name, x in model.named_parameters()}, "lr": 0.1}
+
+
+def held(model, name):
+    return nn.ModuleDict({name: model})
+
+
+def prefixed(model, prefix):
+    return {prefix + name: x for name, x in model.state_dict().items()}
+
+
+def as_views(model):
+    """Transposed, and within one flat storage, as FSDP and DeepSpeed leave them."""
+    state = model.state_dict()
+    flat = torch.cat([x.t().flatten() for x in state.values()]).split([x.numel() for x in state.values()])
+    return {name: part.view(x.t().shape).t() for (name, x), part in zip(state.items(), flat, strict=True)}
+
+
+def lightning(model):
+    return {
+        "epoch": 0,
+        "state_dict": held(model, "net").state_dict(),
+        "optimizer_states": [optimizer_state(model)],
+        "hyper_parameters": argparse.Namespace(lr=0.1, data=Path("data"), dtype=torch.bfloat16, tags={"a"}),
+        "callbacks": {"EMA": {"weights": {name: 0 * x for name, x in model.state_dict().items()}}},
+    }
+
+
+def save_distributed(state, path):
+    dcp.save(state, checkpoint_id=path)
+
+
+WRITERS = {
+    "plain.pt": lambda model, path: torch.save(model.state_dict(), path),
+    "parameters.pth": lambda model, path: torch.save(dict(model.named_parameters()), path),
+    "old.pt": lambda model, path: torch.save({"model": as_views(model)}, path, _use_new_zipfile_serialization=False),
+    "views.pt": lambda model, path: torch.save(as_views(model), path),
+    "ddp.pt": lambda model, path: torch.save(
+        {"model_state_dict": prefixed(model, "module._orig_mod."), "optimizer": optimizer_state(model), "step": 5}, path
+    ),
+    "unusual-key.pt": lambda model, path: torch.save({"lm": prefixed(model, "model._orig_mod.")}, path),
+    "lightning.ckpt": lambda model, path: torch.save(lightning(model), path),
+    "wrapped.safetensors": lambda model, path: save_model(held(model, "model"), path),
+    "distributed": lambda model, path: save_distributed(model.state_dict(), path),
+    "distributed-under-a-key": lambda model, path: save_distributed(
+        {"model": model.state_dict(), "optimizer": optimizer_state(model)}, path
+    ),
+    "distributed-beside-state": lambda model, path: save_distributed(
+        {**model.state_dict(), "optimizer": optimizer_state(model), "train_state": {"step": torch.tensor(3)}}, path
+    ),
+    "trainer-fsdp": lambda model, path: save_distributed({"model": model.state_dict()}, path / "pytorch_model_fsdp_0"),
+}
+
+
+# GPT-NeoX's head has another name in memory than on disk, and GPT-2's is tied.
+FAMILIES = [("gpt_neox", torch.bfloat16), ("gpt2", torch.float32)]
+
+
+def identity(path):
+    return fingerprint_of(describe(str(Path(path).absolute())), {}).weights
+
+
+def assert_holds(path, model):
+    for stream in (False, True):
+        found = {name: value_of(x) for name, x in load(path, stream=stream).named_parameters()}
+        torch.testing.assert_close(found, dict(model.float().named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize(("family", "dtype"), FAMILIES)
+def test_every_format_gives_the_same_weights_and_identity(name, family, dtype, monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK", 1000)
+    model = tiny_model(family, blocks=3).to(dtype)
+    path = run_folder(model) / name
+    WRITERS[name](model, path)
+    assert identity(path) == identity(save(model, "usual")) != identity(save(tiny_model(family, seed=1), "other"))
+    assert is_complete(str(path.absolute()))
+    assert_holds(path, model)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the ranks are forked")
+def test_checkpoint_of_three_ranks_is_read_without_its_optimizer(monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK", 1000)
+    model = tiny_model(blocks=3)
+    folder = run_folder(model) / "step-10"
+    script = Path(__file__).parents[1] / "helpers/save_on_ranks.py"
+    subprocess.run([sys.executable, script, save(model, "usual"), folder], check=True, timeout=300)
+    places = dcp.FileSystemReader(folder).read_metadata().storage_data
+    others = [place for index, place in places.items() if not index.fqn.startswith("app.model.")]
+    assert len({place.relative_path for place in others}) == 3
+    for place in others:
+        with (folder / place.relative_path).open("r+b") as file:
+            file.seek(place.offset)
+            file.write(bytes(place.length))
+    assert_holds(folder, model)
+    assert identity(folder) == identity("usual")
+    (folder / "__1_0.distcp").unlink()
+    assert not is_complete(str(folder.absolute()))
+    with pytest.raises(BbpError, match=r"lacks __1_0\.distcp"):
+        load(folder)
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("code-ran",)
+
+
+def test_no_pickled_code_runs():
+    model = tiny_model(blocks=3)
+    out = run_folder(model)
+    torch.save({"model": model.state_dict(), "settings": Payload()}, out / "beside.pt")
+    assert_holds(out / "beside.pt", model)
+    torch.save(model, out / "whole.pt")
+    torch.save({"model": Payload()}, out / "instead.pt")
+    (out / "bare.pt").write_bytes(pickle.dumps(Payload()))
+    save_distributed(model.state_dict(), out / "step-1")
+    (out / "step-1/.metadata").write_bytes(pickle.dumps(Payload()))
+    for name in ("whole.pt", "instead.pt", "bare.pt", "step-1"):
+        with pytest.raises(BbpError, match="runs no pickled code"):
+            load(out / name)
+    assert not Path("code-ran").exists()
+
+
+@pytest.mark.parametrize("name", ["lightning.ckpt", "distributed-under-a-key"])
+def test_run_with_its_config_elsewhere_is_streamed_resumed_perturbed_and_pruned(bbp, name):
+    def write(step):
+        path = Path("out", f"epoch=0-step={step}{Path(name).suffix}")
+        WRITERS[name](tiny_model(seed=step, blocks=3), path)
+        return path
+
+    usual = save_run("usual", (10, 200), blocks=3)
+    Path("out").mkdir()
+    Path("out/config.json").write_text('{"lr": 0.1}')
+    write(10)
+    assert "Give one with --config" in refusal(bbp("eval", "out", *TEXT, "--tokenizer", usual, fails=True))
+    command = ["eval", "out", *TEXT, "--config", usual / "checkpoint-10"]
+    assert "Streaming" in bbp(*command, "--max-memory", streaming_budget(bbp, *command)).stderr
+    last = write(200)
+    finished = bbp("eval", "out", *TEXT)
+    assert measured() == ["epoch=0-step=10", "epoch=0-step=200"]
+    assert_close(numbers(), profile(bbp, usual, db="usual.db"))
+    rerun = in_new_process(WITHOUT_TORCH, "eval", "out", *TEXT)
+    assert (rerun.returncode, rerun.stdout) == (0, finished.stdout), rerun.stderr
+    assert (
+        bbp("perturb", "matched").stdout.split()[-1] == bbp("perturb", "matched", "--db", "usual.db").stdout.split()[-1]
+    )
+
+    config = shutil.copy(usual / "checkpoint-10/config.json", "small.json")
+    tokenizer = ["--tokenizer", usual / "checkpoint-10"]
+    bbp("prune", last, "--drop", 1, *TEXT, "--config", config, *tokenizer, "--export", "pruned")
+    expected = tiny_model(seed=200, blocks=3).model.layers[2].mlp.up_proj.weight
+    assert torch.equal(load_file("pruned/model.safetensors")["model.layers.1.mlp.up_proj.weight"], expected)
+
+
+def test_folders_of_files_are_found_with_their_steps():
+    def found(*paths):
+        shutil.rmtree("out", ignore_errors=True)
+        for path in paths:
+            Path("out", path).parent.mkdir(parents=True, exist_ok=True)
+            Path("out", path).touch()
+        return [(x.name, x.step, os.path.relpath(x.address, "out")) for x in find_checkpoints(["out"])]
+
+    assert found("config.json", "ckpt_20.pt", "ckpt_100.pt", "optimizer_20.pt", "last.ckpt", "val.bin") == [
+        ("ckpt_20", 20, "ckpt_20.pt"),
+        ("ckpt_100", 100, "ckpt_100.pt"),
+    ]
+    assert default_trajectory("out/ckpt_20.pt") == "out"
+    assert found("model_000500.safetensors") == [("model_000500.safetensors", 500, "model_000500.safetensors")]
+    assert found("step-5/model.pt", "step-5/optimizer.pt") == [("step-5", 5, "step-5")]
+    assert [x.name for x in find_checkpoints(["out/step-5/model.pt"])] == ["step-5"]
+    assert found("config.json", "model.safetensors", "global_step5/mp_rank_00_model_states.pt") == [("out", None, ".")]
+    with pytest.raises(BbpError, match="List them in training order"):
+        found("early.pt", "late.pt")
+    with pytest.raises(BbpError, match=r"No file step9\.pt"):
+        find_checkpoints(["step9.pt"])
+
+
+def test_names_of_another_code_base_point_to_profile(bbp):
+    model = tiny_model(blocks=3)
+    renamed = {
+        name.replace("self_attn", "attention").replace("model.", "my."): x for name, x in prefixed(model, "").items()
+    }
+    torch.save(renamed, run_folder(model) / "step1.pt")
+    message = bbp("eval", "out", *TEXT, fails=True).stderr
+    assert "do not have the names that transformers gives a llama model" in message
+    assert "bbp.profile" in message
+
+
+def test_unclear_or_absent_state_dict_is_refused():
+    model = tiny_model(blocks=3)
+    out = run_folder(model)
+    torch.save({"student": model.state_dict(), "teacher": model.state_dict()}, out / "two.pt")
+    torch.save(optimizer_state(model), out / "none.pt")
+    (out / "pointer.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for name, cause in {
+        "two": "student and teacher",
+        "none": "no model's state dict",
+        "pointer": "git lfs pull",
+    }.items():
+        with pytest.raises(BbpError, match=cause):
+            load(out / f"{name}.pt")
+
+
+def test_ungathered_zero3_save_is_named(bbp):
+    path = save(tiny_model(blocks=3), "model") / "model.safetensors"
+    save_file({name: x.clone() if "norm" in name else torch.empty(0) for name, x in load_file(path).items()}, path)
+    message = bbp("eval", "model", *TEXT, fails=True).stderr
+    assert all(words in message for words in ("ZeRO-3", "zero_to_fp32.py", "stage3_gather_16bit_weights_on_model_save"))
+    assert "save_pretrained" not in message
+    assert is_complete(str(path.parent.absolute()))  # waiting would not mend it
+
+
+def edit_config(folder, **settings):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def test_config_may_name_the_weights_file():
+    named = tiny_model(blocks=3, seed=1)
+    folder = save(tiny_model(blocks=3), "model")
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    with pytest.raises(BbpError, match="transformers_weights"):
+        load(folder)
+    save_model(named, folder / "tuned.safetensors")
+    assert torch.equal(type(named).from_pretrained(folder).lm_head.weight, named.lm_head.weight)
+    assert_holds(folder, named)
+
+    shutil.copytree(folder, "out/step-1", ignore=shutil.ignore_patterns("config.json"))
+    shutil.copy(folder / "config.json", "out")
+    with pytest.raises(BbpError, match="transformers_weights"):
+        load("out/step-1")
+    (folder / "model.safetensors").rename(folder / "step1.safetensors")
+    assert [x.name for x in find_checkpoints(["model"])] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ending"),
+    [("invented", "build the model in Python and call bbp.profile."), ("vit", "AutoModelForCausalLM).")],
+)
+def test_unknown_model_type_gets_whole_sentences(bbp, model_type, ending):
+    edit_config(save(tiny_model(blocks=3), "model"), model_type=model_type)
+    assert refusal(bbp("eval", "model", *TEXT, fails=True)).endswith(ending)
+
+
+def test_final_model_is_measured_last_unless_it_repeats_a_checkpoint(bbp):
+    out = save_run("out", (10, 20), blocks=3)
+    for step in (10, 20):
+        save(tiny_model(seed=step, blocks=3), out, max_shard_size="1GB")
+        assert f"equals checkpoint-{step}" in bbp("eval", out, *TEXT).stderr
+        assert measured() == ["checkpoint-10", "checkpoint-20"]
+    bbp("prune", out, "--drop", 1, *TEXT, "--db", "pruned.db")
+    assert query("SELECT name, source FROM checkpoints", db="pruned.db") == [("final", str(out.absolute()))]
+
+    final = tiny_model(seed=20, blocks=3)
+    final.lm_head.weight.data[-1, -1] += 1  # the last number that is compared
+    save(final, out)
+    (out / "checkpoint-20/trainer_state.json").write_text('{"global_step": 20, "max_steps": 25}')
+    bbp("eval", out, *TEXT)
+    assert query("SELECT name, step FROM checkpoints ORDER BY step")[-1] == ("final", 25)
+    assert numbers()[-6:] == profile(bbp, save(final, "alone"), db="alone.db")
+
+
+def test_pruning_needs_one_checkpoint_or_a_final_model(bbp):
+    assert "no final model" in refusal(bbp("prune", save_run("out", blocks=3), "--drop", 1, *TEXT, fails=True))
+
+
+def released_checksum(state):
+    """As the first release computed it, of float32 tensors."""
+    digests = (
+        hashlib.sha256(json.dumps([name, "F32", x.shape]).encode() + x.numpy().tobytes()) for name, x in state.items()
+    )
+    return f"{sum(int(digest.hexdigest(), 16) for digest in digests) % 2**256:064x}"
+
+
+def test_checksums_of_the_first_release_are_recognized(bbp):
+    model = tiny_model("gpt2", blocks=3)
+    assert identity(save(model, "usual")) == released_checksum(load_file("usual/model.safetensors"))
+    torch.save(model.state_dict(), run_folder(model) / "pytorch_model.bin")  # which repeats the tied head
+    bbp("eval", "out", *TEXT)
+    released = released_checksum(model.state_dict())
+    assert released != identity("out")
+    change(f"UPDATE checkpoints SET weights_sha256 = '{released}'; DELETE FROM file_checksums")
+    bbp("eval", "out", *TEXT, "--per-token")
+    assert query("SELECT weights_sha256 FROM checkpoints") == [(released,)]
+
+
+def change(script):
+    with closing(sqlite3.connect("bbp.db")) as db:
+        db.executescript(script)
+
+
+@pytest.mark.parametrize("name", ["usual", "plain.pt", "old.pt", "distributed"])
+def test_checkpoint_is_incomplete_while_any_file_is_cut_short(name):
+    model, path = tiny_model(blocks=3), Path(name).absolute()
+    assert not is_complete(str(path))
+    WRITERS.get(name, lambda model, path: save(model, path, max_shard_size="60KB"))(model, path)
+    files = [path] if path.is_file() else [x for x in path.iterdir() if x.name != "generation_config.json"]
+    for file in files:
+        whole = file.read_bytes()
+        for length in (0, len(whole) // 2, len(whole) - 9):
+            file.write_bytes(whole[:length])
+            assert not is_complete(str(path)), file
+        file.write_bytes(whole)
+    assert is_complete(str(path))

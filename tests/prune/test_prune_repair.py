@@ -1,0 +1,247 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import plain
+import pytest
+import torch
+from families import FAMILIES, HOOKED
+from prunings import cost, force_streaming, mean_metrics, prune_fixture, shrink  # noqa: F401
+from sweeps import watch_loads
+from tiny import query, save, tiny_model, write_text
+
+from bbp.core.windows import cut_windows
+from bbp.engine.model import opened
+from bbp.prune import fitting, folds, ridge, walk
+from bbp.prune.fitting_text import fitting_text
+from bbp.prune.terms import Gap
+
+REPAIR = ["--repair", "--fit-tokens", 1500]
+NORM_AFTER_MLP = ["OLMo-2", "OLMo-3", "Gemma-2", "Gemma-3", "Gemma-3, multimodal", "OPT-350m (post-norm)"]
+
+
+def random_ids(windows, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(windows, 24))
+
+
+def test_fit_is_weighted_ridge_regression_at_the_best_held_out_strength(monkeypatch):
+    monkeypatch.setattr(ridge, "PANEL", 20)
+    monkeypatch.setattr(fitting, "BATCH_TOKENS", 120)
+    module, fitted, held_out = tiny_model(blocks=6), random_ids(23), random_ids(6, seed=1)
+    hosts = {1: [Gap(2, 2), Gap(2, 4)], 2: [Gap(3, 3)]}
+    with opened(module) as model:
+        found = list(fitting.fit(model, folds.find_folds(model, fitted[:1]), hosts, fitted, held_out))
+
+    def rows(gap, windows):
+        x, y = [], []
+        with module.model.layers[gap.host].mlp.down_proj.register_forward_pre_hook(
+            lambda _, args: x.append(args[0][0])
+        ):
+            for ids in windows:
+                states = plain.forward(module, ids)[1]
+                size = states[gap.host][1].norm(dim=1, keepdim=True)
+                x[-1] = x[-1] / size
+                y.append((states[gap.last][1] - states[gap.host][1]) / size)
+        return torch.cat(x).double().numpy(), torch.cat(y).double().numpy()
+
+    assert [gap for gap, _, _ in found] == [Gap(2, 2), Gap(2, 4), Gap(3, 3)]
+    for gap, repair, fit in found:
+        (x, y), (other_x, other_y) = rows(gap, fitted), rows(gap, held_out)
+        unit = np.square(x).sum(0).mean() * np.eye(48)
+        maps = {strength: np.linalg.solve(x.T @ x + strength * unit, x.T @ y) for strength in ridge.STRENGTHS}
+        errors = {strength: np.square(other_y - other_x @ own).sum() for strength, own in maps.items()}
+        assert fit.ridge == min(errors, key=errors.get)
+        assert fit.recovered == pytest.approx(1 - errors[fit.ridge] / np.square(other_y).sum(), abs=1e-4)
+        np.testing.assert_allclose(repair.map, maps[fit.ridge], atol=1e-4)
+
+
+@pytest.mark.parametrize("sign", [-1, 0])
+def test_repair_that_does_not_help_on_held_out_tokens_is_left_out(sign):
+    x = torch.randn(200, 8, generator=torch.Generator().manual_seed(0))
+    workers = SimpleNamespace(map=lambda function, items: list(map(function, items)))
+    sums = [ridge.Sums(8, 4, 1, x.device) for _ in range(2)]
+    for own, y in zip(sums, (x[:, :4], sign * x[:, :4]), strict=True):
+        own.add_inputs(x, workers)
+        own.add_target(0, x, y, workers)
+    solution, fit = ridge.solve(*sums, 0)
+    assert (solution, fit.ridge) == (None, None)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in NORM_AFTER_MLP])
+def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(prune, name):
+    family = FAMILIES[name]
+    save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
+    result = prune("--blocks", "1,3", *REPAIR, "--export", "pruned")
+    original, pruned = plain.load("model"), plain.load("pruned")
+    mean, found = mean_metrics(original, pruned), cost(result, "given", 2)
+    assert found["kl"]["estimate"] == pytest.approx(mean["kl"], rel=1e-4)
+    assert found["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"] + mean["nll_change"]), rel=1e-5)
+    assert found["kl"]["estimate"] < cost(result, "unrepaired", 2)["kl"]["estimate"]
+    assert result["preview"]["parameters_before"] == original.num_parameters()
+    assert result["preview"]["parameters_after"] == pruned.num_parameters()
+    assert json.loads(Path("pruned/config.json").read_text())["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("name", [*NORM_AFTER_MLP, *HOOKED])
+def test_family_without_a_fold_is_refused_before_the_search(prune, name):
+    family = {**FAMILIES, **HOOKED}[name]
+    save(tiny_model(family.model_type, **family.settings), "model")
+    assert "Leave out --repair" in prune("--drop", 1, *REPAIR, fails=True)
+    for table in ("measurements", "requests", "failures"):
+        assert query(f"SELECT count(*) FROM {table}") == [(0,)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_folds_are_found_with_their_scale_in_every_dtype(dtype):
+    found = {}
+    for name in ("Granite", "GPT-2", "Mixtral", "Gemma-2"):
+        family = FAMILIES[name]
+        with opened(tiny_model(family.model_type, **family.settings).to(dtype)) as model:
+            found[name] = [(x.layer, round(x.scale, 2)) for x in folds.find_folds(model, random_ids(1)).values()]
+    assert found["Granite"] == [("mlp.down_proj", 0.5)] * 3
+    assert found["GPT-2"] == [("mlp.c_proj", 1)] * 3
+    assert [scale for _, scale in found["Mixtral"]] == [1] * 3
+    assert found["Gemma-2"] == []
+
+
+def test_search_scores_candidates_after_their_repair(prune):
+    """Block 3 does much, but only what block 2's MLP can do as well. Block 4 does little."""
+    model = tiny_model(blocks=6).requires_grad_(False)
+    layers = model.model.layers
+    layers[2].mlp.down_proj.weight.zero_()
+    layers[3].self_attn.o_proj.weight.zero_()
+    for name in ("gate_proj", "up_proj"):
+        getattr(layers[3].mlp, name).weight.copy_(getattr(layers[2].mlp, name).weight)
+    shrink(layers[4], 0.1)
+    save(model, "model")
+    assert prune("--drop", 1, "--db", "plain.db")["dropped"] == [4]
+    result = prune("--drop", 1, *REPAIR, "--db", "repair.db")
+    assert result["dropped"] == [3]
+    assert cost(result, "greedy", 1)["kl"]["high"] < 1e-3 * cost(result, "unrepaired", 1)["kl"]["low"]
+    [gap] = result["repair"]["gaps"]
+    assert (gap["folded_into"], gap["recovered"]) == (2, pytest.approx(1, abs=1e-3))
+
+
+def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune):
+    save(tiny_model(blocks=7), "model")
+    searched = prune("--drop", 4, *REPAIR)
+    for count in (2, 4):
+        alone = prune("--blocks", ",".join(map(str, searched["dropped"][:count])), *REPAIR, "--db", f"{count}.db")
+        assert cost(alone, "given", count)["kl"] == pytest.approx(cost(searched, "greedy", count)["kl"], rel=1e-5)
+
+
+def test_candidates_share_the_blocks_before_their_first_difference():
+    module, calls = tiny_model(blocks=7), []
+    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, bos=None, name="").batch([0])
+    with opened(module) as model:
+        for index, block in enumerate(model.blocks):
+            block.mlp.register_forward_hook(lambda *_, index=index: calls.append(index))
+        walk.measure(model, batch, [(2, 4), (2, 5)], lambda gap: None, torch.float32)
+    assert np.bincount(calls)[1:].tolist() == [2, 1, 3, 2, 2, 3]
+
+
+def test_fitting_windows_overlap_neither_the_selection_windows_nor_one_another():
+    long, short = range(5000), range(10_000, 10_400)
+    halves = [(ids, cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, bos=7, name="")) for ids in (long, short)]
+    text = fitting_text(halves, 2000, width=32)
+    assert text.ids.shape == (100, 21)
+    assert set(text.ids[:, 0]) == {7}
+    fitted, held_out = (ids[:, 1:].ravel().tolist() for ids in text.split())
+    selected = {token for _, windows in halves for token in windows.tokens.ravel().tolist()}
+    assert len({*fitted, *held_out, *selected}) == 2000 + len(selected)
+    assert len(held_out) == 12 * 20
+    assert 100 <= sum(token in short for token in fitted) < 400
+
+
+def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content():
+    selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, bos=None, name="")
+    text = fitting_text([(range(503, 5000), selection)], 5000, width=32)
+    assert 200 <= len(text.ids) < 224
+    assert max(np.isin(ids, selection.tokens).sum() for ids in text.ids) < 4
+
+
+def test_default_fitting_budget_does_not_depend_on_the_windows():
+    ids = range(200_000)
+    for per_seed in (1, 30):
+        selection = cut_windows(ids, seeds=(1,), per_seed=per_seed, length=256, bos=None, name="")
+        text = fitting_text([(ids, selection)], None, width=576)
+        assert (text.tokens, text.for_search(576).tokens) == (65_536, 16_384)
+
+
+def test_fit_never_sees_the_reporting_half(prune):
+    save(tiny_model(), "model")
+    first = prune("--blocks", 2, *REPAIR, "--export", "first")
+    text = Path("text.txt").read_text()
+    Path("text.txt").write_text(text[: len(text) // 2] + text[len(text) // 2 :].upper())
+    second = prune("--blocks", 2, *REPAIR, "--export", "second", "--db", "second.db")
+    assert first["costs"] != second["costs"]
+    assert Path("first/model.safetensors").read_bytes() == Path("second/model.safetensors").read_bytes()
+
+
+def test_rows_of_another_fitting_text_are_not_reused(prune):
+    save(tiny_model(), "model")
+    few, many = (prune("--blocks", 2, "--repair", "--fit-tokens", tokens) for tokens in (200, 3000))
+    assert (few["repair"]["fit_tokens"], many["repair"]["fit_tokens"]) == (216, 3000)
+    assert cost(many, "given", 1) != cost(few, "given", 1)
+    assert many["costs"] == prune("--blocks", 2, "--repair", "--fit-tokens", 3000, "--db", "fresh.db")["costs"]
+
+
+def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monkeypatch):
+    save(tiny_model(blocks=6), "model")
+    whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
+    solve, solved = ridge.solve, []
+
+    def interrupted(*arguments):
+        solved.append(arguments[-1])
+        if len(solved) == 4:
+            raise KeyboardInterrupt
+        return solve(*arguments)
+
+    monkeypatch.setattr(ridge, "solve", interrupted)
+    prune("--drop", 2, *REPAIR, fails=True)
+    resumed = prune("--drop", 2, *REPAIR)
+    assert (resumed["costs"], resumed["repair"]) == (whole["costs"], whole["repair"])
+    assert len(solved) <= 4 + 1 + 2  # four single blocks, the interrupted one again, and two longer gaps
+    loads = watch_loads(monkeypatch)
+    assert prune("--drop", 2, *REPAIR) == resumed
+    assert loads == []
+    for path in Path(os.environ["BBP_CACHE"], "repairs").glob("*/*"):
+        path.write_bytes(path.read_bytes()[:-5])
+    assert prune("--drop", 2, *REPAIR, "--export", "pruned")["costs"] == whole["costs"]
+
+
+def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune, monkeypatch):
+    save(tiny_model(blocks=6), "model")
+    whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
+    least = prune("--drop", 2, *REPAIR, "--max-memory", "1kB", fails=True).split("needs ")[1].split(". ")[0]
+    fit, hosts_per_pass = fitting.fit, []
+    monkeypatch.setattr(fitting, "fit", lambda *x: hosts_per_pass.append(len(x[2])) or fit(*x))
+    force_streaming(monkeypatch)
+    streamed = prune("--drop", 2, *REPAIR, "--max-memory", least.replace(" ", ""))
+    assert (streamed["costs"], streamed["repair"]) == (whole["costs"], whole["repair"])
+    assert streamed["preview"]["continuations"] == whole["preview"]["continuations"]
+    assert set(hosts_per_pass) == {1}
+    assert all(json.loads(x)["streamed"] for (x,) in query("SELECT environment FROM executions"))
+
+
+def test_budget_is_held_by_the_repair_that_is_delivered(prune, monkeypatch):
+    monkeypatch.setattr("bbp.prune.fitting_text.SEARCH_SHARE", 300)  # so that the search's fit is poorer
+    save(tiny_model(blocks=7), "model")
+    order = prune(
+        "--drop",
+        3,
+        *REPAIR,
+    )["dropped"]
+    prune("--blocks", f"{order[0]},{order[1]}", *REPAIR, "--export", "two")
+    kl = mean_metrics(plain.load("model"), plain.load("two"), "text-selection")["kl"]
+    assert prune("--max-kl", 1.001 * kl, *REPAIR)["dropped"] == order[:2]
+    assert prune("--max-kl", 0.999 * kl, *REPAIR)["dropped"] == order[:1]
+
+
+def test_text_with_no_room_for_a_fit_is_refused(prune):
+    save(tiny_model(), "model")
+    write_text(words=40)
+    assert "no room" in prune("--drop", 1, "--repair", fails=True)
+    assert not Path("bbp.db").exists()
