@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "core": set(),
     "inputs": {"core"},
     "engine": {"core"},
-    "store": {"core", "inputs"},
+    "store": {"core"},
     "stats": {"core"},
     "report": {"core", "stats"},
     "analyses": {"report", "store", "stats", "core"},

@@ -17,7 +17,7 @@ from bbp.report.analyses import ANALYSES, PLOTS, PLOTTED
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, Page, pages
 from bbp.report.labels import listed
-from bbp.store.exchange.opening import is_database, refuse_database
+from bbp.store.database import is_database, refuse_database
 
 log = logging.getLogger(__name__)
 

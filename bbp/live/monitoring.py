@@ -42,7 +42,7 @@ class Recorder:
     def __init__(self, path: Path, measurement: Measurement, blocks: Any, forward: Any) -> None:
         self._path, self._measurement, self._blocks, self._forward = path, measurement, blocks, forward
         settings = measurement.settings
-        self._names = live.Names(settings.trajectory or "", settings.run, measurement.domain)
+        self._names = live.RecordedSeries(settings.trajectory or "", settings.run, measurement.domain)
         self._is_set_up = False
         self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()

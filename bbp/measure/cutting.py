@@ -7,7 +7,7 @@ from bbp.core.settings import Evaluation
 from bbp.core.shapes import Shape
 from bbp.core.windows import TokenSequence, Windows, cut_windows
 from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
-from bbp.inputs.text.sampling import Sample
+from bbp.inputs.text.sampling import TextContent
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.text_settings import text_options
 from bbp.store import catalog
@@ -44,7 +44,7 @@ def place_windows(ids: TokenSequence, settings: Evaluation, bos: int | None, nam
 
 
 def cut(
-    content: Sample, tokenizer: Tokenizer | None, vocabulary: int | None, settings: Evaluation
+    content: TextContent, tokenizer: Tokenizer | None, vocabulary: int | None, settings: Evaluation
 ) -> tuple[Windows, catalog.Origin]:
     """Token ids ask the tokenizer only whether windows begin with BOS, and do without one."""
     ids: TokenSequence

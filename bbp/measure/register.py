@@ -9,8 +9,8 @@ from bbp.inputs.checkpoints.sources import is_folder
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.planning import Plan
 from bbp.store import catalog
+from bbp.store.catalog import move_checkpoints
 from bbp.store.database import Database, transaction
-from bbp.store.placing import move_checkpoints
 
 
 def register_run(

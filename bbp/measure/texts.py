@@ -14,9 +14,9 @@ from bbp.core.windows import Windows, padding_warning
 from bbp.inputs.checkpoints.fetching import Snapshot
 from bbp.inputs.text.contents import TokenIds
 from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import Reading, is_pipe, name_texts, read_quietly, read_text, require_text
+from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_quietly, read_text, require_text
 from bbp.inputs.text.records import FieldError
-from bbp.inputs.text.sampling import Sample, piece_size
+from bbp.inputs.text.sampling import TextContent, piece_size
 from bbp.inputs.text.token_files import TokenFiles
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.cutting import cut, place_windows, require_fit, require_vocabulary, tokenize
@@ -64,10 +64,10 @@ class TextReader:
     """Reads each text once: runs share their texts, and standard input cannot be read again."""
 
     def __init__(self) -> None:
-        self._readings: dict[tuple[str, tuple[str, ...], int], Reading] = {}
+        self._readings: dict[tuple[str, tuple[str, ...], int], LoadedText] = {}
         self._said: set[str] = set()
 
-    def read(self, source: str, settings: Evaluation) -> Reading:
+    def read(self, source: str, settings: Evaluation) -> LoadedText:
         key = (source, settings.text_field, settings.max_text)
         if key not in self._readings:
             if is_pipe(source) and any(other == source for other, _, _ in self._readings):
@@ -145,7 +145,7 @@ class WindowCutter:
         self._announce(domain, found[1])
         return found
 
-    def _reading(self, domain: Domain) -> Reading:
+    def _reading(self, domain: Domain) -> LoadedText:
         source = domain.source
         if source is None:
             assert domain.stored
@@ -165,7 +165,7 @@ class WindowCutter:
         reading.announce()
         return reading
 
-    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> Sample:
+    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent:
         content = self._reading(domain).content
         if isinstance(content, TokenFiles):
             content = content.open(vocabulary, domain.settings.token_dtype)

@@ -240,6 +240,21 @@ def make_room(db: Database, trajectory: Trajectory, run: str, name: str, order: 
     )
 
 
+def move_checkpoints(db: Database, trajectory: Trajectory, run: str, places: Mapping[str, Place]) -> None:
+    """Call this within a transaction. A new stage or step makes the trajectory's results stale."""
+    stored = [checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name in places]
+    moving = [checkpoint for checkpoint in stored if checkpoint.place.order != places[checkpoint.name].order]
+    for checkpoint in moving:  # out of each other's way first, since no two may share a place even for a moment
+        db.execute("UPDATE checkpoints SET stage = -id WHERE id = ?", [checkpoint.id])
+    for checkpoint in moving:
+        order = places[checkpoint.name].order
+        make_room(db, trajectory, run, checkpoint.name, order)
+        db.execute("UPDATE checkpoints SET stage = ?, step = ? WHERE id = ?", [*order, checkpoint.id])
+    for checkpoint in stored:
+        if (placement := places[checkpoint.name].placement) != checkpoint.placement:
+            db.execute("UPDATE checkpoints SET placement = ? WHERE id = ?", [placement, checkpoint.id])
+
+
 def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None) -> None:
     """Record what a checkpoint's files hold, refusing a change under its measurements."""
     new: dict[str, Any] = {"weights_sha256": found.weights, "config_sha256": found.config}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bbp.core.errors import BbpError
+from bbp.store.database import require_other
 from bbp.store.exchange.comparing import Count, Counts, Pairing, Place, count_responses, total
-from bbp.store.exchange.opening import require_other
 from bbp.store.views import private_copy
 
 VERDICTS = ("equal", "admissible", "conflict")  # from best to worst

@@ -19,13 +19,13 @@ _RUN = """checkpoints k JOIN trajectories t ON t.id = k.trajectory_id JOIN conte
 
 
 @dataclass(frozen=True)
-class Names:
+class RecordedSeries:
     trajectory: str
     run: str
     domain: str
 
 
-def require_room(db: Database, names: Names, windows: Windows) -> None:
+def require_room(db: Database, names: RecordedSeries, windows: Windows) -> None:
     """Refuse now what would be refused at the first record, a file that cannot be written among it."""
     with transaction(db):
         db.execute(f"PRAGMA user_version = {db.execute('PRAGMA user_version').fetchone()[0]}")
@@ -52,7 +52,7 @@ def require_same_model(db: Database, name: str, blocks: int, dtype: str) -> None
             )
 
 
-def disagreements(db: Database, names: Names) -> dict[int, Floats]:
+def disagreements(db: Database, names: RecordedSeries) -> dict[int, Floats]:
     """Each recorded step's profile, [interior block]."""
     found = defaultdict(list)
     for step, share in db.execute(
@@ -65,7 +65,7 @@ def disagreements(db: Database, names: Names) -> dict[int, Floats]:
     return {step: np.array(shares) for step, shares in found.items()}
 
 
-def set_aside(db: Database, names: Names, first_step: int, archive: Path | None) -> list[int]:
+def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Path | None) -> list[int]:
     """Move the domain's records from this step on into another database, and return their steps.
 
     Other domains are left to their own monitors. Call this in a transaction.
@@ -89,7 +89,7 @@ def set_aside(db: Database, names: Names, first_step: int, archive: Path | None)
     return [step for step, _, _ in found]
 
 
-def _copy(db: Database, archive: Database, names: Names, checkpoint_ids: list[int]) -> None:
+def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids: list[int]) -> None:
     """Each abandoned stretch becomes a trajectory of its own, since it is no independent run."""
 
     def copy_rows(table: str, where: str, parameters: list[int], **changes: Any) -> int:

@@ -1,15 +1,24 @@
 """Correcting the stored order of a run: the work behind `bbp reorder`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 
 from bbp.core.errors import BbpError
-from bbp.core.steps import ROLES, ParsedName, Place, parse_name, places_in_sequence
-from bbp.inputs.checkpoints.order import require_certain
-from bbp.store import catalog, placing
+from bbp.core.steps import (
+    ROLES,
+    ParsedName,
+    Place,
+    contradicted_pair,
+    doubtful_pair,
+    parse_name,
+    places_in_sequence,
+    with_final_last,
+)
+from bbp.store import catalog
 from bbp.store.catalog import Checkpoint
 from bbp.store.database import Database, job_lock, open_database, transaction
 
@@ -41,9 +50,9 @@ def _reorder_run(db: Database, trajectory: catalog.Trajectory, run: str, pattern
         x.name: Place(*order, x.placement if (x.placement, x) in ends else "corrected")
         for x, order in zip(sequence, orders, strict=True)
     }
-    placing.move_checkpoints(db, trajectory, run, places)
+    catalog.move_checkpoints(db, trajectory, run, places)
     if sequence != stored:
-        pairs = placing.perturbed_pairs(db, trajectory, run)
+        pairs = perturbed_pairs(db, trajectory, run)
         if pairs and (sequence[0].name, sequence[-1].name) not in pairs:
             log.warning(
                 f"Run {run} was perturbed on {pairs[0][0]} and {pairs[0][1]}, which are not its ends now. Analyse those"
@@ -62,7 +71,8 @@ def _by_names(stored: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Those without a step stay where they are, if that is before or after all the others."""
     numbered = [checkpoint for checkpoint in stored if _parsed(checkpoint).step is not None]
     cure = "List the checkpoints in training order, by name or by pattern, as in bbp reorder 'step*' 'longctx-*'."
-    require_certain([checkpoint.name for checkpoint in numbered if checkpoint.source], cure)
+    if pair := doubtful_pair(checkpoint.name for checkpoint in numbered if checkpoint.source):
+        raise BbpError(f"The names do not say whether {pair[0]} or {pair[1]} comes first in training. {cure}")
     if not numbered and len(stored) > 1:
         raise BbpError(f"{stored[0].name} and {stored[1].name} have no steps in their names. {cure}")
     start = stored.index(numbered[0]) if numbered else 0
@@ -84,3 +94,35 @@ def _as_listed(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Ch
         more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
         raise BbpError(f"The list leaves out {left_out[0]}{more} of run {run}. List all of the run's checkpoints.")
     return sequence
+
+
+def keep_final_last(db: Database, trajectory: catalog.Trajectory) -> None:
+    for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
+        catalog.move_checkpoints(db, trajectory, run, with_final_last({x.name: x.place for x in checkpoints}))
+
+
+def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> list[tuple[str, str]]:
+    """Each with its earlier checkpoint first."""
+    return db.execute(
+        """SELECT DISTINCT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
+        JOIN checkpoints b ON b.id = partner_id
+        WHERE a.trajectory_id = ? AND a.run = ? AND (a.stage, a.step) < (b.stage, b.step) ORDER BY 1, 2""",
+        [trajectory.id, run],
+    ).fetchall()
+
+
+def order_warnings(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    """Format 1 sorted names that it had misread, and merging can bring together names that no one has sorted."""
+    for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
+        names = [x.name for x in checkpoints if x.is_measured and x.place.placement == "name"]
+        if pair := doubtful_pair(names):
+            first, second = sorted(pair, key=names.index)
+            yield (
+                f"run {run} has {first} before {second}, but their names do not say which came first in training."
+                " Confirm or correct the order with bbp reorder NAME..., which measures nothing again."
+            )
+        elif pair := contradicted_pair(names):
+            yield (
+                f"run {run} is in the WRONG ORDER: it has {pair[0]} before {pair[1]}."
+                " Correct it with bbp reorder, which measures nothing again."
+            )

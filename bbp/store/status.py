@@ -9,7 +9,7 @@ from typing import Any
 from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
-from bbp.store.placing import order_warnings
+from bbp.store.reorder import order_warnings
 
 AMBIGUITY_WARNING = 0.05
 

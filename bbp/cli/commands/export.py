@@ -32,7 +32,7 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
-    from bbp.store.exchange.opening import refuse_database
+    from bbp.store.database import refuse_database
     from bbp.store.views import private_copy, view_columns, view_rows
 
     out = None if out == Path("-") else out

@@ -28,8 +28,8 @@ def command(
     have any other that `bbp export window_counts` writes. All of it is imported, or nothing.
     """
     from bbp.inputs.csv.measurements import read_measured
+    from bbp.store.database import receiving
     from bbp.store.exchange.importing import import_measured
-    from bbp.store.exchange.opening import receiving
 
     if example == (file is not None):
         raise click.UsageError("Give either a CSV file or --example.")

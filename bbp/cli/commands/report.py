@@ -23,8 +23,7 @@ def command(db: Path, out: Path, **options: Any) -> None:
     """
     from bbp.analyses.figures import write_output
     from bbp.analyses.report import report
-    from bbp.store.database import open_database
-    from bbp.store.exchange.opening import refuse_database
+    from bbp.store.database import open_database, refuse_database
 
     refuse_database(out)  # before the work
     with open_database(db) as database:

@@ -13,7 +13,7 @@ from bbp.inputs.text.contents import Conversations, Text
 from bbp.inputs.text.folders import files_of, head_of
 from bbp.inputs.text.forms import FormReader
 from bbp.inputs.text.records import HELLASWAG
-from bbp.inputs.text.sampling import Sample, gathered, joined, sample
+from bbp.inputs.text.sampling import TextContent, gathered, joined, sample
 from bbp.inputs.text.token_files import TokenFiles, is_token_file
 from bbp.inputs.text_files import without_compression
 
@@ -26,10 +26,10 @@ HELLA_SHA256 = "ef75b67a0f3a316b6d465295e2dd58314738fd0e38bcf01790dba7022c35468e
 
 
 @dataclass
-class Reading:
+class LoadedText:
     """What was read, and what the user is to be told once it is used."""
 
-    content: Sample | TokenFiles
+    content: TextContent | TokenFiles
     has_table: bool = False  # whether a CSV or TSV file was read by its columns
     warnings: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -71,14 +71,14 @@ def is_pipe(source: str) -> bool:
     return source == "-" or not (corpora.is_corpus(source) or path.is_file() or path.is_dir())
 
 
-def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> Sample | TokenFiles:
+def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> TextContent | TokenFiles:
     """At most `limit` characters or ids; more is sampled evenly. Files of token ids are not read, so have no limit."""
     reading = read_quietly(source, fields=fields, limit=limit)
     reading.announce()
     return reading.content
 
 
-def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> Reading:
+def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> LoadedText:
     require_text(source)
     path = Path(source).expanduser()
     if source == "-":
@@ -98,7 +98,7 @@ def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> Read
     return reading
 
 
-def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int) -> Reading:
+def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int) -> LoadedText:
     if tokens := [path for path in files if is_token_file(path, head_of(path))]:
         if others := sorted(set(files) - set(tokens)):
             raise BbpError(
@@ -106,16 +106,16 @@ def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: in
                 " Name one file, or a folder that holds only one kind."
             )
         notices = [f"Reading the {len(tokens):,} token files in {source} as one text."] if len(tokens) > 1 else []
-        return Reading(TokenFiles(source, tuple(tokens)), notices=notices)
+        return LoadedText(TokenFiles(source, tuple(tokens)), notices=notices)
     forms = FormReader(fields, files)
     if sum(path.stat().st_size for path in files) > SEEK_BEYOND * limit and all(map(forms.can_seek, files)):
         return _finished(*gathered(forms.seek_evenly(files, limit), source, limit), forms, limit)
     return _finished(*sample(joined(map(forms.read_file, files)), source, limit), forms, limit)
 
 
-def _finished(content: Sample, pieces: int, forms: FormReader, limit: int) -> Reading:
+def _finished(content: TextContent, pieces: int, forms: FormReader, limit: int) -> LoadedText:
     """`pieces` is 0 unless the content is a sample."""
-    source, reading = content.source, Reading(content, forms.has_table, forms.warnings)
+    source, reading = content.source, LoadedText(content, forms.has_table, forms.warnings)
     if isinstance(content, Text):
         if not content.content.strip():
             raise BbpError(f"{source} holds no text. Give another with --text.")

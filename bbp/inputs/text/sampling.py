@@ -15,7 +15,7 @@ PIECE = 16_384  # characters or token ids: long beside a window, so that few win
 _KINDS = {str: "text", Conversation: "conversations", np.ndarray: "token ids"}
 
 Piece = TypeVar("Piece", str, NDArray[np.int64])
-Sample = Text | Conversations | TokenIds
+TextContent = Text | Conversations | TokenIds
 
 
 def piece_size(limit: int) -> int:
@@ -54,7 +54,7 @@ def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
     return ["".join(texts)] if any(texts) else []
 
 
-def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[Sample, int]:
+def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent, int]:
     """Everything, or an even sample of about `limit`. The number counts a sample's pieces, and is otherwise 0."""
     kind, checked = _of_one_kind(parts, source)
     if kind is Conversation:
@@ -154,7 +154,7 @@ def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list
     return chosen, stride > 1 or len(chosen) < len(kept)
 
 
-def gathered(pieces: Iterable[list[Part]], source: str, limit: int) -> tuple[Sample, int]:
+def gathered(pieces: Iterable[list[Part]], source: str, limit: int) -> tuple[TextContent, int]:
     """Pieces that are a sample already, and how many there are."""
     count = 0
 

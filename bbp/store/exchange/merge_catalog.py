@@ -11,7 +11,7 @@ from bbp.store import catalog
 from bbp.store.database import Database, insert
 from bbp.store.exchange import identity
 from bbp.store.exchange.identity import Record
-from bbp.store.placing import keep_final_last
+from bbp.store.reorder import keep_final_last
 
 _WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
 _CURE = "Keep the two apart, or measure one again under another name."

@@ -7,12 +7,11 @@ from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.core.metrics import MEAN_COLUMNS
-from bbp.store.database import Database
+from bbp.store.database import Database, reading, receiving, require_other
 from bbp.store.exchange import pooled
 from bbp.store.exchange.identity import Record
 from bbp.store.exchange.merge_catalog import CatalogMerge, Conflict, copy_row, one_row
 from bbp.store.exchange.merge_pruning import PruningMerge
-from bbp.store.exchange.opening import reading, receiving, require_other
 from bbp.store.measurements import IDENTITY
 from bbp.store.requests import is_finished
 
