@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from tiny import SMALL, query, save_run, write_text
 
+from bbp.cli import COMMANDS
 from bbp.report.analyses import COMPUTED, PLOTS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +21,24 @@ def blocks(page, language):
 def test_generated_pages_are_current():
     for name, page in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
         assert (ROOT / "docs" / name).read_text() == page(), "run make docs"
+
+
+def options_in(help_text):
+    """Each long flag of a help text, with its entry, less the white space that wrapping changes."""
+    entries = re.findall(r"^ {0,2}((?:-\w, )?(--[\w-]+).*(?:\n {3,}.*)*)", help_text, re.MULTILINE)
+    return {flag: "".join(entry.split()) for entry, flag in entries}
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS))
+def test_the_page_of_commands_describes_each_option_as_the_help_does(bbp, command):
+    sections = dict(x.split("\n", 1) for x in (ROOT / "docs/cli.md").read_text().split("\n## "))
+    shared = options_in(sections["Shared options"])
+    help_text, _, shared_flags = sections[f"bbp {command}"].partition("[Shared options]")
+    documented = options_in(help_text) | {flag: shared[flag] for flag in re.findall(r"`(--.*?)`", shared_flags)}
+    printed = options_in(bbp(command, "--help").stdout)
+    del printed["--help"]
+    assert printed
+    assert documented == printed
 
 
 def test_links_lead_to_files_and_headings():
