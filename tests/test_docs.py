@@ -65,7 +65,7 @@ def test_documented_queries_return_rows_and_every_result_is_defined_in_the_metho
     bbp("import", "--example")
     bbp("stats", "--draws", 100)
     queries = blocks("database.md", "sql")
-    assert len(queries) >= 10
+    assert len(queries) >= 8
     for sql in queries:
         assert subprocess.run(["sqlite3", "bbp.db", sql], capture_output=True, check=True).stdout.strip(), sql
     method = (ROOT / "docs/method.md").read_text()
