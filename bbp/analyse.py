@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from bbp.analyses.diff import differences
 from bbp.analyses.runner import AnalysisRunner, selections
 from bbp.core.errors import BbpError
+from bbp.core.estimates import Options
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, Unsupported
-from bbp.stats.options import Options
 from bbp.store.database import open_database
 
 if TYPE_CHECKING:
@@ -144,8 +144,8 @@ def figure(
 
     A figure with many panels has several pages, numbered from 1.
     """
+    from bbp.analyses.diff import overlay
     from bbp.analyses.figures import FigureMaker, paper_layout
-    from bbp.report.figures.overlay import overlay
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")

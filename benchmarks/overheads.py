@@ -30,7 +30,7 @@ from bbp.evaluate import evaluate
 from bbp.live.monitoring import CHEAP_WINDOWS
 from bbp.measure.planning import Plan
 from bbp.measure.texts import windows_of_text
-from bbp.stats.ordering import spearman
+from bbp.stats.ranks import spearman
 
 FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)
 LOAD_AND_FORWARD = """

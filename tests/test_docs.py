@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from tiny import SMALL, query, save_run, write_text
 
+from bbp.analyses.questions import COMPUTED, PLOTS
 from bbp.cli import COMMANDS
-from bbp.report.analyses import COMPUTED, PLOTS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,21 +1,165 @@
-"""Finding two stored profiles and comparing them: the work behind `bbp diff`. Never imports torch."""
+"""How do two profiles differ? They may come from two checkpoints, two runs or two models."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from bbp.analyses.runner import Selection
 from bbp.core.errors import BbpError
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.interventions import Intervention
 from bbp.core.metrics import METRICS
-from bbp.core.profiles import MetricSums, ProfileSeries
-from bbp.report.difference import Difference
-from bbp.report.labels import counted, listed
-from bbp.stats.difference import Side, difference
-from bbp.stats.options import Options
+from bbp.core.profiles import Floats, MetricSums, ProfileSeries
+from bbp.report.declaration import Unit
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import LARGE, Layout, Page
+from bbp.report.figures.style import shorten, styled
+from bbp.report.phrases import QUANTITIES, RHO, Quantity, amount, counted, estimates, listed, sign
+from bbp.report.table_formats import Table
+from bbp.report.tables import format_estimate, format_value
+from bbp.stats.ranks import CONSTANT, spearman
+from bbp.stats.resampling import WindowBootstrap
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.pairs import window_identities
 from bbp.store.profiles import read_profiles
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two profiles. Its series has one checkpoint."""
+
+    name: str
+    trajectory: str
+    n_blocks: int
+    series: ProfileSeries
+
+    @property
+    def depths(self) -> Floats:
+        return np.array([block / (self.n_blocks - 1) for block in self.series.blocks])
+
+
+def shallower(a: Side, b: Side) -> Side:
+    """The side at whose blocks the two are compared."""
+    return b if b.n_blocks < a.n_blocks else a
+
+
+def difference(a: Side, b: Side, options: Options, *, is_paired: bool) -> Iterator[Estimate]:
+    """B minus A. `is_paired` says that both hold the same windows in the same order.
+
+    The deeper model's profile is interpolated linearly at the relative depths of the other's blocks.
+    """
+    draws = [WindowBootstrap(a.series, options), WindowBootstrap(b.series, options, None if is_paired else "unpaired")]
+    if is_paired:
+        draws[1] = draws[0]
+    means = [own.sums(side.series, 0).means for own, side in zip(draws, (a, b), strict=True)]
+    grid, count = shallower(a, b), min(map(len, means))
+    one, other = (_at_depths(own[:count], side, grid) for own, side in zip(means, (a, b), strict=True))
+    joint = draws[0] if len(means[0]) == count else draws[1]
+    rows = [
+        joint.row("mean_difference", (other - one).mean(1)),
+        joint.row("rho", spearman(one, other), CONSTANT),
+        *joint.block_rows("difference", grid.series.blocks, other - one),
+    ]
+    if not is_paired and count > 1:
+        rows = [
+            replace(x, method=x.method and "95% interval, each side's windows resampled on their own") for x in rows
+        ]
+    yield from (replace(row, metric=a.series.metric) for row in rows)
+    for part, side, own, values in zip("AB", (a, b), draws, means, strict=True):
+        yield from own.block_rows("response", side.series.blocks, values, part=part)
+
+
+def _at_depths(means: Floats, side: Side, grid: Side) -> Floats:
+    """[draw, block] to [draw, block of the grid]."""
+    if side.n_blocks == grid.n_blocks:
+        return means
+    return np.array([np.interp(grid.depths, side.depths, profile) for profile in means])
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of two profiles, on one text."""
+
+    a: Side
+    b: Side
+    shared_windows: int  # those that both sides were measured on; 0 if the comparison is not paired
+    rows: Rows
+    notes: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return " and ".join(dict.fromkeys((self.a.series.domain, self.b.series.domain)))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        about = {"a": self.a.name, "b": self.b.name, "domain": self.text, "metric": self.a.series.metric}
+        columns = ("name", "estimate", "low", "high", "block", "part", "method", "note")
+        for row in self.rows:
+            yield {**about, **{name: getattr(row, name) for name in columns}, "shared_windows": self.shared_windows}
+
+    def sentences(self) -> Iterator[str]:
+        quantity, blocks = QUANTITIES[self.a.series.metric], select(self.rows, "difference")
+        [mean], [rho] = select(self.rows, "mean_difference"), select(self.rows, "rho")
+        verdicts = {1: "is higher in B", -1: "is lower in B", 0: "does not clearly differ"}
+        size = f"B minus A is {_change(mean, quantity)}"
+        if (direction := sign(mean)) is None:
+            yield f"In mean {quantity.name}, {size}."
+        else:
+            yield f"The mean {quantity.name} {verdicts[direction]}: {size}."
+        if rho.estimate is None:
+            yield f"The rankings of the blocks cannot be compared, because {rho.note}."
+        else:
+            yield f"The two rankings of the blocks correlate at {amount([rho], RHO)}."
+        if any(estimates(blocks)):
+            largest = max(blocks, key=lambda row: abs(row.estimate or 0))
+            yield f"Block {largest.block} differs most, by {_change(largest, quantity)}."
+
+    def table(self) -> Table:
+        grid, blocks = shallower(self.a, self.b), select(self.rows, "difference")
+        by_depth, metric = self.a.n_blocks != self.b.n_blocks, grid.series.metric
+        levels = [np.interp(grid.depths, side.depths, side.series.profiles[0]) for side in (self.a, self.b)]
+        rows = []
+        for index, row in enumerate(blocks):
+            place = [str(row.block), f"{grid.depths[index]:.2f}"] if by_depth else [str(row.block)]
+            sides = [format_value(own[index], Unit.METRIC, metric) for own in levels]
+            rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else ""])
+        header = ["block", "depth"] if by_depth else ["block"]
+        title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
+        return Table([*header, "A", "B", "B minus A", ""], rows, footnotes=list(self._footnotes()), title=title)
+
+    def _footnotes(self) -> Iterator[str]:
+        first, quantity = select(self.rows, "difference")[0], QUANTITIES[self.a.series.metric]
+        yield f"Differences are in {quantity.difference().unit}."
+        if first.method:
+            pairing = f", paired on the {counted(self.shared_windows, 'window')} that both share"
+            yield f"Brackets: {first.method}{pairing if self.shared_windows else ''}."
+            yield "A * marks an interval that excludes zero, as one in twenty does by chance."
+        else:
+            yield f"There is {first.note}."
+        if self.a.n_blocks != self.b.n_blocks:
+            numbered, other = "AB" if shallower(self.a, self.b) is self.a else "BA"
+            yield (
+                f"A has {self.a.n_blocks} blocks and B has {self.b.n_blocks}. The block numbers are {numbered}'s, and"
+                f" {other} is interpolated at the same relative depth."
+            )
+        yield from self.notes
+
+
+def _name(side: Side) -> str:
+    """A single model is its own checkpoint, which need not be named twice."""
+    return side.trajectory if side.name == f"{side.trajectory}@{side.trajectory}" else side.name
+
+
+def _change(row: Estimate, quantity: Quantity) -> str:
+    """The estimate and its interval share their decimals, which give the largest of them three digits."""
+    change = quantity.difference()
+    largest = change.factor * max(abs(x or 0) for x in (row.estimate, row.low, row.high))
+    if largest > 0:
+        change = replace(change, decimals=max(0, 2 - int(np.floor(np.log10(largest)))))
+    return amount([row], change)
 
 
 @dataclass(frozen=True)
@@ -126,3 +270,36 @@ def _resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Traject
         f"No run or checkpoint {text!r} is stored. Name a run ({listed((_run_name(db, *run) for run in runs), 6)}),"
         " with @CHECKPOINT for other than its last. bbp status lists the checkpoints."
     )
+
+
+DEPTH = Quantity("relative depth", "0 is the first block, 1 the last")
+
+
+def overlay(differences: Sequence[Difference], intervention: Intervention, layout: Layout) -> Page:
+    """A row of panels for each text."""
+    with styled():
+        page = Page("Two profiles and their difference", 2, LARGE, layout)
+        page.names_its_data = not layout.is_bare or len(differences) > 1
+        for difference in differences:
+            _draw(difference, intervention, page)
+        return page.finish()
+
+
+def _draw(difference: Difference, intervention: Intervention, page: Page) -> None:
+    sides, metric = (difference.a, difference.b), difference.a.series.metric
+    data = FigureData(
+        difference.text, " ".join(difference.notes), None, None, metric, intervention, difference.rows, []
+    )
+    profiles, change, grid = page.panel(data), page.panel(data, "B minus A"), shallower(*sides)
+    by_depth = sides[0].n_blocks != sides[1].n_blocks
+    for index, (part, side, name) in enumerate(zip("AB", sides, shorten([x.name for x in sides], 40), strict=True)):
+        places = side.depths if by_depth else side.series.blocks
+        profiles.points(places, data.find("response", part=part), f"{part}: {name}", index, join=True)
+    change.points(grid.depths if by_depth else grid.series.blocks, data.find("difference"), series=2)
+    for panel, quantity in ((profiles, QUANTITIES[metric]), (change, QUANTITIES[metric].difference("difference"))):
+        panel.zero()
+        panel.measure("y", quantity)
+        if by_depth:
+            panel.measure("x", DEPTH, (0, 1))
+        else:
+            panel.whole_numbers(intervention.axis_label, grid.series.blocks)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
 from pathlib import Path
 
+from bbp.analyses.questions import ANALYSES, PLOTS, PLOTTED
 from bbp.analyses.runner import AnalysisRunner, Result
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
@@ -13,10 +14,9 @@ from bbp.core.files import write_atomically
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Unsupported
-from bbp.report.analyses import ANALYSES, PLOTS, PLOTTED
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, Page, pages
-from bbp.report.labels import listed
+from bbp.report.phrases import listed
 from bbp.store.database import is_database, refuse_database
 
 log = logging.getLogger(__name__)

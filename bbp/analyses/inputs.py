@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any
 
+from bbp.core.estimates import Options
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, PROXIES
 from bbp.core.profiles import Pair, ProfileSeries, Unsupported
 from bbp.report.declaration import Input
-from bbp.report.labels import listed
-from bbp.stats.options import Options
+from bbp.report.phrases import listed
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.pairs import read_pairs

@@ -9,7 +9,7 @@ from bbp.analyses.runner import AnalysisRunner
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS
-from bbp.report.labels import QUANTITIES
+from bbp.report.phrases import QUANTITIES
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced, side_by_side
 from bbp.report.table_formats import Table
 from bbp.store import catalog

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bbp.analyses.answers import Answer, answers, scope, what_was_measured
+from bbp.analyses.document import Finding, Picture, Subject, document
 from bbp.analyses.figures import FigureMaker
+from bbp.analyses.questions import COMPUTED
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
-from bbp.report.analyses import COMPUTED
-from bbp.report.answers import Answer, answers, scope, what_was_measured
 from bbp.report.declaration import Plot
-from bbp.report.document import Finding, Picture, Subject, document
 from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, pages
-from bbp.report.labels import capitalized, counted, listed
+from bbp.report.phrases import capitalized, counted, listed
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_number, tabulate

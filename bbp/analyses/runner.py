@@ -8,15 +8,14 @@ from typing import Any
 
 from bbp import __version__
 from bbp.analyses.inputs import GROUPINGS, Group, TrajectoryReader
+from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.core.errors import BbpError
-from bbp.core.estimates import LEFT_OUT, Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate, Options
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
 from bbp.core.profiles import Unsupported
-from bbp.report.analyses import ANALYSES, COMPUTED, VERSIONS
 from bbp.report.declaration import Analysis
 from bbp.report.evidence import Evidence
-from bbp.stats.options import Options
 from bbp.stats.resampling import left_out
 from bbp.store import catalog, results
 from bbp.store.database import Database

@@ -1,6 +1,9 @@
 """The rows that analyses give."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from bbp.core.errors import BbpError
 
 FEW_RUNS = 5  # an interval lies within the runs' range, which misses their median 2 / 2^runs of the time
 LEFT_OUT = "left_out"  # the name of a row whose note says what an analysis could not use
@@ -33,3 +36,47 @@ class Estimate:
     @property
     def rests_on_few_runs(self) -> bool:
         return self.resampled == "runs" and (self.resampled_count or 0) < FEW_RUNS
+
+
+MOST_DRAWS = 200_000
+
+
+@dataclass(frozen=True)
+class Options:
+    draws: int | None = None
+    seed: int | None = None
+    splits: int = 1000
+    top: int | None = None
+    pair: tuple[str, str] | None = None
+    adequate_r2: float = 0.2
+    min_specificity: float = 0.05
+    min_gain: float = 0.01
+
+    def __post_init__(self) -> None:
+        for name in ("draws", "seed", "splits", "top"):
+            if not isinstance(getattr(self, name), int | None):
+                raise BbpError(f"{name} must be a Python int, not {getattr(self, name)!r}.")
+        for name, count in (("draws", self.draws), ("splits", self.splits)):
+            if count is not None and not 100 <= count <= MOST_DRAWS:
+                raise BbpError(f"--{name} must be from 100 to {MOST_DRAWS:,}.")
+        if self.seed is not None and self.seed < 0:
+            raise BbpError("--seed must not be negative.")
+        if self.top is not None and self.top < 1:
+            raise BbpError("--top must be at least 1.")
+        for name in ("adequate_r2", "min_specificity", "min_gain"):
+            if not 0 <= getattr(self, name) < float("inf"):
+                raise BbpError(f"--{name.replace('_', '-')} must be a number from 0 up.")
+
+    def seed_or(self, default: int) -> int:
+        return default if self.seed is None else self.seed
+
+    def k(self, blocks: int) -> int:
+        """How many blocks count as the top ones: a fifth, rounded up."""
+        return min(blocks, self.top or -(-blocks // 5))
+
+
+Rows = Sequence[Estimate]
+
+
+def select(rows: Iterable[Estimate], name: str, **where: object) -> list[Estimate]:
+    return [x for x in rows if x.name == name and all(getattr(x, key) == value for key, value in where.items())]

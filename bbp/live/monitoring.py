@@ -17,7 +17,7 @@ from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.profiles import Floats
 from bbp.live.measuring import Measurement, Outcome, measure_model
 from bbp.live.profile import Profile, interior
-from bbp.stats.ordering import spearman
+from bbp.stats.ranks import spearman
 from bbp.store import catalog, live, measurements
 from bbp.store.database import Database, StoreError, open_database, transaction
 

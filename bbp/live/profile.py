@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bbp.analyses.questions.idle import idle_blocks
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention
 from bbp.core.metrics import DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
 from bbp.report.table_formats import text_table
-from bbp.stats.idle import idle_blocks
 from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, multiplicities
 
 if TYPE_CHECKING:

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats
-from bbp.stats.options import Options
 from bbp.stats.resampling import WINDOW_SEED, over_runs
 
 COSTS = ("perplexity", "kl", "agreement")

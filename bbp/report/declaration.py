@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import Estimate, Options
 from bbp.report.evidence import Evidence
-from bbp.stats.options import Options
 
 
 class Input(Enum):
@@ -54,9 +53,10 @@ class Label:
 
 @dataclass(frozen=True)
 class Plot:
-    """A figure. report/figures/NAME.py draws it, and is imported only then."""
+    """A figure."""
 
     name: str
+    draw: Callable[..., None]
     title: str
     reading: str  # how to read it
     by: tuple[str, ...] = ("run", "domain")  # what tells a trajectory's sets of panels apart

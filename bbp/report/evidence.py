@@ -4,16 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from bbp.core.estimates import Estimate
+import numpy as np
+
+from bbp.core.estimates import Estimate, Rows, select
 from bbp.core.interventions import Intervention
-from bbp.core.profiles import ProfileSeries
-from bbp.report.labels import QUANTITIES, Quantity
-
-Rows = Sequence[Estimate]
-
-
-def select(rows: Iterable[Estimate], name: str, **where: object) -> list[Estimate]:
-    return [x for x in rows if x.name == name and all(getattr(x, key) == value for key, value in where.items())]
+from bbp.core.profiles import Floats, ProfileSeries
+from bbp.report.phrases import QUANTITIES, Quantity
 
 
 @dataclass(frozen=True)
@@ -43,3 +39,8 @@ class Evidence:
     @property
     def spans_training(self) -> bool:
         return any(len(series.checkpoints) > 1 for series in self.series)
+
+
+def column(rows: Iterable[Estimate], name: str = "estimate") -> Floats:
+    """NaN, which is not drawn, where a row has none."""
+    return np.array([getattr(row, name) for row in rows], np.float64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import MetricSums, ProfileSeries
-from bbp.report.labels import counted, listed
+from bbp.report.phrases import counted, listed
 from bbp.report.table_formats import Table
 
 

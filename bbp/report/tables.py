@@ -4,14 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bbp.core.estimates import LEFT_OUT, Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate, Rows
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
-from bbp.report.analyses import ANALYSES
-from bbp.report.analyses.directions import has_few_runs
 from bbp.report.declaration import Analysis, Label, Unit
-from bbp.report.evidence import Rows
-from bbp.report.labels import QUANTITIES, listed
+from bbp.report.phrases import QUANTITIES, has_few_runs, listed
 from bbp.report.table_formats import Table
 
 QUALIFIERS = {
@@ -24,7 +21,6 @@ QUALIFIERS = {
     "stratum": "group {}",
     "dropped": "dropping {}",
 }
-SUMMARISED = {name: x.labels[name] for x in ANALYSES.values() for name in x.summarised}
 PLAIN = Label("")
 
 
@@ -57,7 +53,7 @@ def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = 
 
 def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
     """A line that is undefined throughout is only named, in a footnote."""
-    labels = SUMMARISED if analysis.spans_trajectories else analysis.labels
+    labels = analysis.labels
     labels = {name: labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}
     shown = [row for row in rows if row.name != LEFT_OUT and (details or not _is_detail(row, labels[row.name]))]
     varied = [name for name in ("run", "metric") if len({getattr(row, name) for row in shown}) > 1]

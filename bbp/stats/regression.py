@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.core.estimates import Options
 from bbp.core.profiles import Floats, Pair, Unsupported
-from bbp.stats.options import Options
-from bbp.stats.ordering import divide
+from bbp.stats.ranks import divide
 from bbp.stats.resampling import EXPERIMENT_SEED, RUN_DRAWS, Estimates, run_draws, window_draws
 
 COLLINEAR = "a term of the regression is constant or repeats others"

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
-from bbp.core.estimates import FEW_RUNS, LEFT_OUT, Estimate
+from bbp.core.estimates import FEW_RUNS, LEFT_OUT, Estimate, Options
 from bbp.core.profiles import Floats, MetricSums, ProfileSeries
-from bbp.stats.options import Options
 
 PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
 WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
@@ -28,7 +27,7 @@ Statistic = Callable[[Floats], Floats]
 Origin = Mapping[str, Any]
 
 
-def row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
+def make_row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
     """`why` is the reason to give if the value is undefined."""
     if value is None or not np.isfinite(value):
         without_interval = dict.fromkeys(("low", "high", "method", "resampled", "resampled_count"))
@@ -120,8 +119,8 @@ class WindowBootstrap:
 
     def row(self, name: str, values: Floats, why: str = "", **details: Any) -> Estimate:
         if len(values) == 1:
-            return row(name, values[0], why, note=f"no interval: {self._no_windows}", **details)
-        return row(name, values[0], why, **interval(values[1:], self._origin), **details)
+            return make_row(name, values[0], why, note=f"no interval: {self._no_windows}", **details)
+        return make_row(name, values[0], why, **interval(values[1:], self._origin), **details)
 
     def block_rows(
         self, name: str, blocks: Sequence[int], values: Floats, why: str = "", **details: Any
@@ -131,7 +130,7 @@ class WindowBootstrap:
             return [self.row(name, own, why, block=x, **details) for x, own in zip(blocks, values.T, strict=True)]
         lows, highs = np.percentile(values[1:], (2.5, 97.5), axis=0).tolist()  # far quicker than one by one
         return [
-            row(name, value, low=low, high=high, block=block, **self._origin, **details)
+            make_row(name, value, low=low, high=high, block=block, **self._origin, **details)
             for block, value, low, high in zip(blocks, values[0], lows, highs, strict=True)
         ]
 
@@ -160,11 +159,11 @@ class Halves:
     def row(self, name: str, draws: Floats, why: str, *, median: bool = False, **details: Any) -> Estimate:
         defined, why = usable(draws), self._series.no_windows or why
         if not len(defined):
-            return row(name, None, why, **details)
+            return make_row(name, None, why, **details)
         if median:
             spread = interval(draws, {"method": f"median and 5th to 95th percentile over {self.method}"}, (5, 95))
-            return row(name, np.median(defined), **spread, **details)
-        return row(name, defined.mean(), method=f"mean over {self.method}", **details)
+            return make_row(name, np.median(defined), **spread, **details)
+        return make_row(name, defined.mean(), method=f"mean over {self.method}", **details)
 
 
 @dataclass(frozen=True)
@@ -210,7 +209,7 @@ class Estimates:
         spread = interval(self.resampled[:, index], self.draws.origin, counts=self.draws.counts)
         if np.isnan(self.draws.weights[0]).any():
             spread = {"note": "no interval: there is only one window to resample"}
-        return row(name, self.values[index], why, **spread, **details)
+        return make_row(name, self.values[index], why, **spread, **details)
 
 
 def over_runs(statistics: Sequence[Statistic], windows: int, options: Options, seed: int) -> Estimates:

@@ -16,9 +16,9 @@ from tiny import query
 
 from bbp.analyse import figure
 from bbp.analyses.figures import FigureMaker
+from bbp.analyses.questions import PLOTS, PLOTTED
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.core.profiles import Unsupported
-from bbp.report.analyses import PLOTS, PLOTTED
 from bbp.report.figures.style import shorten, styled
 from bbp.store.database import open_database
 

@@ -16,11 +16,11 @@ from simulated import drifting_counts
 from tiny import SMALL, query, save_run, write_text
 
 from bbp.analyse import analyse, read_run
+from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.cli import main
 from bbp.core.estimates import Estimate
 from bbp.errors import BbpError
-from bbp.report.analyses import ANALYSES, COMPUTED, VERSIONS
 from bbp.store.database import open_database
 
 COUNTS = drifting_counts(0, blocks=6, windows=5)

@@ -8,20 +8,19 @@ import scipy.stats
 import statsmodels.api as sm
 from simulated import drifting_counts, series_of
 
-from bbp.core.estimates import Estimate
+from bbp.analyses.questions.bootstrap import bootstrap
+from bbp.analyses.questions.concentration import concentration
+from bbp.analyses.questions.idle import idle, idle_blocks
+from bbp.analyses.questions.persistence import persistence
+from bbp.analyses.questions.regions import regions
+from bbp.analyses.questions.replicates import replicates
+from bbp.analyses.questions.retention import retention
+from bbp.analyses.questions.summary import summary
+from bbp.analyses.questions.transfer import transfer
+from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import CheckpointStep, Unsupported
-from bbp.stats.bootstrap import bootstrap
-from bbp.stats.concentration import concentration
-from bbp.stats.idle import idle, idle_blocks
-from bbp.stats.options import Options
-from bbp.stats.ordering import average_ranks
-from bbp.stats.persistence import persistence
-from bbp.stats.regions import regions
-from bbp.stats.replicates import replicates
+from bbp.stats.ranks import average_ranks
 from bbp.stats.resampling import interval
-from bbp.stats.retention import retention
-from bbp.stats.summary import summary
-from bbp.stats.transfer import transfer
 
 QUICK = Options(draws=200, splits=200)
 EXACT = "endpoint_change adjacent_rho endpoint_rho affine_r2 concentration shallow_share high_retention low_retention"
@@ -213,7 +212,7 @@ def test_one_flat_checkpoint_is_named_and_spoils_only_what_needs_it():
 
 
 def test_a_very_long_run_keeps_a_grid_of_pairs_and_every_lag(monkeypatch):
-    monkeypatch.setattr("bbp.stats.persistence.MOST_PAIRED", 4)
+    monkeypatch.setattr("bbp.analyses.questions.persistence.MOST_PAIRED", 4)
     counts = drifting_counts(0, checkpoints=10, windows=2)
     rho, rows = scipy.stats.spearmanr(counts.sum(-1).T).statistic, list(persistence(series_of(counts), QUICK))
     assert [row.estimate for row in rows if row.name == "rho"] == pytest.approx(rho[::3, ::3].ravel())

@@ -9,15 +9,15 @@ import statsmodels.formula.api as smf
 from simulated import bypass_pair, directions_pair, matched_pair, series_of
 from test_stats_profiles import one
 
+from bbp.analyses.questions import ANALYSES
+from bbp.analyses.questions.directions import directions
+from bbp.analyses.questions.matched import matched
+from bbp.analyses.questions.prediction import prediction
+from bbp.analyses.questions.propagation import propagation
+from bbp.analyses.questions.strata import strata
+from bbp.core.estimates import Options
 from bbp.core.interventions import BYPASS
-from bbp.report.analyses import ANALYSES
 from bbp.report.evidence import Evidence
-from bbp.stats.directions import directions
-from bbp.stats.matched import matched
-from bbp.stats.options import Options
-from bbp.stats.prediction import prediction
-from bbp.stats.propagation import propagation
-from bbp.stats.strata import strata
 
 QUICK = Options(draws=500)
 

@@ -12,9 +12,9 @@ import pytest
 from databases import files
 from tiny import query
 
+from bbp.analyses.questions import VERSIONS
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.inputs.csv.cells import protect, unprotect
-from bbp.report.analyses import VERSIONS
 from bbp.store import VIEWS
 
 RISKY = ["=cmd()", "-1+1", "@x", "+1", "007", "1e5", "1.10", "1-2", "MAR1", "TRUE", "'tis", "''", " x", "x ", "\t=1"]

@@ -67,11 +67,10 @@ def command(
     A and B each name a stored run, which stands for its last checkpoint, or one checkpoint. The full form is
     TRAJECTORY/RUN@CHECKPOINT, and any part that is clear without it can be left out.
     """
-    from bbp.analyses.diff import differences
+    from bbp.analyses.diff import differences, overlay
     from bbp.analyses.figures import paper_layout, write_output
     from bbp.analyses.runner import selections
-    from bbp.report.figures.overlay import overlay
-    from bbp.stats.options import Options
+    from bbp.core.estimates import Options
     from bbp.store import status
     from bbp.store.database import open_database
 

@@ -50,7 +50,7 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
 
 def _warn_of_stale_results(database: "Database") -> None:
-    from bbp.report.analyses import VERSIONS
+    from bbp.analyses.questions import VERSIONS
     from bbp.store.database import snapshot
     from bbp.store.results import mark_outdated
     from bbp.store.views import view_rows

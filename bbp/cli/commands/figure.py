@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def _titles() -> dict[str, str]:
-    from bbp.report.analyses import PLOTS
+    from bbp.analyses.questions import PLOTS
 
     return {name: plot.title for name, plot in PLOTS.items()}
 

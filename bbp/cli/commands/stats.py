@@ -11,8 +11,8 @@ import click
 
 from bbp.cli.options import db_option, json_option
 from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
+from bbp.core.estimates import Options
 from bbp.report.table_formats import LAYOUTS, Table, render
-from bbp.stats.options import Options
 
 if TYPE_CHECKING:
     from bbp.analyses.runner import AnalysisRunner, Result
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def _questions() -> dict[str, str]:
-    from bbp.report.analyses import IN_READING_ORDER
+    from bbp.analyses.questions import IN_READING_ORDER
 
     return {analysis.name: analysis.question for analysis in IN_READING_ORDER if analysis.compute}
 
@@ -55,8 +55,8 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
 
     With an ANALYSIS, compute only that one and print its table.
     """
+    from bbp.analyses.answers import answer_lines
     from bbp.analyses.runner import AnalysisRunner
-    from bbp.report.terminal import answer_lines
     from bbp.store import status
     from bbp.store.database import open_database
 
@@ -83,8 +83,8 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
 
 
 def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:
+    from bbp.analyses.answers import sole_profile
     from bbp.report.tables import result_title, tabulate
-    from bbp.report.terminal import sole_profile
 
     introduced = set()
     for result in (x for x in results if x.is_supported):

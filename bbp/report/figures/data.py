@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from statistics import fmean
 
-from bbp.core.estimates import LEFT_OUT, Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate, select
 from bbp.core.interventions import Intervention
 from bbp.core.profiles import CheckpointStep, ProfileSeries, Unsupported
-from bbp.report.evidence import select
-from bbp.report.labels import counted, listed
+from bbp.report.phrases import counted, listed
 from bbp.report.profile_tables import alike, mean_series
 
 _QUALIFIERS = ("name", "metric", "block", "checkpoint", "versus", "lag", "scale", "stratum", "part")

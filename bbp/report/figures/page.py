@@ -3,23 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from io import BytesIO
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from PIL import Image
 
 from bbp.core.estimates import LEFT_OUT
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Unsupported
 from bbp.report.declaration import Plot
 from bbp.report.figures.data import FigureData
-from bbp.report.figures.panel import Panel
 from bbp.report.figures.style import GREY, LINE, SIZE, TITLE_SIZE, styled, width, wrap
+
+if TYPE_CHECKING:
+    from bbp.report.figures.panel import Panel
 
 MOST_ROWS, MOST_REMARKS = 6, 12
 SMALL, LARGE = (1.9, 1.4), (3.0, 2.0)  # a panel's axes, in inches
@@ -43,6 +41,9 @@ class Omission:
 
 class Page:
     def __init__(self, title: str, columns: int, size: tuple[float, float], layout: Layout) -> None:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+
         if layout.width:
             columns = max(1, min(columns, int(layout.width / NARROWEST_COLUMN)))
             across = layout.width / columns - ROOM_FOR_LABELS
@@ -56,8 +57,10 @@ class Page:
         self.names_its_data = True  # in each panel's title
         self._row_tops: list[float] = []  # inches from the top
 
-    def panel(self, data: FigureData, subtitle: str = "", *, scale: str | None = None) -> Panel:
+    def panel(self, data: FigureData, subtitle: str = "", *, scale: str | None = None) -> "Panel":
         """A trajectory's panels with the same `scale` share their y limits."""
+        from bbp.report.figures.panel import Panel
+
         if not self.drawn or self.drawn[-1] is not data:
             self.drawn.append(data)
         panel = Panel(self.figure.add_axes((0, 0, *self._size)), self._size)  # the figure is an inch square for now
@@ -68,7 +71,7 @@ class Page:
         self.panels.setdefault(len(self.drawn) - 1, []).append(panel)
         return panel
 
-    def _arranged(self) -> list[list[Panel]]:
+    def _arranged(self) -> list[list["Panel"]]:
         rows: list[list[Panel]] = []
         for own in self.panels.values():
             if rows and len(rows[-1]) + len(own) <= self._columns:
@@ -123,7 +126,7 @@ class Page:
             for axes in group:
                 axes.set_ylim(limits.min(), limits.max())
 
-    def _margins(self, panel: Panel) -> list[float]:
+    def _margins(self, panel: "Panel") -> list[float]:
         """How far its text reaches beyond the axes: left, below, right, above."""
         outer = panel.axes.get_tightbbox(self._canvas.get_renderer()) or panel.axes.bbox  # type: ignore[no-untyped-call]
         return list(np.subtract(outer.extents, panel.axes.bbox.extents) * [-1, -1, 1, 1] / self.figure.dpi)
@@ -182,6 +185,8 @@ class Page:
 
     def compact_pngs(self, dpi: int, *, row_by_row: bool) -> list[bytes]:
         """For a web page: with a palette, which takes a third of the bytes. Single rows can flow to its width."""
+        from PIL import Image
+
         self.figure.set_dpi(dpi)
         with styled():
             self._canvas.draw()  # type: ignore[no-untyped-call]
@@ -199,7 +204,7 @@ class Page:
 
 def pages(plot: Plot, combinations: Sequence[FigureData], omissions: list[Omission], layout: Layout) -> Iterator[Page]:
     """One at a time, to bound memory. Adds to `omissions` the combinations that cannot be drawn."""
-    draw, waiting = import_module(f"bbp.report.figures.{plot.name}").draw, list(combinations)
+    waiting = list(combinations)
     columns = 3 if plot.panels != 2 else 2 if len(combinations) <= 3 else 4
     panels = len(combinations) * plot.panels
     while waiting:
@@ -211,7 +216,7 @@ def pages(plot: Plot, combinations: Sequence[FigureData], omissions: list[Omissi
             while waiting and page.has_room(waiting):
                 data = waiting.pop(0)
                 try:
-                    draw(data, page)  # it refuses before it adds a panel
+                    plot.draw(data, page)  # it refuses before it adds a panel
                 except Unsupported as reason:
                     page.omissions.append(Omission(data.title, str(reason)))
             omissions += page.omissions

@@ -1,6 +1,6 @@
 """One set of axes, and the marks that result rows make on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
@@ -16,17 +16,13 @@ from numpy.typing import NDArray
 
 from bbp.core.estimates import Estimate
 from bbp.core.profiles import Floats
+from bbp.report.evidence import column
 from bbp.report.figures.style import COLOURS, DIVERGING, GREY, LINE, MARKERS, SEQUENTIAL, SIZE, shorten, width, wrap
-from bbp.report.labels import MINUS, Quantity, sentence
+from bbp.report.phrases import MINUS, Quantity, sentence
 
 NO_VALUE = "#BBBBBB"
 MOST_VECTOR_CELLS = 5_000  # more make a PDF slow to open
 Places = Sequence[float] | NDArray[np.floating[Any]]
-
-
-def values(rows: Iterable[Estimate], column: str = "estimate") -> Floats:
-    """NaN, which is not drawn, where a row has none."""
-    return np.array([getattr(row, column) for row in rows], np.float64)
 
 
 class Panel:
@@ -113,7 +109,7 @@ class Panel:
         small = {"markersize": 1.8} if len(rows) > 25 else {}
         look: dict[str, Any] = {"marker": MARKERS[series % len(MARKERS)], "linestyle": "-" if join else "", **small}
         colour = COLOURS[series % len(COLOURS)]
-        self.axes.plot(x, values(rows), color=colour, label=label, **look)
+        self.axes.plot(x, column(rows), color=colour, label=label, **look)
         self._intervals(x, rows, colour, "")
 
     def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
@@ -122,7 +118,7 @@ class Panel:
         for series, (label, rows) in enumerate(groups):
             x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
             look: dict[str, Any] = {"hatch": ("", "////", "....")[series], "edgecolor": "white", "linewidth": 0}
-            self.axes.bar(x, values(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
+            self.axes.bar(x, column(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
             for place, row in zip(x, rows, strict=True):
                 if row.estimate is not None:  # or a share of 0 would look like none
                     top, text = max(row.estimate, row.high or 0) + 0.015, f"{100 * row.estimate:.0f}"
@@ -132,7 +128,7 @@ class Panel:
     def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:
         # Not errorbar: a percentile interval need not contain its estimate.
         if any(row.low is not None for row in rows):
-            self.axes.vlines(x, values(rows, "low"), values(rows, "high"), color=colour, linewidth=0.9)
+            self.axes.vlines(x, column(rows, "low"), column(rows, "high"), color=colour, linewidth=0.9)
         if missing := [place for place, row in zip(x, rows, strict=True) if row.estimate is None]:
             where = self.axes.get_xaxis_transform()  # marked, so that nobody reads a gap as zero
             self.axes.plot(

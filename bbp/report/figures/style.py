@@ -6,10 +6,6 @@ from contextlib import contextmanager
 from functools import cache
 from os.path import commonprefix
 
-import matplotlib.style
-from matplotlib.font_manager import FontProperties
-from matplotlib.textpath import text_to_path
-
 SIZE, TITLE_SIZE = 7, 9  # points
 LINE = 1.3 / 72  # inches of line height for each point
 # Okabe and Ito's colours. Each has its own marker too, for print in grey.
@@ -41,6 +37,8 @@ SETTINGS = {
 @contextmanager
 def styled() -> Iterator[None]:
     """Ours whatever the user's matplotlibrc says. Ticks are made late, so saving needs it too."""
+    import matplotlib.style
+
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
@@ -48,6 +46,9 @@ def styled() -> Iterator[None]:
 
 @cache
 def _advance(character: str) -> float:
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import text_to_path
+
     font = FontProperties(size=1)
     if ord(character) > 0x2E7F:  # the font lacks most of these, and a viewer's substitute is square
         return 1.2 / 72

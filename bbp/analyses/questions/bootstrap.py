@@ -1,0 +1,208 @@
+"""How sure are the profiles, given that they rest on a sample of windows?"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.figures.style import COLOURS
+from bbp.report.phrases import (
+    QUANTITIES,
+    among,
+    amount,
+    capitalized,
+    checkpoint_labels,
+    depending,
+    estimates,
+    means_by_block,
+    named_blocks,
+    on_average,
+    varying,
+    written,
+)
+from bbp.stats.ranks import correlate, unit_ranks, why_unranked
+from bbp.stats.resampling import WindowBootstrap, make_row
+
+
+def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    draws, count = WindowBootstrap(series, options), len(series.checkpoints)
+    first, last = draws.sums(series, 0), draws.sums(series, -1)
+    last_ranks = unit_ranks(last.means)
+    responses, to_last, adjacent, previous = [], [], [], None
+    for index, checkpoint in enumerate(series.checkpoints):  # one at a time: all draws at once could be gigabytes
+        means = draws.sums(series, index).means
+        ranks = unit_ranks(means)
+        responses += draws.block_rows("response", series.blocks, means, checkpoint=checkpoint.name)
+        if index < count - 1:
+            why = why_unranked(series, (index, -1))
+            to_last.append(draws.row("rho_to_last", correlate(ranks, last_ranks), why, checkpoint=checkpoint.name))
+        if previous is not None:
+            adjacent.append(correlate(previous, ranks))
+        previous = ranks
+
+    at_ends, anywhere = (series.why_undefined(why_unranked(series, own)) for own in ((0, -1), range(count)))
+    delta = series.if_several(last.minus(first))
+    endpoint_rho = series.if_several(correlate(unit_ranks(first.means), last_ranks))
+    adjacent_rho = np.mean(adjacent, axis=0) if adjacent else endpoint_rho
+    yield draws.row("endpoint_change", delta.mean(1), at_ends)
+    yield draws.row("adjacent_rho", adjacent_rho, anywhere)
+    yield draws.row("endpoint_rho", endpoint_rho, at_ends)
+    if count == 2:
+        yield make_row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
+    else:
+        yield draws.row("rho_gap", adjacent_rho - endpoint_rho, anywhere)
+    yield from draws.block_rows("change", series.blocks, delta, at_ends)
+    yield from responses
+    yield from to_last
+
+
+MOST_NAMED = 3  # blocks that can share the first place
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    last = [rows[-len(series.blocks) :] for series, rows in evidence.by_series("bootstrap", "response") if rows]
+    if not last:
+        return
+    names = {rows[0].checkpoint for rows in last}
+    when = f"at {names.pop()}" if len(names) == 1 else "at each run's last checkpoint"
+    ranked = [rows for rows in last if len(set(estimates(rows))) > 1]
+    if not ranked:
+        size = amount([rows[0] for rows in last], evidence.quantity)
+        yield f"No block differs from another {when}: the {evidence.quantity.name} is {size}."
+        return
+    tops = [max(rows, key=lambda row: row.estimate or 0) for rows in ranked]
+    means = means_by_block([row for rows in ranked for row in rows])
+    verdict = _in_one(ranked[0], tops[0]) if len(ranked) == 1 else _in_several(tops, means)
+    yield f"{verdict} {_size(evidence, tops, when)}"
+    if len({row.block for row in tops}) > 1:
+        yield f"The highest-ranked block is picked anew for each {' and '.join(varying(tops))}."
+    least = [block for block, mean in means.items() if mean == min(means.values())]
+    size = written(means[least[0]], evidence.quantity)
+    yield f"The lowest response{on_average(tops)} is {size}, at {named_blocks(least)}."
+    if len(ranked) < len(last):
+        yield f"No block differs from another{among(len(last) - len(ranked), [rows[0] for rows in last])}."
+
+
+def _matter_most(blocks: list[int | None]) -> str:
+    return f"{capitalized(named_blocks(blocks))} {'matters' if len(blocks) == 1 else 'matter'} most"
+
+
+def _in_one(rows: Rows, top: Estimate) -> str:
+    if top.low is None:
+        return f"The response is highest at {named_blocks(x.block for x in rows if x.estimate == top.estimate)}."
+    close = [row.block for row in rows if row.high is None or row.high >= top.low]
+    if len(close) <= min(MOST_NAMED, len(rows) / 2):
+        return f"{_matter_most(close)}."
+    rivals = "another is" if len(close) == 2 else f"{len(close) - 1} others are"
+    return f"No block clearly matters most: block {top.block} leads, but {rivals} too close to call."
+
+
+def _in_several(tops: Rows, means: dict[int, float]) -> str:
+    wins = Counter(row.block for row in tops)
+    if len(wins) <= min(MOST_NAMED, len(means) / 2) and min(wins.values()) > 1:
+        return f"{_matter_most(list(wins))}."
+    [(leader, count)] = wins.most_common(1)
+    if 2 * count > len(tops):
+        return f"{_matter_most([leader])}{among(count, tops)}."
+    return f"No one block always matters most; on average, block {max(means, key=means.__getitem__)} does."
+
+
+def _size(evidence: Evidence, tops: Rows, when: str) -> str:
+    is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
+    if "run" in varying(tops):
+        leader = "a run's highest-ranked block"
+    cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
+    quantity = evidence.quantity
+    if not quantity.is_share:
+        return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."
+    rounded = replace(quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1)
+    size = amount([replace(row, low=None, high=None) for row in tops], rounded)  # the figure has the interval
+    return f"{cause} changes {size} of the model's predictions {when}{depending(tops, rounded)}."
+
+
+MOST_BANDS = 6
+
+
+def draw_profiles(data: FigureData, page: Page) -> None:
+    """Each checkpoint's response against depth."""
+    rows, series = data.require("response"), data.series
+    count, blocks = len(series.checkpoints), series.blocks
+    panel = page.panel(data, series.checkpoints[0].name if count == 1 else "", scale="response")
+    colours = panel.colour_key(*checkpoint_labels(series.checkpoints)) if count > 1 else COLOURS
+    for index, colour in zip(range(count), colours, strict=False):
+        own = rows[index * len(blocks) : (index + 1) * len(blocks)]
+        is_main = count <= MOST_BANDS or index in (0, count - 1)
+        marker = "o" if is_main and len(blocks) <= 25 else ""
+        panel.axes.plot(blocks, column(own), color=colour, marker=marker, markersize=2, linewidth=1 if is_main else 0.4)
+        has_band = index in (0, count - 1) or (is_main and not data.mean_of)
+        if has_band and len(blocks) == 1:
+            panel.axes.vlines(blocks, column(own, "low"), column(own, "high"), color=colour, alpha=0.5)
+        elif has_band:
+            panel.axes.fill_between(blocks, column(own, "low"), column(own, "high"), color=colour, alpha=0.2, lw=0)
+    panel.cite(rows, "Bands")
+    if (count > MOST_BANDS and series.windows) or (count > 2 and data.mean_of):
+        panel.remarks.append("Only the first and last checkpoints have bands.")
+    panel.zero()
+    panel.whole_numbers(data.intervention.axis_label, blocks)
+    panel.measure("y", QUANTITIES[data.metric])
+
+
+def draw_field(data: FigureData, page: Page) -> None:
+    """The response as a map of checkpoints and blocks."""
+    series, panel = data.series, page.panel(data)
+    every = np.concatenate([x.profiles.ravel() for x in data.all_series])
+    panel.heat(series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()))
+    panel.whole_numbers(data.intervention.axis_label, series.blocks)
+    panel.axes.set_xlim(series.blocks[0] - 0.5, series.blocks[-1] + 0.5)
+    panel.categories("y", *checkpoint_labels(series.checkpoints), ordered=True)
+    page.explanation = "A row is a checkpoint, however far apart they lie. A trajectory has one colour scale."
+
+
+ANALYSIS = Analysis(
+    name="bootstrap",
+    question="Which blocks matter most?",
+    version=2,
+    takes=Input.SERIES,
+    compute=bootstrap,
+    labels={
+        "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
+        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
+        "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+        "rho_gap": Label("Neighbours' correlation minus the first and last's", Unit.CORRELATION),
+        "change": Label("Change, first checkpoint to last", Unit.CHANGE, is_detail=True),
+        "response": Label("Response", Unit.METRIC, is_detail=True),
+        "rho_to_last": Label("Rank correlation with the last checkpoint", Unit.CORRELATION, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "profiles",
+            draw_profiles,
+            "Each block's response",
+            "Blocks run from the input on the left to the output on the right, and each line is one checkpoint."
+            " The higher a point, the more the predictions depend on that block.",
+        ),
+        Plot(
+            "field",
+            draw_field,
+            "Response by checkpoint and block",
+            "Each row is a checkpoint and each column a block. Brighter cells have a higher response.",
+        ),
+    ),
+    method="The text is cut into windows, and a response is a mean over every position in them. A run's 95% intervals"
+    " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds."
+    " With several runs or texts, the blocks that “matter most” are those that rank first in them, so another block's"
+    " mean may be as high.",
+    main_place=1,
+    needs_two_checkpoints=False,
+    shows_profiles=True,
+    summarised=("rho_gap",),
+)

@@ -1,0 +1,103 @@
+"""Do a few blocks hold most of the change?"""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, SHARE, among, defined, estimates, mean_amount, on_average, written
+from bbp.stats.ranks import UNCHANGED, share_of_top, top_k
+from bbp.stats.resampling import Halves, make_row
+
+
+def concentration(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    k, delta, why = options.k(len(series.blocks)), series.delta, series.why_undefined(UNCHANGED)
+    same_sample = share_of_top(delta, delta, k)
+    yield make_row("concentration", same_sample, why)
+
+    halves = Halves(series, options)
+    one, other = (last.minus(first) for first, last in zip(halves.at(0), halves.at(-1), strict=True))
+    held_out = (share_of_top(one, other, k) + share_of_top(other, one, k)) / 2
+    yield halves.row("heldout_concentration", held_out, why, median=True)
+    yield make_row("chance", k / len(series.blocks))
+    if np.isfinite(same_sample):
+        for index in np.flatnonzero(top_k(abs(delta), k)):
+            yield make_row("top_block_share", abs(delta[index]) / abs(delta).sum(), block=series.blocks[index])
+    picked = top_k(abs(one), k) / 2 + top_k(abs(other), k) / 2
+    picked[np.isnan(held_out)] = np.nan
+    for block, draws in zip(series.blocks, picked.T, strict=True):
+        yield halves.row("picked", draws, why, block=block)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if not (same := defined(evidence.find("concentration", "concentration"))):
+        return
+    [chance, *_] = estimates(evidence.find("concentration", "chance"))
+    if chance == 1:  # every block is a top one
+        return
+    k = round(chance * len(evidence.series[0].blocks))
+    top = "The block that changes most holds" if k == 1 else f"The {k} blocks that change most hold"
+    even = f"an even share would be {written(chance, SHARE)}"
+    if not (held_out := defined(evidence.find("concentration", "heldout_concentration"))):
+        yield f"That cannot be tested here. {top} {mean_amount(same, SHARE)} of the change{on_average(same)}; {even}."
+        yield "Even pure noise beats an even share, when the blocks are picked and measured on the same windows."
+        return
+    above = sum(row.low is not None and row.low > chance for row in held_out)
+    if 2 * above <= len(held_out):
+        verdict = "Not clearly."
+    else:
+        verdict = "Yes." if above == len(held_out) and fmean(estimates(held_out)) > 0.5 else "To a degree."
+    yield f"{verdict} {top} {mean_amount(held_out, SHARE)} of the change{on_average(held_out)}; {even}."
+    if len(held_out) > 1:
+        yield f"The share is clearly above an even one{among(above, held_out)}."
+
+
+def draw_concentration(data: FigureData, page: Page) -> None:
+    """The top blocks' share of the change, on the same windows and on others, against chance."""
+    [same], held_out = data.require("concentration"), data.one("heldout_concentration")
+    chance, blocks = data.one("chance"), len(data.series.blocks)
+    panel = page.panel(data, f"top {round((chance.estimate or 0) * blocks)} of {blocks} blocks")
+    panel.bars([("", [same, held_out])], "Held-out")
+    panel.level(chance, "an even share")
+    panel.categories("x", "Windows that picked the blocks", ["the same", "the other half\n(held-out)"])
+    panel.measure("y", SHARE, (0, 1.1))
+    page.explanation = (
+        f"The change is in {QUANTITIES[data.metric].name}. On the same windows, pure noise too beats an even share;"
+        " go by the held-out bar."
+    )
+
+
+ANALYSIS = Analysis(
+    name="concentration",
+    question="Do a few blocks hold most of the change?",
+    version=1,
+    takes=Input.SERIES,
+    compute=concentration,
+    labels={
+        "concentration": Label("Top blocks' share of the change, same windows", Unit.SHARE),
+        "heldout_concentration": Label("Top blocks' share of the change, held-out windows", Unit.SHARE),
+        "chance": Label("An even share", Unit.SHARE),
+        "top_block_share": Label("One top block's share", Unit.SHARE),
+        "picked": Label("How often it is picked", Unit.SHARE, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "concentration",
+            draw_concentration,
+            "Share of the change held by the top blocks",
+            "The bars show how much of the change lies in the blocks that change most. Trust the held-out bar, for"
+            " which they are picked on one half of the windows and measured on the other."
+            " The dashed line is an even share.",
+        ),
+    ),
+    method="The windows are split in half many times. The share counts as above an even one if its 5th percentile over"
+    " the splits is. The splits reuse the same windows, so this is a guide and not a test.",
+    summarised=("concentration", "heldout_concentration"),
+)

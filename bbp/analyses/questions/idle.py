@@ -1,0 +1,162 @@
+"""Is a block idle, and since when? The definition is bbp's own."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.profiles import Floats, ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.figures.style import COLOURS, GREY
+from bbp.report.phrases import Quantity, among, amount, capitalized, checkpoint_labels, defined, listed, varying
+from bbp.stats.ranks import divide
+from bbp.stats.resampling import make_row
+
+IDLE_BELOW = 0.05
+NO_COMPARISON = "no other block has an update to compare with"
+
+
+def relative_updates(r_nat: ArrayLike) -> Floats:
+    """[block] to [block]: each update's size over the upper quartile of the other blocks'.
+
+    Unlike the median, that quartile still stands for a working block when most blocks have stopped.
+    Undefined with one block, and where the others add nothing either, as after a zero initialization.
+    """
+    sizes = np.asarray(r_nat, np.float64)
+    count = len(sizes)
+    if count < 2:
+        return np.full(count, np.nan)
+    others = np.broadcast_to(sizes, (count, count))[~np.eye(count, dtype=bool)].reshape(count, -1)
+    return divide(sizes, np.quantile(others, 0.75, axis=1))
+
+
+def idle_blocks(r_nat: ArrayLike) -> NDArray[np.bool_]:
+    """One checkpoint's [block] relative update sizes to [block] booleans."""
+    return np.asarray(relative_updates(r_nat) < IDLE_BELOW)
+
+
+def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
+    """A block is idle since the first checkpoint of the unbroken stretch that reaches the last one."""
+    relative = np.array([relative_updates(profile) for profile in r_nat.profiles])  # [checkpoint, block]
+    is_idle, last = relative < IDLE_BELOW, r_nat.checkpoints[-1]
+    count = np.count_nonzero(is_idle[-1]) if np.isfinite(relative[-1]).any() else None
+    rule = f"idle means an update below {IDLE_BELOW:.0%} of the upper quartile of the other blocks' (bbp's definition)"
+    yield make_row("idle_blocks", count, NO_COMPARISON, checkpoint=last.name, method=rule)
+    for block, history in zip(r_nat.blocks, is_idle.T, strict=True):
+        if history[-1]:
+            since = r_nat.checkpoints[max(np.flatnonzero(~history), default=-1) + 1]
+            yield make_row("idle_since", since.step, block=block, checkpoint=since.name)
+        if history.any():
+            yield make_row("idle_checkpoints", np.count_nonzero(history), block=block)
+    for (index, place), value in np.ndenumerate(relative):
+        where = {"block": r_nat.blocks[place], "checkpoint": r_nat.checkpoints[index].name}
+        yield make_row("relative_update", value, NO_COMPARISON, **where)
+
+
+RELATIVE = Quantity("update size", "% of a busy block's", 100)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if not (counts := defined(evidence.find("idle", "idle_blocks"))):
+        return
+    last = {(row.run, row.domain): row.checkpoint for row in counts}
+    sizes = [
+        x for x in defined(evidence.find("idle", "relative_update")) if last.get((x.run, x.domain)) == x.checkpoint
+    ]
+    smallest = min(sizes, key=lambda row: row.estimate or 0)
+    since, has_runs = evidence.find("idle", "idle_since"), "run" in varying(counts)
+    if since:
+        yield f"Yes. {capitalized(listed(_idle_blocks(since, counts), 4))}."
+    else:
+        yield "No. Every block still adds to the residual stream at the last checkpoint."
+    size = amount([smallest], RELATIVE)
+    yield f"The smallest update is that of {_block(smallest, has_runs)}, at {size} of a busy block's."
+    now = {(row.run, row.block) for row in since}
+    if earlier := [x for x in evidence.find("idle", "idle_checkpoints") if (x.run, x.block) not in now]:
+        yield f"Idle only at earlier checkpoints: {listed(_block(row, has_runs) for row in earlier)}."
+
+
+def _block(row: Estimate, has_runs: bool) -> str:
+    return f"block {row.block} of run {row.run}" if has_runs else f"block {row.block}"
+
+
+def _idle_blocks(since: Rows, counts: Rows) -> Iterator[str]:
+    """Where the texts differ on the checkpoint, the latest one holds for them all."""
+    for run, block in dict.fromkeys((row.run, row.block) for row in since):
+        own = select(since, "idle_since", run=run, block=block)
+        latest, texts = max(own, key=lambda row: row.estimate or 0), select(counts, "idle_blocks", run=run)
+        where = among(len(own), texts) if len(own) < len(texts) else ""
+        yield f"{_block(latest, 'run' in varying(counts))} has been idle since {latest.checkpoint}{where}"
+
+
+FLOOR = 1e-4  # a logarithmic axis has no zero
+
+
+def draw_idle(data: FigureData, page: Page) -> None:
+    """Each block's update against the other blocks', through training."""
+    rows, blocks = data.require("relative_update"), data.series.blocks
+    # A mean over runs would hide a block that is idle in one of them.
+    sizes = column(rows, "low" if data.mean_of else "estimate").reshape(-1, len(blocks)).clip(min=FLOOR)
+    checkpoints = data.checkpoints(rows[:: len(blocks)])
+    panel = page.panel(
+        replace(data, combined_by="smallest"), checkpoints[0].name if len(checkpoints) == 1 else "", scale="size"
+    )
+    if len(checkpoints) == 1:
+        panel.axes.plot(blocks, sizes[0], color=COLOURS[0], marker="o")
+        panel.whole_numbers("Block", blocks)
+    else:
+        is_named = (sizes < IDLE_BELOW).any(0)
+        if not is_named.all():
+            lines = panel.axes.plot(sizes[:, ~is_named], color=COLOURS[0], linewidth=0.6, alpha=0.6)
+            lines[0].set_label("a block that is never idle")
+        for place in np.flatnonzero(is_named):
+            panel.axes.plot(sizes[:, place], color=COLOURS[1], label="a block that is idle at some point")
+            lowest = int(np.nanargmin(sizes[:, place]))
+            if is_named.sum() <= 3:
+                side = "right" if 2 * lowest >= len(sizes) else "left"
+                where = lowest, sizes[lowest, place]
+                panel.axes.annotate(f"block {blocks[place]}", where, (0, -8), textcoords="offset points", ha=side)
+        panel.categories("x", *checkpoint_labels(checkpoints), ordered=True)
+    panel.axes.axhline(IDLE_BELOW, color=GREY, linestyle="--", linewidth=0.9, label="idle below this")
+    panel.measure("y", RELATIVE)
+    panel.logarithmic(RELATIVE.factor)
+    panel.axes.set_ylim(min(IDLE_BELOW, np.nanmin(sizes)) / 4, 1.5 * max(1, np.nanmax(sizes)))
+    if (sizes == FLOOR).any():
+        panel.remarks.append(f"Sizes below {FLOOR:.2%} are drawn at that level.")
+    page.explanation = "The size is r_nat over the upper quartile of the other blocks' at the same checkpoint."
+
+
+ANALYSIS = Analysis(
+    name="idle",
+    question="Is any block idle?",
+    version=1,
+    takes=Input.UPDATE_SIZES,
+    compute=idle,
+    labels={
+        "idle_blocks": Label("Idle blocks"),
+        "idle_since": Label("Idle since step"),
+        "idle_checkpoints": Label("Checkpoints at which it is idle"),
+        "relative_update": Label("Update size against the other blocks'", Unit.SHARE, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "idle",
+            draw_idle,
+            "Each block's update against the other blocks'",
+            "A block's update is what it adds to the residual stream. Its size is shown as a share of a busy block's"
+            " at the same checkpoint, meaning the upper quartile of the other blocks' sizes. Each line is one block,"
+            " and a block below the dashed line is idle.",
+        ),
+    ),
+    method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"
+    f" (r_nat) is below {IDLE_BELOW:.0%} of a busy block's, meaning the upper quartile of the other blocks' at the same"
+    " checkpoint. This definition is bbp's own, not the paper's.",
+    main_place=5,
+    needs_two_checkpoints=False,
+)

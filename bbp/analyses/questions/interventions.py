@@ -1,0 +1,91 @@
+"""Other interventions beside the bypass of the whole block, at one checkpoint."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options, select
+from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, listed, mean_amount, means_by_block
+from bbp.stats.ranks import CONSTANT, spearman
+from bbp.stats.resampling import WindowBootstrap
+
+# One run on one domain, by the intervention's name. The bypass comes first.
+ByIntervention = Mapping[str, ProfileSeries]
+
+
+def interventions(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
+    """Each at the last checkpoint that has it, beside the bypass at the last checkpoint that has any."""
+    draws, bypass = WindowBootstrap(measured[str(BYPASS)], options), measured[str(BYPASS)]
+    latest = max(x.checkpoints[-1].order for name, x in measured.items() if name != str(BYPASS))
+    for name, series in measured.items():
+        own = series.at([latest]) if series is bypass else series
+        checkpoint = own.checkpoints[-1]
+        means, labels = draws.sums(own, -1).means, {"part": name, "checkpoint": checkpoint.name}
+        yield draws.row("mean_response", means.mean(1), **labels)
+        if series is not bypass:
+            whole = draws.sums(bypass, bypass.checkpoints.index(checkpoint)).means[: len(means)]
+            whole = whole[:, [bypass.blocks.index(block) for block in own.blocks]]
+            yield draws.row("rho_to_bypass", spearman(means, whole), CONSTANT, **labels)
+        yield from draws.block_rows("response", own.blocks, means, **labels)
+
+
+LABELS = {
+    "mean_response": Label("Mean response over blocks", Unit.METRIC),
+    "rho_to_bypass": Label("Rank correlation with the bypass", Unit.CORRELATION),
+    "response": Label("Response", Unit.METRIC, is_detail=True),
+}
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    rows = evidence.find("interventions", "mean_response")
+    means = {row.part or "": select(rows, "mean_response", part=row.part) for row in rows}
+    if not means:
+        return
+    sizes = (f"{mean_amount(own, evidence.quantity)} for {name}" for name, own in means.items())
+    yield f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
+    for name in list(means)[1:]:
+        blocks = means_by_block(evidence.find("interventions", "response", part=name))
+        least, most = min(blocks, key=blocks.__getitem__), max(blocks, key=blocks.__getitem__)
+        summary = Intervention.parse(name).kind.summary
+        yield f"“{name}” {summary}; its response is highest at block {most} and lowest at block {least}."
+
+
+def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | None = None) -> None:
+    """Each intervention's profile beside the bypass's."""
+    means = data.require("mean_response")
+    panel = page.panel(data, listed(row.checkpoint for row in means), scale="response")
+    for index, mean in enumerate(means):
+        rows, part = data.find("response", part=mean.part), mean.part or ""
+        shift = 0.3 * (index / max(1, len(means) - 1) - 0.5)  # or their intervals would hide one another
+        panel.points(np.add(column(rows, "block"), shift), rows, (names or {}).get(part, part), index, join=True)
+    panel.zero()
+    panel.whole_numbers("Block", data.series.blocks)
+    panel.measure("y", QUANTITIES[data.metric])
+
+
+ANALYSIS = Analysis(
+    name="interventions",
+    question="What do the other interventions do?",
+    version=1,
+    takes=Input.OTHER_INTERVENTIONS,
+    compute=interventions,
+    labels=LABELS,
+    answer=answer,
+    figures=(
+        Plot(
+            "interventions",
+            draw_interventions,
+            "Other interventions beside the bypass",
+            "Each line is one intervention. One that covers several blocks is drawn at the first of them.",
+        ),
+    ),
+    method="Each intervention is shown at the last checkpoint at which it was measured."
+    " --intervention NAME gives the whole analysis for any one of them.",
+    needs_two_checkpoints=False,
+)

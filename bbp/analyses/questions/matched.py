@@ -1,0 +1,201 @@
+"""At equal perturbation sizes, does the final checkpoint respond more than the early one?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import (
+    MIXED,
+    QUANTITIES,
+    UNCLEAR,
+    Quantity,
+    checkpoint_labels,
+    common_sign,
+    defined,
+    listed,
+    tentatively,
+    trend,
+)
+from bbp.stats.ranks import divide
+from bbp.stats.regression import COLLINEAR, cross_products, least_squares, log_size, weighted
+from bbp.stats.resampling import EXPERIMENT_SEED, Estimates, Statistic, make_row, mean_statistic, over_runs
+
+ALL_EXCLUDED = "every position is excluded"
+
+
+def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], options: Options) -> Iterator[Estimate]:
+    """The runs' pairs, and by metric their natural bypass at the same two checkpoints."""
+    pairs, natural = data
+    scales = sorted({condition.setting or 0 for condition in pairs[0].values})
+
+    def estimate(statistics: Sequence[Statistic]) -> Estimates:
+        return over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED)
+
+    def levels(estimates: Estimates, index: int, name: str, metric: str) -> Iterator[Estimate]:
+        count = len(estimates.values) // 3
+        for offset, checkpoint in ((count, pairs[0].early), (2 * count, pairs[0].final)):
+            yield estimates.row(index + offset, name, ALL_EXCLUDED, metric=metric, checkpoint=checkpoint.name)
+
+    details: list[Estimate] = []
+    for metric, runs in natural.items():
+        estimates = estimate([mean_statistic(_natural(*run)) for run in zip(runs, pairs, strict=True)])
+        yield estimates.row(0, "natural_change", ALL_EXCLUDED, metric=metric)
+        details += levels(estimates, 0, "natural_level", metric)
+    yield estimate([_adjusted(pair, scales) for pair in pairs]).row(0, "adjusted_change", COLLINEAR, metric="js")
+    estimates = estimate([mean_statistic(_by_scale(pair, scales)) for pair in pairs])
+    yield estimates.row(0, "unadjusted_change", ALL_EXCLUDED, metric="js")
+    for index, scale in enumerate(scales, 1):
+        yield estimates.row(index, "scale_change", ALL_EXCLUDED, metric="js", scale=scale)
+    yield from details
+    yield from levels(estimates, 0, "matched_level", "js")
+    excluded = [values["excluded"][0] for pair in pairs for values in pair.values.values()]
+    yield make_row("excluded", sum(map(np.count_nonzero, excluded)))
+    yield make_row("perturbed", sum(np.count_nonzero(x == 0) for x in excluded))
+
+
+def _natural(series: ProfileSeries, pair: Pair) -> MetricSums:
+    """[2, 1, window]. Each block and window weighs what it does in the matched means, so that the two compare."""
+    means = series.profiles[..., None] if series.windows is None else series.windows.means  # None: a single window
+    perturbed = np.zeros(means.shape)
+    for condition, values in pair.values.items():
+        perturbed[:, series.blocks.index(condition.block)] += np.count_nonzero(values["excluded"] == 0, axis=-1)
+    return MetricSums((means * perturbed).sum(1, keepdims=True), perturbed.sum(1, keepdims=True))
+
+
+def _by_scale(pair: Pair, scales: Sequence[float]) -> MetricSums:
+    """[2, all scales and then each, window]"""
+    totals, positions = np.zeros((2, 2, 1 + len(scales), len(pair.seed_index)))
+    for condition, values in pair.values.items():
+        kept = values["excluded"] == 0
+        for index in (0, 1 + scales.index(condition.setting or 0)):
+            totals[:, index] += np.where(kept, values["js"], 0).sum(-1, dtype=np.float64)
+            positions[:, index] += kept.sum(-1)
+    return MetricSums(totals, positions)
+
+
+def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:
+    sizes = np.concatenate([log_size(x["r_exec"])[x["excluded"] == 0] for x in pair.values.values()])
+    centre, spread = (sizes.mean(), sizes.std()) if len(sizes) else (0, 0)
+    # With the checkpoints coded -1 and 1 and summed apart, two equal ones give exactly 0.
+    by_checkpoint = []
+    for index, sign in enumerate((-1, 1)):
+        parts = []
+        for condition, values in pair.values.items():
+            z = (log_size(values["r_exec"][index]) - centre) / (spread if spread > 1e-9 else np.inf)
+            others = [*pair.depth_terms(condition.block), *(condition.setting == scale for scale in scales[1:])]
+            columns = [1, z, z**2, sign, sign * z, sign * z**2, *others, values["js"][index]]
+            parts.append(cross_products(columns, values["excluded"][index] == 0))
+        by_checkpoint.append(np.sum(parts, axis=0))
+    sums = by_checkpoint[0] + by_checkpoint[1]
+
+    def contrast(weights: Floats) -> Floats:
+        drawn = weighted(weights, sums)
+        means = divide(drawn[:, 0, :3], drawn[:, 0, :1])  # of 1, z and z², over the same rows
+        return np.asarray(2 * (least_squares(drawn)[:, 3:6, 0] * means).sum(1, keepdims=True))
+
+    return contrast
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if not (adjusted := evidence.find("matched", "adjusted_change")):
+        return
+    if not defined(adjusted):
+        yield f"The data cannot say, because {adjusted[0].note}."
+        return
+    natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
+    updates = {1: "grew", -1: "shrank", MIXED: "changed differently from text to text"}
+    later = {1: "became more sensitive", -1: "became less sensitive", MIXED: "changed differently from text to text"}
+    yield (
+        f"The updates {updates.get(common_sign(size) or UNCLEAR, 'did not clearly change in size')}, and the later"
+        f" blocks {later.get(common_sign(adjusted) or UNCLEAR, 'did not clearly change')}{tentatively(adjusted)}."
+    )
+    pair, js = listed(row.note for row in evidence.find("matched", "perturbed")), QUANTITIES["js"]
+    yield f"For {pair}, the JS divergence of a full bypass {trend(natural, js)}."
+    yield f"The relative size of the update {trend(size, QUANTITIES['r_nat'])}."
+    yield f"At a matched size, the JS divergence {trend(adjusted, js)}."
+    yield "That sensitivity includes the final normalization and the output layer."
+
+
+# Each panel's subtitle, metric, levels and change.
+PANELS = (
+    ("natural bypass", "js", "natural_level", "natural_change"),
+    ("missing update", "r_nat", "natural_level", "natural_change"),
+    ("matched size", "js", "matched_level", "adjusted_change"),
+)
+
+
+def draw_matched(data: FigureData, page: Page) -> None:
+    """The natural response, the size of the missing update, and the response at a matched size."""
+    data.require("matched_level")
+    for subtitle, metric, level, contrast in PANELS:
+        rows, change, quantity = data.find(level, metric=metric), data.one(contrast, metric=metric), QUANTITIES[metric]
+        panel = page.panel(data, f"{subtitle}, change\n{quantity.estimate(change)}", scale=subtitle)
+        panel.points([0, 1], rows, join=True)
+        panel.cite([change])
+        panel.zero()
+        panel.categories("x", *checkpoint_labels(data.checkpoints(rows)), ordered=True)
+        panel.measure("y", quantity)
+    page.explanation = (
+        "Means over blocks and positions, and at a matched size over scales too."
+        " The matched change is adjusted for executed size, depth and scale."
+    )
+
+
+def draw_scales(data: FigureData, page: Page) -> None:
+    """The matched contrast at each size of perturbation."""
+    rows = data.require("scale_change")
+    panel = page.panel(data, scale="change")
+    panel.points(column(rows, "scale"), rows, join=True)
+    panel.zero()
+    panel.measure("x", Quantity("scale", "share of the common target"), (0, 1.08 * column(rows, "scale").max()))
+    panel.measure("y", QUANTITIES["js"].difference())
+    page.explanation = "The final checkpoint's response minus the early one's, unadjusted."
+
+
+ANALYSIS = Analysis(
+    name="matched",
+    question="Did the updates grow, or the later blocks' sensitivity?",
+    version=2,
+    takes=Input.MATCHED_AND_NATURAL,
+    compute=matched,
+    labels={
+        "natural_change": Label("Change with the full bypass", Unit.CHANGE),
+        "adjusted_change": Label("Change at a matched size, adjusted", Unit.CHANGE),
+        "unadjusted_change": Label("Change at a matched size, unadjusted", Unit.CHANGE),
+        "scale_change": Label("Change at a matched size", Unit.CHANGE),
+        "natural_level": Label("With the full bypass", Unit.METRIC, is_detail=True),
+        "matched_level": Label("At a matched size", Unit.METRIC, is_detail=True),
+        "excluded": Label("Positions excluded"),
+        "perturbed": Label("Positions perturbed"),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "matched",
+            draw_matched,
+            "Natural and size-matched responses",
+            "The panels show the response to skipping a block (natural bypass), the size of the update that goes"
+            " missing, and the response when both checkpoints lose an update of the same size."
+            " If the third rises, what follows the block became more sensitive.",
+            by=("domain",),
+            panels=3,
+        ),
+        Plot(
+            "scales",
+            draw_scales,
+            "Size-matched change at each scale",
+            "Each point is the final checkpoint's response minus the early one's, for one size of perturbation.",
+            by=("domain",),
+        ),
+    ),
+    method="A block's update is what it adds to the residual stream. At both checkpoints, bbp removes a part of it that"
+    " has the same relative size. The response is the Jensen-Shannon (JS) divergence between the predictions."
+    " The matched size is the smaller of the two checkpoints' updates times a scale, and the answer averages the"
+    " scales. “Adjusted” means that a regression has removed any differences in size that rounding leaves.",
+)

@@ -1,0 +1,252 @@
+"""Does the ordering of blocks last through training?"""
+
+from collections.abc import Iterator
+from itertools import product
+from math import floor, sqrt
+from statistics import median
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.figures.style import COLOURS, GREY
+from bbp.report.phrases import (
+    QUANTITIES,
+    RHO,
+    UNCLEAR,
+    Quantity,
+    among,
+    amount,
+    checkpoint_labels,
+    counted,
+    defined,
+    depending,
+    estimates,
+    mean_amount,
+    on_average,
+    sentence,
+    sign,
+    varying,
+)
+from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranked
+from bbp.stats.resampling import Halves, make_row
+
+MOST_PAIRED = 300  # checkpoints, of which every pair gets a row
+
+
+def persistence(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    names = [checkpoint.name for checkpoint in series.checkpoints]
+    ranks = unit_ranks(series.profiles)
+    by_lag = [correlate(ranks[:-lag], ranks[lag:]).mean() for lag in range(1, len(names))]
+    at_ends, anywhere = series.why_undefined(why_unranked(series, (0, -1))), why_unranked(series, range(len(names)))
+    yield make_row("endpoint_change", series.delta.mean(), at_ends)
+    yield make_row("adjacent_rho", by_lag[0] if by_lag else None, series.why_undefined(anywhere))
+    yield make_row("endpoint_rho", by_lag[-1] if by_lag else None, at_ends)
+
+    halves = Halves(series, options)
+    split_half = [spearman(*(half.means for half in halves.at(index))) for index in range(len(names))]
+    yield halves.row("split_half_rho", np.mean(split_half, axis=0), anywhere)
+    yield from _affine_fit(series, at_ends)
+    for index, draws in enumerate(split_half):
+        yield halves.row("checkpoint_split_half_rho", draws, why_unranked(series, [index]), checkpoint=names[index])
+    for lag, value in enumerate(by_lag, 1):
+        yield make_row("lag_rho", value, anywhere, lag=lag)
+    yield from _pairs(series, ranks)
+
+
+def _pairs(series: ProfileSeries, ranks: Floats) -> Iterator[Estimate]:
+    count = len(series.checkpoints)
+    chosen = np.linspace(0, count - 1, min(count, MOST_PAIRED)).round().astype(int).tolist()
+    note = f"pairs of {MOST_PAIRED} evenly spaced checkpoints of the {count:,}" if count > MOST_PAIRED else None
+    rho = correlate(ranks[chosen, None], ranks[None, chosen]).ravel()
+    for (i, j), value in zip(product(chosen, chosen), rho, strict=True):
+        why = why_unranked(series, (i, j)) if np.isnan(value) else ""
+        yield make_row(
+            "rho", value, why, checkpoint=series.checkpoints[i].name, versus=series.checkpoints[j].name, note=note
+        )
+
+
+def _centred(profile: Floats) -> Floats:
+    # The mean of equal numbers need not equal them, which would leave a variance of rounding errors.
+    return np.zeros_like(profile) if np.ptp(profile) == 0 else profile - profile.mean()
+
+
+def _affine_fit(series: ProfileSeries, why: str) -> Iterator[Estimate]:
+    """D(T) = a + b D(1), by least squares across blocks."""
+    first, last = series.profiles[0], series.if_several(series.profiles[-1])
+    x, y = _centred(first), _centred(last)
+    slope = divide(x @ y, x @ x)
+    residuals = y - slope * x
+    yield make_row("affine_r2", 1 - divide(residuals @ residuals, y @ y), why)
+    yield make_row("affine_intercept", last.mean() - slope * first.mean(), why)
+    yield make_row("affine_slope", slope, why)
+    for block, residual in zip(series.blocks, residuals, strict=True):
+        yield make_row("affine_residual", residual, why, block=block)
+
+
+HIGH = 0.7  # bbp's own threshold for a correlation between two orders
+NOISY = 0.5  # for the correlation between two halves of the windows
+FEW_BLOCKS = 5
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    ends = [rows[0] for x, rows in evidence.by_series("bootstrap", "endpoint_rho") if rows and len(x.checkpoints) > 1]
+    if not ends or len(evidence.series[0].blocks) == 1:
+        return
+    if not defined(ends):
+        yield f"The data cannot say, because {ends[0].note}. To leave a checkpoint out, use --exclude."
+        return
+    noise = defined(evidence.find("persistence", "split_half_rho"))
+    yield f"{_verdict(defined(ends), noise, len(evidence.series[0].blocks))} {_correlations(evidence, defined(ends))}"
+    if undefined := [row for row in ends if row.estimate is None]:
+        yield f"They cannot be compared{among(len(undefined), ends)}, because {undefined[0].note}."
+    adjacent = defined(evidence.find("bootstrap", "adjacent_rho"))
+    if adjacent and any(len(series.checkpoints) > 2 for series in evidence.series):
+        yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
+    if noise:
+        yield f"Two halves of the windows, which differ only by sampling noise, correlate at {mean_amount(noise, RHO)}."
+    yield from _settling(evidence)
+
+
+def _verdict(ends: Rows, noise: Rows, blocks: int) -> str:
+    if blocks < FEW_BLOCKS:
+        return f"With only {counted(blocks, 'block')}, an order says little."
+    typical, signs = median(estimates(ends)), [sign(row) for row in ends]
+    by_chance = 1.645 / sqrt(blocks - 1)  # two unrelated orders exceed this one time in twenty
+    agreeing = sum(x * typical > 0 and own != UNCLEAR for x, own in zip(estimates(ends), signs, strict=True))
+    if abs(typical) > by_chance and 2 * agreeing > len(ends):
+        if typical < 0:
+            return "The order reverses."
+        return "The order lasts." if typical >= HIGH and agreeing == len(ends) else "The order lasts in part."
+    if noise and median(estimates(noise)) < NOISY:
+        return "The blocks are too alike, for this much text, to say."
+    return "The early order is not shown to last."
+
+
+def _correlations(evidence: Evidence, ends: Rows) -> str:
+    lead, values = "Early and final rankings correlate at", estimates(ends)
+    if len(ends) == 1:
+        return f"{lead} {amount(ends, RHO)}."
+    of_mean = defined(evidence.find("replicates", "endpoint_rho", metric=evidence.metric))
+    if varying(ends) == ["run"] and len(of_mean) == 1 and min(values) > 0:
+        least = RHO.number(floor(min(values) * 100 + 1e-9) / 100)
+        each = f"{least} or more in each of the {len(ends)} runs"
+        return f"{lead} {amount(of_mean, RHO)} for the mean profile, and at {each}."
+    return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(values))})."
+
+
+def _settling(evidence: Evidence) -> Iterator[str]:
+    tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and x.windows]
+    starts = []
+    for series, rows in tested:
+        unsettled = [index for index, row in enumerate(rows) if row.low is None or row.low <= HIGH]
+        if (start := max(unsettled, default=-1) + 1) < len(rows):
+            starts.append(series.checkpoints[start])
+    if starts:
+        latest, where = max(starts, key=lambda x: x.order), among(len(starts), [rows[0] for _, rows in tested])
+        yield f"From {latest.name} on, the correlation with the final order is clearly above {HIGH:g}{where}."
+
+
+# Most correlations lie near 1, so the bands narrow there.
+BANDS = (-1, 0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1)
+
+
+def draw_correlation(data: FigureData, page: Page) -> None:
+    """How alike the checkpoints order the blocks: every pair, and by how far apart they are."""
+    if len(data.series.checkpoints) < 2:
+        raise Unsupported("there is only one checkpoint")
+    rows, by_lag = data.require("rho"), data.find("lag_rho")
+    paired = [row for row in rows if row.versus == rows[0].versus]  # of a very long run, only some
+    label, names = checkpoint_labels(data.checkpoints(paired))
+    matrix = page.panel(data)
+    matrix.banded_heat(column(rows).reshape(len(names), -1), RHO, BANDS)
+    matrix.remarks += [sentence(rows[0].note)] if rows[0].note else []
+    matrix.categories("x", label, names, ordered=True)
+    matrix.categories("y", label, names, ordered=True)
+
+    panel, lags, split_half = page.panel(data, scale="rho"), range(1, len(by_lag) + 1), data.one("split_half_rho")
+    panel.points(lags, by_lag, "mean over pairs", join=True)
+    panel.level(split_half, "two halves of one checkpoint's windows")
+    panel.cite([split_half], "Dashed line")
+    panel.zero()
+    panel.whole_numbers("Checkpoints apart", lags)
+    panel.measure("y", RHO, (np.nanmin([0, *column([*by_lag, split_half]), *column(by_lag, "low")]) - 0.15, 1.05))
+    page.explanation = (
+        f"Blocks are ranked by {QUANTITIES[data.metric].name}. The dashed line compares two halves of the"
+        " windows at one checkpoint, so it shows how far sampling noise alone lowers a correlation."
+    )
+
+
+def draw_affine(data: FigureData, page: Page) -> None:
+    """Is the last profile only a shifted and scaled first one?"""
+    [slope], series, quantity = data.require("affine_slope"), data.series, QUANTITIES[data.metric]
+    r2, intercept = data.one("affine_r2"), data.one("affine_intercept")
+    plain = Quantity("R²")
+    fit = page.panel(data, f"R² {plain.estimate(r2)}, slope {plain.estimate(slope)}")
+    first, last = series.profiles[[0, -1]]
+    ends = np.array([first.min(), first.max()])
+    fit.axes.plot(first, last, "o", color=COLOURS[0], label="a block")
+    fit.axes.plot(ends, column([intercept]) + column([slope]) * ends, color=GREY, label="least squares")
+    fit.cite([r2], "R²")
+    for side, word in (("x", "first"), ("y", "last")):
+        fit.measure(side, Quantity(f"{word} {quantity.name}", quantity.unit, quantity.factor))
+
+    panel = page.panel(data, f"{series.checkpoints[0].name} to {series.checkpoints[-1].name}", scale="residual")
+    panel.points(series.blocks, data.find("affine_residual"))
+    least = 0.01 * abs(last).max()  # or an exact fit's rounding errors would fill the panel
+    panel.axes.update_datalim([(series.blocks[0], -least), (series.blocks[0], least)])
+    panel.zero()
+    panel.whole_numbers(data.intervention.axis_label, series.blocks)
+    panel.measure("y", quantity.difference("residual"))
+
+
+ANALYSIS = Analysis(
+    name="persistence",
+    question="Does the order of the blocks last through training?",
+    version=2,
+    takes=Input.SERIES,
+    compute=persistence,
+    labels={
+        "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
+        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
+        "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+        "split_half_rho": Label("Rank correlation of two halves of the windows", Unit.CORRELATION),
+        "affine_r2": Label("Line from first to last profile: R²", Unit.CORRELATION),
+        "affine_intercept": Label("Line from first to last profile: intercept", Unit.METRIC),
+        "affine_slope": Label("Line from first to last profile: slope"),
+        "affine_residual": Label("Line from first to last profile: residual", Unit.CHANGE, is_detail=True),
+        "checkpoint_split_half_rho": Label("Rank correlation of two halves", Unit.CORRELATION, is_detail=True),
+        "lag_rho": Label("Mean rank correlation", Unit.CORRELATION, is_detail=True),
+        "rho": Label("Rank correlation", Unit.CORRELATION, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "correlation",
+            draw_correlation,
+            "Rank correlation between checkpoints",
+            "Each cell of the map compares how two checkpoints rank the blocks: 1 is the same order, and 0 is no"
+            " relation. The curve averages the pairs that lie equally far apart; if it stays high, the order lasts."
+            " Any dashed line is the correlation between two halves of the windows at one checkpoint.",
+            panels=2,
+        ),
+        Plot(
+            "affine",
+            draw_affine,
+            "The last profile against the first",
+            "Each point is a block. Points on the line mean that training only shifted and scaled the profile.",
+            panels=2,
+            has_typical=False,
+        ),
+    ),
+    method="Blocks are ranked by their response at each checkpoint, and rankings are compared by Spearman's"
+    f" correlation. “Lasts” needs a median of {HIGH:g} or more, which is bbp's own threshold, and more than unrelated"
+    " orders would give. Half of the windows are noisier than all of them, so the dashed line overstates the noise."
+    " The table's “line” is the least-squares fit of the blocks' last responses to their first.",
+    main_place=2,
+    summarised=("endpoint_change", "adjacent_rho", "endpoint_rho", "split_half_rho", "affine_r2"),
+)

@@ -1,0 +1,100 @@
+"""Where, on the way through the later blocks, do the two checkpoints treat a perturbation differently?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import MetricSums, Pair
+from bbp.report.declaration import Analysis, Input, Label, Plot
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import Quantity, defined, tentatively, trend
+from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
+
+PLACES = ("injection", "first_third", "middle_third", "last_third", "final_norm")
+EMPTY = "no perturbed position has a block in this stretch"
+
+
+def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
+    statistics = [mean_statistic(_sums(pair)) for pair in pairs]
+    estimates = over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED)
+    for index, place in enumerate(PLACES):
+        yield estimates.row(index, "size_change", EMPTY, part=place)
+    for offset, checkpoint in ((len(PLACES), pairs[0].early), (2 * len(PLACES), pairs[0].final)):
+        for index, place in enumerate(PLACES):
+            yield estimates.row(offset + index, "size", EMPTY, part=place, checkpoint=checkpoint.name)
+
+
+def _sums(pair: Pair) -> MetricSums:
+    """[2, place, window]. A third is the mean of its boundaries, so that each perturbed block counts once."""
+    totals, positions = np.zeros((2, 2, len(PLACES), len(pair.seed_index)))
+    for condition, values in pair.values.items():
+        remaining = pair.n_blocks - 1 - condition.block
+        by_place: list[list[str]] = [["r_exec"], [], [], [], ["r_final"]]
+        for done in range(1, remaining + 1):
+            by_place[-(-3 * done // remaining)].append(f"r_after_{condition.block + done}")
+        kept = values["excluded"] == 0
+        for index, names in enumerate(by_place):
+            if names:
+                totals[:, index] += (np.mean([values[x] for x in names], axis=0, dtype=np.float64) * kept).sum(-1)
+                positions[:, index] += kept.sum(-1)
+    return MetricSums(totals, positions)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if rows := defined(evidence.find("propagation", "size_change", part="final_norm")):
+        change = trend(rows, Quantity("size"))
+        yield f"Over training, the perturbation's relative size at the output {change}{tentatively(rows)}."
+        yield "The perturbation removes part of a block's update. A size of 1 is as large as the residual stream."
+
+
+NAMES = ("in", "1st", "2nd", "3rd", "norm")
+SIZE = Quantity("perturbation", "relative RMS")
+
+
+def draw_propagation(data: FigureData, page: Page) -> None:
+    """The size of a matched perturbation on its way through the later blocks."""
+    sizes, places = data.require("size"), np.arange(len(NAMES), dtype=np.float64)
+    levels, change = (
+        page.panel(data, "at each checkpoint", scale="size"),
+        page.panel(data, "final minus early", scale="d"),
+    )
+    levels.points(places - 0.05, sizes[: len(NAMES)], "early checkpoint", join=True)
+    levels.points(places + 0.05, sizes[len(NAMES) :], "final checkpoint", 1, join=True)
+    change.points(places, data.find("size_change"), "final minus early", 2, join=True)
+    for panel, quantity in ((levels, SIZE), (change, SIZE.difference())):
+        panel.zero()
+        panel.categories("x", "Place", NAMES)
+        panel.measure("y", quantity)
+    page.explanation = (
+        "The places are the injection (in), the thirds of the remaining blocks, and after the final normalization."
+    )
+
+
+ANALYSIS = Analysis(
+    name="propagation",
+    question="Does more of a perturbation reach the output?",
+    version=1,
+    takes=Input.MATCHED,
+    compute=propagation,
+    labels={
+        "size_change": Label("Change in the perturbation's relative size"),
+        "size": Label("The perturbation's relative size", is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "propagation",
+            draw_propagation,
+            "A perturbation's way through the later blocks",
+            "Both checkpoints get a perturbation of the same size (in). The lines follow it through each third of the"
+            " remaining blocks and the final normalization (norm). The second panel is the final checkpoint's line"
+            " minus the early one's.",
+            by=("domain",),
+            panels=2,
+        ),
+    ),
+    method="The relative size is the RMS of the change in the residual stream over the RMS of the intact stream.",
+)

@@ -1,0 +1,90 @@
+"""How well do the cheap proxies of the intact pass rank the measured response?"""
+
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options, select
+from bbp.core.metrics import PROXIES
+from bbp.core.profiles import ProfileSeries, Unsupported
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, RHO, checkpoint_labels, defined, estimates
+from bbp.stats.ranks import spearman, why_unranked
+from bbp.stats.resampling import make_row
+
+
+def proxies(measured: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
+    """The response, and each proxy by name."""
+    response, by_name = measured
+    usable = {name: proxy for name, proxy in by_name.items() if proxy.checkpoints == response.checkpoints}
+    if not usable:
+        raise Unsupported("no proxies are stored")
+    for name, proxy in usable.items():
+        rho = spearman(response.profiles, proxy.profiles)
+        yield make_row("proxy_rho", rho.mean(), why_unranked(response, range(len(rho))), part=name)
+        for index, checkpoint in enumerate(response.checkpoints):
+            yield make_row(
+                "checkpoint_proxy_rho",
+                rho[index],
+                why_unranked(response, [index]),
+                part=name,
+                checkpoint=checkpoint.name,
+            )
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if not (rows := defined(evidence.find("proxies", "proxy_rho"))):
+        return
+    means = {row.part or "": fmean(estimates(select(rows, "proxy_rho", part=row.part))) for row in rows}
+    best = max(means, key=means.__getitem__)
+    verdict = "Closely." if means[best] >= 0.9 else "Roughly." if means[best] >= 0.6 else "Poorly."
+    yield f"{verdict} The best one, {QUANTITIES[best].name}, correlates with the response at {RHO.number(means[best])}."
+
+
+def draw_proxies(data: FigureData, page: Page) -> None:
+    """How well each proxy ranks the measured response, through training."""
+    data.require("checkpoint_proxy_rho")
+    panel = page.panel(data)
+    for index, name in enumerate(PROXIES):
+        if rows := data.find("checkpoint_proxy_rho", part=name):
+            # Proxies often rank alike, and would hide one another.
+            panel.points(np.arange(len(rows)) + 0.1 * (index - 1), rows, QUANTITIES[name].name, index, join=True)
+    panel.zero()
+    panel.categories("x", *checkpoint_labels(data.series.checkpoints), ordered=True)
+    panel.measure("y", RHO, (-1.05, 1.05))
+    page.explanation = (
+        f"Each proxy against {QUANTITIES[data.metric].name}, across blocks. There are no confidence intervals."
+    )
+
+
+ANALYSIS = Analysis(
+    name="proxies",
+    question="Do cheap proxies rank the blocks the same way?",
+    version=2,
+    takes=Input.SERIES_AND_PROXIES,
+    compute=proxies,
+    labels={
+        "proxy_rho": Label("Mean rank correlation with the response", Unit.CORRELATION),
+        "checkpoint_proxy_rho": Label("Rank correlation with the response", Unit.CORRELATION, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "proxies",
+            draw_proxies,
+            "How well cheap proxies rank the blocks",
+            "A proxy only compares a block's input with its output, so it costs one forward pass for all blocks."
+            " At 1 it ranks the blocks exactly as the measured response does.",
+        ),
+    ),
+    method="Block Influence is 1 minus the cosine between a block's input and output, angular distance is the angle"
+    " between them, and missing-update size is the relative size of their difference. The best is the one with the"
+    " highest mean, however small its lead."
+    " The correlations are Spearman's, across blocks, and the answer gives their mean over checkpoints, runs and"
+    " texts. “Closely” means 0.9 or more, and “roughly” 0.6 or more.",
+    needs_two_checkpoints=False,
+)

@@ -1,0 +1,112 @@
+"""Does the change sit in the shallow, middle or deep blocks?"""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, SHARE, defined, estimates, means_by_block, on_average, written
+from bbp.stats.ranks import UNCHANGED, share_held
+from bbp.stats.resampling import make_row
+
+REGIONS = ("shallow", "middle", "deep")
+
+
+def regions(series: ProfileSeries, _options: Options) -> Iterator[Estimate]:
+    count = len(series.blocks)
+    region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
+    for suffix, first in (("", 0), ("_without_first", 1)):
+        why = series.why_undefined("no block after the first changed" if first else UNCHANGED)
+        for index, name in enumerate(REGIONS):
+            yield make_row(f"{name}_share{suffix}", share_held(region[first:] == index, series.delta[first:]), why)
+
+
+# Of an interval's half-width: about 3.4 standard errors, which noise seldom reaches even among dozens of blocks.
+CLEAR = 1.75
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    shares = {name: defined(evidence.find("regions", f"{name}_share")) for name in REGIONS}
+    if not (rows := shares[REGIONS[0]]) or len(evidence.series[0].blocks) < len(REGIONS):
+        return
+    changes = evidence.find("bootstrap", "change")
+    tested = [(abs(x.estimate or 0), (x.high - x.low) / 2) for x in changes if x.low is not None and x.high is not None]
+    if tested and not any(size > CLEAR * half_width for size, half_width in tested):
+        yield "No block's change stands clear of sampling noise, so no place can be named."
+        return
+    means = {name: fmean(estimates(own)) for name, own in shares.items()}
+    largest = max(means, key=means.__getitem__)
+    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No one part dominates."
+    shallow, middle, deep = (written(mean, SHARE) for mean in means.values())
+    yield f"{verdict} The shallow, middle and deep thirds hold {shallow}, {middle} and {deep} of the change."
+    by_block = means_by_block(changes)
+    block = max(by_block, key=lambda x: abs(by_block[x]))
+    size = written(by_block[block], evidence.quantity.difference())
+    yield f"Block {block} changes most{on_average(rows)}, by {size}."
+
+
+def draw_change(data: FigureData, page: Page) -> None:
+    """Each block's change from the first checkpoint to the last."""
+    rows, series = data.require("change"), data.series
+    panel = page.panel(data, f"{series.checkpoints[0].name} to {series.checkpoints[-1].name}", scale="change")
+    panel.points(series.blocks, rows)
+    panel.zero()
+    panel.whole_numbers(data.intervention.axis_label, series.blocks)
+    panel.measure("y", QUANTITIES[data.metric].difference())
+    if any(row.resampled for row in rows):
+        page.explanation = "Each interval is for its own block, with no correction for their number."
+
+
+SERIES = {"": "all blocks", "_without_first": "without the first"}
+
+
+def draw_regions(data: FigureData, page: Page) -> None:
+    """The shallow, middle and deep blocks' shares of the change."""
+    data.require("shallow_share")
+    panel = page.panel(data)
+    panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])
+    panel.categories("x", "Third of the blocks", REGIONS)
+    panel.measure("y", SHARE, (0, 1.1))
+    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These shares have no confidence intervals."
+
+
+ANALYSIS = Analysis(
+    name="regions",
+    question="Where does training change the responses?",
+    version=1,
+    takes=Input.SERIES,
+    compute=regions,
+    labels={
+        f"{name}_share{suffix}": Label(f"Share of the change in {name} blocks{words}", Unit.SHARE)
+        for suffix, words in (("", ""), ("_without_first", ", without the first block"))
+        for name in REGIONS
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "change",
+            draw_change,
+            "Change from the first checkpoint to the last",
+            "Each point is a block's response at the last checkpoint minus its response at the first."
+            " Above zero, the block has come to matter more.",
+            rows_of="bootstrap",
+        ),
+        Plot(
+            "regions",
+            draw_regions,
+            "Share of the change by depth",
+            "Each bar is one third of the blocks, and shows its share of the change, counting rises and falls alike.",
+        ),
+    ),
+    method="Each block's change counts by its absolute size, and the shares have no intervals. They are means over"
+    " any runs and texts, which may differ. Shallow blocks are those nearest the input. The thirds can be unequal: ten"
+    " blocks divide into 4, 3 and 3, so an even change would give shares of 40%, 30% and 30%.",
+    main_place=4,
+    summarised=[f"{name}_share{suffix}" for suffix in ("", "_without_first") for name in REGIONS],
+)

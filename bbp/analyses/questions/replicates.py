@@ -1,0 +1,170 @@
+"""Do independent training runs change the same way?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.figures.style import COLOURS
+from bbp.report.phrases import (
+    MIXED,
+    QUANTITIES,
+    UNCLEAR,
+    among,
+    checkpoint_labels,
+    common_sign,
+    defined,
+    estimates,
+    is_tentative,
+    listed,
+    trend,
+)
+from bbp.stats.ranks import spearman, why_unranked
+from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, make_row, over_runs
+
+
+def on_common_checkpoints(members: Sequence[ProfileSeries], unit: str) -> tuple[list[ProfileSeries], list[Estimate]]:
+    """Changes compare only over one stretch of training. `unit` is run or domain."""
+    several = [series for series in members if len(series.checkpoints) > 1]
+    if not several:
+        raise Unsupported("it needs two checkpoints")
+    orders = {tuple(x.order for x in series.checkpoints) for series in several}
+    if unit == "run" and len(orders) > 1 and not all(x.has_true_step for series in several for x in series.checkpoints):
+        raise Unsupported("the runs have different checkpoints, and no steps in their names to match them by")
+    common = set.intersection(*({x.order for x in series.checkpoints} for series in several))
+    if len(common) < 2 or (unit == "domain" and len(several) < 2):
+        raise Unsupported(f"the {unit}s do not have two steps in common")
+    notes = []
+    for series in members:
+        lost = [x.name for x in series.checkpoints if x.order not in common]
+        if len(series.checkpoints) < 2:
+            notes.append(left_out(f"{unit} {getattr(series, unit)} has only one checkpoint"))
+        elif lost:
+            notes.append(
+                left_out(f"{', '.join(lost)} of {unit} {getattr(series, unit)}: another {unit} lacks that step")
+            )
+    return [series.at(common) for series in several], notes
+
+
+def replicates(members: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
+    """The runs of one domain, in one metric."""
+    members, notes = on_common_checkpoints(members, "run")
+    yield from notes
+    changes, first = np.array([series.delta.mean() for series in members]), members[0]
+    if len(members) > 1:
+        statistics = [_constant(change) for change in changes]
+        mean_change = over_runs(statistics, 1, options, REPLICATE_SEED).row(0, "endpoint_change", "")
+        yield replace(mean_change, note=f"{first.checkpoints[-1].name} against {first.checkpoints[0].name}")
+    elif windows := first.windows:
+
+        def change(weights: Floats) -> Floats:
+            return np.asarray(windows[-1].weighted(weights).minus(windows[0].weighted(weights)).mean(1, keepdims=True))
+
+        estimates = over_runs([change], windows.totals.shape[-1], options, REPLICATE_SEED)
+        yield replace(estimates.row(0, "endpoint_change", ""), estimate=float(changes[0]))
+    else:
+        yield make_row("endpoint_change", changes[0], note=f"no interval: {first.no_windows}")
+    yield make_row("runs_rising", np.count_nonzero(changes > 0))
+    yield make_row("runs", len(members))
+
+    # Where runs have the same positions, summing their totals keeps ties exact.
+    totals, positions = (np.array([getattr(x.pooled, name) for x in members]) for name in ("totals", "positions"))
+    profiles = totals / positions
+    mean = totals.sum(0) / positions.sum(0) if (positions == positions[0]).all() else profiles.mean(0)
+    run_rhos = spearman(profiles[:, 0], profiles[:, -1])
+    why = why_unranked(next((x for x in members if x.is_flat[[0, -1]].any()), first), (0, -1))
+    yield make_row("endpoint_rho", spearman(mean[0], mean[-1]), why)
+    yield make_row("median_run_rho", np.median(run_rhos), why)
+    for index, series in enumerate(members):
+        yield make_row("run_change", changes[index], part=series.run)
+        yield make_row("run_rho", run_rhos[index], why_unranked(series, (0, -1)), part=series.run)
+        if len(members) > 1:
+            yield make_row("leave_one_out_change", np.delete(changes, index).mean(), part=series.run)
+        for checkpoint, profile in zip(first.checkpoints, profiles[index], strict=True):
+            yield make_row("run_response", profile.mean(), part=series.run, checkpoint=checkpoint.name)
+
+
+def _constant(value: float) -> Statistic:
+    return lambda weights: np.full((len(weights), 1), value)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    over_runs = evidence.find("replicates", "endpoint_change", metric=evidence.metric, resampled="runs")
+    sole_run = [x for x in evidence.find("replicates", "endpoint_change", metric=evidence.metric) if x.run is not None]
+    rows = over_runs or sole_run or defined(evidence.find("bootstrap", "endpoint_change"))
+    if not rows:
+        return
+    yes, no = ("Probably.", "Probably not.") if is_tentative(rows) else ("Yes.", "No.")
+    verdicts = {1: yes, -1: no, UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "The data cannot say."}
+    change = f"The mean {evidence.quantity.name} {trend(rows, evidence.quantity)}"
+    yield f"{verdicts[common_sign(rows)]} {change}."
+    if not over_runs:
+        yield "That is the mean over blocks at the last checkpoint, minus that at the first."
+        return
+    yield f"That is the mean over blocks and runs, for {listed(row.note for row in rows)}."
+    changes = evidence.find("replicates", "run_change", metric=evidence.metric)
+    rising = sum(value > 0 for value in estimates(changes))
+    yield f"It rises{among(rising, [replace(row, run=row.part) for row in changes])}."
+
+
+def draw_replicates(data: FigureData, page: Page) -> None:
+    """Every run's mean response through training, in each metric."""
+    data.require("run_response")
+    for change in data.find("endpoint_change"):
+        metric = change.metric or ""
+        runs = [data.find("run_response", metric=metric, part=x.part) for x in data.find("run_change", metric=metric)]
+        quantity, rising = QUANTITIES[metric], data.one("runs_rising", metric=metric).estimate
+        amount = quantity.estimate(change, " points" if quantity.is_share else "")
+        subtitle = f"change {amount}"
+        if len(runs) > 1:
+            subtitle += f"\nrises in {rising:.0f} of {len(runs)} runs"
+        panel = page.panel(data, "" if data.mean_of else subtitle, scale=metric)
+        for own in runs:
+            marker = "o" if len(own) <= 12 else ""
+            panel.axes.plot(column(own), color=COLOURS[0], marker=marker, markersize=2, linewidth=0.8, alpha=0.7)
+        panel.cite([] if data.mean_of else [change], "Brackets")
+        panel.categories("x", *checkpoint_labels(data.checkpoints(runs[0])), ordered=True)
+        panel.measure("y", quantity)
+    page.explanation = "A line is a run. The change is from the first checkpoint to the last, averaged over runs."
+
+
+ANALYSIS = Analysis(
+    name="replicates",
+    question="Do the blocks matter more as training goes on?",
+    version=2,
+    takes=Input.RUNS,
+    compute=replicates,
+    labels={
+        "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
+        "runs_rising": Label("Runs in which it rises"),
+        "runs": Label("Runs"),
+        "endpoint_rho": Label("First and last rank correlation, of the runs' mean", Unit.CORRELATION),
+        "median_run_rho": Label("First and last rank correlation, median run", Unit.CORRELATION),
+        "run_change": Label("Mean change", Unit.CHANGE, is_detail=True, part="run {}"),
+        "run_rho": Label("First and last rank correlation", Unit.CORRELATION, is_detail=True, part="run {}"),
+        "leave_one_out_change": Label("Mean change", Unit.CHANGE, is_detail=True, part="without run {}"),
+        "run_response": Label("Mean response", Unit.METRIC, is_detail=True, part="run {}"),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "replicates",
+            draw_replicates,
+            "Mean response over blocks, run by run",
+            "Each line is one training run, averaged over its blocks. A rising line means that the predictions come"
+            " to depend more on single blocks.",
+            by=("domain",),
+            panels=3,
+            panel_per_metric=True,
+        ),
+    ),
+    method="With several runs, the interval comes from drawing whole runs again with replacement, on the steps that"
+    " all of them have. With one run it comes from drawing windows of text.",
+    main_place=3,
+)

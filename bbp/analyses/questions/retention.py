@@ -1,0 +1,100 @@
+"""Are the blocks that matter most, and least, the same at both ends of training?"""
+
+from collections.abc import Iterator
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, SHARE, Quantity, defined, estimates, mean_amount, on_average, written
+from bbp.stats.ranks import overlap, why_unranked
+from bbp.stats.resampling import Halves, make_row
+
+
+def retention(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    k, halves, flat = options.k(len(series.blocks)), Halves(series, options), why_unranked(series, (0, -1))
+    why = series.why_undefined(flat)
+    for side, sign in (("high", 1), ("low", -1)):
+        first, last = sign * series.profiles[[0, -1]]
+        yield make_row(f"{side}_retention", series.if_several(overlap(first, last, k)), why)
+        (first_a, first_b), (last_a, last_b) = ([sign * half.means for half in halves.at(end)] for end in (0, -1))
+        within = (overlap(first_a, first_b, k) + overlap(last_a, last_b, k)) / 2
+        across = (overlap(first_a, last_b, k) + overlap(first_b, last_a, k)) / 2
+        yield halves.row(f"{side}_overlap_within", within, flat)
+        yield halves.row(f"{side}_overlap_across", series.if_several(across), why)
+    yield make_row("chance", k / len(series.blocks))
+
+
+SIDES = {"high": "Highest", "low": "Lowest"}
+STATISTICS = {
+    "retention": "blocks in common, first and last checkpoints",
+    "overlap_within": "blocks in common, two halves at one checkpoint",
+    "overlap_across": "blocks in common, one half first and the other last",
+}
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    high, low = (defined(evidence.find("retention", f"{side}_retention")) for side in SIDES)
+    if not high:
+        return
+    [chance, *_] = estimates(evidence.find("retention", "chance"))
+    if chance == 1:  # every block is a top one
+        return
+    k = round(chance * len(evidence.series[0].blocks))
+    yield (
+        f"From the first checkpoint to the last, {mean_amount(high, SHARE)} of the top {k} and"
+        f" {mean_amount(low, SHARE)} of the bottom {k} stay there{on_average(high)};"
+        f" chance would keep {written(chance, SHARE)}."
+    )
+
+
+SERIES = {
+    "retention": "first and last checkpoint",
+    "overlap_across": "halves, first and last",
+    "overlap_within": "halves, one checkpoint",
+}
+
+
+def draw_retention(data: FigureData, page: Page) -> None:
+    """Do the highest and the lowest blocks stay the same?"""
+    data.require("high_retention")
+    chance = data.one("chance")
+    k = round((chance.estimate or 0) * len(data.series.blocks))
+    panel = page.panel(data)
+    panel.bars([(label, [data.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()])
+    panel.level(chance, "chance")
+    panel.categories("x", f"Blocks, by {QUANTITIES[data.metric].name}", [f"highest {k}", f"lowest {k}"])
+    panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.1))
+    page.explanation = "Two halves of the windows at one checkpoint differ by sampling noise alone."
+
+
+ANALYSIS = Analysis(
+    name="retention",
+    question="Do the top and bottom blocks stay the same?",
+    version=2,
+    takes=Input.SERIES,
+    compute=retention,
+    labels={
+        **{f"{x}_{name}": Label(f"{SIDES[x]} {text}", Unit.SHARE) for x in SIDES for name, text in STATISTICS.items()},
+        "chance": Label("In common by chance", Unit.SHARE),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "retention",
+            draw_retention,
+            "Retention of the highest and lowest blocks",
+            "The first bar of each group shows how many of the blocks are the same at both ends of training. Any"
+            " other two compare one half of the windows with the other half: the second at both ends of training, and"
+            " the third at one checkpoint. A second bar well below the third means more change than noise explains.",
+        ),
+    ),
+    method="The top and the bottom are each a fifth of the blocks, rounded up, unless bbp stats --top says otherwise.",
+    summarised=(
+        "high_retention",
+        "low_retention",
+        *(f"{side}_overlap_{kind}" for side in SIDES for kind in ("within", "across")),
+    ),
+)

@@ -1,0 +1,124 @@
+"""Does the response change at equal intact margins, or only because the margins moved?"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bbp.core.estimates import Estimate, Options
+from bbp.core.metrics import METRICS
+from bbp.core.profiles import Floats, MetricSums, Pair
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, defined, sign, tentatively, varying
+from bbp.stats.regression import logistic
+from bbp.stats.resampling import REPLICATE_SEED, make_row, mean_statistic, over_runs
+
+STRATA = 5
+UNFIT = "disagreement is perfectly separated, or a term of the regression is constant or repeats others"
+
+
+def strata(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
+    early_margins = np.concatenate([_margins(pair)[0].ravel() for pair in pairs])
+    cutpoints = np.quantile(early_margins, np.arange(1, STRATA) / STRATA)
+    for stratum, cutpoint in enumerate(cutpoints, 1):
+        yield make_row("margin_cutpoint", cutpoint, stratum=stratum)
+    statistics = [mean_statistic(_sums(pair, cutpoints)) for pair in pairs]
+    estimates = over_runs(statistics, len(pairs[0].seed_index), options, REPLICATE_SEED)
+    for index, (metric, stratum) in enumerate((x, s) for x in METRICS for s in range(1, STRATA + 1)):
+        yield estimates.row(index, "stratum_change", "the stratum is empty", metric=metric, stratum=stratum)
+    yield from _log_odds(pairs)
+
+
+def _margins(pair: Pair) -> Floats:
+    """[2, window, position]; the intact pass is the same for every block."""
+    return next(iter(pair.values.values()))["intact_margin"].astype(np.float64)
+
+
+def _sums(pair: Pair, cutpoints: Floats) -> MetricSums:
+    """[2, metric and stratum, window]. A margin at a cutpoint belongs to the stratum below."""
+    member = np.searchsorted(cutpoints, _margins(pair))[:, None] == np.arange(STRATA)[:, None, None]
+    means: list[Any] = [
+        np.mean([values[metric] for values in pair.values.values()], axis=0, dtype=np.float64) for metric in METRICS
+    ]
+    totals = np.concatenate([(member * mean[:, None]).sum(-1) for mean in means], axis=1)
+    return MetricSums(totals, np.tile(member.sum(-1), (1, len(METRICS), 1)).astype(np.float64))
+
+
+def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:
+    tables, outcomes, runs = [], [], []
+    for index, pair in enumerate(pairs):
+        log_margin = np.log(_margins(pair) + 1e-3)
+        for condition, values in pair.values.items():
+            terms: list[Any] = [
+                np.arange(2.0)[:, None, None],
+                log_margin,
+                log_margin**2,
+                *pair.depth_terms(condition.block),
+            ]
+            tables.append(np.stack(np.broadcast_arrays(*terms), axis=-1).reshape(-1, len(terms)))
+            outcomes.append(values["disagreement"].ravel())
+            runs.append(np.full(log_margin.size, index))
+    run, outcome = np.concatenate(runs), np.concatenate(outcomes).astype(np.float64)
+    table = np.hstack([np.concatenate(tables), run[:, None] == np.arange(len(pairs))])
+    whole = logistic(table, outcome)
+    yield make_row("checkpoint_log_odds", whole[0], UNFIT, metric="disagreement")
+    for index, pair in enumerate(pairs if len(pairs) > 1 else []):
+        columns = np.delete(np.arange(len(whole)), index - len(pairs))
+        start = whole[columns] if np.isfinite(whole).all() else None
+        fitted = logistic(table[np.ix_(run != index, columns)], outcome[run != index], start)
+        yield make_row("leave_one_out_log_odds", fitted[0], UNFIT, metric="disagreement", part=pair.run)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if not (rows := defined(evidence.find("strata", "stratum_change", metric=evidence.metric))):
+        return
+    signs = [sign(row) for row in rows]
+    groups = f"{len(rows)} groups, five for each text" if varying(rows) else f"{len(rows)} groups"
+    yield (
+        f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {signs.count(1)} and"
+        f" falls in {signs.count(-1)} of {groups}{tentatively(rows)}."
+    )
+
+
+def draw_strata(data: FigureData, page: Page) -> None:
+    """The change among positions with a similar intact margin."""
+    rows = data.require("stratum_change", metric=data.metric)
+    cutpoints = ", ".join(f"{x:.2g}" for x in column(data.find("margin_cutpoint")))
+    panel = page.panel(data, f"cut at {cutpoints} logits", scale="change")
+    panel.points(range(len(rows)), rows, join=True)
+    panel.zero()
+    panel.categories("x", "Confidence (fifths of the intact margin)", [str(row.stratum) for row in rows])
+    panel.measure("y", QUANTITIES[data.metric].difference())
+    page.explanation = "The early checkpoint's quintiles sort the positions of both."
+
+
+ANALYSIS = Analysis(
+    name="strata",
+    question="Is there still a change at equal confidence?",
+    version=1,
+    takes=Input.TOKENS,
+    compute=strata,
+    labels={
+        "margin_cutpoint": Label("Upper end of the intact margin, in logits"),
+        "stratum_change": Label("Change", Unit.CHANGE),
+        "checkpoint_log_odds": Label("Change in the log-odds of a flip, at an equal margin"),
+        "leave_one_out_log_odds": Label("Change in the log-odds of a flip", is_detail=True, part="without run {}"),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "strata",
+            draw_strata,
+            "Change at equal confidence",
+            "Predictions are sorted into five groups, from the least confident to the most. A point away from zero"
+            " means that the response changed over training even among predictions of similar confidence.",
+            by=("domain",),
+        ),
+    ),
+    method="Confidence is the intact model's margin between its top two logits. A confident prediction is harder to"
+    " flip, so a change in confidence alone could change the response. The groups are the fifths of the first"
+    " checkpoint's margins, and the same limits sort the final checkpoint's predictions.",
+)

@@ -1,0 +1,62 @@
+"""Medians and ranges over model-domain combinations, and over trajectories."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from bbp.analyses.questions import bootstrap, concentration, persistence, regions, retention, transfer
+from bbp.core.estimates import Estimate, Options
+from bbp.report.declaration import Analysis, Input
+from bbp.report.evidence import Evidence
+from bbp.report.phrases import RHO, amount, defined
+from bbp.stats.resampling import make_row
+
+PARTS = [x.ANALYSIS for x in (persistence, bootstrap, concentration, regions, retention, transfer)]
+
+
+def summary(data: tuple[Sequence[str], Mapping[str, Sequence[Estimate]]], _options: Options) -> Iterator[Estimate]:
+    """The statistics to cover, and each trajectory's rows. A combination's runs count once, as their mean."""
+    names, results = data
+    values: dict[str, dict[str, dict[str | None, list[float]]]] = defaultdict(lambda: defaultdict(dict))
+    for trajectory, rows in results.items():
+        for result in rows:
+            if result.estimate is not None:
+                values[result.name][trajectory].setdefault(result.domain, []).append(result.estimate)
+    for name in names:
+        by_trajectory = [[np.mean(runs) for runs in domains.values()] for domains in values[name].values()]
+        combinations = [value for domains in by_trajectory for value in domains]
+        for part, units in (("combinations", combinations), ("trajectories", list(map(np.mean, by_trajectory)))):
+            if units:
+                method = f"median and range over {len(units)} {part}, of {', '.join(values[name])}"
+                yield make_row(
+                    name, np.median(units), low=float(min(units)), high=float(max(units)), method=method, part=part
+                )
+            else:
+                yield make_row(name, None, "no combination has it", part=part)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    ends, adjacent = (
+        defined(evidence.find("summary", x, part="trajectories")) for x in ("endpoint_rho", "adjacent_rho")
+    )
+    if ends and adjacent:
+        which = "In the median trajectory" if ends[0].low != ends[0].high else "On average over runs and texts"
+        yield (
+            f"{which}, early and final rankings correlate at {amount(ends, RHO)},"
+            f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
+        )
+
+
+ANALYSIS = Analysis(
+    name="summary",
+    question="What is typical over all trajectories and texts?",
+    version=2,
+    takes=Input.RESULTS,
+    compute=summary,
+    labels={name: x.labels[name] for x in PARTS for name in x.summarised},
+    answer=answer,
+    method="Each statistic is computed for each run and then averaged, so a correlation can differ from that of the"
+    " mean profile. A combination is one trajectory on one text. Demos are left out if there are other trajectories,"
+    " and the notes under the table name those that count.",
+)

@@ -1,0 +1,114 @@
+"""Do the blocks that change most on one domain also change most on another?"""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bbp.analyses.questions.replicates import on_common_checkpoints
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.phrases import QUANTITIES, RHO, SHARE, Quantity, defined, mean_amount, written
+from bbp.stats.ranks import UNCHANGED, divide, share_of_top, spearman
+from bbp.stats.resampling import make_row
+
+if TYPE_CHECKING:
+    from bbp.report.figures.panel import Panel
+
+
+def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
+    """One run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
+    if len(domains) < 2:
+        raise Unsupported("it needs two domains")
+    domains, notes = on_common_checkpoints(domains, "domain")
+    yield from notes
+    k, deltas = options.k(len(domains[0].blocks)), {series.domain: series.delta for series in domains}
+    for picked, measured in permutations(deltas, 2):
+        share = share_of_top(deltas[picked], deltas[measured], k)
+        yield make_row("transfer_share", share, UNCHANGED, domain=measured, versus=picked)
+    for picked, measured in permutations(deltas, 2):
+        rho = spearman(deltas[picked], deltas[measured])
+        yield make_row("change_rho", rho, "every block changed alike", domain=measured, versus=picked)
+    for domain, delta in deltas.items():
+        others = np.mean([divide(abs(x), abs(x).sum()) for name, x in deltas.items() if name != domain], axis=0)
+        yield make_row("leave_one_out_share", share_of_top(others, delta, k), UNCHANGED, domain=domain)
+        yield make_row("chance", k / len(delta), domain=domain)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    rhos, shares = (defined(evidence.find("transfer", name)) for name in ("change_rho", "leave_one_out_share"))
+    if not rhos or not shares:
+        return
+    yield f"The blocks' changes on two texts correlate at {mean_amount(rhos, RHO)} on average."
+    yield (
+        f"Top blocks picked on the other texts hold {mean_amount(shares, SHARE)} of a text's change;"
+        f" an even share would be {mean_amount(evidence.find('transfer', 'chance'), SHARE)}."
+    )
+
+
+MOST_NUMBERED = 5
+
+
+def draw_transfer(data: FigureData, page: Page) -> None:
+    """Do blocks picked on one domain hold the change on another?"""
+    data.require("transfer_share")
+    domains = [row.domain or "" for row in data.find("leave_one_out_share")]
+
+    def cells(name: str) -> Floats:
+        known = {(row.domain, row.versus): row.estimate for row in data.find(name)}
+        return np.array([[known.get((y, x)) for x in domains] for y in domains], np.float64)
+
+    shares = np.column_stack([cells("transfer_share"), column(data.find("leave_one_out_share"))])
+    panel = page.panel(data, f"an even share is {written(data.one('chance').estimate or 0, SHARE)}")
+    _matrix(panel, shares, SHARE, (0, 1))
+    panel.categories("x", "Top blocks picked on", [*domains, "all others"], ordered=True)
+    panel.categories("y", "Measured on", domains, ordered=True)
+
+    panel = page.panel(data, "correlation of the blocks' changes")
+    _matrix(panel, cells("change_rho"), RHO, (-1, 1))
+    panel.categories("x", "Text", domains, ordered=True)
+    panel.categories("y", "Text", domains, ordered=True)
+    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These values have no confidence intervals."
+
+
+def _matrix(panel: "Panel", cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
+    panel.heat(range(cells.shape[1]), cells, quantity, limits)
+    for (y, x), value in np.ndenumerate(cells if max(cells.shape) <= MOST_NUMBERED else cells[:0]):
+        if np.isfinite(value):
+            is_dark = abs(value) > 0.6 if limits[0] else value < 0.55
+            text = quantity.number(round(value, 2))
+            panel.axes.text(x, y, text, ha="center", va="center", color="white" if is_dark else "black")
+
+
+ANALYSIS = Analysis(
+    name="transfer",
+    question="Do the same blocks change on every text?",
+    version=1,
+    takes=Input.DOMAINS,
+    compute=transfer,
+    labels={
+        "transfer_share": Label("Share held by the top blocks of another text", Unit.SHARE),
+        "change_rho": Label("Rank correlation of the changes", Unit.CORRELATION),
+        "leave_one_out_share": Label("Share held by the top blocks of all other texts", Unit.SHARE),
+        "chance": Label("An even share", Unit.SHARE),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "transfer",
+            draw_transfer,
+            "The change on one text against another",
+            "In the first map, the blocks that change most are picked on one text, and each cell gives their share of"
+            " the change on another. The second correlates two texts' changes, block by block.",
+            by=("run",),
+            panels=2,
+        ),
+    ),
+    method="Texts are compared on the steps that all of them have. These values have no intervals.",
+    summarised=("leave_one_out_share",),
+)
