@@ -1,4 +1,8 @@
-"""Writing measurements a batch at a time, and finding those that are missing."""
+"""Writing measurements a batch at a time, and telling which are finished.
+
+A condition is finished at a checkpoint once each window of its context has a row in `measurements`. Nothing else
+records progress. `missing` applies that rule to one task, and `work_query` to whatever is stored.
+"""
 
 import json
 import math
@@ -11,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.checks import Check
-from bbp.core.interventions import PERTURBATIONS, Condition
+from bbp.core.interventions import EXPERIMENTS, KINDS, PERTURBATIONS, Condition
 from bbp.core.metrics import MEAN_COLUMNS, METRICS
-from bbp.store.blobs import pack_token_values
 from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import Database, insert, now, transaction
 
@@ -26,10 +29,12 @@ IDENTITY = """checkpoint_id = :checkpoint_id AND context_id = :context_id AND in
     AND coalesce(dropped, '') = coalesce(:dropped, '') AND block = :block
     AND coalesce(window, -1) = coalesce(:window, -1)"""
 
+_CONDITION = "checkpoint_id, context_id, intervention, setting, partner_id, block, dropped"
+
 
 @dataclass(frozen=True)
 class Task:
-    """Conditions to measure at one checkpoint, on every window of one context."""
+    """A task is some conditions to measure at one checkpoint, on every window of one context."""
 
     checkpoint: Checkpoint
     context: Context
@@ -38,6 +43,7 @@ class Task:
     per_token: bool = False
 
     def key(self, condition: Condition) -> dict[str, Any]:
+        """Return the columns that identify a condition's rows in `requests` and `measurements`."""
         return {
             "checkpoint_id": self.checkpoint.id,
             "context_id": self.context.id,
@@ -50,6 +56,7 @@ class Task:
 
 
 def request(db: Database, task: Task) -> None:
+    """Record that the task was asked for, so that `bbp status` can tell what is missing."""
     db.conn.executemany(
         """INSERT OR IGNORE INTO requests
         VALUES (:checkpoint_id, :context_id, :intervention, :setting, :partner_id, :block, :dropped)""",
@@ -58,7 +65,7 @@ def request(db: Database, task: Task) -> None:
 
 
 def request_only(db: Database, task: Task) -> None:
-    """Also withdraw what was asked for with other settings of the same interventions."""
+    """Request the task, and withdraw what was asked for with other settings of the same interventions."""
     keys = [task.key(condition) for condition in task.conditions]
     asked = db.query(
         """SELECT rowid, * FROM requests
@@ -73,29 +80,72 @@ def request_only(db: Database, task: Task) -> None:
 
 
 def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str, Any]]]:
-    """Each condition's rows of `measurements`, by window."""
+    """Return each condition's rows of `measurements`, by window. A row without wanted per-token values is left out."""
     rows = db.query(
         """SELECT *, EXISTS (SELECT 1 FROM token_values WHERE measurement_id = id) AS has_tokens
         FROM measurements WHERE checkpoint_id = ? AND context_id = ? AND partner_id IS ? ORDER BY window""",
         [task.checkpoint.id, task.context.id, task.partner.id if task.partner else None],
     )
-    found: dict[Condition, dict[int, dict[str, Any]]] = {condition: {} for condition in task.conditions}
+    by_condition: dict[Condition, dict[int, dict[str, Any]]] = {condition: {} for condition in task.conditions}
     for row in rows:
         dropped = tuple(json.loads(row["dropped"])) if row["dropped"] else ()
         condition = Condition(row["intervention"], row["block"], row["setting"], dropped)
-        if condition in found and (row["has_tokens"] or not task.per_token):
-            found[condition][row["window"]] = row
-    return found
+        if condition in by_condition and (row["has_tokens"] or not task.per_token):
+            by_condition[condition][row["window"]] = row
+    return by_condition
 
 
 def missing(db: Database, task: Task) -> dict[tuple[Condition, ...], list[int]]:
-    """Windows, grouped by the conditions that they lack."""
+    """Return the task's unfinished windows, grouped by the conditions that they lack."""
     done = stored_rows(db, task)
     groups = defaultdict(list)
     for window in range(len(task.context.windows)):
         if lacking := tuple(condition for condition in done if window not in done[condition]):
             groups[lacking].append(window)
     return groups
+
+
+def work_query(where: str) -> str:
+    """Return SQL that counts what `missing` lists, for every condition that was measured or asked for.
+
+    `where` chooses rows of `requests` and `measurements`. The result has the columns of `requests`, and these:
+    `done` counts the stored rows, `lacking` the windows without one, and `asked` is 1 if there is a request.
+    """
+    return f"""SELECT {_CONDITION}, sum(done) AS done, max(0, windows - sum(done)) AS lacking, max(asked) AS asked
+        FROM (
+            SELECT {_CONDITION}, count(*) AS done, 0 AS asked FROM measurements WHERE {where} GROUP BY {_CONDITION}
+            UNION ALL SELECT {_CONDITION}, 0, 1 FROM requests WHERE {where}
+        ) JOIN contexts c ON c.id = context_id GROUP BY {_CONDITION}"""
+
+
+def _of_job(job: str) -> str:
+    """Return an SQL test for a job's interventions. Pruning's are all those that are not another job's."""
+    if job == "prune":
+        return f"intervention NOT IN ({', '.join(map(repr, [*KINDS, *PERTURBATIONS]))})"
+    return f"intervention IN ({', '.join(map(repr, EXPERIMENTS.get(job, KINDS)))})"
+
+
+def is_finished(db: Database, checkpoint_id: int, job: str) -> bool:
+    """Say whether the job has rows at this checkpoint, and has finished every condition that it asked for."""
+    work = work_query(f"checkpoint_id = :id AND {_of_job(job)}")
+    query = f"SELECT total(done) > 0 AND total(asked * lacking) = 0 FROM ({work})"
+    return bool(db.execute(query, {"id": checkpoint_id}).fetchone()[0])
+
+
+def withdraw_unfinished(db: Database, checkpoint_id: int, job: str) -> None:
+    """Withdraw the job's requests at this checkpoint for conditions that it never began.
+
+    A half-measured profile stays asked for, or it would show as done. An unfinished perturbation is withdrawn at
+    both checkpoints of its pair, since half of one is of no use.
+    """
+    other = "iif(checkpoint_id = :id, coalesce(partner_id, -1), checkpoint_id)"
+    same = f"{other}, context_id, intervention, coalesce(setting, -1), block, coalesce(dropped, '')"
+    involved = f":id IN (checkpoint_id, partner_id) AND {_of_job(job)}"
+    db.execute(
+        f"""DELETE FROM requests WHERE {involved} AND ({same}) IN (SELECT {same} FROM ({work_query(involved)})
+            WHERE asked AND lacking AND (partner_id IS NOT NULL OR done = 0))""",
+        {"id": checkpoint_id},
+    )
 
 
 def save_batch(
@@ -105,21 +155,23 @@ def save_batch(
     measured: Mapping[Condition, Mapping[str, NDArray[np.float32]]],
     execution_id: int,
 ) -> None:
-    """Values are [window, position]."""
+    """Store a batch in one transaction. `measured` holds each condition's metrics as [window, position] arrays."""
     with transaction(db):
         for condition, values in measured.items():
             for index, window in enumerate(windows):
-                own = {name: array[index] for name, array in values.items()}
+                by_position = {name: array[index] for name, array in values.items()}
                 key = {**task.key(condition), "window": window}
                 db.execute(f"DELETE FROM measurements WHERE {IDENTITY}", key)  # it lacked per-token values
-                row_id = insert(db, "measurements", {**key, **_summarise(own), "execution_id": execution_id})
+                row_id = insert(db, "measurements", {**key, **_summarise(by_position), "execution_id": execution_id})
                 if task.per_token:
                     fields = PERTURBATION_FIELDS if condition.intervention in PERTURBATIONS else BYPASS_FIELDS
-                    kept = {name: x for name, x in own.items() if name in fields or name.startswith("r_after_")}
-                    db.execute("INSERT INTO token_values VALUES (?, ?, ?)", [row_id, *pack_token_values(kept)])
+                    kept = [name for name in by_position if name in fields or name.startswith("r_after_")]
+                    data = np.stack([by_position[name] for name in kept]).astype("<f4").tobytes()
+                    db.execute("INSERT INTO token_values VALUES (?, ?, ?)", [row_id, json.dumps(kept), data])
 
 
 def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
+    """Return the counts and means of one row of `measurements`, from one window's [position] arrays."""
     kept = values["excluded"] == 0 if "excluded" in values else np.ones(len(values["js"]), bool)
     disagrees, ambiguous = values["disagreement"][kept] > 0, values["ambiguous"][kept] > 0
     means = {
@@ -136,7 +188,7 @@ def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
 
 
 def update_sizes(db: Database, checkpoint: Checkpoint, context: Context, windows: Sequence[int]) -> NDArray[np.float32]:
-    """[window, (r_nat, RMS(h+)), block, input position]"""
+    """Return the intact pass's stored sizes, as [window, (r_nat, RMS(h+)), block, input position]."""
     query = "SELECT data FROM update_sizes WHERE checkpoint_id = ? AND context_id = ? AND window = ?"
     blobs = [db.execute(query, [checkpoint.id, context.id, window]).fetchone()[0] for window in windows]
     inputs = context.windows.length + (context.windows.bos is not None)
@@ -153,13 +205,13 @@ def save_update_sizes(
     db: Database, checkpoint: Checkpoint, context: Context, windows: Sequence[int], sizes: NDArray[np.float32]
 ) -> None:
     with transaction(db):
-        for window, own in zip(windows, sizes, strict=True):
-            row = [checkpoint.id, context.id, window, own.astype("<f4").tobytes()]
+        for window, window_sizes in zip(windows, sizes, strict=True):
+            row = [checkpoint.id, context.id, window, window_sizes.astype("<f4").tobytes()]
             db.execute("INSERT OR REPLACE INTO update_sizes VALUES (?, ?, ?, ?)", row)
 
 
 def save_checks(db: Database, checkpoint: Checkpoint, job: str, checks: Iterable[Check]) -> None:
-    """A pass keeps the worst value so far. It replaces a failure, whose rows were never stored."""
+    """Store numerical checks. A pass keeps the worst value so far, and replaces an earlier failure."""
     with transaction(db):
         for check in checks:
             value = float(check.value) if math.isfinite(check.value) else None
@@ -187,7 +239,7 @@ def save_execution(db: Database, device: str, environment: Mapping[str, Any]) ->
 
 
 def discard(db: Database, checkpoint: Checkpoint) -> None:
-    """Everything measured at a checkpoint. The work stays requested."""
+    """Remove everything that was measured at a checkpoint. The work stays requested."""
     with transaction(db):
         for table in ("measurements", "update_sizes", "checks"):
             db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ?", [checkpoint.id])

@@ -12,16 +12,18 @@ from bbp.core.interventions import EXPERIMENTS, Condition, Intervention
 from bbp.core.profiles import CheckpointStep, Pair, Tokens
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
+from bbp.store.measurements import work_query
 
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
-    """Per run, in training order: those with a whole profile on the domain."""
+    """Return each run's checkpoints that have a whole profile on the domain, in training order."""
+    work = work_query(
+        """checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = :id)
+        AND context_id = (SELECT id FROM contexts WHERE trajectory_id = :id AND domain = :domain)
+        AND intervention = 'bypass' AND block BETWEEN 1 AND :interior"""
+    )
     whole = db.execute(
-        """SELECT checkpoint_id FROM contexts c JOIN checkpoints k USING (trajectory_id)
-        JOIN measurements ON checkpoint_id = k.id AND context_id = c.id
-        WHERE trajectory_id = :id AND domain = :domain AND intervention = 'bypass'
-            AND window IS NOT NULL AND block BETWEEN 1 AND :interior
-        GROUP BY checkpoint_id HAVING count(*) = c.windows * :interior""",
+        f"SELECT checkpoint_id FROM ({work}) WHERE NOT lacking GROUP BY checkpoint_id HAVING count(*) = :interior",
         {"id": trajectory.id, "domain": domain, "interior": trajectory.blocks - 2},
     ).fetchall()
     whole_ids = {checkpoint_id for (checkpoint_id,) in whole}

@@ -9,6 +9,7 @@ from typing import Any
 from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
+from bbp.store.measurements import work_query
 from bbp.store.reorder import order_warnings
 
 AMBIGUITY_WARNING = 0.05
@@ -18,21 +19,11 @@ def progress(db: Database) -> list[dict[str, Any]]:
     """Per checkpoint and intervention: the window measurements that exist, and those that are missing."""
     return list(
         db.query(
-            """WITH work AS (
-                SELECT checkpoint_id, context_id, intervention, setting, partner_id, block, dropped,
-                    count(*) AS done, 0 AS asked
-                FROM measurements GROUP BY 1, 2, 3, 4, 5, 6, 7
-                UNION ALL SELECT *, 0, 1 FROM requests
-            ), blocks AS (
-                SELECT checkpoint_id, context_id, intervention, sum(done) AS done,
-                    max(0, max(asked) * windows - sum(done)) AS missing
-                FROM work JOIN contexts c ON c.id = context_id
-                GROUP BY checkpoint_id, context_id, intervention, setting, partner_id, block, dropped
-            )
-            SELECT t.name AS trajectory, k.run, k.name AS checkpoint, k.step, intervention,
-                count(DISTINCT context_id) AS domains, sum(done) AS done, sum(missing) AS missing,
-                EXISTS (SELECT 1 FROM failures WHERE checkpoint_id = k.id) AND sum(missing) > 0 AS failed
-            FROM blocks JOIN checkpoints k ON k.id = checkpoint_id JOIN trajectories t ON t.id = k.trajectory_id
+            f"""SELECT t.name AS trajectory, k.run, k.name AS checkpoint, k.step, intervention,
+                count(DISTINCT context_id) AS domains, sum(done) AS done, sum(asked * lacking) AS missing,
+                EXISTS (SELECT 1 FROM failures WHERE checkpoint_id = k.id) AND sum(asked * lacking) > 0 AS failed
+            FROM ({work_query("TRUE")})
+            JOIN checkpoints k ON k.id = checkpoint_id JOIN trajectories t ON t.id = k.trajectory_id
             GROUP BY k.id, intervention ORDER BY t.name, k.run, k.stage, k.step, intervention"""
         )
     )

@@ -28,13 +28,13 @@ def command(
     The options narrow each other down: --run 2 --checkpoint step500 is one checkpoint of one run. A model's own files
     are never touched.
     """
-    from bbp.store.forget import Selection, forget
+    from bbp.store.forget import forget_checkpoints, forget_failures
 
     if not failures and trajectory is None and run is None and not checkpoints:
         raise click.UsageError("Say what to forget: --failures, --checkpoint, --run or --trajectory.")
 
-    def confirm(sentences: list[str]) -> None:
-        click.echo("\n  ".join([f"This removes from {db}:", *sentences]))
+    def confirm(phrases: list[str]) -> None:
+        click.echo("\n  ".join([f"This removes from {db}:", *phrases]))
         try:
             agrees = yes or click.confirm("Go on?", err=True)
         except click.Abort:
@@ -43,7 +43,9 @@ def command(
         if not agrees:
             raise BbpError("Nothing was forgotten.")
 
-    if forget(db, Selection(trajectory, run, checkpoints, failures), confirm):
-        log.info("Forgotten.")
-    else:
+    if not failures:
+        forget_checkpoints(db, trajectory, run, checkpoints, confirm)
+    elif not forget_failures(db, trajectory, run, checkpoints, confirm):
         log.info("There is no such failure to forget.")
+        return
+    log.info("Forgotten.")

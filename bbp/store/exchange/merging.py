@@ -12,8 +12,7 @@ from bbp.store.exchange import pooled
 from bbp.store.exchange.identity import Record
 from bbp.store.exchange.merge_catalog import CatalogMerge, Conflict, copy_row, one_row
 from bbp.store.exchange.merge_pruning import PruningMerge
-from bbp.store.measurements import IDENTITY
-from bbp.store.requests import is_finished
+from bbp.store.measurements import IDENTITY, is_finished
 
 TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matrix kernel
 
