@@ -13,9 +13,9 @@ from statistics import median
 
 import click
 
+from bbp.inputs.checkpoints.addresses import address_of
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import describe
-from bbp.inputs.checkpoints.sources import address_of
 
 # bbp's command line, which also writes down how long its sweeps took, less the packing of the head.
 TIMED_BBP = """

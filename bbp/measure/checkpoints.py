@@ -15,8 +15,8 @@ from bbp.core.shapes import Shape
 from bbp.core.threads import in_background
 from bbp.core.weights import Fingerprint
 from bbp.engine import heap
+from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.checksums import ChecksumCache, Hasher, format_1_checksum
-from bbp.inputs.checkpoints.companions import Companions
 from bbp.inputs.checkpoints.contents import Contents, FilesChanged
 from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.reading import Held, Reading

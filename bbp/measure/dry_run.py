@@ -10,8 +10,8 @@ from bbp.core.interventions import Condition
 from bbp.core.memory import FEWEST_TILE_ROWS
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
+from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
-from bbp.inputs.checkpoints.sources import is_folder
 from bbp.inputs.launchers import Shard
 from bbp.inputs.text.reading import name_texts, require_text
 from bbp.measure.fitting import needs_on
@@ -89,7 +89,7 @@ def _done(path: Path, plan: Plan, source: Source, domains: list[str], conditions
 
 def _download(plan: Plan, source: Source, weights: int, *, ask: bool) -> int:
     """Where the hub does not say, the most it could be: four bytes a parameter."""
-    if is_folder(source.address):
+    if is_local(source.address):
         return 0
     try:
         size = plan.describe(source).bytes_to_fetch() if ask else None

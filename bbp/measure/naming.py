@@ -10,9 +10,8 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.steps import ROLES
-from bbp.inputs.checkpoints.choosing import home_of
-from bbp.inputs.checkpoints.order import Source
-from bbp.inputs.checkpoints.sources import is_folder
+from bbp.inputs.checkpoints.addresses import is_local
+from bbp.inputs.checkpoints.order import Source, home_of
 from bbp.store.catalog import Checkpoint, Trajectory
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ def find_renamed(
     for trajectory, stored in known:
         homes = {home_of(x.source or "") for x in stored if x.placement != "base"}
         has_default_name = trajectory.was_moved or trajectory.name in {Path(home).name for home in homes}
-        if not has_default_name or not all(map(is_folder, homes)):
+        if not has_default_name or not all(map(is_local, homes)):
             continue
         renamed = _under_stored_names(stored, sources)
         is_known = trajectory.was_moved and _homes(list(homes)) & _homes([sources[0].address])
@@ -55,7 +54,7 @@ def find_renamed(
 
 
 def _homes(addresses: Sequence[str]) -> set[str]:
-    return {str(Path(home).resolve()) if is_folder(home) else home for home in set(map(home_of, addresses))}
+    return {str(Path(home).resolve()) if is_local(home) else home for home in set(map(home_of, addresses))}
 
 
 def _under_stored_names(stored: Sequence[Checkpoint], sources: Sequence[Source]) -> list[Source]:
@@ -88,7 +87,7 @@ def _has_moved(stored: Sequence[Checkpoint], sources: Sequence[Source], checksum
         return False
     old, new = witness
     was = Path(old.source or "")
-    if not is_folder(new.address) or (was.exists() and (str(was) == new.address or not was.samefile(new.address))):
+    if not is_local(new.address) or (was.exists() and (str(was) == new.address or not was.samefile(new.address))):
         return False
     try:
         return checksum(new) == old.weights_sha256

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Experiment, Resources
-from bbp.inputs.checkpoints.sources import is_folder
+from bbp.inputs.checkpoints.addresses import is_local
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.failures import Failures
 from bbp.measure.measuring import measuring
@@ -110,7 +110,7 @@ def _require_weights(checkpoint: catalog.Checkpoint) -> None:
     cure = "Choose two checkpoints that are still on disk with --pair EARLY FINAL"
     if checkpoint.source is None:
         raise CheckpointError(f"{checkpoint.name} was recorded during training, so bbp has no weights for it. {cure}.")
-    if is_folder(checkpoint.source) and not Path(checkpoint.source).exists():
+    if is_local(checkpoint.source) and not Path(checkpoint.source).exists():
         raise CheckpointError(
             f"{checkpoint.source} is gone. {cure}. If it has only moved, run bbp eval on the new folder first."
         )

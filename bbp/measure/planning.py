@@ -11,10 +11,10 @@ from bbp.core.interventions import Condition, conditions_of
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.steps import Place
-from bbp.inputs.checkpoints.choosing import choose_checkpoints, matching
-from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.addresses import address_of
+from bbp.inputs.checkpoints.order import Source, choose_checkpoints, matching
 from bbp.inputs.checkpoints.snapshots import Snapshot
-from bbp.inputs.checkpoints.sources import address_of, default_trajectory, demo_seed, find_checkpoints
+from bbp.inputs.checkpoints.sources import default_trajectory, demo_seed, find_checkpoints
 from bbp.measure.checkpoints import describe_checkpoint, fingerprint_of, shape_at
 from bbp.measure.naming import find_renamed, require_same_run
 from bbp.store import catalog

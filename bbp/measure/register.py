@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from bbp.core.errors import CheckpointError
 from bbp.core.windows import Windows
+from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
-from bbp.inputs.checkpoints.sources import is_folder
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.planning import Plan
 from bbp.store import catalog
@@ -48,7 +48,7 @@ def register_run(
 
 
 def _require_unchanged(loader: CheckpointLoader, measured: catalog.Checkpoint, address: str) -> None:
-    if address == measured.source and not is_folder(address):
+    if address == measured.source and not is_local(address):
         return  # its commit is pinned
     try:
         loader.verify(measured, address)

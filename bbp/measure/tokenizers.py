@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.inputs.checkpoints.fetching import Snapshot, describe
-from bbp.inputs.checkpoints.sources import address_of
+from bbp.inputs.checkpoints.addresses import address_of
+from bbp.inputs.checkpoints.snapshots import Snapshot, describe
 from bbp.inputs.text.tokenizer import Tokenizer, has_tokenizer
 from bbp.measure.planning import Plan
 

@@ -10,10 +10,9 @@ from time import sleep as pause
 
 from bbp.core.errors import BbpError, WeightsChanged
 from bbp.core.settings import Evaluation, Resources
-from bbp.inputs.checkpoints.choosing import matching
-from bbp.inputs.checkpoints.folders import checkpoints_in
-from bbp.inputs.checkpoints.order import Source
-from bbp.inputs.checkpoints.sources import is_complete
+from bbp.inputs.checkpoints.contents import is_complete
+from bbp.inputs.checkpoints.order import Source, matching
+from bbp.inputs.checkpoints.sources import checkpoints_in
 from bbp.inputs.launchers import Shard
 from bbp.measure.evaluate import Outcome, run_evaluations
 from bbp.measure.texts import TextReader

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tiny import SMALL, query
 
-from bbp.inputs.checkpoints.companions import Companions
+from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import describe
 

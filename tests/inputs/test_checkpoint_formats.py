@@ -34,7 +34,7 @@ from torch import nn
 from bbp.core import weights
 from bbp.engine.weights import value_of
 from bbp.errors import BbpError
-from bbp.inputs.checkpoints.completeness import is_complete
+from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.snapshots import describe
 from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
 from bbp.measure.checkpoints import fingerprint_of

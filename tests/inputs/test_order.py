@@ -14,8 +14,7 @@ from tiny import query, save, tiny_model, write_text
 from bbp.core.settings import Evaluation
 from bbp.core.steps import Place, step_in_name
 from bbp.errors import BbpError
-from bbp.inputs.checkpoints.choosing import choose_checkpoints
-from bbp.inputs.checkpoints.order import Source, named_source
+from bbp.inputs.checkpoints.order import Source, choose_checkpoints, named_source
 
 FINAL, BASE = Source("final", "/run", role="final"), Source("step9000", "/pretrained/step9000", step=0, role="base")
 LONG_CONTEXT = ["step50000-tokens210B", "step2627139-tokens15T", "longctx-step125"]

@@ -5,8 +5,9 @@ import pytest
 from bbp.core.settings import Evaluation
 from bbp.core.steps import Place
 from bbp.errors import BbpError
-from bbp.inputs.checkpoints.choosing import choose_checkpoints, matching
-from bbp.inputs.checkpoints.sources import address_of, default_trajectory, find_checkpoints
+from bbp.inputs.checkpoints.addresses import address_of
+from bbp.inputs.checkpoints.order import choose_checkpoints, matching
+from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
 
 
 def models(*folders):

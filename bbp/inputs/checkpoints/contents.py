@@ -1,13 +1,14 @@
 """A checkpoint whose weights are on disk: its tensors, and whether its files have stayed as they were."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bbp.core.errors import CheckpointError
 from bbp.core.weights import Adapter, Bytes, StoredTensor, Weights
 from bbp.inputs.checkpoints.formats import lora, require_parts, single_file
-from bbp.inputs.checkpoints.formats.parts import Folder, Part, require_usable
-from bbp.inputs.checkpoints.snapshots import Snapshot
+from bbp.inputs.checkpoints.formats.parts import Folder, Incomplete, Part, read_json, require_usable
+from bbp.inputs.checkpoints.snapshots import CONFIG, Snapshot
 
 
 class FilesChanged(CheckpointError):
@@ -110,3 +111,32 @@ def _require_same(path: Path, look: Callable[[Path], object], before: object) ->
         raise FilesChanged(f"{path} was deleted while it was being read.", are_gone=True) from None
     if now != before:
         raise FilesChanged(f"{path} changed while it was being read. Run the command again.", are_gone=False)
+
+
+_TOKENIZER_JSON = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json")
+
+
+def is_complete(address: str) -> bool:
+    """All its files are there and whole. Only headers are read.
+
+    One that is whole but of no use counts as complete, so that measuring it can say what is wrong.
+    """
+    folder = Path(address)
+    try:
+        if not folder.exists():
+            return False
+        if (folder / CONFIG).exists():
+            read_json(folder / CONFIG)
+        tensors_in(parts_on_disk(folder))
+        return all(_ends_whole(folder / name) for name in _TOKENIZER_JSON if (folder / name).exists())
+    except (Incomplete, OSError):
+        return False
+    except CheckpointError:
+        return True
+
+
+def _ends_whole(path: Path) -> bool:
+    """A tokenizer can be too large to parse again and again."""
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16))
+        return file.read().rstrip().endswith(b"}")

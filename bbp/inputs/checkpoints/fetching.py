@@ -8,11 +8,9 @@ from pathlib import Path
 from bbp.core.errors import CheckpointError
 from bbp.core.sizes import format_size
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.addresses import is_folder
+from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.contents import Contents
-from bbp.inputs.checkpoints.snapshots import Snapshot, describe
-
-__all__ = ["Fetcher", "Snapshot", "describe", "free_disk"]
+from bbp.inputs.checkpoints.snapshots import Snapshot
 
 SPARE_DISK = 1_000_000_000  # what fetching ahead must leave, for the database among others
 
@@ -54,7 +52,7 @@ class Fetcher:
             self.release(self._next)
 
     def release(self, address: str) -> None:
-        if self._delete and not is_folder(address):
+        if self._delete and not is_local(address):
             shutil.rmtree(self._own_folder(address), ignore_errors=True)
             with suppress(OSError):
                 self._own_folder(address).parent.rmdir()

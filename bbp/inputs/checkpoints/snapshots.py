@@ -8,8 +8,7 @@ from typing import Any
 
 from bbp.core.errors import CheckpointError, first_line
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.addresses import is_folder
-from bbp.inputs.checkpoints.companions import Companions
+from bbp.inputs.checkpoints.addresses import Companions, is_local
 from bbp.inputs.checkpoints.formats import find_parts, lora, pretrained, require_parts, single_file
 from bbp.inputs.checkpoints.formats.parts import Folder, Part, read_json
 from bbp.inputs.text.tokenizer import TOKENIZER_FILES
@@ -79,7 +78,7 @@ def describe(
 
 
 def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:
-    if not is_folder(address):
+    if not is_local(address):
         listing = hub.list_revision(address, commit)
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         paths = [hub.download(listing, name) for name in listing.files if any(fnmatchcase(name, x) for x in patterns)]

@@ -1,5 +1,8 @@
 """From what the user typed to a list of checkpoints."""
 
+import hashlib
+import logging
+import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -7,29 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from bbp.core.cache import cache_folder
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.files import write_atomically
 from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.addresses import address_of, are_same, is_folder
-from bbp.inputs.checkpoints.companions import Companions
-from bbp.inputs.checkpoints.completeness import is_complete
-from bbp.inputs.checkpoints.folders import FINAL, checkpoints_in, members_of, source_at, without_repeated_final
-from bbp.inputs.checkpoints.formats import lora, pretrained
-from bbp.inputs.checkpoints.formats.parts import Folder
+from bbp.inputs.checkpoints.addresses import Companions, address_of, are_same, is_local
+from bbp.inputs.checkpoints.contents import parts_on_disk, tensors_in
+from bbp.inputs.checkpoints.formats import distributed, lora, pretrained, single_file
+from bbp.inputs.checkpoints.formats.parts import Folder, read_json
 from bbp.inputs.checkpoints.order import Source, named_source
-
-__all__ = [
-    "DEMO_STEPS",
-    "address_of",
-    "default_trajectory",
-    "demo_folder",
-    "demo_seed",
-    "find_checkpoints",
-    "is_complete",
-    "is_folder",
-    "one_checkpoint",
-]
 
 DEMO_STEPS = (40, 100, 200, 300, 400)
 _COMMON_FILE_NAMES = ("model", "pytorch_model")
@@ -56,7 +46,7 @@ def find_checkpoints(
     found = []
     for argument, expanded in listed:
         own = [_as_base(x) if any(are_same(x.address, base) for base in bases) else x for x in expanded]
-        if with_branches and "@" not in argument and not is_folder(own[0].address) and own[0].role is None:
+        if with_branches and "@" not in argument and not is_local(own[0].address) and own[0].role is None:
             own = _revisions(argument)
         found += own if wants_final else without_repeated_final(own)
     return sorted(dict.fromkeys(found), key=lambda source: source.role != "base")
@@ -78,7 +68,7 @@ def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
 def _expand(argument: str) -> list[Source]:
     if (seed := demo_seed(argument)) is not None:
         return [named_source(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
-    if not is_folder(address := address_of(argument)):
+    if not is_local(address := address_of(argument)):
         repository, _, revision = address.partition("@")
         return [named_source(repository.split("/")[-1] if revision == "main" else revision, address)]
     path = Path(address)
@@ -102,7 +92,7 @@ def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
         return {given.base}
     bases = set()
     for source in sources:
-        if is_folder(source.address) and Path(source.address, lora.CONFIG).exists():
+        if is_local(source.address) and Path(source.address, lora.CONFIG).exists():
             with suppress(BbpError, OSError):  # measuring it will say what is wrong
                 folder = Folder.on_disk(Path(source.address))
                 if not pretrained.is_in(folder.names):
@@ -112,7 +102,7 @@ def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
 
 def _as_base(source: Source) -> Source:
     """Step 0, even if its name has a step of its own training."""
-    if is_folder(source.address) and Path(source.address, lora.CONFIG).exists():
+    if is_local(source.address) and Path(source.address, lora.CONFIG).exists():
         return source  # it is measured with that adapter
     return Source("base" if source.role or source.step is not None else source.name, source.address, 0, 0, "base")
 
@@ -121,7 +111,7 @@ def default_trajectory(argument: str) -> str:
     if demo_seed(argument) is not None:
         return "demo"
     address = address_of(argument)
-    if not is_folder(address):
+    if not is_local(address):
         return address.partition("@")[0].split("/")[-1]
     path = Path(address)
     if path.is_file() and path.stem in _COMMON_FILE_NAMES:
@@ -130,3 +120,127 @@ def default_trajectory(argument: str) -> str:
         return (path.stem if source_at(path).step is None else path.parent.name) or "model"
     is_one_step = step_in_name(path.name) is not None and all(x.step is None for x in members_of(path))
     return (path.parent.name if is_one_step else path.name) or "model"
+
+
+log = logging.getLogger(__name__)
+
+FINAL = "final"
+
+
+def checkpoints_in(folder: Path) -> list[Source]:
+    """In training order, as far as their names tell it. The folder may be one checkpoint itself."""
+    members = members_of(folder)
+    if any(source.step is not None for source in members):
+        if left_out := [source.name for source in members if source.step is None]:
+            log.info(f"Leaving out of {folder}, for want of a step in the name: {', '.join(left_out)}.")
+        # A folder that holds no model yet is half-written, and is reported as failed.
+        found = [*members, *map(source_at, _children(folder) if any(map(_is_a_folder, members)) else ())]
+        stepped = sorted((x for x in dict.fromkeys(found) if x.step is not None), key=lambda source: source.order)
+        return [*stepped, _final(folder, stepped[-1])] if _has_saved_model(folder) else stepped
+    names = _names(folder)
+    if not members or _has_saved_model(folder) or distributed.is_in(names) or _is_one_model(folder, members):
+        return [source_at(folder)]
+    if len(members) > 1:
+        raise BbpError(f"The checkpoints in {folder} have no steps in their names. List them in training order.")
+    return members
+
+
+def members_of(folder: Path) -> list[Source]:
+    """The folders and files in it that look like checkpoints."""
+    names = _names(folder)
+    if distributed.is_in(names):
+        return []
+    children = [
+        x for x in _children(folder) if x.name not in distributed.SUBFOLDERS or not distributed.is_in(_names(x))
+    ]
+    if _has_saved_model(folder) or "zero_to_fp32.py" in names:  # any .pt files are the trainer's own state
+        return [source_at(x) for x in children if _holds_a_model(x)]
+    paths = [x for x in children if _holds_a_model(x) or single_file.weight_files(_names(x))]
+    paths += [folder / name for name in single_file.weight_files(names) if (folder / name).is_file()]
+    return [source_at(path) for path in paths]
+
+
+def source_at(path: Path) -> Source:
+    if not path.is_file():
+        return named_source(path.name, str(path))
+    source = named_source(path.stem, str(path))
+    if source.step is None and (whole := named_source(path.name, str(path))).step is not None:
+        return whole  # such as model_000500.pt
+    return source
+
+
+def _is_a_folder(source: Source) -> bool:
+    return Path(source.address).is_dir()
+
+
+def _is_one_model(folder: Path, members: list[Source]) -> bool:
+    """Such as step-10/model.pt, which is named after its folder."""
+    files = [source.name for source in members if not _is_a_folder(source)]
+    return len(files) == 1 or "model" in files or (not files and (folder / "config.json").exists())
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(x.name for x in folder.iterdir())
+    except OSError:  # a trainer has just rotated it away, say
+        return []
+
+
+def _children(folder: Path) -> list[Path]:
+    """Trainer writes a checkpoint as tmp-checkpoint-N, and then renames it."""
+    visible = (folder / name for name in _names(folder) if not name.startswith((".", "tmp-")))
+    return [x for x in visible if x.is_dir() and os.access(x, os.X_OK)]
+
+
+def _has_saved_model(folder: Path) -> bool:
+    names = _names(folder)
+    if pretrained.is_in(names) or lora.is_in(names):
+        return True
+    with suppress(OSError, CheckpointError):
+        return read_json(folder / "config.json").get(pretrained.NAMING_KEY) in names
+    return False
+
+
+def _holds_a_model(folder: Path) -> bool:
+    places = [folder, *(folder / name for name in distributed.SUBFOLDERS)]
+    is_distributed = any(distributed.is_in(_names(place)) for place in places)
+    return is_distributed or _has_saved_model(folder) or (folder / "config.json").exists()
+
+
+def _final(folder: Path, last: Source) -> Source:
+    """Its step is where the trainer stopped, or else where it meant to."""
+    for path, key in ((folder, "global_step"), (Path(last.address), "max_steps")):
+        with suppress(OSError, CheckpointError):
+            if isinstance(step := read_json(path / "trainer_state.json").get(key), int) and step > 0:
+                return Source(FINAL, str(folder), step=step, role="final")
+    return Source(FINAL, str(folder), role="final")
+
+
+def without_repeated_final(sources: list[Source]) -> list[Source]:
+    """The model at the top is often a copy of the last checkpoint, or with load_best_model_at_end of another."""
+    *earlier, last = sources
+    if last.role == "final":
+        for source in reversed(earlier):
+            if _have_same_weights(Path(last.address), Path(source.address)):
+                log.info(f"The model at the top of {last.address} equals {source.name}, and is not measured again.")
+                return earlier
+    return sources
+
+
+def _have_same_weights(one: Path, other: Path) -> bool:
+    """Different models differ early on. Equal ones must be read to the end, so that answer is remembered."""
+    try:
+        both = parts_on_disk(one), parts_on_disk(other)
+        signatures = repr([part.signatures for parts in both for part in parts])
+        memo = cache_folder() / "equal" / hashlib.sha256(signatures.encode(errors="replace")).hexdigest()[:32]
+        if memo.exists():
+            return True
+        first, second = map(tensors_in, both)
+        smallest_first = sorted(first, key=lambda name: first[name].size)
+        if first.keys() != second.keys() or not all(first[name].equals(second[name]) for name in smallest_first):
+            return False
+    except (CheckpointError, OSError):  # measuring it will say what is wrong
+        return False
+    with suppress(BbpError):
+        write_atomically(memo, b"")
+    return True
