@@ -28,7 +28,7 @@ from bbp.engine import sweep
 from bbp.engine.loading import find_blocks
 from bbp.engine.model import opened
 from bbp.inputs.text.reading import read_text
-from bbp.prune.fitting_text import fitting_text
+from bbp.prune.repairs import fitting_text
 from bbp.report.table_formats import markdown_table
 
 # How many blocks to drop: about 15% and 25%.
@@ -165,7 +165,7 @@ def compare(name: str, counts: tuple[int, ...], folder: Path, sources: dict[str,
     for count in range(1, counts[-1] + 1):
         sleb = kept(folder / f"sleb-{count}.json", lambda: sleb_step(model, selection, sleb))  # noqa: B023
     spans = [list(range(start := rules["spans"][str(count)], start + count)) for count in counts]
-    fitting = torch.from_numpy(fitting_text([(first_half, selection)], None, model.config.hidden_size).ids)
+    fitting = torch.from_numpy(fitting_text([(first_half, selection)], None, model.config.hidden_size))
     maps = kept(own / "replaceme.json", lambda: [x.tolist() for x in replaceme_maps(model, fitting, spans)])
 
     variants: dict[str, tuple[Any, list[int], Tensor | None]] = {}

@@ -1,10 +1,11 @@
-"""Fitting, on the intact model, the linear maps that stand in for gaps. The idea is ReplaceMe's.
+"""Fitting the linear maps that stand in for dropped blocks, by ridge regression on the intact model.
 
-X is what the fold of the block before a gap reads, and Y is what the gap's blocks add to the residual.
+The idea is ReplaceMe's. X [token, column] is what the fold of the block before a gap reads (see `Fold`), and
+Y [token, width] is what the gap's blocks add to the residual. The map T [column, width] makes X T close to Y.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -16,94 +17,136 @@ from torch import Tensor
 
 from bbp.engine.model import Entry, Model
 from bbp.engine.sweep import chunk_windows
-from bbp.prune import ridge
+from bbp.engine.workers import Workers
 from bbp.prune.folds import Fold, Repair, observing
 from bbp.prune.terms import Gap, RepairFit
 
 BATCH_TOKENS = 4096  # fixed, so that no sum depends on the memory that is free
 CHUNK_TOKENS = 256  # shorter windows go through the model together
-
-Hosts = dict[int, list[Gap]]  # the gaps that follow each block
+PANEL = 384  # columns of X whose products one worker makes
+HELD_OUT_EVERY = 8  # windows
+# The ridge strengths to try, as multiples of the mean of the diagonal of X'X.
+STRENGTHS = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+FIRST_TRIED = STRENGTHS.index(0.1)
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """What the memory of a fit depends on. Results are bytes on the device."""
+class FitMemory:
+    """The memory that fitting takes, for X with `columns`, a residual of `width`, and windows of `length` tokens."""
 
     columns: int
     width: int
     length: int
 
-    def per_host(self, gaps: int) -> int:
-        """Its fitted and held-out sums, and one batch of its X."""
-        sums = 2 * 8 * self.columns * (self.columns + gaps * self.width)
-        return sums + 4 * max(BATCH_TOKENS, self.length) * (self.columns + self.width)
+    def bytes_for(self, gaps: Collection[Gap]) -> int:
+        """Return the bytes on the device that it takes to fit these gaps in one pass over the text."""
+        columns, width, tokens = self.columns, self.width, max(BATCH_TOKENS, self.length)
+        hosts = len({gap.host for gap in gaps})
+        sums = 2 * 8 * columns * (hosts * columns + len(gaps) * width)  # the fitted and the held-out, in float64
+        waiting = 4 * tokens * hosts * (columns + width)  # each host's X and residual, until its gaps have run
+        solving, running = 8 * columns * (columns + 5 * width), 4 * tokens * (columns + 5 * width)
+        return sums + waiting + max(solving, running)
 
-    @property
-    def working(self) -> int:
-        """For solving, or for the batch on its way through the model."""
-        solving = 8 * self.columns * (self.columns + 5 * self.width)
-        return max(solving, 4 * max(BATCH_TOKENS, self.length) * (self.columns + 5 * self.width))
-
-
-def passes(gaps: Iterable[Gap], sizes: Sizes, room: int) -> list[Hosts]:
-    """The gaps in as few groups as `room` bytes allow. Each group takes one pass over the text."""
-    groups: list[Hosts] = []
-    for gap in sorted(gaps):
-        joined = {host: list(own) for host, own in groups[-1].items()} if groups else {}
-        joined.setdefault(gap.host, []).append(gap)
-        if groups and sizes.working + sum(sizes.per_host(len(own)) for own in joined.values()) <= room:
-            groups[-1] = joined
-        else:
-            groups.append({gap.host: [gap]})
-    return groups
+    def passes(self, gaps: Iterable[Gap], room: int) -> list[list[Gap]]:
+        """Sort the gaps into as few groups as `room` bytes allow. Each group takes one pass over the text."""
+        groups: list[list[Gap]] = []
+        for gap in sorted(gaps):
+            if groups and self.bytes_for([*groups[-1], gap]) <= room:
+                groups[-1].append(gap)
+            else:
+                groups.append([gap])
+        return groups
 
 
-def depth(hosts: Hosts) -> int:
-    """How many blocks a pass runs."""
-    return 1 + max(gap.last for gaps in hosts.values() for gap in gaps)
+class RidgeSums:
+    """The sums that ridge regression needs, in float64: X'X, and for each gap X'Y and the sum of Y's squares.
+
+    The gaps are those that follow one block, so they share X.
+    """
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self._lower = torch.zeros(columns, columns, dtype=torch.float64, device=device)
+        self._panels = [slice(start, start + PANEL) for start in range(0, columns, PANEL)]
+        self.cross: dict[Gap, Tensor] = {}  # each [column, width]
+        self.squares: dict[Gap, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
+
+    def add_inputs(self, x: Tensor, workers: Workers) -> None:
+        """Add a batch's X [token, column]. X'X is symmetric, so only half of it is made."""
+
+        def add(panel: slice) -> None:
+            self._lower[panel, : panel.stop] += x[:, panel].T @ x[:, : panel.stop]
+
+        workers.map(add, reversed(self._panels))
+
+    def add_target(self, gap: Gap, x: Tensor, y: Tensor, workers: Workers) -> None:
+        """Add a gap's Y [token, width] for the batch whose X is `x`."""
+        if gap not in self.cross:
+            self.cross[gap] = self._lower.new_zeros(x.shape[1], y.shape[1])
+
+        def add(panel: slice) -> None:
+            self.cross[gap][panel] += x[:, panel].T @ y
+
+        workers.map(add, self._panels)
+        self.squares[gap] += y.square().sum(dtype=torch.float64)
+
+    def gram(self) -> Tensor:
+        """Return the whole of X'X, [column, column]."""
+        for panel in self._panels:
+            self._lower[: panel.start, panel] = self._lower[panel, : panel.start].T
+        return self._lower
+
+
+def split(ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Split ids [window, position] into the windows to fit on, and those kept out to choose the ridge strength."""
+    held_out = np.arange(len(ids)) % HELD_OUT_EVERY == min(HELD_OUT_EVERY // 2, len(ids) - 1)
+    return ids[~held_out], ids[held_out]
+
+
+def depth(gaps: Iterable[Gap]) -> int:
+    """Count the blocks that a pass over the text must run in order to fit these gaps."""
+    return 1 + max(gap.last for gap in gaps)
 
 
 def fit(
     model: Model,
     folds: Mapping[int, Fold],
-    hosts: Hosts,
+    gaps: Sequence[Gap],
     fitted: NDArray[np.int64],
     held_out: NDArray[np.int64],
     on_block: Callable[[int], object] = lambda windows: None,
 ) -> Iterator[tuple[Gap, Repair | None, RepairFit]]:
-    """Each gap's repair, from input ids [window, position]. The ridge strength is chosen on `held_out`."""
-    fitted_sums, held_out_sums = (_gather(model, folds, hosts, ids, on_block) for ids in (fitted, held_out))
-    for host, gaps in hosts.items():
-        own = fitted_sums.pop(host), held_out_sums.pop(host)
-        for target, gap in enumerate(gaps):
-            solution, outcome = ridge.solve(*own, target)
-            yield gap, None if solution is None else Repair(folds[host], solution.cpu()), outcome
+    """Fit a repair for each of the sorted `gaps` in one pass over the text. It is None where it would not help.
+
+    `fitted` and `held_out` are input ids [window, position], and the ridge strength is chosen on the second.
+    `on_block` is told how many windows have gone through another block.
+    """
+    fitted_sums, held_out_sums = (_gather_sums(model, folds, gaps, ids, on_block) for ids in (fitted, held_out))
+    for gap in gaps:
+        solution, outcome = solve(fitted_sums[gap.host], held_out_sums[gap.host], gap)
+        yield gap, None if solution is None else Repair(folds[gap.host], solution.cpu()), outcome
 
 
-def _gather(
-    model: Model, folds: Mapping[int, Fold], hosts: Hosts, ids: NDArray[np.int64], on_block: Callable[[int], object]
-) -> dict[int, ridge.Sums]:
-    ends = defaultdict(list)
-    for gaps in hosts.values():
-        for target, gap in enumerate(gaps):
-            ends[gap.last].append((target, gap))
-    sums: dict[int, ridge.Sums] = {}
-    size = max(1, BATCH_TOKENS // ids.shape[1])
-    for start in range(0, len(ids), size):
-        batch = torch.from_numpy(ids[start : start + size]).to(model.device)
+def _gather_sums(
+    model: Model,
+    folds: Mapping[int, Fold],
+    gaps: Sequence[Gap],
+    ids: NDArray[np.int64],
+    on_block: Callable[[int], object],
+) -> dict[int, RidgeSums]:
+    """Run the intact model over ids [window, position], and return the sums of each block that a gap follows."""
+    longest = {gap.host: gap for gap in gaps}
+    sums: dict[int, RidgeSums] = {}
+    for batch in torch.from_numpy(ids).split(max(1, BATCH_TOKENS // ids.shape[1])):
         waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        for block, residual, x in _intact_pass(model, batch, {host: folds[host] for host in hosts}, depth(hosts)):
-            for target, gap in ends[block]:
-                host_x, host_residual, weight = (
-                    waiting.pop(gap.host) if gap == hosts[gap.host][-1] else waiting[gap.host]
-                )
-                sums[gap.host].add_target(target, host_x, (residual - host_residual) * weight, model.workers)
+        for block, residual, x in _intact_pass(model, batch, {host: folds[host] for host in longest}, depth(gaps)):
+            for gap in (gap for gap in gaps if gap.last == block):
+                host_x, host_residual, weight = waiting.pop(gap.host) if gap == longest[gap.host] else waiting[gap.host]
+                sums[gap.host].add_target(gap, host_x, (residual - host_residual) * weight, model.workers)
             if x is not None:
                 # Unweighted, a few tokens with very large activations would decide the fit.
                 weight = 1 / residual.norm(dim=1, keepdim=True).clamp(min=1e-12)
                 if block not in sums:
-                    sums[block] = ridge.Sums(x.shape[1], residual.shape[1], len(hosts[block]), model.device)
+                    sums[block] = RidgeSums(x.shape[1], model.device)
                 waiting[block] = x.mul_(weight), residual, weight
                 sums[block].add_inputs(x, model.workers)
             on_block(len(batch))
@@ -113,19 +156,55 @@ def _gather(
 def _intact_pass(
     model: Model, ids: Tensor, folds: Mapping[int, Fold], blocks: int
 ) -> Iterator[tuple[int, Tensor, Tensor | None]]:
-    """After each block: its number, the residual [token, width], and X [token, column] where it has a fold."""
+    """Run the first `blocks` blocks. After each, yield its number, the residual [token, width], and X if it has one."""
 
     def run(block: int, take: Callable[[], Tensor] | None, lane: tuple[Tensor, Entry]) -> tuple[Tensor, Tensor | None]:
         return model.run_block(block, *lane), take() if take else None
 
-    length = ids.shape[1]
-    entries = [model.enter(x) for x in ids.split(max(chunk_windows(model.device, length), CHUNK_TOKENS // length))]
+    size = max(chunk_windows(model.device, ids.shape[1]), CHUNK_TOKENS // ids.shape[1])
+    entries = [model.enter(chunk) for chunk in ids.to(model.device).split(size)]
     states = [entry.state for entry in entries]
     for block, module in enumerate(model.blocks[:blocks]):
         watch = observing(module, folds[block]) if block in folds else nullcontext()
         with model.resident(block), model.accelerated(module), watch as take:
             outputs = model.workers.map(partial(run, block, take), zip(states, entries, strict=True))
         states = [state for state, _ in outputs]
-        x = torch.cat([own for _, own in outputs if own is not None]) if block in folds else None
+        x = torch.cat([chunk_x for _, chunk_x in outputs if chunk_x is not None]) if block in folds else None
         del outputs
         yield block, torch.cat(states).flatten(0, 1).float(), x
+
+
+def solve(fitted: RidgeSums, held_out: RidgeSums, gap: Gap) -> tuple[Tensor | None, RepairFit]:
+    """Solve for the map [column, width] at the strength that does best on the held-out tokens, or None if none helps.
+
+    The search goes downhill from a typical strength. Its three or four Cholesky factors cost less than one
+    eigendecomposition.
+    """
+    attempt = partial(_solve_at, fitted.gram(), fitted.cross[gap], held_out.gram(), held_out.cross[gap])
+    best, (solution, gain) = FIRST_TRIED, attempt(STRENGTHS[FIRST_TRIED])
+    for step in (1, -1):
+        while 0 <= best + step < len(STRENGTHS):
+            other, other_gain = attempt(STRENGTHS[best + step])
+            if not other_gain > gain:
+                break
+            best, solution, gain = best + step, other, other_gain
+        if best != FIRST_TRIED:
+            break
+    if not gain > 0:
+        return None, RepairFit(None, 0.0)
+    return solution, RepairFit(STRENGTHS[best], gain / float(held_out.squares[gap]))
+
+
+def _solve_at(
+    gram: Tensor, cross: Tensor, held_out_gram: Tensor, held_out_cross: Tensor, strength: float
+) -> tuple[Tensor | None, float]:
+    """Return the map at one ridge strength, and by how much it lowers the held-out squared error."""
+    diagonal = gram.diagonal().clone()
+    gram.diagonal().add_(strength * diagonal.mean())  # in place, since a copy can take gigabytes
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    gram.diagonal().copy_(diagonal)
+    if failed:
+        return None, -torch.inf
+    half = torch.linalg.solve_triangular(factor, cross, upper=False)
+    solution = torch.linalg.solve_triangular(factor.T, half, upper=True)
+    return solution.float(), float((solution * (2 * held_out_cross - held_out_gram @ solution)).sum())

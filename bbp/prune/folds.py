@@ -1,10 +1,10 @@
-"""Where a block can take in a linear map at no cost in parameters, and putting one there."""
+"""Folding a linear map into a block's weights, which adds no parameters, and finding the weights that allow it."""
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,24 +21,27 @@ EXPERT_OUTPUT = re.compile(r"down_proj|\bw2\b|output_linear")
 
 @dataclass(frozen=True)
 class Fold:
-    """Changing `weights` by a map T [column, width] adds `scale` X T to the block's output.
+    """The place in a block where a linear map can be folded in, which is usually the MLP's output weights.
 
-    X [token, column] is the input of the module `layer`, or with `reads_output` its output.
+    Changing `weights` by a map T [column, width] adds `scale` X T to the block's output. X [token, column] is the
+    input of the block's module `layer`, or with `reads_output` its output.
     """
 
     layer: str
     reads_output: bool
-    weights: tuple[tuple[str, int], ...]  # each one's name in the block, and its axis of outputs
+    weights: Sequence[tuple[str, int]]  # each one's name in the block, and its axis of outputs
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Repair:
+    """A linear map that stands in for some dropped blocks, and where it goes in the block before them."""
+
     fold: Fold
     map: Tensor  # [column, width], float32
 
     def weights(self, block: nn.Module, stored: torch.dtype) -> dict[str, Tensor]:
-        """The block's changed weights, rounded as they will be in a file of the dtype `stored`."""
+        """Return the block's changed weights by name, rounded as they will be in a file of the dtype `stored`."""
         changed = {}
         for name, axis in self.fold.weights:
             weight = block.get_parameter(name)
@@ -49,6 +52,7 @@ class Repair:
 
 
 def put_weights(block: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Replace the block's named weights. The old tensors are left as they are, and may be put back."""
     for name, weight in weights.items():
         owner, _, attribute = name.rpartition(".")
         block.get_submodule(owner)._parameters[attribute] = nn.Parameter(weight, requires_grad=False)
@@ -56,7 +60,7 @@ def put_weights(block: nn.Module, weights: dict[str, Tensor]) -> None:
 
 @contextmanager
 def repaired(block: nn.Module, repair: Repair | None, stored: torch.dtype) -> Iterator[None]:
-    """The block, whose weights must be on the device, is repaired while this lasts."""
+    """Keep the repair folded into the block while this lasts. The block's weights must be on the device."""
     changed = repair.weights(block, stored) if repair else {}
     original: dict[str, Tensor] = {name: block.get_parameter(name) for name in changed}
     try:
@@ -68,7 +72,7 @@ def repaired(block: nn.Module, repair: Repair | None, stored: torch.dtype) -> It
 
 @contextmanager
 def observing(block: nn.Module, fold: Fold) -> Iterator[Callable[[], Tensor]]:
-    """Gives a function that takes the X [token, column] of the calling thread's last run of the block."""
+    """Watch the block, and give a function that returns the X [token, column] of the calling thread's last run."""
     seen: dict[int, Tensor] = {}
 
     def keep(_layer: nn.Module, args: Any, output: Any) -> None:
@@ -81,19 +85,19 @@ def observing(block: nn.Module, fold: Fold) -> Iterator[Callable[[], Tensor]]:
 
 
 def most_columns(blocks: nn.ModuleList, width: int) -> int:
-    """At least the columns of any fold of these blocks, known without their weights."""
+    """Return an upper bound on the columns of X in any fold of these blocks. Their weights need not be loaded."""
     sizes = (_sizes(layer) for layer in blocks.modules() if isinstance(layer, nn.Linear | Conv1D))
     return max([width, *(inputs for inputs, outputs in sizes if outputs == width)])
 
 
 def _sizes(layer: Any) -> tuple[int, int]:
-    """Its inputs and outputs. GPT-2's layers hold their weights transposed."""
+    """Count a linear layer's inputs and outputs. GPT-2's layers hold their weights transposed."""
     rows, columns = layer.weight.shape
     return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
 
 
 def find_folds(model: Model, ids: NDArray[np.int64]) -> dict[int, Fold]:
-    """By block, for those that have one. Each is proved on the ids [1, position], so no family is named here."""
+    """Find the fold of each block that has one. Each is tested on the ids [1, position], so no family is named here."""
     entry = model.enter(torch.from_numpy(ids).to(model.device))
     state, folds = entry.state, {}
     for index in range(len(model.blocks) - 2):  # only these come before a block that may be dropped
@@ -106,6 +110,7 @@ def find_folds(model: Model, ids: NDArray[np.int64]) -> dict[int, Fold]:
 
 
 def _candidates(model: Model, index: int, state: Tensor, entry: Entry) -> list[Fold]:
+    """List where a block's fold may be: in all its experts' outputs, or else in the last linear layer to run."""
     block, width = model.blocks[index], state.shape[-1]
     outputs = {name: weight for name, weight in block.named_parameters() if EXPERT_OUTPUT.search(name)}
     if any("expert" in name or weight.dim() == 3 for name, weight in outputs.items()):
@@ -129,7 +134,7 @@ def _candidates(model: Model, index: int, state: Tensor, entry: Entry) -> list[F
 
 
 def _proved(model: Model, index: int, fold: Fold, state: Tensor, entry: Entry) -> Fold | None:
-    """With its scale, if random maps of two sizes change the block's output as a fold must."""
+    """Return the fold with its scale if random maps of two sizes change the block's output linearly, or else None."""
     block, generator = model.blocks[index], torch.Generator().manual_seed(0)
     with observing(block, fold) as take:
         before = model.run_block(index, state, entry).flatten(0, 1).float()
@@ -146,5 +151,5 @@ def _proved(model: Model, index: int, fold: Fold, state: Tensor, entry: Entry) -
     scale = float((changes[1] * expected).sum() / expected.square().sum())
     tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
     if all((change - scale * expected).norm() < tolerance * change.norm() for change in changes):
-        return Fold(fold.layer, fold.reads_output, fold.weights, float(f"{scale:.3g}"))
+        return replace(fold, scale=float(f"{scale:.3g}"))
     return None

@@ -1,47 +1,100 @@
-"""The pruned model's size, speed and continuations, beside the intact model's."""
+"""What a user would notice of the pruned model, beside the intact one: its size, its speed and what it writes."""
 
-from dataclasses import asdict
-from typing import Any
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
+from bbp.engine.devices import device_name
+from bbp.engine.model import Model
+from bbp.engine.readout import reading_out
 from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.prune.folds import Repair, repaired
 from bbp.prune.repairs import Repairs
 from bbp.prune.subject import Subject
-from bbp.prune.terms import Blocks, Continuation, Preview
+from bbp.prune.terms import Blocks, Preview
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 3, 12, 16
+TIMINGS = 3  # of which the shortest counts
 
 
 def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, tokenizer: Tokenizer | None) -> Preview:
-    from bbp.engine import devices
-    from bbp.prune import timing
-
-    model = subject.measurer.model
-    sizes, device = timing.parameters(model, dropped), devices.device_name(model.device)
-    if not subject.runs_block_by_block:
-        return Preview(*sizes, None, device, [])
+    """Count the parameters, time a forward pass, and let both models continue the starts of some reporting windows."""
+    model, speedup, continuations = subject.measurer.model, None, []
+    before = sum(weight.numel() for weight in model.module.parameters())
+    after = before - sum(weight.numel() for block in dropped for weight in model.blocks[block].parameters())
     windows = np.concatenate([x.windows.batch(range(len(x.windows))).inputs for x in subject.report])
-    speedup = timing.speedup(model, windows[:1], dropped)
-    if tokenizer is None:
-        return Preview(*sizes, speedup, device, [])
-    length = min(PROMPT_TOKENS, windows.shape[1] // 2)
-    prompts = windows[np.unique(np.linspace(0, len(windows) - 1, PROMPTS).astype(np.int64)), :length]
-    count, by_block = min(NEW_TOKENS, windows.shape[1] - length), repairs.by_block(dropped) if repairs else {}
-    intact = timing.continuations(model, prompts, count, (), {}, subject.stored_dtype)
-    pruned = timing.continuations(model, prompts, count, dropped, by_block, subject.stored_dtype)
-    subject.measurer.files.require_unchanged()
-    texts = [map(tokenizer.loaded.decode, ids) for ids in zip(prompts.tolist(), intact, pruned, strict=True)]
-    return Preview(*sizes, speedup, device, [Continuation(*own) for own in texts])
+    if subject.runs_block_by_block:
+        speedup = _speedup(model, windows[:1], dropped)
+    if subject.runs_block_by_block and tokenizer is not None:
+        length = min(PROMPT_TOKENS, windows.shape[1] // 2)
+        prompts = windows[np.unique(np.linspace(0, len(windows) - 1, PROMPTS).astype(np.int64)), :length]
+        generate = partial(_generate, model, prompts, min(NEW_TOKENS, windows.shape[1] - length), subject.stored_dtype)
+        intact, pruned = generate((), {}), generate(dropped, repairs.by_block(dropped) if repairs else {})
+        subject.measurer.files.require_unchanged()
+        continuations = [
+            dict(zip(("prompt", "intact", "pruned"), map(tokenizer.loaded.decode, ids), strict=True))
+            for ids in zip(prompts.tolist(), intact, pruned, strict=True)
+        ]
+    return Preview(before, after, speedup, device_name(model.device), continuations)
 
 
-def preview_as_options(preview: Preview | None, of: list[Any]) -> dict[str, Any]:
-    """To be stored with the results, so that the same command need not load the model again."""
-    return {"preview": asdict(preview), "preview_of": of} if preview else {}
+def _speedup(model: Model, ids: NDArray[np.int64], dropped: Blocks) -> float:
+    """Say how many times as fast a forward pass over ids [1, position] is without the dropped blocks.
+
+    Each block and the output layer are timed apart, with their weights already on the device.
+    """
+
+    def now() -> float:
+        if model.device.type == "cuda":
+            torch.cuda.synchronize(model.device)
+        return time.perf_counter()
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(TIMINGS):
+            start = now()
+            model.workers.map(lambda run: run(), [work])
+            times.append(now() - start)
+        return min(times)
+
+    entry = model.enter(torch.from_numpy(ids).to(model.device))
+    state, per_block = entry.state, []
+    for block in range(len(model.blocks)):
+        with model.resident(block):
+            per_block.append(seconds(partial(model.run_block, block, state, entry)))
+            state = model.run_block(block, state, entry)
+    with reading_out(model, state[0, :4]) as readout:
+        total = sum(per_block) + sum(seconds(partial(readout, tile)) for tile in state[0].split(model.tile_rows))
+    return total / (total - sum(per_block[block] for block in dropped))
 
 
-def preview_from_options(options: dict[str, Any], of: list[Any]) -> Preview | None:
-    if options.get("preview_of") != of:
-        return None
-    stored = options["preview"]
-    return Preview(**{**stored, "continuations": [Continuation(**x) for x in stored["continuations"]]})
+def _generate(
+    model: Model,
+    prompts: NDArray[np.int64],
+    count: int,
+    stored_dtype: torch.dtype,
+    dropped: Blocks,
+    repairs: Mapping[int, Repair],
+) -> list[list[int]]:
+    """Continue prompts [prompt, position] greedily by `count` tokens. `repairs` are by the block that they change."""
+    ids = torch.from_numpy(prompts).to(model.device)
+    for _ in range(count):
+        entry = model.enter(ids)
+        state = entry.state
+        for block, module in enumerate(model.blocks):
+            if block not in dropped:
+                with model.resident(block), repaired(module, repairs.get(block), stored_dtype):
+                    state = model.run_block(block, state, entry)
+        ids = torch.cat([ids, _top_tokens(model, state[:, -1].contiguous())], dim=1)
+    return ids[:, prompts.shape[1] :].tolist()
+
+
+def _top_tokens(model: Model, states: Tensor) -> Tensor:
+    """Return the most likely next token [prompt, 1] for the last block's outputs [prompt, width]."""
+    with reading_out(model, states) as readout:
+        return model.workers.map(lambda x: readout(x)[1].argmax(1, keepdim=True), [states])[0]

@@ -2,29 +2,29 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
+from bbp.core.profiles import Floats
 from bbp.core.settings import Evaluation, Resources
 from bbp.inputs.checkpoints.sources import default_trajectory, one_checkpoint
 from bbp.measure.planning import Plan
 from bbp.measure.register import register_run
 from bbp.measure.texts import TextReader, WindowCutter
-from bbp.prune.cost import pruning_cost
-from bbp.prune.exporting import Exporter, require_new
-from bbp.prune.fitting_text import FittingText, fitting_text
-from bbp.prune.preview import measure_preview, preview_as_options, preview_from_options
-from bbp.prune.repairs import Fitter, Repairs
+from bbp.prune.export import Exporter
+from bbp.prune.preview import measure_preview
+from bbp.prune.repairs import Fitter, Repairs, fitting_text
 from bbp.prune.search import Search
-from bbp.prune.sentences import model_card
 from bbp.prune.subject import Costs, Means, Subject
-from bbp.prune.terms import Blocks, Pruning, Request
+from bbp.prune.terms import Blocks, Preview, Pruning, Request
+from bbp.stats.resampling import WINDOW_SEED, over_runs
 from bbp.store import results
 from bbp.store.catalog import Context
 from bbp.store.database import job_lock, open_database, transaction
@@ -34,9 +34,10 @@ Steps = dict[str, list[tuple[Blocks, Means]]]  # the same, with their costs on o
 
 
 def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Request, *, preview: bool) -> Pruning:
-    """With `preview`, the result also has the pruned model's size, speed and continuations."""
-    if request.export:
-        require_new(request.export)
+    """Choose the blocks to drop, measure what that costs, store the result in the database at `path`, and export.
+
+    With `preview`, the result also has the pruned model's size, speed and continuations.
+    """
     plan = _plan(path, evaluation, resources)
     cutter = WindowCutter(plan, TextReader())
     windows = cutter.halves()
@@ -47,9 +48,9 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         subject = Subject(loader, checkpoint.id, plan.sources[0].address, contexts[0::2], contexts[1::2])
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
         repairs = search_repairs = None
-        if text:
-            fitter = Fitter(subject, path)
-            repairs, search_repairs = Repairs(fitter, text), Repairs(fitter, text.for_search(plan.model[0].width))
+        if text is not None:
+            repairs = Repairs(Fitter(subject, path), text)
+            search_repairs = repairs.for_search(plan.model[0].width)
         with subject.at_work():
             choices = _choose(subject, request, exporter, repairs, search_repairs)
             steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
@@ -58,8 +59,7 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         if repairs and search_repairs and search_repairs.identity != repairs.identity:
             search_repairs.discard()
         if exporter:
-            losses = list(_first_losses(subject, steps, pruning.method))
-            exporter.export(pruning.dropped, by_block, losses, partial(model_card, pruning))
+            exporter.export(pruning, by_block, list(_first_losses(subject, steps, pruning.method)))
     return pruning
 
 
@@ -70,15 +70,16 @@ def _plan(path: Path, evaluation: Evaluation, resources: Resources) -> Plan:
     return Plan(path, replace(alone, trajectory=evaluation.trajectory or "-".join(words)), resources)
 
 
-def _fitting_text(plan: Plan, cutter: WindowCutter, windows: Mapping[str, Any], request: Request) -> FittingText:
+def _fitting_text(plan: Plan, cutter: WindowCutter, windows: Mapping[str, Any], request: Request) -> NDArray[np.int64]:
     selection = list(windows.items())[0::2]
-    halves = [(cutter.first_half_ids(name.removesuffix("-selection")), own) for name, (own, _) in selection]
+    halves = [(cutter.first_half_ids(name.removesuffix("-selection")), cut) for name, (cut, _) in selection]
     return fitting_text(halves, request.fit_tokens, plan.model[0].width)
 
 
 def _choose(
     subject: Subject, request: Request, exporter: Exporter | None, repairs: Repairs | None, for_search: Repairs | None
 ) -> Choices:
+    """Choose the blocks to drop, on the first half of the text, along with the choices to compare them with."""
     if exporter:
         exporter.require_possible()
     if request.blocks:
@@ -96,6 +97,7 @@ def _choose(
 
 
 def _measure(subject: Subject, context: Context, choices: Choices, repairs: Repairs | None) -> Steps:
+    """Measure every choice on one text's reporting windows. Only the delivered choice is repaired."""
     stage, (delivered, *others) = "Measuring on the other half", choices
     costs: dict[str, Costs] = {}
     if repairs:
@@ -108,20 +110,26 @@ def _measure(subject: Subject, context: Context, choices: Choices, repairs: Repa
 def _store(
     subject: Subject, request: Request, steps: Mapping[str, Steps], repairs: Repairs | None, cutter: WindowCutter | None
 ) -> Pruning:
-    """`steps` are by domain. With `cutter`, a preview is made unless the stored one is of the same model."""
+    """Store the costs, from each domain's `steps`, as the trajectory's results, and return the outcome.
+
+    With `cutter`, a preview is made too. It is stored, so that the same command need not load the model again.
+    """
     db, trajectory, checkpoint = subject.loader.db, subject.loader.trajectory, subject.checkpoint
     method, delivered = next(iter(steps[subject.report[0].domain].items()))
     dropped, _ = delivered[-1]
     labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
-    rows = [replace(row, domain=domain, **labels) for domain, own in steps.items() for row in _cost_rows(own)]
+    rows = [replace(row, domain=domain, **labels) for domain in steps for row in _cost_rows(steps[domain])]
     key = results.AnalysisKey("prune", trajectory.id, "", str(BYPASS))
     windows = [context.windows.sha256 for context in subject.report]
     identity = [checkpoint.weights_sha256, sorted(dropped), repairs and repairs.identity, windows]
-    preview = preview_from_options(stored.options, identity) if (stored := results.load(db, key)) else None
+    stored = results.load(db, key)
+    preview = Preview(**stored.options["preview"]) if stored and stored.options.get("preview_of") == identity else None
     if cutter and not preview:
         preview = measure_preview(subject, dropped, repairs, cutter.optional_tokenizer)
-    fits, fit_tokens = (repairs.fits(dropped), repairs.text.tokens) if repairs else ({}, None)
-    options = {"drop": len(dropped), "fit_tokens": fit_tokens, **preview_as_options(preview, identity)}
+    fits, fit_tokens = (repairs.fits(dropped), repairs.ids.size) if repairs else ({}, None)
+    options: dict[str, Any] = {"drop": len(dropped), "fit_tokens": fit_tokens}
+    if preview:
+        options |= {"preview": asdict(preview), "preview_of": identity}
     with transaction(db):
         results.save(db, key, options, results.revision(db, trajectory.id), rows)
     return Pruning(
@@ -130,20 +138,39 @@ def _store(
 
 
 def _cost_rows(steps: Steps) -> Iterator[Estimate]:
+    """Turn one text's measurements into result rows: the intact model's, and then every method's at each step."""
     delivered = next(iter(steps))
     intact_nll = steps[delivered][0][1]["intact_nll"]
     unchanged = dict.fromkeys(("nll_change", "kl", "disagreement"), np.zeros_like(intact_nll))
-    for row in pruning_cost({**unchanged, "intact_nll": intact_nll}):
-        yield replace(row, part="intact", dropped="[]")
-    for index, (_, own) in enumerate(steps[delivered]):
-        for method, sets in steps.items():
-            blocks, means = sets[index]
-            for row in pruning_cost(means, None if method == delivered else own["kl"]):
-                yield replace(row, part=method, dropped=json.dumps(blocks))
+    yield from _estimates("intact", (), {**unchanged, "intact_nll": intact_nll}, None)
+    for index, (_, delivered_means) in enumerate(steps[delivered]):
+        for method, choices in steps.items():
+            yield from _estimates(method, *choices[index], None if method == delivered else delivered_means["kl"])
+
+
+def _estimates(method: str, dropped: Blocks, means: Means, delivered_kl: Floats | None) -> Iterator[Estimate]:
+    """Estimate one model's costs from each window's means, with intervals from resampling the windows.
+
+    Given the delivered model's KL [window], also estimate by how much this model's exceeds it on the same windows.
+    """
+    loss = means["intact_nll"] + means["nll_change"]
+    columns = {"perplexity": loss, "kl": means["kl"], "agreement": 1 - means["disagreement"]}
+    if delivered_kl is not None:
+        columns["kl_over_greedy"] = means["kl"] - delivered_kl
+    table = np.stack(list(columns.values()), axis=1)
+
+    def statistic(weights: Floats) -> Floats:
+        drawn: Floats = weights @ table / len(table)
+        drawn[:, 0] = np.exp(drawn[:, 0])
+        return drawn
+
+    estimates = over_runs([statistic], len(table), Options(), WINDOW_SEED)
+    for index, name in enumerate(columns):
+        yield replace(estimates.row(index, name, "it overflows"), part=method, dropped=json.dumps(dropped))
 
 
 def _first_losses(subject: Subject, steps: Mapping[str, Steps], method: str) -> Iterator[tuple[Any, float]]:
-    """Each text's first reporting window and the delivered model's loss on it, which the export must give again."""
+    """Yield each text's first reporting window and the pruned model's loss on it, which the export must match."""
     if subject.loader.trajectory.dtype == "float32":  # the export is checked in float32
         for context in subject.report:
             _, means = steps[context.domain][method][-1]

@@ -1,4 +1,4 @@
-"""Choosing the blocks to drop. Ties go to the lower block."""
+"""The greedy search for the blocks to drop, and the simpler rules that it is compared with."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,24 +7,27 @@ from itertools import islice
 from bbp.prune.subject import Costs
 from bbp.prune.terms import Blocks, Impossible
 
-Measure = Callable[[Sequence[Blocks], str], Costs]  # sets of blocks, and the name of the stage
+CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
 
 
 def spans(interior: range, count: int) -> list[Blocks]:
+    """List every run of `count` consecutive interior blocks."""
     return [tuple(interior[start : start + count]) for start in range(len(interior) - count + 1)]
 
 
 @dataclass
 class Search:
+    """Drops one block at a time, each time the one that leaves `metric` lowest. Ties go to the lower block."""
+
     interior: range
     metric: str
-    measure: Measure  # on the selection windows
+    measure: CostsOf  # on the selection windows
     can_export: Callable[[Blocks], bool]
-    with_spans: bool  # measure the best span's candidates along with each round's
+    with_spans: bool  # also measure the runs of consecutive blocks, for `baselines`
     _measured: Costs = field(default_factory=dict)
 
     def dropping(self, count: int) -> list[Blocks]:
-        """The greedy choice for 1 to `count` blocks."""
+        """Return the greedy choices of 1, 2, ... and `count` blocks. The last is one that can be exported."""
         steps = list(islice(self._steps(f" of {count}"), count))
         if not self.can_export(steps[-1]):
             allowed = [span for span in spans(self.interior, count) if self.can_export(span)]
@@ -32,8 +35,8 @@ class Search:
             steps[-1] = self._ranked(allowed, self.metric)[0]
         return steps
 
-    def within(self, budget: float, final: Measure) -> list[Blocks]:
-        """The greedy choice for 1 block and up, as far as the KL budget allows.
+    def within(self, budget: float, final: CostsOf) -> list[Blocks]:
+        """Return the greedy choices of 1, 2, ... blocks, for as long as the KL divergence stays within the budget.
 
         `final` measures a set as it will be delivered, which with repair is a little better than the search has it.
         """
@@ -59,7 +62,7 @@ class Search:
         )
 
     def baselines(self, count: int) -> dict[str, list[Blocks]]:
-        """Each simpler rule's choice for 1 to `count` blocks, from what a search `with_spans` has measured."""
+        """Return each simpler rule's choices of 1 to `count` blocks, from what a search `with_spans` has measured."""
         singles, counts = spans(self.interior, 1), range(1, count + 1)
         lowest, least_influence = (sum(self._ranked(singles, x), ()) for x in (self.metric, "block_influence"))
         return {
@@ -69,6 +72,7 @@ class Search:
         }
 
     def _steps(self, out_of: str) -> Iterator[Blocks]:
+        """Yield the blocks that are chosen so far, with one more each time."""
         chosen: Blocks = ()
         for count in range(1, len(self.interior) + 1):
             candidates = [(*chosen, block) for block in self.interior if block not in chosen]

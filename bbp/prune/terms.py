@@ -8,16 +8,16 @@ from pathlib import Path
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
 
-Blocks = tuple[int, ...]
+Blocks = tuple[int, ...]  # block numbers of the original model
 
 
 class Impossible(BbpError):
-    """What was asked cannot be done. That is no fault of the checkpoint, so no failure is recorded."""
+    """The request cannot be met with this model. That is no fault of the checkpoint, so no failure is recorded."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Exactly one of `drop`, `blocks` and `max_kl` says how the blocks are chosen."""
+    """The options of `bbp prune`. Exactly one of `drop`, `blocks` and `max_kl` says how the blocks are chosen."""
 
     drop: int | None = None
     blocks: Blocks | None = None
@@ -38,8 +38,11 @@ class Request:
             raise BbpError("--fit-tokens is for the repair. Add --repair, or leave it out.")
         if self.fit_tokens is not None and self.fit_tokens < 1:
             raise BbpError("--fit-tokens must be at least 1.")
+        if self.export and (self.export.exists() or self.export.is_symlink()):
+            raise BbpError(f"{self.export} exists, and bbp never writes over it. Name a new folder with --export.")
 
     def require_within(self, blocks: int) -> None:
+        """Refuse a request that does not suit a model with this many blocks."""
         limits = f"from 1 to {blocks - 2}: of {blocks} blocks, the first and last stay"
         if self.drop is not None and not 1 <= self.drop <= blocks - 2:
             raise BbpError(f"--drop must be {limits}.")
@@ -49,7 +52,7 @@ class Request:
 
 @dataclass(frozen=True, order=True)
 class Gap:
-    """Consecutive dropped blocks, from `first` to `last`."""
+    """A run of consecutive dropped blocks, from `first` to `last`."""
 
     first: int
     last: int
@@ -64,6 +67,7 @@ class Gap:
 
 
 def gaps_of(dropped: Iterable[int]) -> list[Gap]:
+    """Group the dropped blocks into runs of consecutive ones, in order of depth."""
     gaps: list[Gap] = []
     for block in sorted(dropped):
         if gaps and gaps[-1].last == block - 1:
@@ -75,17 +79,10 @@ def gaps_of(dropped: Iterable[int]) -> list[Gap]:
 
 @dataclass(frozen=True)
 class RepairFit:
-    """How one gap's repair turned out. `ridge` is None where the repair is left out."""
+    """How one gap's repair turned out."""
 
-    ridge: float | None
+    ridge: float | None  # the ridge strength, or None where the repair is left out
     recovered: float  # the share of the gap's squared update that it gives back, on tokens kept out of the fit
-
-
-@dataclass(frozen=True)
-class Continuation:
-    prompt: str
-    intact: str
-    pruned: str
 
 
 @dataclass(frozen=True)
@@ -96,20 +93,20 @@ class Preview:
     parameters_after: int
     speedup: float | None  # None, and no continuations, for a model whose blocks cannot be run one by one
     device: str
-    continuations: list[Continuation]
+    continuations: list[dict[str, str]]  # each has a "prompt", and what the "intact" and "pruned" models write
 
 
 @dataclass(frozen=True)
 class Pruning:
-    """The outcome. In `rows`, those whose `part` is `method` are of the model that is delivered."""
+    """The outcome of `bbp prune`: which blocks are dropped, how the gaps are repaired, and what that costs."""
 
     trajectory: str
-    source: str
-    blocks: int
+    source: str  # the checkpoint's address
+    blocks: int  # how many the original model has
     request: Request
     method: str  # greedy or given
     dropped: Blocks  # in the order chosen
-    rows: list[Estimate]
-    fit_tokens: int | None
+    rows: list[Estimate]  # the costs. Those of the pruned model itself have `method` as their `part`.
+    fit_tokens: int | None  # how many the repairs were fitted on
     fits: dict[Gap, RepairFit]
     preview: Preview | None

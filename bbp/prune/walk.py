@@ -1,4 +1,9 @@
-"""Measures many repaired models in one pass through depth. They share their residual until they differ."""
+"""Measuring many repaired models in one pass through depth. They share their residual until they differ.
+
+This is apart from `engine/sweep.py`, which runs all its branches through a block at once, on several threads that
+share the block's weights. A repair changes those weights, so here the models take turns at each block, one repair at
+a time. The sweep would need that second loop for repairs alone, and its edits, sizes and traces are of no use here.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -18,8 +23,8 @@ from bbp.engine.sweep import chunk_windows
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.terms import Blocks, Gap, gaps_of
 
-Gaps = tuple[Gap, ...]  # a model, or its past: the gaps whose host has run
-Lane = tuple[Entry, dict[Gaps, Tensor]]  # some windows, and each past's residual [window, position, width]
+Gaps = tuple[Gap, ...]  # names a model by its gaps, or the model's past by those whose host has already run
+PastStates = tuple[Entry, dict[Gaps, Tensor]]  # a few windows, and each past's residual [window, position, width]
 INTACT: Gaps = ()
 
 
@@ -31,11 +36,14 @@ def measure(
     stored: torch.dtype,
     on_block: Callable[[], object] = lambda: None,
 ) -> list[Values]:
-    """For each set of dropped blocks, every metric [window, position]. Repaired weights are rounded to `stored`."""
+    """Measure every metric, as [window, position], for the repaired model without each of these sets of blocks.
+
+    Repaired weights are rounded to the dtype `stored`, as they will be in the export.
+    """
     models = [tuple(gaps_of(dropped)) for dropped in sets]
     size = chunk_windows(model.device, batch.targets.shape[1])
     entries = [model.enter(ids) for ids in torch.from_numpy(batch.inputs).to(model.device).split(size)]
-    lanes: list[Lane] = [(entry, {INTACT: entry.state}) for entry in entries]
+    lanes: list[PastStates] = [(entry, {INTACT: entry.state}) for entry in entries]
     for block in range(len(model.blocks)):
         with model.resident(block):
             for gap, pasts in _steps(block, [INTACT, *models]):
@@ -52,7 +60,7 @@ def measure(
     scores = _scores(model, lanes, targets, batch.unscored, models)
     intact, *changed = scores.reshape(1 + len(models), *batch.targets.shape, -1)
     with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-        return [metrics.position_metrics(intact, own, model.dtype) for own in changed]
+        return [metrics.position_metrics(intact, model_scores, model.dtype) for model_scores in changed]
 
 
 def _past(gaps: Gaps, block: int) -> Gaps:
@@ -60,7 +68,10 @@ def _past(gaps: Gaps, block: int) -> Gaps:
 
 
 def _steps(block: int, models: Iterable[Gaps]) -> list[tuple[Gap | None, Collection[Gaps]]]:
-    """Each repair of this block, and the pasts that run it so. No repair comes last, as it overwrites the state."""
+    """List the gaps whose repair this block is run with, each with the pasts that need it.
+
+    None stands for the block as it is. It comes last, because it overwrites the states that the others start from.
+    """
     steps: dict[Gap | None, dict[Gaps, None]] = defaultdict(dict)
     for gaps in models:
         if not any(gap.first <= block <= gap.last for gap in gaps):
@@ -68,23 +79,23 @@ def _steps(block: int, models: Iterable[Gaps]) -> list[tuple[Gap | None, Collect
     return sorted(steps.items(), key=lambda step: step[0] is None)
 
 
-def _advance(model: Model, block: int, gap: Gap | None, work: tuple[Lane, Gaps]) -> None:
+def _advance(model: Model, block: int, gap: Gap | None, work: tuple[PastStates, Gaps]) -> None:
     (entry, states), past = work
     states[(*past, gap) if gap else past] = model.run_block(block, states[past], entry)
 
 
 def _scores(
-    model: Model, lanes: list[Lane], targets: Sequence[Tensor], unscored: int, models: list[Gaps]
+    model: Model, lanes: list[PastStates], targets: Sequence[Tensor], unscored: int, models: list[Gaps]
 ) -> NDArray[np.float32]:
-    """[the intact model and then the others, position, score]"""
+    """Score each model's logits against the intact ones, as [model, position, score] with the intact model first."""
     rows = model.tile_rows
     tiles = []
-    for (_, states), own in zip(lanes, targets, strict=True):
+    for (_, states), next_tokens in zip(lanes, targets, strict=True):
         for gaps, state in states.items():
             states[gaps] = state[:, unscored:].flatten(0, 1)
-        for start in range(0, own.numel(), rows):
+        for start in range(0, next_tokens.numel(), rows):
             tile = slice(start, start + rows)
-            tiles.append(([states[gaps][tile] for gaps in (INTACT, *models)], own.flatten()[tile]))
+            tiles.append(([states[gaps][tile] for gaps in (INTACT, *models)], next_tokens.flatten()[tile]))
     with reading_out(model, tiles[0][0][0][:4].nan_to_num()) as readout:
         return torch.cat(model.workers.map(partial(_score_tile, readout), tiles), dim=1).cpu().numpy()
 

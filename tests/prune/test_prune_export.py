@@ -17,7 +17,7 @@ from prunings import cost, prune_fixture, shrink  # noqa: F401
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
 
-from bbp.prune.configs import Layouts
+from bbp.prune.export import keeps_other_blocks
 from bbp.report.tables import format_number
 
 
@@ -54,8 +54,8 @@ def test_model_whose_blocks_depend_on_their_number_is_not_exported(prune):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_blocks_of_a_tested_family_can_be_exported(name):
     family = FAMILIES[name]
-    layouts = Layouts(tiny_model(family.model_type, **family.settings))
-    assert all(map(layouts.allow, [(1,), (2,), (1, 3), (1, 2, 3)]))
+    model = tiny_model(family.model_type, **family.settings)
+    assert all(keeps_other_blocks(model, dropped) for dropped in [(1,), (2,), (1, 3), (1, 2, 3)])
 
 
 def test_search_avoids_blocks_that_cannot_be_exported(prune):

@@ -14,8 +14,8 @@ from tiny import query, save, tiny_model, write_text
 
 from bbp.core.windows import cut_windows
 from bbp.engine.model import opened
-from bbp.prune import fitting, folds, ridge, walk
-from bbp.prune.fitting_text import fitting_text
+from bbp.prune import fitting, folds, walk
+from bbp.prune.repairs import fitting_text, search_text
 from bbp.prune.terms import Gap
 
 REPAIR = ["--repair", "--fit-tokens", 1500]
@@ -27,12 +27,12 @@ def random_ids(windows, seed=0):
 
 
 def test_fit_is_weighted_ridge_regression_at_the_best_held_out_strength(monkeypatch):
-    monkeypatch.setattr(ridge, "PANEL", 20)
+    monkeypatch.setattr(fitting, "PANEL", 20)
     monkeypatch.setattr(fitting, "BATCH_TOKENS", 120)
     module, fitted, held_out = tiny_model(blocks=6), random_ids(23), random_ids(6, seed=1)
-    hosts = {1: [Gap(2, 2), Gap(2, 4)], 2: [Gap(3, 3)]}
+    gaps = [Gap(2, 2), Gap(2, 4), Gap(3, 3)]
     with opened(module) as model:
-        found = list(fitting.fit(model, folds.find_folds(model, fitted[:1]), hosts, fitted, held_out))
+        found = list(fitting.fit(model, folds.find_folds(model, fitted[:1]), gaps, fitted, held_out))
 
     def rows(gap, windows):
         x, y = [], []
@@ -46,11 +46,11 @@ def test_fit_is_weighted_ridge_regression_at_the_best_held_out_strength(monkeypa
                 y.append((states[gap.last][1] - states[gap.host][1]) / size)
         return torch.cat(x).double().numpy(), torch.cat(y).double().numpy()
 
-    assert [gap for gap, _, _ in found] == [Gap(2, 2), Gap(2, 4), Gap(3, 3)]
+    assert [gap for gap, _, _ in found] == gaps
     for gap, repair, fit in found:
         (x, y), (other_x, other_y) = rows(gap, fitted), rows(gap, held_out)
         unit = np.square(x).sum(0).mean() * np.eye(48)
-        maps = {strength: np.linalg.solve(x.T @ x + strength * unit, x.T @ y) for strength in ridge.STRENGTHS}
+        maps = {strength: np.linalg.solve(x.T @ x + strength * unit, x.T @ y) for strength in fitting.STRENGTHS}
         errors = {strength: np.square(other_y - other_x @ own).sum() for strength, own in maps.items()}
         assert fit.ridge == min(errors, key=errors.get)
         assert fit.recovered == pytest.approx(1 - errors[fit.ridge] / np.square(other_y).sum(), abs=1e-4)
@@ -61,11 +61,11 @@ def test_fit_is_weighted_ridge_regression_at_the_best_held_out_strength(monkeypa
 def test_repair_that_does_not_help_on_held_out_tokens_is_left_out(sign):
     x = torch.randn(200, 8, generator=torch.Generator().manual_seed(0))
     workers = SimpleNamespace(map=lambda function, items: list(map(function, items)))
-    sums = [ridge.Sums(8, 4, 1, x.device) for _ in range(2)]
+    sums = [fitting.RidgeSums(8, x.device) for _ in range(2)]
     for own, y in zip(sums, (x[:, :4], sign * x[:, :4]), strict=True):
         own.add_inputs(x, workers)
-        own.add_target(0, x, y, workers)
-    solution, fit = ridge.solve(*sums, 0)
+        own.add_target(Gap(1, 1), x, y, workers)
+    solution, fit = fitting.solve(*sums, Gap(1, 1))
     assert (solution, fit.ridge) == (None, None)
 
 
@@ -146,9 +146,9 @@ def test_fitting_windows_overlap_neither_the_selection_windows_nor_one_another()
     long, short = range(5000), range(10_000, 10_400)
     halves = [(ids, cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, bos=7, name="")) for ids in (long, short)]
     text = fitting_text(halves, 2000, width=32)
-    assert text.ids.shape == (100, 21)
-    assert set(text.ids[:, 0]) == {7}
-    fitted, held_out = (ids[:, 1:].ravel().tolist() for ids in text.split())
+    assert text.shape == (100, 21)
+    assert set(text[:, 0]) == {7}
+    fitted, held_out = (ids[:, 1:].ravel().tolist() for ids in fitting.split(text))
     selected = {token for _, windows in halves for token in windows.tokens.ravel().tolist()}
     assert len({*fitted, *held_out, *selected}) == 2000 + len(selected)
     assert len(held_out) == 12 * 20
@@ -158,8 +158,8 @@ def test_fitting_windows_overlap_neither_the_selection_windows_nor_one_another()
 def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content():
     selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, bos=None, name="")
     text = fitting_text([(range(503, 5000), selection)], 5000, width=32)
-    assert 200 <= len(text.ids) < 224
-    assert max(np.isin(ids, selection.tokens).sum() for ids in text.ids) < 4
+    assert 200 <= len(text) < 224
+    assert max(np.isin(ids, selection.tokens).sum() for ids in text) < 4
 
 
 def test_default_fitting_budget_does_not_depend_on_the_windows():
@@ -167,7 +167,7 @@ def test_default_fitting_budget_does_not_depend_on_the_windows():
     for per_seed in (1, 30):
         selection = cut_windows(ids, seeds=(1,), per_seed=per_seed, length=256, bos=None, name="")
         text = fitting_text([(ids, selection)], None, width=576)
-        assert (text.tokens, text.for_search(576).tokens) == (65_536, 16_384)
+        assert (text.size, search_text(text, 576).size) == (65_536, 16_384)
 
 
 def test_fit_never_sees_the_reporting_half(prune):
@@ -191,7 +191,7 @@ def test_rows_of_another_fitting_text_are_not_reused(prune):
 def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monkeypatch):
     save(tiny_model(blocks=6), "model")
     whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
-    solve, solved = ridge.solve, []
+    solve, solved = fitting.solve, []
 
     def interrupted(*arguments):
         solved.append(arguments[-1])
@@ -199,7 +199,7 @@ def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monk
             raise KeyboardInterrupt
         return solve(*arguments)
 
-    monkeypatch.setattr(ridge, "solve", interrupted)
+    monkeypatch.setattr(fitting, "solve", interrupted)
     prune("--drop", 2, *REPAIR, fails=True)
     resumed = prune("--drop", 2, *REPAIR)
     assert (resumed["costs"], resumed["repair"]) == (whole["costs"], whole["repair"])
@@ -217,7 +217,7 @@ def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune
     whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
     least = prune("--drop", 2, *REPAIR, "--max-memory", "1kB", fails=True).split("needs ")[1].split(". ")[0]
     fit, hosts_per_pass = fitting.fit, []
-    monkeypatch.setattr(fitting, "fit", lambda *x: hosts_per_pass.append(len(x[2])) or fit(*x))
+    monkeypatch.setattr(fitting, "fit", lambda *x: hosts_per_pass.append(len({gap.host for gap in x[2]})) or fit(*x))
     force_streaming(monkeypatch)
     streamed = prune("--drop", 2, *REPAIR, "--max-memory", least.replace(" ", ""))
     assert (streamed["costs"], streamed["repair"]) == (whole["costs"], whole["repair"])
@@ -227,7 +227,7 @@ def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune
 
 
 def test_budget_is_held_by_the_repair_that_is_delivered(prune, monkeypatch):
-    monkeypatch.setattr("bbp.prune.fitting_text.SEARCH_SHARE", 300)  # so that the search's fit is poorer
+    monkeypatch.setattr("bbp.prune.repairs.SEARCH_SHARE", 300)  # so that the search's fit is poorer
     save(tiny_model(blocks=7), "model")
     order = prune(
         "--drop",

@@ -1,8 +1,7 @@
-"""`bbp prune`"""
+"""The `bbp prune` command."""
 
 import json
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from bbp.cli.options import db_option, given_options, json_option, numbers, reso
 from bbp.cli.text_options import window_options
 from bbp.core.metrics import METRICS
 from bbp.core.settings import Evaluation
-from bbp.prune.terms import Pruning, Request
+from bbp.prune.terms import Request
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +55,8 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
 
     Give one of --drop, --blocks and --max-kl. Running the same command again does only what is missing.
     """
+    from bbp.prune import summary
     from bbp.prune.pruning import prune
-    from bbp.prune.sentences import cost_table, summary
     from bbp.store import status
     from bbp.store.database import open_database
 
@@ -67,39 +66,11 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
     with_preview = not as_json or request.repair or request.export is not None
     pruning = prune(db, evaluation, resources, request, preview=with_preview)
     if as_json:
-        click.echo(json.dumps(_as_json(pruning), indent=2))
+        click.echo(json.dumps(summary.as_json(pruning), indent=2))
     else:
-        click.echo(f"{cost_table(pruning)}\n\n{summary(pruning)}")
+        click.echo(f"{summary.cost_table(pruning)}\n\n{summary.in_words(pruning)}")
     if request.export:
         log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
     with open_database(db) as database:
         for warning in status.warnings(database, pruning.trajectory):
             log.warning(warning)
-
-
-def _as_json(pruning: Pruning) -> dict[str, Any]:
-    from bbp.prune.sentences import NUMBERING, steps_of
-
-    request, steps = pruning.request, steps_of(pruning)
-    is_mixture = len({text for text, _, _ in steps}) > 1
-    costs = []
-    for (text, method, blocks), rows in steps.items():
-        cost = {"method": method, "dropped": json.loads(blocks)}
-        cost |= {name: {"estimate": x.estimate, "low": x.low, "high": x.high} for name, x in rows.items()}
-        costs.append({"text": text, **cost} if is_mixture else cost)
-    result = {
-        "dropped": pruning.dropped,
-        "numbering": NUMBERING,
-        "blocks": pruning.blocks,
-        "metric": request.metric,
-        "trajectory": pruning.trajectory,
-        "intervals": pruning.rows[0].method,
-        "export": request.export and str(request.export),
-        "costs": costs,
-    }
-    if request.repair:
-        gaps = [{**asdict(gap), "folded_into": gap.host, **asdict(fit)} for gap, fit in pruning.fits.items()]
-        result["repair"] = {"fit_tokens": pruning.fit_tokens, "gaps": gaps}
-    if request.repair and pruning.preview:
-        result["preview"] = asdict(pruning.preview)
-    return result

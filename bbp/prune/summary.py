@@ -1,8 +1,9 @@
-"""A pruning's outcome in words: for the terminal, and as the export's model card."""
+"""Showing the outcome of `bbp prune`: as a table and a summary in the terminal, as JSON, and as a model card."""
 
 import json
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,26 +17,25 @@ COLUMNS = {"perplexity": "perplexity", "kl": "KL", "agreement": "top-1 agreement
 TASKS = "hellaswag,arc_easy,piqa,lambada_openai"
 CAUTION = "Perplexity understates the damage to tasks, above all to reasoning and recall."
 
-Step = tuple[str, str, str]  # the domain, the method, and the blocks as JSON
 
-
-def steps_of(pruning: Pruning) -> dict[Step, dict[str, Estimate]]:
-    """Each step's rows, by name."""
-    steps: dict[Step, dict[str, Estimate]] = {}
+def _rows_by_model(pruning: Pruning) -> dict[tuple[str, str, str], dict[str, Estimate]]:
+    """Group the result rows by the text, the method and the dropped blocks (as JSON), and then by their names."""
+    models: dict[tuple[str, str, str], dict[str, Estimate]] = {}
     for row in pruning.rows:
-        steps.setdefault((text_name(row), row.part or "", row.dropped or "[]"), {})[row.name] = row
-    return steps
+        text = (row.domain or "").removesuffix("-report")
+        models.setdefault((text, row.part or "", row.dropped or "[]"), {})[row.name] = row
+    return models
 
 
-def text_name(row: Estimate) -> str:
-    return (row.domain or "").removesuffix("-report")
+def _is_mixture(pruning: Pruning) -> bool:
+    return len({row.domain for row in pruning.rows}) > 1
 
 
 def _before_and_after(pruning: Pruning) -> Iterator[tuple[str, dict[str, Estimate], dict[str, Estimate]]]:
-    """For each text, the rows of the intact and of the delivered model."""
-    steps = steps_of(pruning)
-    for text in dict.fromkeys(text for text, _, _ in steps):
-        yield text, steps[text, "intact", "[]"], steps[text, pruning.method, json.dumps(pruning.dropped)]
+    """Yield each text's name, the rows of the intact model on it, and those of the pruned model."""
+    models = _rows_by_model(pruning)
+    for text in dict.fromkeys(text for text, _, _ in models):
+        yield text, models[text, "intact", "[]"], models[text, pruning.method, json.dumps(pruning.dropped)]
 
 
 def _listed(pruning: Pruning) -> str:
@@ -46,18 +46,45 @@ def _value(row: Estimate) -> str:
     return "undefined" if row.estimate is None else format_number(row.estimate)
 
 
+def as_json(pruning: Pruning) -> dict[str, Any]:
+    """Return what `bbp prune --json` prints."""
+    request = pruning.request
+    costs = [
+        ({"text": text} if _is_mixture(pruning) else {})
+        | {"method": method, "dropped": json.loads(blocks)}
+        | {name: {"estimate": row.estimate, "low": row.low, "high": row.high} for name, row in rows.items()}
+        for (text, method, blocks), rows in _rows_by_model(pruning).items()
+    ]
+    result = {
+        "dropped": pruning.dropped,
+        "numbering": NUMBERING,
+        "blocks": pruning.blocks,
+        "metric": request.metric,
+        "trajectory": pruning.trajectory,
+        "intervals": pruning.rows[0].method,
+        "export": request.export and str(request.export),
+        "costs": costs,
+    }
+    if request.repair:
+        gaps = [{**asdict(gap), "folded_into": gap.host, **asdict(fit)} for gap, fit in pruning.fits.items()]
+        result["repair"] = {"fit_tokens": pruning.fit_tokens, "gaps": gaps}
+    if request.repair and pruning.preview:
+        result["preview"] = asdict(pruning.preview)
+    return result
+
+
 def cost_table(pruning: Pruning) -> str:
-    columns = {**COLUMNS, "kl_over_greedy": "KL less repaired" if pruning.request.repair else "KL less greedy's"}
-    if not any(row.name == "kl_over_greedy" for row in pruning.rows):
-        del columns["kl_over_greedy"]
-    steps = steps_of(pruning)
+    """Return the table of what each choice of blocks costs, with notes on how to read it."""
+    columns = dict(COLUMNS)
+    if any(row.name == "kl_over_greedy" for row in pruning.rows):
+        columns["kl_over_greedy"] = "extra KL without repair" if pruning.request.repair else "extra KL over greedy"
     header = ["text", "dropped", "method", "blocks", *columns.values()]
     rows = [
         [text, str(len(json.loads(blocks))), method, blocks.strip("[]")]
-        + [format_estimate(own[name]) if name in own else "" for name in columns]
-        for (text, method, blocks), own in steps.items()
+        + [format_estimate(costs[name]) if name in costs else "" for name in columns]
+        for (text, method, blocks), costs in _rows_by_model(pruning).items()
     ]
-    start = 1 if len({text for text, _, _ in steps}) == 1 else 0
+    start = 0 if _is_mixture(pruning) else 1  # one text needs no column
     where = "Measured on the second half of the text."
     if pruning.method == "greedy":
         where = f"Chosen by {pruning.request.metric} on the first half of the text; measured on the second."
@@ -95,11 +122,11 @@ def _harness_command(folder: Path | str) -> str:
     return f"lm_eval --model hf --model_args {shlex.quote(f'pretrained={folder}')} --tasks {TASKS}"
 
 
-def summary(pruning: Pruning) -> str:
-    """What a user needs in order to decide."""
+def in_words(pruning: Pruning) -> str:
+    """Say in sentences what was dropped and repaired, what that gains and costs, and how to test the model."""
     lines = []
     for continuation in pruning.preview.continuations if pruning.preview else []:
-        lines += [f"{name:8}{text!r}" for name, text in vars(continuation).items()] + [""]
+        lines += [f"{name:8}{text!r}" for name, text in continuation.items()] + [""]
     lines.append(f"Blocks to drop: {_listed(pruning)}. {NUMBERING}")
     lines += _repairs(pruning)
     for text, intact, pruned in _before_and_after(pruning):
@@ -115,7 +142,7 @@ def summary(pruning: Pruning) -> str:
 
 
 def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
-    """`licence` is the fields of the source's card that state it."""
+    """Return the exported model's README.md. `licence` has the fields that state it in the source's model card."""
     is_local = PurePath(pruning.source).is_absolute()
     source = PurePath(pruning.source).name if is_local else pruning.source  # a card gets published, a path must not
     fields = {"library_name": "transformers", **licence, "tags": ["pruned", "bbp"]}
