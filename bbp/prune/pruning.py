@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.analyses.questions import VERSIONS
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
@@ -131,7 +132,7 @@ def _store(
     if preview:
         options |= {"preview": asdict(preview), "preview_of": identity}
     with transaction(db):
-        results.save(db, key, options, results.revision(db, trajectory.id), rows)
+        results.save(db, key, options, results.revision(db, trajectory.id), rows, VERSIONS["prune"])
     return Pruning(
         trajectory.name, subject.address, trajectory.blocks, request, method, dropped, rows, fit_tokens, fits, preview
     )

@@ -59,7 +59,7 @@ def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
 
 
 def save(
-    db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate], version: int = 1
+    db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate], version: int
 ) -> None:
     """With no rows, only removes what was stored."""
     with transaction(db):

@@ -9,6 +9,7 @@ from families import HOOKED
 from prunings import cost, mean_metrics, prune_fixture, shrink  # noqa: F401
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
+from bbp.analyses.questions import VERSIONS
 from bbp.core.interventions import Condition
 from bbp.core.windows import cut_windows
 from bbp.engine import loading, sweep
@@ -110,6 +111,15 @@ def test_each_checkpoint_keeps_its_own_results(bbp):
         ("checkpoint-1", 0),
         ("checkpoint-2", 0),
     ]
+
+
+def test_results_are_stored_with_the_version_of_their_analysis(bbp, prune, monkeypatch):
+    monkeypatch.setitem(VERSIONS, "prune", 7)
+    save(tiny_model(), "model")
+    prune("--blocks", 2)
+    assert query("SELECT name, version FROM analyses") == [("prune", 7)]
+    bbp("export", "results")  # which marks the results of any other version as stale
+    assert query("SELECT DISTINCT stale FROM results") == [(0,)]
 
 
 def test_json_has_the_released_keys(prune):

@@ -55,14 +55,16 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
 
     Give one of --drop, --blocks and --max-kl. Running the same command again does only what is missing.
     """
+    resources = take_resources(options)
+    request = Request(**{name: options.pop(name) for name in Request.__annotations__})
+    evaluation = Evaluation((source,), **options, explicit=given_options() | {"texts"})
+
+    # Only now, so that a mistake in the options is reported before torch has loaded.
     from bbp.prune import summary
     from bbp.prune.pruning import prune
     from bbp.store import status
     from bbp.store.database import open_database
 
-    resources = take_resources(options)
-    request = Request(**{name: options.pop(name) for name in Request.__annotations__})
-    evaluation = Evaluation((source,), **options, explicit=given_options() | {"texts"})
     with_preview = not as_json or request.repair or request.export is not None
     pruning = prune(db, evaluation, resources, request, preview=with_preview)
     if as_json:
