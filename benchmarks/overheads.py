@@ -29,7 +29,7 @@ from bbp.engine.model import opened
 from bbp.evaluate import evaluate
 from bbp.live.monitoring import CHEAP_WINDOWS
 from bbp.measure.planning import Plan
-from bbp.measure.texts import windows_of_text
+from bbp.measure.windows import windows_of_text
 from bbp.stats.ranks import spearman
 
 FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)

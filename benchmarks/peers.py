@@ -18,9 +18,10 @@ import transformers
 from commands import downloaded, run
 
 from bbp.core.windows import cut_windows
+from bbp.engine.blocks import find_blocks
 from bbp.engine.demo import byte_tokenizer
 from bbp.engine.devices import choose_device, device_name
-from bbp.engine.loading import find_blocks, outline_model, shape_of
+from bbp.engine.loading import outline_model, shape_of
 from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.report.table_formats import text_table

@@ -25,7 +25,7 @@ from torch import Tensor
 from bbp.core.interventions import Condition
 from bbp.core.windows import Windows, cut_windows
 from bbp.engine import sweep
-from bbp.engine.loading import find_blocks
+from bbp.engine.blocks import find_blocks
 from bbp.engine.model import opened
 from bbp.inputs.text.reading import read_text
 from bbp.prune.repairs import fitting_text

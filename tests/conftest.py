@@ -7,7 +7,6 @@ import pytest
 from click.testing import CliRunner
 
 from bbp.cli import main
-from bbp.core import memory
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models in several test processes
 
@@ -61,6 +60,8 @@ def bbp():
 @pytest.fixture
 def start_streaming(monkeypatch):
     """Once this is called, every model is streamed, however small."""
+    from bbp.engine import memory
+
     fit = memory.fit_budget
     streamed = lambda *arguments, **options: replace(fit(*arguments, **options), stream=True)  # noqa: E731
     return lambda: monkeypatch.setattr(memory, "fit_budget", streamed)

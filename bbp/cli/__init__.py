@@ -16,6 +16,7 @@ import click
 
 from bbp import __version__
 from bbp.core.errors import BbpError
+from bbp.engine import heap
 
 # Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
 COMMANDS = {x.name.rstrip("_"): x.name for x in iter_modules([str(Path(__file__).with_name("commands"))])}
@@ -43,8 +44,11 @@ def _import_sqlite_utils_alone() -> None:
 
 
 @cache
-def _collect_garbage_rarely() -> None:
-    """torch and transformers make millions of lasting objects. Searching those slows both the start and the exit."""
+def _tune_memory() -> None:
+    """Make the settings that hold for a whole process. bbp's Python functions leave them to their caller."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make reading and packing weights cheaper
+    heap.keep_freed_memory()
+    # torch and transformers make millions of lasting objects. Searching those slows both the start and the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
@@ -61,8 +65,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         _import_sqlite_utils_alone()
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make reading and packing weights cheaper
-        _collect_garbage_rarely()
+        _tune_memory()
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)

@@ -9,12 +9,12 @@ import click
 from bbp.report.table_formats import render
 
 if TYPE_CHECKING:
-    from bbp.measure.evaluate import Outcome
+    from bbp.measure.evaluate import Evaluated
 
 log = logging.getLogger(__name__)
 
 
-def print_profiles(path: Path, outcome: "Outcome") -> None:
+def print_profiles(path: Path, outcome: "Evaluated") -> None:
     from bbp.analyses.profile_tables import evaluated_tables
     from bbp.store import status
     from bbp.store.database import open_database

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, CheckpointError
 
 MOSTLY_REPEATS = 0.5  # prose has almost none, and indented code in single bytes about a quarter
 
@@ -34,6 +34,9 @@ class Batch:
     def unscored(self) -> int:
         """Leading input positions whose predictions do not count: 1 with BOS, else 0."""
         return int(self.inputs.shape[1] - self.targets.shape[1])
+
+    def part(self, rows: slice) -> "Batch":
+        return Batch(self.windows[rows], self.inputs[rows], self.targets[rows])
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,30 @@ class Windows:
         head = f"{self.bos} {len(self)} {self.length}\n".encode()
         return hashlib.sha256(head + self.tokens.astype("<i4").tobytes()).hexdigest()
 
-    def batch(self, windows: Sequence[int]) -> Batch:
+    def batch(self, windows: Sequence[int] | None = None) -> Batch:
+        """Give the model's inputs and targets for the windows with these numbers, or for all."""
+        windows = range(len(self)) if windows is None else windows
         tokens = self.tokens[list(windows)]
         inputs = tokens[:, :-1] if self.bos is None else np.insert(tokens[:, :-1], 0, self.bos, axis=1)
         return Batch(tuple(windows), inputs.copy(), tokens[:, 1:].copy())
+
+
+def require_fit(batch: Batch, vocabulary: int, context: int | None, model: str) -> None:
+    """Refuse windows that are too long for the named model, or ids that are too large: some models give nonsense.
+
+    A vocabulary of 0, or a context of None, is not known.
+    """
+    if context and batch.inputs.shape[1] > context:
+        raise CheckpointError(
+            f"The windows are longer than the context of {model}."
+            f" Use a length of {context - batch.unscored} or less (--length on the command line)."
+        )
+    largest = max(batch.inputs.max(), batch.targets.max())
+    if 0 < vocabulary <= largest:
+        raise CheckpointError(
+            f"Token id {largest:,} is outside the vocabulary of {model}, which has {vocabulary:,} tokens."
+            " Use the model's own tokenizer (--tokenizer on the command line)."
+        )
 
 
 def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, CheckpointError
 
 # Where torch.compile, activation checkpointing and the older FSDP keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -42,12 +42,28 @@ def transformers_model(module: nn.Module) -> Any:
     return None
 
 
+def limits_of(model: Any) -> tuple[int, int | None]:
+    """Give the rows of a transformers model's embedding, and the most positions that it takes, if it says."""
+    embedding, config = model.get_input_embeddings(), model.config.get_text_config()
+    contexts = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    rows = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]  # a sharded weight may be empty
+    return rows, next((context for context in contexts if context and context > 0), None)
+
+
+def find_blocks(module: Any) -> nn.ModuleList:
+    """Find a transformers decoder's list of blocks. A multimodal model may have a vision list of the same length."""
+    count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
+    for root in (module.get_decoder(), module):
+        for candidate in root.modules():
+            if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
+                return candidate
+    raise CheckpointError(f"bbp cannot find one list of blocks in a {module.config.model_type} model.")
+
+
 def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Module] | None = None) -> list[nn.Module]:
     if given is not None:
         return _checked(module, given)
     if (known := transformers_model(module)) is not None:
-        from bbp.engine.loading import find_blocks
-
         try:
             return _checked(module, find_blocks(known))
         except (BbpError, AttributeError):

@@ -1,16 +1,10 @@
-"""When glibc hands freed memory back to the kernel. With other C libraries these do nothing."""
+"""When glibc hands freed memory back to the kernel. With other C libraries these functions do nothing."""
 
 import ctypes
-import mmap
 import platform
 from functools import cache
-from pathlib import Path
 
-TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8  # mallopt's names
-USUAL = {TRIM_THRESHOLD: 256 << 20, MMAP_THRESHOLD: 32 << 20, MMAP_MAX: 65_536, ARENA_MAX: 1}
-KEEPING_ALL = {**USUAL, TRIM_THRESHOLD: -1, MMAP_MAX: 0}
-
-_keeps_all = False
+TRIM_THRESHOLD, MMAP_THRESHOLD, ARENA_MAX = -1, -3, -8  # mallopt's names
 
 
 @cache
@@ -19,28 +13,17 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def keep_freed_memory() -> None:
-    """Else each freed activation is handed back, and faulted in again."""
+    """Let the process keep 256 MB of freed memory, so that each activation is not handed back and faulted in again.
+
+    This cannot be undone, so only the command line calls it, whose process is bbp's own.
+    """
     if glibc := _glibc():
-        for option, value in (KEEPING_ALL if _keeps_all else USUAL).items():
-            glibc.mallopt(option, value)
+        glibc.mallopt(TRIM_THRESHOLD, 256 << 20)
+        glibc.mallopt(MMAP_THRESHOLD, 32 << 20)
+        glibc.mallopt(ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:
-    """The gaps that streamed weights leave in the heap would otherwise count against the budget."""
-    if not _keeps_all and (glibc := _glibc()):
+    """Hand back the gaps that freed weights leave in the heap, which would otherwise count against the budget."""
+    if glibc := _glibc():
         glibc.malloc_trim(0)
-
-
-def keep_all_freed_memory(keep: bool) -> None:
-    """So that a checkpoint's weights go where the last one's were. New pages take longer than reading the files."""
-    global _keeps_all
-    if keep != _keeps_all:
-        _keeps_all = keep
-        keep_freed_memory()
-        return_freed_memory()
-
-
-def resident_bytes() -> int:
-    """Of this process. A container's limit says nothing of what is already in use."""
-    sizes = Path("/proc/self/statm")
-    return int(sizes.read_text().split()[1]) * mmap.PAGESIZE if sizes.exists() else 0

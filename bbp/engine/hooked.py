@@ -103,20 +103,19 @@ def measure(
     conditions: Sequence[Condition],
     *,
     targets: Targets | None = None,
-    trace: bool = False,
     sample: Sample | None = None,
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
-    """As `sweep.measure`."""
-    branches = scoring.branches_of(conditions, targets)
+    """Measure every condition's values [window, position] on the batch. The arguments are those of `sweep.measure`."""
+    branches, trace = scoring.branches_of(conditions, targets), targets is not None
     distinct, length = list(dict.fromkeys(branches.values())), batch.targets.shape[1]
     tiles: list[Tile] = []
     for row in range(len(batch.windows)):
-        own = sample if row == 0 else None
-        tiles += _measure_window(model, batch, row, distinct, trace, own)
-        if own:
-            own.values = scoring.collect(model, tiles, own.branches, length)
-        on_progress(1 / len(batch.windows))
+        row_sample = sample if row == 0 else None
+        tiles += _measure_window(model, batch, row, distinct, trace, row_sample)
+        if row_sample:
+            row_sample.values = scoring.collect(model, tiles, row_sample.branches, length)
+        on_progress(1)
     values = scoring.collect(model, tiles, distinct, length)
     return {condition: values[branch] for condition, branch in branches.items()}
 
@@ -182,7 +181,7 @@ def _require_nothing_between_blocks(intact: _Pass) -> None:
 
 
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
-    """As `sweep.update_sizes`."""
+    """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
     windows = []
     for row in range(len(batch.windows)):
         intact = _Pass(model, batch, row, INTACT, None, trace=False)

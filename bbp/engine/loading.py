@@ -12,11 +12,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.shapes import DTYPE_BYTES, Shape
-from bbp.core.weights import Weights
-from bbp.engine.adapters import apply_adapter
+from bbp.core.weights import Adapter, Weights
+from bbp.engine.adapters import adapted_shape, apply_adapter
+from bbp.engine.blocks import find_blocks, limits_of
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.quiet import quiet_transformers
-from bbp.engine.weights import deferred_weights, torch_dtype, value_of
+from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of
 
 
 def is_constant(name: str) -> bool:
@@ -62,28 +63,19 @@ def _require_plain_causal(config: Any, folder: Path) -> None:
         raise CheckpointError(f"{folder} is quantized. Give the unquantized model; for an adapter, with --base.")
 
 
-def find_blocks(module: Any) -> nn.ModuleList:
-    """The decoder's list of blocks. A multimodal model may have a vision list of the same length."""
-    count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
-    for root in (module.get_decoder(), module):
-        for candidate in root.modules():
-            if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
-                return candidate
-    raise CheckpointError(f"bbp cannot find one list of blocks in a {module.config.model_type} model.")
-
-
-def shape_of(module: Any) -> Shape:
+def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
+    """Give the sizes of a transformers model, as they are with the adapter applied."""
     config = module.config.get_text_config()
     per_block = [sum(weight.numel() for weight in block.parameters()) for block in find_blocks(module)]
     weights = sum(weight.numel() for weight in module.parameters())
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    embedding_rows, context = limits_of(module)
     heads, shared_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
     heads = heads if isinstance(heads, int) else 0
-    return Shape(
+    shape = Shape(
         blocks=len(per_block),
         width=config.hidden_size,
-        vocabulary=min(module.get_input_embeddings().weight.shape[0], config.vocab_size),
-        context=next((limit for limit in limits if limit and limit > 0), None),
+        vocabulary=min(embedding_rows, config.vocab_size),
+        context=context,
         weights=weights,
         block_weights=max(per_block, default=0),
         outer_weights=weights - sum(per_block),
@@ -91,6 +83,7 @@ def shape_of(module: Any) -> Shape:
         grouped_queries=isinstance(shared_heads, int) and shared_heads < heads,
         eager_attention="eager" in (load_options(module).get("attn_implementation"), config._attn_implementation),
     )
+    return adapted_shape(shape, module, adapter) if adapter else shape
 
 
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
@@ -172,6 +165,8 @@ def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) ->
                 if tensor not in placed:
                     value = value_of(tensor).to(device)
                     placed[tensor] = value if table is part._buffers else nn.Parameter(value, False)
+                    if isinstance(tensor, Deferred):
+                        placed[tensor].deferred = tensor  # so that it can be streamed after all, if memory runs out
                 table[name] = placed[tensor]
 
 

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from bbp import __version__
 from bbp.core.errors import BbpError
-from bbp.core.memory import tile_rows
 from bbp.engine import devices, distributed, heap, metrics
-from bbp.engine.blocks import blocks_of, transformers_model, unwrapped
+from bbp.engine.blocks import blocks_of, limits_of, transformers_model, unwrapped
 from bbp.engine.borrowing import borrowed, replaced_forwards
 from bbp.engine.kernels import linear
 from bbp.engine.kernels.packing import Packer
+from bbp.engine.memory import tile_rows
 from bbp.engine.residual import Arguments, Residual
-from bbp.engine.streaming import Stream
+from bbp.engine.streaming import Stream, can_stream
 from bbp.engine.workers import Workers, workers_for
 
 Forward = Callable[[Tensor], Any]
@@ -42,7 +42,11 @@ class Entry:
 
 
 class Model:
-    """Made by `opened`. Nothing here knows a model family."""
+    """A causal language model whose blocks can be run one at a time. Get one from `opened`.
+
+    Nothing here knows a model family. The model's own forward pass, with stubs in place of its blocks, shows what each
+    block is called with, and turns a last residual into logits. `known` is the transformers model, if it is one.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,6 @@ class Model:
         blocks: Sequence[nn.Module],
         forward: Forward | None,
         workers: Workers,
-        stream: Stream | None,
         own_kernels: bool,
     ) -> None:
         self.module, self.blocks, self.workers = module, blocks, workers
@@ -64,17 +67,14 @@ class Model:
         self.vocabulary: int = 0  # known from the first forward pass, unless transformers says it
         self.context: int | None = None
         if self.known is not None:
-            embedding, config = self.known.get_input_embeddings(), self.known.config.get_text_config()
-            self.vocabulary = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]
-            self.context = getattr(config, "max_position_embeddings", None)
+            self.vocabulary, self.context = limits_of(self.known)
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
-        self.can_stack = True  # whether memory allows several plain passes as one batch
         self.residual = Residual(blocks[0])
-        self.is_streamed, self.is_sharded = stream is not None, distributed.is_sharded(module)
+        self.is_sharded = distributed.is_sharded(module)
         self.local = threading.local()
         self._forward = forward or self._own_forward()
-        self._stream = stream
-        self._packer = Packer(workers, self.local, keeps_head=stream is None) if own_kernels else None
+        self._stream: Stream | None = None
+        self._packer = Packer(workers, self.local, keeps_head=True) if own_kernels else None
         self.block_output: Any = None  # the first block's, whose form the stubs answer in
 
     def _own_forward(self) -> Forward:
@@ -119,11 +119,24 @@ class Model:
                 "The model returns only the last position's logits, as nanoGPT does without targets."
                 f" Pass a function that returns them for every position, {example}."
             )
-        found = "no logits" if logits is None else f"logits of shape {list(logits.shape)}"
+        returned = "no logits" if logits is None else f"logits of shape {list(logits.shape)}"
         raise BbpError(
-            f"For token ids of shape {list(ids.shape)} the model returns {found}. Pass a function that returns"
+            f"For token ids of shape {list(ids.shape)} the model returns {returned}. Pass a function that returns"
             f" logits of shape [window, position, vocabulary], {example}."
         )
+
+    @property
+    def is_streamed(self) -> bool:
+        return self._stream is not None
+
+    def start_streaming(self) -> bool:
+        """Let go of the blocks' weights, and read each block's from the disk when it is needed. Say if that can be."""
+        if not can_stream(self.blocks):
+            return False
+        self._stream = Stream(self.blocks, self.device)
+        if self._packer:
+            self._packer = Packer(self.workers, self.local, keeps_head=False)
+        return True
 
     def resident(self, block: int) -> AbstractContextManager[None]:
         """While this lasts, the block's weights are on the device."""
@@ -133,9 +146,9 @@ class Model:
     def weights_on_demand(self) -> Iterator[None]:
         """While this lasts, a streamed block gets its weights whenever it is called."""
 
-        def forward(block: int, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def forward(block: int, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self.resident(block):
-                return own(*args, **kwargs)
+                return usual(*args, **kwargs)
 
         streamed = enumerate(self.blocks if self._stream else ())
         with replaced_forwards({block: partial(forward, index, block.forward) for index, block in streamed}):
@@ -200,6 +213,8 @@ class Model:
 
     def close(self) -> None:
         self._packer = None
+        if self._stream:
+            self._stream.close()
 
     def environment(self) -> dict[str, Any]:
         config = self.known.config.get_text_config() if self.known is not None else None
@@ -237,14 +252,17 @@ def _typical_weight(module: nn.Module) -> Tensor:
 def opened(
     module: Any, *, blocks: Any = None, forward: Forward | None = None, stream: bool = False, is_borrowed: bool = False
 ) -> Iterator[Model]:
-    """A borrowed model is someone else's, in their process: no weight is copied, and the allocator is left alone."""
-    found, weight = blocks_of(module, blocks), _typical_weight(module)
+    """Open a module for measuring, and leave it as it was. `stream` is for one whose blocks' weights are still on disk.
+
+    A borrowed model is someone else's, in their process: no weight is copied, and the heap is left alone.
+    """
+    blocks, weight = blocks_of(module, blocks), _typical_weight(module)
     if weight.device.type not in ("cpu", "cuda"):
         raise BbpError(f"The model's weights are on {weight.device}. bbp runs on a CPU or a CUDA GPU.")
     is_sharded = distributed.is_sharded(module)
     with ExitStack() as stack:
         if is_sharded:
-            stack.enter_context(distributed.ranks_in_step(module, found, weight.device))
+            stack.enter_context(distributed.ranks_in_step(module, blocks, weight.device))
         stack.enter_context(borrowed(module, weight.device))
         if transformers_model(module) is not None:
             from bbp.engine.quiet import quiet_transformers
@@ -253,9 +271,10 @@ def opened(
         workers = stack.enter_context(workers_for(weight.device, is_borrowed=is_borrowed, in_turn=is_sharded))
         own_kernels = False
         if not is_borrowed:
-            heap.keep_freed_memory()
             heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
             if weight.is_cpu and weight.dtype == torch.float32:
                 [own_kernels] = workers.map(lambda _: linear.are_faster(), [None])  # timed as it will run
-        source = stack.enter_context(closing(Stream(found, weight.device))) if stream else None
-        yield stack.enter_context(closing(Model(module, found, forward, workers, source, own_kernels)))
+        model = stack.enter_context(closing(Model(module, blocks, forward, workers, own_kernels)))
+        if stream:
+            model.start_streaming()
+        yield model

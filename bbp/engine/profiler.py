@@ -1,10 +1,14 @@
-"""The engine's entry point: a model in memory and token ids go in, and checked arrays come out."""
+"""The engine's entry point: a model in memory and token ids go in, and checked arrays come out.
+
+Everything that bbp does when memory runs out is here too.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,31 +18,38 @@ from numpy.typing import NDArray
 from bbp.core.checks import Check
 from bbp.core.errors import BbpError, first_line
 from bbp.core.interventions import Condition
-from bbp.core.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH
-from bbp.core.windows import Batch
-from bbp.engine import checks, devices, hooked, metrics, sweep
+from bbp.core.weights import Weights
+from bbp.core.windows import Batch, require_fit
+from bbp.engine import devices, hooked, metrics, sweep
+from bbp.engine.checks import FINITENESS, SelfCheck, check_batch
+from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit
 from bbp.engine.model import Forward, Model, opened
 from bbp.engine.perturbations import Targets
 from bbp.engine.probing import Unsuited, probe
-from bbp.engine.scoring import Values, part_of
-from bbp.engine.selfcheck import SelfCheck
+from bbp.engine.scoring import Values
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-Sizes = NDArray[np.float32]  # [window, (r_nat, RMS(h+)), block, input position]
+T = TypeVar("T")
+UpdateSizes = NDArray[np.float32]  # [window, (r_nat, RMS(h+)), block, input position]
+_STREAMING = "Out of memory. Going on with the weights streamed, a block at a time."
 
 
 @dataclass(frozen=True)
-class Measured:
-    """The values count only if every check has passed."""
+class CheckedValues:
+    """Each condition's values, [window, position], and the checks on them. They count only if every check passed."""
 
     values: dict[Condition, Values]
     checks: list[Check]
 
 
 class Profiler:
-    """Made by `profiling`. `method` is "sweep", or "hooks" once the model has turned out to need that."""
+    """Measures how a model's predictions change under interventions, and checks the results. Get one from `profiling`.
+
+    It has two methods, which give the same numbers. The "sweep" runs the blocks one by one, and shares the work of all
+    the interventions. If the model turns out not to suit that, `method` becomes "hooks", which makes a whole forward
+    pass for each intervention, and `why_hooks` gives the reason.
+    """
 
     def __init__(self, model: Model, batch_size: int | None) -> None:
         self.model, self.method = model, "sweep"
@@ -49,125 +60,127 @@ class Profiler:
 
     def measure(
         self,
+        windows: Batch,
+        conditions: Sequence[Condition],
+        *,
+        on_progress: Callable[[float], object] = lambda _: None,
+    ) -> CheckedValues:
+        """Measure any number of windows, a batch at a time, and join the results."""
+        measure_batch = partial(self.measure_batch, conditions=conditions, on_progress=on_progress)
+        parts = [measured for _, measured in self.in_batches(windows, measure_batch)]
+        values = {
+            condition: {name: np.concatenate([part.values[condition][name] for part in parts]) for name in arrays}
+            for condition, arrays in parts[0].values.items()
+        }
+        return CheckedValues(values, [check for part in parts for check in part.checks])
+
+    def measure_batch(
+        self,
         batch: Batch,
         conditions: Sequence[Condition],
         *,
-        pair_sizes: tuple[Sizes, Sizes] | None = None,
+        pair_sizes: tuple[UpdateSizes, UpdateSizes] | None = None,
         on_progress: Callable[[float], object] = lambda _: None,
-    ) -> Measured:
-        """Each condition's values, [window, position]. The first call also checks the method against plain passes.
+    ) -> CheckedValues:
+        """Measure one batch. The first call also settles the method, and checks it against plain forward passes.
 
-        Perturbations need `pair_sizes`, from both checkpoints. `on_progress` is told each share that is done.
+        Perturbations need `pair_sizes`, from both checkpoints. `on_progress` is told each further number of windows
+        that is done, which may be a fraction.
         """
+        model, length = self.model, batch.inputs.shape[1]
+        targets = pair_sizes and Targets(*pair_sizes, model.device)
+        selfcheck = SelfCheck(model) if length > self.checked_length else None
+        is_on_trial = selfcheck is not None and self.method == "sweep"
+        try:
+            require_fit(batch, model.vocabulary, model.context, "the model")
+            if not self._is_probed:
+                probe(model, torch.from_numpy(batch.inputs[:1]).to(model.device))
+                self._is_probed = True
+                require_fit(batch, model.vocabulary, model.context, "the model")  # the probe may find the vocabulary
+            sample = selfcheck.sample if selfcheck else None
+            values = self._way.measure(
+                model, batch, conditions, targets=targets, sample=sample, on_progress=on_progress
+            )
+            checks = check_batch(batch, values.values())
+            if selfcheck and all(check.passed for check in checks):
+                checks += selfcheck.run(batch, self._way.measure)
+        except Exception as error:
+            if not is_on_trial or not self._is_fault_of_sweep(error):
+                raise
+            is_known = isinstance(error, Unsuited)
+            self.why_hooks = str(error) if is_known else f"running its blocks one by one fails ({first_line(error)})"
+        else:
+            failed = {check.name for check in checks if not check.passed}
+            if not failed:
+                self.checked_length = max(self.checked_length, length)
+            if not is_on_trial or failed <= set(FINITENESS):
+                return CheckedValues(values, checks)
+            self.why_hooks = "the sweep did not pass its checks"
+        self.method, self.checked_length, self._is_probed = "hooks", 0, True
+        return self.measure_batch(batch, conditions, pair_sizes=pair_sizes, on_progress=on_progress)
 
-        def measure_part(rows: slice, part: Batch) -> Measured:
-            targets = pair_sizes and Targets(pair_sizes[0][rows], pair_sizes[1][rows], self.model.device)
-            share = len(part.windows) / len(batch.windows)
-            return self._measure(part, conditions, targets, lambda done: on_progress(done * share))
-
-        parts = self.in_parts(batch, measure_part)
-        values = {
-            condition: {name: np.concatenate([part.values[condition][name] for part in parts]) for name in own}
-            for condition, own in parts[0].values.items()
-        }
-        return Measured(values, [check for part in parts for check in part.checks])
-
-    def update_sizes(self, batch: Batch) -> Sizes:
-        """Of the intact pass. Call `measure` first, if need be with no conditions, to settle the method."""
-        way = sweep if self.method == "sweep" else hooked
-        return np.concatenate(self.in_parts(batch, lambda _, part: way.update_sizes(self.model, part)))
+    def update_sizes(self, batch: Batch) -> UpdateSizes:
+        """Measure the size of each block's update in the intact pass. The method must have been settled before."""
+        sizes: UpdateSizes = self._way.update_sizes(self.model, batch)
+        return sizes
 
     def environment(self) -> dict[str, Any]:
+        """Describe how the numbers are being computed, to be stored with them."""
         return {**self.model.environment(), "method": self.method, "batch_size": self.batch_size}
 
-    def in_parts(self, batch: Batch, work: Callable[[slice, Batch], Result]) -> list[Result]:
-        """`work` takes some rows of the batch. Out of memory, it gets fewer, and then smaller tiles of logits."""
-        model, results, start = self.model, [], 0
-        while start < len(batch.windows):
-            size = min(self.batch_size, len(batch.windows) - start)
+    def in_batches(self, windows: Batch, work: Callable[[Batch], T]) -> Iterator[tuple[Batch, T]]:
+        """Do the work on a batch of the windows at a time, and yield each batch with its result.
+
+        If memory runs out, the batch is tried again in a way that needs less.
+        """
+        start = 0
+        while start < len(windows.windows):
+            batch = windows.part(slice(start, start + self.batch_size))
             try:
-                results.append(work(rows := slice(start, start + size), part_of(batch, rows)))
-                start += size
+                result = work(batch)
             except (BbpError, OSError):
                 raise
             except Exception as error:
                 if not devices.is_out_of_memory(error):
                     raise self._explain(error) from error
-                # Hooks take one window at a time anyway, and ranks that share weights cannot retry on their own.
-                if self.method == "hooks" or not self._is_probed or (size == 1 and model.tile_rows <= FEWEST_TILE_ROWS):
+                if not self._use_less_memory(batch):
                     raise
-                model.can_stack = False
-                if size > 1:
-                    self.batch_size = size // 2
-                    log.info(f"Out of memory. Going on with batches of {self.batch_size}.")
-                else:
-                    model.most_tile_rows = max(FEWEST_TILE_ROWS, min(model.tile_rows, batch.targets.shape[1]) // 4)
-                    log.info(f"Out of memory. Going on with the logits of {model.tile_rows} positions at a time.")
-        return results
+            else:
+                yield batch, result
+                start += len(batch.windows)
+
+    def _use_less_memory(self, batch: Batch) -> bool:
+        """Go over to smaller batches, else to smaller tiles, else to streaming. Say whether any of these was left."""
+        model = self.model
+        # Hooks take one window at a time anyway, and ranks that share weights cannot retry on their own.
+        can_shrink = self.method == "sweep" and self._is_probed
+        if can_shrink and len(batch.windows) > 1:
+            self.batch_size = len(batch.windows) // 2
+            log.info(f"Out of memory. Going on with batches of {self.batch_size}.")
+        elif can_shrink and model.tile_rows > FEWEST_TILE_ROWS:
+            model.most_tile_rows = max(FEWEST_TILE_ROWS, min(model.tile_rows, batch.targets.shape[1]) // 4)
+            log.info(f"Out of memory. Going on with the logits of {model.tile_rows} positions at a time.")
+        elif not model.is_streamed and model.start_streaming():
+            log.info(_STREAMING)
+        else:
+            return False
+        return True
+
+    @property
+    def _way(self) -> ModuleType:
+        return sweep if self.method == "sweep" else hooked
+
+    def _is_fault_of_sweep(self, error: Exception) -> bool:
+        """Say whether whole forward passes might get past this error."""
+        if isinstance(error, BbpError | OSError) or devices.is_out_of_memory(error) or devices.is_device_error(error):
+            return False
+        return isinstance(error, Unsuited) or not self.model.is_sharded
 
     def _explain(self, error: Exception) -> BbpError:
         if devices.is_device_error(error):
             return devices.device_failure(error)
         cure = "" if self.model.has_standard_forward else ". If it needs more than token ids, pass forward="
         return self.model.unsupported(f"their forward pass fails ({type(error).__name__}: {first_line(error)}){cure}")
-
-    def _measure(
-        self, batch: Batch, conditions: Sequence[Condition], targets: Targets | None, on_progress: Callable[..., object]
-    ) -> Measured:
-        measure = partial(self._measure_and_check, batch, conditions, targets, on_progress)
-        if self.method == "hooks" or batch.inputs.shape[1] <= self.checked_length:
-            return measure()
-        try:
-            if not self._is_probed:
-                self._require_fit(batch)
-                probe(self.model, torch.from_numpy(batch.inputs[:1]).to(self.model.device))
-                self._is_probed = True
-            measured = measure()
-            if all(check.passed or check.name in checks.FINITENESS for check in measured.checks):
-                return measured
-            self.why_hooks = "the sweep did not pass its checks"
-        except Unsuited as reason:
-            self.why_hooks = str(reason)
-        except (BbpError, OSError):
-            raise
-        except Exception as error:
-            if devices.is_out_of_memory(error) or devices.is_device_error(error) or self.model.is_sharded:
-                raise
-            self.why_hooks = f"running its blocks one by one fails ({first_line(error)})"
-        self.method, self.checked_length = "hooks", 0
-        return measure()
-
-    def _measure_and_check(
-        self, batch: Batch, conditions: Sequence[Condition], targets: Targets | None, on_progress: Callable[..., object]
-    ) -> Measured:
-        self._require_fit(batch)
-        way, length = sweep if self.method == "sweep" else hooked, batch.inputs.shape[1]
-        selfcheck = SelfCheck(self.model, is_sweep=way is sweep) if length > self.checked_length else None
-        sample = selfcheck.sample if selfcheck else None
-        values = way.measure(
-            self.model, batch, conditions, targets=targets, trace=bool(targets), sample=sample, on_progress=on_progress
-        )
-        results = checks.check_batch(batch, values.values()) if values else []
-        if selfcheck and sample and all(check.passed for check in results):
-            results += checks.check_batch(part_of(batch, slice(sample.windows)), sample.values.values())
-            if all(check.passed for check in results):
-                results += selfcheck.run(batch, lambda part, again: way.measure(self.model, part, [], sample=again))
-            if all(check.passed for check in results):
-                self.checked_length = length
-        return Measured(values, results)
-
-    def _require_fit(self, batch: Batch) -> None:
-        """Some models accept too long a window, or too large an id, and give nonsense."""
-        if 0 < (context := self.model.context or 0) < batch.inputs.shape[1]:
-            raise BbpError(
-                f"The windows are longer than the model's context. Use a length of {context - batch.unscored} or less."
-            )
-        largest = max(batch.inputs.max(), batch.targets.max())
-        if 0 < self.model.vocabulary <= largest:
-            raise BbpError(
-                f"Token id {largest:,} is outside the model's vocabulary of {self.model.vocabulary:,}."
-                " Use the model's own tokenizer."
-            )
 
 
 @contextmanager
@@ -189,3 +202,41 @@ def profiling(
             raise BbpError(f"The model has {len(model.blocks)} blocks. A profile needs at least three.")
         metrics.kernel_name(model.device)  # its first call tests the kernel, which makes the host wait
         yield Profiler(model, batch_size)
+
+
+@contextmanager
+def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.device, fit: Fit) -> Iterator[Profiler]:
+    """Load a saved model as `fit` says, measure it, and free it. `outline` is from `loading.outline_model`."""
+    from bbp.engine import loading  # a model of another kind need not cost the import of transformers
+
+    with _naming_device_failures(device):
+        module, stream = None, fit.stream
+        while module is None:
+            try:
+                module = loading.load_weights(outline, weights, dtype, device, stream=stream)
+            except (MemoryError, RuntimeError) as error:
+                if stream or not devices.is_out_of_memory(error):
+                    raise
+                log.info(_STREAMING)
+                stream = True
+        try:
+            with profiling(module, batch_size=fit.batch_size, stream=stream) as profiler:
+                profiler.model.most_tile_rows = fit.tile_rows
+                yield profiler
+        finally:
+            loading.release_weights(module)
+
+
+@contextmanager
+def _naming_device_failures(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if devices.is_out_of_memory(error):
+            raise BbpError(
+                f"Out of memory on {device}, even for one window. Use a shorter --length or a smaller --dtype,"
+                " or pass a lower --max-memory."
+            ) from None
+        if devices.is_device_error(error):
+            raise devices.device_failure(error) from error
+        raise

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bbp.core.interventions import PERTURBATIONS, Condition
-from bbp.core.windows import Batch
 from bbp.engine import metrics
 from bbp.engine.interventions import INTACT, Branch, branch_of
 from bbp.engine.kernels.scores import AT_BEST, BEST, LOG_TOTAL, RUNNER_UP, TOP
@@ -32,10 +31,6 @@ class Sample:
     @property
     def windows(self) -> int:
         return len(self.values[self.branches[0]]["kl"])
-
-
-def part_of(batch: Batch, rows: slice) -> Batch:
-    return Batch(batch.windows[rows], batch.inputs[rows], batch.targets[rows])
 
 
 def branches_of(conditions: Sequence[Condition], targets: Targets | None) -> dict[Condition, Branch]:

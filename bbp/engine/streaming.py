@@ -12,24 +12,38 @@ from bbp.engine import heap
 from bbp.engine.weights import Deferred
 
 
+def can_stream(blocks: Sequence[nn.Module]) -> bool:
+    """Say whether bbp loaded these blocks, and so knows how to read their weights again."""
+    return any(isinstance(_deferred(weight), Deferred) for block in blocks for weight in block.parameters())
+
+
+def _deferred(weight: Tensor | None) -> Any:
+    return getattr(weight, "deferred", weight)
+
+
 class Stream:
+    """Frees the blocks' weights, and then reads one block's at a time from the disk."""
+
     def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
         self._device = device
         self._slots: list[list[tuple[dict[str, Any], str, Any]]] = [
             [
-                (module._parameters, name, weight)
+                (module._parameters, name, _deferred(weight))
                 for module in block.modules()
                 for name, weight in module._parameters.items()
-                if isinstance(weight, Deferred)
+                if isinstance(_deferred(weight), Deferred)
             ]
             for block in blocks
         ]
+        for index in range(len(blocks)):
+            self._free(index)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
     def resident(self, index: int) -> Iterator[None]:
+        """While this lasts, the block's weights are on the device."""
         weights = (self._ahead.pop(index, None) or self._fetch(index)).result()
         following = range(len(self._slots))[index + 1 : index + 2]
         self._ahead = {x: self._ahead.get(x) or self._fetch(x) for x in following}
@@ -40,10 +54,13 @@ class Stream:
                 parameters[name] = nn.Parameter(weight, requires_grad=False)
             yield
         finally:
-            for parameters, name, deferred in self._slots[index]:
-                parameters[name] = deferred
             weights.clear()
-            heap.return_freed_memory()
+            self._free(index)
+
+    def _free(self, index: int) -> None:
+        for parameters, name, deferred in self._slots[index]:
+            parameters[name] = deferred
+        heap.return_freed_memory()
 
     def _fetch(self, index: int) -> Future[list[Tensor]]:
         earlier_work = torch.cuda.current_stream(self._device).record_event() if self._side else None

@@ -5,7 +5,7 @@ after b, and each block's weights are needed once per batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.core import memory
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
-from bbp.engine import metrics, scoring
+from bbp.engine import memory, metrics, scoring
 from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets
@@ -29,7 +28,10 @@ from bbp.engine.scoring import Sample, Tile, Values
 
 @dataclass
 class _Lane:
-    """One chunk's way through the model. Tensors are [window, input position, ...]."""
+    """The residuals of one chunk of windows on its way through the model, one for each branch.
+
+    Tensors are [window, input position, ...].
+    """
 
     chunk: Chunk
     branches: list[Branch]
@@ -43,33 +45,35 @@ def measure(
     conditions: Sequence[Condition],
     *,
     targets: Targets | None = None,
-    trace: bool = False,
     sample: Sample | None = None,
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
-    """Every condition's per-position values. `trace` adds the relative size at each boundary.
+    """Measure every condition's values [window, position] on the batch.
 
-    `sample` is filled in on the way. `on_progress` is told each further share of the work that is done.
+    Perturbations need `targets`, and are also traced: their relative size is kept after each later block. `sample` is
+    filled in on the way. `on_progress` is told each further number of windows that is done, which may be a fraction.
     """
-    branches = scoring.branches_of(conditions, targets)
+    branches, trace = scoring.branches_of(conditions, targets), targets is not None
     distinct = list(dict.fromkeys(branches.values()))
     lanes = _enter(model, batch, distinct)
     if sample:
         lanes[0].branches = list(dict.fromkeys([*distinct, *sample.branches]))
-    for block in _walk(model, lanes):
+    for block in range(len(model.blocks)):
+        _run_block(model, lanes, block)
         model.workers.map(partial(_keep_sizes, block, trace), lanes)
-        on_progress(0.7 / len(model.blocks))  # the rest is the readout
+        on_progress(0.7 * len(batch.windows) / len(model.blocks))  # the rest is the readout
     if sample:
         sample.states = {branch: lanes[0].states[branch] for branch in (INTACT, *sample.branches)}
     tiles, length = _read_out(model, batch, lanes, trace), batch.targets.shape[1]
     if sample:
         sample.values = scoring.collect(model, [x for lane, x in tiles if lane is lanes[0]], sample.branches, length)
+    on_progress(0.3 * len(batch.windows))
     values = scoring.collect(model, [tile for _, tile in tiles], distinct, length)
     return {condition: values[branch] for condition, branch in branches.items()}
 
 
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
-    """[window, (r_nat, RMS(h+)), block, input position] of the intact pass."""
+    """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
 
     def sizes(states: tuple[Tensor, Tensor]) -> Tensor:
         return torch.stack([metrics.relative_size(*states), metrics.rms(states[1])], dim=1)
@@ -77,7 +81,8 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     lanes = _enter(model, batch, [])
     before = [lane.states[INTACT] for lane in lanes]
     per_block = []
-    for _ in _walk(model, lanes):
+    for block in range(len(model.blocks)):
+        _run_block(model, lanes, block)
         after = [lane.states[INTACT] for lane in lanes]
         per_block.append(torch.cat(model.workers.map(sizes, zip(before, after, strict=True))))
         before = after
@@ -99,18 +104,16 @@ def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
     return lanes
 
 
-def _walk(model: Model, lanes: list[_Lane]) -> Iterator[int]:
-    """Advance every lane a block at a time. A state's key is the edits that it has had so far."""
-    for block, module in enumerate(model.blocks):
-        work = [(lane, past, edits) for lane in lanes for past, edits in _forks(lane.branches, block).items()]
-        calls = calls_of(edit for _, _, edits in work for edit in edits)
-        with ExitStack() as stack:
-            for needed in sorted({block, *(call.block for call in calls)}):
-                stack.enter_context(model.resident(needed))
-            stack.enter_context(model.accelerated(module))
-            stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
-            model.workers.map(partial(_advance, model, block), work)
-        yield block
+def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
+    """Take every state of every lane through the block. A state's key is the edits that it has had so far."""
+    work = [(lane, past, edits) for lane in lanes for past, edits in _forks(lane.branches, block).items()]
+    calls = calls_of(edit for _, _, edits in work for edit in edits)
+    with ExitStack() as stack:
+        for needed in sorted({block, *(call.block for call in calls)}):
+            stack.enter_context(model.resident(needed))
+        stack.enter_context(model.accelerated(model.blocks[block]))
+        stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
+        model.workers.map(partial(_advance, model, block), work)
 
 
 def _forks(branches: Collection[Branch], block: int) -> dict[Branch, dict[Edit | None, None]]:

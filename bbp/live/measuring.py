@@ -17,7 +17,7 @@ from bbp.core.settings import Evaluation, Resources, SettingError
 from bbp.core.windows import Windows, cut_windows, padding_warning
 from bbp.inputs.text.reading import name_texts
 from bbp.live.profile import Profile, WindowMeans
-from bbp.measure.texts import windows_of_text
+from bbp.measure.windows import windows_of_text
 from bbp.store.catalog import Origin
 
 log = logging.getLogger(__name__)

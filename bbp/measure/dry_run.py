@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from bbp.core.errors import CheckpointError
 from bbp.core.interventions import Condition
-from bbp.core.memory import FEWEST_TILE_ROWS
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.launchers import Shard
 from bbp.inputs.text.reading import name_texts, require_text
-from bbp.measure.fitting import needs_on
 from bbp.measure.planning import Plan
-from bbp.measure.texts import domain_settings, stored_context
+from bbp.measure.texts import Domain, domains
 from bbp.store import measurements
 from bbp.store.database import open_database
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """For one run. A measurement is one condition at one checkpoint on one domain. Sizes are bytes."""
+    """The work that one run has left, and the bytes that it needs.
+
+    A measurement is one condition at one checkpoint on one domain.
+    """
 
     trajectory: str
     run: str
@@ -38,26 +38,28 @@ class Forecast:
 
 
 def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
+    """Say for each evaluation what this shard would do. No text is read, and no weights are fetched."""
     for number, evaluation in enumerate(evaluations):
         for text in name_texts(evaluation.texts).values():
             require_text(text)
         plan = Plan(path, evaluation, resources)
-        share, texts = shard.share(plan.sources, number), domain_settings(plan)
+        share, texts = shard.share(plan.sources, number), domains(plan)
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
             blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
         else:
             shape = plan.model[0]
             blocks, weights = shape.blocks, shape.weights
         conditions = plan.conditions(blocks)
-        done = [_done(path, plan, source, list(texts), conditions) for source in share]
-        pending = [source for source, own in zip(share, done, strict=True) if own < len(texts) * len(conditions)]
+        done = [_done(path, plan, source, texts, conditions) for source in share]
+        pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]
         dtype = plan.evaluation.dtype
         memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
         if shape:
             from bbp.engine.devices import choose_device
+            from bbp.engine.memory import FEWEST_TILE_ROWS, needs_on
 
             needs_of = needs_on(
-                choose_device(resources.device), shape, dtype, max(x.length for x in texts.values()), conditions
+                choose_device(resources.device), shape, dtype, max(x.settings.length for x in texts), conditions
             )
             needs = needs_of(None)
             memory, streamed = needs.in_memory + needs.per_window, needs_of(FEWEST_TILE_ROWS).least
@@ -75,20 +77,20 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         )
 
 
-def _done(path: Path, plan: Plan, source: Source, domains: list[str], conditions: tuple[Condition, ...]) -> int:
-    checkpoint = plan.stored.checkpoints.get(source.name)
+def _done(path: Path, plan: Plan, source: Source, texts: list[Domain], conditions: tuple[Condition, ...]) -> int:
+    """Count the checkpoint's measurements that are stored for every window."""
+    checkpoint, done = plan.stored.checkpoints.get(source.name), 0
     if checkpoint is None:
         return 0
-    done = 0
     with open_database(path, read_only=True) as db:
-        for context in filter(None, map(partial(stored_context, plan), domains)):
+        for context in filter(None, (text.placed_alike for text in texts)):
             task = measurements.Task(checkpoint, context, conditions, per_token=plan.evaluation.per_token)
-            done += sum(len(rows) == len(context.windows) for rows in measurements.stored_rows(db, task).values())
+            done += len(set(conditions).difference(*measurements.missing(db, task)))
     return done
 
 
 def _download(plan: Plan, source: Source, weights: int, *, ask: bool) -> int:
-    """Where the hub does not say, the most it could be: four bytes a parameter."""
+    """Give the bytes to download. Where the hub does not say, that is the most it could be, four for each weight."""
     if is_local(source.address):
         return 0
     try:

@@ -1,8 +1,7 @@
 """Which predictions a block changes: the work behind `bbp explain`. Nothing is stored."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,14 @@ from bbp.core.checks import require_passed
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Condition, Intervention, conditions_of
 from bbp.core.settings import Evaluation, Resources
-from bbp.core.windows import Windows
+from bbp.core.windows import Windows, require_fit
 from bbp.inputs.checkpoints.fetching import Fetcher
-from bbp.inputs.checkpoints.reading import Reading
 from bbp.inputs.checkpoints.sources import one_checkpoint
-from bbp.measure.checkpoints import Files
-from bbp.measure.fitting import fit_model, naming_device_failures, profiling_within
+from bbp.measure.checkpoints import CheckpointFiles
 from bbp.measure.planning import Plan
-from bbp.measure.progress import progress_bar
-from bbp.measure.texts import TextReader, WindowCutter, require_fit
+from bbp.measure.progress import ProgressBar
+from bbp.measure.texts import TextReader
+from bbp.measure.windows import WindowCutter
 
 CONTEXT_TOKENS = 12
 _AS_IT_IS = {"clean_up_tokenization_spaces": False}
@@ -41,7 +39,9 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Place:
+class ChangedPosition:
+    """A position in a window, the text around it, and how its prediction changes."""
+
     window: int
     position: int
     context: str
@@ -50,13 +50,15 @@ class Place:
 
 
 class Explainer:
+    """Shows what an intervention does to single predictions of one checkpoint."""
+
     def __init__(self, evaluation: Evaluation, resources: Resources, intervention: Intervention) -> None:
         self._plan = Plan(Path(os.devnull), one_checkpoint(evaluation)[1], resources)
         self._cutter, self._intervention = WindowCutter(self._plan, TextReader()), intervention
         self._conditions = conditions_of([intervention], self._plan.blocks)
 
     def prompt(self, text: str) -> list[Change]:
-        """The token after the prompt, for each block."""
+        """Say for each block how the prediction of the token after the prompt changes."""
         tokenizer = self._cutter.tokenizer
         if not (ids := list(tokenizer.encode(text))):
             raise BbpError("The prompt is empty. Give some text after --prompt.")
@@ -65,19 +67,19 @@ class Explainer:
         shape, where = self._plan.model
         if shape.context and len(ids) + (tokenizer.bos is not None) > shape.context:
             raise BbpError(f"The prompt has {len(ids):,} tokens, which is too long for {where}. Shorten it.")
-        require_fit(shape, windows, where)
+        require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         values = self._measure(windows, self._conditions)
         return [self._change(condition, values[condition], (0, -1)) for condition in self._conditions]
 
-    def text(self, block: int, count: int) -> tuple[list[Place], float]:
-        """The positions with the largest KL divergence, and the share of all predictions that change."""
+    def text(self, block: int, count: int) -> tuple[list[ChangedPosition], float]:
+        """Give the positions with the largest KL divergence, and the share of all predictions that change."""
         every = Intervention(self._intervention.name, self._intervention.span, ends=True).conditions(self._plan.blocks)
         if not 0 <= block < len(every):
             raise BbpError(f"--block must be from 0 to {len(every) - 1} for this model.")
         [(windows, _)] = self._cutter.windows().values()
         decode = self._cutter.tokenizer.loaded.decode
         values = self._measure(windows, [every[block]])[every[block]]
-        places: dict[int, Place] = {}  # by the token's place in the text, since windows can overlap
+        places: dict[int, ChangedPosition] = {}  # by the token's place in the text, since windows can overlap
         for index in np.argsort(-values["kl"], axis=None, kind="stable").tolist():
             window, position = divmod(index, windows.length)
             if len(places) == count:
@@ -85,12 +87,12 @@ class Explainer:
             tokens = windows.tokens[window].tolist()
             context = decode(tokens[max(0, position + 1 - CONTEXT_TOKENS) : position + 1], **_AS_IT_IS)
             change = self._change(every[block], values, (window, position))
-            place = Place(window, position, context, self._token(tokens[position + 1]), change)
+            place = ChangedPosition(window, position, context, self._token(tokens[position + 1]), change)
             places.setdefault(windows.starts[window] + position, place)
         return list(places.values()), float(values["disagreement"].mean(dtype=np.float64))
 
     def _token(self, token_id: Any) -> str:
-        """With its leading space, which some tokenizers drop from the first token of a text."""
+        """Decode a token with its leading space, which some tokenizers drop from the first token of a text."""
         loaded, number = self._cutter.tokenizer.loaded, int(token_id)
         if number >= len(loaded):
             return f"<unused {number}>"
@@ -107,28 +109,22 @@ class Explainer:
         )
 
     def _measure(self, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
-        from bbp.engine import devices
+        from bbp.engine import devices, memory
+        from bbp.engine.profiler import profiling_saved
 
-        resources, dtype = self._plan.resources, self._plan.evaluation.dtype
-        device = devices.choose_device(resources.device)
-        with self._files() as files, progress_bar(1, "Measuring") as bar:
-            fit = fit_model(files.shape, dtype, windows.length, conditions, resources, device)
-            with (
-                naming_device_failures(device),
-                files.loaded(dtype, device, stream=fit.stream) as module,
-                profiling_within(fit, module) as profiler,
-            ):
-                measured = profiler.measure(windows.batch(range(len(windows))), conditions, on_progress=bar.update)
-                if fit.stream:
-                    files.require_unchanged()
-        require_passed(measured.checks, dtype, is_saved=False)
-        return measured.values
-
-    @contextmanager
-    def _files(self) -> Iterator[Files]:
-        [source], resources = self._plan.sources, self._plan.resources
-        fetcher = Fetcher(delete=resources.delete_downloads)
+        [source], resources, dtype = self._plan.sources, self._plan.resources, self._plan.evaluation.dtype
+        device, fetcher = devices.choose_device(resources.device), Fetcher(delete=resources.delete_downloads)
         try:
-            yield Files(Reading(fetcher.fetch(self._plan.describe(source)), {}), resources, lambda _: None)
+            files = CheckpointFiles(fetcher.fetch(self._plan.describe(source)), resources)
+            fit = memory.fit_model(files.shape, dtype, windows.length, conditions, resources)
+            with (
+                files.blaming_changes(),
+                profiling_saved(files.outline, files.weights, dtype, device, fit) as profiler,
+                ProgressBar(len(windows), "Measuring") as bar,
+            ):
+                measured = profiler.measure(windows.batch(), conditions, on_progress=bar.advance)
+            files.contents.require_unchanged()
         finally:
             fetcher.release(source.address)
+        require_passed(measured.checks, dtype, is_saved=False)
+        return measured.values

@@ -1,23 +1,35 @@
 """The controlled experiments on a pair of checkpoints: the work behind `bbp perturb`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from bbp.core.checks import Check
 from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.interventions import Condition
 from bbp.core.settings import Experiment, Resources
+from bbp.core.windows import Batch
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.measure.checkpoints import CheckpointLoader
-from bbp.measure.failures import Failures
-from bbp.measure.measuring import measuring
-from bbp.measure.progress import amount_missing, progress_bar
+from bbp.measure.measuring import Measurer, measuring, recording_failure
+from bbp.measure.progress import Failures, ProgressBar, amount_missing
 from bbp.store import catalog, measurements
 from bbp.store.database import Database, job_lock, open_database, transaction
 from bbp.store.measurements import Task
 from bbp.store.pairs import choose_pair, evaluated_checkpoints
 
+if TYPE_CHECKING:
+    from bbp.engine.profiler import CheckedValues
+
 
 @dataclass(frozen=True)
 class Coverage:
+    """How many positions an experiment measured on one run and domain, and how many it left out as too small."""
+
     trajectory: str
     run: str
     domain: str
@@ -30,7 +42,7 @@ class Coverage:
 def perturb(
     path: Path, name: str | None, experiment: Experiment, resources: Resources, failures: Failures
 ) -> list[Coverage]:
-    """On the named trajectory, or on each that has two evaluated checkpoints."""
+    """Run the experiment on the named trajectory, or on each that has two evaluated checkpoints."""
     with open_database(path) as db, job_lock(path):
         trajectories = catalog.require_trajectories(db, name)
         coverage = [
@@ -50,7 +62,7 @@ def perturb(
 def perturb_trajectory(
     db: Database, trajectory: catalog.Trajectory, experiment: Experiment, resources: Resources, failures: Failures
 ) -> list[Coverage]:
-    """A failure stops only its own pair of checkpoints."""
+    """Run the experiment on one pair of checkpoints of each run. A failure stops only its own pair."""
     conditions = experiment.conditions(trajectory.blocks)
     pairs: dict[tuple[catalog.Checkpoint, catalog.Checkpoint], list[catalog.Context]] = {}
     for domain, context in catalog.contexts(db, trajectory).items():
@@ -66,8 +78,8 @@ def perturb_trajectory(
     coverage = []
     for (early, final), contexts in pairs.items():
         early_tasks, final_tasks = (
-            [Task(own, context, conditions, partner, per_token=True) for context in contexts]
-            for own, partner in ((early, final), (final, early))
+            [Task(checkpoint, context, conditions, partner, per_token=True) for context in contexts]
+            for checkpoint, partner in ((early, final), (final, early))
         )
         try:
             _measure_pair(CheckpointLoader(db, trajectory, resources), experiment.name, early_tasks, final_tasks)
@@ -84,7 +96,7 @@ def perturb_trajectory(
 
 
 def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: list[Task]) -> None:
-    """The common target needs both checkpoints' sizes, so the early one is loaded twice."""
+    """Measure both checkpoints' tasks. Each needs the other's update sizes, so the early one is loaded twice."""
     db = loader.db
     for tasks in (early, final):
         if amount_missing(db, tasks):
@@ -94,16 +106,46 @@ def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: 
             measurements.request_only(db, task)
     if not (amount := amount_missing(db, [*early, *final])):
         return
-    with progress_bar(amount, f"{job} {loader.trajectory.name} run {early[0].checkpoint.run}") as bar:
+    with ProgressBar(amount, f"{job} {loader.trajectory.name} run {early[0].checkpoint.run}") as bar:
         for tasks, perturbs in ((early, False), (final, True), (early, True)):
-            checkpoint = tasks[0].checkpoint
-            lacks_sizes = any(measurements.windows_without_sizes(db, checkpoint, task.context) for task in tasks)
-            if lacks_sizes or (perturbs and amount_missing(db, tasks)):
-                with measuring(loader, job, tasks) as measurer:
-                    for task in tasks:
-                        measurer.gather_sizes(task.context)
-                        if perturbs:
-                            measurer.fill(task, bar)
+            checkpoint, contexts = tasks[0].checkpoint, [task.context for task in tasks]
+            lacks_sizes = any(measurements.windows_without_sizes(db, checkpoint, context) for context in contexts)
+            if not lacks_sizes and not (perturbs and amount_missing(db, tasks)):
+                continue
+            with (
+                recording_failure(db, job, checkpoint),
+                loader.fetched(checkpoint, checkpoint.source or "") as files,
+                measuring(loader, job, checkpoint, files, contexts, tasks[0].conditions) as measurer,
+            ):
+                for task in tasks:
+                    _save_update_sizes(db, measurer, task)
+                    if perturbs:
+                        _save_perturbations(db, measurer, task, bar)
+
+
+def _save_update_sizes(db: Database, measurer: Measurer, task: Task) -> None:
+    """Store how large each block's update is at each position, for the windows that lack it."""
+    checkpoint, context, profiler = task.checkpoint, task.context, measurer.profiler
+    if windows := measurements.windows_without_sizes(db, checkpoint, context):
+        measurer.check_method(context)
+        for batch, sizes in profiler.in_batches(context.windows.batch(windows), profiler.update_sizes):
+            measurer.save_checks([Check("finite_logits", float(np.count_nonzero(~np.isfinite(sizes))), 0)])
+            measurements.save_update_sizes(db, checkpoint, context, batch.windows, sizes)
+
+
+def _save_perturbations(db: Database, measurer: Measurer, task: Task, bar: ProgressBar) -> None:
+    """Measure and store what the task lacks, at the sizes that both checkpoints of its pair allow."""
+
+    def measure(conditions: Sequence[Condition], batch: Batch) -> "CheckedValues":
+        pair = filter(None, (task.checkpoint, task.partner))
+        sizes, partner_sizes = (measurements.update_sizes(db, x, task.context, batch.windows) for x in pair)
+        on_progress = partial(bar.advance, times=len(conditions))
+        return profiler.measure_batch(batch, conditions, pair_sizes=(sizes, partner_sizes), on_progress=on_progress)
+
+    profiler = measurer.profiler
+    for conditions, windows in measurements.missing(db, task).items():
+        for batch, measured in profiler.in_batches(task.context.windows.batch(windows), partial(measure, conditions)):
+            measurer.save(task, batch, measured)
 
 
 def _require_weights(checkpoint: catalog.Checkpoint) -> None:

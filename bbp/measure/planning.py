@@ -1,7 +1,7 @@
-"""Everything about an evaluation that can be settled before a database is written or a weight is read."""
+"""Settling a run's name, checkpoints and dtype before any weight is loaded, and registering it in the database."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +11,24 @@ from bbp.core.interventions import Condition, conditions_of
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.steps import Place
-from bbp.inputs.checkpoints.addresses import address_of
+from bbp.core.windows import Windows
+from bbp.inputs.checkpoints.addresses import address_of, is_local
+from bbp.inputs.checkpoints.checksums import Hasher
+from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.order import Source, choose_checkpoints, matching
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.checkpoints.sources import default_trajectory, demo_seed, find_checkpoints
-from bbp.measure.checkpoints import describe_checkpoint, fingerprint_of, shape_at
+from bbp.measure import format_1
+from bbp.measure.checkpoints import CheckpointLoader, describe_checkpoint, shape_at
 from bbp.measure.naming import find_renamed, require_same_run
 from bbp.store import catalog
-from bbp.store.database import holds_data, open_database, snapshot
+from bbp.store.database import Database, holds_data, open_database, snapshot, transaction
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Stored:
+class StoredRun:
     """What the database already knows of a run."""
 
     trajectory: catalog.Trajectory | None = None
@@ -37,14 +41,14 @@ class Stored:
         return bool(self.measured_domains)
 
 
-def _read_stored(path: Path, name: str, run: str) -> Stored:
+def _read_stored(path: Path, name: str, run: str) -> StoredRun:
     if holds_data(path):
         with open_database(path, read_only=True) as db, snapshot(db):
             for trajectory in catalog.trajectories(db, name):
                 checkpoints = {x.name: x for x in catalog.checkpoints(db, trajectory, run)}
                 measured = catalog.measured_domains(db, trajectory)
-                return Stored(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
-    return Stored()
+                return StoredRun(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
+    return StoredRun()
 
 
 def _measured_from_files(checkpoints: Iterable[catalog.Checkpoint]) -> list[catalog.Checkpoint]:
@@ -52,31 +56,34 @@ def _measured_from_files(checkpoints: Iterable[catalog.Checkpoint]) -> list[cata
 
 
 class Plan:
-    """One run's checkpoints and windows. A finished run is planned without importing torch.
+    """What is to be measured of one training run. Making a plan writes nothing, and a finished run's needs no torch.
 
-    `evaluation` has the stored dtype, unless another was asked for. `places` covers the stored checkpoints too.
+    `name` is the trajectory's, and `sources` are the chosen checkpoints in training order. `places` says where each
+    lies in that order, and covers the stored checkpoints too. `evaluation` has the stored dtype, unless another was
+    asked for.
     """
 
     def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
         self.evaluation, self.resources = evaluation, resources
         self.checksums: dict[str, tuple[str, str]] = {}  # of the files that planning has read
         is_choosing = evaluation.match is not None or evaluation.count is not None or bool(evaluation.exclude)
-        found = find_checkpoints(evaluation.sources, with_branches=is_choosing, evaluation=evaluation)
-        found = matching(found, evaluation.match, evaluation.exclude)
+        sources = find_checkpoints(evaluation.sources, with_branches=is_choosing, evaluation=evaluation)
+        sources = matching(sources, evaluation.match, evaluation.exclude)
         self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
         self.stored = _read_stored(path, self.name, evaluation.run)
         if evaluation.trajectory is None:
-            found = self._settle_name(path, found)
+            sources = self._settle_name(path, sources)
         self._settle_dtype()
         typed = {address_of(argument) for argument in evaluation.sources if demo_seed(argument) is None}
-        self.sources, self.places = choose_checkpoints(found, self._places_taken(found), evaluation, typed)
+        self.sources, self.places = choose_checkpoints(sources, self._places_taken(sources), evaluation, typed)
 
-    def _settle_name(self, path: Path, found: list[Source]) -> list[Source]:
+    def _settle_name(self, path: Path, sources: list[Source]) -> list[Source]:
+        """Check that the default name stands for this run, or find the name that it had before it was moved."""
         run = self.evaluation.run
         if self.stored.trajectory and self.stored.is_measured:
             if demo_seed(self.evaluation.sources[0]) is None:
                 require_same_run(
-                    (self.stored.trajectory, _measured_from_files(self.stored.checkpoints.values())), found
+                    (self.stored.trajectory, _measured_from_files(self.stored.checkpoints.values())), sources
                 )
         elif holds_data(path):
             dtype = self.evaluation.dtype if "dtype" in self.evaluation.explicit else None
@@ -84,14 +91,14 @@ class Plan:
                 others = [x for x in catalog.trajectories(db) if dtype in (None, x.dtype)]
                 known = [(x, _measured_from_files(catalog.checkpoints(db, x, run))) for x in others]
                 self.checksums = catalog.cached_checksums(db)
-            if renamed := find_renamed(known, found, self._checksum):
-                trajectory, found = renamed
+            if renamed := find_renamed(known, sources, self._checksum):
+                trajectory, sources = renamed
                 self.name, self.was_moved = trajectory.name, True
                 self.stored = _read_stored(path, self.name, run)
-        return found
+        return sources
 
     def _checksum(self, source: Source) -> str:
-        return fingerprint_of(self.describe(source), self.checksums).weights
+        return Hasher(self.checksums).fingerprint(Contents.of(self.describe(source))).weights
 
     def _settle_dtype(self) -> None:
         old = self.stored.trajectory
@@ -102,16 +109,17 @@ class Plan:
         log.info(f"Going on in {old.dtype}, as {old.name} was measured so far.")
         self.evaluation = replace(self.evaluation, dtype=old.dtype)
 
-    def _places_taken(self, found: Sequence[Source]) -> dict[str, Place]:
-        """One that was never measured holds its place only while it is asked for, and its name does not give it."""
-        listed = {source.name: source for source in found}
+    def _places_taken(self, sources: Sequence[Source]) -> dict[str, Place]:
+        """Give the places that stored checkpoints keep.
+
+        One that was never measured keeps its place only while it is asked for, and only if its name gives none.
+        """
+        listed = {source.name: source for source in sources}
         places = {}
         for name, checkpoint in self.stored.checkpoints.items():
             source, place = listed.get(name), checkpoint.place
             if checkpoint.is_measured or (source and not (source.is_numbered and place.placement == "name")):
-                if source and source.role and place.placement == "name":  # format 1 knew no roles
-                    place = place._replace(placement=source.role)
-                places[name] = place
+                places[name] = format_1.place_with_role(place, source)
         return places
 
     def describe(self, source: Source) -> Snapshot:
@@ -120,7 +128,7 @@ class Plan:
         return describe_checkpoint(source.address, stored, run, self.evaluation, self.resources)
 
     def snapshots(self, errors: list[CheckpointError]) -> Iterator[Snapshot]:
-        """One broken checkpoint must not stop the others, so the first that works speaks for all."""
+        """List the files of each checkpoint in turn. A broken one is left out, and its error added to `errors`."""
         for source in self.sources:
             try:
                 yield self.describe(source)
@@ -129,21 +137,21 @@ class Plan:
 
     @cached_property
     def model(self) -> tuple[Shape, str]:
-        """The model's shape, and the checkpoint that told it."""
+        """The model's shape, and the address of the first sound checkpoint, which speaks for all."""
         from bbp.engine.devices import choose_device
 
         choose_device(self.resources.device)
         errors: list[CheckpointError] = []
-        for found in self.snapshots(errors):
+        for listed in self.snapshots(errors):
             try:
-                shape = shape_at(found, self.resources)
-                found.weight_names()
+                shape = shape_at(listed, self.resources)
+                listed.weight_names()
             except CheckpointError as error:
                 errors.append(error)
                 continue
             if shape.blocks < 3:
-                raise BbpError(f"{found.address} has {shape.blocks} blocks. A profile needs at least three.")
-            return shape, found.address
+                raise BbpError(f"{listed.address} has {shape.blocks} blocks. A profile needs at least three.")
+            return shape, listed.address
         raise errors[0]
 
     @property
@@ -154,3 +162,43 @@ class Plan:
 
     def conditions(self, blocks: int) -> tuple[Condition, ...]:
         return conditions_of(self.evaluation.chosen_interventions(), blocks)
+
+    def register(
+        self, db: Database, windows: Mapping[str, tuple[Windows, catalog.Origin]], sources: Sequence[Source]
+    ) -> tuple[catalog.Trajectory, list[catalog.Context]]:
+        """Enter the run, these sources and each domain's windows, unless something that was measured has changed."""
+        evaluation, run, blocks = self.evaluation, self.evaluation.run, self.blocks
+        if self.checksums:
+            with transaction(db):
+                catalog.cache_checksums(db, self.checksums)
+        for trajectory in catalog.trajectories(db, self.name):
+            loader = CheckpointLoader(db, trajectory, self.resources, evaluation)
+            measured = {x.name: x for x in _measured_from_files(catalog.checkpoints(db, trajectory, run))}
+            for source in sources:
+                if source.name in measured:
+                    _verify_measured(loader, measured[source.name], source.address)
+        with transaction(db):
+            trajectory = catalog.register_trajectory(db, self.name, blocks, evaluation.dtype, evaluation.note)
+            contexts = [catalog.register_context(db, trajectory, domain, *cut) for domain, cut in windows.items()]
+            if self.was_moved:
+                catalog.mark_moved(db, trajectory)
+            catalog.move_checkpoints(db, trajectory, run, self.places)
+            for source in sources:
+                catalog.make_room(db, trajectory, run, source.name, source.order)
+            for source in sources:
+                placement = self.places[source.name].placement
+                catalog.register_checkpoint(db, trajectory, run, source.name, source.order, source.address, placement)
+        return trajectory, contexts
+
+
+def _verify_measured(loader: CheckpointLoader, measured: catalog.Checkpoint, address: str) -> None:
+    """Check that the files at this address are those that were measured, and note the address if it is new."""
+    if address == measured.source and not is_local(address):
+        return  # its commit is pinned
+    try:
+        loader.verify(measured, address)
+    except CheckpointError:
+        if address != measured.source:  # else the files matter only if there is work for them
+            raise
+    finally:
+        loader.fetcher.release(address)

@@ -13,7 +13,7 @@ from bbp.inputs.launchers import Shard, parse_shard
 from bbp.inputs.study import read_study, with_changes
 from bbp.measure import watching
 from bbp.measure.dry_run import Forecast, forecast
-from bbp.measure.evaluate import Outcome, run_evaluations
+from bbp.measure.evaluate import Evaluated, run_evaluations
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def carry_out(
     watch: bool,
     idle: float | None,
     on_forecast: Callable[[list[Forecast]], object] | None,
-    on_outcome: Callable[[Path, Outcome], object] = lambda *_: None,
+    on_outcome: Callable[[Path, Evaluated], object] = lambda *_: None,
 ) -> None:
     """With `on_forecast` it is a dry run. `on_outcome` sees what was measured before any failure is raised."""
     if idle is not None and not watch:

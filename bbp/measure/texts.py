@@ -1,63 +1,108 @@
-"""From a run's texts and tokenizer to its windows."""
+"""What a run reads: its texts, their settings and its tokenizer. What the user did not name is as it was stored."""
 
+import json
 import logging
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
-from bbp.core.windows import Windows, padding_warning
-from bbp.inputs.checkpoints.snapshots import Snapshot
-from bbp.inputs.text.contents import TokenIds
-from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_quietly, read_text, require_text
+from bbp.inputs.checkpoints.addresses import address_of
+from bbp.inputs.checkpoints.snapshots import Snapshot, describe
+from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_quietly, require_text
 from bbp.inputs.text.records import FieldError
-from bbp.inputs.text.sampling import TextContent, piece_size
-from bbp.inputs.text.token_files import TokenFiles
-from bbp.inputs.text.tokenizer import Tokenizer
-from bbp.measure.cutting import cut, place_windows, require_fit, require_vocabulary, tokenize
+from bbp.inputs.text.tokenizer import Tokenizer, has_tokenizer
 from bbp.measure.planning import Plan
-from bbp.measure.text_settings import READING, Domain, as_options, domain_of, domains, names_no_text
-from bbp.measure.tokenizers import TokenizerFinder, tokenizer_near
 from bbp.store import catalog
-from bbp.store.measurements import Task
-
-__all__ = ["TextReader", "WindowCutter", "domain_settings", "require_fit", "stored_context", "windows_of_text"]
 
 log = logging.getLogger(__name__)
 
-HALVES = ("selection", "report")
-NEW_NAME = "use a new name: --text NAME=TEXT, --trajectory or --db."
-
-Cut = tuple[Windows, catalog.Origin]
-
-
-def domain_settings(plan: Plan) -> dict[str, Evaluation]:
-    """The domains that the run is measured on, each with its own settings. Reads no text, and needs no torch."""
-    return {domain.name: domain.settings for domain in domains(plan)}
+# The settings that say where the windows lie, and those that say how a text is read.
+PLACING = ("length", "windows_per_seed", "text_seeds")
+READING = ("text_field", "max_text", "token_dtype")
 
 
-def stored_context(plan: Plan, domain: str) -> catalog.Context | None:
-    """The domain's, if its windows were placed as this evaluation asks."""
-    return next((x.placed_alike for x in domains(plan) if x.name == domain), None)
+@dataclass(frozen=True)
+class Domain:
+    """One named text of a run, with the settings that it is to be cut with and whatever is stored of it."""
+
+    name: str
+    source: str | None  # None if the user named no text, so that the stored windows go on
+    settings: Evaluation
+    stored: catalog.Context | None
+    taken: tuple[str, ...]  # the settings that came from the database
+
+    @property
+    def placed_alike(self) -> catalog.Context | None:
+        """The stored context, if its windows were placed as the settings ask."""
+        return None if set(self.changed) & set(PLACING) else self.stored
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The stored value of each setting that differs now. The tokenizer is compared by its files instead."""
+        stored = stored_settings(self.stored) if self.stored else {}
+        return {key: old for key, old in stored.items() if key != "tokenizer" and old != getattr(self.settings, key)}
 
 
-def windows_of_text(source: str, tokenizer: Any, vocabulary: int | None, settings: Evaluation) -> Cut:
-    """For a model in memory: the windows that `bbp eval` would cut with this transformers tokenizer.
+def stored_settings(context: catalog.Context) -> dict[str, Any]:
+    """Give the settings that the stored windows were cut with, as far as those were recorded."""
+    windows, options = context.windows, json.loads(context.origin.text_options or "{}")
+    settings = {"length": windows.length, "windows_per_seed": windows.per_seed, "text_seeds": windows.seeds}
+    for key in (*READING, "tokenizer"):
+        if key in options:
+            settings[key] = tuple(options[key]) if key == "text_field" else options[key]
+    return settings
 
-    `tokenizer` and `vocabulary`, the size of the model's embedding, are None where the caller has none.
+
+def text_options(settings: Evaluation, named_tokenizer: str | None) -> str:
+    """Write the JSON that `stored_settings` reads. `named_tokenizer` is the full address that --tokenizer led to."""
+    return json.dumps({**{key: getattr(settings, key) for key in READING}, "tokenizer": named_tokenizer})
+
+
+def names_no_text(evaluation: Evaluation) -> bool:
+    return not evaluation.texts and "texts" not in evaluation.explicit
+
+
+def domain_of(plan: Plan, name: str, source: str | None) -> Domain:
+    """Fill in a domain's settings from the database.
+
+    One without measurements starts afresh if its text is named, since its settings may be why it has none.
     """
-    content = read_text(source, fields=settings.text_field, limit=settings.max_text)
-    if isinstance(content, TokenFiles):
-        content = content.open(vocabulary, settings.token_dtype)
-    windows, origin = cut(content, None if tokenizer is None else Tokenizer.in_memory(tokenizer), vocabulary, settings)
-    if warning := padding_warning(windows, content.source):
-        log.warning(f"The {warning}")
-    return windows, origin
+    asked, context = plan.evaluation, plan.stored.contexts.get(name)
+    stored = stored_settings(context) if context and (name in plan.stored.measured_domains or source is None) else {}
+    taken = {key: old for key, old in stored.items() if key not in asked.explicit and old != getattr(asked, key)}
+    if asked.tokenizer:
+        taken.pop("tokenizer", None)
+    return Domain(name, source, replace(asked, **taken), context, tuple(taken))
+
+
+def domains(plan: Plan) -> list[Domain]:
+    """List the domains that the run is measured on. This reads no text, and needs no torch."""
+    if names_no_text(plan.evaluation) and plan.stored.contexts:
+        return [domain_of(plan, name, None) for name in plan.stored.contexts]
+    return [domain_of(plan, name, source) for name, source in name_texts(plan.evaluation.texts).items()]
+
+
+def as_options(settings: dict[str, Any]) -> str:
+    """Write settings as they would be typed on the command line."""
+    words = []
+    for key, value in settings.items():
+        flag = f"--{key.replace('_', '-')}"
+        if not value:
+            words.append(f"no {flag}")
+        elif key == "text_field":
+            words += [f"{flag} {shlex.quote(field)}" for field in value]
+        elif key == "text_seeds":
+            words.append(f"{flag} {','.join(map(str, value))}")
+        elif key == "max_text":
+            words.append(f"{flag} {value / 1e6:.10g}MB" if value >= 1e6 else f"{flag} {value / 1e3:.10g}kB")
+        else:
+            words.append(f"{flag} {shlex.quote(str(value))}")
+    return " ".join(words)
 
 
 class TextReader:
@@ -94,170 +139,68 @@ class TextReader:
             log.info(notice)
 
 
-class WindowCutter:
-    """Gives the stored windows where nothing has changed, which needs neither torch nor tokenizing."""
+def tokenizer_near(snapshot: Snapshot, *, trust_remote_code: bool) -> Tokenizer | None:
+    """Find a checkpoint's own tokenizer, or else that of the folder it lies in, its config or its base model."""
+    for source, folder in snapshot.tokenizer_places:
+        if has_tokenizer(folder):
+            return Tokenizer(source, folder, trust_remote_code)
+    return None
 
-    def __init__(self, plan: Plan, reader: TextReader) -> None:
-        self._plan, self._reader, self._tokenizers = plan, reader, TokenizerFinder(plan)
-        self._used: dict[str, Domain] = {}
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self._tokenizers.require(self._named_tokenizer)
+class TokenizerFinder:
+    """Chooses the tokenizer of a run. One that the database knows is not loaded, since loading imports torch."""
 
-    @property
-    def optional_tokenizer(self) -> Tokenizer | None:
-        """None where there is none, as there need not be for token ids."""
-        return self._tokenizers.find(self._named_tokenizer)
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._trust = plan, plan.resources.trust_remote_code
+        self._origins = [context.origin for context in plan.stored.contexts.values()]
+        self._named: dict[str, Tokenizer] = {}
 
-    @property
-    def _named_tokenizer(self) -> str | None:
-        return next(iter(self._used.values() or domains(self._plan))).settings.tokenizer
+    def find(self, named: str | None) -> Tokenizer | None:
+        """Give the tokenizer named, else the checkpoints' own, else the one that made the stored windows."""
+        return self.named(named) if named else self.of_checkpoints or self._stored
 
-    def windows(self) -> dict[str, Cut]:
-        """By domain."""
-        return {domain.name: self._windows_of(domain, None) for domain in domains(self._plan)}
+    def require(self, named: str | None) -> Tokenizer:
+        if tokenizer := self.find(named):
+            return tokenizer
+        raise _absent(self._plan.sources[0].address)
 
-    def halves(self) -> dict[str, Cut]:
-        """For pruning: DOMAIN-selection from the first half of each text, then DOMAIN-report from the second."""
-        return {x.name: self._windows_of(x, half) for pair in self._halved.values() for half, x in enumerate(pair)}
-
-    def first_half_ids(self, domain: str) -> Sequence[int]:
-        """The tokens that the windows of DOMAIN-selection were cut from: of a huge token file, an even sample."""
-        selection = self._halved[domain][0]
-        content, limit = self._content(selection, 0, self._plan.model[0].vocabulary), selection.settings.max_text
-        if isinstance(content, TokenIds):
-            return [token for ids in content.spread(limit, piece_size(limit)) for token in ids.tolist()]
-        return tokenize(content, self._tokenizers.require(selection.settings.tokenizer))
+    def named(self, source: str) -> Tokenizer:
+        if source not in self._named:
+            tokenizer = self._first([describe(address_of(source), with_code=self._trust, model=False)])
+            if tokenizer is None:
+                raise _absent(source)
+            self._named[source] = tokenizer
+        return self._named[source]
 
     @cached_property
-    def _halved(self) -> dict[str, list[Domain]]:
-        texts = name_texts(self._plan.evaluation.texts).items()
-        return {name: [domain_of(self._plan, f"{name}-{x}", source) for x in HALVES] for name, source in texts}
+    def of_checkpoints(self) -> Tokenizer | None:
+        errors: list[CheckpointError] = []
+        tokenizer = self._first(self._plan.snapshots(errors))
+        if tokenizer is None and errors and len(errors) == len(self._plan.sources):
+            raise errors[0]
+        return tokenizer
 
-    def _windows_of(self, domain: Domain, half: int | None) -> Cut:
-        self._used[domain.name] = domain
-        if stored := self._unchanged(domain, half):
-            found = stored.windows, stored.origin
-        else:
-            found = self._cut(domain, half)
-            self._explain_difference(domain, *found)
-        self._announce(domain, found[1])
-        return found
+    @cached_property
+    def _stored(self) -> Tokenizer | None:
+        for origin in self._origins:
+            with suppress(BbpError):  # it has moved, or never had files
+                if origin.tokenizer_source and self.named(origin.tokenizer_source).sha256 == origin.tokenizer_sha256:
+                    return self.named(origin.tokenizer_source)
+        return None
 
-    def _reading(self, domain: Domain) -> LoadedText:
-        source = domain.source
-        if source is None:
-            assert domain.stored
-            source = domain.stored.origin.text_source
-            if not (is_corpus(source) or (Path(source).is_absolute() and not is_pipe(source))):
-                old = as_options(domain.changed) or f"another tokenizer ({domain.stored.origin.tokenizer_source})"
-                raise BbpError(
-                    f"Domain {domain.name} of {self._plan.name} was stored with {old}, and its text ({source}) cannot"
-                    f" be read again. Go back to that, or give the text with --text {domain.name}=TEXT."
-                )
-        try:
-            reading = self._reader.read(source, domain.settings)
-        except FieldError as error:
-            if domain.stored and domain.stored.origin.text_options is None:
-                raise BbpError(f"{error} Or leave out --text, to go on with the stored windows.") from None
-            raise
-        reading.announce()
-        return reading
+    def _first(self, candidates: Iterable[Snapshot]) -> Tokenizer | None:
+        known, broken = {origin.tokenizer_sha256 for origin in self._origins}, []
+        for snapshot in candidates:
+            if tokenizer := tokenizer_near(snapshot, trust_remote_code=self._trust):
+                try:
+                    if tokenizer.sha256 in known or tokenizer.loaded:
+                        return tokenizer
+                except CheckpointError as error:
+                    broken.append(error)
+        if broken:
+            raise broken[0]
+        return None
 
-    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent:
-        content = self._reading(domain).content
-        if isinstance(content, TokenFiles):
-            content = content.open(vocabulary, domain.settings.token_dtype)
-        return content if half is None else content.halves()[half]
 
-    def _unchanged(self, domain: Domain, half: int | None) -> catalog.Context | None:
-        if not (stored := domain.placed_alike):
-            return None
-        if domain.source is None:
-            # Format 1 did not store these settings, so only reading the text again shows whether they changed.
-            unknown = set(READING) & domain.settings.explicit if stored.origin.text_options is None else set()
-            is_same = not domain.changed and not unknown
-        else:
-            content = self._content(domain, half, None)
-            is_same = content.sha256 == stored.origin.text_sha256
-            if is_same and isinstance(content, TokenIds):  # the checksum of a huge file covers only parts of it
-                windows = place_windows(content, domain.settings, stored.windows.bos, content.source)
-                is_same = windows.sha256 == stored.windows.sha256
-        return stored if is_same and self._has_same_tokenizer(domain, stored.origin) else None
-
-    def _has_same_tokenizer(self, domain: Domain, origin: catalog.Origin) -> bool:
-        named = self._plan.evaluation.tokenizer
-        if not named and (domain.settings.tokenizer or not origin.tokenizer_sha256):
-            return True  # the stored choice holds: the one that was named then, or none
-        tokenizer = self._tokenizers.named(named) if named else self._tokenizers.own
-        if tokenizer is None or tokenizer.sha256 == origin.tokenizer_sha256:
-            return True
-        return domain.source is None and tokenizer.vocabulary_sha256 == origin.tokenizer_sha256  # it was in memory
-
-    def _cut(self, domain: Domain, half: int | None) -> Cut:
-        self._reading(domain)  # so that its faults show before the model's, which take longer to find
-        (shape, where), named = self._plan.model, domain.settings.tokenizer
-        content = self._content(domain, half, shape.vocabulary)
-        if isinstance(content, TokenIds):
-            tokenizer = self._tokenizers.find(named)
-        else:
-            tokenizer = self._tokenizers.require(named)
-            # Added tokens may lie beyond the embedding, as Gemma-3's image token does, if the text has none.
-            require_vocabulary(shape, tokenizer.loaded.vocab_size, where)
-        windows, origin = cut(content, tokenizer, shape.vocabulary, domain.settings)
-        require_fit(shape, windows, where)
-        return windows, origin
-
-    def _explain_difference(self, domain: Domain, windows: Windows, origin: catalog.Origin) -> None:
-        """The store refuses any change of windows. These are the ones that it would blame on the text."""
-        stored = domain.stored
-        if (
-            not stored
-            or domain.name not in self._plan.stored.measured_domains
-            or stored.windows.sha256 == windows.sha256
-        ):
-            return
-        was, subject = stored.origin, f"Domain {domain.name} of {self._plan.name} was measured"
-        if was.text_sha256 == origin.text_sha256 or was.text_source != origin.text_source:
-            return
-        if domain.changed.keys() & set(READING):
-            raise BbpError(f"{subject} with {as_options(domain.changed)}. Go back to that, or {NEW_NAME}")
-        if was.text_options is None and self._reading(domain).has_table:
-            raise BbpError(
-                f"{subject} by an earlier bbp, which read CSV and TSV in {was.text_source} as plain text, with the"
-                " header, the other columns and the quotes. Now only the text column is read, so the windows differ."
-                f" Leave out --text to go on with the stored windows, or {NEW_NAME}"
-            )
-        if was.text_options is None:
-            raise BbpError(
-                f"{subject} with another text: either {was.text_source} has changed, or it was read with a"
-                " --text-field or --max-text, which an earlier bbp did not store. Repeat those, leave out --text to go"
-                f" on with the stored windows, or {NEW_NAME}"
-            )
-
-    def _announce(self, domain: Domain, origin: catalog.Origin) -> None:
-        taken = {key: getattr(domain.settings, key) for key in domain.taken}
-        if origin.tokenizer_sha256 and not domain.settings.tokenizer and self._tokenizers.own is None:
-            taken["tokenizer"] = origin.tokenizer_source
-        parts = [f"the windows of {origin.text_source}"] if domain.source is None else []
-        if taken:
-            parts.append(as_options(taken))
-        if parts:
-            self._reader.say_once(
-                f"Taken from the database for domain {domain.name} of {self._plan.name}: {', with '.join(parts)}."
-            )
-
-    def require_same_tokens(self, snapshot: Snapshot, tasks: Sequence[Task]) -> None:
-        """The windows' ids must mean to this checkpoint what they meant to the tokenizer that made them."""
-        own = tokenizer_near(snapshot, trust_remote_code=self._plan.resources.trust_remote_code)
-        named = {name for name, domain in self._used.items() if domain.settings.tokenizer}
-        contexts = [x.context for x in tasks if x.context.domain not in named and x.context.origin.tokenizer_sha256]
-        if own is None or not contexts or own.sha256 == (usual := self._tokenizers.require(None)).sha256:
-            return
-        ids = np.unique(np.concatenate([context.windows.tokens.ravel() for context in contexts])).tolist()
-        if own.loaded.convert_ids_to_tokens(ids) != usual.loaded.convert_ids_to_tokens(ids):
-            raise CheckpointError(
-                f"Its tokenizer differs from that of {usual.source}, and one trajectory shares its token ids."
-                " Give it its own --trajectory."
-            )
+def _absent(where: str) -> BbpError:
+    return BbpError(f"No tokenizer in {where} or the folder above it. Name one with --tokenizer FOLDER or a hub id.")

@@ -14,7 +14,7 @@ from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.order import Source, matching
 from bbp.inputs.checkpoints.sources import checkpoints_in
 from bbp.inputs.launchers import Shard
-from bbp.measure.evaluate import Outcome, run_evaluations
+from bbp.measure.evaluate import Evaluated, run_evaluations
 from bbp.measure.texts import TextReader
 from bbp.store import measurements
 from bbp.store.database import StoreError, holds_data, open_database
@@ -26,7 +26,7 @@ POLL_SECONDS = 1.0
 Signature = frozenset[tuple[str, int, int]]
 
 
-def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float | None) -> Outcome:
+def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float | None) -> Evaluated:
     """Until Ctrl-C, or until no checkpoint has appeared or changed for `idle` seconds."""
     if len(evaluation.sources) != 1 or evaluation.count is not None:
         raise BbpError(
@@ -57,7 +57,7 @@ class _Watcher:
         self._reader.check(evaluation)
         self._seen: dict[str, Signature] = {}  # by address, at the last look
         self._tried: dict[str, Signature] = {}
-        self._last = Outcome()
+        self._last = Evaluated()
         self._failures: dict[str, list[str]] = {}
         self.has_backlog = False
 
@@ -98,7 +98,7 @@ class _Watcher:
         except StoreError:
             raise
         except (BbpError, OSError) as error:  # the folder may change at any moment
-            outcome = Outcome([f"{source.name} failed: {error}"])
+            outcome = Evaluated([f"{source.name} failed: {error}"])
         if changed := outcome.by_kind.get(WeightsChanged):
             raise BbpError(
                 "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
@@ -118,13 +118,13 @@ class _Watcher:
             if is_new:
                 log.info(f"Measured {source.name}.")
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Evaluated:
         failures = [failure for own in self._failures.values() for failure in own]
         for address in self._seen.keys() - self._tried.keys():
             log.info(f"{address} is not measured yet. The same command goes on with it.")
         if not self._last.profiles and not failures:
             log.info(f"No checkpoint was measured in {self.folder}.")
-        return Outcome(failures, self._last.profiles)
+        return Evaluated(failures, self._last.profiles)
 
 
 def _signature(path: Path) -> Signature:

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
@@ -26,13 +26,14 @@ from bbp.core.files import whole_folder
 from bbp.core.sizes import format_size
 from bbp.core.windows import Batch
 from bbp.engine import loading
+from bbp.engine.blocks import find_blocks
 from bbp.engine.devices import available_memory, is_out_of_memory
 from bbp.engine.model import Model, opened
 from bbp.engine.quiet import quiet_transformers
 from bbp.engine.reference import hooked_forward
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.tokenizer import Tokenizer
-from bbp.measure.checkpoints import Files
+from bbp.measure.checkpoints import CheckpointFiles
 from bbp.prune.folds import Repair, put_weights
 from bbp.prune.search import spans
 from bbp.prune.subject import Subject
@@ -68,7 +69,6 @@ class Exporter:
     def __init__(self, subject: Subject, request: Request, folder: Path, tokenizer: Tokenizer | None) -> None:
         self._subject, self._request, self._folder, self._tokenizer = subject, request, folder, tokenizer
         self._trust_remote_code = subject.loader.resources.trust_remote_code
-        subject.before_loading.append(self._rehearse)
 
     @cached_property
     def _outline(self) -> Any:
@@ -89,9 +89,10 @@ class Exporter:
         fault = f"its blocks depend on their own numbers, and dropping {which} would change the others"
         raise _unfaithful(self._outline, fault)
 
-    def _rehearse(self, files: Files) -> None:
+    def rehearse(self) -> None:
         """Try a whole export, which finds every obstacle, from a full disk to a cache that breaks, before a search."""
         log.info("Trying an export first, so that nothing stops it after the measurements.")
+        files = self._subject.verified_files()
         with suppress(_Rehearsed), whole_folder(self._folder) as draft:
             self._write_model(files, draft, self.require_possible(), {}, [])
             self._copy_side_files(files.snapshot, draft)
@@ -99,14 +100,15 @@ class Exporter:
 
     def export(self, pruning: Pruning, repairs: Mapping[int, Repair], losses: Losses) -> None:
         """Write the folder, which appears only if every check passes. `repairs` are by the block that they change."""
-        subject = self._subject
-        with subject.loader.opened(subject.checkpoint, subject.address) as files, whole_folder(self._folder) as draft:
+        files = self._subject.verified_files()
+        with whole_folder(self._folder) as draft:
             self._write_model(files, draft, pruning.dropped, repairs, losses)
             self._copy_side_files(files.snapshot, draft)
             (draft / "README.md").write_text(model_card(pruning, self._licence(files.snapshot)), encoding="utf-8")
+        self._subject.loader.fetcher.release(self._subject.address)
 
     def _write_model(
-        self, files: Files, draft: Path, dropped: Blocks, repairs: Mapping[int, Repair], losses: Losses
+        self, files: CheckpointFiles, draft: Path, dropped: Blocks, repairs: Mapping[int, Repair], losses: Losses
     ) -> None:
         """Write the pruned model and the tokenizer, load the model again, and check it in float32 on the CPU."""
         if (needed := 4 * files.shape.weights) > available_memory(CPU):
@@ -115,8 +117,12 @@ class Exporter:
             )
         dtype, tokenizer = files.stored_dtype, self._tokenizer.loaded if self._tokenizer else None
         tokens = _checked_tokens(files.outline, self._subject.report[0].windows.batch([0]).inputs[0])
-        with files.loaded("float32", CPU, stream=False) as module:
-            blocks = loading.find_blocks(module)
+        with ExitStack() as stack:
+            with files.blaming_changes():
+                module = loading.load_weights(files.outline, files.weights, "float32", CPU, stream=False)
+            stack.callback(loading.release_weights, module)
+            files.contents.require_unchanged()
+            blocks = find_blocks(module)
             for block, repair in repairs.items():
                 put_weights(blocks[block], repair.weights(blocks[block], dtype))
             with opened(module) as model:
@@ -189,7 +195,7 @@ def _unfaithful(outline: Any, fault: str) -> BbpError:
 
 def _save_without(module: Any, dropped: Blocks, dtype: torch.dtype, folder: Path) -> None:
     """Take the blocks out of the transformers model, and save what is left in `dtype`."""
-    blocks = loading.find_blocks(module)
+    blocks = find_blocks(module)
     for block in sorted(dropped, reverse=True):
         del blocks[block]
     module.config = _config_without(module.config, dropped)
@@ -242,7 +248,7 @@ def _describe_blocks(outline: Any, dropped: Blocks) -> list[dict[str, Any]]:
     config = _config_without(outline.config, dropped)
     with quiet_transformers(), torch.device("meta"):
         reloaded = type(config).from_dict(json.loads(config.to_json_string(use_diff=False)))
-        return [_describe(block) for block in loading.find_blocks(type(outline)(reloaded))]
+        return [_describe(block) for block in find_blocks(type(outline)(reloaded))]
 
 
 def _describe(block: nn.Module) -> dict[str, Any]:

@@ -24,18 +24,21 @@ TIMINGS = 3  # of which the shortest counts
 
 def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, tokenizer: Tokenizer | None) -> Preview:
     """Count the parameters, time a forward pass, and let both models continue the starts of some reporting windows."""
-    model, speedup, continuations = subject.measurer.model, None, []
+    measurer, speedup, continuations = subject.load(), None, []
+    model, runs_block_by_block = measurer.profiler.model, measurer.profiler.method == "sweep"
     before = sum(weight.numel() for weight in model.module.parameters())
     after = before - sum(weight.numel() for block in dropped for weight in model.blocks[block].parameters())
     windows = np.concatenate([x.windows.batch(range(len(x.windows))).inputs for x in subject.report])
-    if subject.runs_block_by_block:
+    if runs_block_by_block:
         speedup = _speedup(model, windows[:1], dropped)
-    if subject.runs_block_by_block and tokenizer is not None:
+    if runs_block_by_block and tokenizer is not None:
         length = min(PROMPT_TOKENS, windows.shape[1] // 2)
         prompts = windows[np.unique(np.linspace(0, len(windows) - 1, PROMPTS).astype(np.int64)), :length]
-        generate = partial(_generate, model, prompts, min(NEW_TOKENS, windows.shape[1] - length), subject.stored_dtype)
+        generate = partial(
+            _generate, model, prompts, min(NEW_TOKENS, windows.shape[1] - length), measurer.files.stored_dtype
+        )
         intact, pruned = generate((), {}), generate(dropped, repairs.by_block(dropped) if repairs else {})
-        subject.measurer.files.require_unchanged()
+        measurer.require_same_files()
         continuations = [
             dict(zip(("prompt", "intact", "pruned"), map(tokenizer.loaded.decode, ids), strict=True))
             for ids in zip(prompts.tolist(), intact, pruned, strict=True)

@@ -16,9 +16,10 @@ from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
 from bbp.core.settings import Evaluation, Resources
 from bbp.inputs.checkpoints.sources import default_trajectory, one_checkpoint
+from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.planning import Plan
-from bbp.measure.register import register_run
-from bbp.measure.texts import TextReader, WindowCutter
+from bbp.measure.texts import TextReader
+from bbp.measure.windows import WindowCutter
 from bbp.prune.export import Exporter
 from bbp.prune.preview import measure_preview
 from bbp.prune.repairs import Fitter, Repairs, fitting_text
@@ -26,7 +27,7 @@ from bbp.prune.search import Search
 from bbp.prune.subject import Costs, Means, Subject
 from bbp.prune.terms import Blocks, Preview, Pruning, Request
 from bbp.stats.resampling import WINDOW_SEED, over_runs
-from bbp.store import results
+from bbp.store import catalog, results
 from bbp.store.catalog import Context
 from bbp.store.database import job_lock, open_database, transaction
 
@@ -45,8 +46,10 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
     request.require_within(plan.blocks)
     text = _fitting_text(plan, cutter, windows, request) if request.repair else None
     with open_database(path, create=True) as db, job_lock(path):
-        loader, contexts, [checkpoint] = register_run(db, plan, windows, plan.sources)
-        subject = Subject(loader, checkpoint.id, plan.sources[0].address, contexts[0::2], contexts[1::2])
+        [source], (trajectory, contexts) = plan.sources, plan.register(db, windows, plan.sources)
+        [checkpoint] = [x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.name == source.name]
+        loader = CheckpointLoader(db, trajectory, resources, plan.evaluation)
+        subject = Subject(loader, source.address, contexts[0::2], contexts[1::2], checkpoint.id, request.repair)
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
         repairs = search_repairs = None
         if text is not None:
@@ -83,6 +86,8 @@ def _choose(
     """Choose the blocks to drop, on the first half of the text, along with the choices to compare them with."""
     if exporter:
         exporter.require_possible()
+        if not subject.checkpoint.is_measured:
+            exporter.rehearse()
     if request.blocks:
         choices = {"given": [request.blocks]}
     else:

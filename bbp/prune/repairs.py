@@ -4,11 +4,10 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -19,15 +18,15 @@ from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError
 from bbp.core.files import write_atomically
 from bbp.core.interventions import Condition
-from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.windows import Batch, Windows
-from bbp.engine import devices, loading
-from bbp.measure.checkpoints import Files
-from bbp.measure.progress import progress_bar
+from bbp.engine.checks import check_batch
+from bbp.engine.profiler import CheckedValues
+from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune import fitting, walk
-from bbp.prune.folds import Fold, Repair, find_folds, most_columns
+from bbp.prune.folds import Fold, Repair, find_folds
 from bbp.prune.subject import Costs, Subject
 from bbp.prune.terms import Blocks, Gap, Impossible, RepairFit, gaps_of
+from bbp.store import measurements
 from bbp.store.catalog import Context
 
 log = logging.getLogger(__name__)
@@ -38,28 +37,17 @@ MATCHED_TOKENS = 4  # in a row, by which two windows are taken to overlap
 
 
 class Fitter:
-    """Knows which of the model's blocks can take in a repair, and how much memory fitting may use."""
+    """Knows which of the model's blocks can take in a repair."""
 
     def __init__(self, subject: Subject, database: Path) -> None:
         self.subject, self.database = subject, database
-        subject.before_loading.append(self._reserve_memory)
-
-    def _reserve_memory(self, files: Files) -> None:
-        """Reserve enough to fit one gap. More saves passes over the text, and is taken only where it is spare."""
-        subject, shape, resources = self.subject, files.shape, self.subject.loader.resources
-        columns = most_columns(loading.find_blocks(files.outline), shape.width)
-        self.memory = fitting.FitMemory(columns, shape.width, subject.selection[0].windows.length + 1)
-        budget = resources.max_memory or devices.available_memory(devices.choose_device(resources.device))
-        weights = shape.weights * DTYPE_BYTES[subject.loader.trajectory.dtype or ""]
-        spare = budget - weights if weights < budget else budget
-        singles = [Gap(block, block) for block in range(shape.blocks)]
-        subject.reserve = max(self.memory.bytes_for(singles[:1]), min(self.memory.bytes_for(singles), spare // 3))
 
     @cached_property
     def folds(self) -> dict[int, Fold]:
         """The fold of each block that has one. Raises `Impossible` if no block has."""
-        model, folds = self.subject.measurer.model, {}
-        if self.subject.runs_block_by_block:
+        profiler = self.subject.load().profiler
+        model, folds = profiler.model, {}
+        if profiler.method == "sweep":
             folds = find_folds(model, self.subject.selection[0].windows.batch([0]).inputs)
             why = "their MLP does not add straight into the residual, as where a norm follows it"
         else:
@@ -90,18 +78,26 @@ class Repairs:
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
-
-        def prepare() -> Any:
-            self._fit_missing(sets)
-            return self._measure
-
+        subject, db = self._subject, self._subject.loader.db
         conditions = {x: replace(Condition.dropping(x), intervention="repair", setting=self.identity) for x in sets}
-        return self._subject.costs_of(contexts, conditions, stage, prepare)
+        tasks = subject.tasks(contexts, conditions)
+        if amount_missing(db, tasks):
+            self._fit_missing(sets)  # before the request, which would show as missing for good if this fails
+            measurer = subject.load()
+            with ProgressBar(subject.request(tasks), stage) as bar:
+                for task in tasks:
+                    for lacking, windows in measurements.missing(db, task).items():
+                        whole, measure = task.context.windows.batch(windows), partial(self._measure, lacking, bar)
+                        for batch, measured in measurer.profiler.in_batches(whole, measure):
+                            measurer.save(task, batch, measured)
+        return subject.stored_costs(tasks, conditions)
 
-    def _measure(self, batch: Batch, conditions: Sequence[Condition], on_block: Callable[[], object]) -> Any:
-        model, sets = self._subject.measurer.model, [condition.dropped for condition in conditions]
-        values = walk.measure(model, batch, sets, lambda gap: self._load(gap)[0], self._subject.stored_dtype, on_block)
-        return dict(zip(conditions, values, strict=True))
+    def _measure(self, conditions: Sequence[Condition], bar: ProgressBar, batch: Batch) -> CheckedValues:
+        measurer, sets = self._subject.load(), [condition.dropped for condition in conditions]
+        model, dtype = measurer.profiler.model, measurer.files.stored_dtype
+        on_block = partial(bar.advance, len(sets) * len(batch.windows) / len(model.blocks))
+        values = walk.measure(model, batch, sets, lambda gap: self._load(gap)[0], dtype, on_block)
+        return CheckedValues(dict(zip(conditions, values, strict=True)), check_batch(batch, values))
 
     def fits(self, dropped: Blocks) -> dict[Gap, RepairFit]:
         """Say how well each gap that these blocks leave is repaired."""
@@ -122,16 +118,17 @@ class Repairs:
         missing = {gap for blocks in sets for gap in gaps_of(blocks) if not self._is_saved(gap)}
         if not missing:
             return
-        folds, measurer = self._fitter.folds, self._subject.measurer
+        folds, measurer = self._fitter.folds, self._subject.load()
+        model = measurer.profiler.model
         for gap in missing:
             if gap.host not in folds:
                 self._save(gap, None, RepairFit(None, 0.0))
-        passes = self._fitter.memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
+        passes = self._subject.fit_memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
         amount = len(self.ids) * sum(map(fitting.depth, passes))
-        with progress_bar(amount, f"Fitting repairs on {self.ids.size:,} tokens") as bar:
+        with ProgressBar(amount, f"Fitting repairs on {self.ids.size:,} tokens") as bar:
             for gaps in passes:
-                for gap, repair, fit in fitting.fit(measurer.model, folds, gaps, *fitting.split(self.ids), bar.update):
-                    measurer.files.require_unchanged()
+                for gap, repair, fit in fitting.fit(model, folds, gaps, *fitting.split(self.ids), bar.advance):
+                    measurer.require_same_files()
                     self._save(gap, repair, fit)
 
     @cached_property

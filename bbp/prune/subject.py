@@ -1,9 +1,8 @@
 """The checkpoint that is pruned. It is loaded only once something is missing, and then stays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,15 @@ import numpy as np
 from bbp.core.interventions import BYPASS, Condition
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.core.profiles import Floats
-from bbp.measure.checkpoints import CheckpointLoader, Files
-from bbp.measure.measuring import Measurer, measuring
-from bbp.measure.progress import amount_missing, progress_bar
-from bbp.prune.terms import Blocks, Impossible
+from bbp.core.shapes import DTYPE_BYTES
+from bbp.engine import devices
+from bbp.engine.blocks import find_blocks
+from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader
+from bbp.measure.measuring import Measurer, measuring, recording_failure
+from bbp.measure.progress import ProgressBar, amount_missing
+from bbp.prune.fitting import FitMemory
+from bbp.prune.folds import most_columns
+from bbp.prune.terms import Blocks, Gap, Impossible
 from bbp.store import catalog, measurements
 from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import transaction
@@ -26,18 +30,22 @@ Costs = dict[Blocks, Means]
 
 @dataclass
 class Subject:
+    """The checkpoint that is pruned, with its windows. Its costs are read from the database, or else measured."""
+
     loader: CheckpointLoader
-    checkpoint_id: int
     address: str
-    selection: list[Context]  # one for each text
-    report: list[Context]
-    before_loading: list[Callable[[Files], None]] = field(default_factory=list)
-    reserve: int = 0  # bytes on the device, beside the sweep's
+    selection: list[Context]  # the windows that choose the blocks, one context for each text
+    report: list[Context]  # the windows that the cost is reported on
+    checkpoint_id: int
+    is_repaired: bool
+    reserve: int = field(default=0, init=False)  # bytes on the device, for fitting repairs
+    fit_memory: FitMemory = field(init=False)
+    _measurer: Measurer | None = None
     _stack: ExitStack = field(default_factory=ExitStack)
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """As stored now: its first measurement binds its weights."""
+        """The checkpoint as it is stored now. Its checksums appear with its first measurement."""
         return next(
             x for x in catalog.checkpoints(self.loader.db, self.loader.trajectory) if x.id == self.checkpoint_id
         )
@@ -46,12 +54,12 @@ class Subject:
     def interior(self) -> range:
         return BYPASS.blocks(self.loader.trajectory.blocks)
 
-    def verified_files(self) -> Files:
+    def verified_files(self) -> CheckpointFiles:
         return self.loader.verify(self.checkpoint, self.address)
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
-        """The model is freed at the end, and a failure on the way is recorded against the checkpoint."""
+        """Free the model at the end, and record a failure on the way against the checkpoint."""
         with self._stack:
             try:
                 yield
@@ -59,51 +67,61 @@ class Subject:
                 self._stack.close()
                 raise
 
-    @cached_property
-    def measurer(self) -> Measurer:
-        if self.before_loading:
-            files = self.verified_files()
-            for prepare in self.before_loading:
-                prepare(files)
-        # The largest round: every candidate and every span, or the report's four sets a step.
-        conditions = tuple(BYPASS.conditions(self.loader.trajectory.blocks) * 4)
-        sizing = [Task(self.checkpoint, context, conditions) for context in (*self.selection, *self.report)]
-        return self._stack.enter_context(
-            measuring(self.loader, "prune", sizing, address=self.address, reserve=self.reserve)
-        )
+    def load(self) -> Measurer:
+        """Load the model and check its method, unless that has been done. It stays loaded while `at_work` lasts."""
+        if self._measurer is None:
+            loader, checkpoint, enter = self.loader, self.checkpoint, self._stack.enter_context
+            # The largest round has every candidate and every span, or the report's four sets a step.
+            largest_round = BYPASS.conditions(loader.trajectory.blocks) * 4
+            contexts = [*self.selection, *self.report]
+            enter(recording_failure(loader.db, "prune", checkpoint))
+            files = enter(loader.fetched(checkpoint, self.address))
+            if self.is_repaired:
+                self._reserve_for_fits(files)
+            self._measurer = enter(
+                measuring(loader, "prune", checkpoint, files, contexts, largest_round, reserve=self.reserve)
+            )
+            self._measurer.check_method(max(contexts, key=lambda context: context.windows.length))
+        return self._measurer
 
-    @property
-    def runs_block_by_block(self) -> bool:
-        return self.measurer.profiler.method == "sweep"
-
-    @cached_property
-    def stored_dtype(self) -> Any:
-        return self.measurer.files.stored_dtype
+    def _reserve_for_fits(self, files: CheckpointFiles) -> None:
+        """Reserve enough memory to fit one gap. More saves passes over the text, and is taken where it is spare."""
+        shape, resources = files.shape, self.loader.resources
+        columns = most_columns(find_blocks(files.outline), shape.width)
+        self.fit_memory = memory = FitMemory(columns, shape.width, self.selection[0].windows.length + 1)
+        budget = resources.max_memory or devices.available_memory(devices.choose_device(resources.device))
+        weights = shape.weights * DTYPE_BYTES[self.loader.trajectory.dtype or ""]
+        spare = budget - weights if weights < budget else budget
+        singles = [Gap(block, block) for block in range(shape.blocks)]
+        self.reserve = max(memory.bytes_for(singles[:1]), min(memory.bytes_for(singles), spare // 3))
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
-        """Of dropping each set without repair, on the windows of all these contexts."""
-        return self.costs_of(contexts, {blocks: Condition.dropping(blocks) for blocks in sets}, stage)
+        """Give the cost of dropping each set without repair, on the windows of all these contexts."""
+        conditions = {blocks: Condition.dropping(blocks) for blocks in sets}
+        tasks = self.tasks(contexts, conditions)
+        if amount := self.request(tasks):
+            measurer = self.load()
+            with ProgressBar(amount, stage) as bar:
+                for task in tasks:
+                    measurer.fill(task, bar)
+        return self.stored_costs(tasks, conditions)
 
-    def costs_of(
-        self,
-        contexts: Sequence[Context],
-        conditions: dict[Blocks, Condition],
-        stage: str,
-        prepare: Callable[[], Any] = lambda: None,
-    ) -> Costs:
-        """`prepare` is called if anything is missing, and gives what measures in place of the sweep."""
-        db, checkpoint = self.loader.db, self.checkpoint
-        tasks = [Task(checkpoint, context, tuple(dict.fromkeys(conditions.values()))) for context in contexts]
+    def tasks(self, contexts: Sequence[Context], conditions: Mapping[Blocks, Condition]) -> list[Task]:
+        checkpoint = self.checkpoint
+        return [Task(checkpoint, context, tuple(dict.fromkeys(conditions.values()))) for context in contexts]
+
+    def request(self, tasks: Sequence[Task]) -> int:
+        """Enter the tasks as work to do, if anything of them is missing, and say how much is."""
+        db = self.loader.db
         if amount := amount_missing(db, tasks):
-            measure = prepare()
             with transaction(db):
                 for task in tasks:
                     measurements.request_only(db, task)
-            measurer = self.measurer
-            with progress_bar(amount, stage) as bar:
-                for task in tasks:
-                    measurer.fill(task, bar, measure)
-        stored = [measurements.stored_rows(db, task) for task in tasks]
+        return amount
+
+    def stored_costs(self, tasks: Sequence[Task], conditions: Mapping[Blocks, Condition]) -> Costs:
+        """Read each set's means on the windows of all these tasks."""
+        stored = [measurements.stored_rows(self.loader.db, task) for task in tasks]
         return {
             blocks: _means([row for rows in stored for row in rows[condition].values()])
             for blocks, condition in conditions.items()

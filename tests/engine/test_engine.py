@@ -10,12 +10,12 @@ from tiny import SMALL, query, save, save_run, tiny_model, write_text
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from bbp.core.memory import estimate_needs, fit_budget
 from bbp.core.shapes import Shape
 from bbp.engine import interventions, metrics, reference, sweep
 from bbp.engine.devices import precision_settings
 from bbp.engine.kernels import linear, native
-from bbp.engine.model import Model, opened
+from bbp.engine.memory import estimate_needs, fit_budget
+from bbp.engine.model import Model
 from bbp.engine.streaming import Stream
 from bbp.engine.weights import Deferred
 
@@ -232,15 +232,6 @@ def test_estimate_covers_the_attention_scores_of_a_long_window():
     assert 0.9 * peak < (with_scores - without) / 2 < 1.3 * peak  # two windows make a chunk
 
 
-def test_self_check_reads_streamed_blocks_only_once_more(bbp, monkeypatch, start_streaming):
-    save(tiny_model(blocks=6), "model")
-    read, reads = Stream._read, []
-    monkeypatch.setattr(Stream, "_read", lambda self, index, *rest: reads.append(index) or read(self, index, *rest))
-    start_streaming()
-    bbp(*EVAL)
-    assert [reads.count(block) for block in range(2, 6)] == [2] * 4
-
-
 def test_callers_precision_is_overridden_and_restored(bbp, monkeypatch, request):
     save(tiny_model(), "model")
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
@@ -251,16 +242,6 @@ def test_callers_precision_is_overridden_and_restored(bbp, monkeypatch, request)
     bbp(*EVAL)
     assert [settings["tf32"] for settings in seen] == [False]
     assert torch.get_float32_matmul_precision() == "high"
-
-
-@pytest.mark.parametrize(("family", "blocks"), [("llama", 3), ("gpt2", 4), ("gemma2", 6)])
-def test_plain_passes_that_share_work_equal_whole_ones(family, blocks):
-    ids = torch.randint(50, (2, 12), generator=torch.Generator().manual_seed(0))
-    with opened(tiny_model(family, blocks=blocks)) as model:
-        arguments = model, ids, sorted({1, blocks - 2}), torch.tensor([0, 5, 11])
-        shared, whole = (reference.plain_passes(*arguments, share=x) for x in (True, False))
-    torch.testing.assert_close(shared, whole)
-    assert not any(torch.allclose(x.logits, shared[0].logits) for x in shared[1:])
 
 
 def test_self_check_lets_no_scorer_touch_the_logits_that_its_threads_share(bbp, monkeypatch):

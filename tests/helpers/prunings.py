@@ -8,7 +8,7 @@ import plain
 import pytest
 from tiny import SMALL, write_text
 
-from bbp.measure import measuring
+from bbp.engine import memory
 
 
 @pytest.fixture(name="prune")
@@ -25,8 +25,8 @@ def prune_fixture(bbp):
 
 def force_streaming(monkeypatch):
     """A tiny model's weights are too small a part of its needs for any budget to do that reliably."""
-    fit = measuring.fit_model
-    monkeypatch.setattr(measuring, "fit_model", lambda *arguments: replace(fit(*arguments), stream=True))
+    fit = memory.fit_model
+    monkeypatch.setattr(memory, "fit_model", lambda *arguments: replace(fit(*arguments), stream=True))
 
 
 def cost(result, method, count):

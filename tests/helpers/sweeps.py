@@ -52,7 +52,6 @@ def watch_loads(monkeypatch):
 
 
 def wait_for_threads(*names):
-    """In this order. Reading ahead ends only once a sweep has begun, so call it no sooner."""
     for name in names:
         for thread in threading.enumerate():
             if thread.name == name:

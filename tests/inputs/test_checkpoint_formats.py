@@ -34,10 +34,10 @@ from torch import nn
 from bbp.core import weights
 from bbp.engine.weights import value_of
 from bbp.errors import BbpError
-from bbp.inputs.checkpoints.contents import is_complete
+from bbp.inputs.checkpoints.checksums import Hasher
+from bbp.inputs.checkpoints.contents import Contents, is_complete
 from bbp.inputs.checkpoints.snapshots import describe
 from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
-from bbp.measure.checkpoints import fingerprint_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -113,7 +113,7 @@ FAMILIES = [("gpt_neox", torch.bfloat16), ("gpt2", torch.float32)]
 
 
 def identity(path):
-    return fingerprint_of(describe(str(Path(path).absolute())), {}).weights
+    return Hasher({}).fingerprint(Contents.of(describe(str(Path(path).absolute())))).weights
 
 
 def assert_holds(path, model):

@@ -186,14 +186,14 @@ def test_mistyped_revision_does_not_block_the_right_one(bbp, commits):
 
 
 def test_next_checkpoint_arrives_while_this_one_is_measured(bbp, hub, commits, monkeypatch):
-    seen, save_batch = [], Measurer._save
+    seen, save_batch = [], Measurer.save
 
     def slow_save(*arguments):
         wait_for_threads("bbp-fetch-ahead")
         seen.append([commit for commit, _ in hub.weight_downloads()])
         save_batch(*arguments)
 
-    monkeypatch.setattr(Measurer, "_save", slow_save)
+    monkeypatch.setattr(Measurer, "save", slow_save)
     monkeypatch.setattr(fetching, "free_disk", lambda: 10**12)
     bbp("eval", REPOSITORY, "--match", "step*", *TEXT)
     first, middle, last = commits
@@ -235,7 +235,7 @@ def test_stopped_sweep_deletes_what_it_fetched_ahead(bbp, hub, commits, monkeypa
         wait_for_threads("bbp-fetch-ahead")
         raise BbpError("A check failed.")
 
-    monkeypatch.setattr(Measurer, "_save", stop)
+    monkeypatch.setattr(Measurer, "save", stop)
     monkeypatch.setattr(fetching, "free_disk", lambda: 10**12)
     bbp("eval", REPOSITORY, "--count", 2, *TEXT, "--delete-downloads", fails=True)
     assert len(hub.weight_downloads()) == 2

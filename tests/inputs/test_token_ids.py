@@ -18,7 +18,8 @@ from bbp.errors import BbpError
 from bbp.inputs.text import contents
 from bbp.inputs.text.reading import read_text
 from bbp.measure.planning import Plan
-from bbp.measure.texts import TextReader, WindowCutter, windows_of_text
+from bbp.measure.texts import TextReader
+from bbp.measure.windows import WindowCutter, windows_of_text
 
 
 def zipf(vocabulary, count=6000):

@@ -75,7 +75,7 @@ def test_stored_windows_are_spans_of_the_text_and_bos_is_recorded(bbp):
     assert query("SELECT bos, text_tokens FROM contexts") == [(256, len(text))]
     assert query("SELECT positions FROM profiles") == [(6 * 24,)]
     longest = refusal(bbp("eval", "model", *TEXT, "--length", 64, "--db", "other.db", fails=True))
-    assert "Use --length 63 or less" in longest  # BOS takes a place
+    assert "Use a length of 63 or less" in longest  # BOS takes a place
 
 
 def test_overlapping_windows_get_a_warning_that_counts_the_repeats(bbp):

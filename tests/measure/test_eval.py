@@ -86,7 +86,7 @@ def test_python_api_stores_what_the_command_does(bbp, model):
         (["./absent", *TEXT], "No folder ./absent"),
         (["empty", *TEXT], "has no config.json"),
         (["shallow", *TEXT], "has 2 blocks. A profile needs at least three"),
-        (["model", *TEXT, "--length", 65], "Use --length 64 or less"),
+        (["model", *TEXT, "--length", 65], "Use a length of 64 or less"),
         (["model", *TEXT, "--device", "tpu"], "Unknown device"),
         (["model", *TEXT, "--intervention", "span:2"], "does not fit"),
         (["model", *TEXT, "--db", "absent/bbp.db"], "its folder exists"),
@@ -137,6 +137,16 @@ def test_second_run_of_a_study_cannot_bring_other_token_ids(bbp, out):
     )
     assert "another tokenizer" in bbp("eval", "--study", "study.toml", *SMALL, fails=True).stderr
     assert measured() == ["checkpoint-10"]
+
+
+def test_run_listed_twice_cannot_give_one_checkpoint_two_folders(bbp, out):
+    shutil.copytree(out, "copy")
+    entry = '[[trajectory]]\nname = "t"\nruns = {{ a = ["{}/checkpoint-10"] }}\n'
+    Path("study.toml").write_text(entry.format("out") + entry.format("copy"))
+    assert (
+        "differ in checkpoint checkpoint-10 of run a" in bbp("eval", "--study", "study.toml", *SMALL, fails=True).stderr
+    )
+    assert query("SELECT source FROM checkpoints") == [(str(out.resolve() / "checkpoint-10"),)]
 
 
 def test_prefixes_shards_and_pickles_hold_the_same_weights(bbp):

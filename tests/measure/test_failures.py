@@ -15,7 +15,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 from bbp.core.files import whole_file, whole_folder, write_atomically
 from bbp.errors import BbpError
 from bbp.evaluate import evaluate
-from bbp.measure.failures import Failures
+from bbp.measure.progress import Failures
 from bbp.store import measurements
 
 WEIGHTS = Path("out/checkpoint-10/model.safetensors")

@@ -13,7 +13,7 @@ from tiny import SMALL, query, save_run, write_text
 
 from bbp.core.settings import Evaluation, Resources
 from bbp.measure.planning import Plan
-from bbp.measure.texts import domain_settings, stored_context
+from bbp.measure.texts import domains
 
 FIRST = ["eval", "out", "--match", "*-10"]
 BOTH = ["checkpoint-10", "checkpoint-20"]
@@ -149,7 +149,7 @@ def test_plan_knows_the_stored_domains_and_lengths_without_reading_a_text(bbp):
     bbp(*FIRST, *TEXT)
     Path("text.txt").unlink()
     plan = Plan(Path("bbp.db"), Evaluation(("out",)), Resources())
-    assert {domain: x.length for domain, x in domain_settings(plan).items()} == {"text": 24}
-    assert stored_context(plan, "text").windows.length == 24
+    assert {x.name: x.settings.length for x in domains(plan)} == {"text": 24}
+    assert domains(plan)[0].placed_alike.windows.length == 24
     changed = Plan(Path("bbp.db"), Evaluation(("out",), length=20, explicit=frozenset({"length"})), Resources())
-    assert stored_context(changed, "text") is None
+    assert domains(changed)[0].placed_alike is None

@@ -54,13 +54,13 @@ def test_half_written_checkpoint_is_waited_for(watch):
 
 def test_checkpoint_that_is_rotated_away_as_it_is_read_leaves_no_failure(bbp, watch, monkeypatch):
     save_run("out", (1, 2), blocks=3)
-    opened = CheckpointLoader.opened
+    fetch = CheckpointLoader.fetch
 
     def too_late(self, checkpoint, *arguments):
         shutil.rmtree("out/checkpoint-1", ignore_errors=True)
-        return opened(self, checkpoint, *arguments)
+        return fetch(self, checkpoint, *arguments)
 
-    monkeypatch.setattr(CheckpointLoader, "opened", too_late)
+    monkeypatch.setattr(CheckpointLoader, "fetch", too_late)
     assert "checkpoint-1 was deleted" in watch().stderr
     assert "1 done, 0 missing, 0 failed" in bbp("status").stdout
 

@@ -16,7 +16,7 @@ from bbp.core.settings import Evaluation
 from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
-    from bbp.measure.explain import Change, Place
+    from bbp.measure.explain import Change, ChangedPosition
 
 
 @click.command("explain", short_help="Show which predictions change when a block is skipped.")
@@ -91,7 +91,7 @@ def _prompt_text(prompt: str, changes: Sequence["Change"], intervention: Interve
     )
 
 
-def _places_text(places: Sequence["Place"], share: float, intervention: Intervention) -> str:
+def _places_text(places: Sequence["ChangedPosition"], share: float, intervention: Intervention) -> str:
     rows = [
         [
             _quoted(place.context),

@@ -40,8 +40,8 @@ def command(db: Path, trajectory: str | None, **options: Any) -> None:
     `matched` goes along each block's missing update, and tells a larger update from more sensitive
     later blocks. `directions` compares that direction with random and permuted ones.
     """
-    from bbp.measure.failures import Failures
     from bbp.measure.perturb import perturb
+    from bbp.measure.progress import Failures
 
     resources = take_resources(options)
     experiment = Experiment(**options)

@@ -1,0 +1,42 @@
+"""Going on with a run that was stored in format 1 of the database, by bbp 0.1.
+
+The migration gives such a database the current tables, but cannot add what bbp 0.1 never recorded.
+"""
+
+from dataclasses import replace
+
+from bbp.core.steps import Place
+from bbp.core.weights import Fingerprint
+from bbp.inputs.checkpoints.checksums import format_1_checksum
+from bbp.inputs.checkpoints.order import Source
+from bbp.store.catalog import Checkpoint, Context
+
+
+def comparable_fingerprint(fingerprint: Fingerprint, checkpoint: Checkpoint) -> Fingerprint:
+    """Keep the checksum of format 1, which counted the output head otherwise, where that is the one stored."""
+    old_checksum = format_1_checksum(fingerprint)
+    return replace(fingerprint, weights=old_checksum) if checkpoint.weights_sha256 == old_checksum else fingerprint
+
+
+def place_with_role(place: Place, source: Source | None) -> Place:
+    """Give a stored checkpoint the role that its name has, such as final. Format 1 knew no roles."""
+    return place._replace(placement=source.role) if source and source.role and place.placement == "name" else place
+
+
+def lacks_text_settings(context: Context | None) -> bool:
+    """Say whether the windows were stored without the settings, such as --text-field, that their text was read with."""
+    return context is not None and context.origin.text_options is None
+
+
+def why_windows_differ(text_source: str, *, has_table: bool) -> str:
+    """Go on from "The domain was measured", for a file that now gives other windows. It ends before a last cure."""
+    if has_table:
+        return (
+            f"by an earlier bbp, which read CSV and TSV in {text_source} as plain text, with the header, the other"
+            " columns and the quotes. Now only the text column is read, so the windows differ."
+            " Leave out --text to go on with the stored windows"
+        )
+    return (
+        f"with another text: either {text_source} has changed, or it was read with a --text-field or --max-text,"
+        " which an earlier bbp did not store. Repeat those, leave out --text to go on with the stored windows"
+    )

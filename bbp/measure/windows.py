@@ -1,0 +1,257 @@
+"""Cutting a text into the windows that are measured, or taking the stored ones where nothing has changed."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.settings import Evaluation
+from bbp.core.windows import TokenSequence, Windows, cut_windows, padding_warning, require_fit
+from bbp.inputs.checkpoints.fetching import Snapshot
+from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
+from bbp.inputs.text.corpora import is_corpus
+from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text
+from bbp.inputs.text.records import FieldError
+from bbp.inputs.text.sampling import TextContent, piece_size
+from bbp.inputs.text.token_files import TokenFiles
+from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.measure import format_1
+from bbp.measure.planning import Plan
+from bbp.measure.texts import (
+    READING,
+    Domain,
+    TextReader,
+    TokenizerFinder,
+    as_options,
+    domain_of,
+    domains,
+    text_options,
+    tokenizer_near,
+)
+from bbp.store import catalog
+
+log = logging.getLogger(__name__)
+
+HALVES = ("selection", "report")
+NEW_NAME = "use a new name: --text NAME=TEXT, --trajectory or --db."
+
+Cut = tuple[Windows, catalog.Origin]  # the windows, and the text and tokenizer that they came from
+
+
+def windows_of_text(source: str, tokenizer: Any, vocabulary: int | None, settings: Evaluation) -> Cut:
+    """Cut the windows that `bbp eval` would, for a model in memory and its transformers tokenizer.
+
+    `tokenizer` and `vocabulary`, the size of the model's embedding, are None where the caller has none.
+    """
+    content = read_text(source, fields=settings.text_field, limit=settings.max_text)
+    if isinstance(content, TokenFiles):
+        content = content.open(vocabulary, settings.token_dtype)
+    windows, origin = cut(content, None if tokenizer is None else Tokenizer.in_memory(tokenizer), vocabulary, settings)
+    if warning := padding_warning(windows, content.source):
+        log.warning(f"The {warning}")
+    return windows, origin
+
+
+class WindowCutter:
+    """Cuts the windows of one run. Where nothing has changed it gives the stored ones, without torch or tokenizing."""
+
+    def __init__(self, plan: Plan, reader: TextReader) -> None:
+        self._plan, self._reader, self._tokenizers = plan, reader, TokenizerFinder(plan)
+        self._used: dict[str, Domain] = {}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizers.require(self._named_tokenizer)
+
+    @property
+    def optional_tokenizer(self) -> Tokenizer | None:
+        """The run's tokenizer, or None if it has none. Token ids need none."""
+        return self._tokenizers.find(self._named_tokenizer)
+
+    @property
+    def _named_tokenizer(self) -> str | None:
+        return next(iter(self._used.values() or domains(self._plan))).settings.tokenizer
+
+    def windows(self) -> dict[str, Cut]:
+        """Give the windows of each domain, by its name."""
+        return {domain.name: self._windows_of(domain, None) for domain in domains(self._plan)}
+
+    def halves(self) -> dict[str, Cut]:
+        """Give the windows for pruning: DOMAIN-selection from each text's first half, DOMAIN-report from its second."""
+        return {x.name: self._windows_of(x, half) for pair in self._halved.values() for half, x in enumerate(pair)}
+
+    def first_half_ids(self, domain: str) -> Sequence[int]:
+        """Give the tokens that DOMAIN-selection was cut from, or an even sample of them if the file is huge."""
+        selection = self._halved[domain][0]
+        content, limit = self._content(selection, 0, self._plan.model[0].vocabulary), selection.settings.max_text
+        if isinstance(content, TokenIds):
+            return [token for ids in content.spread(limit, piece_size(limit)) for token in ids.tolist()]
+        return tokenize(content, self._tokenizers.require(selection.settings.tokenizer))
+
+    @cached_property
+    def _halved(self) -> dict[str, list[Domain]]:
+        texts = name_texts(self._plan.evaluation.texts).items()
+        return {name: [domain_of(self._plan, f"{name}-{x}", source) for x in HALVES] for name, source in texts}
+
+    def _windows_of(self, domain: Domain, half: int | None) -> Cut:
+        self._used[domain.name] = domain
+        if stored := self._unchanged(domain, half):
+            windows, origin = stored.windows, stored.origin
+        else:
+            windows, origin = self._cut(domain, half)
+            self._explain_difference(domain, windows, origin)
+        self._announce(domain, origin)
+        return windows, origin
+
+    def _reading(self, domain: Domain) -> LoadedText:
+        source = domain.source
+        if source is None:
+            assert domain.stored
+            source = domain.stored.origin.text_source
+            if not (is_corpus(source) or (Path(source).is_absolute() and not is_pipe(source))):
+                old = as_options(domain.changed) or f"another tokenizer ({domain.stored.origin.tokenizer_source})"
+                raise BbpError(
+                    f"Domain {domain.name} of {self._plan.name} was stored with {old}, and its text ({source}) cannot"
+                    f" be read again. Go back to that, or give the text with --text {domain.name}=TEXT."
+                )
+        try:
+            reading = self._reader.read(source, domain.settings)
+        except FieldError as error:
+            if format_1.lacks_text_settings(domain.stored):
+                raise BbpError(f"{error} Or leave out --text, to go on with the stored windows.") from None
+            raise
+        reading.announce()
+        return reading
+
+    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent:
+        content = self._reading(domain).content
+        if isinstance(content, TokenFiles):
+            content = content.open(vocabulary, domain.settings.token_dtype)
+        return content if half is None else content.halves()[half]
+
+    def _unchanged(self, domain: Domain, half: int | None) -> catalog.Context | None:
+        """Give the stored context, if its text, its tokenizer and its settings are those asked for now."""
+        if not (stored := domain.placed_alike):
+            return None
+        if domain.source is None:
+            # Where a setting was not stored, only reading the text again shows whether it changed.
+            unknown = set(READING) & domain.settings.explicit if format_1.lacks_text_settings(stored) else set()
+            is_same = not domain.changed and not unknown
+        else:
+            content = self._content(domain, half, None)
+            is_same = content.sha256 == stored.origin.text_sha256
+            if is_same and isinstance(content, TokenIds):  # the checksum of a huge file covers only parts of it
+                windows = place_windows(content, domain.settings, stored.windows.bos, content.source)
+                is_same = windows.sha256 == stored.windows.sha256
+        return stored if is_same and self._has_same_tokenizer(domain, stored.origin) else None
+
+    def _has_same_tokenizer(self, domain: Domain, origin: catalog.Origin) -> bool:
+        named = self._plan.evaluation.tokenizer
+        if not named and (domain.settings.tokenizer or not origin.tokenizer_sha256):
+            return True  # the stored choice holds: the one that was named then, or none
+        tokenizer = self._tokenizers.named(named) if named else self._tokenizers.of_checkpoints
+        if tokenizer is None or tokenizer.sha256 == origin.tokenizer_sha256:
+            return True
+        return domain.source is None and tokenizer.vocabulary_sha256 == origin.tokenizer_sha256  # it was in memory
+
+    def _cut(self, domain: Domain, half: int | None) -> Cut:
+        self._reading(domain)  # so that its faults show before the model's, which take longer to find
+        (shape, where), named = self._plan.model, domain.settings.tokenizer
+        content = self._content(domain, half, shape.vocabulary)
+        if isinstance(content, TokenIds):
+            tokenizer = self._tokenizers.find(named)
+        else:
+            tokenizer = self._tokenizers.require(named)
+            # Added tokens may lie beyond the embedding, as Gemma-3's image token does, if the text has none.
+            if (tokens := tokenizer.loaded.vocab_size) > shape.vocabulary:
+                raise CheckpointError(
+                    f"The tokenizer has at least {tokens:,} tokens, and the embedding of {where} only"
+                    f" {shape.vocabulary:,}. Name the model's own with --tokenizer."
+                )
+        windows, origin = cut(content, tokenizer, shape.vocabulary, domain.settings)
+        require_fit(windows.batch(), shape.vocabulary, shape.context, where)
+        return windows, origin
+
+    def _explain_difference(self, domain: Domain, windows: Windows, origin: catalog.Origin) -> None:
+        """Refuse a change of measured windows with its real cause, where the store would blame it on the text."""
+        stored = domain.stored
+        if (
+            not stored
+            or domain.name not in self._plan.stored.measured_domains
+            or stored.windows.sha256 == windows.sha256
+        ):
+            return
+        was, subject = stored.origin, f"Domain {domain.name} of {self._plan.name} was measured"
+        if was.text_sha256 == origin.text_sha256 or was.text_source != origin.text_source:
+            return
+        if domain.changed.keys() & set(READING):
+            raise BbpError(f"{subject} with {as_options(domain.changed)}. Go back to that, or {NEW_NAME}")
+        if format_1.lacks_text_settings(stored):
+            cause = format_1.why_windows_differ(was.text_source, has_table=self._reading(domain).has_table)
+            raise BbpError(f"{subject} {cause}, or {NEW_NAME}")
+
+    def _announce(self, domain: Domain, origin: catalog.Origin) -> None:
+        """Tell the user which windows and settings were taken from the database."""
+        taken = {key: getattr(domain.settings, key) for key in domain.taken}
+        if origin.tokenizer_sha256 and not domain.settings.tokenizer and self._tokenizers.of_checkpoints is None:
+            taken["tokenizer"] = origin.tokenizer_source
+        parts = [f"the windows of {origin.text_source}"] if domain.source is None else []
+        if taken:
+            parts.append(as_options(taken))
+        if parts:
+            self._reader.say_once(
+                f"Taken from the database for domain {domain.name} of {self._plan.name}: {', with '.join(parts)}."
+            )
+
+    def require_same_tokens(self, snapshot: Snapshot, contexts: Sequence[catalog.Context]) -> None:
+        """The windows' ids must mean to this checkpoint what they meant to the tokenizer that made them."""
+        tokenizer = tokenizer_near(snapshot, trust_remote_code=self._plan.resources.trust_remote_code)
+        named = {name for name, domain in self._used.items() if domain.settings.tokenizer}
+        contexts = [x for x in contexts if x.domain not in named and x.origin.tokenizer_sha256]
+        if tokenizer is None or not contexts or tokenizer.sha256 == (usual := self._tokenizers.require(None)).sha256:
+            return
+        ids = np.unique(np.concatenate([context.windows.tokens.ravel() for context in contexts])).tolist()
+        if tokenizer.loaded.convert_ids_to_tokens(ids) != usual.loaded.convert_ids_to_tokens(ids):
+            raise CheckpointError(
+                f"Its tokenizer differs from that of {usual.source}, and one trajectory shares its token ids."
+                " Give it its own --trajectory."
+            )
+
+
+def tokenize(content: Text | Conversations, tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode(content.content if isinstance(content, Text) else tokenizer.render(content))
+
+
+def place_windows(ids: TokenSequence, settings: Evaluation, bos: int | None, name: str) -> Windows:
+    return cut_windows(
+        ids, seeds=settings.text_seeds, per_seed=settings.windows_per_seed, length=settings.length, bos=bos, name=name
+    )
+
+
+def cut(
+    content: TextContent, tokenizer: Tokenizer | None, vocabulary: int | None, settings: Evaluation
+) -> tuple[Windows, catalog.Origin]:
+    """Cut a text or token ids into windows. Ids need the tokenizer only to say whether a window begins with BOS."""
+    ids: TokenSequence
+    if isinstance(content, TokenIds):
+        content.require_within(vocabulary)
+        ids = content
+    elif tokenizer is None:
+        raise BbpError("A text needs a tokenizer. Pass tokenizer=, or give token ids.")
+    else:
+        ids = tokenize(content, tokenizer)
+    windows = place_windows(ids, settings, tokenizer.bos if tokenizer else None, content.source)
+    if isinstance(content, TokenIds):  # of a huge file, only parts were checked
+        require_in_vocabulary(windows.tokens, vocabulary, content.source)
+    if tokenizer is None:
+        log.info(
+            f"There is no tokenizer, so the windows of {content.source} get no BOS token."
+            " If the model expects one, as Llama and Gemma do, name its tokenizer."
+        )
+    source, sha256 = (tokenizer.source, tokenizer.sha256) if tokenizer else ("", "")
+    options = text_options(settings, source if settings.tokenizer else None)
+    return windows, catalog.Origin(content.source, content.sha256, len(ids), source, sha256, options)
