@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,12 @@ Bytes = NDArray[np.uint8]
 
 
 def plain_name(key: str) -> str:
-    """A weight's name without what torch.compile, DistributedDataParallel and FSDP add."""
+    """Remove from a weight's name what torch.compile, DistributedDataParallel and FSDP add."""
     return _WRAPPERS.sub("", key)
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorPiece:
     """A box of a tensor's numbers, in one file."""
 
     path: Path
@@ -44,6 +44,18 @@ class Piece:
     shape: tuple[int, ...]
     corner: tuple[int, ...] = ()  # where it begins in the tensor, if that has several pieces
     strides: tuple[int, ...] | None = None  # in numbers; None if they lie in order
+    # The bytes that `offset` counts into, if the file's format made torch read them all into memory.
+    content: memoryview | None = field(default=None, compare=False)
+
+    def read_into(self, data: Bytes, start: int = 0) -> None:
+        """Fill `data` with the piece's bytes, from its byte `start` on."""
+        if self.content is not None:
+            data[:] = np.frombuffer(self.content, np.uint8, len(data), self.offset + start)
+            return
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.data) != len(data):
+                raise CheckpointError(f"{self.path} changed while it was being read. Run the command again.")
 
     @property
     def extent(self) -> int:
@@ -59,23 +71,23 @@ class StoredTensor:
 
     dtype: str  # as safetensors names it: F32, BF16, ...
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]  # sorted by their corners
+    pieces: tuple[TensorPiece, ...]  # sorted by their corners
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The number of its bytes."""
         return math.prod(self.shape) * DTYPES[self.dtype][1]
 
     def read(self) -> Bytes:
-        """[byte], in row-major order. Not a memory map, whose pages would count against the memory budget."""
-        data, width = aligned_bytes(self.size), DTYPES[self.dtype][1]
+        """Read the bytes in row-major order. They are not mapped, since mapped pages count against the budget."""
+        data, width = _aligned_bytes(self.size), DTYPES[self.dtype][1]
         if self._lies_in_order():
             self._fill(data, 0)
             return data
         whole = data.view(f"u{width}").reshape(self.shape)
         for piece in self.pieces:
             numbers: NDArray[Any] = np.empty(piece.extent, whole.dtype)
-            _read_into(numbers.view(np.uint8), piece.path, piece.offset)
+            piece.read_into(numbers.view(np.uint8))
             strides = piece.strides and [stride * width for stride in piece.strides]
             corner = piece.corner or (0,) * len(self.shape)
             box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))
@@ -83,7 +95,7 @@ class StoredTensor:
         return data
 
     def chunks(self) -> Iterator[Bytes]:
-        """The same bytes, a few megabytes at a time. Each chunk overwrites the one before."""
+        """Read the same bytes, a few megabytes at a time. Each chunk overwrites the one before."""
         starts = range(0, self.size, _CHUNK)
         if not self._lies_in_order():
             data = self.read()
@@ -96,36 +108,29 @@ class StoredTensor:
             yield chunk
 
     def equals(self, other: "StoredTensor") -> bool:
-        """Stops reading at the first difference."""
+        """Say whether two tensors hold the same numbers. Reading stops at the first difference."""
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
         return self == other or all(map(np.array_equal, self.chunks(), other.chunks()))
 
     def _lies_in_order(self) -> bool:
-        """The pieces are whole rows, as they are unless the tensor was transposed or split by columns."""
+        """Say whether the pieces are whole rows, as they are unless the tensor was transposed or split by columns."""
         return all(piece.strides is None and piece.shape[1:] == self.shape[1:] for piece in self.pieces)
 
     def _fill(self, data: Bytes, start: int) -> None:
-        """With the tensor's bytes from `start` on. Its pieces must lie in order."""
+        """Fill `data` with the tensor's bytes from `start` on. Its pieces must lie in order."""
         for piece in self.pieces:
             size = piece.extent * DTYPES[self.dtype][1]
             if start < size and len(data):
-                _read_into(data[: size - start], piece.path, piece.offset + start)
+                piece.read_into(data[: size - start], start)
                 data = data[size - start :]
             start = max(0, start - size)
 
 
-def aligned_bytes(size: int) -> Bytes:
+def _aligned_bytes(size: int) -> Bytes:
     spare = np.empty(size + _ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % _ALIGNMENT
     return spare[start : start + size]
-
-
-def _read_into(data: Bytes, path: Path, offset: int) -> None:
-    with path.open("rb") as file:
-        file.seek(offset)
-        if file.readinto(data.data) != len(data):
-            raise CheckpointError(f"{path} changed while it was being read. Run the command again.")
 
 
 @dataclass(frozen=True)
@@ -158,11 +163,12 @@ class Weights:
     where: Path
     tensors: Mapping[str, StoredTensor]
     adapter: Adapter | None = None
-    read: Callable[[StoredTensor], Bytes] = StoredTensor.read
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The checksums by which bbp knows a checkpoint again, however its files are named, split or formatted."""
+
     weights: str
     config: str
     files: dict[str, str]  # each file's share of `weights`

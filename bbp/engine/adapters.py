@@ -12,14 +12,15 @@ from transformers.pytorch_utils import Conv1D
 
 from bbp.core.errors import CheckpointError
 from bbp.core.shapes import Shape
-from bbp.core.weights import Adapter, Bytes, LowRank, StoredTensor
+from bbp.core.weights import Adapter, LowRank, StoredTensor
 from bbp.engine.weights import Deferred, read_tensor, value_of
 
 log = logging.getLogger(__name__)
 
 
-def apply_adapter(model: Any, adapter: Adapter, read: Callable[[StoredTensor], Bytes]) -> None:
-    merger = _Merger(model, adapter, read)
+def apply_adapter(model: Any, adapter: Adapter) -> None:
+    """Change a transformers model, whose weights may be `Deferred`, as the adapter says."""
+    merger = _Merger(model, adapter)
     for name, stored in adapter.overwritten.items():
         merger.put(name, stored, with_tied=True)
     for name, stored in adapter.replaced.items():
@@ -33,26 +34,26 @@ def apply_adapter(model: Any, adapter: Adapter, read: Callable[[StoredTensor], B
 
 
 def adapted_shape(shape: Shape, outline: Any, adapter: Adapter) -> Shape:
-    """An adapter that was trained with added tokens brings larger embeddings."""
+    """Give the model's sizes with the adapter, which brings larger embeddings if it was trained with added tokens."""
     embedding = next(name for name, part in outline.named_modules() if part is outline.get_input_embeddings())
     stored = (adapter.overwritten | adapter.replaced).get(f"{embedding}.weight")
     return replace(shape, vocabulary=stored.shape[0]) if stored else shape
 
 
 class _Merger:
-    def __init__(self, model: Any, adapter: Adapter, read: Callable[[StoredTensor], Bytes]) -> None:
-        self._model, self._where, self._read = model, adapter.where, read
+    def __init__(self, model: Any, adapter: Adapter) -> None:
+        self._model, self._where = model, adapter.where
         self._modules: dict[str, Any] = dict(model.named_modules())
         self._embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]
         self._rows = self._embeddings[0].weight.shape[0]
 
     def put(self, name: str, stored: StoredTensor, *, with_tied: bool) -> None:
-        path, _, own = name.rpartition(".")
-        module, old = self._find(path, own)
+        path, _, attribute = name.rpartition(".")
+        module, old = self._find(path, attribute)
         is_resized = module in self._embeddings and stored.shape[1:] == old.shape[1:]
         self._require(is_resized or stored.shape == old.shape, name)
         outline = torch.empty(stored.shape, dtype=old.dtype, device="meta")
-        new = Deferred(outline, lambda: read_tensor(stored, self._read).to(outline.dtype))
+        new = Deferred(outline, lambda: read_tensor(stored).to(outline.dtype))
         self._swap(old, new, self._embeddings if with_tied and module in self._embeddings else [module])
 
     def put_rows(self, name: str, tokens: list[int], stored: StoredTensor) -> None:
@@ -98,10 +99,10 @@ class _Merger:
         return self._embeddings[0].weight is self._embeddings[1].weight
 
     def _float(self, stored: StoredTensor) -> Tensor:
-        return read_tensor(stored, self._read).float()
+        return read_tensor(stored).float()
 
     def _change(self, module: nn.Module, old: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-        """`change` works in float32, and must leave its argument as it is."""
+        """Replace a weight by `change` of it, which works in float32 and must leave its argument as it is."""
         outline = torch.empty(old.shape, dtype=old.dtype, device="meta")
         new = Deferred(outline, lambda: change(value_of(old).detach().float()).to(outline.dtype))
         self._swap(old, new, self._embeddings if module in self._embeddings else [module])

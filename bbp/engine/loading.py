@@ -1,5 +1,6 @@
 """From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
 
+import logging
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from bbp.engine.blocks import find_blocks, limits_of
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.quiet import quiet_transformers
 from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of
+
+log = logging.getLogger(__name__)
 
 
 def is_constant(name: str) -> bool:
@@ -89,6 +92,11 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
     """The outlined model on the device. With `stream`, its blocks' weights stay `Deferred`."""
     deferred, where = deferred_weights(weights), weights.where
+    if stream and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces):
+        log.warning(
+            f"{where} is in torch's format from before release 1.6, which is read whole, so the weights stay in main"
+            " memory while they are streamed. To avoid that, load the file with torch and save it again."
+        )
     try:
         module, report = _from_weights(outline, deferred, dtype)
     except Exception as error:  # some families compute on their weights as they load
@@ -106,7 +114,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
     require_every_weight(report, where)
     if weights.adapter:
-        apply_adapter(module, weights.adapter, weights.read)
+        apply_adapter(module, weights.adapter)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from bbp.core.weights import DTYPES, Bytes, StoredTensor, Weights
+from bbp.core.weights import DTYPES, StoredTensor, Weights
 
 
 class Deferred(Tensor):
@@ -62,17 +62,17 @@ def torch_dtype(stored: StoredTensor) -> torch.dtype:
     return dtype
 
 
-def read_tensor(stored: StoredTensor, read: Callable[[StoredTensor], Bytes]) -> Tensor:
+def read_tensor(stored: StoredTensor) -> Tensor:
     if not stored.size:
         return torch.empty(stored.shape, dtype=torch_dtype(stored))
-    return torch.from_numpy(read(stored)).view(torch_dtype(stored)).view(stored.shape)
+    return torch.from_numpy(stored.read()).view(torch_dtype(stored)).view(stored.shape)
 
 
 def deferred_weights(weights: Weights) -> dict[str, Deferred]:
     return {
         name: Deferred(
             torch.empty(stored.shape, dtype=torch_dtype(stored), device="meta"),
-            partial(read_tensor, stored, weights.read),
+            partial(read_tensor, stored),
         )
         for name, stored in weights.tensors.items()
     }

@@ -11,7 +11,7 @@ import numpy as np
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
 from bbp.core.windows import TokenSequence, Windows, cut_windows, padding_warning, require_fit
-from bbp.inputs.checkpoints.fetching import Snapshot
+from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
 from bbp.inputs.text.corpora import is_corpus
 from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text

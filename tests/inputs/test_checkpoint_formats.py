@@ -1,6 +1,10 @@
 """Checkpoints in the forms that training code writes, by the libraries that write them."""
 
 import argparse
+import collections
+import datetime
+import enum
+import functools
 import hashlib
 import json
 import os
@@ -9,9 +13,11 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -82,6 +88,14 @@ def lightning(model):
     }
 
 
+def with_attributes(model):
+    """As in every full state dict from FSDP1."""
+    state = {name: x.clone() for name, x in model.state_dict().items()}
+    for tensor in state.values():
+        tensor._has_been_cloned = True
+    return state
+
+
 def save_distributed(state, path):
     dcp.save(state, checkpoint_id=path)
 
@@ -90,6 +104,7 @@ WRITERS = {
     "plain.pt": lambda model, path: torch.save(model.state_dict(), path),
     "parameters.pth": lambda model, path: torch.save(dict(model.named_parameters()), path),
     "old.pt": lambda model, path: torch.save({"model": as_views(model)}, path, _use_new_zipfile_serialization=False),
+    "fsdp1.pt": lambda model, path: torch.save(with_attributes(model), path),
     "views.pt": lambda model, path: torch.save(as_views(model), path),
     "ddp.pt": lambda model, path: torch.save(
         {"model_state_dict": prefixed(model, "module._orig_mod."), "optimizer": optimizer_state(model), "step": 5}, path
@@ -158,7 +173,69 @@ def test_checkpoint_of_three_ranks_is_read_without_its_optimizer(monkeypatch):
 
 class Payload:
     def __reduce__(self):
-        return os.mkdir, ("code-ran",)
+        return exec, ("open('code-ran', 'w').close()",)
+
+
+class Settings(dict):
+    class Kind(enum.Enum):
+        SMALL = 1
+
+
+class Steps(list):
+    pass
+
+
+Point = collections.namedtuple("Point", "x y")
+FOREIGN = {
+    "dictionary": Settings(lr=0.1, inner=Settings(kind=Settings.Kind.SMALL)),
+    "containers": [Steps([1, 2]), Steps([1]), collections.deque([1, 2]), collections.defaultdict(list, a=[1])],
+    "builtins": [frozenset({1}), range(3), slice(1), 1j, bytearray(b"x"), 2**70, Point(1, 2), int, len],
+    "numpy": [np.arange(3), np.float32(1), np.random.get_state(), np.random.default_rng(0)],
+    "library": [datetime.datetime(2020, 1, 1), functools.partial(torch.optim.Adam, lr=1), Path("data")],
+    "torch": [
+        nn.Linear(2, 2),
+        torch.optim.SGD([nn.Parameter(torch.ones(1))]),
+        torch.Generator(),
+        torch.eye(2).to_sparse(),
+    ],
+    "config": tiny_model(blocks=3).config,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_old"), [*((kind, False) for kind in FOREIGN), ("dictionary", True), ("numpy", True)]
+)
+def test_foreign_objects_beside_the_weights_are_skipped(kind, is_old):
+    model = tiny_model(blocks=3)
+    path, allowed = run_folder(model) / "step1.ckpt", set(torch.serialization.get_safe_globals())
+    saved = {"before": FOREIGN[kind], "state_dict": model.state_dict()}
+    torch.save(saved, path, _use_new_zipfile_serialization=not is_old)
+    assert_holds(path, model)
+    assert set(torch.serialization.get_safe_globals()) >= allowed
+    assert not any(isinstance(x, tuple) for x in set(torch.serialization.get_safe_globals()) - allowed)
+
+
+def test_file_that_torch_refuses_is_refused():
+    model = tiny_model(blocks=3)
+    path = run_folder(model) / "step1.pt"
+    torch.save({"model": model.state_dict()}, path)
+    with zipfile.ZipFile(path) as archive:
+        header = archive.getinfo("step1/data/5").header_offset
+    with path.open("r+b") as file:
+        file.seek(header)
+        file.write(bytes(4096))
+    with pytest.raises(RuntimeError):
+        torch.load(path)
+    with pytest.raises(BbpError, match="damaged"):
+        load(path)
+
+
+def test_streaming_says_that_the_old_format_stays_in_memory(caplog):
+    model = tiny_model(blocks=3)
+    for name, is_warned in (("plain.pt", False), ("old.pt", True)):
+        WRITERS[name](model, path := run_folder(model) / name)
+        load(path, stream=True)
+        assert ("stay in main memory" in caplog.text) == is_warned
 
 
 def test_no_pickled_code_runs():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.inputs.checkpoints.formats import lora, single_file
+from bbp.inputs.checkpoints.formats import lora, weight_files
 
 
 def is_local(address: str) -> bool:
@@ -29,13 +29,13 @@ def address_of(argument: str) -> str:
     if path.is_file():
         if path.name in lora.FILES:
             return absolute(path.parent)
-        if path.suffix in single_file.SUFFIXES or single_file.weight_files([path.name]):
+        if path.suffix in weight_files.SUFFIXES or weight_files.whole_models([path.name]):
             return absolute(path)
         raise BbpError(
             f"{argument} is a file, but not a .pt, .pth, .ckpt or .safetensors file of weights."
             " Give the model's folder; a text goes after --text."
         )
-    if path.suffix in single_file.SUFFIXES:
+    if path.suffix in weight_files.SUFFIXES:
         raise BbpError(f"No file {argument}. Check the path.")
     repository, _, revision = argument.partition("@")
     owner, slash, _ = repository.partition("/")

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from bbp.core.threads import in_parallel
-from bbp.core.weights import Bytes, Fingerprint, StoredTensor
-from bbp.inputs.checkpoints.contents import Contents, StoredPart, tensors_in
+from bbp.core.weights import Fingerprint, StoredTensor
+from bbp.inputs.checkpoints.contents import Contents, StoredGroup, tensors_in
 from bbp.inputs.checkpoints.formats import lora
-from bbp.inputs.checkpoints.formats.parts import read_json
+from bbp.inputs.checkpoints.formats.files import read_json
 from bbp.inputs.checkpoints.formats.state_dicts import HEADS
 
 # A path's signature and checksum.
@@ -24,47 +24,51 @@ _BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "
 class Hasher:
     """Hashes the files of which `cache` knows nothing, and enters them there."""
 
-    def __init__(
-        self, cache: ChecksumCache, chunks: Callable[[StoredTensor], Iterable[Bytes]] = StoredTensor.chunks
-    ) -> None:
-        self._cache, self._chunks = cache, chunks
+    def __init__(self, cache: ChecksumCache) -> None:
+        self._cache = cache
         self._cancelled = threading.Event()
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def fingerprint(self, contents: Contents) -> Fingerprint:
-        snapshot, parts = contents.snapshot, contents.parts
+        """Compute the checksums of a checkpoint's weights and config."""
+        snapshot, groups = contents.snapshot, contents.groups
         config = config_checksum(snapshot.config)
-        files = {part.name: self._cached([part], part.label, partial(self._sum_of, part)) for part in parts}
+        files = {group.name: self._cached([group], group.label, partial(self._sum_of, group)) for group in groups}
         if contents.base and (adapter := contents.adapter):
             both = f"{self.fingerprint(contents.base).weights} {_add(files.values())} {lora.arithmetic(adapter)}"
             weights = hashlib.sha256(both.encode()).hexdigest()
         else:
-            correction = self._cached(parts, f"{parts[0].label} head correction", partial(self._head_correction, parts))
+            correction = self._cached(
+                groups, f"{groups[0].label} head correction", partial(self._head_correction, groups)
+            )
             weights = _add([*files.values(), correction])
         return Fingerprint(weights, config, files, snapshot.companions.to_json())
 
-    def _cached(self, parts: Sequence[StoredPart], label: str, compute: Callable[[], str]) -> str:
-        key = f"{parts[0].paths[0].resolve()} {label.strip()}".strip()
-        signature = ", ".join(x for part in parts for x in part.signatures.values())
+    def _cached(self, groups: Sequence[StoredGroup], label: str, compute: Callable[[], str]) -> str:
+        key = f"{groups[0].paths[0].resolve()} {label.strip()}".strip()
+        signature = ", ".join(x for group in groups for x in group.signatures.values())
         entry = self._cache.get(key)
         if entry is None or entry[0] != signature:
             entry = self._cache[key] = signature, compute()
         return entry[1]
 
-    def _sum_of(self, part: StoredPart) -> str:
-        largest_first = sorted(part.tensors.items(), key=lambda item: -item[1].size)
+    def _sum_of(self, group: StoredGroup) -> str:
+        largest_first = sorted(group.tensors.items(), key=lambda item: -item[1].size)
         return _add(in_parallel(lambda item: self._checksum(*item), largest_first))
 
     def _checksum(self, name: str, tensor: StoredTensor) -> str:
         if self._cancelled.is_set():
             raise CancelledError
-        return _tensor_checksum(name, tensor, self._chunks(tensor))
+        digest = hashlib.sha256(json.dumps([name, tensor.dtype, tensor.shape]).encode())
+        for chunk in tensor.chunks():
+            digest.update(chunk.data)
+        return digest.hexdigest()
 
-    def _head_correction(self, parts: Sequence[StoredPart]) -> str:
-        """What to add to the files' sum, so that the output head counts as save_pretrained would have saved it."""
-        tensors = tensors_in(parts)
+    def _head_correction(self, groups: Sequence[StoredGroup]) -> str:
+        """Find what to add to the files' sum, so that the output head counts as save_pretrained would save it."""
+        tensors = tensors_in(groups)
         for name in sorted(tensors.keys() & HEADS):
             head = tensors[name]
             if any(other != name and head.equals(tensor) for other, tensor in tensors.items()):
@@ -75,13 +79,13 @@ class Hasher:
         return _as_checksum(0)
 
 
-def format_1_checksum(found: Fingerprint) -> str:
-    """What format 1 of the database stored, which counted the head just as the files had it."""
-    return _add(found.files.values())
+def format_1_checksum(fingerprint: Fingerprint) -> str:
+    """Give the checksum that format 1 of the database stored, which counted the head just as the files had it."""
+    return _add(fingerprint.files.values())
 
 
 def _add(checksums: Iterable[str]) -> str:
-    """A sum, which is the same however the tensors are ordered or divided among files."""
+    """Add checksums up. The sum is the same however the tensors are ordered or divided among files."""
     return _as_checksum(sum(int(checksum, 16) for checksum in checksums))
 
 
@@ -89,13 +93,7 @@ def _as_checksum(number: int) -> str:
     return f"{number % 2**256:064x}"
 
 
-def _tensor_checksum(name: str, tensor: StoredTensor, chunks: Iterable[Bytes]) -> str:
-    digest = hashlib.sha256(json.dumps([name, tensor.dtype, tensor.shape]).encode())
-    for chunk in chunks:
-        digest.update(chunk.data)
-    return digest.hexdigest()
-
-
 def config_checksum(path: Path) -> str:
+    """Hash a config.json, without the keys that do not change what the model computes."""
     config = {key: value for key, value in read_json(path).items() if key not in _BOOKKEEPING}
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()

@@ -9,8 +9,8 @@ from typing import Any
 from bbp.core.errors import CheckpointError, first_line
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import Companions, is_local
-from bbp.inputs.checkpoints.formats import find_parts, lora, pretrained, require_parts, single_file
-from bbp.inputs.checkpoints.formats.parts import Folder, Part, read_json
+from bbp.inputs.checkpoints.formats import find_weights, lora, require_weights, weight_files
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json
 from bbp.inputs.text.tokenizer import TOKENIZER_FILES
 
 CONFIG = "config.json"
@@ -40,17 +40,17 @@ class Snapshot:
     def commit(self) -> str | None:
         return self.listing.commit if self.listing else None
 
-    def parts(self) -> list[Part]:
-        """Its own, without a base model's."""
+    def groups(self) -> list[FileGroup]:
+        """List the checkpoint's own weight files, without those of a base model."""
         if self.single:
-            return [single_file.part(self.single)]
-        return require_parts(self.files) if self.adapter is None else lora.find(self.files)
+            return [weight_files.single_file(self.single)]
+        return require_weights(self.files) if self.adapter is None else lora.find(self.files)
 
     def weight_names(self) -> list[str]:
-        return [name for part in self.parts() for name in part.names]
+        return [name for group in self.groups() for name in group.names]
 
     def bytes_to_fetch(self) -> int | None:
-        """Without a base model's. None if the hub does not say."""
+        """Count the bytes of its own weights that are not downloaded yet, or give None if the hub does not say."""
         if not (listing := self.listing):
             return 0
         sizes = [hub.file_size(listing, name) for name in self.weight_names() if not hub.cached_file(listing, name)]
@@ -65,14 +65,14 @@ def describe(
     with_code: bool = False,
     model: bool = True,
 ) -> Snapshot:
-    """Fetch only the small files. With `model` false, a tokenizer alone will do."""
+    """Find the checkpoint at an address, and fetch its small files. With `model` false, a tokenizer will do."""
     try:
-        found = _own_files(address, commit, with_code)
+        snapshot = _own_files(address, commit, with_code)
         if not model:
-            return found
-        if lora.is_in(found.files.names):
-            return _with_base(found, companions or Companions(), with_code)
-        return _with_config(found, companions or Companions(), with_code)
+            return snapshot
+        if lora.is_in(snapshot.files.names):
+            return _with_base(snapshot, companions or Companions(), with_code)
+        return _with_config(snapshot, companions or Companions(), with_code)
     except OSError as error:
         raise CheckpointError(f"Cannot read {address} ({first_line(error)}).") from error
 
@@ -94,54 +94,56 @@ def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:
     return Snapshot(address, files, folder / CONFIG, [(str(x), x) for x in (folder, folder.parent)], single=single)
 
 
-def _with_config(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
-    """A folder from save_pretrained has its own. Other weights take the one given, or else the nearest."""
-    has_own = CONFIG in found.files.names
-    if has_own and (pretrained.is_in(found.files.names) or (not companions.config and _is_a_config(found.config))):
-        return found
-    found = _with_borrowed_config(found, companions, with_code)
-    named = read_json(found.config).get(pretrained.NAMING_KEY)
-    if named in list(found.files.names) and found.weight_names() != [named]:
+def _with_config(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
+    """Find the config. A folder from save_pretrained has its own; others take the one given, or else the nearest."""
+    has_own = CONFIG in snapshot.files.names
+    if has_own and (
+        weight_files.has_pretrained(snapshot.files.names) or (not companions.config and _is_a_config(snapshot.config))
+    ):
+        return snapshot
+    snapshot = _with_borrowed_config(snapshot, companions, with_code)
+    named = read_json(snapshot.config).get(weight_files.NAMING_KEY)
+    if named in list(snapshot.files.names) and snapshot.weight_names() != [named]:
         raise CheckpointError(
-            f"{found.config} sets {pretrained.NAMING_KEY} to {named}, and {found.address} has other weights too."
-            " Name the file to measure, or copy that config into the folder."
+            f"{snapshot.config} sets {weight_files.NAMING_KEY} to {named}, and {snapshot.address} has other weights"
+            " too. Name the file to measure, or copy that config into the folder."
         )
-    return found
+    return snapshot
 
 
-def _with_borrowed_config(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
+def _with_borrowed_config(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
     if address := companions.config:
         given = _own_files(address, companions.commits.get(address), with_code)
         config = given.folder / (given.single or CONFIG)
         if not config.exists():
             raise CheckpointError(f"--config {address} has no {CONFIG}. Give the file, or a folder that holds it.")
         used = Companions(config=address, commits={address: given.commit} if given.commit else {})
-        places = found.tokenizer_places + given.tokenizer_places[:1]
-        return replace(found, config=config, tokenizer_places=places, companions=used)
-    for _, folder in found.tokenizer_places:
+        places = snapshot.tokenizer_places + given.tokenizer_places[:1]
+        return replace(snapshot, config=config, tokenizer_places=places, companions=used)
+    for _, folder in snapshot.tokenizer_places:
         if _is_a_config(folder / CONFIG):
-            return replace(found, config=folder / CONFIG)
-    if found.single or find_parts(found.files):
+            return replace(snapshot, config=folder / CONFIG)
+    if snapshot.single or find_weights(snapshot.files):
         raise CheckpointError(
-            f"{found.address} has no config.json of a transformers model, in its folder or the one above. Give one"
+            f"{snapshot.address} has no config.json of a transformers model, in its folder or the one above. Give one"
             " with --config. To measure a model of another kind, build it in Python and call bbp.profile."
         )
-    raise CheckpointError(f"{found.address} has no config.json. Is it a transformers model, and wholly written?")
+    raise CheckpointError(f"{snapshot.address} has no config.json. Is it a transformers model, and wholly written?")
 
 
 def _is_a_config(path: Path) -> bool:
-    """Training scripts often keep their own settings under the same name."""
+    """Say whether this is a transformers config. Training scripts often keep their settings under the same name."""
     return path.exists() and "model_type" in read_json(path)
 
 
-def _with_base(found: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
+def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
     """The base is the one given, or else the weights beside the adapter, or else the one that it names."""
-    adapter = lora.read_config(found.files)
-    lora.require_known_options(adapter, found.address)
-    if companions.base in (None, found.address) and _has_base_weights(found.files):
-        base = _with_config(found, companions, with_code)
+    adapter = lora.read_config(snapshot.files)
+    lora.require_known_options(adapter, snapshot.address)
+    if companions.base in (None, snapshot.address) and _has_base_weights(snapshot.files):
+        base = _with_config(snapshot, companions, with_code)
         return replace(base, adapter=adapter, base=base)
-    address = companions.base or companions.base_named_by(adapter, found.address)
+    address = companions.base or companions.base_named_by(adapter, snapshot.address)
     try:
         base = _own_files(address, companions.commits.get(address), with_code)
         if lora.is_in(base.files.names):
@@ -149,7 +151,7 @@ def _with_base(found: Snapshot, companions: Companions, with_code: bool) -> Snap
         base = _with_config(base, companions, with_code)
     except CheckpointError as error:
         raise CheckpointError(
-            f"The base model of the adapter in {found.address} cannot be used; give another with --base. {error}"
+            f"The base model of the adapter in {snapshot.address} cannot be used; give another with --base. {error}"
         ) from error
     used = replace(
         base.companions,
@@ -157,10 +159,10 @@ def _with_base(found: Snapshot, companions: Companions, with_code: bool) -> Snap
         named_base=None if companions.base else address,
         commits=base.companions.commits | ({address: base.commit} if base.commit else {}),
     )
-    places = found.tokenizer_places + base.tokenizer_places
-    return replace(found, config=base.config, tokenizer_places=places, adapter=adapter, base=base, companions=used)
+    places = snapshot.tokenizer_places + base.tokenizer_places
+    return replace(snapshot, config=base.config, tokenizer_places=places, adapter=adapter, base=base, companions=used)
 
 
 def _has_base_weights(files: Folder) -> bool:
-    """Not a bare state dict, which beside an adapter is the trainer's own copy of the wrapped model."""
-    return pretrained.find(files) is not None
+    """Say whether a whole model lies beside an adapter. A bare state dict there is only the trainer's own copy."""
+    return bool(weight_files.find_pretrained(files))

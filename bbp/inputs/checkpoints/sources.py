@@ -16,9 +16,9 @@ from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import Companions, address_of, are_same, is_local
-from bbp.inputs.checkpoints.contents import parts_on_disk, tensors_in
-from bbp.inputs.checkpoints.formats import distributed, lora, pretrained, single_file
-from bbp.inputs.checkpoints.formats.parts import Folder, read_json
+from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
+from bbp.inputs.checkpoints.formats import distributed, lora, weight_files
+from bbp.inputs.checkpoints.formats.files import Folder, read_json
 from bbp.inputs.checkpoints.order import Source, named_source
 
 DEMO_STEPS = (40, 100, 200, 300, 400)
@@ -95,7 +95,7 @@ def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
         if is_local(source.address) and Path(source.address, lora.CONFIG).exists():
             with suppress(BbpError, OSError):  # measuring it will say what is wrong
                 folder = Folder.on_disk(Path(source.address))
-                if not pretrained.is_in(folder.names):
+                if not weight_files.has_pretrained(folder.names):
                     bases.add(given.base_named_by(lora.read_config(folder), source.address))
     return bases
 
@@ -155,8 +155,8 @@ def members_of(folder: Path) -> list[Source]:
     ]
     if _has_saved_model(folder) or "zero_to_fp32.py" in names:  # any .pt files are the trainer's own state
         return [source_at(x) for x in children if _holds_a_model(x)]
-    paths = [x for x in children if _holds_a_model(x) or single_file.weight_files(_names(x))]
-    paths += [folder / name for name in single_file.weight_files(names) if (folder / name).is_file()]
+    paths = [x for x in children if _holds_a_model(x) or weight_files.whole_models(_names(x))]
+    paths += [folder / name for name in weight_files.whole_models(names) if (folder / name).is_file()]
     return [source_at(path) for path in paths]
 
 
@@ -194,10 +194,10 @@ def _children(folder: Path) -> list[Path]:
 
 def _has_saved_model(folder: Path) -> bool:
     names = _names(folder)
-    if pretrained.is_in(names) or lora.is_in(names):
+    if weight_files.has_pretrained(names) or lora.is_in(names):
         return True
     with suppress(OSError, CheckpointError):
-        return read_json(folder / "config.json").get(pretrained.NAMING_KEY) in names
+        return read_json(folder / "config.json").get(weight_files.NAMING_KEY) in names
     return False
 
 
@@ -230,7 +230,7 @@ def without_repeated_final(sources: list[Source]) -> list[Source]:
 def _have_same_weights(one: Path, other: Path) -> bool:
     """Different models differ early on. Equal ones must be read to the end, so that answer is remembered."""
     try:
-        both = parts_on_disk(one), parts_on_disk(other)
+        both = groups_on_disk(one), groups_on_disk(other)
         signatures = repr([part.signatures for parts in both for part in parts])
         memo = cache_folder() / "equal" / hashlib.sha256(signatures.encode(errors="replace")).hexdigest()[:32]
         if memo.exists():

@@ -1,26 +1,23 @@
-"""One reader for each checkpoint format.
+"""The formats in which checkpoints are saved.
 
-A reader is a function of a `Folder`. It returns the `Part`s that hold the model's weights, or None if the folder
-is not in its format. It chooses by the files' names, so that nothing unwanted is downloaded.
+Each has a function that takes a `Folder` and lists the `FileGroup`s that hold the model's weights, or none if the
+folder is not in that format. It goes by the files' names, so that nothing unwanted is downloaded.
 """
 
 from bbp.core.errors import CheckpointError
-from bbp.inputs.checkpoints.formats import distributed, pretrained, single_file
-from bbp.inputs.checkpoints.formats.parts import Folder, Incomplete, Part
-
-READERS = (pretrained.find, distributed.find, single_file.find)  # in order of preference
+from bbp.inputs.checkpoints.formats import distributed, weight_files
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete
 
 
-def find_parts(folder: Folder) -> list[Part] | None:
-    for reader in READERS:
-        if parts := reader(folder):
-            return parts
-    return None
+def find_weights(folder: Folder) -> list[FileGroup]:
+    """List the files that hold a whole model's weights, in the first format that the folder has."""
+    return weight_files.find_pretrained(folder) or distributed.find(folder) or weight_files.find_single(folder)
 
 
-def require_parts(folder: Folder) -> list[Part]:
-    if parts := find_parts(folder):
-        return parts
+def require_weights(folder: Folder) -> list[FileGroup]:
+    """Do as `find_weights`, and refuse a folder that has none."""
+    if groups := find_weights(folder):
+        return groups
     if "zero_to_fp32.py" in folder.names:
         raise CheckpointError(
             f"{folder.address} has no weights but DeepSpeed's ZeRO partitions. Gather them with the zero_to_fp32.py"

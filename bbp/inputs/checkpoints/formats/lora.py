@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import CheckpointError
 from bbp.core.weights import Adapter, LowRank, StoredTensor
-from bbp.inputs.checkpoints.formats.parts import Folder, Incomplete, Part, read_json
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
 
 CONFIG = "adapter_config.json"
@@ -52,13 +52,14 @@ _MERGE = "Merge the adapter with peft's merge_and_unload and save that, or pass 
 
 
 def is_in(names: Collection[str]) -> bool:
+    """Say whether these file names are those of an adapter."""
     return any(name in names for name in (CONFIG, *FILES))
 
 
-def find(folder: Folder) -> list[Part]:
+def find(folder: Folder) -> list[FileGroup]:
     for name in FILES:
         if name in folder.names:
-            return [Part((name,), _describe)]
+            return [FileGroup((name,), _describe)]
     raise Incomplete(f"{folder.address} has {CONFIG} but no {FILES[0]}. Is it still being written?")
 
 
@@ -68,8 +69,8 @@ def read_config(folder: Folder) -> dict[str, Any]:
     return read_json(folder.path_of(CONFIG))
 
 
-def _describe(paths: Sequence[Path]) -> dict[str, StoredTensor]:
-    return {name.removeprefix("base_model.model."): x for name, x in read_state_dict(paths[0]).items()}
+def _describe(path: Path) -> dict[str, StoredTensor]:
+    return {name.removeprefix("base_model.model."): x for name, x in read_state_dict(path).items()}
 
 
 def require_known_options(config: Mapping[str, Any], where: str) -> None:
@@ -82,6 +83,7 @@ def require_known_options(config: Mapping[str, Any], where: str) -> None:
 
 
 def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], where: Path) -> Adapter:
+    """Sort an adapter's tensors by what they do to the base model, given its adapter_config.json."""
     modules: dict[str, dict[str, StoredTensor]] = {}
     overwritten, replaced, rows = {}, {}, {}
     try:
@@ -97,7 +99,7 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
                 replaced[name] = tensor
             else:  # biases, and embeddings that were resized
                 overwritten[re.sub(r"\.(token_adapter\.)?base_layer\.", ".", name)] = tensor
-        low_rank = {module: _low_rank(config, module, found, where) for module, found in modules.items()}
+        low_rank = {module: _low_rank(config, module, by_role, where) for module, by_role in modules.items()}
     except (KeyError, TypeError, ValueError, IndexError, StopIteration, ZeroDivisionError, re.error):
         raise CheckpointError(f"The {CONFIG} in {where} does not fit its weights. {_MERGE}") from None
     if not low_rank:
@@ -107,20 +109,20 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
     return Adapter(where, low_rank, overwritten, replaced, rows, bool(config.get("ensure_weight_tying")))
 
 
-def _low_rank(config: Mapping[str, Any], module: str, found: Mapping[str, StoredTensor], where: Path) -> LowRank:
+def _low_rank(config: Mapping[str, Any], module: str, tensors: Mapping[str, StoredTensor], where: Path) -> LowRank:
     rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
     alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
-    down, up = found["down"], found["up"]
+    down, up = tensors["down"], tensors["up"]
     agreements = {
         "r": len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank,
-        "use_dora": ("magnitude" in found) == bool(config.get("use_dora")),
-        "lora_bias": ("bias" in found) == bool(config.get("lora_bias")),
+        "use_dora": ("magnitude" in tensors) == bool(config.get("use_dora")),
+        "lora_bias": ("bias" in tensors) == bool(config.get("lora_bias")),
     }
     for option, agrees in agreements.items():
         if not agrees:
             raise CheckpointError(f"In {where}, the weights of {module} do not fit `{option}` in {CONFIG}. {_MERGE}")
     scale = alpha / math.sqrt(rank) if config.get("use_rslora") else alpha / rank
-    return LowRank(down, up, scale, found.get("bias"), found.get("magnitude"))
+    return LowRank(down, up, scale, tensors.get("bias"), tensors.get("magnitude"))
 
 
 def _for_module(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
@@ -131,12 +133,12 @@ def _for_module(patterns: Mapping[str, Any] | None, module: str, default: Any) -
 def _trained_tokens(config: Mapping[str, Any], module: str) -> list[int]:
     tokens = config["trainable_token_indices"]
     if isinstance(tokens, dict):
-        tokens = next(own for name, own in tokens.items() if module.endswith(name))
+        tokens = next(ids for name, ids in tokens.items() if module.endswith(name))
     return [int(token) for token in tokens]
 
 
 def arithmetic(adapter: Adapter) -> str:
-    """What, beside its tensors, decides the merged weights."""
+    """Write down all that decides the merged weights, apart from the adapter's tensors, for its checksum."""
     scales = {module: change.scale for module, change in adapter.low_rank.items()}
-    tokens = {module: own for module, (own, _) in adapter.rows.items()}
+    tokens = {module: ids for module, (ids, _) in adapter.rows.items()}
     return json.dumps([scales, tokens, sorted(adapter.replaced), adapter.keeps_ties], sort_keys=True)

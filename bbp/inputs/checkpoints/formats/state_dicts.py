@@ -1,82 +1,89 @@
-"""Finding the model's state dict among all that a training script saved, and its names among the wrappers'."""
+"""Finding the model's state dict among all that a training script saved, and giving it transformers' names."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from bbp.core.errors import CheckpointError
-from bbp.core.weights import StoredTensor, plain_name
-from bbp.inputs.checkpoints.formats import safetensors, torch_save
-
-Value = TypeVar("Value")
+from bbp.core.weights import DTYPES, StoredTensor, TensorPiece, plain_name
+from bbp.inputs.checkpoints.formats.files import SkippedObject, damaged
 
 HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight")
 USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights", "app", "state")
 _DEEPEST = 4
 
 
-def read_state_dict(path: Path) -> dict[str, StoredTensor]:
-    """Of a safetensors file or one from torch.save."""
+def read_state_dict(path: Path, *, with_tied: bool = False) -> dict[str, StoredTensor]:
+    """Describe the model's tensors in a safetensors file, or in a file from `torch.save`.
+
+    safetensors' `save_model` keeps only one name of a tied tensor. `with_tied` restores the others.
+    """
     if path.suffix == ".safetensors":
-        return {plain_name(name): x for name, x in safetensors.read_header(path)[0].items()}
-    saved = torch_save.load(path)
-    if isinstance(saved, torch_save.Foreign) and not saved:
-        raise _pickled_code(path, saved)
-    found = find_state_dict(saved, StoredTensor, path)
-    for value in found.values():
-        if isinstance(value, torch_save.Foreign):
-            raise _pickled_code(path, value)
-    return tensors_of(found, StoredTensor)
+        return _read_safetensors(path, with_tied)
+    from bbp.inputs.checkpoints.formats import torch_files  # only now, because it imports torch
+
+    return find_state_dict(torch_files.load(path), StoredTensor, path)
 
 
-def _pickled_code(path: Path, found: torch_save.Foreign) -> CheckpointError:
-    if found.origin.startswith("torch._"):
-        return CheckpointError(
-            f"{path} holds sharded or quantized tensors ({found.origin}). Save the whole model's unquantized"
-            " state dict, or use torch.distributed.checkpoint."
-        )
-    return CheckpointError(
-        f"{path} holds a {found.origin} in place of tensors, and bbp runs no pickled code."
-        " Save the model's state_dict() under a key of its own."
-    )
+def _read_safetensors(path: Path, with_tied: bool) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            headers = {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
+            metadata = file.metadata() or {}
+    except SafetensorError:
+        raise damaged(path) from None
+    # The library has checked that the tensors fill the end of the file, with no gaps.
+    tensors, offset = {}, path.stat().st_size
+    for name, (dtype, shape) in reversed(headers.items()):
+        offset -= math.prod(shape) * DTYPES[dtype][1] if dtype in DTYPES else 0  # a file with another is refused
+        tensors[name] = StoredTensor(dtype, shape, (TensorPiece(path, offset, shape),))
+    tied = {name: tensors[kept] for name, kept in metadata.items() if with_tied and kept in tensors}
+    return {plain_name(name): x for name, x in (dict(reversed(tensors.items())) | tied).items()}
 
 
-def tensors_of(state_dict: Mapping[Any, Any], kind: type[Value]) -> dict[str, Value]:
-    return {plain_name(str(name)): x for name, x in state_dict.items() if isinstance(x, kind)}
+def find_state_dict(saved: Any, tensor_class: type, where: Path) -> dict[str, Any]:
+    """Pick the model's tensors, which are of `tensor_class`, out of nested dictionaries.
 
-
-def find_state_dict(saved: Any, kind: type, where: Path) -> Mapping[Any, Any]:
-    """`kind` is the class of the tensors. A usual key wins over others, such as that of a moving average."""
-    found = dict(_state_dicts(saved, kind, ()))
-    usual = [keys for keys in found if set(keys) <= set(USUAL_KEYS)]
-    candidates = usual or list(found)
-    if len(candidates) == 1:
-        return found[candidates[0]]
-    if candidates:
+    A state dict under a usual key wins over others, such as that of a moving average.
+    """
+    by_keys = dict(_state_dicts(saved, tensor_class, ()))
+    candidates = [keys for keys in by_keys if set(keys) <= set(USUAL_KEYS)] or list(by_keys)
+    if len(candidates) > 1:
         listed = " and ".join(".".join(keys) for keys in candidates)
         raise CheckpointError(f"{where} holds several state dicts: {listed}. Save the one to measure under 'model'.")
-    for value in saved.values() if isinstance(saved, dict) else ():
-        if isinstance(value, torch_save.Foreign):
-            raise _pickled_code(where, value)
-    raise CheckpointError(f"{where} holds no model's state dict. Is it an optimizer's, or another kind of file?")
+    chosen = by_keys[candidates[0]] if candidates else saved
+    for value in chosen.values() if isinstance(chosen, dict) else [chosen]:
+        if isinstance(value, SkippedObject):
+            raise CheckpointError(
+                f"{where} holds a {value.origin} in place of plain tensors, and bbp runs no pickled code."
+                " Save the whole model's unquantized state_dict() under a key of its own."
+            )
+    if not candidates:
+        raise CheckpointError(f"{where} holds no model's state dict. Is it an optimizer's, or another kind of file?")
+    return {plain_name(str(name)): x for name, x in chosen.items() if isinstance(x, tensor_class)}
 
 
-def _state_dicts(saved: Any, kind: type, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Mapping[Any, Any]]]:
+def _state_dicts(saved: Any, tensor_class: type, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each dictionary that has tensors with dotted names, with the keys that lead to it."""
     if not isinstance(saved, dict) or len(keys) > _DEEPEST:
         return
-    if any(isinstance(x, kind) and "." in str(name) for name, x in saved.items()):
+    if any(isinstance(x, tensor_class) and "." in str(name) for name, x in saved.items()):
         yield keys, saved
         return
     for key, value in saved.items():
         if not str(key).lower().startswith("optim"):
-            yield from _state_dicts(value, kind, (*keys, str(key)))
+            yield from _state_dicts(value, tensor_class, (*keys, str(key)))
 
 
-def unwrapped(tensors: Mapping[str, Value]) -> dict[str, Value]:
-    """Without the prefix of a module that held the model, such as a LightningModule's `model.`.
+def unwrapped(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Remove from the names the prefix of a module that held the model, such as a LightningModule's `model.`.
 
-    Tensors whose names have no dot, such as a random generator's state, are not the model's.
+    Tensors whose names have no dot, such as a random generator's state, are not the model's and are left out.
     """
     tensors = {name: x for name, x in tensors.items() if "." in name}
     columns = zip(*(name.split(".")[:-1] for name in tensors), strict=False)

@@ -1,13 +1,13 @@
-"""What a format's reader is given, and what it gives back."""
+"""What the readers of all checkpoint formats share: the files that they are given, and the errors that they raise."""
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import CheckpointError
-from bbp.core.weights import DTYPES, StoredTensor
+from bbp.core.weights import StoredTensor
 
 
 class Incomplete(CheckpointError):
@@ -16,7 +16,7 @@ class Incomplete(CheckpointError):
 
 @dataclass(frozen=True)
 class Folder:
-    """A checkpoint's files, on disk or on the hub."""
+    """The files of one checkpoint, on disk or on the hub."""
 
     address: str
     names: Collection[str]
@@ -28,16 +28,24 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Part:
-    """Files that are read together, and have one checksum: a shard, say."""
+class FileGroup:
+    """Weight files that are read together and have one checksum: one shard, or a whole distributed checkpoint."""
 
     names: tuple[str, ...]
-    # From the files' paths to their tensors, by transformers' names. It reads no weight, and refuses a cut file.
-    describe: Callable[[Sequence[Path]], dict[str, StoredTensor]]
+    # From the files' paths to their tensors, by transformers' names. It refuses a file that is cut short.
+    describe: Callable[..., dict[str, StoredTensor]]
     label: str = ""  # tells apart readers that could give the tensors of one file different names
 
 
+@dataclass(frozen=True)
+class SkippedObject:
+    """What is left of an object in a pickle that bbp did not build, because that would have run its code."""
+
+    origin: str  # the module and name of its class
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold one JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except ValueError:
@@ -48,19 +56,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path) -> CheckpointError:
+    """Make the error for a weight file that cannot be parsed."""
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             return CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run git lfs pull.")
     return Incomplete(f"{path} is cut short or damaged. Is it still being written?")
-
-
-def require_usable(tensors: Mapping[str, StoredTensor], where: Path) -> None:
-    for tensor in tensors.values():
-        if tensor.dtype not in DTYPES:
-            raise CheckpointError(f"{where} holds {tensor.dtype} weights. bbp reads unquantized ones.")
-    if empty := [name for name, tensor in tensors.items() if tensor.shape == (0,)]:
-        raise CheckpointError(
-            f"{where} holds empty tensors, such as {min(empty)}. It was saved under DeepSpeed ZeRO-3 without gathering"
-            " the weights from the other ranks. Rebuild them with the zero_to_fp32.py that DeepSpeed writes beside its"
-            " checkpoints, or save again with stage3_gather_16bit_weights_on_model_save set to true."
-        )
