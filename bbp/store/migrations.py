@@ -1,4 +1,4 @@
-"""Bringing a database of an earlier format up to date, one format at a time.
+"""Creating a database, and bringing one of an earlier format up to date. No other part of the store knows of formats.
 
 A migration changes tables, indexes and triggers. Views hold no data, so they are simply made again from schema.sql.
 """
@@ -7,11 +7,19 @@ import json
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from importlib import resources
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from bbp.store.connection import StoreError, copying, snapshot, transaction, unusable
+
+APPLICATION_ID = int.from_bytes(b"bbp1")
 
 
 def schema_statements() -> Iterator[str]:
-    """One by one, because `executescript` would commit the transaction around them."""
+    """Yield the statements of schema.sql one by one, because `executescript` would commit an open transaction."""
     statement = ""
     for line in resources.files("bbp").joinpath("schema.sql").read_text(encoding="utf-8").splitlines(keepends=True):
         if statement or line.startswith("CREATE"):
@@ -32,8 +40,8 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
     # Format 1 said these two only in the wording of `method`.
     units = {}
     for (method,) in connection.execute("SELECT DISTINCT method FROM estimates WHERE method IS NOT NULL").fetchall():
-        if found := re.match(r"95% interval, ([0-9]+) (runs|windows) resampled", method):
-            units[method] = (found[2], int(found[1]))
+        if match := re.match(r"95% interval, ([0-9]+) (runs|windows) resampled", method):
+            units[method] = (match[2], int(match[1]))
     connection.create_function("unit_of", 2, lambda method, index: units[method][index])
     connection.execute(
         """UPDATE estimates SET resampled = unit_of(method, 0), resampled_count = unit_of(method, 1)
@@ -52,14 +60,54 @@ def format_of(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    """Call this in one transaction, so that a kill leaves the earlier format whole."""
+    """Apply the pending migrations. Call this in one transaction, so that a kill leaves the earlier format whole."""
     pending = MIGRATIONS[format_of(connection) - 1 :]
     if not pending:  # another process was quicker
         return
-    views = {found[1]: x for x in schema_statements() if (found := re.match(r"CREATE VIEW (\w+)", x))}
+    views = {match[1]: x for x in schema_statements() if (match := re.match(r"CREATE VIEW (\w+)", x))}
     for migration in pending:
         migration(connection)
     for name, statement in views.items():
         connection.execute(f"DROP VIEW IF EXISTS {name}")
         connection.execute(statement)
     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def create_schema(db: Database) -> None:
+    with transaction(db):
+        if not db.table_names():  # else another process was quicker
+            for statement in schema_statements():
+                db.conn.execute(statement)
+            db.conn.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            db.conn.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+@contextmanager
+def in_current_format(db: Database, path: Path, *, read_only: bool) -> Iterator[Database]:
+    """Yield the database, migrated if need be: in place, or in a temporary copy if its file is not to be written."""
+    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise unusable(path, "SQLITE_NOTADB")
+    if (version := format_of(db.conn)) > FORMAT_VERSION:
+        raise StoreError(
+            f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."
+        )
+    if version < FORMAT_VERSION and not read_only:
+        try:
+            with transaction(db):
+                migrate(db.conn)
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")):
+                raise
+    if format_of(db.conn) == FORMAT_VERSION:
+        db.execute(f"PRAGMA query_only = {read_only}")
+        yield db
+        return
+    with closing(sqlite3.connect("")) as connection:  # SQLite deletes this file when it is closed
+        copy = Database(connection, execute_plugins=False)
+        with copying():
+            with snapshot(db):
+                db.conn.backup(connection)
+            with transaction(copy):
+                migrate(connection)
+        copy.execute("PRAGMA query_only = ON")  # a write to the copy would be lost
+        yield copy

@@ -12,7 +12,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.inputs.checkpoints import checksums
 from bbp.store import measurements
-from bbp.store.locks import PatientConnection
+from bbp.store.connection import PatientConnection
 
 COMMAND = ["eval", "out", *TEXT, "--batch-size", 2]
 BATCH = 2 * 2  # rows: two blocks on two windows

@@ -14,7 +14,7 @@ from sweeps import TEXT, measured, refusal
 from tiny import query, save_run, write_text
 
 from bbp.cli.commands import export
-from bbp.store import VIEWS, compare, locks, measurements
+from bbp.store import VIEWS, compare, connection, measurements
 from bbp.store.database import StoreError, insert, open_database, transaction
 
 DB = Path("bbp.db")
@@ -37,8 +37,8 @@ def write_at_once(name):
 @pytest.mark.parametrize("statement", ["BEGIN", "BEGIN EXCLUSIVE"])
 def test_an_evaluation_waits_out_another_program_with_one_notice(bbp, monkeypatch, statement):
     write_text()
-    monkeypatch.setattr(locks, "_ATTEMPT", 0)
-    monkeypatch.setattr(locks, "NOTICE_AFTER", 0)
+    monkeypatch.setattr(connection, "_ATTEMPT", 0)
+    monkeypatch.setattr(connection, "NOTICE_AFTER", 0)
     save_batch, pauses = measurements.save_batch, []
 
     def interrupted(*arguments):
@@ -51,7 +51,7 @@ def test_an_evaluation_waits_out_another_program_with_one_notice(bbp, monkeypatc
 
         monkeypatch.setattr(measurements, "save_batch", save_batch)
         with holding(statement) as shell, monkeypatch.context() as patch:
-            patch.setattr(locks.time, "sleep", pause)
+            patch.setattr(connection.time, "sleep", pause)
             save_batch(*arguments)
 
     monkeypatch.setattr(measurements, "save_batch", interrupted)

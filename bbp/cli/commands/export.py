@@ -32,8 +32,7 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
-    from bbp.store.database import refuse_database
-    from bbp.store.views import private_copy, view_columns, view_rows
+    from bbp.store.database import private_copy, refuse_database, view_columns, view_rows
 
     out = None if out == Path("-") else out
     if out:
@@ -51,9 +50,8 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
 def _warn_of_stale_results(database: "Database") -> None:
     from bbp.analyses.questions import VERSIONS
-    from bbp.store.database import snapshot
+    from bbp.store.database import snapshot, view_rows
     from bbp.store.results import mark_outdated
-    from bbp.store.views import view_rows
 
     with snapshot(database):  # only the copy is marked, so the file's write lock must not be asked for
         mark_outdated(database, VERSIONS)

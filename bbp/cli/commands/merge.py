@@ -23,7 +23,7 @@ def command(db: Path, others: tuple[Path, ...]) -> None:
     All of them are merged, or on a conflict none. The others are only read. Pruning results are
     copied, but statistics are not: run `bbp stats` afterwards.
     """
-    from bbp.store.exchange.merging import merge
+    from bbp.store.merge import merge
 
     # A pattern such as *.db takes in the target too.
     sources = [other for other in others if not (db.exists() and other.exists() and other.samefile(db))]
@@ -31,5 +31,6 @@ def command(db: Path, others: tuple[Path, ...]) -> None:
         raise BbpError(f"{db} cannot be merged into itself. Name the database to merge into with --db.")
     if len(sources) < len(others):
         log.info(f"Merging the others into {db}.")
-    rows = [[str(x.source), f"{x.added:,}", f"{x.shared:,}"] for x in merge(db, sources)]
+    tallies = zip(sources, merge(db, sources), strict=True)
+    rows = [[str(source), f"{added:,}", f"{shared:,}"] for source, (added, shared) in tallies]
     click.echo(text_table(["database", "rows added", "already there"], rows, left=1))

@@ -1,0 +1,201 @@
+"""Sharing an SQLite file with other programs: locks, transactions, and failures that the user can cure."""
+
+import errno
+import logging
+import sqlite3
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sqlite_utils import Database
+
+from bbp.core.errors import BbpError
+
+log = logging.getLogger(__name__)
+
+OLDEST_SQLITE = (3, 37)  # the first with STRICT tables
+NOTICE_AFTER = 3.0  # seconds
+_ATTEMPT = 1.0  # SQLite waits this long by itself, deaf to Ctrl-C
+_PAUSE = 0.2  # between attempts, when other readers get their turn
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+_CURES = {
+    "SQLITE_FULL": "the disk is full. Free some space and run the same command again",
+    "SQLITE_IOERR": "the disk is full or failing. Free some space and run the same command again",
+    "SQLITE_BUSY": "another program keeps it locked. Close that and run the same command again",
+    "SQLITE_READONLY": "it or its folder is read-only. Work on a copy, with --db",
+    "SQLITE_CANTOPEN": "it cannot be opened. Check that its folder exists and is writable",
+    "SQLITE_NOTADB": "it is not a bbp database. Name another file with --db",
+    "SQLITE_CORRUPT": "it is damaged. Restore a copy, or try sqlite3's .recover",
+    "no locks": (
+        "its file system has no file locks, which keep a database from being damaged. Keep the database on a local"
+        " disk, with --db, and copy it when bbp has finished; or have the file system mounted with locks"
+    ),
+}
+
+
+class StoreError(BbpError):
+    """The database cannot be used, so no other checkpoint or trajectory is worth trying."""
+
+
+def unusable(path: Path, kind: str) -> StoreError:
+    return StoreError(f"Cannot use {path}: {_CURES[kind]}.")
+
+
+def require_recent_sqlite() -> None:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        installed, needed = (".".join(map(str, x)) for x in (sqlite3.sqlite_version_info, OLDEST_SQLITE))
+        raise StoreError(
+            f"This Python uses SQLite {installed}, and bbp's databases need {needed} or later. Install bbp in a Python"
+            " that brings its own SQLite, such as conda's or uv's, or put a newer libsqlite3 on LD_LIBRARY_PATH."
+        )
+
+
+@contextmanager
+def connected(path: Path, *, create: bool, patience: float | None) -> Iterator[Database]:
+    """Connect to an SQLite file. Within the block, SQLite's failures that a user can cure become `StoreError`."""
+    require_recent_sqlite()
+    if path.exists() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
+        raise unusable(path, "SQLITE_NOTADB")
+    try:
+        with closing(PatientConnection(path, create=create, patience=patience)) as connection:
+            yield Database(connection, execute_plugins=False)
+    except sqlite3.Error as error:
+        name = getattr(error, "sqlite_errorname", "")
+        is_lock_failure = name.startswith("SQLITE_IOERR") and name.endswith("LOCK")
+        kind = "no locks" if is_lock_failure else "_".join(name.split("_")[:2])
+        if kind not in _CURES:
+            raise
+        raise unusable(path, kind) from error
+
+
+@contextmanager
+def copying() -> Iterator[None]:
+    """Explain a full disk while SQLite writes temporary files, which lie on another disk than the database."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", "") not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+            raise
+        raise StoreError(
+            "There is no room for a temporary copy of the rows. Set TMPDIR to a folder with more space."
+        ) from error
+
+
+class PatientConnection(sqlite3.Connection):
+    """A connection that waits for other programs' locks: for `patience` seconds, or without limit if that is None."""
+
+    def __init__(self, path: Path, *, create: bool, patience: float | None) -> None:
+        address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
+        super().__init__(address, uri=True, timeout=_ATTEMPT if patience is None else min(_ATTEMPT, patience))
+        self._path, self._patience = path, patience
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
+        return self._patiently(partial(super().execute, sql, parameters))
+
+    def commit(self) -> None:
+        self._patiently(super().commit)
+
+    def _patiently(self, attempt: Callable[[], Any]) -> Any:
+        start, has_told = time.monotonic(), False
+        while True:
+            try:
+                return attempt()
+            except sqlite3.OperationalError as error:
+                if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                    raise
+                require_locks(self._path)  # SQLite reports a missing lock service as a lock that is taken
+                waited = time.monotonic() - start
+                if self._patience is not None and waited >= self._patience:
+                    raise
+            if waited >= NOTICE_AFTER and not has_told:
+                has_told = True
+                log.warning(
+                    f"Waiting for another program that is using {self._path}, such as a sqlite3 shell with an"
+                    " unfinished query or transaction. bbp goes on as soon as that ends."
+                )
+            time.sleep(_PAUSE)
+
+
+def transaction(db: Database) -> AbstractContextManager[None]:
+    """Make the writes in a block all or nothing. Any wait for readers comes first, while nothing is held."""
+    return _begun(db, "BEGIN EXCLUSIVE")
+
+
+@contextmanager
+def snapshot(db: Database) -> Iterator[None]:
+    """Make the reads in a block see one state. Writers wait meanwhile, so compute outside it."""
+    with _begun(db, "BEGIN"):
+        db.conn.execute("PRAGMA schema_version").fetchone()  # takes the read lock
+        yield
+
+
+@contextmanager
+def _begun(db: Database, statement: str) -> Iterator[None]:
+    """Run a block in a new transaction, or in the one that is open already."""
+    if db.conn.in_transaction:
+        yield
+        return
+    try:
+        db.conn.execute(statement)
+        yield
+        db.conn.commit()
+    except BaseException:
+        db.conn.rollback()
+        raise
+
+
+def require_locks(path: Path) -> None:
+    """Refuse a file system without locks.
+
+    They are tried on a file beside `path` if possible, since closing a file drops all of this process's locks on it.
+    """
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    for probe in (partial(tempfile.TemporaryFile, dir=path.resolve().parent), partial(path.open, "rb")):
+        try:
+            with probe() as file:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
+            return
+        except OSError as error:
+            if error.errno in _UNSUPPORTED:
+                raise unusable(path, "no locks") from None
+
+
+@contextmanager
+def job_lock(path: Path) -> Iterator[None]:
+    """Refuse a second job that changes measurements. The system frees the lock if this one dies."""
+    from filelock import FileLock, Timeout
+
+    if not path.resolve().parent.is_dir():  # the lock would create it
+        raise unusable(path, "SQLITE_CANTOPEN")
+    require_locks(path)
+    lock = FileLock(f"{path.resolve()}.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise StoreError(
+            f"Another bbp is adding measurements to {path}. Wait for it, or use another --db"
+            " and join the two with bbp merge."
+        ) from None
+    except NotImplementedError:
+        raise unusable(path, "no locks") from None
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise unusable(path, "no locks") from None
+        if error.errno in (errno.EACCES, errno.EROFS):
+            raise unusable(path, "SQLITE_READONLY") from None
+        raise
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
