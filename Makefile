@@ -28,7 +28,7 @@ endif
 endif
 
 # A finished study does not touch its database, so nothing is drawn again.
-$(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css')
+$(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css' -o -name '*.jinja')
 	@$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)" >/dev/null & \
 	$(BIN)/bbp report --db "$(DB)" --out "$@" >/dev/null; status=$$?; wait $$! && exit $$status
 

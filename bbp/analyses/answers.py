@@ -21,8 +21,8 @@ FEW_WINDOWS = 10
 class Answer:
     analysis: Analysis
     verdict: str
-    details: Sequence[str]
-    caveats: Sequence[str]  # those that no earlier answer has given
+    details: Sequence[str] = ()
+    caveats: Sequence[str] = ()  # those that no earlier answer has given
 
 
 def answers(evidence: Evidence) -> list[Answer]:

@@ -1,23 +1,25 @@
 """Gathering what the report shows: the work behind `bbp report`. Never imports torch."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from bbp import __version__
 from bbp.analyses.answers import Answer, answers, scope, what_was_measured
-from bbp.analyses.document import Finding, Picture, Subject, document
 from bbp.analyses.figures import FigureMaker
-from bbp.analyses.questions import COMPUTED
+from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.core.errors import BbpError
+from bbp.core.estimates import FEW_RUNS
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
-from bbp.report.declaration import Plot
+from bbp.report.declaration import Analysis, Plot
 from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, pages
-from bbp.report.phrases import capitalized, counted, listed
+from bbp.report.html import render_html
+from bbp.report.phrases import capitalized, counted, grouped, listed
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_number, tabulate
@@ -31,35 +33,90 @@ DPI, GRID_DPI = 220, 130
 Records = Sequence[Mapping[str, Any]]
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A figure as the report shows it."""
+
+    pngs: list[str]  # its panels in base64, which flow to the page's width
+    inches: float  # the width of each
+    description: str  # for a reader who cannot see it
+    legend: list[str]  # what its bands and bars mean
+    remarks: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One trajectory's answer to one question, with the figures and tables that support it."""
+
+    answer: Answer
+    tables: Sequence[Table]
+    picture: Picture | None = None  # with several runs and texts, of their mean where that makes sense
+    each_run: Picture | None = None
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """All that the report says about one trajectory under one intervention, or about all trajectories together."""
+
+    name: str
+    findings: Mapping[str, Finding]  # by analysis
+    scope: str = ""  # its runs, texts and checkpoints; empty for all trajectories together
+    note: str | None = None
+    unanswered: Sequence[str] = ()  # questions, with the reasons
+
+
 def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[str, list[str]]:
-    """The HTML, and the warnings at its top. `source` names the database."""
-    subjects, introduction, trajectory = [], [], selections[0].trajectory
+    """Return the report's HTML, and the warnings at its top. `source` is the database's name, for the title."""
+    chapters, introduction, trajectory = [], [], selections[0].trajectory
     for selection in selections:
         runner = AnalysisRunner(db, selection)
         evidence = [runner.evidence(name) for name in runner.readers]
-        own = [subject for x in evidence if (subject := _subject(runner, x)).findings]
-        if not own:
+        answered = [chapter for x in evidence if (chapter := _chapter(runner, x)).findings]
+        if not answered:
             raise BbpError(
                 f"Nothing to report: no profile is complete for {runner.intervention} in {runner.metric}."
                 " See bbp status for what is measured."
             )
         introduction.append(what_was_measured(evidence[0]))
-        subjects += own + (_summaries(runner) if sum(x.spans_training for x in evidence) > 1 else [])
-    origin = {title: _chosen(records, trajectory) for title, records in status.provenance(db).items()}
+        chapters += answered + ([_summary(runner)] if sum(x.spans_training for x in evidence) > 1 else [])
+    provenance = {title: _of_trajectory(records, trajectory) for title, records in status.provenance(db).items()}
     warnings = [
-        *_failed_checks(origin["Checks"]),
+        *_failed_checks(provenance["Checks"]),
         *status.warnings(db, trajectory),
-        *_unfinished(_chosen(status.progress(db), trajectory)),
+        *_unfinished(_of_trajectory(status.progress(db), trajectory)),
     ]
-    tables = [_records_table(title, records) for title, records in origin.items() if records]
-    return document(source, introduction, warnings, subjects, tables), warnings
+    html = render_html(
+        "report.html.jinja",
+        source=source,
+        introduction=introduction,
+        warnings=warnings,
+        chapters=chapters,
+        sections=[section for x in IN_READING_ORDER if (section := _section(x, chapters))["findings"]],
+        provenance=[_records_table(title, records) for title, records in provenance.items() if records],
+        version=__version__,
+        few_runs=FEW_RUNS,
+        listed=listed,
+    )
+    return html, warnings
+
+
+def _section(analysis: Analysis, chapters: Sequence[Chapter]) -> dict[str, Any]:
+    """Gather one question's findings by chapter, and name the chapters to which each caveat and remark applies."""
+    findings = {x.name: x.findings[analysis.name] for x in chapters if analysis.name in x.findings}
+    pictures = {name: finding.picture for name, finding in findings.items() if finding.picture}
+    return {
+        "analysis": analysis,
+        "findings": findings,
+        "caveats": grouped((text, name) for name, x in findings.items() for text in x.answer.caveats),
+        "remarks": grouped((text, name) for name, x in pictures.items() for text in dict.fromkeys(x.remarks)),
+    }
 
 
 def _named(name: str, runner: AnalysisRunner) -> str:
     return name if runner.intervention == BYPASS else f"{name} ({runner.intervention})"
 
 
-def _subject(runner: AnalysisRunner, evidence: Evidence) -> Subject:
+def _chapter(runner: AnalysisRunner, evidence: Evidence) -> Chapter:
     findings = {answer.analysis.name: _finding(runner, evidence.trajectory, answer) for answer in answers(evidence)}
     unanswered = []
     for analysis in COMPUTED.values() if evidence.series else ():
@@ -72,8 +129,8 @@ def _subject(runner: AnalysisRunner, evidence: Evidence) -> Subject:
         else:
             reason = result.reason
         unanswered.append(f"{analysis.question} Not answered: {reason}.")
-    return Subject(
-        _named(evidence.trajectory, runner), capitalized(scope(evidence)), evidence.note, findings, unanswered
+    return Chapter(
+        _named(evidence.trajectory, runner), findings, capitalized(scope(evidence)), evidence.note, unanswered
     )
 
 
@@ -85,25 +142,22 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
         evidence = runner.evidence(trajectory)
         profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
         tables = profiles + tables if evidence.spans_training else profiles
-    finding = Finding(answer, tables=tables)
     if not analysis.figures:
-        return finding
+        return Finding(answer, tables)
     plot = analysis.figures[0]
     combinations = FigureMaker(runner).combinations(plot.name, trajectory, [], runner.metric)
     description = f"{plot.title}, for {trajectory}. {answer.verdict}"
     if len(combinations) < 2:
-        return replace(finding, picture=_picture(plot, combinations, description, ONE_COLUMN))
+        return Finding(answer, tables, _picture(plot, combinations, description, ONE_COLUMN))
     shown = [typical(combinations, plot.by)] if plot.has_typical else combinations
     picture = _picture(plot, shown, description, ONE_COLUMN)
     if picture and len(shown) == 1 and not shown[0].mean_of:
-        picture = replace(
-            picture, legend=[f"Shown is {shown[0].title}; the others have other checkpoints.", *picture.legend]
-        )
+        picture.legend.insert(0, f"Shown is {shown[0].title}; the others have other checkpoints.")
     # Panels take most of the report's time and bytes, so only the main questions get one for each run.
     each_run = (
         _picture(plot, combinations, f"{plot.title}, for each run and text.", GRID) if analysis.main_place else None
     )
-    return replace(finding, picture=picture, each_run=each_run)
+    return Finding(answer, tables, picture, each_run)
 
 
 def _profile_table(group: Sequence[ProfileSeries], evidence: Evidence) -> Table:
@@ -122,40 +176,41 @@ def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, l
     if len(page.drawn) + len(omissions) < len(combinations):
         remarks.append(f"{len(page.drawn)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
     pngs = page.compact_pngs(GRID_DPI if layout is GRID else DPI, row_by_row=layout is not GRID)
-    return Picture(pngs, page.figure.get_figwidth(), description, legend, remarks)
+    return Picture([b64encode(png).decode() for png in pngs], page.figure.get_figwidth(), description, legend, remarks)
 
 
-def _summaries(runner: AnalysisRunner) -> list[Subject]:
-    findings = {}
-    for analysis in (x for x in COMPUTED.values() if x.spans_trajectories):
-        result = runner.result(analysis.name, None)
-        sentences = (
-            list(analysis.answer(runner.evidence(None))) if result.is_supported else [f"Not answered: {result.reason}."]
-        )
-        if sentences:
-            answer = Answer(analysis, sentences[0], sentences[1:], [])
-            findings[analysis.name] = Finding(answer, tables=[tabulate(analysis, result.rows)])
-    return [Subject(_named("All trajectories", runner), "", None, findings)]
+def _summary(runner: AnalysisRunner) -> Chapter:
+    """Make the chapter about all trajectories together."""
+    result = runner.result("summary", None)
+    analysis = result.analysis
+    sentences = (
+        list(analysis.answer(runner.evidence(None))) if result.is_supported else [f"Not answered: {result.reason}."]
+    )
+    answer = Answer(analysis, " ".join(sentences))
+    findings = {analysis.name: Finding(answer, [tabulate(analysis, result.rows)])} if sentences else {}
+    return Chapter(_named("All trajectories", runner), findings)
 
 
-def _chosen(records: Records, trajectory: str | None) -> Records:
+def _of_trajectory(records: Records, trajectory: str | None) -> Records:
     return [x for x in records if trajectory in (None, x.get("trajectory", trajectory))]
 
 
-def _failed_checks(checks: Records) -> Iterator[str]:
-    for x in checks:
-        if x["failed"]:
-            where = counted(x["failed"], "checkpoint")
-            yield f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {where}."
+def _failed_checks(checks: Records) -> list[str]:
+    return [
+        f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {counted(x['failed'], 'checkpoint')}."
+        for x in checks
+        if x["failed"]
+    ]
 
 
-def _unfinished(progress: Records) -> Iterator[str]:
-    missing = defaultdict(list)
-    for x in progress:
-        if x["missing"]:
-            missing[x["trajectory"]].append(f"{x['checkpoint']} ({x['intervention']}, run {x['run']})")
-    for name, places in missing.items():
-        yield f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."
+def _unfinished(progress: Records) -> list[str]:
+    missing = grouped(
+        (x["trajectory"], f"{x['checkpoint']} ({x['intervention']}, run {x['run']})") for x in progress if x["missing"]
+    )
+    return [
+        f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."
+        for name, places in missing.items()
+    ]
 
 
 def _records_table(title: str, records: Records) -> Table:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention
 from bbp.core.metrics import DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
+from bbp.report.html import render_html
 from bbp.report.table_formats import text_table
 from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, multiplicities
 
@@ -183,9 +183,7 @@ class Profile:
 
     def _repr_html_(self) -> str:
         above, header, rows, below = self._table()
-        lines = ["".join(f"<th>{escape(x)}</th>" for x in header)]
-        lines += ["".join(f"<td>{escape(x)}</td>" for x in row) for row in rows]
-        return f"<p>{escape(above)}</p><table>{''.join(f'<tr>{x}</tr>' for x in lines)}</table><p>{escape(below)}</p>"
+        return render_html("profile.html.jinja", above=above, header=header, rows=rows, below=below)
 
 
 def interior(profile: Profile, metric: str) -> tuple[list[int], Floats]:

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import TypeVar
 
 from bbp.core.estimates import Estimate, Rows
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import CheckpointStep
 
+Key = TypeVar("Key")
+Member = TypeVar("Member")
 MINUS = "\N{MINUS SIGN}"
 
 
@@ -78,6 +81,14 @@ def checkpoint_labels(checkpoints: Sequence[CheckpointStep]) -> tuple[str, list[
     if len({checkpoint.stage for checkpoint in checkpoints}) > 1:
         return "Checkpoint (stage: step)", [f"{x.stage}: {step}" for x, step in zip(checkpoints, steps, strict=True)]
     return "Checkpoint (step)", steps
+
+
+def grouped(pairs: Iterable[tuple[Key, Member]]) -> dict[Key, list[Member]]:
+    """Collect the values of (key, value) pairs under their keys, both in the order in which they come."""
+    groups: dict[Key, list[Member]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def capitalized(text: str) -> str:

@@ -1,8 +1,6 @@
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
-from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -10,26 +8,23 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
-from matplotlib.text import Text
+from drawings import drawn_texts, faults, first_page, maker
 from shapes import experiments, write_counts
 from tiny import query
 
 from bbp.analyse import figure
-from bbp.analyses.figures import FigureMaker
-from bbp.analyses.questions import PLOTS, PLOTTED
-from bbp.analyses.runner import AnalysisRunner, Selection
-from bbp.core.profiles import Unsupported
-from bbp.report.figures.style import shorten, styled
+from bbp.analyses.questions import PLOTS
+from bbp.report.figures.style import shorten
 from bbp.store.database import open_database
 
 LONG = "an-organisation/a-model-with-a-very-long-name-WWWWWWWWWW-deduplicated-v2"
-FROM_PROFILES = [name for name in PLOTS if not PLOTTED[name].takes_pair and PLOTTED[name].compute]
 ON_CHECKPOINTS = ["profiles", "field", "correlation", "replicates"]
+FROM_PROFILES = [*ON_CHECKPOINTS, "affine", "change", "regions", "concentration", "retention"]
 # How to write the counts, and the figures that the shape strains.
 SHAPES = {
     "80 blocks, 40 checkpoints": ({"blocks": 80, "checkpoints": 40, "windows": 2}, [*ON_CHECKPOINTS, "change"]),
     "4 blocks, 2 checkpoints": ({"blocks": 4, "checkpoints": 2}, FROM_PROFILES),
-    "3 blocks, 1 checkpoint": ({"blocks": 3, "checkpoints": 1}, FROM_PROFILES),
+    "3 blocks, 1 checkpoint": ({"blocks": 3, "checkpoints": 1}, ["profiles", "field"]),
     "11 combinations": ({"domains": [f"domain-{x}" for x in range(11)]}, ["change", "transfer"]),
     "long names, pooled": (
         {
@@ -43,41 +38,9 @@ SHAPES = {
     ),
     "a constant profile": (
         {"share": lambda checkpoint, block: 0.5 * block * checkpoint, "noise": False},
-        FROM_PROFILES,
+        [*ON_CHECKPOINTS, "change", "regions", "concentration"],
     ),
 }
-
-
-@contextmanager
-def maker(metric=None, **settings):
-    with open_database(Path("bbp.db")) as db:
-        yield FigureMaker(AnalysisRunner(db, Selection(metric=metric)), **settings)
-
-
-def first_page(name, metric=None, **settings):
-    with maker(metric, **settings) as own:
-        return next(own.pages(name))
-
-
-def drawn_texts(page):
-    """The text and box of all that is drawn. Axes also hold labels for ticks beyond their limits."""
-    found, original = {}, Text.draw
-
-    def record(text, renderer):
-        if text.get_visible() and text.get_text():
-            found[id(text)] = text.get_text(), text.get_window_extent(renderer)
-        original(text, renderer)
-
-    with pytest.MonkeyPatch.context() as patch, styled():
-        patch.setattr(Text, "draw", record)
-        page.figure.draw_without_rendering()
-    return list(found.values())
-
-
-def faults(page):
-    texts, edge = drawn_texts(page), page.figure.bbox
-    outside = [text for text, box in texts if not (edge.contains(*box.min) and edge.contains(*box.max))]
-    return outside + [(a, b) for (a, one), (b, other) in combinations(texts, 2) if one.fully_overlaps(other)]
 
 
 def words(page):
@@ -102,16 +65,9 @@ def with_experiments(tmp_path_factory):
 def test_no_text_overlaps_or_leaves_the_page(bbp, shape):
     settings, names = SHAPES[shape]
     bbp("import", write_counts(**settings))
-    drawn = 0
-    with maker() as own:
+    with maker() as figures:
         for name in names:
-            try:
-                for page in own.pages(name):
-                    drawn += 1
-                    assert faults(page) == [], name
-            except Unsupported:
-                pass
-    assert drawn >= 2
+            assert [fault for page in figures.pages(name) for fault in faults(page)] == [], name
 
 
 def test_the_overlap_test_can_fail(bbp):

@@ -9,7 +9,7 @@ import pytest
 from shapes import experiments, write_counts
 from tiny import query
 
-from bbp.analyses.document import Picture
+from bbp.analyses.report import Picture
 from bbp.store.database import open_database
 
 MARKUP = "<script>document.title='x'</script><img src=x>\"&"

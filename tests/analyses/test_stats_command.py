@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import scipy.stats
-from shapes import experiments
+from shapes import experiments, load
 from simulated import drifting_counts
 from tiny import SMALL, query, save_run, write_text
 
@@ -24,28 +24,6 @@ from bbp.errors import BbpError
 from bbp.store.database import open_database
 
 COUNTS = drifting_counts(0, blocks=6, windows=5)
-
-
-def load(bbp, counts, *, pooled=False, first_step=0, name="model", domain="text", keep=lambda *index: True):
-    with Path("counts.csv").open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(
-            ["trajectory", "domain", "step", "block", *["window"] * (not pooled), "positions", "disagreements"]
-        )
-        for (step, block, *window), count in np.ndenumerate(counts.sum(-1) if pooled else counts):
-            if keep(step, block, *window):
-                writer.writerow(
-                    [
-                        name,
-                        domain,
-                        first_step + step,
-                        block + 1,
-                        *window,
-                        256 * (counts.shape[2] if pooled else 1),
-                        count,
-                    ]
-                )
-    bbp("import", "counts.csv")
 
 
 def stats(bbp, *arguments):

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.stats
-from shapes import write_counts
+from drawings import faults
+from shapes import load, write_counts
 from simulated import drifting_counts
-from test_figures import faults
-from test_stats_command import load
 from tiny import SMALL, query, save_run, write_text
 
 from bbp.analyse import diff, figure

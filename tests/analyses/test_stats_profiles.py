@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import statsmodels.api as sm
-from simulated import drifting_counts, series_of
+from simulated import drifting_counts, one, series_of
 
 from bbp.analyses.questions.bootstrap import bootstrap
 from bbp.analyses.questions.concentration import concentration
@@ -36,11 +36,6 @@ def rows_of(series, options=QUICK):
 
 def values(series):
     return {row.name: row.estimate for row in rows_of(series)}
-
-
-def one(rows, name, **labels):
-    [found] = [row for row in rows if row.name == name and labels.items() <= vars(row).items()]
-    return found
 
 
 def test_persistence_agrees_with_scipy_and_statsmodels():

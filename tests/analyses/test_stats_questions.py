@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from test_figures import faults, first_page
+from drawings import faults, first_page
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.cli import main

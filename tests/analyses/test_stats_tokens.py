@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from simulated import bypass_pair, directions_pair, matched_pair, series_of
-from test_stats_profiles import one
+from simulated import bypass_pair, directions_pair, matched_pair, one, series_of
 
 from bbp.analyses.questions import ANALYSES
 from bbp.analyses.questions.directions import directions

@@ -47,6 +47,29 @@ def write_counts(
     return path
 
 
+def load(bbp, counts, *, pooled=False, first_step=0, name="model", domain="text", keep=lambda *index: True):
+    """Import disagreement counts [checkpoint, block, window]. `keep` says which of their indices to write."""
+    with Path("counts.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["trajectory", "domain", "step", "block", *["window"] * (not pooled), "positions", "disagreements"]
+        )
+        for (step, block, *window), count in np.ndenumerate(counts.sum(-1) if pooled else counts):
+            if keep(step, block, *window):
+                writer.writerow(
+                    [
+                        name,
+                        domain,
+                        first_step + step,
+                        block + 1,
+                        *window,
+                        256 * (counts.shape[2] if pooled else 1),
+                        count,
+                    ]
+                )
+    bbp("import", "counts.csv")
+
+
 def experiments(tmp_path_factory):
     """A database with one run, evaluated, perturbed, pruned and analysed. Made once a process: copy it."""
     folder = tmp_path_factory.getbasetemp() / "experiments"

@@ -10,6 +10,12 @@ SCALES = (0.25, 0.5, 0.75, 1.0)
 CONTROLS = [("natural", 1), ("permuted", 137), *(("random", seed) for seed in range(3101, 3105))]
 
 
+def one(rows, name, **labels):
+    """Return the only result row with this name and these values in its other columns."""
+    [match] = [row for row in rows if row.name == name and labels.items() <= vars(row).items()]
+    return match
+
+
 def series_of(counts, positions=256, *, run="0", domain="text"):
     """From totals [checkpoint, block, window]."""
     counts = np.asarray(counts, float)
