@@ -72,19 +72,21 @@ class Windows:
         return Batch(tuple(windows), inputs.copy(), tokens[:, 1:].copy())
 
 
-def require_fit(batch: Batch, vocabulary: int, context: int | None, model: str) -> None:
+def require_fit(
+    batch: Batch, vocabulary: int, context: int | None, model: str, error: type[BbpError] = CheckpointError
+) -> None:
     """Refuse windows that are too long for the named model, or ids that are too large: some models give nonsense.
 
-    A vocabulary of 0, or a context of None, is not known.
+    A vocabulary of 0, or a context of None, is not known. The default `error` fails only one saved checkpoint.
     """
     if context and batch.inputs.shape[1] > context:
-        raise CheckpointError(
+        raise error(
             f"The windows are longer than the context of {model}."
             f" Use a length of {context - batch.unscored} or less (--length on the command line)."
         )
     largest = max(batch.inputs.max(), batch.targets.max())
     if 0 < vocabulary <= largest:
-        raise CheckpointError(
+        raise error(
             f"Token id {largest:,} is outside the vocabulary of {model}, which has {vocabulary:,} tokens."
             " Use the model's own tokenizer (--tokenizer on the command line)."
         )

@@ -92,11 +92,11 @@ class Profiler:
         selfcheck = SelfCheck(model) if length > self.checked_length else None
         is_on_trial = selfcheck is not None and self.method == "sweep"
         try:
-            require_fit(batch, model.vocabulary, model.context, "the model")
+            require_fit(batch, model.vocabulary, model.context, "the model", BbpError)
             if not self._is_probed:
                 probe(model, torch.from_numpy(batch.inputs[:1]).to(model.device))
                 self._is_probed = True
-                require_fit(batch, model.vocabulary, model.context, "the model")  # the probe may find the vocabulary
+                require_fit(batch, model.vocabulary, model.context, "the model", BbpError)  # which the probe may find
             sample = selfcheck.sample if selfcheck else None
             values = self._way.measure(
                 model, batch, conditions, targets=targets, sample=sample, on_progress=on_progress

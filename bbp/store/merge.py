@@ -10,8 +10,8 @@ from bbp.core.metrics import MEAN_COLUMNS
 from bbp.store import catalog
 from bbp.store.compare import identity_difference
 from bbp.store.database import Database, StoredRow, copy_row, reading, receiving, require_other, update
-from bbp.store.exchange.pooled import agree, count_windows, find_mismatch
 from bbp.store.measurements import IDENTITY, is_finished
+from bbp.store.pooled import agree, count_windows, find_mismatch
 from bbp.store.reorder import keep_final_last
 
 log = logging.getLogger(__name__)

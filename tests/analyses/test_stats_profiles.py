@@ -19,7 +19,7 @@ from bbp.analyses.questions.summary import summary
 from bbp.analyses.questions.transfer import transfer
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import CheckpointStep, Unsupported
-from bbp.stats.ranks import average_ranks
+from bbp.stats.ranks import spearman
 from bbp.stats.resampling import interval
 
 QUICK = Options(draws=200, splits=200)
@@ -184,10 +184,10 @@ def test_runs_whose_steps_only_record_an_order_are_not_matched_by_it():
     assert next(replicates([named(run, "base", "final") for run in "ab"], QUICK)).note == "final against base"
 
 
-def test_ranks_agree_with_scipy_on_ties():
-    values = np.random.default_rng(0).integers(5, size=(50, 3, 9)).astype(float)
-    values[0, 0, 3] = np.nan
-    np.testing.assert_array_equal(average_ranks(values), scipy.stats.rankdata(values, axis=-1))
+def test_tied_blocks_share_a_rank_and_a_missing_value_spoils_only_its_profile():
+    profiles = np.array([[1, 5, 5, 9], [1, np.nan, 2, 3], [4, 3, 2, 1]])
+    # Centred, the ranks 1, 2.5, 2.5, 4 and 1, 2, 3, 4 have the product 4.5, and squared lengths of 4.5 and 5.
+    np.testing.assert_allclose(spearman(profiles, np.arange(4.0)), [4.5 / (4.5 * 5) ** 0.5, np.nan, -1])
 
 
 def test_an_interval_of_counted_draws_is_numpys_of_the_draws_written_out():

@@ -151,13 +151,13 @@ def test_adapter_alone_or_beside_its_base_or_streamed_gives_the_merged_profile(b
     assert alone == beside
 
 
-def test_run_of_adapters_has_its_base_as_step_0_and_reads_it_once(bbp, base, monkeypatch):
+def test_run_of_adapters_has_its_base_as_step_0_and_hashes_it_once(bbp, base, monkeypatch):
     base = base.rename(base.with_name("step5000"))
     for step in (10, 20):
         train(base, f"out/checkpoint-{step}", seed=step)
     train(base, "out", seed=30)
-    reads, fill = [], StoredTensor._fill
-    monkeypatch.setattr(StoredTensor, "_fill", lambda self, *rest: (reads.append(self), fill(self, *rest)))
+    reads, chunks = [], StoredTensor.chunks
+    monkeypatch.setattr(StoredTensor, "chunks", lambda self: reads.append(self) or chunks(self))
     bbp("eval", "out", *TEXT, "--db", "adapters.db")
     of_base = [x for x in reads if x.pieces[0].path.parent == base and x.shape != (261, 32)]  # those are compared too
     assert len(of_base) == len(set(of_base)) == len(load_file(base / "model.safetensors")) - 2

@@ -126,7 +126,7 @@ def test_blocks_that_return_only_their_update_are_refused():
         ({"tokens": [[1, 2, 3], [1, 2]]}, "differ in length"),
         ({"tokens": tokens() - 100}, "-100"),
         ({"tokens": tokens() + 50}, "not from its tokenizer"),
-        ({"tokens": torch.cat([tokens(), tokens(1) + 50])}, "outside the model's vocabulary of 50"),
+        ({"tokens": torch.cat([tokens(), tokens(1) + 50])}, "outside the vocabulary of the model, which has 50 tokens"),
         ({"tokens": tokens().repeat(1, 2)}, "longer than its context"),
         ({"tokens": tokens(), "length": 8}, "already cut"),
         ({"tokens": {"input_ids": tokens(), "attention_mask": tokens() > 3}}, "padded"),

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from tiny import query
 
-from bbp.inputs.csv import spool
-
 HEADER = "trajectory,domain,step,block,positions,disagreements,kl"
 POOLED = [
     "m,web,1000,1,4608,1393,0.335867",
@@ -290,8 +288,7 @@ def window_rows(steps):
     return [f"m,web,{step},{block},{window},256,{window + block},1.{step:02}5" for window, step, block in keys]
 
 
-def test_memory_does_not_grow_with_the_file(bbp, monkeypatch):
-    monkeypatch.setattr(spool, "ROWS_IN_MEMORY", 1000)
+def test_memory_does_not_grow_with_the_file(bbp):
     bbp("import", "--example", "--db", "warm.db")
     write(BY_WINDOW, *window_rows(40))
     tracemalloc.start()
@@ -304,8 +301,7 @@ def test_memory_does_not_grow_with_the_file(bbp, monkeypatch):
     assert query("SELECT DISTINCT kl FROM window_counts WHERE step = 7") == [(1.075,)]
 
 
-def test_a_duplicate_is_found_however_far_from_its_twin(bbp, monkeypatch):
-    monkeypatch.setattr(spool, "ROWS_IN_MEMORY", 7)
+def test_a_duplicate_is_found_however_far_from_its_twin(bbp):
     rows = window_rows(1)
     assert "line 502: a duplicate of line 2." in refusal(bbp, write(BY_WINDOW, *rows, rows[0]))
 

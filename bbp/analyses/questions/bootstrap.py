@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS, change_and_order
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.interventions import BYPASS
-from bbp.core.profiles import ProfileSeries
+from bbp.core.profiles import Floats, ProfileSeries
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, column
 from bbp.report.figures.data import FigureData
@@ -33,28 +34,28 @@ from bbp.stats.resampling import WindowBootstrap, make_row
 
 
 def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    """Give each block's response, its change and the statistics of the order, with intervals over windows."""
     draws, count = WindowBootstrap(series, options), len(series.checkpoints)
     first, last = draws.sums(series, 0), draws.sums(series, -1)
-    last_ranks = unit_ranks(last.means)
-    responses, to_last, adjacent, previous = [], [], [], None
-    for index, checkpoint in enumerate(series.checkpoints):  # one at a time: all draws at once could be gigabytes
-        means = draws.sums(series, index).means
-        ranks = unit_ranks(means)
-        responses += draws.block_rows("response", series.blocks, means, checkpoint=checkpoint.name)
-        if index < count - 1:
-            why = why_unranked(series, (index, -1))
-            to_last.append(draws.row("rho_to_last", correlate(ranks, last_ranks), why, checkpoint=checkpoint.name))
-        if previous is not None:
-            adjacent.append(correlate(previous, ranks))
-        previous = ranks
+    delta, last_ranks = series.if_several(last.minus(first)), unit_ranks(last.means)
+    responses: list[Estimate] = []
+    to_last: list[Estimate] = []
 
-    at_ends, anywhere = (series.why_undefined(why_unranked(series, own)) for own in ((0, -1), range(count)))
-    delta = series.if_several(last.minus(first))
-    endpoint_rho = series.if_several(correlate(unit_ranks(first.means), last_ranks))
-    adjacent_rho = np.mean(adjacent, axis=0) if adjacent else endpoint_rho
-    yield draws.row("endpoint_change", delta.mean(1), at_ends)
-    yield draws.row("adjacent_rho", adjacent_rho, anywhere)
-    yield draws.row("endpoint_rho", endpoint_rho, at_ends)
+    def rank_each_checkpoint() -> Iterator[Floats]:
+        """Also make each checkpoint's rows, while its draws exist. All draws at once could be gigabytes."""
+        for index, checkpoint in enumerate(series.checkpoints):
+            means = draws.sums(series, index).means
+            ranks = unit_ranks(means)
+            responses.extend(draws.block_rows("response", series.blocks, means, checkpoint=checkpoint.name))
+            if index < count - 1:
+                why = why_unranked(series, (index, -1))
+                to_last.append(draws.row("rho_to_last", correlate(ranks, last_ranks), why, checkpoint=checkpoint.name))
+            yield ranks
+
+    statistics = change_and_order(series, delta, rank_each_checkpoint())
+    for name, (values, why) in statistics.items():
+        yield draws.row(name, values, why)
+    (adjacent_rho, anywhere), (endpoint_rho, at_ends) = statistics["adjacent_rho"], statistics["endpoint_rho"]
     if count == 2:
         yield make_row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
     else:
@@ -138,15 +139,19 @@ def draw_profiles(data: FigureData, page: Page) -> None:
     panel = page.panel(data, series.checkpoints[0].name if count == 1 else "", scale="response")
     colours = panel.colour_key(*checkpoint_labels(series.checkpoints)) if count > 1 else COLOURS
     for index, colour in zip(range(count), colours, strict=False):
-        own = rows[index * len(blocks) : (index + 1) * len(blocks)]
+        profile = rows[index * len(blocks) : (index + 1) * len(blocks)]
         is_main = count <= MOST_BANDS or index in (0, count - 1)
         marker = "o" if is_main and len(blocks) <= 25 else ""
-        panel.axes.plot(blocks, column(own), color=colour, marker=marker, markersize=2, linewidth=1 if is_main else 0.4)
+        panel.axes.plot(
+            blocks, column(profile), color=colour, marker=marker, markersize=2, linewidth=1 if is_main else 0.4
+        )
         has_band = index in (0, count - 1) or (is_main and not data.mean_of)
         if has_band and len(blocks) == 1:
-            panel.axes.vlines(blocks, column(own, "low"), column(own, "high"), color=colour, alpha=0.5)
+            panel.axes.vlines(blocks, column(profile, "low"), column(profile, "high"), color=colour, alpha=0.5)
         elif has_band:
-            panel.axes.fill_between(blocks, column(own, "low"), column(own, "high"), color=colour, alpha=0.2, lw=0)
+            panel.axes.fill_between(
+                blocks, column(profile, "low"), column(profile, "high"), color=colour, alpha=0.2, lw=0
+            )
     panel.cite(rows, "Bands")
     if (count > MOST_BANDS and series.windows) or (count > 2 and data.mean_of):
         panel.remarks.append("Only the first and last checkpoints have bands.")
@@ -173,9 +178,7 @@ ANALYSIS = Analysis(
     takes=Input.SERIES,
     compute=bootstrap,
     labels={
-        "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
-        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
-        "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+        **CHANGE_AND_ORDER_LABELS,
         "rho_gap": Label("Neighbours' correlation minus the first and last's", Unit.CORRELATION),
         "change": Label("Change, first checkpoint to last", Unit.CHANGE, is_detail=True),
         "response": Label("Response", Unit.METRIC, is_detail=True),

@@ -1,6 +1,6 @@
 """Does the ordering of blocks last through training?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from math import floor, sqrt
 from statistics import median
@@ -36,16 +36,41 @@ from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranke
 from bbp.stats.resampling import Halves, make_row
 
 MOST_PAIRED = 300  # checkpoints, of which every pair gets a row
+CHANGE_AND_ORDER_LABELS = {
+    "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
+    "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
+    "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+}
+
+
+def change_and_order(series: ProfileSeries, delta: Floats, ranks: Iterable[Floats]) -> dict[str, tuple[Floats, str]]:
+    """Compute the mean change in response, and the rank correlations of neighbouring and of end checkpoints.
+
+    `delta` is the last profile minus the first, and `ranks` gives each checkpoint's `unit_ranks` in turn. Both are
+    [block], or [draw, block] in a bootstrap. Each statistic comes with the reason to give if it is undefined.
+    """
+    remaining, adjacent = iter(ranks), []
+    first = last = next(remaining)
+    for current in remaining:
+        adjacent.append(correlate(last, current))
+        last = current
+    endpoint_rho = series.if_several(correlate(first, last))
+    at_ends, anywhere = (series.why_undefined(why_unranked(series, x)) for x in ((0, -1), range(len(adjacent) + 1)))
+    return {
+        "endpoint_change": (delta.mean(-1), at_ends),
+        "adjacent_rho": (np.mean(adjacent, axis=0) if adjacent else endpoint_rho, anywhere),
+        "endpoint_rho": (endpoint_rho, at_ends),
+    }
 
 
 def persistence(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    """Correlate the blocks' order between checkpoints, and between halves of the windows to show the noise."""
     names = [checkpoint.name for checkpoint in series.checkpoints]
     ranks = unit_ranks(series.profiles)
     by_lag = [correlate(ranks[:-lag], ranks[lag:]).mean() for lag in range(1, len(names))]
     at_ends, anywhere = series.why_undefined(why_unranked(series, (0, -1))), why_unranked(series, range(len(names)))
-    yield make_row("endpoint_change", series.delta.mean(), at_ends)
-    yield make_row("adjacent_rho", by_lag[0] if by_lag else None, series.why_undefined(anywhere))
-    yield make_row("endpoint_rho", by_lag[-1] if by_lag else None, at_ends)
+    for name, (value, why) in change_and_order(series, series.delta, ranks).items():
+        yield make_row(name, value, why)
 
     halves = Halves(series, options)
     split_half = [spearman(*(half.means for half in halves.at(index))) for index in range(len(names))]
@@ -76,7 +101,7 @@ def _centred(profile: Floats) -> Floats:
 
 
 def _affine_fit(series: ProfileSeries, why: str) -> Iterator[Estimate]:
-    """D(T) = a + b D(1), by least squares across blocks."""
+    """Fit the last profile as a + b times the first, by least squares across blocks."""
     first, last = series.profiles[0], series.if_several(series.profiles[-1])
     x, y = _centred(first), _centred(last)
     slope = divide(x @ y, x @ x)
@@ -117,7 +142,7 @@ def _verdict(ends: Rows, noise: Rows, blocks: int) -> str:
         return f"With only {counted(blocks, 'block')}, an order says little."
     typical, signs = median(estimates(ends)), [sign(row) for row in ends]
     by_chance = 1.645 / sqrt(blocks - 1)  # two unrelated orders exceed this one time in twenty
-    agreeing = sum(x * typical > 0 and own != UNCLEAR for x, own in zip(estimates(ends), signs, strict=True))
+    agreeing = sum(x * typical > 0 and its_sign != UNCLEAR for x, its_sign in zip(estimates(ends), signs, strict=True))
     if abs(typical) > by_chance and 2 * agreeing > len(ends):
         if typical < 0:
             return "The order reverses."
@@ -211,9 +236,7 @@ ANALYSIS = Analysis(
     takes=Input.SERIES,
     compute=persistence,
     labels={
-        "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
-        "adjacent_rho": Label("Rank correlation of neighbouring checkpoints", Unit.CORRELATION),
-        "endpoint_rho": Label("Rank correlation of the first and last checkpoints", Unit.CORRELATION),
+        **CHANGE_AND_ORDER_LABELS,
         "split_half_rho": Label("Rank correlation of two halves of the windows", Unit.CORRELATION),
         "affine_r2": Label("Line from first to last profile: R²", Unit.CORRELATION),
         "affine_intercept": Label("Line from first to last profile: intercept", Unit.METRIC),

@@ -27,9 +27,10 @@ def command(
     The file needs the columns trajectory, domain, step, block, positions and disagreements, and may
     have any other that `bbp export window_counts` writes. All of it is imported, or nothing.
     """
-    from bbp.inputs.csv.measurements import read_measured
+    from bbp.inputs.csv.measurements import read_measurements
     from bbp.store.database import receiving
-    from bbp.store.exchange.importing import import_measured
+    from bbp.store.importing import import_file
+    from bbp.store.staging import staged
 
     if example == (file is not None):
         raise click.UsageError("Give either a CSV file or --example.")
@@ -37,7 +38,9 @@ def command(
         raise click.UsageError("--trajectory is empty. Give a name.")
     if example:
         note = f"{CREDIT} {note}" if note else CREDIT
-    with read_measured(file or EXAMPLE, trajectory, MARKS.get(decimal or "")) as measured, receiving(db) as database:
-        tallies = import_measured(database, measured, note)
+    path = file or EXAMPLE
+    measurements = read_measurements(path, trajectory, MARKS.get(decimal or ""))
+    with staged(measurements, str(path)) as staged_file, receiving(db) as database:
+        tallies = import_file(database, staged_file, note)
     rows = [[x.trajectory, f"{x.added:,}", f"{x.completed:,}", f"{x.unchanged:,}"] for x in tallies]
     click.echo(text_table(["trajectory", "rows added", "completed", "already there"], rows, left=1))

@@ -1,1 +1,1 @@
-"""Reading measurements from CSV files as people and spreadsheets save them."""
+"""Reading CSV files as people and spreadsheets save them."""

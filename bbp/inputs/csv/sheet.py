@@ -12,10 +12,8 @@ from pathlib import Path
 from bbp.core.errors import BbpError
 from bbp.core.imported import fault
 from bbp.inputs.csv.cells import unprotect
+from bbp.inputs.csv.layout import possible_headers
 from bbp.inputs.text_files import open_text
-
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 100  # lines
 
 
 @lru_cache(1024)
@@ -24,10 +22,12 @@ def _simplified(heading: str) -> str:
 
 
 class Sheet:
-    """The header is the first line that names several of the `known` columns."""
+    """A CSV file whose header is the first line that names several of the `known` columns.
+
+    It is read several times, and never held in memory. `columns` has the index of each known column that it has.
+    """
 
     def __init__(self, path: Path, name: str, known: Collection[str]) -> None:
-        """`path` is read several times, and never held in memory."""
         self._path, self.name = path, name
         self._known = {_simplified(column): column for column in known}
         self.header_line, self.separator, self._header = self._find_header()
@@ -52,18 +52,16 @@ class Sheet:
         return fault(self.name, line, problem)
 
     def text(self, cell: str) -> str | None:
-        """A name as typed, unless the file spells its accents in both of Unicode's ways."""
+        """Read a name as it was typed, unless the file spells its accents in both of Unicode's ways."""
         name = unprotect(cell)
         if name and (composed := unicodedata.normalize("NFC", name)) != name:
             return composed if any(composed in line for line in self._lines()) else name
         return name
 
     def _find_header(self) -> tuple[int, str, list[str]]:
-        for number, line in enumerate(islice(self._lines(), _HEADER_WITHIN), 1):
-            for separator in _SEPARATORS:
-                cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-                if len(self._known.keys() & map(_simplified, cells)) >= 3:
-                    return number, separator, cells
+        for layout in possible_headers(self._lines()):
+            if len(self._known.keys() & map(_simplified, layout.headings)) >= 3:
+                return layout.line + 1, layout.separator, layout.headings
         if not any(line.strip() for line in self._lines()):
             raise BbpError(f"{self.name} is empty. Save the table again as CSV.")
         raise BbpError(
@@ -72,7 +70,7 @@ class Sheet:
         )
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's first line and its cells, as many as the header has."""
+        """Yield each row's first line and its cells, as many as the header has."""
         body = islice(self._lines(), self.header_line, None)
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
         width, following = len(self._header), self.header_line + 1
@@ -101,7 +99,7 @@ class Sheet:
             raise self.fault(following, "a cell does not end. Close its quotes") from None
 
     def _is_filler(self, cells: list[str]) -> bool:
-        """An empty row, a comment, or the header again where files were joined."""
+        """Say whether this is an empty row, a comment, or the header again where files were joined."""
         first = cells[0].strip() if cells else ""
         if not first or first[0] == "#":
             if not "".join(cells[1:]).strip():

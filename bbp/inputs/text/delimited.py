@@ -4,45 +4,32 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from bbp.core.errors import BbpError
+from bbp.inputs.csv.layout import ONE_COLUMN, SEPARATORS, TableLayout, possible_headers
 from bbp.inputs.text import records
 from bbp.inputs.text.json_records import is_cut
 from bbp.inputs.text.records import TEXT_FIELDS, FieldError, Part, Recipe, choose_recipe, too_long
 
 SUFFIXES = (".csv", ".tsv")
-SEPARATORS = ",\t;|"
-ONE_COLUMN = "\x1f"  # a separator that no line has, so that commas in a lone column stay in the text
-HEADER_WITHIN = 100  # lines
 SAMPLE = 2**20  # characters that show how the file is quoted, and which columns are numbers
 
 _NUMBER = re.compile(r"[-+]?[0-9.,]*([eE][-+]?[0-9]+)?|true|false|nan|-?inf|#?n/?a|null|none", re.IGNORECASE)
 _HEADING = re.compile(r"(?!\d+$)[\w#.:()/-]{0,40}( [\w#()/-]{1,20}){0,2}")
 
 
-@dataclass(frozen=True)
-class _Layout:
-    line: int  # of the header, from 0
-    separator: str
-    headings: list[str]
-    has_spaces: bool  # after each separator
-    has_quotes: bool = True
-
-    def reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(
-            lines,
-            delimiter=self.separator,
-            skipinitialspace=self.has_spaces,
-            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
-            strict=True,
-        )
+def _reader(layout: TableLayout, lines: Iterable[str]) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=layout.separator, skipinitialspace=layout.has_spaces, quoting=quoting, strict=True
+    )
 
 
 def is_header(line: str, fields: Sequence[str]) -> bool:
-    """Whether a first line shows that this is a table, whatever its name. Prose has spaces after its commas."""
+    """Say whether a first line shows that a file is a table, whatever its name. Prose has spaces after its commas."""
     wanted = {field.casefold() for field in fields or TEXT_FIELDS}
     for separator in SEPARATORS:
         cells = [cell.strip('"').casefold() for cell in line.rstrip("\n").split(separator)]
@@ -81,22 +68,10 @@ def _whole_lines(lines: Iterable[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _split(number: int, line: str) -> _Layout:
-    """A line as a header, by the separator that gives it the most cells."""
-    layouts = []
-    for separator in SEPARATORS:
-        cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-        headings = [cell.strip().lstrip("\ufeff") for cell in cells]
-        layouts.append(_Layout(number, separator, headings, f"{separator} " in line))
-    best = max(layouts, key=lambda layout: len(layout.headings))
-    return best if len(best.headings) > 1 else replace(best, separator=ONE_COLUMN, has_spaces=False)
-
-
-def _find_header(sample: list[str], name: str, fields: Sequence[str]) -> _Layout:
-    """The first line that names the text's column, below any title. Failing that, the first that could be a header."""
+def _find_header(sample: list[str], name: str, fields: Sequence[str]) -> TableLayout:
+    """Find the first line that names the text's column, or failing that, the first that could be a header."""
     wanted = {field.casefold() for field in fields or TEXT_FIELDS}
-    splits = (_split(number, line) for number, line in enumerate(sample[:HEADER_WITHIN]))
-    filled = [x for x in splits if any(x.headings) and not sample[x.line].startswith(("sep=", '"sep=', "# "))]
+    filled = [x for x in possible_headers(sample) if not sample[x.line].startswith(("sep=", '"sep=', "# "))]
     first, widest = None, 0
     for layout in filled:
         width = sum(map(bool, layout.headings))
@@ -119,16 +94,16 @@ def _find_header(sample: list[str], name: str, fields: Sequence[str]) -> _Layout
     return first
 
 
-def _is_below_a_table(layout: _Layout, filled: list[_Layout]) -> bool:
+def _is_below_a_table(layout: TableLayout, filled: list[TableLayout]) -> bool:
     width = sum(map(bool, layout.headings))
     return any(x.line < layout.line and sum(map(bool, x.headings)) >= width for x in filled)
 
 
-def _has_quotes(layout: _Layout, body: list[str], *, is_whole: bool) -> bool:
-    """Many TSV files quote nothing, so that a text may begin with a quotation mark of its own."""
+def _has_quotes(layout: TableLayout, body: list[str], *, is_whole: bool) -> bool:
+    """Say whether cells are quoted. Many TSV files quote nothing, so a text may begin with a quotation mark."""
     if layout.separator not in ("\t", ONE_COLUMN):
         return True
-    reader = layout.reader(body)
+    reader = _reader(layout, body)
     try:
         for _ in reader:
             pass
@@ -140,9 +115,9 @@ def _has_quotes(layout: _Layout, body: list[str], *, is_whole: bool) -> bool:
 
 
 def _choose_columns(
-    layout: _Layout, body: list[str], name: str, fields: Sequence[str]
+    layout: TableLayout, body: list[str], name: str, fields: Sequence[str]
 ) -> tuple[Recipe, dict[str, int]]:
-    """The recipe, and the index of each field that it reads. Headings match whatever their case."""
+    """Choose the recipe, and give the index of each field that it reads. Headings match whatever their case."""
     spelled = {field.casefold(): field for field in fields}
     headings = [spelled.get(heading.casefold(), heading.casefold()) for heading in layout.headings]
     example: dict[str, Any] = {heading: "" for heading in headings if heading}
@@ -159,9 +134,9 @@ def _choose_columns(
     return recipe, {field: headings.index(field) for field in recipe.fields}
 
 
-def _rows(layout: _Layout, body: Iterable[str], name: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line and its cells, without empty rows, comments and repeats of the header."""
-    reader, width, following = layout.reader(body), len(layout.headings), layout.line + 2
+def _rows(layout: TableLayout, body: Iterable[str], name: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's first line and its cells, without empty rows, comments and repeats of the header."""
+    reader, width, following = _reader(layout, body), len(layout.headings), layout.line + 2
     try:
         for cells in reader:
             number, following = following, layout.line + 2 + reader.line_num

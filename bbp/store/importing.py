@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.core.imported import VALUE_COLUMNS, Measured, Profile, Row, Rows
-from bbp.store import catalog
+from bbp.core.imported import VALUE_COLUMNS, ImportedRow, ProfileKey
+from bbp.store import catalog, pooled
 from bbp.store.database import Database, insert
-from bbp.store.exchange import pooled
+from bbp.store.staging import RowsByPlace, StagedFile
 
 log = logging.getLogger(__name__)
 
@@ -19,22 +19,24 @@ _VALUES = ", ".join(VALUE_COLUMNS)
 
 
 @dataclass
-class Imported:
+class ImportTally:
+    """What became of one trajectory's rows."""
+
     trajectory: str
     added: int = 0
     completed: int = 0  # stored rows that lacked some of the file's values
     unchanged: int = 0
 
 
-def import_measured(db: Database, measured: Measured, note: str | None) -> list[Imported]:
-    """Call this within a transaction: a refusal can come after some rows are written."""
-    return [_Importer(db, measured, name, note).run() for name in measured.blocks]
+def import_file(db: Database, file: StagedFile, note: str | None) -> list[ImportTally]:
+    """Add a file's rows to the database. Call this in a transaction, because a refusal can come after some writes."""
+    return [_Importer(db, file, name, note).run() for name in file.highest]
 
 
 class _Importer:
-    def __init__(self, db: Database, measured: Measured, name: str, note: str | None) -> None:
-        self._db, self._measured, self._tally = db, measured, Imported(name)
-        blocks, dtype = measured.blocks[name], None
+    def __init__(self, db: Database, file: StagedFile, name: str, note: str | None) -> None:
+        self._db, self._file, self._tally = db, file, ImportTally(name)
+        blocks, dtype = file.highest[name].block + 2, None
         for stored in catalog.trajectories(db, name):
             if stored.blocks == blocks and catalog.is_measured(db, stored):
                 dtype = stored.dtype  # its own export may come back, though nothing new may join it
@@ -45,21 +47,21 @@ class _Importer:
         query = "SELECT domain, id FROM contexts WHERE trajectory_id = ?"
         self._contexts: dict[str, int] = dict(db.execute(query, [self._trajectory.id]).fetchall())
 
-    def run(self) -> Imported:
+    def run(self) -> ImportTally:
         places = {}
-        for profile, line in self._measured.first_lines.items():
+        for profile, line in self._file.first_lines.items():
             if profile.trajectory == self._trajectory.name:
                 places[self._checkpoint(profile, line), self._context(profile, line)] = profile
         # Windows come first, so that a pooled row which only repeats them need not be stored.
         with_pooled_rows = []
         for place, profile in places.items():
-            rows = self._measured.profiles[profile]
+            rows = self._file.rows_of(profile)
             self._add(place, {key: row for key, row in rows.items() if key[1] is not None}, None)
             if any(window is None for _, window in rows):
                 with_pooled_rows.append(place)
         windows = {context_id: self._count_windows(context_id) for context_id in {x for _, x in places}}
         for place in with_pooled_rows:
-            rows = {key: row for key, row in self._measured.profiles[places[place]].items() if key[1] is None}
+            rows = {key: row for key, row in self._file.rows_of(places[place]).items() if key[1] is None}
             self._add(place, rows, windows[place[1]])
         if self._tally.added or self._tally.completed:
             for context_id in windows:
@@ -69,13 +71,13 @@ class _Importer:
 
     def _require_imported(self, line: int) -> None:
         if self._trajectory.dtype is not None:
-            raise self._measured.fault(
+            raise self._file.fault(
                 line,
                 f"trajectory {self._trajectory.name} was measured here, and imported rows cannot join it."
                 " Use another --trajectory or --db",
             )
 
-    def _checkpoint(self, profile: Profile, line: int) -> int:
+    def _checkpoint(self, profile: ProfileKey, line: int) -> int:
         order = (profile.run, profile.stage, profile.step)
         name = profile.checkpoint or (f"stage{profile.stage}-" if profile.stage else "") + f"step{profile.step}"
         if order in self._at_step:
@@ -91,9 +93,9 @@ class _Importer:
             checkpoint_id = insert(self._db, "checkpoints", {"trajectory_id": self._trajectory.id, **row})
             self._at_step[order], self._step_of[profile.run, name] = (checkpoint_id, name), profile.step
             return checkpoint_id
-        raise self._measured.fault(line, f"{problem}. Correct it, or use another run")
+        raise self._file.fault(line, f"{problem}. Correct it, or use another run")
 
-    def _context(self, profile: Profile, line: int) -> int:
+    def _context(self, profile: ProfileKey, line: int) -> int:
         if profile.domain not in self._contexts:
             self._require_imported(line)
             row = {"trajectory_id": self._trajectory.id, "domain": profile.domain, "windows": 0}
@@ -105,8 +107,8 @@ class _Importer:
             return pooled.count_windows(self._db, context_id)
         return int(self._db.execute("SELECT windows FROM contexts WHERE id = ?", [context_id]).fetchone()[0])
 
-    def _add(self, place: tuple[int, int], rows: Rows, windows: int | None) -> None:
-        """`windows` is the domain's number of them, given with pooled rows."""
+    def _add(self, place: tuple[int, int], rows: RowsByPlace, windows: int | None) -> None:
+        """Add one profile's rows. With pooled rows, `windows` is how many windows the domain has."""
         if not rows:
             return
         query = f"""SELECT block, window, id, {_VALUES} FROM measurements
@@ -129,15 +131,15 @@ class _Importer:
         )
         self._tally.added += len(new)
 
-    def _repeats(self, parts: Mapping[str, Any], row: Row) -> bool:
-        """Whether a pooled row says nothing that its windows do not."""
+    def _repeats(self, parts: Mapping[str, Any], row: ImportedRow) -> bool:
+        """Say whether a pooled row says nothing that its windows do not."""
         derived = tuple(parts[column] for column in VALUE_COLUMNS)
         if self._trajectory.dtype is not None:
             return not self._additions(derived, row)
         return all(new is None or new == old for old, new in zip(derived, row.values, strict=True))
 
-    def _additions(self, stored: tuple[Any, ...], row: Row) -> dict[str, Any]:
-        """The values that only the file has. Those that both have must agree."""
+    def _additions(self, stored: tuple[Any, ...], row: ImportedRow) -> dict[str, Any]:
+        """Return the values that only the file has. Those that both have must agree."""
         if stored == row.values:
             return {}
         additions = {}
@@ -145,13 +147,13 @@ class _Importer:
             if new is not None and old is None:
                 additions[column] = new
             elif new is not None and not pooled.agree(old, new, TOLERANCE):
-                raise self._measured.fault(
+                raise self._file.fault(
                     row.line,
                     f"{column} is {new}, but the database has {old}. Correct it, or use another --trajectory or --db",
                 )
         return additions
 
-    def _complete(self, row_id: int, stored: tuple[Any, ...], row: Row) -> None:
+    def _complete(self, row_id: int, stored: tuple[Any, ...], row: ImportedRow) -> None:
         if additions := self._additions(stored, row):
             self._require_imported(row.line)
             assignments = ", ".join(f"{column} = ?" for column in additions)
@@ -160,17 +162,17 @@ class _Importer:
         else:
             self._tally.unchanged += 1
 
-    def _require_agreement(self, context_id: int, places: Mapping[tuple[int, int], Profile]) -> None:
+    def _require_agreement(self, context_id: int, places: Mapping[tuple[int, int], ProfileKey]) -> None:
         if not (mismatch := pooled.find_mismatch(self._db, context_id)):
             return
         cure = "Correct one of them, or use another --trajectory or --db"
         if profile := places.get((mismatch.checkpoint_id, context_id)):
-            rows = self._measured.profiles[profile]
+            rows = self._file.rows_of(profile)
             row = rows.get((mismatch.block, None)) or next(x for key, x in rows.items() if key[0] == mismatch.block)
-            raise self._measured.fault(row.line, f"at block {mismatch.block} of {profile}, {mismatch.problem}. {cure}")
+            raise self._file.fault(row.line, f"at block {mismatch.block} of {profile}, {mismatch.problem}. {cure}")
         raise BbpError(f"At block {mismatch.block} of {self._trajectory.name}, {mismatch.problem}. {cure}.")
 
-    def _warn_of_gaps(self, places: Mapping[tuple[int, int], Profile], windows: Mapping[int, int]) -> None:
+    def _warn_of_gaps(self, places: Mapping[tuple[int, int], ProfileKey], windows: Mapping[int, int]) -> None:
         """New windows can also leave earlier imports incomplete, so all of a domain's profiles are counted."""
         for context_id, domain in {place[1]: profile.domain for place, profile in places.items()}.items():
             gaps = self._db.execute(
@@ -180,8 +182,8 @@ class _Importer:
                 [self._trajectory.id, context_id, windows[context_id]],
             ).fetchall()
             if gaps:
-                name, run, found = gaps[0]
+                name, run, count = gaps[0]
                 log.warning(
-                    f"{self._trajectory.name}: {name} (run {run}) has {found} of the {windows[context_id]} windows of"
+                    f"{self._trajectory.name}: {name} (run {run}) has {count} of the {windows[context_id]} windows of"
                     f" {domain}. Incomplete profiles ({len(gaps)}) stay out of the profiles view."
                 )

@@ -16,13 +16,14 @@ class Mismatch:
 
 
 def agree(one: float, other: float, tolerance: float) -> bool:
-    """Counts exactly; means to within `tolerance`, relative or absolute."""
+    """Say whether two counts are equal, or two means are within `tolerance`, relative or absolute."""
     if isinstance(one, int):
         return one == other
     return abs(one - other) <= tolerance * max(1, abs(one), abs(other))
 
 
 def count_windows(db: Database, context_id: int) -> int:
+    """Count the windows that an imported domain has rows for, and store that number."""
     query = "SELECT count(DISTINCT window) FROM measurements WHERE context_id = ? AND checkpoint_id IN"
     query += " (SELECT k.id FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE c.id = ?)"
     [windows] = db.execute(query, [context_id, context_id]).fetchone()
@@ -31,7 +32,7 @@ def count_windows(db: Database, context_id: int) -> int:
 
 
 def pooled_windows(db: Database, checkpoint_id: int, context_id: int) -> dict[int, dict[str, float | None]]:
-    """By block, the bypass rows of the windows that exist, pooled as in the `responses` view."""
+    """Pool each block's bypass rows over the windows that exist, as the `responses` view does."""
     sums = (f"iif(count({x}) = count(*), sum({x}), NULL) AS {x}" for x in ("ambiguous", "clear_disagreements"))
     means = (
         f"iif(count({x}) = count(*), iif(count(*) = 1, {x}, sum({x} * positions) / sum(positions)), NULL) AS {x}"
@@ -49,7 +50,7 @@ def pooled_windows(db: Database, checkpoint_id: int, context_id: int) -> dict[in
 
 
 def find_mismatch(db: Database, context_id: int) -> Mismatch | None:
-    """A pooled row must equal its windows where all are there, and otherwise have room for them."""
+    """Find a pooled row that differs from its windows, or that has no room for them where some are missing."""
     [windows] = db.execute("SELECT windows FROM contexts WHERE id = ?", [context_id]).fetchone()
     query = """SELECT m.* FROM contexts c JOIN checkpoints k USING (trajectory_id)
         JOIN measurements m ON checkpoint_id = k.id AND context_id = c.id

@@ -1,1 +1,0 @@
-"""Moving measurements between files: import, merge and compare."""
