@@ -95,7 +95,7 @@ def evaluate(
         evaluations,
         resources,
         shard=shard,
-        is_db_named=db != "bbp.db",
+        is_db_named=Path(db) != Path("bbp.db"),
         watch=watch,
         idle=seconds,
         on_forecast=forecasts.extend if dry_run else None,

@@ -163,7 +163,7 @@ def _change(row: Estimate, quantity: Quantity) -> str:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _CheckpointProfiles:
     """One checkpoint's profile on each domain."""
 
     name: str
@@ -195,7 +195,7 @@ def differences(
 
 
 def _compare(
-    found: tuple[_Found, _Found],
+    found: tuple[_CheckpointProfiles, _CheckpointProfiles],
     domains: tuple[str, str],
     windows: tuple[list[Hashable], list[Hashable]],
     options: Options,
@@ -222,7 +222,7 @@ def _on_windows(series: ProfileSeries, chosen: list[int]) -> ProfileSeries:
     return replace(series, pooled=MetricSums(totals.sum(-1), positions.sum(-1)), windows=MetricSums(totals, positions))
 
 
-def _find(db: Database, text: str, selection: Selection) -> _Found:
+def _find(db: Database, text: str, selection: Selection) -> _CheckpointProfiles:
     """A run stands for its last whole profile."""
     trajectory, checkpoints = _resolve(db, text, selection.trajectory)
     metric, run = selection.metric or METRICS[0], checkpoints[0].run
@@ -233,7 +233,7 @@ def _find(db: Database, text: str, selection: Selection) -> _Found:
         raise BbpError(f"{text} has no whole profile of {selection.intervention} in {metric}. See bbp status.")
     last = max((x.checkpoints[-1] for x in series), key=lambda checkpoint: checkpoint.order)
     by_domain = {x.domain: x.at([last.order]) for x in series if last in x.checkpoints}
-    return _Found(f"{_run_name(db, trajectory, run)}@{last.name}", trajectory, by_domain)
+    return _CheckpointProfiles(f"{_run_name(db, trajectory, run)}@{last.name}", trajectory, by_domain)
 
 
 def _run_name(db: Database, trajectory: catalog.Trajectory, run: str) -> str:

@@ -11,6 +11,7 @@ from bbp.analyses.runner import AnalysisRunner, Result
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
 from bbp.core.files import write_atomically
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Unsupported
@@ -67,9 +68,10 @@ class FigureMaker:
         if not result.is_supported:
             omissions.append(Omission(trajectory, result.reason))
             return []
-        groups: dict[tuple[str | None, ...], list[Estimate]] = defaultdict(list)
-        for row in filter(self._is_chosen, result.in_metric(metric if plot.panel_per_metric else None).rows):
-            groups[row.run if "run" in plot.by else None, row.domain if "domain" in plot.by else None].append(row)
+        chosen = filter(self._is_chosen, result.in_metric(metric if plot.panel_per_metric else None).rows)
+        groups = grouped(
+            ((x.run if "run" in plot.by else None, x.domain if "domain" in plot.by else None), x) for x in chosen
+        )
         if not groups and self._runs and all(row.run is None for row in result.rows):
             omissions.append(Omission(trajectory, "it covers all runs together, so leave out --run"))
         found, note = [], reader.trajectory.note
@@ -100,9 +102,9 @@ class FigureMaker:
         # That a pruning has no profiles, and the other trajectories no pruning, is no news.
         news = [x for x in omissions if PLOTTED[name].compute and not self._has_no_profiles(x.place)]
         if not is_drawn:
-            raise Unsupported(_grouped(news or omissions) or "nothing is measured for that selection")
+            raise Unsupported(_describe_omissions(news or omissions) or "nothing is measured for that selection")
         if news:
-            self.left_out[_grouped(news)].append(name)
+            self.left_out[_describe_omissions(news)].append(name)
 
     def _has_no_profiles(self, place: str) -> bool:
         return place in self.runner.readers and not self.runner.readers[place].profiles
@@ -132,11 +134,9 @@ class FigureMaker:
                 stale.unlink()
 
 
-def _grouped(omissions: Sequence[Omission]) -> str:
+def _describe_omissions(omissions: Sequence[Omission]) -> str:
     """Places with the same reason are said together, and only the first few."""
-    places = defaultdict(list)
-    for omission in omissions:
-        places[omission.reason].append(omission.place)
+    places = grouped((omission.reason, omission.place) for omission in omissions)
     return ". ".join(f"{listed(own)}: {reason}" for reason, own in places.items())
 
 

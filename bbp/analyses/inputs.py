@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from bbp.core.estimates import Options
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, PROXIES
 from bbp.core.profiles import Pair, ProfileSeries, Unsupported
@@ -110,10 +111,7 @@ def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, op
 def _across(kept: str, reader: TrajectoryReader, metric: str) -> Iterator[tuple[str, list[ProfileSeries], list[str]]]:
     """The series that share a run, or a domain."""
     varied = "domain" if kept == "run" else "run"
-    groups = defaultdict(list)
-    for stored in reader.profiles:
-        groups[getattr(stored, kept)].append(stored)
-    for name, members in groups.items():
+    for name, members in grouped((getattr(stored, kept), stored) for stored in reader.profiles).items():
         if series := [stored.by_metric[metric] for stored in members if metric in stored.by_metric]:
             yield name, series, [f"{varied} {getattr(x, varied)}: {why}" for x in members for why in x.left_out[metric]]
 

@@ -12,6 +12,7 @@ from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.core.errors import BbpError
 from bbp.core.estimates import FEW_RUNS
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
 from bbp.report.declaration import Analysis, Plot
@@ -19,7 +20,7 @@ from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, pages
 from bbp.report.html import render_html
-from bbp.report.phrases import capitalized, counted, grouped, listed
+from bbp.report.phrases import capitalized, counted, listed
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_number, tabulate

@@ -9,7 +9,8 @@ import click
 from click.core import ParameterSource
 
 from bbp.core.errors import BbpError
-from bbp.core.settings import Resources
+from bbp.core.settings import Evaluation, Resources
+from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.sizes import parse_size
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -51,8 +52,9 @@ db_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+device_option = click.option("--device", default=Resources.device, metavar="NAME", help="auto, cpu, cuda or cuda:N.")
 resource_options = together(
-    click.option("--device", default=Resources.device, metavar="NAME", help="auto, cpu, cuda or cuda:N."),
+    device_option,
     click.option(
         "--max-memory",
         callback=size,
@@ -74,3 +76,76 @@ def given_options() -> frozenset[str]:
     """The running command's parameters that the user typed."""
     context = click.get_current_context()
     return frozenset(x for x in context.params if context.get_parameter_source(x) is ParameterSource.COMMANDLINE)
+
+
+model_options = together(
+    click.option(
+        "--dtype", type=click.Choice(list(DTYPE_BYTES)), default=Evaluation.dtype, help="The model's precision."
+    ),
+    click.option(
+        "--base",
+        metavar="FOLDER|ID",
+        help="The model that LoRA adapters apply to.  [default: the one that the adapter names]",
+    ),
+    click.option(
+        "--config",
+        metavar="FILE|FOLDER|ID",
+        help="The config.json for weights saved without one.  [default: from their folder, or the one above]",
+    ),
+)
+
+
+run_options = together(
+    click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the first source's]"),
+    click.option("--run", default=Evaluation.run, metavar="NAME", help="Which training run of the trajectory this is."),
+    click.option("--match", metavar="PATTERN", help="Only branches or checkpoint folders like this, as in 'stage1-*'."),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out checkpoints like this. Repeatable."),
+    click.option("--count", type=int, help="Only this many of them, spread over training."),
+    click.option(
+        "--order",
+        type=click.Choice(["names", "given"]),
+        default=Evaluation.order,
+        help="Read the training order from the checkpoints' names, or take the SOURCEs as given.",
+    ),
+)
+
+
+texts_option = click.option(
+    "--text",
+    "texts",
+    multiple=True,
+    metavar="[DOMAIN=]TEXT",
+    help="A file or folder of text, records or token ids, - for standard input, or wikitext-2, gsm8k or humaneval."
+    " Repeatable.  [default: the trajectory's stored texts, or else prose from Python's manual]",
+)
+
+window_options = together(
+    click.option("--tokenizer", metavar="SOURCE", help="The tokenizer, if not the checkpoint's or its folder's."),
+    click.option("--windows-per-seed", default=Evaluation.windows_per_seed, help="Windows for each text seed."),
+    click.option("--length", default=Evaluation.length, help="Predictions in a window."),
+    click.option(
+        "--text-seeds",
+        default=listed(Evaluation.text_seeds),
+        callback=numbers(int),
+        metavar="N,...",
+        help="Seeds that place the windows.",
+    ),
+    click.option(
+        "--text-field",
+        multiple=True,
+        metavar="NAME",
+        help="The field or column with the text. Repeat to join several.",
+    ),
+    click.option(
+        "--max-text",
+        default="8MB",
+        callback=size,
+        metavar="SIZE",
+        help="Sample a longer text evenly down to this.",
+    ),
+    click.option(
+        "--token-dtype",
+        type=click.Choice(["uint16", "uint32"]),
+        help="How a file of token ids with no header stores them.  [default: worked out from its values]",
+    ),
+)

@@ -1,13 +1,14 @@
 """What checkpoints' names say about their order in training, and when that is certain."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import combinations, pairwise
 from typing import NamedTuple
+
+from bbp.core.groups import grouped
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NUMBER = (
@@ -94,11 +95,8 @@ def are_of_one_series(first: str, second: str) -> bool:
 
 def doubtful_pair(names: Iterable[str]) -> tuple[str, str] | None:
     """Two of these names with steps whose order is not certain, if there are any."""
-    by_series: dict[tuple[int, str, tuple[str, ...]], list[str]] = defaultdict(list)
-    for name in sorted(names, key=lambda name: parse_name(name).order):
-        parsed = parse_name(name)
-        if parsed.step is not None:
-            by_series[parsed.stage, parsed.stage_word, parsed.series].append(name)
+    parsed = sorted(((parse_name(name), name) for name in names), key=lambda pair: pair[0].order)
+    by_series = grouped(((x.stage, x.stage_word, x.series), name) for x, name in parsed if x.step is not None)
     for series in by_series.values():
         for first, second in pairwise(series):  # fewer tokens at a later step: the count has started again
             counts = zip(parse_name(first).alongside, parse_name(second).alongside, strict=False)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def apply_adapter(model: Any, adapter: Adapter) -> None:
     """Change a transformers model, whose weights may be `Deferred`, as the adapter says."""
-    merger = _Merger(model, adapter)
+    merger = _AdapterMerger(model, adapter)
     for name, stored in adapter.overwritten.items():
         merger.put(name, stored, with_tied=True)
     for name, stored in adapter.replaced.items():
@@ -40,7 +40,7 @@ def adapted_shape(shape: Shape, outline: Any, adapter: Adapter) -> Shape:
     return replace(shape, vocabulary=stored.shape[0]) if stored else shape
 
 
-class _Merger:
+class _AdapterMerger:
     def __init__(self, model: Any, adapter: Adapter) -> None:
         self._model, self._where = model, adapter.where
         self._modules: dict[str, Any] = dict(model.named_modules())

@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bbp.core.files import whole_folder
-from bbp.engine.quiet import quiet_transformers
+from bbp.engine.loading import quiet_transformers
 
 BATCH, LENGTH, LEARNING_RATE, WARM_UP = 4, 128, 3e-3, 30
 SIZES: dict[str, Any] = {
@@ -55,10 +55,10 @@ def train_demos(
             for seed, folder in folders.items():
                 torch.manual_seed(seed)
                 draft = drafts.enter_context(whole_folder(folder, may_appear=True))  # shards train the same seeds
-                runs.append(_Run(transformers.GPTNeoXForCausalLM(config), seed, draft))
+                runs.append(_Training(transformers.GPTNeoXForCausalLM(config), seed, draft))
             for step in range(1, steps[-1] + 1):
                 rate = LEARNING_RATE * min(step / WARM_UP, 0.55 + 0.45 * math.cos(math.pi * step / steps[-1]))
-                list(pool.map(_Run.learn, runs, [texts] * len(runs), [rate] * len(runs)))
+                list(pool.map(_Training.learn, runs, [texts] * len(runs), [rate] * len(runs)))
                 on_step()
                 for run in runs if step in steps else []:
                     run.model.save_pretrained(run.folder / f"step{step}")
@@ -68,7 +68,7 @@ def train_demos(
             torch.set_num_threads(threads)
 
 
-class _Run:
+class _Training:
     def __init__(self, model: Any, seed: int, folder: Path) -> None:
         self.model, self.folder = model.train(), folder
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)

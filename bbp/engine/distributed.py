@@ -1,8 +1,10 @@
 """Measuring a model whose weights are spread over several processes, each of which makes the same calls."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 import torch.distributed
 from torch import nn
 
-from bbp.core.errors import CheckpointError
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.engine.borrowing import replaced_forwards
 
 
@@ -89,3 +91,28 @@ def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.
     finally:
         for part in gathering:
             part.reshard()  # the outermost keeps its weights for a backward pass, which will not come
+
+
+@contextmanager
+def failing_last() -> Iterator[None]:
+    """Uses the key-value store that torchrun's agent serves to its ranks."""
+    try:
+        yield
+    except BbpError:
+        _finish(wait=True)
+        raise
+    _finish(wait=False)
+
+
+def _finish(*, wait: bool) -> None:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    keys = [f"bbp/{attempt}/{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))]
+    with suppress(torch.distributed.DistError):  # the first node has finished, and taken the store with it
+        store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=10)
+        )
+        store.set(keys[int(os.environ["RANK"])], "finished")
+        if wait:
+            store.wait(keys, timedelta(days=20))

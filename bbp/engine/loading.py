@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from bbp.core.weights import Adapter, Weights
 from bbp.engine.adapters import adapted_shape, apply_adapter
 from bbp.engine.blocks import find_blocks, limits_of
 from bbp.engine.devices import is_out_of_memory
-from bbp.engine.quiet import quiet_transformers
 from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of
 
 log = logging.getLogger(__name__)
@@ -191,3 +192,20 @@ def stored_dtype(weights: Weights) -> torch.dtype:
     if weights.adapter is None and len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES}:
         return dtypes.pop()
     return torch.float32
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """bbp reports load problems itself, and has its own progress bar."""
+    logs = transformers.utils.logging
+    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity(logging.CRITICAL)
+    with warnings.catch_warnings(action="ignore"):
+        logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if bars:
+            with warnings.catch_warnings(action="ignore"):
+                logs.enable_progress_bar()

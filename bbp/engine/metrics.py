@@ -6,9 +6,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bbp.engine.kernels import native, scores, triton_probe
-from bbp.engine.kernels.scores import AT_BEST, AT_RUNNER_UP, AT_TARGET, JS, KL, LOG_TOTAL, MASS, SECOND, TOP, Intact
-from bbp.engine.kernels.scores import BEST as BEST
-from bbp.engine.kernels.scores import RUNNER_UP as RUNNER_UP
+from bbp.engine.kernels.scores import (
+    AT_BEST,
+    AT_RUNNER_UP,
+    AT_TARGET,
+    BEST,
+    JS,
+    KL,
+    LOG_TOTAL,
+    MASS,
+    RUNNER_UP,
+    SECOND,
+    TOP,
+    Intact,
+)
 
 MASKED = 1e20  # only a masked token makes a metric this large, whether its logit is -inf or the lowest float32
 

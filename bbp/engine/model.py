@@ -265,7 +265,7 @@ def opened(
             stack.enter_context(distributed.ranks_in_step(module, blocks, weight.device))
         stack.enter_context(borrowed(module, weight.device))
         if transformers_model(module) is not None:
-            from bbp.engine.quiet import quiet_transformers
+            from bbp.engine.loading import quiet_transformers
 
             stack.enter_context(quiet_transformers())
         workers = stack.enter_context(workers_for(weight.device, is_borrowed=is_borrowed, in_turn=is_sharded))

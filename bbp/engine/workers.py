@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+U = TypeVar("U")
 
 MOST_WORKERS = 16  # more would queue for the interpreter lock; further cores work inside operators
 
@@ -21,8 +21,8 @@ class Workers:
         # Inference mode is quicker, but a table that a model caches in it could never be trained with.
         self._mode = torch.no_grad if is_borrowed else torch.inference_mode
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        def run(item: Item) -> Result:
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        def run(item: T) -> U:
             with self._mode():
                 return function(item)
 

@@ -12,7 +12,7 @@ from bbp.core.errors import BbpError
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 _PART_OF_AN_ARRAY = (
     "Submit the whole array again (finished tasks load no weights), or give each task its --shard I/N as in the"
@@ -27,7 +27,7 @@ class Shard:
     gpu: int | None = None  # this process's, among those that it sees
     array: range | None = field(default=None, compare=False)  # the task ids, if a Slurm array set the count
 
-    def share(self, checkpoints: Sequence[Item], run_number: int) -> list[Item]:
+    def share(self, checkpoints: Sequence[T], run_number: int) -> list[T]:
         """Dealt in turn. The first turn depends on no other run, which may fail in one shard only."""
         turns = enumerate(checkpoints, run_number * len(checkpoints))
         return [checkpoint for turn, checkpoint in turns if turn % self.count == self.index]

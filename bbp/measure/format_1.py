@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from bbp.core.steps import Place
 from bbp.core.weights import Fingerprint
-from bbp.inputs.checkpoints.checksums import format_1_checksum
+from bbp.inputs.checkpoints.checksums import add_checksums
 from bbp.inputs.checkpoints.order import Source
 from bbp.store.catalog import Checkpoint, Context
 
 
 def comparable_fingerprint(fingerprint: Fingerprint, checkpoint: Checkpoint) -> Fingerprint:
     """Keep the checksum of format 1, which counted the output head otherwise, where that is the one stored."""
-    old_checksum = format_1_checksum(fingerprint)
+    old_checksum = add_checksums(fingerprint.files.values())
     return replace(fingerprint, weights=old_checksum) if checkpoint.weights_sha256 == old_checksum else fingerprint
 
 

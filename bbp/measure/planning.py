@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class StoredRun:
+class RunInDatabase:
     """What the database already knows of a run."""
 
     trajectory: catalog.Trajectory | None = None
@@ -41,14 +41,14 @@ class StoredRun:
         return bool(self.measured_domains)
 
 
-def _read_stored(path: Path, name: str, run: str) -> StoredRun:
+def _read_stored(path: Path, name: str, run: str) -> RunInDatabase:
     if holds_data(path):
         with open_database(path, read_only=True) as db, snapshot(db):
             for trajectory in catalog.trajectories(db, name):
                 checkpoints = {x.name: x for x in catalog.checkpoints(db, trajectory, run)}
                 measured = catalog.measured_domains(db, trajectory)
-                return StoredRun(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
-    return StoredRun()
+                return RunInDatabase(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
+    return RunInDatabase()
 
 
 def _measured_from_files(checkpoints: Iterable[catalog.Checkpoint]) -> list[catalog.Checkpoint]:

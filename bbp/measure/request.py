@@ -53,7 +53,7 @@ def carry_out(
     with ExitStack() as stack:
         if share.gpu is not None:  # a launcher started this process
             from bbp.engine.devices import device_for_rank
-            from bbp.engine.torchrun import failing_last
+            from bbp.engine.distributed import failing_last
 
             stack.enter_context(failing_last())
             if resources.device in ("auto", "cuda"):

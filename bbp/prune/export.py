@@ -28,8 +28,8 @@ from bbp.core.windows import Batch
 from bbp.engine import loading
 from bbp.engine.blocks import find_blocks
 from bbp.engine.devices import available_memory, is_out_of_memory
+from bbp.engine.loading import quiet_transformers
 from bbp.engine.model import Model, opened
-from bbp.engine.quiet import quiet_transformers
 from bbp.engine.reference import hooked_forward
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.tokenizer import Tokenizer

@@ -14,9 +14,8 @@ import safetensors
 import safetensors.torch
 from numpy.typing import NDArray
 
-from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError
-from bbp.core.files import write_atomically
+from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch, Windows
 from bbp.engine.checks import check_batch

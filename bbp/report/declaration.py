@@ -10,7 +10,7 @@ from bbp.report.evidence import Evidence
 
 
 class Input(Enum):
-    """What one call of `compute` gets. jobs/analysis_inputs.py reads each kind from the database."""
+    """What one call of `compute` gets. analyses/inputs.py reads each kind from the database."""
 
     SERIES = auto()  # one run on one domain: a ProfileSeries
     SERIES_AND_PROXIES = auto()  # that, and each proxy's series by name

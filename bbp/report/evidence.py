@@ -1,12 +1,12 @@
 """What a sentence is made from."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bbp.core.estimates import Estimate, Rows, select
+from bbp.core.groups import grouped
 from bbp.core.interventions import Intervention
 from bbp.core.profiles import Floats, ProfileSeries
 from bbp.report.phrases import QUANTITIES, Quantity
@@ -27,10 +27,8 @@ class Evidence:
         return select(self.rows(analysis), name, **where)
 
     def by_series(self, analysis: str, name: str) -> list[tuple[ProfileSeries, list[Estimate]]]:
-        groups = defaultdict(list)
-        for row in self.find(analysis, name):
-            groups[row.run, row.domain].append(row)
-        return [(series, groups[series.run, series.domain]) for series in self.series]
+        groups = grouped(((row.run, row.domain), row) for row in self.find(analysis, name))
+        return [(series, groups.get((series.run, series.domain), [])) for series in self.series]
 
     @property
     def quantity(self) -> Quantity:

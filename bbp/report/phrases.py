@@ -1,17 +1,14 @@
 """Words and units for metrics, blocks and checkpoints."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TypeVar
 
 from bbp.core.estimates import Estimate, Rows
+from bbp.core.groups import grouped
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import CheckpointStep
 
-Key = TypeVar("Key")
-Member = TypeVar("Member")
 MINUS = "\N{MINUS SIGN}"
 
 
@@ -83,14 +80,6 @@ def checkpoint_labels(checkpoints: Sequence[CheckpointStep]) -> tuple[str, list[
     return "Checkpoint (step)", steps
 
 
-def grouped(pairs: Iterable[tuple[Key, Member]]) -> dict[Key, list[Member]]:
-    """Collect the values of (key, value) pairs under their keys, both in the order in which they come."""
-    groups: dict[Key, list[Member]] = {}
-    for key, value in pairs:
-        groups.setdefault(key, []).append(value)
-    return groups
-
-
 def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -133,11 +122,8 @@ def estimates(rows: Rows) -> list[float]:
 
 
 def means_by_block(rows: Rows) -> dict[int, float]:
-    found = defaultdict(list)
-    for row in rows:
-        if row.block is not None and row.estimate is not None:
-            found[row.block].append(row.estimate)
-    return {block: fmean(own) for block, own in found.items()}
+    by_block = grouped((x.block, x.estimate) for x in rows if x.block is not None and x.estimate is not None)
+    return {block: fmean(values) for block, values in by_block.items()}
 
 
 def written(value: float, quantity: Quantity) -> str:

@@ -1,11 +1,11 @@
 """Profiles laid out as tables: a block a line."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from bbp.core.groups import grouped
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import MetricSums, ProfileSeries
 from bbp.report.phrases import counted, listed
@@ -51,9 +51,7 @@ def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
 
 def alike(members: Sequence[ProfileSeries]) -> list[list[ProfileSeries]]:
     """Groups with the same checkpoints. The largest comes first, and of equal ones that with most checkpoints."""
-    groups = defaultdict(list)
-    for series in members:
-        groups[series.checkpoints].append(series)
+    groups = grouped((series.checkpoints, series) for series in members)
     return sorted(groups.values(), key=lambda group: (-len(group), -len(group[0].checkpoints)))
 
 

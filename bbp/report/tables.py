@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bbp.core.estimates import LEFT_OUT, Estimate, Rows
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
 from bbp.report.declaration import Analysis, Label, Unit
@@ -137,10 +138,7 @@ def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
 
 
 def _left_out(rows: Sequence[Estimate]) -> list[str]:
-    places = defaultdict(list)
-    for row in rows:
-        if row.name == LEFT_OUT:
-            places[row.note].append(_place(row))
+    places = grouped((row.note, _place(row)) for row in rows if row.name == LEFT_OUT)
     return [f"Left out ({'; '.join(dict.fromkeys(own))}): {note}." for note, own in places.items()]
 
 

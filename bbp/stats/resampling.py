@@ -24,7 +24,7 @@ MOST_UNDEFINED = 0.05  # of the draws; with more, the rest would misstate the un
 # Window weights [draw, window] to one run's statistics [draw, statistic].
 Statistic = Callable[[Floats], Floats]
 # The columns of a row that say where its interval comes from.
-Origin = Mapping[str, Any]
+IntervalColumns = Mapping[str, Any]
 
 
 def make_row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
@@ -45,7 +45,7 @@ def usable(draws: Floats) -> Floats:
     return defined if len(defined) >= (1 - MOST_UNDEFINED) * len(draws) else defined[:0]
 
 
-def resampling_of(unit: str, count: int, draws: int, seed: int) -> Origin:
+def resampling_of(unit: str, count: int, draws: int, seed: int) -> IntervalColumns:
     """`unit` is runs or windows."""
     method = f"95% interval, {count} {unit} resampled ({draws:,} draws, seed {seed})"
     if unit == "runs" and count < FEW_RUNS:
@@ -55,7 +55,7 @@ def resampling_of(unit: str, count: int, draws: int, seed: int) -> Origin:
 
 def interval(
     draws: Floats,
-    origin: Origin,
+    origin: IntervalColumns,
     percentiles: tuple[float, float] = (2.5, 97.5),
     counts: NDArray[np.intp] | None = None,
 ) -> dict[str, Any]:
@@ -139,8 +139,7 @@ class Halves:
     """Random splits of a series's windows into two equal halves. With an odd number, one sits out."""
 
     def __init__(self, series: ProfileSeries, options: Options) -> None:
-        self._series, self._count = series, options.splits
-        seed = options.seed_or(PROFILE_SEED)
+        self._series, seed = series, options.seed_or(PROFILE_SEED)
         self.method = f"{options.splits:,} splits of the windows into halves (seed {seed})"
         self._weights = []
         if series.windows:
@@ -172,7 +171,7 @@ class Draws:
 
     weights: Floats  # [distinct draw, unit]
     counts: NDArray[np.intp]  # [distinct draw]: how often it came up
-    origin: Origin
+    origin: IntervalColumns
 
 
 @lru_cache(maxsize=4)

@@ -1,6 +1,5 @@
 """The records of a run that is profiled while it trains. Its checkpoints have no source."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from bbp.core.errors import BbpError
+from bbp.core.groups import grouped
 from bbp.core.profiles import Floats
 from bbp.core.windows import Windows
 from bbp.store import catalog
-from bbp.store.database import Database, insert, now, open_database, transaction
+from bbp.store.database import Database, copy_row, now, open_database, transaction
 
 # The checkpoints `k` of one run, each with its trajectory `t` and one context `c`.
 _RUN = """checkpoints k JOIN trajectories t ON t.id = k.trajectory_id JOIN contexts c ON c.trajectory_id = t.id
@@ -54,15 +54,13 @@ def require_same_model(db: Database, name: str, blocks: int, dtype: str) -> None
 
 def disagreements(db: Database, names: RecordedSeries) -> dict[int, Floats]:
     """Each recorded step's profile, [interior block]."""
-    found = defaultdict(list)
-    for step, share in db.execute(
+    rows = db.execute(
         f"""SELECT step, 1.0 * sum(disagreements) / sum(positions)
         FROM {_RUN} JOIN measurements ON checkpoint_id = k.id AND context_id = c.id
         WHERE intervention = 'bypass' AND block BETWEEN 1 AND t.blocks - 2 GROUP BY step, block ORDER BY step, block""",
         vars(names),
-    ):
-        found[step].append(share)
-    return {step: np.array(shares) for step, shares in found.items()}
+    )
+    return {step: np.array(shares) for step, shares in grouped(rows).items()}
 
 
 def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Path | None) -> list[int]:
@@ -99,7 +97,7 @@ def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids
                 if row["execution_id"] not in executions:
                     executions[row["execution_id"]] = copy_rows("executions", "id = ?", [row["execution_id"]])
                 row["execution_id"] = executions[row["execution_id"]]
-            new_id = insert(archive, table, {name: x for name, x in {**row, **changes}.items() if name != "id"})
+            new_id = copy_row(archive, table, row, **changes)
         return new_id
 
     executions: dict[int, int] = {}

@@ -6,7 +6,6 @@ records progress. `missing` applies that rule to one task, and `work_query` to w
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.checks import Check
+from bbp.core.groups import grouped
 from bbp.core.interventions import EXPERIMENTS, KINDS, PERTURBATIONS, Condition
 from bbp.core.metrics import MEAN_COLUMNS, METRICS
 from bbp.store.catalog import Checkpoint, Context
@@ -98,11 +98,8 @@ def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str,
 def missing(db: Database, task: Task) -> dict[tuple[Condition, ...], list[int]]:
     """Return the task's unfinished windows, grouped by the conditions that they lack."""
     done = stored_rows(db, task)
-    groups = defaultdict(list)
-    for window in range(len(task.context.windows)):
-        if lacking := tuple(condition for condition in done if window not in done[condition]):
-            groups[lacking].append(window)
-    return groups
+    lacking = (tuple(x for x in done if window not in done[x]) for window in range(len(task.context.windows)))
+    return grouped((conditions, window) for window, conditions in enumerate(lacking) if conditions)
 
 
 def work_query(where: str) -> str:

@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from bbp.core.errors import BbpError
+from bbp.core.groups import grouped
 from bbp.core.interventions import EXPERIMENTS, Condition, Intervention
 from bbp.core.profiles import CheckpointStep, Pair, Tokens
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
@@ -27,11 +28,7 @@ def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> 
         {"id": trajectory.id, "domain": domain, "interior": trajectory.blocks - 2},
     ).fetchall()
     whole_ids = {checkpoint_id for (checkpoint_id,) in whole}
-    runs: dict[str, list[Checkpoint]] = {}
-    for checkpoint in checkpoints(db, trajectory):
-        if checkpoint.id in whole_ids:
-            runs.setdefault(checkpoint.run, []).append(checkpoint)
-    return runs
+    return grouped((x.run, x) for x in checkpoints(db, trajectory) if x.id in whole_ids)
 
 
 def choose_pair(evaluated: Sequence[Checkpoint], named: Sequence[str] | None) -> tuple[Checkpoint, Checkpoint] | None:

@@ -13,7 +13,6 @@ from bbp.store.database import Database, insert, snapshot, transaction
 
 _COLUMNS = ", ".join(Estimate.__annotations__)
 _WHERE = "name = :name AND trajectory_id IS :trajectory_id AND metric = :metric AND intervention = :intervention"
-_OF_OTHER_CODE = "version <> (SELECT value FROM json_each(?) WHERE key = name)"
 
 
 class ReadOnly(Exception):
@@ -76,15 +75,12 @@ def save(
             db.conn.executemany(statement, map(columns, rows))
 
 
-def outdated(db: Database, versions: Mapping[str, int]) -> list[str]:
-    """The stored analyses that another version of their code computed."""
-    query = f"SELECT DISTINCT name FROM analyses WHERE {_OF_OTHER_CODE} ORDER BY name"
-    return [name for (name,) in db.execute(query, [json.dumps(versions)]).fetchall()]
-
-
 def mark_outdated(db: Database, versions: Mapping[str, int]) -> None:
     """Make the `results` view call those stale, and the summaries made of them. A read-only file stays as it is."""
-    unmarked, known = f"revision <> -1 AND {_OF_OTHER_CODE}", [json.dumps(versions)]
+    unmarked, known = (
+        "revision <> -1 AND version <> (SELECT value FROM json_each(?) WHERE key = name)",
+        [json.dumps(versions)],
+    )
     if db.execute(f"SELECT 1 FROM analyses WHERE {unmarked}", known).fetchall():
         with suppress(ReadOnly), detecting_read_only(), transaction(db):
             db.execute(f"UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL OR ({unmarked})", known)

@@ -1,11 +1,11 @@
 """What is done, missing and failed, and what a reader of the numbers must be told."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from bbp.core.groups import grouped
 from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
@@ -62,12 +62,11 @@ def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
         [trajectory.id],
     ).fetchall()
     several_runs = len({run for run, *_ in rows}) > 1
-    same_weights, same_shard = defaultdict(list), defaultdict(list)
-    for run, name, weights, shards in rows:
-        label = f"{name} (run {run})" if several_runs else name
-        same_weights[weights].append(label)
-        for shard in json.loads(shards).values():
-            same_shard[shard].append((label, weights))
+    labelled = [(f"{name} (run {run})" if several_runs else name, *checksums) for run, name, *checksums in rows]
+    same_weights = grouped((weights, label) for label, weights, _ in labelled)
+    same_shard = grouped(
+        (x, (label, weights)) for label, weights, shards in labelled for x in json.loads(shards).values()
+    )
     for labels in same_weights.values():
         if len(labels) > 1:
             yield f"{' and '.join(labels)} have IDENTICAL WEIGHTS, which fakes persistence. Check their source."

@@ -36,7 +36,7 @@ def tiny_model(family="llama", *, blocks=5, seed=0, **settings):
 
 def save(model, folder, *, tokenizer=True, **options):
     from bbp.engine.demo import byte_tokenizer
-    from bbp.engine.quiet import quiet_transformers
+    from bbp.engine.loading import quiet_transformers
 
     with quiet_transformers():
         model.save_pretrained(folder, **options)

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bbp.cli.options import json_option
+from bbp.cli.options import device_option, json_option
 from bbp.core.errors import BbpError
-from bbp.core.settings import Resources
 from bbp.core.sizes import format_size
 from bbp.report.table_formats import text_table
 
@@ -19,7 +18,7 @@ KERNELS = {"bbp": "bbp's C kernels", "triton": "bbp's Triton kernel", "torch": "
 
 
 @click.command("check", short_help="Test that bbp gives right numbers on this machine.")
-@click.option("--device", default=Resources.device, metavar="NAME", help="auto, cpu, cuda or cuda:N.")
+@device_option
 @json_option
 def command(device: str, as_json: bool) -> None:
     """Show the device, versions and kernels in use, and test them on a tiny model with random weights.

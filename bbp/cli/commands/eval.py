@@ -1,5 +1,6 @@
 """`bbp eval`"""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -7,17 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bbp.cli.model_options import model_options
-from bbp.cli.options import db_option, given_options, resource_options, take_resources
-from bbp.cli.profile_tables import print_profiles
-from bbp.cli.run_options import run_options
-from bbp.cli.text_options import texts_option, window_options
+from bbp.cli.options import (
+    db_option,
+    given_options,
+    model_options,
+    resource_options,
+    run_options,
+    take_resources,
+    texts_option,
+    window_options,
+)
 from bbp.core.interventions import describe_kinds
 from bbp.core.sizes import format_size, parse_duration
-from bbp.report.table_formats import text_table
+from bbp.report.table_formats import render, text_table
 
 if TYPE_CHECKING:
     from bbp.measure.dry_run import Forecast
+    from bbp.measure.evaluate import Evaluated
+
+log = logging.getLogger(__name__)
 
 
 @click.command("eval", short_help="Measure the profiles of checkpoints.")
@@ -70,7 +79,7 @@ def command(
         watch=watch,
         idle=None if idle is None else parse_duration(idle),
         on_forecast=partial(_print_forecast, delete_downloads=resources.delete_downloads) if dry_run else None,
-        on_outcome=print_profiles,
+        on_outcome=_print_profiles,
     )
 
 
@@ -112,3 +121,28 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
     else:
         click.echo("Download: no weights need to be fetched. Disk: only the database grows.")
     click.echo(f"Memory: about {format_size(max(run.memory for run in runs))}, or less with --max-memory.")
+
+
+def _print_profiles(path: Path, outcome: "Evaluated") -> None:
+    from bbp.analyses.profile_tables import evaluated_tables
+    from bbp.store import status
+    from bbp.store.database import open_database
+
+    with open_database(path) as db:
+        names, notes, tables = dict.fromkeys(run.trajectory for run in outcome.profiles), status.notes(db), []
+        for name in names:
+            own = [run for run in outcome.profiles if run.trajectory == name]
+            runs, domains = list(dict.fromkeys(run.run for run in own)), [x for run in own for x in run.domains]
+            tables += list(evaluated_tables(db, name, runs, domains))
+        warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
+    for text in render(tables):
+        click.echo(text)
+    if tables:
+        click.echo(
+            "Disagreement is the share of next-token predictions that change, so a higher value is a larger effect."
+        )
+        click.echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
+    for name in sorted(names.keys() & notes.keys()):
+        click.echo(f"{name}: {notes[name]}")
+    for warning in warnings:
+        log.warning(warning)

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bbp.cli.model_options import model_options
-from bbp.cli.options import given_options, json_option, resource_options, take_resources
-from bbp.cli.text_options import window_options
+from bbp.cli.options import given_options, json_option, model_options, resource_options, take_resources, window_options
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention, describe_kinds
 from bbp.core.settings import Evaluation

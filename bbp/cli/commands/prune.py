@@ -7,9 +7,16 @@ from typing import Any
 
 import click
 
-from bbp.cli.model_options import model_options
-from bbp.cli.options import db_option, given_options, json_option, numbers, resource_options, take_resources
-from bbp.cli.text_options import window_options
+from bbp.cli.options import (
+    db_option,
+    given_options,
+    json_option,
+    model_options,
+    numbers,
+    resource_options,
+    take_resources,
+    window_options,
+)
 from bbp.core.metrics import METRICS
 from bbp.core.settings import Evaluation
 from bbp.prune.terms import Request

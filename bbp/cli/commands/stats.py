@@ -1,7 +1,6 @@
 """`bbp stats`"""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import click
 from bbp.cli.options import db_option, json_option
 from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
 from bbp.core.estimates import Options
+from bbp.core.groups import grouped
 from bbp.report.table_formats import LAYOUTS, Table, render
 
 if TYPE_CHECKING:
@@ -103,9 +103,8 @@ def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool
 
 
 def _explain_skipped(results: Sequence["Result"], *, is_chosen: bool) -> None:
-    skipped = defaultdict(list)
-    for result in results:
-        if not result.is_supported and (result.rows or is_chosen):  # a pruning has no profiles, which is no news
-            skipped[result.trajectory, result.reason].append(result.analysis.name)
+    # That a pruning has no profiles is no news.
+    unsupported = [x for x in results if not x.is_supported and (x.rows or is_chosen)]
+    skipped = grouped(((x.trajectory, x.reason), x.analysis.name) for x in unsupported)
     for (name, reason), analyses in skipped.items():
         log.info(f"{name}: no {', '.join(dict.fromkeys(analyses))}: {reason}.")

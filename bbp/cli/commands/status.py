@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.core.groups import grouped
 from bbp.report.table_formats import text_table
 
 log = logging.getLogger(__name__)
@@ -32,15 +33,11 @@ def command(db: Path, as_json: bool) -> None:
             json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2)
         )
         return
-    checkpoints: dict[tuple[str, str, str], list[dict[str, int]]] = {}
-    for row in progress:
-        checkpoints.setdefault((row["trajectory"], row["run"], row["checkpoint"]), []).append(row)
+    checkpoints = grouped(((row["trajectory"], row["run"], row["checkpoint"]), row) for row in progress)
     rows = []
     for key, own in checkpoints.items():
         done, missing, failed = (sum(row[column] for row in own) for column in ("done", "missing", "failed"))
-        state = "missing" if missing else "done"
-        if failed:
-            state = "failed"
+        state = "failed" if failed else "missing" if missing else "done"
         rows.append([*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"])
     header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
     click.echo(text_table(header, rows, left=5))

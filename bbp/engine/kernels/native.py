@@ -12,9 +12,8 @@ from ctypes import c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
-from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError
-from bbp.core.files import write_atomically
+from bbp.core.files import cache_folder, write_atomically
 from bbp.engine.devices import processor_field
 
 log = logging.getLogger(__name__)

@@ -46,11 +46,9 @@ def address_of(argument: str) -> str:
 
 
 def are_same(address: str, other: str) -> bool:
-    return address == other or (is_local(address) and is_local(other) and _resolved(address) == _resolved(other))
-
-
-def _resolved(address: str) -> Path:
-    return Path(address).resolve()
+    return address == other or (
+        is_local(address) and is_local(other) and Path(address).resolve() == Path(other).resolve()
+    )
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
+import os
 import threading
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from bbp.core.threads import in_parallel
 from bbp.core.weights import Fingerprint, StoredTensor
 from bbp.inputs.checkpoints.contents import Contents, StoredGroup, tensors_in
 from bbp.inputs.checkpoints.formats import lora
@@ -18,6 +18,7 @@ from bbp.inputs.checkpoints.formats.state_dicts import HEADS
 # A path's signature and checksum.
 ChecksumCache = MutableMapping[str, tuple[str, str]]
 
+MOST_THREADS = 8  # more would only queue at the disk
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
 
 
@@ -37,13 +38,15 @@ class Hasher:
         config = config_checksum(snapshot.config)
         files = {group.name: self._cached([group], group.label, partial(self._sum_of, group)) for group in groups}
         if contents.base and (adapter := contents.adapter):
-            both = f"{self.fingerprint(contents.base).weights} {_add(files.values())} {lora.arithmetic(adapter)}"
+            both = (
+                f"{self.fingerprint(contents.base).weights} {add_checksums(files.values())} {lora.arithmetic(adapter)}"
+            )
             weights = hashlib.sha256(both.encode()).hexdigest()
         else:
             correction = self._cached(
                 groups, f"{groups[0].label} head correction", partial(self._head_correction, groups)
             )
-            weights = _add([*files.values(), correction])
+            weights = add_checksums([*files.values(), correction])
         return Fingerprint(weights, config, files, snapshot.companions.to_json())
 
     def _cached(self, groups: Sequence[StoredGroup], label: str, compute: Callable[[], str]) -> str:
@@ -56,7 +59,8 @@ class Hasher:
 
     def _sum_of(self, group: StoredGroup) -> str:
         largest_first = sorted(group.tensors.items(), key=lambda item: -item[1].size)
-        return _add(in_parallel(lambda item: self._checksum(*item), largest_first))
+        with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+            return add_checksums(pool.map(lambda item: self._checksum(*item), largest_first))
 
     def _checksum(self, name: str, tensor: StoredTensor) -> str:
         if self._cancelled.is_set():
@@ -79,12 +83,7 @@ class Hasher:
         return _as_checksum(0)
 
 
-def format_1_checksum(fingerprint: Fingerprint) -> str:
-    """Give the checksum that format 1 of the database stored, which counted the head just as the files had it."""
-    return _add(fingerprint.files.values())
-
-
-def _add(checksums: Iterable[str]) -> str:
+def add_checksums(checksums: Iterable[str]) -> str:
     """Add checksums up. The sum is the same however the tensors are ordered or divided among files."""
     return _as_checksum(sum(int(checksum, 16) for checksum in checksums))
 

@@ -17,14 +17,13 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.files import write_atomically
+from bbp.core.files import cache_folder, write_atomically
 from bbp.core.threads import in_background
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 RETRY_SECONDS = (1, 4)
 TIMEOUT_SECONDS = 30
@@ -54,7 +53,7 @@ class _RateLimited(_Unreachable):
         self.seconds = seconds
 
 
-def _ask(request: Callable[[], Result], what: str, *, retry: bool = True) -> Result:
+def _ask(request: Callable[[], T], what: str, *, retry: bool = True) -> T:
     from huggingface_hub import constants
 
     pauses = list(RETRY_SECONDS) if retry and not constants.HF_HUB_OFFLINE else []

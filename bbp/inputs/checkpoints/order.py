@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from bbp.core.errors import BbpError
+from bbp.core.groups import grouped
 from bbp.core.settings import Evaluation
 from bbp.core.steps import (
     LATE_WORDS,
@@ -302,10 +303,7 @@ def choose_checkpoints(
 
 def _require_listed(sources: Sequence[Source], typed: Collection[str]) -> None:
     """The contents of a folder or repository were sorted by bbp, so their order is not the user's word."""
-    homes = defaultdict(list)
-    for source in sources:
-        if source.address not in typed and source.is_numbered:
-            homes[home_of(source.address)].append(source.name)
+    homes = grouped((home_of(x.address), x.name) for x in sources if x.address not in typed and x.is_numbered)
     for home, names in homes.items():
         require_certain(
             names,

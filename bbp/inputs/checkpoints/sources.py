@@ -9,9 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.files import write_atomically
+from bbp.core.files import cache_folder, write_atomically
 from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints import hub
@@ -21,6 +20,9 @@ from bbp.inputs.checkpoints.formats import distributed, lora, weight_files
 from bbp.inputs.checkpoints.formats.files import Folder, read_json
 from bbp.inputs.checkpoints.order import Source, named_source
 
+log = logging.getLogger(__name__)
+
+FINAL = "final"  # the name of the model at the top of a training folder
 DEMO_STEPS = (40, 100, 200, 300, 400)
 _COMMON_FILE_NAMES = ("model", "pytorch_model")
 
@@ -120,11 +122,6 @@ def default_trajectory(argument: str) -> str:
         return (path.stem if source_at(path).step is None else path.parent.name) or "model"
     is_one_step = step_in_name(path.name) is not None and all(x.step is None for x in members_of(path))
     return (path.parent.name if is_one_step else path.name) or "model"
-
-
-log = logging.getLogger(__name__)
-
-FINAL = "final"
 
 
 def checkpoints_in(folder: Path) -> list[Source]:
@@ -231,7 +228,7 @@ def _have_same_weights(one: Path, other: Path) -> bool:
     """Different models differ early on. Equal ones must be read to the end, so that answer is remembered."""
     try:
         both = groups_on_disk(one), groups_on_disk(other)
-        signatures = repr([part.signatures for parts in both for part in parts])
+        signatures = repr([group.signatures for groups in both for group in groups])
         memo = cache_folder() / "equal" / hashlib.sha256(signatures.encode(errors="replace")).hexdigest()[:32]
         if memo.exists():
             return True

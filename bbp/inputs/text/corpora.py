@@ -7,9 +7,8 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from bbp.core.cache import cache_folder
 from bbp.core.errors import BbpError, first_line
-from bbp.core.files import write_atomically
+from bbp.core.files import cache_folder, write_atomically
 from bbp.inputs.text import demo_text
 
 HOST = "https://raw.githubusercontent.com"

@@ -11,7 +11,7 @@ from typing import Any
 from bbp.core.errors import BbpError
 from bbp.inputs.csv.layout import ONE_COLUMN, SEPARATORS, TableLayout, possible_headers
 from bbp.inputs.text import records
-from bbp.inputs.text.json_records import is_cut
+from bbp.inputs.text.json_records import whole_lines
 from bbp.inputs.text.records import TEXT_FIELDS, FieldError, Part, Recipe, choose_recipe, too_long
 
 SUFFIXES = (".csv", ".tsv")
@@ -41,7 +41,7 @@ def is_header(line: str, fields: Sequence[str]) -> bool:
 def read_table(lines: Iterator[str], name: str, fields: Sequence[str]) -> Iterator[Part]:
     usual_limit = csv.field_size_limit(records.LONGEST_RECORD)
     try:
-        lines, sample, size = _whole_lines(lines, name), [], 0
+        lines, sample, size = whole_lines(lines, name), [], 0
         while size < SAMPLE and (line := next(lines, "")):
             sample.append(line)
             size += len(line)
@@ -59,13 +59,6 @@ def read_table(lines: Iterator[str], name: str, fields: Sequence[str]) -> Iterat
                 yield part
     finally:
         csv.field_size_limit(usual_limit)
-
-
-def _whole_lines(lines: Iterable[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        if is_cut(line):
-            raise too_long(f"{name}, line {number}")
-        yield line
 
 
 def _find_header(sample: list[str], name: str, fields: Sequence[str]) -> TableLayout:

@@ -29,6 +29,14 @@ def is_cut(line: str) -> bool:
     return len(line) > records.LONGEST_RECORD and not line.endswith("\n")
 
 
+def whole_lines(lines: Iterable[str], name: str) -> Iterator[str]:
+    """Pass on the lines of `lines_of`, and refuse one that was cut."""
+    for number, line in enumerate(lines, 1):
+        if is_cut(line):
+            raise too_long(f"{name}, line {number}")
+        yield line
+
+
 class JsonReader:
     """Applies one recipe, chosen from the first record, to every record."""
 
@@ -51,9 +59,7 @@ class JsonReader:
 
 
 def _line_records(lines: Iterable[str], name: str) -> Iterator[tuple[int, Record]]:
-    for number, line in enumerate(lines, 1):
-        if is_cut(line):
-            raise too_long(f"{name}, line {number}")
+    for number, line in enumerate(whole_lines(lines, name), 1):
         if not line or line.isspace():
             continue
         record = parse_record(line.lstrip("\ufeff"))

@@ -1,6 +1,6 @@
 """Joining a text's parts, and keeping an even sample of them, in memory that does not grow with the text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import TypeVar, cast
 
@@ -61,9 +61,11 @@ def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent,
         items, is_thinned = _thin_conversations(cast(Iterable[Conversation], checked), limit)
         return Conversations(source, tuple(items)), len(items) if is_thinned else 0
     if kind is str:
-        texts, is_thinned = _thin(_text_pieces(cast(Iterable[str], checked), piece_size(limit)), limit)
+        texts, is_thinned = _thin(_pieces(cast(Iterable[str], checked), piece_size(limit), "".join), limit)
         return Text(source, (SEPARATOR if is_thinned else "").join(texts)), len(texts) if is_thinned else 0
-    arrays, is_thinned = _thin(_id_pieces(cast(Iterable[NDArray[np.int64]], checked), piece_size(limit)), limit, 2)
+    arrays, is_thinned = _thin(
+        _pieces(cast(Iterable[NDArray[np.int64]], checked), piece_size(limit), np.concatenate), limit, 2
+    )
     return TokenIds(source, tuple(arrays), 0, sum(map(len, arrays))), len(arrays) if is_thinned else 0
 
 
@@ -89,31 +91,20 @@ def _of_one_kind(parts: Iterable[Part], source: str) -> tuple[type, Iterator[Par
     return type(first), checked()
 
 
-def _text_pieces(parts: Iterable[str], size: int) -> Iterator[str]:
-    """The same text in pieces of one size, so that a sample does not depend on the file's form."""
-    pending = ""
-    for part in parts:
-        pending += part
-        if len(pending) >= size:
-            whole = len(pending) // size * size
-            yield from (pending[start : start + size] for start in range(0, whole, size))
-            pending = pending[whole:]
-    if pending:
-        yield pending
-
-
-def _id_pieces(parts: Iterable[NDArray[np.int64]], size: int) -> Iterator[NDArray[np.int64]]:
-    pending: list[NDArray[np.int64]] = []
+def _pieces(parts: Iterable[Piece], size: int, join: Callable[[list[Piece]], Piece]) -> Iterator[Piece]:
+    """Cut text or ids anew into pieces of one size, so that a sample does not depend on the file's form."""
+    pending: list[Piece] = []
     count = 0
     for part in parts:
         pending.append(part)
         count += len(part)
         if count >= size:
-            ids, whole = np.concatenate(pending), count // size * size
-            yield from (ids[start : start + size].copy() for start in range(0, whole, size))
-            pending, count = [ids[whole:]], count - whole
+            together, whole = join(pending), count // size * size
+            # Joining copies a piece of an array, which would otherwise keep all of it in memory.
+            yield from (join([together[start : start + size]]) for start in range(0, whole, size))
+            pending, count = [together[whole:]], count - whole
     if count:
-        yield np.concatenate(pending)
+        yield join(pending)
 
 
 def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Piece], bool]:

@@ -1,12 +1,12 @@
 """What a figure is made from."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from statistics import fmean
 
 from bbp.core.estimates import LEFT_OUT, Estimate, select
+from bbp.core.groups import grouped
 from bbp.core.interventions import Intervention
 from bbp.core.profiles import CheckpointStep, ProfileSeries, Unsupported
 from bbp.report.phrases import counted, listed
@@ -81,12 +81,8 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     runs, domains = {x.run for x in kept}, {x.domain for x in kept}
     mean_of = listed(counted(len(names), noun) for names, noun in ((runs, "run"), (domains, "text")) if len(names) > 1)
     identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
-    groups = defaultdict(list)
-    for row in (row for member in kept for row in member.rows):
-        if row.name == LEFT_OUT:
-            notes.append(row)
-        else:
-            groups[identity(row)].append(row)
+    notes += [row for member in kept for row in member.rows if row.name == LEFT_OUT]
+    groups = grouped((identity(row), row) for member in kept for row in member.rows if row.name != LEFT_OUT)
     rows = [_mean_and_range(own) for own in groups.values() if len(own) == len(kept)]
     run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
     return replace(

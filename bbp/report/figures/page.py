@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bbp.core.estimates import LEFT_OUT
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Unsupported
 from bbp.report.declaration import Plot
@@ -118,9 +119,8 @@ class Page:
                 own[0].methods.insert(0, shown)
 
     def _share_scales(self) -> None:
-        groups = defaultdict(list)
-        for panel in (panel for own in self.panels.values() for panel in own if panel.shared_scale):
-            groups[panel.shared_scale].append(panel.axes)
+        panels = (panel for panels in self.panels.values() for panel in panels)
+        groups = grouped((panel.shared_scale, panel.axes) for panel in panels if panel.shared_scale)
         for group in groups.values():
             limits = np.array([axes.get_ylim() for axes in group])
             for axes in group:
