@@ -1,4 +1,4 @@
-"""Stored measurements from Python: their statistics, their arrays and their figures. Never imports torch."""
+"""Stored measurements from Python: their statistics, their arrays and their figures. This never imports torch."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -42,7 +42,28 @@ def analyse(
 ) -> list[dict[str, Any]]:
     """Compute and store one analysis, or all that the data allows, as `bbp stats` does.
 
-    Returns rows with the columns of the `results` view. Raises `BbpError` if there is none.
+    Args:
+        analysis: The analysis, such as "persistence". `bbp stats --help` lists them.
+        db: The database.
+        trajectory: The only trajectory to analyse. By default each one is.
+        metric: The response to analyse, such as "kl". The default is disagreement.
+        intervention: The intervention whose profiles are analysed, or several.
+        exclude: Patterns for the names of checkpoints to leave out, such as "step1*".
+        pair: The early and the final checkpoint of strata and the perturbation analyses. The default is the only
+            perturbed pair, or else the first and the last checkpoint.
+        draws: The number of bootstrap draws, in place of each analysis's own.
+        seed: The seed of the draws, in place of each analysis's own.
+        splits: How many times the windows are split into halves.
+        top: How many blocks count as the top ones. The default is a fifth of them.
+        adequate_r2: The held-out R² above which the prediction analysis calls its joint model adequate.
+        min_specificity: The least effect that the verdict of the directions analysis needs.
+        min_gain: The least gain in R² that the same verdict needs.
+
+    Returns:
+        A dict for each statistic, with the columns of the `results` view.
+
+    Raises:
+        BbpError: If an argument is wrong, or the data supports no analysis that was asked for.
     """
     if pair is not None and (isinstance(pair, str) or len(pair) != 2):
         raise BbpError("pair takes two checkpoints, as in pair=('step1000', 'step9000').")
@@ -84,7 +105,16 @@ def read_run(
     intervention: str = "bypass",
     exclude: Names = (),
 ) -> StoredRun:
-    """The checkpoints with a whole profile, in training order. A name can be left out where there is only one."""
+    """Read one run on one text as arrays. It has the checkpoints with a whole profile, in training order.
+
+    Args:
+        db: The database.
+        trajectory: The trajectory's name. This and the next two can be left out where there is only one.
+        run: The run's name.
+        domain: The text's name.
+        intervention: The intervention whose profiles are read.
+        exclude: Patterns for the names of checkpoints to leave out.
+    """
     [selection] = selections(trajectory, None, intervention, exclude)
     with open_database(Path(db), read_only=True) as database:
         readers = AnalysisRunner(database, selection).readers
@@ -118,11 +148,23 @@ def diff(
     draws: int | None = None,
     seed: int | None = None,
 ) -> list[dict[str, Any]]:
-    """The rows of `bbp diff A B --json`."""
+    """Compare the profiles of two checkpoints or runs, and return the rows of `bbp diff A B --json`.
+
+    Args:
+        a: A checkpoint or a run, named as for `bbp diff`. A run stands for its last whole profile.
+        b: The one to compare it with.
+        db: The database.
+        trajectory: The trajectory in which to look for the two.
+        domain: The only text to compare on, or several. By default it is every text that both have.
+        metric: The response to compare. The default is disagreement.
+        intervention: The intervention whose profiles are compared.
+        draws: The number of bootstrap draws, in place of the usual one.
+        seed: The seed of the draws, in place of the usual one.
+    """
     [selection] = selections(trajectory, metric, intervention, ())
     with open_database(Path(db), read_only=True) as database:
-        found = differences(database, a, b, selection, _names(domain), Options(draws, seed))
-    return [record for difference in found for record in difference.records()]
+        compared = differences(database, a, b, selection, _names(domain), Options(draws, seed))
+    return [record for difference in compared for record in difference.records()]
 
 
 def figure(
@@ -140,9 +182,22 @@ def figure(
     width: float | None = None,
     page: int = 1,
 ) -> "Figure":
-    """What `bbp figure NAME` draws, to restyle or save. `figure("diff", a, b)` is the figure of `bbp diff`.
+    """Draw what `bbp figure NAME` draws, and return it to restyle or save.
 
-    A figure with many panels has several pages, numbered from 1.
+    Args:
+        name: The figure, such as "profiles". `figure("diff", a, b)` is the figure of `bbp diff`.
+        compared: For "diff" only, the two checkpoints or runs.
+        db: The database.
+        trajectory: The only trajectory to draw.
+        run: The only run to draw, or several.
+        domain: The only text to draw, or several.
+        metric: The response to draw. The default is disagreement.
+        intervention: The intervention whose profiles are drawn.
+        exclude: Patterns for the names of checkpoints to leave out.
+        typical: Whether to draw the mean over runs and texts, in place of each one.
+        paper: Whether to leave out the title and the footnotes, and fit a paper's column.
+        width: The width in inches. With `paper` the default is 3.25.
+        page: Which page to return, counted from 1. A figure with many panels has several.
     """
     from bbp.analyses.diff import overlay
     from bbp.analyses.figures import FigureMaker, paper_layout
@@ -154,8 +209,8 @@ def figure(
         if compared:
             if selection.exclude or _names(run) or typical:
                 raise BbpError("exclude, run and typical do not go with 'diff'. Name the two checkpoints themselves.")
-            found = differences(database, compared[0], compared[1], selection, _names(domain), Options())
-            return overlay(found, selection.intervention, layout).figure
+            changes = differences(database, compared[0], compared[1], selection, _names(domain), Options())
+            return overlay(changes, selection.intervention, layout).figure
         runner = AnalysisRunner(database, selection)
         maker = FigureMaker(runner, _names(run), _names(domain), layout=layout, is_typical=typical)
         try:

@@ -17,10 +17,13 @@ log = logging.getLogger(__name__)
 
 
 class TrainerCallback(transformers.TrainerCallback):
-    """Records a profile at each save, or `every` so many steps, and hands its scalars to the Trainer's trackers.
+    """Records profiles while transformers' Trainer trains, and hands their scalars to the Trainer's trackers.
 
-    The other arguments are those of `Monitor`. The tokenizer is by default the Trainer's, and the trajectory is
-    named after the output folder, as in out-live.
+    Args:
+        tokens: Token ids to measure on, as for `bbp.profile`. Give these or `text`.
+        every: The number of steps between records. By default there is a record at each save.
+        options: The other arguments of `Monitor`. The tokenizer is by default the Trainer's, and the trajectory is
+            named after the output folder, as in out-live.
     """
 
     def __init__(self, tokens: Any = None, *, every: int | None = None, **options: Any) -> None:
@@ -69,16 +72,16 @@ class TrainerCallback(transformers.TrainerCallback):
 
 
 def _name_of(output: str, db: str | Path) -> str:
-    """From the whole path below the database's folder, so that a/out and b/out are not taken for one run."""
+    """Name a trajectory after its folder's whole path below the database's, so that a/out and b/out differ."""
     folder, home = Path(output).resolve(), Path(db).resolve().parent
     parts = folder.relative_to(home).parts if folder.is_relative_to(home) else folder.parts[1:]
     return "-".join([*(parts or [folder.name]), "live"])
 
 
 def _callbacks_of_caller() -> list[Any]:
-    """The Trainer gives a callback no way to log, and its trackers have seen a log before any user's callback has.
+    """Find the Trainer's callbacks, in the handler that is calling this one.
 
-    So they are taken from the handler that is calling. The Trainer's own printing callbacks are left out above.
+    The Trainer gives a callback no way to log, and its trackers have seen a log before any user's callback has.
     """
     frame = inspect.currentframe()
     while frame is not None:

@@ -53,10 +53,49 @@ def evaluate(
     idle: str | float | None = None,
     dry_run: bool = False,
 ) -> list[dict[str, Any]] | None:
-    """Measure whatever `db` lacks, as `bbp eval` does with the options of the same names.
+    """Measure whatever the database lacks, as `bbp eval` does with the options of the same names.
 
-    `texts` maps each domain to its text. A setting left at None is the stored run's, or else the command's default.
-    A dry run returns a dict for each run. Raises `BbpError` for bad input, and at the end if a checkpoint failed.
+    A setting that is left at None takes the stored run's value, or else the command's default.
+
+    Args:
+        sources: Checkpoints, folders of checkpoints, or ids on the Hugging Face hub.
+        db: The database.
+        texts: The text of each domain, as in {"val": "val.jsonl"}.
+        study: A shipped study or a TOML file, in place of `sources`.
+        trajectory: The name to store under. The default is the first source's.
+        run: Which training run of the trajectory this is.
+        match: A pattern for the branches or checkpoint folders to take, such as "stage1-*".
+        exclude: Patterns for the checkpoints to leave out.
+        count: How many of the checkpoints to measure, spread over training.
+        order: "names" reads the training order from the checkpoints' names, and "given" takes it from `sources`.
+        base: The model that LoRA adapters apply to, if not the one that they name.
+        config: The config.json for weights that were saved without one.
+        tokenizer: The tokenizer, if not the checkpoint's or its folder's.
+        dtype: The model's precision: "float32", "float16" or "bfloat16".
+        windows_per_seed: How many windows each text seed places.
+        length: The number of predictions in a window.
+        text_seeds: The seeds that place the windows.
+        text_field: The field or column that holds the text. Several are joined.
+        token_dtype: "uint16" or "uint32", for a file of token ids that has no header.
+        max_text: The size, such as "8MB", down to which a longer text is sampled evenly.
+        per_token: Whether to keep each position's values, which the strata analysis needs.
+        interventions: What to measure beside the bypass, such as "mlp" or "span:3".
+        ends: Whether to measure the first and the last block too.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        max_memory: The budget on the device, such as "2GB". A larger model is streamed.
+        batch_size: The windows in a batch, if not what the memory allows.
+        delete_downloads: Whether to delete each checkpoint that bbp downloads, after use.
+        trust_remote_code: Whether to run the Python code that comes with a model.
+        shard: "I/N" or "auto", to measure a share of the checkpoints into a database of its own.
+        watch: Whether to follow a training folder, and measure each checkpoint as it appears.
+        idle: How long to watch without a new checkpoint before stopping, such as "30m".
+        dry_run: Whether only to work out what there is to do.
+
+    Returns:
+        None, or from a dry run a dict for each run with its work and what that needs.
+
+    Raises:
+        BbpError: For bad input, and at the end if a checkpoint failed.
     """
     if hasattr(sources, "named_modules"):
         raise BbpError("evaluate takes saved checkpoints. For a model in memory, use bbp.profile or bbp.Monitor.")

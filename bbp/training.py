@@ -30,10 +30,23 @@ def profile(
 ) -> Profile:
     """Skip each block of `model` in turn, and return how its predictions change. The model is left as it was.
 
-    Give `tokens`, integers of shape [window, length + 1], or one long sequence to cut windows from. Or give `text`,
-    a file as for `bbp eval`, with its transformers `tokenizer`. The window settings are those of `bbp eval`.
-    `blocks` names the blocks where bbp cannot find them, and `forward` is a function from token ids to the logits
-    of every position. Raises `BbpError` for bad input, and if a numerical check fails.
+    Args:
+        model: Any module that turns token ids into logits through a sequence of blocks.
+        tokens: Integers of shape [window, length + 1], or one long sequence to cut windows from.
+        text: A file as for `bbp eval`, in place of `tokens`.
+        tokenizer: The transformers tokenizer for `text`.
+        interventions: What to measure beside the bypass, such as "mlp" or "span:3".
+        ends: Whether to measure the first and the last block too.
+        blocks: The model's blocks in the order that they run, where bbp cannot find them.
+        forward: A function from token ids to the logits of every position, where calling the model is not one.
+        windows_per_seed: How many windows each text seed places. This and the next two default as in `bbp eval`.
+        length: The number of predictions in a window.
+        text_seeds: The seeds that place the windows.
+        text_field: The field or column that holds the text. Several are joined.
+        batch_size: The windows in a batch. It is lowered if memory runs out.
+
+    Raises:
+        BbpError: For bad input, and if a numerical check fails.
     """
     measurement = plan_measurement(
         tokens,
@@ -52,8 +65,14 @@ def profile(
 class Monitor:
     """Profiles a model during training, into the database that `bbp stats` and `bbp report` read.
 
-    It takes the arguments of `profile`, but by default cuts only three windows of 128 tokens from a text.
-    `trajectory`, `run` and `domain` are the names to store under. With torchrun, use it on every rank.
+    It takes the arguments of `profile`, but by default cuts only three windows of 128 tokens from a text. With
+    torchrun, use it on every rank.
+
+    Args:
+        db: The database.
+        trajectory: The name to store the records under.
+        run: Which training run of the trajectory this is.
+        domain: The name to store the text or the tokens under.
     """
 
     def __init__(

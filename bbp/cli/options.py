@@ -68,12 +68,12 @@ resource_options = together(
 
 
 def take_resources(options: dict[str, Any]) -> Resources:
-    """Removes the resource options from a command's."""
+    """Remove the resource options from a command's, and return them."""
     return Resources(**{name: options.pop(name) for name in Resources.__annotations__})
 
 
 def given_options() -> frozenset[str]:
-    """The running command's parameters that the user typed."""
+    """Name the running command's parameters that the user typed."""
     context = click.get_current_context()
     return frozenset(x for x in context.params if context.get_parameter_source(x) is ParameterSource.COMMANDLINE)
 

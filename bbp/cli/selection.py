@@ -52,14 +52,14 @@ paper_options = together(
 
 
 def take_selections(options: dict[str, Any]) -> list["Selection"]:
-    """Removes the selection options from a command's."""
+    """Remove the selection options from a command's, and return a selection for each intervention."""
     from bbp.analyses.runner import selections
 
     return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude")))
 
 
 def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:
-    """A command whose help ends with a list. That is made only for the help, since it imports numpy."""
+    """Make a command class whose help ends with a list. That is made only for the help, since it imports numpy."""
 
     class Command(click.Command):
         def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -74,7 +74,7 @@ def text_width() -> int:
 
 
 def print_json(records: Iterable[Mapping[str, Any]]) -> None:
-    """One by one, because a long run's would take gigabytes as one string."""
+    """Print records as a JSON list, one by one, because a long run's would take gigabytes as one string."""
     separator = "[\n"
     for record in records:
         sys.stdout.write(separator + textwrap.indent(json.dumps(record, indent=2, allow_nan=False), "  "))

@@ -29,6 +29,7 @@ _FAILURES = {
 
 
 def require_passed(checks: Iterable[Check], dtype: str, *, is_saved: bool = True) -> None:
+    """Raise for the first check that failed. The cure depends on whether the weights came from saved files."""
     for check in checks:
         if check.passed:
             continue

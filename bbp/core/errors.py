@@ -14,6 +14,6 @@ class WeightsChanged(BbpError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Shorten another library's error, to quote it in one of bbp's."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(" .:") if lines else type(error).__name__

@@ -43,6 +43,8 @@ MOST_DRAWS = 200_000
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of the analyses, which `bbp.analyse.analyse` describes. None stands for each analysis's own."""
+
     draws: int | None = None
     seed: int | None = None
     splits: int = 1000
@@ -71,7 +73,7 @@ class Options:
         return default if self.seed is None else self.seed
 
     def k(self, blocks: int) -> int:
-        """How many blocks count as the top ones: a fifth, rounded up."""
+        """Say how many blocks count as the top ones: a fifth, rounded up."""
         return min(blocks, self.top or -(-blocks // 5))
 
 
@@ -79,4 +81,5 @@ Rows = Sequence[Estimate]
 
 
 def select(rows: Iterable[Estimate], name: str, **where: object) -> list[Estimate]:
+    """Pick the rows of this name whose other columns have these values."""
     return [x for x in rows if x.name == name and all(getattr(x, key) == value for key, value in where.items())]

@@ -1,4 +1,4 @@
-"""Writing files and folders whole or not at all."""
+"""Writing files and folders whole or not at all, and the folder for what bbp can fetch or build again."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from bbp.core.errors import BbpError, first_line
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete. A failure leaves what was there before."""
+    """Open a file that takes the place of `path` once it is complete. A failure leaves what was there before."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             with path.open("wb") as file:
@@ -42,7 +42,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def whole_folder(path: Path, *, may_appear: bool = False) -> Iterator[Path]:
-    """An empty folder that becomes `path`, which must be new, once it is complete.
+    """Give an empty folder that becomes `path`, which must be new, once it is complete.
 
     With `may_appear`, another process may be writing the same content, and the first to finish wins.
     """
@@ -65,7 +65,7 @@ def cannot_write(path: Path, error: BaseException) -> BbpError:
 
 @contextmanager
 def _draft_beside(path: Path) -> Iterator[Path]:
-    """An unused name. Its lock tells a draft in progress from one that a killed process has left."""
+    """Give an unused path beside this one. Its lock tells a draft in progress from one that a killed process left."""
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)

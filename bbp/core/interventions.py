@@ -44,7 +44,7 @@ KINDS = {
 
 
 def describe_kinds() -> str:
-    """For help texts and error messages."""
+    """List the interventions and what they do, for help texts and error messages."""
     return ", ".join(f"{x.name if x.covers else f'{x.name}:N'} ({x.summary})" for x in KINDS.values())
 
 
@@ -63,7 +63,7 @@ class Condition:
         return cls("prune", dropped[0], len(dropped), dropped)
 
     def replacements(self) -> dict[int, tuple[Call, ...]]:
-        """The calls to make in place of each block that is changed, in block order. Not for perturbations."""
+        """Give the calls to make in place of each block that is changed, in block order. A perturbation has none."""
         if self.dropped:
             return dict.fromkeys(self.dropped, ())
         if self.intervention == "identity":  # a check: this must change nothing
@@ -87,13 +87,13 @@ class Intervention:
 
     @classmethod
     def parse(cls, text: str) -> "Intervention":
-        found = re.fullmatch(r"([a-z]+)(?::([2-9]|[1-9][0-9]{1,3}))?(\+ends)?", text)
-        if not found or found[1] not in KINDS or (KINDS[found[1]].covers is None) != bool(found[2]):
+        match = re.fullmatch(r"([a-z]+)(?::([2-9]|[1-9][0-9]{1,3}))?(\+ends)?", text)
+        if not match or match[1] not in KINDS or (KINDS[match[1]].covers is None) != bool(match[2]):
             raise BbpError(
                 f"Unknown intervention {text!r}. Use {describe_kinds()}. N is from 2 to 9,999."
                 " Add +ends to include the first and last blocks."
             )
-        return cls(found[1], int(found[2]) if found[2] else None, bool(found[3]))
+        return cls(match[1], int(match[2]) if match[2] else None, bool(match[3]))
 
     def __str__(self) -> str:
         return self.name + (f":{self.span}" if self.span else "") + ("+ends" if self.ends else "")
@@ -107,7 +107,7 @@ class Intervention:
         return self.kind.axis_label.format(span=self.span)
 
     def blocks(self, n_blocks: int) -> range:
-        """The blocks of a profile. An intervention that covers several is numbered by the first."""
+        """Give the blocks of a profile. An intervention that covers several is numbered by the first."""
         margin = 0 if self.ends else 1
         return range(margin, n_blocks - margin - (self.kind.covers or self.span or 1) + 1)
 
@@ -119,6 +119,7 @@ BYPASS = Intervention()
 
 
 def conditions_of(interventions: Iterable[Intervention], n_blocks: int) -> tuple[Condition, ...]:
+    """List the conditions that make up these interventions' profiles, each once."""
     conditions = []
     for intervention in interventions:
         if not intervention.blocks(n_blocks):

@@ -1,10 +1,15 @@
-"""The quantities that are measured for each block. Each has a column in the `measurements` table."""
+"""The quantities that are measured for each block. Each has a column in the `measurements` table.
+
+The first six are those of Tao, Cheng and Xie (arXiv:2610.01165). docs/method.md has the formulas.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A quantity that is measured for each block, and how to show it."""
+
     name: str
     label: str
     unit: str

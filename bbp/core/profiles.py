@@ -32,7 +32,7 @@ class CheckpointStep:
 
     @property
     def has_true_step(self) -> bool:
-        """False where the step only records the order in which checkpoints were given."""
+        """Say whether the step is a training step, and not only the order in which checkpoints were given."""
         return step_in_name(self.name) == self.step
 
 
@@ -51,11 +51,11 @@ class MetricSums:
         return MetricSums(self.totals[index], self.positions[index])
 
     def minus(self, other: "MetricSums") -> Floats:
-        """One division of whole numbers, so that equal changes in counts stay exact ties."""
+        """Subtract the other's means in one division of whole numbers, so that equal changes stay exact ties."""
         return (self.totals * other.positions - other.totals * self.positions) / (self.positions * other.positions)
 
     def weighted(self, weights: Floats) -> "MetricSums":
-        """[block, window] and [draw, window] to [draw, block]."""
+        """Add up sums [block, window] under window weights [draw, window], which gives [draw, block]."""
         return MetricSums(weights @ self.totals.T, weights @ self.positions.T)
 
 
@@ -78,23 +78,23 @@ class ProfileSeries:
 
     @property
     def delta(self) -> Floats:
-        """[block]: the last checkpoint's profile minus the first's."""
+        """The last checkpoint's profile minus the first's, as [block]."""
         return self.if_several(self.pooled[-1].minus(self.pooled[0]))
 
     @cached_property
     def is_flat(self) -> NDArray[np.bool_]:
-        """[checkpoint]: every block has the same response there."""
+        """Whether every block has the same response, as [checkpoint]."""
         return np.asarray(np.ptp(self.profiles, axis=-1) == 0)
 
     def if_several(self, comparison: Floats) -> Floats:
-        """A comparison of the first checkpoint with the last is undefined where they are the same one."""
+        """Pass on a comparison of the first checkpoint with the last, or NaN if they are the same one."""
         return comparison if len(self.checkpoints) > 1 else np.full(np.shape(comparison), np.nan)
 
     def why_undefined(self, otherwise: str) -> str:
         return "there is only one checkpoint" if len(self.checkpoints) < 2 else otherwise
 
     def at(self, orders: Collection[tuple[int, int]]) -> "ProfileSeries":
-        """Only the checkpoints at these (stage, step)."""
+        """Keep only the checkpoints at these (stage, step)."""
         chosen = [index for index, checkpoint in enumerate(self.checkpoints) if checkpoint.order in orders]
         return replace(
             self,
@@ -116,6 +116,6 @@ class Pair:
     values: Mapping[Condition, Tokens]
 
     def depth_terms(self, block: int) -> list[float]:
-        """Depth and its square; fewer where so few blocks were measured that they add nothing."""
+        """Give a block's depth and its square for a regression, or fewer terms if few blocks were measured."""
         degree = min(2, len({condition.block for condition in self.values}) - 1)
         return [(block / (self.n_blocks - 1)) ** power for power in range(1, degree + 1)]

@@ -14,7 +14,7 @@ LARGEST_TEXT = 64_000_000
 
 
 class SettingError(BbpError):
-    """Names the setting, so that each front end can spell it its own way."""
+    """A setting has a wrong value. It names the setting, so that each front end can spell that its own way."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"--{key.replace('_', '-')} {problem}.")
@@ -23,7 +23,7 @@ class SettingError(BbpError):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One run of one trajectory."""
+    """What to measure for one run of one trajectory. `bbp.evaluate.evaluate` describes most of the fields."""
 
     sources: tuple[str, ...]
     texts: tuple[str, ...] = ()

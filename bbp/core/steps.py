@@ -41,6 +41,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedName:
+    """What a checkpoint's name says about its place in training."""
+
     stage: int = 0
     step: int | None = None
     stage_word: str = ""
@@ -60,23 +62,26 @@ def _value(number: str) -> Decimal:
 @lru_cache(8192)
 def parse_name(name: str) -> ParsedName:
     name, stage, stage_word = name.lower(), 0, ""
-    if found := _STAGE.search(name):
-        name, stage, stage_word = f"{name[: found.start()]} {name[found.end() :]}", int(found[2]), found[1]
+    if match := _STAGE.search(name):
+        name, stage, stage_word = f"{name[: match.start()]} {name[match.end() :]}", int(match[2]), match[1]
     patterns = [(counts, rf"(?<![a-z])(?:global[-_]?)?(?:{word})[-_=]?({_NUMBER})") for counts, word in _COUNTERS]
     if not stage_word:
         patterns.append(("step", "^([0-9]{1,15})$"))
     # Only in a file's name: folders called model-1 and model-2 need not be steps of one run.
     patterns.append(("step", r"^(?:model|weights)[-_]?([0-9]{1,15})\.(?:pth?|ckpt|safetensors|bin)$"))
     for counts, pattern in patterns:
-        if (found := re.search(pattern, name)) and (step := _value(found[1])) == int(step):
-            alongside = tuple(float(_value(x)) for x in _ALONGSIDE.findall(name.replace(found[0], " ", 1)))
-            series = (counts, *_series_words(name[: found.start()], name[found.end() :]))
+        if (match := re.search(pattern, name)) and (step := _value(match[1])) == int(step):
+            alongside = tuple(float(_value(x)) for x in _ALONGSIDE.findall(name.replace(match[0], " ", 1)))
+            series = (counts, *_series_words(name[: match.start()], name[match.end() :]))
             return ParsedName(stage, int(step), stage_word, series, alongside)
     return ParsedName(stage, None, stage_word)
 
 
 def _series_words(before: str, after: str) -> list[str]:
-    """Numbers before the step name the series, as in lc-4k-to-32k-step-4000. Those after it describe the checkpoint."""
+    """Pick the words that name a series, from the parts of a name before and after its step.
+
+    Numbers before the step name the series, as in lc-4k-to-32k-step-4000. Those after it describe the checkpoint.
+    """
     replicate = _REPLICATE.findall(after)
     before, after = (_INCIDENTAL.sub(" ", _ALONGSIDE.sub(" ", part)) for part in (before, after))
     described = [word for word in re.findall("[a-z0-9]+", after) if word.isalpha() and word not in LATE_WORDS]
@@ -84,7 +89,7 @@ def _series_words(before: str, after: str) -> list[str]:
 
 
 def step_in_name(name: str) -> int | None:
-    """500 for checkpoint-500, step500, iter_0000500 or 500; 14,000 for step14k or step_14_000."""
+    """Read the step in a name: 500 for checkpoint-500, step500, iter_0000500 or 500, and 14,000 for step14k."""
     return parse_name(name).step
 
 
@@ -94,7 +99,7 @@ def are_of_one_series(first: str, second: str) -> bool:
 
 
 def doubtful_pair(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two of these names with steps whose order is not certain, if there are any."""
+    """Find two of these names that have steps but no certain order, if there are any."""
     parsed = sorted(((parse_name(name), name) for name in names), key=lambda pair: pair[0].order)
     by_series = grouped(((x.stage, x.stage_word, x.series), name) for x, name in parsed if x.step is not None)
     for series in by_series.values():
@@ -109,7 +114,7 @@ def doubtful_pair(names: Iterable[str]) -> tuple[str, str] | None:
 
 
 def _is_certain(early: ParsedName, late: ParsedName) -> bool:
-    """Of the last names of two series."""
+    """Say whether the series that ends with `early` certainly came before the one that ends with `late`."""
     if early.order == (0, 0) and early.series == ("step",):  # a plain step0 is where all training starts
         return late.order > early.order
     if not early.stage_word:  # step900 and stage2-step100: the first stage often has no number
@@ -118,7 +123,7 @@ def _is_certain(early: ParsedName, late: ParsedName) -> bool:
 
 
 def contradicted_pair(names: Sequence[str]) -> tuple[str, str] | None:
-    """Two names that are listed the other way round than they themselves say, if there are any."""
+    """Find two names that are listed the other way round than they themselves say, if there are any."""
     stepped = [name for name in names if step_in_name(name) is not None]
     is_certain = doubtful_pair(stepped) is None
     for first, second in pairwise(stepped):
@@ -128,7 +133,10 @@ def contradicted_pair(names: Sequence[str]) -> tuple[str, str] | None:
 
 
 def places_in_sequence(names: Sequence[ParsedName]) -> list[tuple[int, int]]:
-    """Rising (stage, step) for checkpoints in training order. Steps stay as named; a new series starts a stage."""
+    """Give a rising (stage, step) to checkpoints that are in training order.
+
+    Steps stay as they are named, and a new series starts a stage.
+    """
     places = []
     stage, step, series = 0, -1, None
     for name in names:
@@ -149,11 +157,12 @@ def names_in_order(places: Mapping[str, Place]) -> list[str]:
 
 
 def numbered_names(places: Mapping[str, Place]) -> list[str]:
+    """List the checkpoints whose names have a step, in training order, without a base or a final model."""
     return [x for x in names_in_order(places) if parse_name(x).step is not None and places[x].placement not in ROLES]
 
 
 def with_final_last(places: dict[str, Place]) -> dict[str, Place]:
-    """A run's final model, and whatever was listed after it, stay behind all numbered checkpoints."""
+    """Move a run's final model, and whatever was listed after it, behind all numbered checkpoints."""
     ordered, numbered = names_in_order(places), numbered_names(places)
     final = next((name for name in ordered if places[name].placement == "final"), None)
     if final is None or not numbered or places[final].order > places[numbered[-1]].order:

@@ -41,7 +41,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Windows:
-    """`tokens` is [window, length + 1]; windows are numbered seed by seed."""
+    """The windows cut from one text, numbered seed by seed. `tokens` is [window, length + 1]."""
 
     seeds: tuple[int, ...]
     starts: tuple[int, ...]
@@ -93,7 +93,10 @@ def require_fit(
 
 
 def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int) -> list[int]:
-    """The paper's rule: each seed takes one window from each of `per_seed` equal stretches."""
+    """Place the windows as Tao, Cheng and Xie do (arXiv:2610.01165), which reproduces their starts.
+
+    Each seed takes one window from each of `per_seed` equal stretches of the text.
+    """
     stretch = (tokens - length - 1) // per_seed
     starts = []
     for seed in seeds:
@@ -105,6 +108,7 @@ def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int)
 def cut_windows(
     ids: TokenSequence, *, seeds: Sequence[int], per_seed: int, length: int, bos: int | None, name: str
 ) -> Windows:
+    """Cut windows of `length` predictions from the token ids of the text called `name`."""
     needed = length + 1 + (per_seed if per_seed > 1 else 0)
     if len(ids) < needed:
         raise BbpError(
@@ -117,7 +121,11 @@ def cut_windows(
 
 
 def padding_warning(windows: Windows, name: str) -> str | None:
-    """Counts repeats, since padding may be any token, and a tokenizer splits a run of spaces into several kinds."""
+    """Give a warning if the windows are mostly padding.
+
+    It counts repeated tokens, since padding may be any token, and a tokenizer splits a run of spaces into several
+    kinds.
+    """
     inputs, targets = windows.tokens[:, :-1], windows.tokens[:, 1:]
     repeats = targets[targets == inputs]
     share = repeats.size / targets.size

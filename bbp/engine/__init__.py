@@ -1,1 +1,1 @@
-"""Measuring a model in memory: the only package that imports torch. Its entry point is `profiler.profiling`."""
+"""Measuring a model in memory: token ids go in, and arrays come out. The entry point is `profiler.profiling`."""

@@ -41,6 +41,8 @@ def adapted_shape(shape: Shape, outline: Any, adapter: Adapter) -> Shape:
 
 
 class _AdapterMerger:
+    """Makes an adapter's changes to a model, one weight at a time."""
+
     def __init__(self, model: Any, adapter: Adapter) -> None:
         self._model, self._where = model, adapter.where
         self._modules: dict[str, Any] = dict(model.named_modules())

@@ -27,7 +27,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def transformers_model(module: nn.Module) -> Any:
-    """The transformers language model that this is, or that PEFT has wrapped. None for any other model."""
+    """Find the transformers language model that this is, or that PEFT has wrapped. Other models give None."""
     inner: Any = unwrapped(module)
     if type(inner).__module__.startswith("peft.") and hasattr(inner, "get_base_model"):
         inner = unwrapped(inner.get_base_model())
@@ -61,6 +61,7 @@ def find_blocks(module: Any) -> nn.ModuleList:
 
 
 def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Module] | None = None) -> list[nn.Module]:
+    """Find a model's blocks in the order that they run, or check those that the user has given."""
     if given is not None:
         return _checked(module, given)
     if (known := transformers_model(module)) is not None:
@@ -68,9 +69,9 @@ def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Mo
             return _checked(module, find_blocks(known))
         except (BbpError, AttributeError):
             pass  # a class of the user's own, whose configuration names things otherwise
-    found = {name: blocks for name, x in module.named_modules() if len(blocks := _as_blocks(x)) >= 2}
-    inside = {part for blocks in found.values() for block in blocks for part in block.modules()}
-    outermost = {name: blocks for name, blocks in found.items() if module.get_submodule(name) not in inside}
+    candidates = {name: blocks for name, x in module.named_modules() if len(blocks := _as_blocks(x)) >= 2}
+    inside = {part for blocks in candidates.values() for block in blocks for part in block.modules()}
+    outermost = {name: blocks for name, blocks in candidates.items() if module.get_submodule(name) not in inside}
     if not outermost:
         raise BbpError(f"bbp finds no list of blocks in this {type(unwrapped(module)).__name__}. {_CURE}")
     if len(outermost) > 1:
@@ -83,7 +84,7 @@ def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Mo
 
 
 def _as_blocks(container: nn.Module) -> list[nn.Module]:
-    """Its entries, without the embedding, norm or head at either end. Empty if the rest are not all blocks."""
+    """List a container's entries without the embedding, norm or head at either end, if the rest are all blocks."""
     if not isinstance(container, _CONTAINERS):
         return []
     entries = [entry for entry in container._modules.values() if entry is not None]
@@ -97,14 +98,14 @@ def _as_blocks(container: nn.Module) -> list[nn.Module]:
 
 
 def _may_be_block(module: nn.Module) -> bool:
-    """A block holds a matrix, and is more than one of torch's single layers."""
+    """Say whether a module holds a matrix, and is more than one of torch's single layers."""
     if isinstance(module, nn.Linear | nn.Embedding | nn.ModuleList | nn.ModuleDict) or hasattr(module, "base_layer"):
         return False
     return any(weight.ndim > 1 for weight in module.parameters()) or any(map(_is_layer, module.children()))
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """Sharded weights may be flattened or empty, so the kind of layer counts too."""
+    """Say whether a module has a linear layer. That counts too, because sharded weights may be flat or empty."""
     return any(isinstance(part, nn.Linear) for part in module.modules())
 
 
@@ -117,8 +118,8 @@ def _checked(module: nn.Module, given: Any) -> list[nn.Module]:
         blocks = list(given.values() if isinstance(given, Mapping | nn.ModuleDict) else given)
     except TypeError:
         raise BbpError(f"blocks must be the model's blocks. {_CURE}") from None
-    own = set(module.modules())
-    if not all(isinstance(block, nn.Module) and block in own for block in blocks):
+    parts = set(module.modules())
+    if not all(isinstance(block, nn.Module) and block in parts for block in blocks):
         raise BbpError(f"Some of these blocks are not modules of the model. {_CURE}")
     if len(set(blocks)) < len(blocks):
         raise BbpError("One module serves as several blocks, so bbp cannot bypass those one at a time.")

@@ -19,13 +19,14 @@ LARGEST_PLAIN_STATE = 2**16  # entries. A larger tensor that is no buffer is a w
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    own = {module: vars(module).get("forward") for module in forwards}
+    """Give these modules other forward methods for a while."""
+    before = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
         yield
     finally:
-        for module, previous in own.items():
+        for module, previous in before.items():
             vars(module).pop("forward", None)
             if previous is not None:
                 vars(module)["forward"] = previous
@@ -33,7 +34,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Meanwhile the model runs in eval mode and in its weights' own precision, uncompiled and without gradients."""
+    """Run a model in eval mode and in its weights' own precision, uncompiled and without gradients, for a while."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(_random_state_kept(device))
@@ -49,7 +50,7 @@ def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _plain_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """Without DDP's messages between ranks, and without the autocast that accelerate puts around a model."""
+    """Give forwards without DDP's messages between ranks, and without the autocast that accelerate adds."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for part in module.modules():
         if isinstance(part, DATA_PARALLEL):
@@ -74,7 +75,7 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _attributes_kept(module: nn.Module) -> Iterator[None]:
-    """Modes, buffers, and whatever else a forward pass sets on a module: a counter, say, or a cached rotary table."""
+    """Restore modes, buffers, and whatever else a forward pass sets on a module, such as a cached rotary table."""
     parts = {part: (dict(vars(part)), dict(part._buffers)) for part in module.modules()}
     contents = [(buffer, buffer.clone()) for buffer in module.buffers() if not buffer.is_meta]
     plain = [x for attributes, _ in parts.values() for name, x in attributes.items() if name not in _TORCH_ATTRIBUTES]

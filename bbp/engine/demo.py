@@ -38,7 +38,7 @@ def train_demos(
     corpora: list[str],
     on_step: Callable[[], object] = lambda: None,
 ) -> None:
-    """Each seed's checkpoints into its folder. A seed has one thread, so its weights are repeatable."""
+    """Train a model for each seed, and save it at these steps. A seed has one thread, so its weights repeat."""
     tokenizer = byte_tokenizer()
     texts = [torch.tensor(tokenizer(corpus)["input_ids"]) for corpus in corpora]
     config = transformers.GPTNeoXConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=None, **SIZES)
@@ -69,6 +69,8 @@ def train_demos(
 
 
 class _Training:
+    """One seed's model, optimizer and stream of batches."""
+
     def __init__(self, model: Any, seed: int, folder: Path) -> None:
         self.model, self.folder = model.train(), folder
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)

@@ -32,7 +32,7 @@ _HALF_PRECISION_SHORTCUTS = (
 
 
 def choose_device(name: str) -> torch.device:
-    """`auto` takes the first GPU, if torch can use it, and warns if there is one that it cannot."""
+    """Turn a name into a device. `auto` takes the first GPU if torch can use it, and warns if it cannot."""
     if name == "cpu":
         return torch.device("cpu")
     if name == "auto":
@@ -54,7 +54,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def explain_choice(name: str) -> str:
-    """A sentence that says which device `name` stands for, and why."""
+    """Say in a sentence which device `name` stands for, and why."""
     device = choose_device(name)
     if name == "auto" and device.type == "cpu":
         # Where there is a GPU, choose_device has just warned with the details.
@@ -91,7 +91,7 @@ def _warn_once(message: str) -> None:
 
 
 def device_for_rank(name: str, local_rank: int) -> str:
-    """More ranks than GPUs take turns on them."""
+    """Name the GPU of one of a node's processes. Where there are more processes than GPUs, they share them."""
     return name if _why_no_gpu() else f"cuda:{local_rank % torch.cuda.device_count()}"
 
 
@@ -115,7 +115,7 @@ def _system_field(path: str, name: str) -> str | None:
 
 
 def available_memory(device: torch.device) -> int:
-    """Bytes that a model and its work may take, leaving the rest of the system some room."""
+    """Say how many bytes a model and its work may take, leaving the rest of the system some room."""
     if device.type == "cuda":
         try:  # this is usually the first use of the GPU
             torch.cuda.empty_cache()
@@ -152,7 +152,7 @@ def _available_on_windows() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Containers and Slurm jobs may use less than the machine has."""
+    """Yield the memory limits of a container or a Slurm job, which may be less than the machine has."""
     groups = Path("/proc/self/cgroup")
     for line in groups.read_text().splitlines() if groups.exists() else []:
         group = Path(line.split(":", 2)[2].lstrip("/"))
@@ -170,14 +170,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Whether the GPU, its driver or its libraries failed, which is no fault of the model. Lack of memory is apart."""
+    """Say whether the GPU, its driver or its libraries failed, other than by lack of memory."""
     if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return False
     return type(error).__name__ == "AcceleratorError" or _DEVICE_ERROR.search(str(error)) is not None
 
 
 def device_failure(error: BaseException) -> BbpError:
-    """What to raise in place of an error that `is_device_error`."""
+    """Make the error to raise in place of one that `is_device_error`."""
     return BbpError(
         f"The GPU failed ({first_line(error)}). Run bbp check to test the GPU and its driver, or pass --device cpu."
     )
@@ -185,7 +185,7 @@ def device_failure(error: BaseException) -> BbpError:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Products that add up in float32, whatever the caller or the environment chose (TF32, say).
+    """Make matrix products add up in float32, whatever the caller or the environment chose (TF32, say).
 
     This runs inside users' training loops, so every switch is put back exactly as it was.
     """
@@ -206,7 +206,7 @@ def full_precision() -> Iterator[None]:
 
 
 def precision_settings(device: torch.device) -> dict[str, bool]:
-    """The shortcuts that matrix products on this device may take at this moment."""
+    """Say which shortcuts matrix products on this device may take at this moment."""
     matmul: Any = torch.backends.cuda.matmul
     on_gpu = device.type == "cuda"
     tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
@@ -215,7 +215,10 @@ def precision_settings(device: torch.device) -> dict[str, bool]:
 
 
 def _switch_to_ieee(undo: ExitStack) -> None:
-    """A switch that is not set reads as the more general one above it, and must stay unset afterwards."""
+    """Turn TF32 off from torch 2.9 on.
+
+    A switch that is not set reads as the more general one above it, and must stay unset afterwards.
+    """
     backends: Any = torch.backends
     for general in (backends, backends.cudnn):
         _switch(undo, general, "fp32_precision", "none")

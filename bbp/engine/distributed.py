@@ -22,13 +22,13 @@ def is_first_rank() -> bool:
 
 
 def _gathering_modules(module: nn.Module) -> list[Any]:
-    """Those that `fully_shard` has made gather their weights in every forward pass."""
+    """List the modules that `fully_shard` has made gather their weights in every forward pass."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [part for part in module.modules() if isinstance(part, fsdp.FSDPModule)] if fsdp else []
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """By FSDP of either generation, by tensor parallelism, or by DeepSpeed's ZeRO-3."""
+    """Say whether the weights are sharded by FSDP of either generation, tensor parallelism or DeepSpeed's ZeRO-3."""
     return (
         bool(_gathering_modules(module))
         or any(type(part).__name__ == "FullyShardedDataParallel" for part in module.modules())
@@ -95,7 +95,10 @@ def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.
 
 @contextmanager
 def failing_last() -> Iterator[None]:
-    """Uses the key-value store that torchrun's agent serves to its ranks."""
+    """Make a rank that has failed wait for the rest, because torchrun kills them all as soon as one exits so.
+
+    The ranks meet in the key-value store that torchrun's agent serves.
+    """
     try:
         yield
     except BbpError:

@@ -54,7 +54,7 @@ class _Pass:
         return self._model.unsupported("they do not run each of their blocks once, in the order listed")
 
     def by_position(self, state: Tensor) -> Tensor:
-        """[1, position, width] from a residual of any layout. Parallel streams, as in Gemma-3n, lie side by side."""
+        """Lay a residual out as [1, position, width]. Parallel streams, as in Gemma-3n, lie side by side."""
         axes = [axis for axis, size in enumerate(state.shape[:-1]) if size == self._length]
         if not axes:
             raise self._model.unsupported("their residual does not have one row for each token")
@@ -138,7 +138,7 @@ def _measure_window(
     spans = [slice(start, start + model.tile_rows) for start in range(0, len(next_tokens), model.tile_rows)]
 
     def scorer(span: slice) -> metrics.Scorer:
-        """Made anew for each branch, because it keeps arrays as large as its logits."""
+        """Make the scorer of a tile. Each branch gets a new one, because it keeps arrays as large as its logits."""
         return metrics.Scorer(intact.logits[span], next_tokens[span])
 
     tiles: list[Tile] = [{INTACT: {"scores": scorer(span).intact_scores}} for span in spans]
@@ -154,13 +154,13 @@ def _measure_window(
 
 
 def _handed_on_unchanged(intact: _Pass) -> list[bool]:
-    """For each block but the last, whether the next one receives its output."""
+    """Say for each block but the last whether the next one receives its output."""
     pairs = zip(intact.outputs, intact.inputs[1:], strict=False)
     return [torch.equal(sent.to(received).nan_to_num(), received.nan_to_num()) for sent, received in pairs]
 
 
 def _require_residual_blocks(intact: _Pass) -> None:
-    """In `x = x + block(x)`, handing on the block's input would double the residual, and not bypass the block."""
+    """Refuse blocks that are used as in `x = x + block(x)`, where handing on the input doubles the residual."""
     if any(_handed_on_unchanged(intact)):
         return
     cosines = [float(metrics.cosine(*pair).mean()) for pair in zip(intact.inputs, intact.outputs, strict=True)]
@@ -172,7 +172,7 @@ def _require_residual_blocks(intact: _Pass) -> None:
 
 
 def _require_nothing_between_blocks(intact: _Pass) -> None:
-    """Moved blocks all run in one block's place, so a skip connection would meet the wrong residual."""
+    """Refuse to move blocks past a skip connection, which would then meet the wrong residual."""
     if not all(_handed_on_unchanged(intact)):
         raise BbpError(
             "This model changes the residual between its blocks, so bbp cannot exchange two of them."

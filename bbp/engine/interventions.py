@@ -46,7 +46,7 @@ class Step:
         return self._h_plus
 
     def run(self, block: int, state: Tensor, without: Collection[str] = ()) -> Tensor:
-        """The output of this block or an earlier one, with the updates of these sublayers set to zero."""
+        """Run this block or an earlier one on `state`, with the updates of these sublayers set to zero."""
         _silenced.names = without
         try:
             return self.model.run_block(block, state, self.chunk.entry)
@@ -78,7 +78,7 @@ class Replacement:
 
 
 def branch_of(condition: Condition) -> Branch:
-    """The branch for any condition that is not a perturbation."""
+    """Make the branch for any condition that is not a perturbation."""
     return tuple((block, Replacement(calls)) for block, calls in condition.replacements().items())
 
 
@@ -88,7 +88,7 @@ def calls_of(edits: Iterable[Edit | None]) -> list[Call]:
 
 @contextmanager
 def silenceable(step: Step, calls: Iterable[Call]) -> Iterator[None]:
-    """Lets these calls leave out a sublayer, if their blocks are sums of two updates."""
+    """Let these calls leave out a sublayer, or refuse if their blocks are not sums of two updates."""
 
     def silence(name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
         if name in getattr(_silenced, "names", ()):

@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def is_constant(name: str) -> bool:
-    """Old releases of transformers saved masks and tables beside the weights."""
+    """Say whether a tensor is one of the masks and tables that old releases of transformers saved with the weights."""
     return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids"))
 
 
 def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """The model that a config file, or a folder's config.json, describes, with no memory behind its weights."""
+    """Build the model that a config file, or a folder's config.json, describes, with no memory behind its weights."""
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -55,7 +55,7 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 
 def _first_sentence(error: Exception) -> str:
-    """transformers goes on to list every model that it knows."""
+    """Cut an error short where transformers goes on to list every model that it knows."""
     return first_line(error).partition(". ")[0]
 
 
@@ -91,7 +91,7 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
 
 
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
-    """The outlined model on the device. With `stream`, its blocks' weights stay `Deferred`."""
+    """Load the outlined model onto the device. With `stream`, its blocks' weights stay `Deferred`."""
     deferred, where = deferred_weights(weights), weights.where
     if stream and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces):
         log.warning(
@@ -102,8 +102,8 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
         module, report = _from_weights(outline, deferred, dtype)
     except Exception as error:  # some families compute on their weights as they load
         if "state dictionary of the model you are trying to load is corrupted" in str(error):  # before release 5
-            own = outline.state_dict().keys()
-            _require_known_names(outline, own - deferred.keys(), deferred.keys() - own, where)
+            expected = outline.state_dict().keys()
+            _require_known_names(outline, expected - deferred.keys(), deferred.keys() - expected, where)
         if stream:
             raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
@@ -155,9 +155,9 @@ def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
         "unexpected": [key for key in report["unexpected_keys"] if not is_constant(key)],
         "misshapen": [key for key, *_ in report["mismatched_keys"]],
     }
-    if found := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
+    if described := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
         raise CheckpointError(
-            f"The weights in {where} do not match its config.json: {'; '.join(found)}."
+            f"The weights in {where} do not match its config.json: {'; '.join(described)}."
             " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
         )
 
@@ -180,13 +180,13 @@ def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) ->
 
 
 def release_weights(module: nn.Module) -> None:
-    """Free them now: a traceback or a reference cycle could keep them beside the next checkpoint's."""
+    """Free a model's weights now, since a traceback or a reference cycle could keep them beside the next model's."""
     for part in module.modules():
         part._parameters.update(dict.fromkeys(part._parameters))
 
 
 def stored_dtype(weights: Weights) -> torch.dtype:
-    """The source's own, so that the export is no larger and loses nothing. Merging an adapter gives float32."""
+    """Give the precision that the weights were saved in. Mixed ones and merged adapters give float32."""
     stored = {torch_dtype(x) for name, x in weights.tensors.items() if not is_constant(name)}
     dtypes = {dtype for dtype in stored if dtype.is_floating_point}
     if weights.adapter is None and len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES}:
@@ -196,7 +196,7 @@ def stored_dtype(weights: Weights) -> torch.dtype:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """bbp reports load problems itself, and has its own progress bar."""
+    """Silence transformers for a while, since bbp reports load problems itself and has its own progress bar."""
     logs = transformers.utils.logging
     verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity(logging.CRITICAL)

@@ -1,4 +1,7 @@
-"""From logits to per-position metrics. The device reduces each row to a few scores."""
+"""From logits to per-position metrics. The device reduces each row to a few scores.
+
+The metrics are those of Tao, Cheng and Xie (arXiv:2610.01165). `reference.plain_metrics` has them as plain formulas.
+"""
 
 import numpy as np
 import torch
@@ -25,7 +28,7 @@ MASKED = 1e20  # only a masked token makes a metric this large, whether its logi
 
 
 def kernel_name(device: torch.device) -> str:
-    """What reduces logits on this device: "bbp" for the C kernel, "triton" or "torch"."""
+    """Name what reduces logits on this device: "bbp" for the C kernel, "triton" or "torch"."""
     if device.type == "cpu" and native.library():
         return "bbp"
     if device.type == "cuda" and triton_probe.working_kernel(device):
@@ -46,13 +49,13 @@ class Scorer:
         self.intact_scores = torch.cat([self._intact.scores, intact.gather(1, self._tokens)], dim=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Float32 [row, score]"""
+        """Score changed logits [row, vocabulary], which gives float32 [row, score]."""
         logits = _laid_out(logits)
         return torch.cat([_reduce(logits, self._intact), logits.gather(1, self._tokens)], dim=1)
 
 
 def _laid_out(logits: Tensor) -> Tensor:
-    """A GPU reads half precision as it is."""
+    """Make logits contiguous, and float32 unless they are half precision on a GPU, which reads them as they are."""
     if logits.is_cpu or logits.dtype == torch.float64:
         logits = logits.float()
     return logits.contiguous()
@@ -69,7 +72,7 @@ def _reduce(logits: Tensor, intact: Intact | None) -> Tensor:
 def position_metrics(
     intact_scores: NDArray[np.float32], scores: NDArray[np.float32], dtype: torch.dtype
 ) -> dict[str, NDArray[np.float32]]:
-    """Named [...] arrays from the [..., score] arrays of both paths.
+    """Compute each metric [...] from the scores [..., score] of the intact and the changed pass.
 
     `largest_logit` is finite only where the metrics may be stored. It is NaN where the logits are broken,
     and infinite where a metric is: the target is masked, the changed pass alone masks a token, or the
@@ -99,29 +102,29 @@ def position_metrics(
 
 
 def spacing(x: NDArray[np.float64], dtype: torch.dtype) -> NDArray[np.float64]:
-    """The gap between neighbouring numbers of `dtype` at the magnitude of x."""
+    """Give the gap between neighbouring numbers of `dtype` at the magnitude of x."""
     info = torch.finfo(dtype)
     exponent = np.frexp(np.maximum(abs(x), info.tiny))[1]
     return np.asarray(np.ldexp(info.eps, exponent - 1), np.float64)
 
 
 def rms(x: Tensor) -> Tensor:
-    """Over the last dimension, in float32."""
+    """Compute the root mean square over the last dimension, in float32."""
     return x.float().square().mean(-1).sqrt()
 
 
 def relative_size(changed: Tensor, intact: Tensor) -> Tensor:
-    """RMS(changed - intact) / (RMS(intact) + 1e-8), over the last dimension."""
+    """Compute RMS(changed - intact) / (RMS(intact) + 1e-8), over the last dimension."""
     return rms(changed.float() - intact.float()) / (rms(intact) + 1e-8)
 
 
 def cosine(a: Tensor, b: Tensor) -> Tensor:
-    """Over the last dimension; 0 where either is zero."""
+    """Compute the cosine over the last dimension. It is 0 where either vector is zero."""
     return (_unit(a) * _unit(b)).sum(-1)
 
 
 def angle_proxies(changed: Tensor, intact: Tensor) -> dict[str, Tensor]:
-    """1 - cos and arccos / pi, from the chord: the cosine itself rounds to 1 for small updates."""
+    """Compute 1 - cos and arccos / pi from the chord, because the cosine itself rounds to 1 for small updates."""
     chord = torch.linalg.vector_norm(_unit(changed) - _unit(intact), dim=-1)
     return {
         "block_influence": chord.square() / 2,

@@ -94,12 +94,12 @@ class Model:
 
     @property
     def tile_rows(self) -> int:
-        """Positions whose logits exist at one time, per branch."""
+        """The number of positions whose logits exist at one time, for each branch."""
         usual = tile_rows(self.vocabulary, on_gpu=self.device.type == "cuda")
         return min(usual, self.most_tile_rows or usual)
 
     def logits(self, ids: Tensor, positions: int | None = None) -> Tensor:
-        """The model's own forward: [window, position] to [window, position, vocabulary].
+        """Run the model's own forward pass, from ids [window, position] to logits [window, position, vocabulary].
 
         `positions` is how many to expect, where a hook keeps only some.
         """
@@ -159,11 +159,14 @@ class Model:
         return replaced_forwards(self._packer.block_forwards(block) if self._packer else {})
 
     def accelerated_head(self) -> AbstractContextManager[None]:
-        """Logits then last until the thread's next ones of the same `local.buffer_name`."""
+        """While this lasts, the head runs on bbp's kernels.
+
+        Its logits last until the thread's next ones of the same `local.buffer_name`.
+        """
         return replaced_forwards(self._packer.head_forwards(self.head) if self._packer else {})
 
     def learn_block_output(self, ids: Tensor) -> None:
-        """Stubs must answer in the blocks' form, which may be a tuple. This runs the model up to its second block."""
+        """Run the model up to its second block, to learn the form in which stubs must answer, such as a tuple."""
 
         def stop(_block: nn.Module, _args: Any, output: Any) -> None:
             self.block_output = output
@@ -186,7 +189,7 @@ class Model:
         return replaced_forwards({block: partial(forward, i) for i, block in enumerate(self.blocks)})
 
     def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
-        """The model's own forward, with `stub` in place of every block."""
+        """Run the model's own forward pass, with `stub` in place of every block."""
         self.local.stub = stub
         try:
             return self.logits(ids)
@@ -194,7 +197,7 @@ class Model:
             self.local.stub = None
 
     def enter(self, ids: Tensor) -> Entry:
-        """Everything that the model computes from ids [window, position] before its blocks."""
+        """Compute everything that the model computes from ids [window, position] before its blocks."""
         arguments: list[Arguments] = []
 
         def record(_block: int, state: Tensor, call: Arguments) -> Tensor:
@@ -217,6 +220,7 @@ class Model:
             self._stream.close()
 
     def environment(self) -> dict[str, Any]:
+        """Describe the libraries, kernels and precision in use."""
         config = self.known.config.get_text_config() if self.known is not None else None
         return {
             "bbp": __version__,
@@ -232,7 +236,7 @@ class Model:
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
-    """Those that could be the logits, which a loss cannot."""
+    """List the tensors in a model's output that could be the logits, which a loss cannot."""
     if isinstance(output, Mapping):
         output = output.get("logits")
     output = getattr(output, "logits", output)
@@ -241,7 +245,7 @@ def _tensors_in(output: Any) -> list[Tensor]:
 
 
 def _typical_weight(module: nn.Module) -> Tensor:
-    """The token embedding, or else the largest weight. Its device and dtype count as the model's."""
+    """Find the token embedding, or else the largest weight. Its device and dtype count as the model's."""
     if (known := transformers_model(module)) is not None:
         embedding: Tensor = known.get_input_embeddings().weight
         return embedding

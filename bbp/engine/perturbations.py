@@ -1,4 +1,7 @@
-"""Perturbations of a set relative size: along the missing update, or in a control direction."""
+"""Perturbations of a set relative size: along the missing update, or in a control direction.
+
+They are the matched perturbations and the direction controls of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from dataclasses import dataclass
 
@@ -16,7 +19,7 @@ SMALLEST_STATE = 1e-6  # RMS(h+)
 
 
 class Targets:
-    """What a pair of checkpoints has in common, per [window, block, input position]."""
+    """The update size that two checkpoints have in common, and what is excluded, as [window, block, input position]."""
 
     def __init__(self, early: NDArray[np.float32], final: NDArray[np.float32], device: torch.device) -> None:
         """Each checkpoint's sizes are [window, (r_nat, RMS(h+)), block, input position]."""
@@ -26,14 +29,14 @@ class Targets:
 
 
 def interpolate(h: Tensor, h_plus: Tensor, beta: Tensor) -> Tensor:
-    """h+ + beta (h - h+) in float32, and exactly h at beta = 1, which rounding would miss."""
+    """Compute h+ + beta (h - h+) in float32. It is exactly h at beta = 1, which rounding would miss."""
     h, h_plus, beta = h.float(), h_plus.float(), beta[..., None]
     return torch.where(beta == 1, h, torch.where(beta == 0, h_plus, h_plus + beta * (h - h_plus)))
 
 
 @dataclass(frozen=True)
 class Perturbation:
-    """`setting` is the scale of a matched or natural one; controls are at scale 1."""
+    """The edit that perturbs a block's output. `setting` is its scale, or the seed or the shift of a control."""
 
     kind: str
     setting: float
@@ -76,7 +79,7 @@ class Perturbation:
         return executed, values
 
     def _random(self, natural: Tensor, step: Step) -> Tensor:
-        """Drawn on the CPU for each (seed, block, window), so that nothing else can change it."""
+        """Draw a direction orthogonal to the natural one, on the CPU and from the seed, block and window alone."""
         generators = (np.random.default_rng([int(self.setting), step.block, w]) for w in step.chunk.windows)
         draws = torch.from_numpy(np.stack([g.standard_normal(natural.shape[1:], np.float32) for g in generators]))
         direction = draws.to(natural.device, non_blocking=True)
@@ -84,7 +87,7 @@ class Perturbation:
         return direction - (direction * unit).sum(-1, keepdim=True) * unit
 
     def _permute(self, x: Tensor, step: Step) -> Tensor:
-        """Scored position p gets the value of p + shift. BOS keeps its own."""
+        """Give scored position p the value of p + shift. BOS keeps its own."""
         first = step.chunk.unscored
         return torch.cat([x[:, :first], x[:, first:].roll(-int(self.setting), dims=1)], dim=1)
 

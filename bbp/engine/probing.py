@@ -19,12 +19,12 @@ class Unsuited(Exception):
 
 
 def probe(model: Model, window: Tensor) -> None:
-    """`window` is token ids, [1, position]. Raises `Unsuited` if the model needs a hooked forward for each branch."""
+    """Try the model on token ids [1, position], and raise `Unsuited` if it needs a hooked forward for each branch."""
     ids = window[:, :PROBED_POSITIONS] if model.has_standard_forward else window
     seen: dict[str, Any] = {}
 
     def check_range(embedding: nn.Module, args: tuple[Any, ...]) -> None:
-        """On a GPU, an index out of range would take the whole training process down."""
+        """Refuse an index that is out of range, which on a GPU would take the whole training process down."""
         size = getattr(embedding, "num_embeddings", 0)
         if args and args[0].numel() == ids.numel() and torch.equal(args[0].flatten(), ids.flatten()):
             model.vocabulary = model.vocabulary or size
@@ -65,7 +65,7 @@ def _has_users_hooks(block: nn.Module) -> bool:
 
 
 def _trace_outputs(model: Model, ids: Tensor, state: Tensor) -> None:
-    """Each block's output must go to the next block alone.
+    """Check that each block's output goes to the next block alone.
 
     Stubs answer with NaN, which shows wherever it is used, even through a skip connection whose weight is still 0.
     That includes whatever else a block returns, such as the first block's attention values.
@@ -100,6 +100,9 @@ def _trace_outputs(model: Model, ids: Tensor, state: Tensor) -> None:
 
 
 def _is_same(received: Tensor, sent: Tensor) -> bool:
-    """Activation checkpointing hands on a view. The version tells of a change in place, which NaN would hide."""
+    """Say whether a block received the very tensor that the one before it sent.
+
+    Activation checkpointing hands on a view. The version tells of a change in place, which NaN would hide.
+    """
     is_view = received._base is sent and received.shape == sent.shape and received.stride() == sent.stride()
     return (received is sent or is_view) and sent._version == 0

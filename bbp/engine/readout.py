@@ -11,7 +11,7 @@ from bbp.engine.model import Model
 
 
 class Readout:
-    """Made by `reading_out`. Calling it takes [row, width] to the head's input and the logits.
+    """Turns last residuals [row, width] into the head's input and the logits. Get one from `reading_out`.
 
     Most models end in a chain of modules: a norm, then the head. Some also scale or cap the
     logits; they run their own forward instead, with stubs for blocks.
@@ -23,7 +23,7 @@ class Readout:
         self._chain: list[nn.Module] | None = None
 
     def __call__(self, state: Tensor, *, intact: bool = False) -> tuple[Tensor, Tensor]:
-        """The logits last until this thread's next call with the same `intact`."""
+        """Give the head's input and the logits, which last until this thread's next call with the same `intact`."""
         self._local.buffer_name = "intact_buffer" if intact else "changed_buffer"
         self._local.head_input = state[:, None]  # for a model that has no head module
         if self._chain is None:
@@ -63,7 +63,7 @@ class Readout:
 
 @contextmanager
 def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
-    """`probe` is a few last residuals, [row, width]."""
+    """Set up a `Readout` for the model. `probe` is a few last residuals, [row, width], to test its shortcut on."""
     readout = Readout(model)
     with ExitStack() as stack:
         stack.enter_context(model.stubbed())

@@ -17,14 +17,14 @@ def first_of(output: Any) -> Tensor:
 
 
 def with_first(output: Any, state: Tensor) -> Any:
-    """A module's output, a tensor or a tuple, with another tensor in its first place."""
+    """Put another tensor in the first place of a module's output, which is a tensor or a tuple."""
     if isinstance(output, Tensor):
         return state
     return getattr(output, "_make", tuple)([state, *output[1:]])  # a named tuple keeps its names
 
 
 class Residual:
-    """It is the first argument and the first output.
+    """Reads and replaces the residual in a block's calls, where it is the first argument and the first output.
 
     Blocks with a fused add and norm, as in the original Mamba, instead take and return a pair whose second part is
     called `residual`. The residual is then the pair's sum.

@@ -50,7 +50,7 @@ def keep_sizes(branch: Branch, block: int, state: Tensor, intact: Tensor, kept: 
 
 
 def score(model: Model, scorer: metrics.Scorer, logits: Tensor, kept: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """One branch on one tile. All tensors are [position of the tile, ...]."""
+    """Score one branch on one tile. All tensors are [position of the tile, ...]."""
     values = {**kept, "scores": scorer(logits)}
     if "injected" in values:
         values["readout_cosine"] = _readout_cosine(model, values.pop("injected"), scorer.intact_scores)
@@ -58,7 +58,7 @@ def score(model: Model, scorer: metrics.Scorer, logits: Tensor, kept: Mapping[st
 
 
 def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Tensor:
-    """Of [row, width] with the unembedding of the intact top token less the runner-up's."""
+    """Compute the absolute cosine of [row, width] with the intact top token's unembedding less the runner-up's."""
     unembedding = model.head.get_parameter("weight")
     if unembedding.shape[1] != injected.shape[1]:
         raise model.unsupported("their unembedding is not as wide as the residual, which directions need")
@@ -67,7 +67,10 @@ def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Te
 
 
 def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch], length: int) -> dict[Branch, Values]:
-    """The tiles cover whole windows, in order. One copy brings them to the host: nothing before it waits."""
+    """Turn tiles that cover whole windows, in order, into each branch's values.
+
+    One copy brings them to the host, so that nothing before it waits.
+    """
     names = [(branch, name) for branch in (INTACT, *branches) for name in tiles[0][branch]]
     columns = [torch.cat([tile[branch][name] for tile in tiles]) for branch, name in names]
     columns = [column.view(len(column), -1) for column in columns]
@@ -77,17 +80,17 @@ def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch], len
     for (branch, name), part in zip(names, parts, strict=True):
         values[branch][name] = part if name == "scores" else part[..., 0]
     intact_scores = values.pop(INTACT)["scores"]
-    for own in values.values():
+    for arrays in values.values():
         with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-            scores = own.pop("scores")
-            own.update(
+            scores = arrays.pop("scores")
+            arrays.update(
                 metrics.position_metrics(intact_scores, scores, model.dtype), **_predictions(intact_scores, scores)
             )
     return values
 
 
 def _predictions(intact: NDArray[np.float32], changed: NDArray[np.float32]) -> Values:
-    """Each pass's top token and its probability, from [window, position, score]."""
+    """Give each pass's top token and its probability, from [window, position, score]."""
     below_top = changed[..., AT_BEST] - changed[..., TOP]
     return {
         "intact_token": intact[..., BEST],

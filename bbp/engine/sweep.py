@@ -117,7 +117,7 @@ def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
 
 
 def _forks(branches: Collection[Branch], block: int) -> dict[Branch, dict[Edit | None, None]]:
-    """For each state that arrives at this block, the edits to make there. None runs the block as it is."""
+    """List the edits to make to each state that arrives at this block. None runs the block as it is."""
     forks: dict[Branch, dict[Edit | None, None]] = defaultdict(dict)
     for branch in (INTACT, *branches):
         forks[tuple(edit for edit in branch if edit[0] < block)][dict(branch).get(block)] = None

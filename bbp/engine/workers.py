@@ -14,7 +14,7 @@ MOST_WORKERS = 16  # more would queue for the interpreter lock; further cores wo
 
 
 class Workers:
-    """A thread that takes a whole window through a block needs no barrier after every operator."""
+    """Maps work over threads. A thread takes a whole window through a block, with no barrier after each operator."""
 
     def __init__(self, pool: ThreadPoolExecutor | None, *, is_borrowed: bool) -> None:
         self._pool = pool
@@ -45,6 +45,7 @@ def worker_count(device: torch.device) -> int:
 
 @contextmanager
 def workers_for(device: torch.device, *, is_borrowed: bool, in_turn: bool) -> Iterator[Workers]:
+    """Divide torch's threads among workers for a while. With `in_turn`, the caller's thread does all the work."""
     threads, count = torch.get_num_threads(), worker_count(device)
     if in_turn or count == 1:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():

@@ -15,6 +15,8 @@ from bbp.core.interventions import Condition, conditions_of
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.core.settings import Evaluation, Resources, SettingError
 from bbp.core.windows import Windows, cut_windows, padding_warning
+from bbp.engine.devices import device_name
+from bbp.engine.profiler import profiling
 from bbp.inputs.text.reading import name_texts
 from bbp.live.profile import Profile, WindowMeans
 from bbp.measure.windows import windows_of_text
@@ -38,6 +40,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Outcome:
+    """One model's profile, with all that a monitor stores of it."""
+
     profile: Profile
     values: Mapping[Condition, Any]  # each metric's [window, position]
     checks: list[Check]
@@ -59,7 +63,7 @@ def plan_measurement(
     batch_size: int | None,
     **options: Any,
 ) -> Measurement:
-    """`placing` holds the settings that place windows, None where the caller gave none."""
+    """Check the caller's settings and cut the windows. `placing` has None for a setting that was not given."""
     if (tokens is None) == (text is None):
         raise BbpError("Give either tokens, or text= with its tokenizer=.")
     placing = {name: value for name, value in placing.items() if value is not None}
@@ -127,9 +131,7 @@ def _as_array(tokens: Any) -> Any:
 
 
 def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: Any) -> Outcome:
-    from bbp.engine.devices import device_name
-    from bbp.engine.profiler import profiling
-
+    """Measure a model that stays the caller's, and raise if a check fails."""
     if not hasattr(model, "named_modules"):
         raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
     start, windows = time.perf_counter(), measurement.windows

@@ -15,6 +15,7 @@ import numpy as np
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.profiles import Floats
+from bbp.engine.distributed import is_first_rank
 from bbp.live.measuring import Measurement, Outcome, measure_model
 from bbp.live.profile import Profile, interior
 from bbp.stats.ranks import spearman
@@ -39,6 +40,8 @@ class _Write:
 
 
 class Recorder:
+    """Measures and stores a monitor's records, and keeps every failure but a wrong set-up from the training loop."""
+
     def __init__(self, path: Path, measurement: Measurement, blocks: Any, forward: Any) -> None:
         self._path, self._measurement, self._blocks, self._forward = path, measurement, blocks, forward
         settings = measurement.settings
@@ -47,7 +50,7 @@ class Recorder:
         self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()
         self._history: dict[int, Floats] = {}  # each step's disagreement by block
-        if _is_writer():
+        if is_first_rank():
             with open_database(path, create=True, patience=SET_UP_PATIENCE) as db:
                 live.require_room(db, self._names, measurement.windows)
                 self._history = live.disagreements(db, self._names)
@@ -57,7 +60,7 @@ class Recorder:
         self._is_set_up, self._last = False, None
         with self._forgiving("could not check the model"):
             outcome = measure_model(model, self._measurement, self._blocks, self._forward)
-            if _is_writer():
+            if is_first_rank():
                 with open_database(self._path, create=True, patience=SET_UP_PATIENCE) as db:
                     live.require_same_model(db, self._names.trajectory, outcome.blocks, outcome.dtype)
         self._is_set_up = True
@@ -87,7 +90,7 @@ class Recorder:
 
     @contextmanager
     def _forgiving(self, what: str) -> Iterator[list[str]]:
-        """Only a wrong set-up is raised, and only the first time. Anything else is logged, and added to the list."""
+        """Log errors and add them to the list. Only a wrong set-up is raised, and only the first time."""
         errors: list[str] = []
         try:
             yield errors
@@ -102,16 +105,16 @@ class Recorder:
 
     def _compare(self, profile: Profile, step: int) -> None:
         # Rounded, so that equal counts tie exactly however their windows were added up.
-        own = interior(profile, "disagreement")[1].round(12)
-        steps = sorted(earlier for earlier, x in self._history.items() if x.shape == own.shape)
+        current = interior(profile, "disagreement")[1].round(12)
+        steps = sorted(earlier for earlier, x in self._history.items() if x.shape == current.shape)
         for name, earlier in zip(("rho_first", "rho_previous"), steps[:1] + steps[-1:], strict=False):
-            if np.isfinite(rho := spearman(self._history[earlier], own)):
+            if np.isfinite(rho := spearman(self._history[earlier], current)):
                 profile.correlations[name] = float(rho)
-        self._history[step] = own
+        self._history[step] = current
 
     def _store(self, write: _Write) -> None:
-        """What cannot be stored now is kept, and tried again with the next record and when Python exits."""
-        if not _is_writer():
+        """Store a record. What cannot be stored now is tried again with the next record, and when Python exits."""
+        if not is_first_rank():
             return
         if len(self._unstored) < MOST_UNSTORED:
             self._unstored.append(write)
@@ -162,12 +165,6 @@ class Recorder:
                 f"Training has gone back, so bbp moved the records of {names.trajectory} from step {abandoned[0]} on"
                 f" to {aside}. If this is another run or model, give the monitor another trajectory= or run=."
             )
-
-
-def _is_writer() -> bool:
-    from bbp.engine.distributed import is_first_rank
-
-    return is_first_rank()
 
 
 def _whole_step(step: Any) -> int:

@@ -24,6 +24,8 @@ FEW_WINDOWS = 10
 
 @dataclass(frozen=True)
 class WindowMeans:
+    """One intervention's blocks, and each metric's mean over each window."""
+
     blocks: list[int]
     by_metric: Mapping[str, Floats]  # each [block, window]
 
@@ -47,7 +49,7 @@ class Profile:
 
     @classmethod
     def failed(cls, error: str) -> "Profile":
-        """It has no blocks, so that a training loop can use it like any other."""
+        """Make the profile of a failed record. It has no blocks, so that a training loop can use it like any other."""
         nothing = dict.fromkeys((*DEFINITIONS, "intact_nll", "intact_margin"), np.empty((0, 1)))
         profile = cls({Intervention(): WindowMeans([], nothing)}, "", 0, None, 0)
         profile.error = error
@@ -55,36 +57,40 @@ class Profile:
 
     @property
     def blocks(self) -> list[int]:
-        """Counted from 0. An intervention that covers several blocks is numbered by the first."""
+        """The block numbers, counted from 0. An intervention that covers several blocks is numbered by the first."""
         return list(self._means[self._shown].blocks)
 
     @property
     def interventions(self) -> list[str]:
+        """The names of the interventions that were measured."""
         return [_name(intervention) for intervention in self._means]
 
     def of(self, intervention: str) -> "Profile":
-        """The profile of another of the interventions that were measured."""
+        """Give the profile of another of the measured `interventions`, such as "mlp"."""
         wanted = Intervention.parse(intervention)
-        found = [x for x in self._means if _name(x) == _name(wanted) and x.ends >= wanted.ends]
-        if not found and not self.error:
+        matches = [x for x in self._means if _name(x) == _name(wanted) and x.ends >= wanted.ends]
+        if not matches and not self.error:
             raise BbpError(f"{intervention} was not measured. Add it to interventions=.")
         other = copy.copy(self)
-        other._shown = min(found, key=lambda x: x.ends, default=self._shown)
+        other._shown = min(matches, key=lambda x: x.ends, default=self._shown)
         return other
 
     def __getitem__(self, metric: str) -> Floats:
-        """[block]: the mean over all positions."""
+        """Give a metric's mean over all positions, as [block]."""
         return np.asarray(self.per_window(metric).mean(1))
 
     def per_window(self, metric: str) -> Floats:
-        """[block, window]"""
+        """Give a metric's mean over each window, as [block, window]."""
         by_metric = self._means[self._shown].by_metric
         if metric not in by_metric:
             raise KeyError(f"No metric {metric!r}. There are: {', '.join(by_metric)}.")
         return by_metric[metric].copy()
 
     def interval(self, metric: str) -> tuple[Floats, Floats]:
-        """The low and high ends, each [block], of a 95% interval from resampling windows. NaN with only one window."""
+        """Give the low and high ends of a metric's 95% interval, each [block].
+
+        It comes from resampling windows, and is NaN with only one.
+        """
         means = self.per_window(metric)
         if (windows := means.shape[1]) < 2:
             return np.full(len(means), np.nan), np.full(len(means), np.nan)
@@ -93,34 +99,34 @@ class Profile:
         return low, high
 
     def records(self) -> list[dict[str, Any]]:
-        """A dict for each intervention and block, as `pandas.DataFrame` takes them."""
+        """Give a dict for each intervention and block, as `pandas.DataFrame` takes them."""
         records = []
-        for own in self._each():
-            columns = {name: own[name] for name in own._means[own._shown].by_metric}
+        for profile in self._each():
+            columns = {name: profile[name] for name in profile._means[profile._shown].by_metric}
             for name in METRICS:
-                columns[f"{name}_low"], columns[f"{name}_high"] = own.interval(name)
-            head = {"intervention": _name(own._shown)} | ({} if self.step is None else {"step": self.step})
-            for index, block in enumerate(own.blocks):
+                columns[f"{name}_low"], columns[f"{name}_high"] = profile.interval(name)
+            head = {"intervention": _name(profile._shown)} | ({} if self.step is None else {"step": self.step})
+            for index, block in enumerate(profile.blocks):
                 records.append({**head, "block": block, **{name: float(x[index]) for name, x in columns.items()}})
         return records
 
     def scalars(self, metrics: Sequence[str] = ("disagreement", "kl")) -> dict[str, float]:
-        """A flat dict of floats, for any tracker."""
+        """Give a flat dict of floats for any tracker, with each block's value of these `metrics`."""
         scalars = {"bbp/seconds": self.seconds, "bbp/failed": float(self.error is not None)}
         if self.error:
             return scalars
         scalars |= {f"bbp/{name}": rho for name, rho in self.correlations.items()}
         scalars["bbp/intact_nll"] = float(self["intact_nll"][0])
-        for own in self._each():
-            prefix = "" if own._shown.name == "bypass" else _name(own._shown).replace(":", "") + "_"
+        for profile in self._each():
+            prefix = "" if profile._shown.name == "bypass" else _name(profile._shown).replace(":", "") + "_"
             for metric in [metrics] if isinstance(metrics, str) else metrics:
-                scalars |= _by_block(f"bbp/{prefix}{metric}", own.blocks, own[metric])
+                scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
         blocks, sizes = interior(self, "r_nat")
         idle = idle_blocks(sizes)
         return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", blocks, idle)
 
     def plot(self, metric: str = "disagreement") -> "Figure":
-        """A line for each intervention, with its 95% intervals as a band."""
+        """Draw a metric with a line for each intervention, and its 95% intervals as a band."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
@@ -131,11 +137,13 @@ class Profile:
         with styled():
             figure = Figure(figsize=(3.6, 2.5), dpi=200, layout="constrained")
             axes = figure.add_subplot()
-            for index, own in enumerate(self._each()):
+            for index, profile in enumerate(self._each()):
                 colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // len(MARKERS)) % len(MARKERS)]
-                axes.plot(own.blocks, factor * own[metric], color=colour, marker=marker, label=_name(own._shown))
-                low, high = own.interval(metric)
-                axes.fill_between(own.blocks, factor * low, factor * high, color=colour, alpha=0.2, linewidth=0)
+                axes.plot(
+                    profile.blocks, factor * profile[metric], color=colour, marker=marker, label=_name(profile._shown)
+                )
+                low, high = profile.interval(metric)
+                axes.fill_between(profile.blocks, factor * low, factor * high, color=colour, alpha=0.2, linewidth=0)
             label = f"{definition.label} ({definition.unit})" if definition else metric
             axes.set(xlabel="Block", ylabel=label[0].upper() + label[1:])
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -146,12 +154,12 @@ class Profile:
 
     def _each(self) -> list["Profile"]:
         each = [copy.copy(self) for _ in self._means]
-        for own, intervention in zip(each, self._means, strict=True):
-            own._shown = intervention
+        for profile, intervention in zip(each, self._means, strict=True):
+            profile._shown = intervention
         return each
 
     def _table(self) -> tuple[str, list[str], list[list[str]], str]:
-        """The sentence above it, its header, its rows, and the sentence below it."""
+        """Give the sentence above the table, its header, its rows, and the sentence below it."""
         if self.error:
             return f"Nothing was measured. {self.error}", [], [], ""
         windows = self.per_window("kl").shape[1]
@@ -187,7 +195,7 @@ class Profile:
 
 
 def interior(profile: Profile, metric: str) -> tuple[list[int], Floats]:
-    """The blocks and values of the plain bypass without the first and last block, as the paper's statistics take it."""
+    """Give the blocks and values of the bypass without the first and last block, as the paper's statistics do."""
     bypass = profile.of("bypass")
     kept = slice(1, -1) if bypass._shown.ends else slice(None)
     return bypass.blocks[kept], bypass[metric][kept]

@@ -25,58 +25,7 @@ from bbp.store.database import open_database
 
 LIBRARIES = ("torch", "transformers", "triton", "numpy")
 
-
-@dataclass(frozen=True)
-class Trial:
-    dtype: str
-    difference: float | None  # None if it did not run to the end
-    tolerance: float
-
-
-@dataclass
-class Diagnosis:
-    versions: dict[str, str | None]
-    device: str
-    choice: str
-    memory: int | None = None  # bytes that a model may take
-    kernels: dict[str, str] = field(default_factory=dict)
-    trials: list[Trial] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-
-def diagnose(device_choice: str) -> Diagnosis:
-    """Goes on after a failure, because the rest helps to find its cause."""
-    device = devices.choose_device(device_choice)
-    versions = {"bbp": __version__, "Python": platform.python_version(), **{x: _version(x) for x in LIBRARIES}}
-    found = Diagnosis({**versions, "SQLite": None}, devices.device_name(device), devices.explain_choice(device_choice))
-    try:
-        with tempfile.TemporaryDirectory() as folder, open_database(Path(folder, "check.db"), create=True) as db:
-            found.versions["SQLite"] = ".".join(map(str, db.sqlite_version))
-    except BbpError as error:
-        found.problems.append(str(error))
-    for dtype, tolerance in TOLERANCES.items():
-        difference = None
-        try:
-            found.memory = found.memory or devices.available_memory(device)
-            difference, environment = run_trial(device, dtype)
-        except (BbpError, RuntimeError) as error:
-            cause = error.__cause__ if error.__cause__ and devices.is_device_error(error.__cause__) else error
-            found.problems.append(f"In {dtype}: {first_line(cause)}.")
-        else:
-            found.kernels = found.kernels or {x: environment[f"{x}_kernels"] for x in ("matrix", "metric")}
-            if not difference <= tolerance:
-                found.problems.append(f"In {dtype}, the results differ from those of plain passes on the CPU.")
-        found.trials.append(Trial(dtype, difference, tolerance))
-    return found
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
+# The tiny model and its text.
 WINDOWS, LENGTH = 3, 48
 SIZES: dict[str, Any] = {
     "vocab_size": 4112,
@@ -92,8 +41,68 @@ COMPARED = ("kl", "js", "nll_change", "intact_nll")  # the others jump where rou
 TOLERANCES = {"float32": 2e-4, "float16": 0.02, "bfloat16": 0.15}
 
 
+@dataclass(frozen=True)
+class Trial:
+    """How far the tiny model's profile in one precision was from the plain passes' profile."""
+
+    dtype: str
+    difference: float | None  # None if it did not run to the end
+    tolerance: float
+
+
+@dataclass
+class Diagnosis:
+    """All that `bbp check` prints."""
+
+    versions: dict[str, str | None]
+    device: str
+    choice: str
+    memory: int | None = None  # bytes that a model may take
+    kernels: dict[str, str] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def diagnose(device_choice: str) -> Diagnosis:
+    """Describe and test the installation. It goes on after a failure, because the rest helps to find the cause."""
+    device = devices.choose_device(device_choice)
+    versions = {"bbp": __version__, "Python": platform.python_version(), **{x: _version(x) for x in LIBRARIES}}
+    diagnosis = Diagnosis(
+        {**versions, "SQLite": None}, devices.device_name(device), devices.explain_choice(device_choice)
+    )
+    try:
+        with tempfile.TemporaryDirectory() as folder, open_database(Path(folder, "check.db"), create=True) as db:
+            diagnosis.versions["SQLite"] = ".".join(map(str, db.sqlite_version))
+    except BbpError as error:
+        diagnosis.problems.append(str(error))
+    for dtype, tolerance in TOLERANCES.items():
+        difference = None
+        try:
+            diagnosis.memory = diagnosis.memory or devices.available_memory(device)
+            difference, environment = run_trial(device, dtype)
+        except (BbpError, RuntimeError) as error:
+            cause = error.__cause__ if error.__cause__ and devices.is_device_error(error.__cause__) else error
+            diagnosis.problems.append(f"In {dtype}: {first_line(cause)}.")
+        else:
+            diagnosis.kernels = diagnosis.kernels or {x: environment[f"{x}_kernels"] for x in ("matrix", "metric")}
+            if not difference <= tolerance:
+                diagnosis.problems.append(f"In {dtype}, the results differ from those of plain passes on the CPU.")
+        diagnosis.trials.append(Trial(dtype, difference, tolerance))
+    return diagnosis
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
 def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
-    """The largest relative difference in any block's metric, and the environment that `bbp eval` would store."""
+    """Profile a tiny model with random weights on the device, and compare that with plain passes on the CPU.
+
+    Return the largest relative difference in any block's metric, and the environment that `bbp eval` would store.
+    """
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         module: Any = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES)).eval()

@@ -74,7 +74,7 @@ class _Run:
         }
 
     def require_agreement(self, earlier: "_Run") -> None:
-        """Registering replaces whatever is unmeasured and in the way, which must not be an earlier run's work."""
+        """Refuse a run that conflicts with an earlier one, whose unmeasured work registering would replace."""
         mine, theirs = self._claims(), earlier._claims()
         if clashes := sorted(subject for subject in mine.keys() & theirs.keys() if mine[subject] != theirs[subject]):
             raise BbpError(f"Two runs of {self.plan.name} differ in {clashes[0]}. Give each a trajectory of its own.")

@@ -23,14 +23,14 @@ KnownRun = tuple[Trajectory, list[Checkpoint]]
 def require_same_run(known: KnownRun, sources: Sequence[Source]) -> None:
     """Refuse sources that share nothing with the stored run but the name of their folder."""
     trajectory, stored = known
-    own = [source for source in sources if source.role != "base"]  # unrelated runs may begin from one model
+    trained = [source for source in sources if source.role != "base"]  # unrelated runs may begin from one model
     homes = _homes([checkpoint.source or "" for checkpoint in stored if checkpoint.placement != "base"])
-    if not homes or not own or homes & _homes([source.address for source in own]):
+    if not homes or not trained or homes & _homes([source.address for source in trained]):
         return
-    if _witness(stored, own):  # its weights are checked when the run is entered
+    if _witness(stored, trained):  # its weights are checked when the run is entered
         return
     raise BbpError(
-        f"Trajectory {trajectory.name} was measured from {min(homes)}, and nothing shows that {home_of(own[0].address)}"
+        f"Trajectory {trajectory.name} was measured from {min(homes)}, and nothing shows that {home_of(trained[0].address)}"
         f" is the same training run. If it is, add --trajectory {trajectory.name}. If not, give it another"
         " --trajectory, or another --run if only its seed differs."
     )
@@ -39,7 +39,7 @@ def require_same_run(known: KnownRun, sources: Sequence[Source]) -> None:
 def find_renamed(
     known: Sequence[KnownRun], sources: Sequence[Source], checksum: Callable[[Source], str]
 ) -> tuple[Trajectory, list[Source]] | None:
-    """The trajectory that these sources had before their folder was renamed, and the sources under its names."""
+    """Find the trajectory that these sources had before their folder was renamed, and give them its names."""
     for trajectory, stored in known:
         homes = {home_of(x.source or "") for x in stored if x.placement != "base"}
         has_default_name = trajectory.was_moved or trajectory.name in {Path(home).name for home in homes}
@@ -58,14 +58,14 @@ def _homes(addresses: Sequence[str]) -> set[str]:
 
 
 def _under_stored_names(stored: Sequence[Checkpoint], sources: Sequence[Source]) -> list[Source]:
-    """A model on its own is called after its folder, so renaming that renames the checkpoint too."""
+    """Give a lone model its stored name. It is called after its folder, so renaming that renames it too."""
     if len(stored) == len(sources) == 1 and sources[0].step is None:
         return [replace(sources[0], name=stored[0].name)]
     return list(sources)
 
 
 def _witness(stored: Sequence[Checkpoint], sources: Sequence[Source]) -> tuple[Checkpoint, Source] | None:
-    """A checkpoint on both sides whose weights, if equal, show the two to be one run.
+    """Find a checkpoint on both sides whose weights, if equal, show the two to be one run.
 
     Runs may share their initial weights, and a fork shares all those from before it branched off.
     """
@@ -82,7 +82,10 @@ def _witness(stored: Sequence[Checkpoint], sources: Sequence[Source]) -> tuple[C
 
 
 def _has_moved(stored: Sequence[Checkpoint], sources: Sequence[Source], checksum: Callable[[Source], str]) -> bool:
-    """A copy that lies beside its original may be meant as a trajectory of its own, so it does not count."""
+    """Say whether the run's files have moved to these sources.
+
+    A copy beside its original does not count, since it may be meant as a trajectory of its own.
+    """
     if not (witness := _witness(stored, sources)):
         return False
     old, new = witness

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluations_of(sources: tuple[str, ...], study: str | None, given: Mapping[str, Any]) -> list[Evaluation]:
-    """`given` holds only the settings that the user named."""
+    """Make the evaluations of some sources or of a study. `given` holds only the settings that the user named."""
     if study is None:
         if not sources:
             raise BbpError("Give a SOURCE, as in bbp eval EleutherAI/pythia-70m, or a --study.")
@@ -41,7 +41,10 @@ def carry_out(
     on_forecast: Callable[[list[Forecast]], object] | None,
     on_outcome: Callable[[Path, Evaluated], object] = lambda *_: None,
 ) -> None:
-    """With `on_forecast` it is a dry run. `on_outcome` sees what was measured before any failure is raised."""
+    """Measure, watch a folder, or with `on_forecast` make a dry run.
+
+    `on_outcome` sees what was measured before any failure is raised.
+    """
     if idle is not None and not watch:
         raise BbpError("--idle says when --watch stops. Give both, or neither.")
     if watch and (shard or on_forecast or len(evaluations) > 1):

@@ -27,7 +27,7 @@ Signature = frozenset[tuple[str, int, int]]
 
 
 def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float | None) -> Evaluated:
-    """Until Ctrl-C, or until no checkpoint has appeared or changed for `idle` seconds."""
+    """Measure each checkpoint that appears, until Ctrl-C or until none has appeared or changed for `idle` seconds."""
     if len(evaluation.sources) != 1 or evaluation.count is not None:
         raise BbpError(
             "--watch follows one folder and measures all that appears in it. Leave out the rest, and --count."
@@ -48,6 +48,8 @@ def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float 
 
 
 class _Watcher:
+    """Remembers which of a folder's checkpoints it has seen and tried, and with which files."""
+
     def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
         self._path, self._evaluation, self._resources = path, evaluation, resources
         self.folder = Path(evaluation.sources[0]).expanduser().absolute()
@@ -62,7 +64,7 @@ class _Watcher:
         self.has_backlog = False
 
     def step(self) -> bool:
-        """Look once, and measure one checkpoint if any is ready. Says whether anything has happened."""
+        """Look once, and measure one checkpoint if any is ready. Say whether anything has happened."""
         before, listed = self._seen, self._listed()
         self._seen = {source.address: _signature(Path(source.address)) for source in listed}
         for address in before.keys() - self._seen.keys() - self._tried.keys():
@@ -80,13 +82,13 @@ class _Watcher:
         return bool(ready) or self._seen != before
 
     def _listed(self) -> list[Source]:
-        """The oldest first, since training code deletes those first."""
+        """List the folder's checkpoints, the oldest first, since training code deletes those first."""
         try:
-            found = matching(checkpoints_in(self.folder), self._evaluation.match, self._evaluation.exclude)
+            sources = matching(checkpoints_in(self.folder), self._evaluation.match, self._evaluation.exclude)
         except (BbpError, OSError):  # nothing is there yet, or it is being moved
             return []
-        own = [source for source in found if source.step is not None or is_complete(source.address)]
-        return sorted(own, key=lambda source: (source.step is None, source.order))
+        usable = [source for source in sources if source.step is not None or is_complete(source.address)]
+        return sorted(usable, key=lambda source: (source.step is None, source.order))
 
     def _measure(self, source: Source) -> None:
         is_new = source.address not in self._tried or source.address in self._failures
@@ -119,7 +121,7 @@ class _Watcher:
                 log.info(f"Measured {source.name}.")
 
     def outcome(self) -> Evaluated:
-        failures = [failure for own in self._failures.values() for failure in own]
+        failures = [failure for messages in self._failures.values() for failure in messages]
         for address in self._seen.keys() - self._tried.keys():
             log.info(f"{address} is not measured yet. The same command goes on with it.")
         if not self._last.profiles and not failures:
@@ -139,7 +141,7 @@ def _signature(path: Path) -> Signature:
 
 @contextmanager
 def _each_notice_once() -> Iterator[None]:
-    """Every checkpoint is planned anew, which would repeat the same notices for days."""
+    """Log each notice only once. Every checkpoint is planned anew, which would repeat them for days."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -208,7 +208,7 @@ class WindowCutter:
             )
 
     def require_same_tokens(self, snapshot: Snapshot, contexts: Sequence[catalog.Context]) -> None:
-        """The windows' ids must mean to this checkpoint what they meant to the tokenizer that made them."""
+        """Refuse a checkpoint to which the windows' ids mean other tokens than to the tokenizer that made them."""
         tokenizer = tokenizer_near(snapshot, trust_remote_code=self._plan.resources.trust_remote_code)
         named = {name for name, domain in self._used.items() if domain.settings.tokenizer}
         contexts = [x for x in contexts if x.domain not in named and x.origin.tokenizer_sha256]

@@ -18,7 +18,10 @@ SMALLEST_EIGENVALUE = 1e-11  # of the terms' cosines; below it rounding would de
 
 
 def cross_products(columns: Sequence[Any], kept: NDArray[np.bool_]) -> Floats:
-    """[window, column, column] sums over the kept positions. Columns broadcast to [window, position]."""
+    """Sum the columns' products over the kept positions, as [window, column, column].
+
+    The columns broadcast to [window, position].
+    """
     table = np.empty((len(kept), len(columns), kept.shape[1]))
     for index, column in enumerate(columns):
         table[:, index] = np.where(kept, column, 0)
@@ -26,12 +29,12 @@ def cross_products(columns: Sequence[Any], kept: NDArray[np.bool_]) -> Floats:
 
 
 def weighted(weights: Floats, sums: Floats) -> Floats:
-    """[draw, unit] and [unit, ...] to [draw, ...]."""
+    """Add up sums [unit, ...] under weights [draw, unit], which gives [draw, ...]."""
     return np.tensordot(weights, sums, 1)
 
 
 def solve(matrix: Floats, right: Floats) -> Floats:
-    """Normal equations [..., term, term] and [..., term, target]; NaN where they are singular."""
+    """Solve normal equations [..., term, term] for [..., term, target]. Singular ones give NaN."""
     scale = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1).clip(min=0))[..., None]
     cosines = np.nan_to_num(divide(matrix, scale * np.swapaxes(scale, -1, -2)))
     regular = (np.linalg.eigvalsh(cosines)[..., 0] > SMALLEST_EIGENVALUE)[..., None, None]
@@ -42,12 +45,15 @@ def solve(matrix: Floats, right: Floats) -> Floats:
 
 
 def least_squares(sums: Floats, targets: int = 1) -> Floats:
-    """Coefficients [..., term, target] from sums of products whose last columns are the targets."""
+    """Fit coefficients [..., term, target] from sums of products whose last columns are the targets."""
     return solve(sums[..., :-targets, :-targets], sums[..., :-targets, -targets:])
 
 
 def logistic(terms: Floats, outcome: Floats, start: Floats | None = None) -> Floats:
-    """Coefficients for [row, term], by Newton's method; NaN if collinear or perfectly separated."""
+    """Fit a logistic regression on terms [row, term] by Newton's method.
+
+    The coefficients are NaN if the terms are collinear or separate the outcomes perfectly.
+    """
     from scipy.special import expit
 
     coefficients = np.zeros(terms.shape[1]) if start is None else start
@@ -65,7 +71,11 @@ def logistic(terms: Floats, outcome: Floats, start: Floats | None = None) -> Flo
 
 @dataclass(frozen=True)
 class HeldOut:
-    """MetricSums of products [run, window, column, column]. Column 0 is the constant, the last the target."""
+    """Regressions that are fitted on some windows and scored on the others.
+
+    `sums` holds the sums of products [run, window, column, column]. Column 0 is the constant, and the last the target.
+    The held-out windows are those of Tao, Cheng and Xie (arXiv:2610.01165).
+    """
 
     sums: Floats
     is_test: NDArray[np.bool_]  # [window]
@@ -78,7 +88,7 @@ class HeldOut:
         return cls(np.array(sums), is_test)
 
     def r2(self, models: Sequence[Sequence[int]], options: Options) -> Estimates:
-        """Of each model, given as its columns beside the constant and the run."""
+        """Compute each model's held-out R². A model is a list of its columns, beside the constant and the run."""
         train, test = (self.sums * mask[:, None, None] for mask in (~self.is_test, self.is_test))
         target = test[..., [0, -1], :][..., [0, -1]]
         # Taking out each run's training means equals fitting its indicator, and leaves runs additive.

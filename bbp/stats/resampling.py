@@ -1,4 +1,7 @@
-"""Seeded draws of windows and runs, and the result rows made from them."""
+"""Seeded draws of windows and runs, and the result rows made from them.
+
+The seeds and the numbers of draws are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +31,7 @@ IntervalColumns = Mapping[str, Any]
 
 
 def make_row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
-    """`why` is the reason to give if the value is undefined."""
+    """Make the result row of a statistic. `why` is the reason to give if its value is undefined."""
     if value is None or not np.isfinite(value):
         without_interval = dict.fromkeys(("low", "high", "method", "resampled", "resampled_count"))
         return Estimate(name, None, **{**details, **without_interval, "note": why})
@@ -40,13 +43,13 @@ def left_out(reason: str) -> Estimate:
 
 
 def usable(draws: Floats) -> Floats:
-    """The defined ones of [draw], or none if too many are undefined."""
+    """Keep the defined values of [draw], or none if too many are undefined."""
     defined = draws[np.isfinite(draws)]
     return defined if len(defined) >= (1 - MOST_UNDEFINED) * len(draws) else defined[:0]
 
 
 def resampling_of(unit: str, count: int, draws: int, seed: int) -> IntervalColumns:
-    """`unit` is runs or windows."""
+    """Describe how an interval was made. `unit` is what was resampled: runs or windows."""
     method = f"95% interval, {count} {unit} resampled ({draws:,} draws, seed {seed})"
     if unit == "runs" and count < FEW_RUNS:
         method += "; with so few runs it is too narrow"
@@ -59,7 +62,7 @@ def interval(
     percentiles: tuple[float, float] = (2.5, 97.5),
     counts: NDArray[np.intp] | None = None,
 ) -> dict[str, Any]:
-    """The columns of a row that describe its interval. Each of [draw] stands for `counts` equal ones."""
+    """Compute a percentile interval from [draw], as the columns of a row. A draw stands for `counts` equal ones."""
     counts = np.ones(len(draws), np.intp) if counts is None else counts
     is_defined = np.isfinite(draws)
     total, kept = int(counts.sum()), int(counts[is_defined].sum())
@@ -83,14 +86,14 @@ def _require_size(draws: int, units: int) -> None:
 
 
 def multiplicities(generator: np.random.Generator, draws: int, units: int) -> Floats:
-    """[draw, unit]: how often each unit comes up in a draw with replacement."""
+    """Count how often each unit comes up in each draw with replacement, as [draw, unit]."""
     _require_size(draws, units)
     drawn = generator.integers(units, size=(draws, units)) + units * np.arange(draws)[:, None]
     return np.bincount(drawn.ravel(), minlength=draws * units).reshape(draws, units).astype(np.float64)
 
 
 def domain_generator(seed: int, domain: str) -> np.random.Generator:
-    """Domains draw independently, and whatever else the database holds changes nothing."""
+    """Make a domain's own random generator, so that whatever else the database holds changes no draw."""
     return np.random.default_rng([seed, zlib.crc32(domain.encode())])
 
 
@@ -110,7 +113,7 @@ class WindowBootstrap:
             self._origin = resampling_of("windows", count, draws, seed)
 
     def sums(self, series: ProfileSeries, checkpoint: int) -> MetricSums:
-        """[draw, block]"""
+        """Give the sums at the checkpoint with this index, as [draw, block]."""
         sample = series.pooled[[checkpoint]]
         if series.windows is None or self._weights is None:
             return sample
@@ -118,6 +121,7 @@ class WindowBootstrap:
         return MetricSums(np.vstack([sample.totals, drawn.totals]), np.vstack([sample.positions, drawn.positions]))
 
     def row(self, name: str, values: Floats, why: str = "", **details: Any) -> Estimate:
+        """Make the row of a statistic from its values [draw], with their interval."""
         if len(values) == 1:
             return make_row(name, values[0], why, note=f"no interval: {self._no_windows}", **details)
         return make_row(name, values[0], why, **interval(values[1:], self._origin), **details)
@@ -125,9 +129,9 @@ class WindowBootstrap:
     def block_rows(
         self, name: str, blocks: Sequence[int], values: Floats, why: str = "", **details: Any
     ) -> list[Estimate]:
-        """From [draw, block]."""
+        """Make a row for each block from values [draw, block]."""
         if len(values) == 1 or not np.isfinite(values).all():
-            return [self.row(name, own, why, block=x, **details) for x, own in zip(blocks, values.T, strict=True)]
+            return [self.row(name, column, why, block=x, **details) for x, column in zip(blocks, values.T, strict=True)]
         lows, highs = np.percentile(values[1:], (2.5, 97.5), axis=0).tolist()  # far quicker than one by one
         return [
             make_row(name, value, low=low, high=high, block=block, **self._origin, **details)
@@ -149,13 +153,14 @@ class Halves:
             self._weights = [(order // (windows // 2) == half).astype(np.float64) for half in (0, 1)]
 
     def at(self, checkpoint: int) -> list[MetricSums]:
-        """Each half's [split, block]; undefined without windows."""
+        """Give each half's sums [split, block] at a checkpoint. They are undefined without windows."""
         if self._series.windows is None:
             undefined = np.full((1, len(self._series.blocks)), np.nan)
             return [MetricSums(undefined, undefined)] * 2
         return [self._series.windows[checkpoint].weighted(weights) for weights in self._weights]
 
     def row(self, name: str, draws: Floats, why: str, *, median: bool = False, **details: Any) -> Estimate:
+        """Make the row of a statistic from its values [split]: their mean, or their median with percentiles."""
         defined, why = usable(draws), self._series.no_windows or why
         if not len(defined):
             return make_row(name, None, why, **details)
@@ -185,7 +190,7 @@ def run_draws(runs: int, draws: int, seed: int) -> Draws:
 
 
 def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
-    """`groups` is [window]; each group is resampled within itself."""
+    """Draw a single run's windows. `groups` is [window], and each group is resampled within itself."""
     draws, seed = options.draws or WINDOW_DRAWS, options.seed_or(WINDOW_SEED)
     _require_size(draws, len(groups))
     generator, weights = np.random.default_rng(seed), np.empty((draws, len(groups)))
@@ -212,7 +217,7 @@ class Estimates:
 
 
 def over_runs(statistics: Sequence[Statistic], windows: int, options: Options, seed: int) -> Estimates:
-    """The mean over runs. The run is the unit that is resampled; with only one, the window is."""
+    """Average each run's statistics, and resample the runs. With only one run, its windows are resampled."""
     per_run = np.concatenate([statistic(np.ones((1, windows))) for statistic in statistics])
     if len(statistics) > 1:
         draws = run_draws(len(statistics), options.draws or RUN_DRAWS, options.seed_or(seed))
@@ -225,7 +230,7 @@ def over_runs(statistics: Sequence[Statistic], windows: int, options: Options, s
 
 
 def mean_statistic(sums: MetricSums) -> Statistic:
-    """Final less early, then early, then final, for sums [2, statistic, window]."""
+    """Make the statistic of sums [2, statistic, window] that gives final less early, then early, then final."""
 
     def statistic(weights: Floats) -> Floats:
         with np.errstate(invalid="ignore"):  # no positions: undefined

@@ -16,6 +16,8 @@ from bbp.store.database import Database, insert
 
 @dataclass(frozen=True)
 class Trajectory:
+    """A model's series of checkpoints, as a row of the `trajectories` table."""
+
     id: int
     name: str
     blocks: int
@@ -39,6 +41,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Context:
+    """The windows of one text that all of a trajectory's checkpoints are measured on."""
+
     id: int
     domain: str
     windows: Windows
@@ -47,6 +51,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A row of the `checkpoints` table, and whether it has any measurement."""
+
     id: int
     run: str
     name: str
@@ -62,12 +68,12 @@ class Checkpoint:
 
     @property
     def place(self) -> Place:
-        """The step of one that came from no file was given by whoever imported or recorded it."""
+        """Its place in training. If it came from no file, its step was given by whoever imported or recorded it."""
         is_given = self.source is None and self.placement == "name"
         return Place(self.stage, self.step, "given" if is_given else self.placement)
 
     def pinned_commit(self, address: str) -> str | None:
-        """Once measured, a revision stays at its commit, wherever the branch moves."""
+        """Give the commit that a measured revision stays at, wherever its branch has moved since."""
         return self.hub_commit if self.is_measured and self.source == address else None
 
 
@@ -77,30 +83,30 @@ def trajectories(db: Database, name: str | None = None) -> list[Trajectory]:
 
 
 def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
-    if found := trajectories(db, name):
-        return found
+    if named := trajectories(db, name):
+        return named
     if names := [trajectory.name for trajectory in trajectories(db)]:
         raise BbpError(f"No trajectory {name!r}. The database has: {', '.join(names)}.")
     raise BbpError("The database has no measurements. Run bbp eval or bbp import first.")
 
 
 def require_one_trajectory(db: Database, name: str | None) -> Trajectory:
-    found = require_trajectories(db, name)
-    if len(found) > 1:
-        raise BbpError(f"Name a trajectory with --trajectory. The database has: {', '.join(x.name for x in found)}.")
-    return found[0]
+    named = require_trajectories(db, name)
+    if len(named) > 1:
+        raise BbpError(f"Name a trajectory with --trajectory. The database has: {', '.join(x.name for x in named)}.")
+    return named[0]
 
 
 def require_checkpoints(db: Database, trajectory: Trajectory, run: str | None) -> list[Checkpoint]:
-    if found := checkpoints(db, trajectory, run):
-        return found
+    if stored := checkpoints(db, trajectory, run):
+        return stored
     if runs := dict.fromkeys(checkpoint.run for checkpoint in checkpoints(db, trajectory)):
         raise BbpError(f"{trajectory.name} has no run {run!r}. It has: {', '.join(runs)}.")
     raise BbpError(f"{trajectory.name} has no checkpoints.")
 
 
 def checkpoints(db: Database, trajectory: Trajectory, run: str | None = None) -> list[Checkpoint]:
-    """By run, in training order."""
+    """List the checkpoints of one run or of all, by run and in training order."""
     return _checkpoints(db, "trajectory_id = ? AND run = coalesce(?, run)", [trajectory.id, run])
 
 
@@ -115,8 +121,8 @@ def _checkpoints(db: Database, where: str, parameters: list[Any]) -> list[Checkp
 
 
 def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
-    """By domain. Imported domains have no token ids, and are left out."""
-    found = {}
+    """Give each domain's context. Imported domains have no token ids, and are left out."""
+    by_domain = {}
     query = "SELECT * FROM contexts WHERE trajectory_id = ? AND context_sha256 IS NOT NULL ORDER BY id"
     for row in list(db.query(query, [trajectory.id])):
         stored = db.execute(
@@ -125,8 +131,8 @@ def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
         tokens = np.stack([np.frombuffer(ids, "<i4") for _, ids in stored]).astype(np.int64)
         windows = Windows(tuple(json.loads(row["text_seeds"])), tuple(x for x, _ in stored), tokens, row["bos"])
         origin = Origin(**{key: row[key] for key in Origin.__annotations__})
-        found[row["domain"]] = Context(row["id"], row["domain"], windows, origin)
-    return found
+        by_domain[row["domain"]] = Context(row["id"], row["domain"], windows, origin)
+    return by_domain
 
 
 def is_measured(db: Database, trajectory: Trajectory) -> bool:
@@ -140,7 +146,7 @@ def measured_domains(db: Database, trajectory: Trajectory) -> set[str]:
 
 
 def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None, note: str | None) -> Trajectory:
-    """`dtype` is None for imported measurements, which never mix with bbp's own."""
+    """Find or add a trajectory. `dtype` is None for imported measurements, which never mix with bbp's own."""
     for stored in trajectories(db, name):
         if (stored.blocks, stored.dtype) != (blocks, dtype):
             if is_measured(db, stored):
@@ -170,6 +176,7 @@ def trajectory_conflict(stored: Trajectory, blocks: int, dtype: str | None) -> s
 
 
 def register_context(db: Database, trajectory: Trajectory, domain: str, windows: Windows, origin: Origin) -> Context:
+    """Find or add a domain's windows. Other windows are replaced, unless they have measurements."""
     if stored := contexts(db, trajectory).get(domain):
         if stored.windows.sha256 == windows.sha256:
             return stored
@@ -213,6 +220,7 @@ def register_checkpoint(
     source: str | None,
     placement: str = "name",
 ) -> Checkpoint:
+    """Find or add a checkpoint, and refuse one whose name and step conflict with those of a stored one."""
     key = {"trajectory_id": trajectory.id, "run": run, "name": name}
     rivals = "trajectory_id = ? AND run = ? AND (name = ? OR (stage = ? AND step = ?))"
     stored = {x.name: x for x in _checkpoints(db, rivals, [trajectory.id, run, name, *order])}
@@ -241,7 +249,7 @@ def make_room(db: Database, trajectory: Trajectory, run: str, name: str, order: 
 
 
 def move_checkpoints(db: Database, trajectory: Trajectory, run: str, places: Mapping[str, Place]) -> None:
-    """Call this within a transaction. A new stage or step makes the trajectory's results stale."""
+    """Give checkpoints new places, which makes the trajectory's results stale. Call this in a transaction."""
     stored = [checkpoint for checkpoint in checkpoints(db, trajectory, run) if checkpoint.name in places]
     moving = [checkpoint for checkpoint in stored if checkpoint.place.order != places[checkpoint.name].order]
     for checkpoint in moving:  # out of each other's way first, since no two may share a place even for a moment
@@ -255,9 +263,11 @@ def move_checkpoints(db: Database, trajectory: Trajectory, run: str, places: Map
             db.execute("UPDATE checkpoints SET placement = ? WHERE id = ?", [placement, checkpoint.id])
 
 
-def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, source: str, commit: str | None) -> None:
+def bind_weights(
+    db: Database, checkpoint: Checkpoint, fingerprint: Fingerprint, source: str, commit: str | None
+) -> None:
     """Record what a checkpoint's files hold, refusing a change under its measurements."""
-    new: dict[str, Any] = {"weights_sha256": found.weights, "config_sha256": found.config}
+    new: dict[str, Any] = {"weights_sha256": fingerprint.weights, "config_sha256": fingerprint.config}
     for column, what in (("weights_sha256", "weights"), ("config_sha256", "config.json")):
         old = getattr(checkpoint, column)
         if old not in (None, new[column]):
@@ -269,9 +279,9 @@ def bind_weights(db: Database, checkpoint: Checkpoint, found: Fingerprint, sourc
                     f" bbp forget --run {checkpoint.run} --checkpoint {checkpoint.name}."
                 )
             db.execute("DELETE FROM update_sizes WHERE checkpoint_id = ?", [checkpoint.id])
-    new |= {"source": source, "hub_commit": commit, "companions": found.companions}
+    new |= {"source": source, "hub_commit": commit, "companions": fingerprint.companions}
     if any(getattr(checkpoint, column) != value for column, value in new.items()):
-        db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(found.files)})
+        db.table("checkpoints").update(checkpoint.id, {**new, "shards": json.dumps(fingerprint.files)})
 
 
 def cached_checksums(db: Database) -> dict[str, tuple[str, str]]:

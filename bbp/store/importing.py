@@ -8,7 +8,7 @@ from typing import Any
 from bbp.core.errors import BbpError
 from bbp.core.imported import VALUE_COLUMNS, ImportedRow, ProfileKey
 from bbp.store import catalog, pooled
-from bbp.store.database import Database, insert
+from bbp.store.database import Database, insert, update
 from bbp.store.staging import RowsByPlace, StagedFile
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ def import_file(db: Database, file: StagedFile, note: str | None) -> list[Import
 
 
 class _Importer:
+    """Adds the rows of one trajectory of a file."""
+
     def __init__(self, db: Database, file: StagedFile, name: str, note: str | None) -> None:
         self._db, self._file, self._tally = db, file, ImportTally(name)
         blocks, dtype = file.highest[name].block + 2, None
@@ -156,8 +158,7 @@ class _Importer:
     def _complete(self, row_id: int, stored: tuple[Any, ...], row: ImportedRow) -> None:
         if additions := self._additions(stored, row):
             self._require_imported(row.line)
-            assignments = ", ".join(f"{column} = ?" for column in additions)
-            self._db.execute(f"UPDATE measurements SET {assignments} WHERE id = ?", [*additions.values(), row_id])
+            update(self._db, "measurements", row_id, additions)
             self._tally.completed += 1
         else:
             self._tally.unchanged += 1
@@ -173,7 +174,7 @@ class _Importer:
         raise BbpError(f"At block {mismatch.block} of {self._trajectory.name}, {mismatch.problem}. {cure}.")
 
     def _warn_of_gaps(self, places: Mapping[tuple[int, int], ProfileKey], windows: Mapping[int, int]) -> None:
-        """New windows can also leave earlier imports incomplete, so all of a domain's profiles are counted."""
+        """Warn of profiles that lack windows. New windows can leave earlier imports incomplete, so all are counted."""
         for context_id, domain in {place[1]: profile.domain for place, profile in places.items()}.items():
             gaps = self._db.execute(
                 """SELECT k.name, k.run, count(*) FROM checkpoints k JOIN measurements ON checkpoint_id = k.id

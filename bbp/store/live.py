@@ -20,6 +20,8 @@ _RUN = """checkpoints k JOIN trajectories t ON t.id = k.trajectory_id JOIN conte
 
 @dataclass(frozen=True)
 class RecordedSeries:
+    """The names that a monitor's records are stored under."""
+
     trajectory: str
     run: str
     domain: str
@@ -53,7 +55,7 @@ def require_same_model(db: Database, name: str, blocks: int, dtype: str) -> None
 
 
 def disagreements(db: Database, names: RecordedSeries) -> dict[int, Floats]:
-    """Each recorded step's profile, [interior block]."""
+    """Read each recorded step's profile of disagreement, as [interior block]."""
     rows = db.execute(
         f"""SELECT step, 1.0 * sum(disagreements) / sum(positions)
         FROM {_RUN} JOIN measurements ON checkpoint_id = k.id AND context_id = c.id
@@ -68,15 +70,15 @@ def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Pat
 
     Other domains are left to their own monitors. Call this in a transaction.
     """
-    found = db.execute(
+    records = db.execute(
         f"""SELECT step, k.id, c.id FROM {_RUN} WHERE step >= :step AND k.source IS NULL
         AND EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id) ORDER BY step""",
         {**vars(names), "step": first_step},
     ).fetchall()
-    if found and archive:
+    if records and archive:
         with open_database(archive, create=True, patience=2) as other, transaction(other):
-            _copy(db, other, names, [checkpoint_id for _, checkpoint_id, _ in found])
-    for _, checkpoint_id, context_id in found:
+            _copy(db, other, names, [checkpoint_id for _, checkpoint_id, _ in records])
+    for _, checkpoint_id, context_id in records:
         for table in ("measurements", "requests"):
             db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ? AND context_id = ?", [checkpoint_id, context_id])
         db.execute(
@@ -84,11 +86,11 @@ def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Pat
             AND NOT EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = checkpoints.id)""",
             [checkpoint_id],
         )
-    return [step for step, _, _ in found]
+    return [step for step, _, _ in records]
 
 
 def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids: list[int]) -> None:
-    """Each abandoned stretch becomes a trajectory of its own, since it is no independent run."""
+    """Copy abandoned records into a trajectory of their own in the archive, since they are no independent run."""
 
     def copy_rows(table: str, where: str, parameters: list[int], **changes: Any) -> int:
         new_id = 0
@@ -109,5 +111,5 @@ def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids
     for old_id in checkpoint_ids:
         new_id = copy_rows("checkpoints", "id = ?", [old_id], trajectory_id=trajectory.id)
         copy_rows("checks", "checkpoint_id = ?", [old_id], checkpoint_id=new_id)
-        own = "checkpoint_id = ? AND context_id = ?"
-        copy_rows("measurements", own, [old_id, context.id], checkpoint_id=new_id, context_id=context_id)
+        of_context = "checkpoint_id = ? AND context_id = ?"
+        copy_rows("measurements", of_context, [old_id, context.id], checkpoint_id=new_id, context_id=context_id)

@@ -32,14 +32,14 @@ def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> 
 
 
 def choose_pair(evaluated: Sequence[Checkpoint], named: Sequence[str] | None) -> tuple[Checkpoint, Checkpoint] | None:
-    """The first and the last, or the two named by checkpoint name or step."""
+    """Choose the first and the last checkpoint, or the two that are named by their name or step."""
     if named:
-        found = [
+        candidates = [
             [x for x in evaluated if x.name == name] or [x for x in evaluated if str(x.step) == name] for name in named
         ]
-        if any(len(matches) != 1 for matches in found):
+        if any(len(matches) != 1 for matches in candidates):
             return None
-        evaluated = [early, final] = [matches[0] for matches in found]
+        evaluated = [early, final] = [matches[0] for matches in candidates]
         if (early.stage, early.step) >= (final.stage, final.step):
             raise BbpError(f"--pair takes the early checkpoint first, and {early.name} is not before {final.name}.")
     return (evaluated[0], evaluated[-1]) if len(evaluated) > 1 else None
@@ -53,7 +53,7 @@ def read_pairs(
     named: Sequence[str] | None,
     without: Collection[str] = (),
 ) -> tuple[list[Pair], list[str]]:
-    """The runs that can be analysed together, and why the others cannot.
+    """Read the pairs of the runs that can be analysed together, and say why the other runs cannot.
 
     `source` is an experiment's name, or the intervention whose per-token values are wanted.
     `without` names checkpoints to leave out.
@@ -85,14 +85,14 @@ def read_pairs(
 def _started_pairs(
     db: Database, context: Context, experiment: str, evaluated: Sequence[Checkpoint]
 ) -> list[tuple[Checkpoint, Checkpoint]]:
-    """The early and final checkpoints on which an experiment was asked for."""
+    """List the early and final checkpoints on which an experiment was asked for."""
     places = {checkpoint.id: place for place, checkpoint in enumerate(evaluated)}
     asked = db.execute(
         "SELECT DISTINCT checkpoint_id, partner_id FROM requests WHERE context_id = ? AND intervention = ?",
         [context.id, EXPERIMENTS[experiment][0]],
     ).fetchall()
-    found = sorted((places[a], places[b]) for a, b in asked if a in places and b in places)
-    return [(evaluated[early], evaluated[final]) for early, final in found if early < final]
+    pairs = sorted((places[a], places[b]) for a, b in asked if a in places and b in places)
+    return [(evaluated[early], evaluated[final]) for early, final in pairs if early < final]
 
 
 def _read_both(
@@ -103,7 +103,7 @@ def _read_both(
     early: Checkpoint,
     final: Checkpoint,
 ) -> Mapping[Condition, Tokens] | None:
-    """None unless every condition has every window at both checkpoints."""
+    """Read both checkpoints' per-token values, or give None unless every condition has every window at both."""
     if isinstance(source, str):
         asked = db.execute(
             """SELECT intervention, block, setting FROM requests
@@ -116,14 +116,14 @@ def _read_both(
     values = {}
     for condition in conditions:
         stored = []
-        for own, partner in ((early, final), (final, early)):
+        for checkpoint, partner in ((early, final), (final, early)):
             rows = db.execute(
                 """SELECT fields, data FROM measurements JOIN token_values ON measurement_id = id
                 WHERE checkpoint_id = ? AND context_id = ? AND intervention = ?
                     AND coalesce(setting, -1) = coalesce(?, -1) AND coalesce(partner_id, -1) = ?
                     AND coalesce(dropped, '') = '' AND block = ? ORDER BY window""",
                 [
-                    own.id,
+                    checkpoint.id,
                     context.id,
                     condition.intervention,
                     condition.setting,
@@ -139,18 +139,20 @@ def _read_both(
 
 
 def _unpacked(stored: Sequence[tuple[str, bytes]]) -> Tokens:
-    """Both checkpoints' rows of `token_values`, as [2, window, position] for each name that they all have."""
+    """Turn both checkpoints' rows of `token_values` into [2, window, position], for each name that all have."""
     stretches = []
-    for fields, own in groupby(stored, lambda row: row[0]):  # nearly always one stretch
-        names, blobs = json.loads(fields), [data for _, data in own]
+    for fields, part in groupby(stored, lambda row: row[0]):  # nearly always one stretch
+        names, blobs = json.loads(fields), [data for _, data in part]
         table = np.frombuffer(b"".join(blobs), "<f4").reshape(len(blobs), len(names), -1)
         stretches.append({name: table[:, index] for index, name in enumerate(names)})
-    shared = [name for name in stretches[0] if all(name in own for own in stretches)]
-    return {name: np.concatenate([own[name] for own in stretches]).reshape(2, len(stored) // 2, -1) for name in shared}
+    shared = [name for name in stretches[0] if all(name in part for part in stretches)]
+    return {
+        name: np.concatenate([part[name] for part in stretches]).reshape(2, len(stored) // 2, -1) for name in shared
+    }
 
 
 def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list[Hashable]:
-    """One for each window, equal where two windows hold the same tokens. An import's equal only its own."""
+    """Give each window a value that is equal for windows of the same tokens. An imported one equals only itself."""
     context_id, count, bos = db.execute(
         "SELECT id, windows, bos FROM contexts WHERE trajectory_id = ? AND domain = ?", [trajectory.id, domain]
     ).fetchone()

@@ -31,7 +31,10 @@ class StoredProfiles:
 
 @dataclass(frozen=True)
 class _Profile:
-    """Column 0 holds positions, then comes each response's total, and last the intact NLL's; NaN if not stored."""
+    """One checkpoint's sums. Column 0 holds positions, then comes each response's total, and last the intact NLL's.
+
+    What is not stored is NaN.
+    """
 
     pooled: Floats  # [block, column]
     windows: Floats | None  # [block, window, column]
@@ -45,18 +48,18 @@ def read_profiles(
     run: str | None = None,
     without: Collection[str] = (),
 ) -> list[StoredProfiles]:
-    """By run and domain, `without` the checkpoints of these names. Only whole profiles count.
+    """Read the whole profiles of each run and domain, `without` the checkpoints of these names.
 
     Each profile is a read of its own, so that a job that adds measurements never waits long.
     """
-    blocks, found = intervention.blocks(trajectory.blocks), []
+    blocks, stored = intervention.blocks(trajectory.blocks), []
     places = db.execute(
         """SELECT run, domain, k.name, stage, step, k.id, c.id, windows
         FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE trajectory_id = ? AND run = coalesce(?, run)
         ORDER BY length(run), run, c.id, stage, step""",
         [trajectory.id, run],
     ).fetchall()
-    for (own_run, domain), checkpoints in groupby(places, lambda place: place[:2]):
+    for (run_name, domain), checkpoints in groupby(places, lambda place: place[:2]):
         profiles = {}
         for _, _, name, stage, step, checkpoint_id, context_id, windows in checkpoints:
             if name in without:
@@ -72,13 +75,13 @@ def read_profiles(
             elif db.execute(f"SELECT 1 FROM requests WHERE {_PLACE}", key).fetchall():
                 profiles[CheckpointStep(name, stage, step)] = None
         if profiles:
-            found.append(_by_metric(own_run, domain, profiles, tuple(blocks)))
-    return found
+            stored.append(_by_metric(run_name, domain, profiles, tuple(blocks)))
+    return stored
 
 
 def measured_interventions(db: Database, trajectory: Trajectory) -> list[Intervention]:
-    """Those with any measurement, in the order of `KINDS`. `ends` says that block 0 is among them."""
-    found = db.execute(
+    """List the interventions with any measurement, in the order of `KINDS`. `ends` says that block 0 has one."""
+    rows = db.execute(
         """SELECT intervention, coalesce(setting, -1), min(block) = 0 FROM measurements
         WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = ?) GROUP BY 1, 2 ORDER BY 2""",
         [trajectory.id],
@@ -86,13 +89,13 @@ def measured_interventions(db: Database, trajectory: Trajectory) -> list[Interve
     return [
         Intervention(name, int(span) if span > 0 else None, bool(ends))
         for kind in KINDS
-        for name, span, ends in found
+        for name, span, ends in rows
         if name == kind
     ]
 
 
 def _profile(table: Floats, blocks: int, windows: int) -> _Profile | None:
-    """`table` is [row, column], after a first column that marks the rows which are pooled over windows."""
+    """Make a profile of a table [row, column], if it is whole. A first column marks the rows pooled over windows."""
     is_pooled = table[:, 0] == 1
     pooled, by_window = table[is_pooled, 1:], table[~is_pooled, 1:]
     if not windows or len(by_window) != blocks * windows:
@@ -105,6 +108,7 @@ def _profile(table: Floats, blocks: int, windows: int) -> _Profile | None:
 def _by_metric(
     run: str, domain: str, profiles: dict[CheckpointStep, _Profile | None], blocks: tuple[int, ...]
 ) -> StoredProfiles:
+    """Join the checkpoints' profiles into a series for each metric. An unfinished profile is None."""
     stored = StoredProfiles(run, domain)
     for checkpoint, profile in profiles.items():
         if profile is not None and np.isfinite(profile.pooled[0, -1]):

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Reordered:
+    """A run's order after `reorder`."""
+
     trajectory: str
     run: str
     places: dict[str, Place]  # in training order
@@ -34,11 +36,11 @@ class Reordered:
 
 
 def reorder(path: Path, name: str | None, run: str | None, patterns: Sequence[str]) -> list[Reordered]:
-    """One run, or all the trajectory's. Without patterns, the checkpoints' names decide."""
+    """Reorder one run, or all of the trajectory's. Without patterns, the checkpoints' names decide."""
     with open_database(path) as db, job_lock(path), transaction(db):
         trajectory = catalog.require_one_trajectory(db, name)
         runs = dict.fromkeys(checkpoint.run for checkpoint in catalog.require_checkpoints(db, trajectory, run))
-        return [_reorder_run(db, trajectory, own, patterns) for own in runs]
+        return [_reorder_run(db, trajectory, each, patterns) for each in runs]
 
 
 def _reorder_run(db: Database, trajectory: catalog.Trajectory, run: str, patterns: Sequence[str]) -> Reordered:
@@ -68,7 +70,7 @@ def _parsed(checkpoint: Checkpoint) -> ParsedName:
 
 
 def _by_names(stored: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those without a step stay where they are, if that is before or after all the others."""
+    """Sort checkpoints by their names. Those without a step stay where they are, if that is at either end."""
     numbered = [checkpoint for checkpoint in stored if _parsed(checkpoint).step is not None]
     cure = "List the checkpoints in training order, by name or by pattern, as in bbp reorder 'step*' 'longctx-*'."
     if pair := doubtful_pair(checkpoint.name for checkpoint in numbered if checkpoint.source):
@@ -102,7 +104,7 @@ def keep_final_last(db: Database, trajectory: catalog.Trajectory) -> None:
 
 
 def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> list[tuple[str, str]]:
-    """Each with its earlier checkpoint first."""
+    """List the names of the pairs that were perturbed, each with its earlier checkpoint first."""
     return db.execute(
         """SELECT DISTINCT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
         JOIN checkpoints b ON b.id = partner_id
@@ -112,7 +114,10 @@ def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> l
 
 
 def order_warnings(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
-    """Format 1 sorted names that it had misread, and merging can bring together names that no one has sorted."""
+    """Warn of runs whose stored order is doubtful or wrong.
+
+    Format 1 sorted names that it had misread, and merging can bring together names that no one has sorted.
+    """
     for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
         names = [x.name for x in checkpoints if x.is_measured and x.place.placement == "name"]
         if pair := doubtful_pair(names):

@@ -21,6 +21,8 @@ class ReadOnly(Exception):
 
 @dataclass(frozen=True)
 class AnalysisKey:
+    """What a stored analysis is known by. A summary over all trajectories has no `trajectory_id`."""
+
     name: str
     trajectory_id: int | None
     metric: str
@@ -29,6 +31,8 @@ class AnalysisKey:
 
 @dataclass(frozen=True)
 class StoredAnalysis:
+    """An analysis's stored rows, with the options, revision and version that they were computed with."""
+
     options: dict[str, Any]
     is_current: bool  # no measurement has changed since
     rows: list[Estimate]  # none if it is not current
@@ -37,17 +41,20 @@ class StoredAnalysis:
 
 
 def revision(db: Database, trajectory_id: int | None) -> int:
-    """Read it before the measurements: a change in between then leaves the result stale."""
+    """Give a number that rises whenever a measurement changes.
+
+    Read it before the measurements, so that a change in between leaves the result stale.
+    """
     query = "SELECT total(revision) FROM trajectories WHERE id = coalesce(?, id)"
     return int(db.execute(query, [trajectory_id]).fetchone()[0])
 
 
 def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
     with snapshot(db):
-        found = db.execute(f"SELECT id, options, revision, version FROM analyses WHERE {_WHERE}", vars(key)).fetchone()
-        if found is None:
+        stored = db.execute(f"SELECT id, options, revision, version FROM analyses WHERE {_WHERE}", vars(key)).fetchone()
+        if stored is None:
             return None
-        analysis_id, options, read_at, version = found
+        analysis_id, options, read_at, version = stored
         is_current, rows = read_at == revision(db, key.trajectory_id), []
         if is_current:
             query = f"SELECT {_COLUMNS} FROM estimates WHERE analysis_id = ? ORDER BY id"
@@ -60,7 +67,7 @@ def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
 def save(
     db: Database, key: AnalysisKey, options: Mapping[str, Any], read_at: int, rows: Sequence[Estimate], version: int
 ) -> None:
-    """With no rows, only removes what was stored."""
+    """Store an analysis in place of the earlier one. With no rows, that is only removed."""
     with transaction(db):
         db.execute(f"DELETE FROM analyses WHERE {_WHERE}", vars(key))
         db.execute(  # the summary is made of such results
@@ -76,7 +83,7 @@ def save(
 
 
 def mark_outdated(db: Database, versions: Mapping[str, int]) -> None:
-    """Make the `results` view call those stale, and the summaries made of them. A read-only file stays as it is."""
+    """Mark as stale the analyses of other versions than these, and the summaries. A read-only file stays as it is."""
     unmarked, known = (
         "revision <> -1 AND version <> (SELECT value FROM json_each(?) WHERE key = name)",
         [json.dumps(versions)],

@@ -16,7 +16,7 @@ AMBIGUITY_WARNING = 0.05
 
 
 def progress(db: Database) -> list[dict[str, Any]]:
-    """Per checkpoint and intervention: the window measurements that exist, and those that are missing."""
+    """Count the window measurements that exist and that are missing, for each checkpoint and intervention."""
     return list(
         db.query(
             f"""SELECT t.name AS trajectory, k.run, k.name AS checkpoint, k.step, intervention,
@@ -44,14 +44,15 @@ def notes(db: Database) -> dict[str, str]:
 
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
+    """List what a reader must know about the data of one trajectory, or of all."""
     finders = [order_warnings, _duplicates, _copies, _ambiguity, _overlaps, _padding]
     if with_failures:
         finders.append(_failed)
     return [
-        f"{own.name}: {warning}"
-        for own in catalog.trajectories(db, trajectory)
+        f"{stored.name}: {warning}"
+        for stored in catalog.trajectories(db, trajectory)
         for finder in finders
-        for warning in finder(db, own)
+        for warning in finder(db, stored)
     ]
 
 
@@ -76,7 +77,7 @@ def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 
 
 def _copies(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
-    """One shared checkpoint is ordinary: a base model, or one that was pruned."""
+    """Warn of trajectories that share weights. One shared checkpoint is ordinary: a base model, or a pruned one."""
     rows = db.execute(
         """SELECT t.name, count(DISTINCT own.weights_sha256) AS shared
         FROM checkpoints own JOIN checkpoints other USING (weights_sha256)
@@ -134,7 +135,7 @@ def _failed(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 
 
 def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
-    """Tables that say where the numbers came from, by title."""
+    """Give tables that say where the numbers came from, by title."""
     queries = {
         "Checkpoints": """SELECT t.name AS trajectory, run, k.name AS checkpoint, step, dtype, source,
                 substr(hub_commit, 1, 12) AS "commit", substr(weights_sha256, 1, 12) AS weights

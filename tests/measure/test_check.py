@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bbp.engine import metrics, trial
+from bbp.engine import metrics
+from bbp.measure import check
 
 
 def test_check_names_what_is_in_use_and_leaves_nothing_behind(bbp):
@@ -21,13 +22,13 @@ def test_check_names_what_is_in_use_and_leaves_nothing_behind(bbp):
 @pytest.fixture
 def _only_float32(monkeypatch):
     for dtype in ("float16", "bfloat16"):
-        monkeypatch.delitem(trial.TOLERANCES, dtype)
+        monkeypatch.delitem(check.TOLERANCES, dtype)
 
 
 @pytest.mark.usefixtures("_only_float32")
 def test_device_whose_products_are_as_rough_as_tf32_fails(bbp, monkeypatch):
     """bbp's other checks compare the device with itself, and cannot see this."""
-    profiling = trial.profiling
+    profiling = check.profiling
 
     def with_ten_bits(module):
         module.lm_head.weight.data = module.lm_head.weight.half().float()
@@ -35,7 +36,7 @@ def test_device_whose_products_are_as_rough_as_tf32_fails(bbp, monkeypatch):
             block.mlp.down_proj.weight.data = block.mlp.down_proj.weight.half().float()
         return profiling(module)
 
-    monkeypatch.setattr(trial, "profiling", with_ten_bits)
+    monkeypatch.setattr(check, "profiling", with_ten_bits)
     result = bbp("check", "--device", "cpu", fails=True)
     assert "In float32, the results differ" in result.stderr
     assert "All checks passed" not in result.stdout

@@ -7,7 +7,6 @@ import pytest
 from sweeps import TEXT, measured, numbers, profile, wait_for_threads
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.core.threads import in_parallel
 from bbp.engine import loading
 from bbp.inputs.checkpoints import checksums
 from bbp.measure.measuring import Measurer
@@ -73,9 +72,3 @@ def test_file_that_changes_while_loading_fails_its_checkpoint(bbp, out, monkeypa
     monkeypatch.setattr(loading, "load_weights", changing_load)
     assert f"{file} changed while it was being read" in bbp("eval", out / "checkpoint-10", *TEXT, fails=True).stderr
     assert query("SELECT id FROM measurements") == []
-
-
-def test_parallel_work_keeps_its_order_and_passes_errors_on():
-    assert in_parallel(lambda x: -x, range(100)) == [-x for x in range(100)]
-    with pytest.raises(ZeroDivisionError):
-        in_parallel(lambda x: 1 / (x - 50), range(100))

@@ -28,28 +28,28 @@ def command(device: str, as_json: bool) -> None:
     """
     from bbp.measure.check import diagnose
 
-    found = diagnose(device)
-    click.echo(json.dumps(asdict(found), indent=2) if as_json else _describe(found))
-    if found.problems:
+    diagnosis = diagnose(device)
+    click.echo(json.dumps(asdict(diagnosis), indent=2) if as_json else _describe(diagnosis))
+    if diagnosis.problems:
         cure = "Do not rely on what failed. Try another --device, or BBP_NATIVE=0 to turn bbp's own kernels off."
-        raise BbpError("\n  ".join([f"The check failed. {cure}", *found.problems]))
+        raise BbpError("\n  ".join([f"The check failed. {cure}", *diagnosis.problems]))
 
 
-def _describe(found: "Diagnosis") -> str:
+def _describe(diagnosis: "Diagnosis") -> str:
     lines = [
-        found.choice,
-        f"Device: {found.device}" + (f", with {format_size(found.memory)} to use" if found.memory else ""),
-        "Versions: " + ", ".join(f"{name} {number}" for name, number in found.versions.items() if number),
+        diagnosis.choice,
+        f"Device: {diagnosis.device}" + (f", with {format_size(diagnosis.memory)} to use" if diagnosis.memory else ""),
+        "Versions: " + ", ".join(f"{name} {number}" for name, number in diagnosis.versions.items() if number),
     ]
-    if found.kernels:
-        lines.append(f"Matrix products: {KERNELS[found.kernels['matrix']]}")
-        lines.append(f"Metrics: {KERNELS[found.kernels['metric']]}")
+    if diagnosis.kernels:
+        lines.append(f"Matrix products: {KERNELS[diagnosis.kernels['matrix']]}")
+        lines.append(f"Metrics: {KERNELS[diagnosis.kernels['metric']]}")
     rows = [
         [x.dtype, "failed" if x.difference is None else f"{x.difference:.1e}", f"{x.tolerance:.1e}"]
-        for x in found.trials
+        for x in diagnosis.trials
     ]
     lines += ["", "A tiny model on this device, against plain forward passes on the CPU:"]
     lines.append(text_table(["precision", "relative difference", "allowed"], rows, left=1))
-    if not found.problems:
+    if not diagnosis.problems:
         lines += ["", "All checks passed."]
     return "\n".join(lines)

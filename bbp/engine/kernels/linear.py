@@ -17,10 +17,10 @@ PACKED_AT_ONCE = 4096  # outputs, which make whole panels
 
 
 class PackedLinear:
-    """x [..., in] to x W' + b [..., out], with W [out, in] laid out once."""
+    """A linear layer from x [..., in] to x W' + b [..., out], whose W [out, in] is laid out once for the C kernel."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, each: Callable[..., Iterable[Any]] = map) -> None:
-        """`each` is a map that may work side by side."""
+        """Pack the weight. `each` is a map that may work side by side."""
         library: Any = native.library()
         self._linear = library.linear
         self._outputs, self._inputs = weight.shape
@@ -35,7 +35,7 @@ class PackedLinear:
         list(each(pack, range(0, self._outputs, PACKED_AT_ONCE)))
 
     def __call__(self, x: Tensor, depth: int, out: Tensor | None = None) -> Tensor:
-        """`out`, if given, is contiguous float32 with a row for each of x's."""
+        """Apply the layer, summing `depth` terms at a time. `out` is contiguous float32 with a row for each of x's."""
         if x.dtype != torch.float32 or x.shape[-1] != self._inputs:
             raise RuntimeError(f"a float32 layer of {self._inputs} inputs got {x.dtype} {tuple(x.shape)}")
         x, shape = x.contiguous(), (*x.shape[:-1], self._outputs)
@@ -52,14 +52,14 @@ def _noise(*shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 def _matching_depth(ours: Callable[[int], Tensor], torchs: Tensor, terms: int) -> int | None:
-    """A short sum may also be done at once, or in halves."""
+    """Find the summation depth that gives torch's bits. A short sum may also be done at once, or in halves."""
     depths = (*SUMMATION_DEPTHS, terms, -(-terms // 2))
     return next((depth for depth in depths if torch.equal(ours(depth), torchs)), None)
 
 
 @cache
 def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, transposed: bool = False) -> int | None:
-    """The summation depth with which bbp's kernel gives torch's bits for such a layer, if there is one."""
+    """Find the summation depth with which bbp's kernel gives torch's bits for such a layer, if there is one."""
     x, weight, own_bias = _noise((rows, inputs), (outputs, inputs), (outputs,))
     weight, bias = weight.T.contiguous().T if transposed else weight, own_bias if has_bias else None
     return _matching_depth(partial(PackedLinear(weight, bias), x), nn.functional.linear(x, weight, bias), inputs)
@@ -67,7 +67,10 @@ def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, t
 
 @cache
 def are_faster() -> bool:
-    """Than torch's own, or level, on this machine. Since the bits are the same, a close race does no harm."""
+    """Say whether bbp's kernels are at least level with torch's here.
+
+    The bits are the same, so a close race is safe.
+    """
     if native.library() is None or (depth := linear_depth(256, 512, 1024)) is None:
         return False
     x, weight = _noise((256, 512), (1024, 512))

@@ -24,6 +24,7 @@ FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC")
 
 @cache
 def library() -> ctypes.CDLL | None:
+    """Load the kernels, after building them if need be. Give None if they are turned off or cannot be built."""
     if os.environ.get("BBP_NATIVE") == "0":
         return None
     # A cluster's nodes share the cache but not their instruction sets.
@@ -45,7 +46,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def _is_whole(built: Path) -> bool:
-    """By the checksum at its end. Loading a library that is cut short or damaged can crash the process."""
+    """Verify the checksum at the library's end, because loading a damaged library can crash the process."""
     content = built.read_bytes() if built.exists() else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 

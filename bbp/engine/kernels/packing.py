@@ -18,7 +18,7 @@ Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 class Packer:
-    """Each forward holds a packed copy of its weights, so only one block's should exist at a time."""
+    """Makes forwards that hold a packed copy of their weights, so only one block's should exist at a time."""
 
     def __init__(self, workers: Workers, local: threading.local, *, keeps_head: bool) -> None:
         self._workers, self._local, self._keeps_head = workers, local, keeps_head
@@ -39,7 +39,7 @@ class Packer:
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is transposed."""
+    """Say whether this is GPT-2's linear layer, whose weight is transposed."""
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
@@ -51,7 +51,7 @@ def _can_pack(layer: Any) -> bool:
 def _packed_forward(
     layer: Any, buffer: Callable[[int], Tensor] | None = None, each: Callable[..., Any] = map
 ) -> Callable[[Tensor], Tensor]:
-    """It writes into `buffer(rows)`, if that is given."""
+    """Make a layer's forward that runs on the C kernel. It writes into `buffer(rows)`, if that is given."""
     weight = layer.weight.T if _is_conv1d(layer) else layer.weight
     packed, plain, inputs = linear.PackedLinear(weight, layer.bias, each), layer.forward, weight.shape[1]
     kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
@@ -66,8 +66,8 @@ def _packed_forward(
 
 
 def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
-    """A fresh allocation for each tile would cost page faults, or fragment the heap."""
-    own: dict[str, Tensor] = vars(local)
-    if local.buffer_name not in own or len(own[local.buffer_name]) < rows:
-        own[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
-    return own[local.buffer_name][:rows]
+    """Give the thread's buffer for logits, since a new one for each tile would cost page faults."""
+    buffers: dict[str, Tensor] = vars(local)
+    if local.buffer_name not in buffers or len(buffers[local.buffer_name]) < rows:
+        buffers[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
+    return buffers[local.buffer_name][:rows]

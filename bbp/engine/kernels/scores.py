@@ -23,13 +23,15 @@ LARGEST_LOG_RATIO = 20.0  # beyond this, p is lost in the rounding of q
 
 @dataclass
 class Intact:
+    """The intact pass on a tile, which changed logits are scored against."""
+
     logits: Tensor  # [row, vocabulary]
     scores: Tensor  # [row, MASS + 1]
     padded_p: Tensor | None = None  # [row, vocabulary + PADDING], once the C kernel has needed it
 
     @cached_property
     def distribution(self) -> tuple[Tensor, Tensor]:
-        """log p, kept finite, and [row, 2, vocabulary] with p and room for q. Only torch's operators need them."""
+        """A finite log p, and [row, 2, vocabulary] with p and room for q. Only torch's operators need them."""
         log_p = log_probabilities(self.logits)
         shares = log_p.new_empty(len(log_p), 2, log_p.shape[1])
         torch.exp(log_p, out=shares[:, 0])
@@ -37,7 +39,7 @@ class Intact:
 
 
 def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
-    """For contiguous float32 logits on the CPU."""
+    """Reduce contiguous float32 logits on the CPU with the C kernel."""
     rows, vocabulary = logits.shape
     scratch, out = logits.new_empty(vocabulary + PADDING), logits.new_empty(rows, MASS + 1)
     known: list[int | None] = [None] * 3
@@ -79,7 +81,7 @@ def _reduce_rows(logits: Tensor, intact: Intact | None, rows: slice) -> Tensor:
 
 
 def _divergences(log_p: Tensor, log_q: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """KL, JS and the sum of q - p, each [row, 1]. `shares` is as in `Intact.distribution`.
+    """Compute KL, JS and the sum of q - p, each [row, 1]. `shares` is as in `Intact.distribution`.
 
     Every term is small where the change is: differences of entropies would lose small divergences.
     """
@@ -95,14 +97,20 @@ def _divergences(log_p: Tensor, log_q: Tensor, shares: Tensor) -> tuple[Tensor, 
 
 
 def _weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
-    """[row, j, vocabulary] and [row, k, vocabulary] to [row, j, k]. On a CPU, bmm adds in one long chain."""
+    """Multiply [row, j, vocabulary] and [row, k, vocabulary] into [row, j, k].
+
+    On a CPU, bmm would add in one long chain.
+    """
     if values.is_cpu:
         return (values[:, :, None] * weights[:, None]).sum(3)
     return torch.bmm(values, weights.mT)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    """Float32 [row, vocabulary]. On a CPU, log_softmax adds in one long chain, and loses 6e-5 over 262,144 tokens."""
+    """Compute float32 [row, vocabulary].
+
+    On a CPU, log_softmax adds in one long chain, and would lose 6e-5 over 262,144 tokens.
+    """
     if not logits.is_cpu:
         return logits.log_softmax(1, dtype=torch.float32)
     below_top = logits.float() - logits.amax(1, keepdim=True)

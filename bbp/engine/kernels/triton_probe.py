@@ -21,7 +21,7 @@ VOCABULARY = 4112  # two of the kernel's blocks and a part; a multiple of 16, fo
 
 @cache
 def working_kernel(device: torch.device) -> Reduce | None:
-    """The kernel, if it runs on this device and agrees with torch. Otherwise says why not, once."""
+    """Give the kernel, if it runs on this device and agrees with torch. Otherwise say once why not."""
     if os.environ.get("BBP_NATIVE") == "0":
         return None
     if find_spec("triton") is None:
@@ -49,20 +49,20 @@ def _agrees(reduce: Reduce, device: torch.device, dtype: torch.dtype) -> bool:
         intact = Intact(logits, way(logits, None))
         return torch.stack([intact.scores, way(changed, intact)]).cpu()
 
-    found, expected = both_passes(reduce), both_passes(reduce_with_torch)
-    notices_nan = bool(found[1, -1, LOG_TOTAL].isnan())
-    found, expected = found[:, :-1], expected[:, :-1]
+    actual, expected = both_passes(reduce), both_passes(reduce_with_torch)
+    notices_nan = bool(actual[1, -1, LOG_TOTAL].isnan())
+    actual, expected = actual[:, :-1], expected[:, :-1]
     return (
         notices_nan
-        and torch.equal(found[..., :LOG_TOTAL], expected[..., :LOG_TOTAL])
-        and torch.allclose(found, expected, rtol=1e-3, atol=1e-6)
-        and torch.equal(found[1, 0], found[0, 0])
-        and bool(found[1, 0, KL] == 0)
+        and torch.equal(actual[..., :LOG_TOTAL], expected[..., :LOG_TOTAL])
+        and torch.allclose(actual, expected, rtol=1e-3, atol=1e-6)
+        and torch.equal(actual[1, 0], actual[0, 0])
+        and bool(actual[1, 0, KL] == 0)
     )
 
 
 def _trial_logits() -> tuple[Tensor, Tensor]:
-    """Rows with no change, a small one, a large one, and a NaN. Each has a tie and masked tokens."""
+    """Make rows with no change, a small one, a large one, and a NaN. Each has a tie and masked tokens."""
     generator = torch.Generator().manual_seed(0)
     logits, noise = 3 * torch.randn(2, 4, VOCABULARY, generator=generator, dtype=torch.float32, device="cpu")
     logits[:, [4100, 2053, 5]] = 12

@@ -19,7 +19,7 @@ OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 def reduce(logits: Tensor, intact: Intact | None) -> Tensor:
-    """Logits may have any floating-point type and any distance between rows."""
+    """Reduce logits with the Triton kernel. They may have any floating-point type and any distance between rows."""
     rows, vocabulary = logits.shape
     out = torch.empty(rows, MASS + 1, dtype=torch.float32, device=logits.device)
     known = intact or Intact(logits, out)
