@@ -19,6 +19,8 @@ FEW_WINDOWS = 10
 
 @dataclass(frozen=True)
 class Answer:
+    """The answer to one question: its main sentence, any further ones, and caveats."""
+
     analysis: Analysis
     verdict: str
     details: Sequence[str] = ()
@@ -26,17 +28,18 @@ class Answer:
 
 
 def answers(evidence: Evidence) -> list[Answer]:
-    found, said = [], set[str]()
+    """Answer every question that the evidence allows, in reading order."""
+    answered, said = [], set[str]()
     for analysis in IN_READING_ORDER:
         if analysis.spans_trajectories or (analysis.needs_two_checkpoints and not evidence.spans_training):
             continue
         if sentences := list(analysis.answer(evidence)):
-            found.append(Answer(analysis, sentences[0], sentences[1:], _new_caveats(analysis, evidence, said)))
-    return found
+            answered.append(Answer(analysis, sentences[0], sentences[1:], _new_caveats(analysis, evidence, said)))
+    return answered
 
 
 def scope(evidence: Evidence) -> str:
-    """What there is of this trajectory, to follow its name."""
+    """Describe the runs, texts, checkpoints and blocks that a trajectory has, in words that follow its name."""
     if not evidence.series:
         return "no whole profile is stored"
     runs, domains = {x.run for x in evidence.series}, {x.domain for x in evidence.series}
@@ -52,7 +55,7 @@ def scope(evidence: Evidence) -> str:
 
 
 def what_was_measured(evidence: Evidence) -> str:
-    """Two sentences, for a reader who knows nothing of bbp."""
+    """Explain the intervention and the metric in two sentences, for a reader who knows nothing of bbp."""
     intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
     name = f"{intervention.name}, with N = {intervention.span}" if intervention.span else intervention.name
     but = "" if intervention.ends else " but the first and last"
@@ -88,7 +91,7 @@ MOST_ROWS, MOST_COLUMNS = 20, 6
 
 
 def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
-    """Of several trajectories, only the main answers."""
+    """Write the answers for the terminal. Of several trajectories, only the main answers are given."""
 
     def wrapped(text: str) -> str:
         return textwrap.fill(text, width, subsequent_indent="    ", break_on_hyphens=False)
@@ -118,7 +121,7 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
 
 
 def sole_profile(evidence: Evidence) -> Table:
-    """Where no run has a second checkpoint."""
+    """Make the table that stands in for the questions about training, where no run has a second checkpoint."""
     stretches = -(-len(evidence.series[0].blocks) // MOST_ROWS)
     has_runs, shown = len({x.run for x in evidence.series}) > 1, evidence.series[: max(1, MOST_COLUMNS // stretches)]
     table = side_by_side(

@@ -43,21 +43,20 @@ class Side:
 
 
 def shallower(a: Side, b: Side) -> Side:
-    """The side at whose blocks the two are compared."""
+    """Give the side with fewer blocks, at whose depths the two are compared."""
     return b if b.n_blocks < a.n_blocks else a
 
 
 def difference(a: Side, b: Side, options: Options, *, is_paired: bool) -> Iterator[Estimate]:
-    """B minus A. `is_paired` says that both hold the same windows in the same order.
+    """Compute B minus A. `is_paired` says that both hold the same windows in the same order.
 
     The deeper model's profile is interpolated linearly at the relative depths of the other's blocks.
     """
-    draws = [WindowBootstrap(a.series, options), WindowBootstrap(b.series, options, None if is_paired else "unpaired")]
-    if is_paired:
-        draws[1] = draws[0]
-    means = [own.sums(side.series, 0).means for own, side in zip(draws, (a, b), strict=True)]
+    first = WindowBootstrap(a.series, options)
+    draws = [first, first if is_paired else WindowBootstrap(b.series, options, "unpaired")]
+    means = [drawn.sums(side.series, 0).means for drawn, side in zip(draws, (a, b), strict=True)]
     grid, count = shallower(a, b), min(map(len, means))
-    one, other = (_at_depths(own[:count], side, grid) for own, side in zip(means, (a, b), strict=True))
+    one, other = (_at_depths(values[:count], side, grid) for values, side in zip(means, (a, b), strict=True))
     joint = draws[0] if len(means[0]) == count else draws[1]
     rows = [
         joint.row("mean_difference", (other - one).mean(1)),
@@ -69,12 +68,12 @@ def difference(a: Side, b: Side, options: Options, *, is_paired: bool) -> Iterat
             replace(x, method=x.method and "95% interval, each side's windows resampled on their own") for x in rows
         ]
     yield from (replace(row, metric=a.series.metric) for row in rows)
-    for part, side, own, values in zip("AB", (a, b), draws, means, strict=True):
-        yield from own.block_rows("response", side.series.blocks, values, part=part)
+    for part, side, drawn, values in zip("AB", (a, b), draws, means, strict=True):
+        yield from drawn.block_rows("response", side.series.blocks, values, part=part)
 
 
 def _at_depths(means: Floats, side: Side, grid: Side) -> Floats:
-    """[draw, block] to [draw, block of the grid]."""
+    """Interpolate a side's means [draw, block] at the depths of the grid's blocks."""
     if side.n_blocks == grid.n_blocks:
         return means
     return np.array([np.interp(grid.depths, side.depths, profile) for profile in means])
@@ -82,7 +81,7 @@ def _at_depths(means: Floats, side: Side, grid: Side) -> Floats:
 
 @dataclass(frozen=True)
 class Difference:
-    """Of two profiles, on one text."""
+    """How two profiles on one text differ, as rows, sentences and a table."""
 
     a: Side
     b: Side
@@ -124,7 +123,7 @@ class Difference:
         rows = []
         for index, row in enumerate(blocks):
             place = [str(row.block), f"{grid.depths[index]:.2f}"] if by_depth else [str(row.block)]
-            sides = [format_value(own[index], Unit.METRIC, metric) for own in levels]
+            sides = [format_value(level[index], Unit.METRIC, metric) for level in levels]
             rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else ""])
         header = ["block", "depth"] if by_depth else ["block"]
         title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
@@ -149,12 +148,12 @@ class Difference:
 
 
 def _name(side: Side) -> str:
-    """A single model is its own checkpoint, which need not be named twice."""
+    """Name a side. A single model is its own checkpoint, which need not be named twice."""
     return side.trajectory if side.name == f"{side.trajectory}@{side.trajectory}" else side.name
 
 
 def _change(row: Estimate, quantity: Quantity) -> str:
-    """The estimate and its interval share their decimals, which give the largest of them three digits."""
+    """Write a change and its interval with the same decimals, which give the largest of them three digits."""
     change = quantity.difference()
     largest = change.factor * max(abs(x or 0) for x in (row.estimate, row.low, row.high))
     if largest > 0:
@@ -174,7 +173,7 @@ class _CheckpointProfiles:
 def differences(
     db: Database, a: str, b: str, selection: Selection, domains: Sequence[str], options: Options
 ) -> list[Difference]:
-    """One for each text that both have."""
+    """Compare the checkpoints or runs that `a` and `b` name, on each text that both have."""
     one, other = (_find(db, text, selection) for text in (a, b))
     if one.name == other.name:
         raise BbpError(f"Both {a} and {b} mean {one.name}. Name two checkpoints, as in RUN@CHECKPOINT.")
@@ -195,23 +194,25 @@ def differences(
 
 
 def _compare(
-    found: tuple[_CheckpointProfiles, _CheckpointProfiles],
+    sides: tuple[_CheckpointProfiles, _CheckpointProfiles],
     domains: tuple[str, str],
     windows: tuple[list[Hashable], list[Hashable]],
     options: Options,
 ) -> Difference:
-    series = [side.by_domain[domain] for side, domain in zip(found, domains, strict=True)]
+    series = [side.by_domain[domain] for side, domain in zip(sides, domains, strict=True)]
     is_same = windows[0] == windows[1] != []
     shared = windows[0] if is_same else [x for x in dict.fromkeys(windows[0]) if x in windows[1]]
     is_paired, notes = len(shared) > 1 and all(x.windows for x in series), []
     if is_paired and not is_same:
-        series = [_on_windows(x, [own.index(w) for w in shared]) for x, own in zip(series, windows, strict=True)]
+        series = [_on_windows(x, [held.index(w) for w in shared]) for x, held in zip(series, windows, strict=True)]
         if len(shared) < max(map(len, windows)):
             notes.append(f"Both profiles use only the {counted(len(shared), 'window')} that they share.")
-    if not is_paired and not is_same and (found[0].trajectory, domains[0]) != (found[1].trajectory, domains[1]):
+    if not is_paired and not is_same and (sides[0].trajectory, domains[0]) != (sides[1].trajectory, domains[1]):
         notes.append("The two are not known to share their windows, so part of a difference may come from the text.")
-    notes += dict.fromkeys(side.trajectory.note for side in found if side.trajectory.note)
-    a, b = (Side(x.name, x.trajectory.name, x.trajectory.blocks, own) for x, own in zip(found, series, strict=True))
+    notes += dict.fromkeys(side.trajectory.note for side in sides if side.trajectory.note)
+    a, b = (
+        Side(x.name, x.trajectory.name, x.trajectory.blocks, profile) for x, profile in zip(sides, series, strict=True)
+    )
     rows = list(difference(a, b, options, is_paired=is_paired))
     return Difference(a, b, len(shared) if is_paired else 0, rows, tuple(notes))
 
@@ -223,7 +224,7 @@ def _on_windows(series: ProfileSeries, chosen: list[int]) -> ProfileSeries:
 
 
 def _find(db: Database, text: str, selection: Selection) -> _CheckpointProfiles:
-    """A run stands for its last whole profile."""
+    """Read the profiles of the checkpoint that the text names. A run stands for its last whole profile."""
     trajectory, checkpoints = _resolve(db, text, selection.trajectory)
     metric, run = selection.metric or METRICS[0], checkpoints[0].run
     others = {x.name for x in catalog.checkpoints(db, trajectory, run)} - {x.name for x in checkpoints}
@@ -242,12 +243,12 @@ def _run_name(db: Database, trajectory: catalog.Trajectory, run: str) -> str:
 
 
 def _resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Trajectory, list[catalog.Checkpoint]]:
-    """The checkpoints that the text can mean, which must be of one run. Names may hold / and @, so none is parsed."""
-    stored = [(x, own) for x in catalog.require_trajectories(db, only) for own in catalog.checkpoints(db, x)]
+    """Find the checkpoints that the text can mean, all of one run. Names may hold / and @, so none is parsed."""
+    stored = [(x, saved) for x in catalog.require_trajectories(db, only) for saved in catalog.checkpoints(db, x)]
     folder = str(Path(text).absolute())
 
     def spellings(trajectory: catalog.Trajectory, checkpoint: catalog.Checkpoint) -> list[set[str]]:
-        """From the most binding to the least."""
+        """List the ways to name a checkpoint, from the most binding to the least."""
         runs = {trajectory.name, f"{trajectory.name}/{checkpoint.run}"}
         ends = (checkpoint.name, str(checkpoint.step))
         return [
@@ -276,7 +277,7 @@ DEPTH = Quantity("relative depth", "0 is the first block, 1 the last")
 
 
 def overlay(differences: Sequence[Difference], intervention: Intervention, layout: Layout) -> Page:
-    """A row of panels for each text."""
+    """Draw both profiles and their difference, with a row of panels for each text."""
     with styled():
         page = Page("Two profiles and their difference", 2, LARGE, layout)
         page.names_its_data = not layout.is_bare or len(differences) > 1

@@ -55,13 +55,16 @@ class FigureMaker:
         names = []
         for trajectory, reader in self.runner.readers.items():
             stored = [self.runner.result(x.name, trajectory) for x in ANALYSES.values() if not x.compute]
-            names += [getattr(x, kind) for x in (*reader.profiles, *(row for own in stored for row in own.rows))]
+            names += [getattr(x, kind) for x in (*reader.profiles, *(row for result in stored for row in result.rows))]
         return list(dict.fromkeys(filter(None, names)))
 
     def combinations(
         self, name: str, trajectory: str, omissions: list[Omission], metric: str | None
     ) -> list[FigureData]:
-        """With `metric`, a figure that has a panel for every metric keeps only that one."""
+        """Gather a figure's data for each run and text.
+
+        With `metric`, a figure with a panel for every metric keeps only that one.
+        """
         plot, reader = PLOTS[name], self.runner.readers[trajectory]
         series = reader.series(self.runner.metric) or reader.series(METRICS[0])  # first, in case the run is growing
         result = self.runner.result(PLOTTED[name].name, trajectory)
@@ -74,27 +77,29 @@ class FigureMaker:
         )
         if not groups and self._runs and all(row.run is None for row in result.rows):
             omissions.append(Omission(trajectory, "it covers all runs together, so leave out --run"))
-        found, note = [], reader.trajectory.note
+        drawable, note = [], reader.trajectory.note
         for (run, domain), rows in groups.items():
             data = FigureData(trajectory, note, run, domain, self.runner.metric, reader.intervention, rows, series)
-            if (own := Result(result.analysis, trajectory, result.intervention, rows)).is_supported:
-                found.append(data)
+            if (part := Result(result.analysis, trajectory, result.intervention, rows)).is_supported:
+                drawable.append(data)
             else:
-                omissions.append(Omission(data.title, own.reason))
-        return found
+                omissions.append(Omission(data.title, part.reason))
+        return drawable
 
     def _is_chosen(self, row: Estimate) -> bool:
         in_domain = not self._domains or row.domain in (None, *self._domains)
         return in_domain and (not self._runs or row.run in self._runs)
 
     def pages(self, name: str) -> Iterator[Page]:
-        """Raises `Unsupported` if there is none."""
+        """Draw the pages of the named figure, or raise `Unsupported` if there is none."""
         if name not in PLOTS:
             raise BbpError(f"Unknown figure {name!r}. Use one of {', '.join(PLOTS)}.")
         plot, omissions, combinations = PLOTS[name], list[Omission](), []
         for trajectory in self.runner.readers:
-            own = self.combinations(name, trajectory, omissions, self.runner.selection.metric)
-            combinations += [typical(own, plot.by)] if self._is_typical and plot.has_typical and len(own) > 1 else own
+            each = self.combinations(name, trajectory, omissions, self.runner.selection.metric)
+            combinations += (
+                [typical(each, plot.by)] if self._is_typical and plot.has_typical and len(each) > 1 else each
+            )
         is_drawn = False
         for page in pages(plot, combinations, omissions, self._layout):
             is_drawn = True
@@ -135,9 +140,9 @@ class FigureMaker:
 
 
 def _describe_omissions(omissions: Sequence[Omission]) -> str:
-    """Places with the same reason are said together, and only the first few."""
+    """Say what was left out and why. Places with the same reason are named together."""
     places = grouped((omission.reason, omission.place) for omission in omissions)
-    return ". ".join(f"{listed(own)}: {reason}" for reason, own in places.items())
+    return ". ".join(f"{listed(names)}: {reason}" for reason, names in places.items())
 
 
 def write_output(path: Path, content: bytes) -> None:

@@ -29,19 +29,19 @@ class TrajectoryReader:
         self.db, self.trajectory, self.intervention = db, trajectory, intervention
         names = [checkpoint.name for checkpoint in catalog.checkpoints(db, trajectory)] if exclude else []
         matches = {pattern: [x for x in names if fnmatchcase(x, pattern)] for pattern in sorted(exclude)}
-        self.exclusions = {pattern: own for pattern, own in matches.items() if own}
-        self.excluded = {name for own in matches.values() for name in own}
+        self.exclusions = {pattern: matching for pattern, matching in matches.items() if matching}
+        self.excluded = {name for matching in matches.values() for name in matching}
         self.has_grown = False  # since `trajectory.revision` was read, so that no stored result fits these profiles
 
     @cached_property
     def profiles(self) -> list[StoredProfiles]:
-        found = read_profiles(self.db, self.trajectory, self.intervention, without=self.excluded)
+        profiles = read_profiles(self.db, self.trajectory, self.intervention, without=self.excluded)
         self.has_grown = results.revision(self.db, self.trajectory.id) != self.trajectory.revision
-        return found
+        return profiles
 
     @cached_property
     def interventions(self) -> list[Intervention]:
-        """All that the trajectory has, on the interior blocks."""
+        """The interventions that the trajectory has measurements of, on the interior blocks."""
         return [replace(x, ends=False) for x in measured_interventions(self.db, self.trajectory)]
 
     def series(self, metric: str) -> list[ProfileSeries]:
@@ -102,14 +102,14 @@ def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, op
                 if series.checkpoints:
                     others[place][str(intervention)] = series
     for stored, group in zip(reader.profiles, _each_series(reader, metric, options), strict=True):
-        if own := others[stored.run, stored.domain]:
-            yield replace(group, data={str(BYPASS): group.data, **own})
+        if by_intervention := others[stored.run, stored.domain]:
+            yield replace(group, data={str(BYPASS): group.data, **by_intervention})
         else:
             yield replace(group, data=None, left_out=[f"no whole profile of {listed(chosen)} is stored"])
 
 
 def _across(kept: str, reader: TrajectoryReader, metric: str) -> Iterator[tuple[str, list[ProfileSeries], list[str]]]:
-    """The series that share a run, or a domain."""
+    """Group the series that share a run, or a domain, each with what was left out of them."""
     varied = "domain" if kept == "run" else "run"
     for name, members in grouped((getattr(stored, kept), stored) for stored in reader.profiles).items():
         if series := [stored.by_metric[metric] for stored in members if metric in stored.by_metric]:

@@ -22,7 +22,7 @@ MOST_CHECKPOINTS, PER_TABLE = 16, 8  # in what eval prints
 def chosen_tables(
     runner: AnalysisRunner, runs: Sequence[str], domains: Sequence[str], *, is_typical: bool, most: int | None
 ) -> list[Table]:
-    """Blocks by checkpoints, for each run and domain or for their mean."""
+    """Make a table of blocks by checkpoints for each run and domain, or for their mean."""
     tables, what = [], _describe(runner.metric, runner.intervention)
     for name, reader in runner.readers.items():
         chosen = [
@@ -43,16 +43,16 @@ def chosen_tables(
 
 
 def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequence[str]) -> Iterator[Table]:
-    """All that is stored of these runs, under every intervention. Several runs are averaged, to keep it short."""
+    """Make tables of all that is stored of these runs. Several runs are averaged, to keep them short."""
     [trajectory] = catalog.require_trajectories(db, name)
     for intervention in measured_interventions(db, trajectory):
         stored = _read(db, trajectory, intervention, runs, domains)
         if intervention.ends:  # unless only some checkpoints have them
             interior = _read(db, trajectory, replace(intervention, ends=False), runs, domains)
             stored = stored if _count_profiles(stored) == _count_profiles(interior) else interior
-        by_place = {(own.run, own.domain): own for own in stored}
-        series = [own.by_metric[METRICS[0]] for own in stored]
-        for group in alike(series) if len(runs) > 1 else [[own] for own in series]:
+        by_place = {(one.run, one.domain): one for one in stored}
+        series = [one.by_metric[METRICS[0]] for one in stored]
+        for group in alike(series) if len(runs) > 1 else [[one] for one in series]:
             yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
 
 
@@ -63,17 +63,17 @@ def _read(
     runs: Sequence[str],
     domains: Sequence[str],
 ) -> list[StoredProfiles]:
-    found = [own for run in runs for own in read_profiles(db, trajectory, intervention, run=run)]
-    return [own for own in found if own.domain in domains and METRICS[0] in own.by_metric]
+    stored = [one for run in runs for one in read_profiles(db, trajectory, intervention, run=run)]
+    return [one for one in stored if one.domain in domains and METRICS[0] in one.by_metric]
 
 
 def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
-    return sum(len(own.by_metric[METRICS[0]].checkpoints) for own in stored)
+    return sum(len(one.by_metric[METRICS[0]].checkpoints) for one in stored)
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
-    series, place = combined([own.by_metric[METRICS[0]] for own in group])
-    losses = {x: np.mean([own.intact_nll[x] for own in group]) for x in series.checkpoints}
+    series, place = combined([stored.by_metric[METRICS[0]] for stored in group])
+    losses = {x: np.mean([stored.intact_nll[x] for stored in group]) for x in series.checkpoints}
     if len(series.checkpoints) == 1 and len(group) == 1:
         [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
         about = f"{positions:,} positions, intact NLL {losses[checkpoint]:.4f}"

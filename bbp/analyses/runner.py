@@ -45,7 +45,7 @@ class Selection:
 def selections(
     trajectory: str | None, metric: str | None, interventions: str | Iterable[str], exclude: str | Iterable[str]
 ) -> list[Selection]:
-    """One for each intervention."""
+    """Make a selection for each of the interventions."""
     names = [interventions] if isinstance(interventions, str) else interventions
     patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     chosen = dict.fromkeys(map(Intervention.parse, names)) or [BYPASS]
@@ -54,7 +54,7 @@ def selections(
 
 @dataclass(frozen=True)
 class Result:
-    """One analysis of one trajectory, or with `trajectory` None of all. It is current."""
+    """The current rows of one analysis of one trajectory, or of all if `trajectory` is None."""
 
     analysis: Analysis
     trajectory: str | None
@@ -67,7 +67,7 @@ class Result:
 
     @property
     def reason(self) -> str:
-        """Why it is not supported."""
+        """Why the data does not support the analysis."""
         reasons = dict.fromkeys(row.note or "" for row in self.rows)
         flag = "" if self.intervention == str(BYPASS) else f" --intervention {self.intervention}"
         return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric (bbp eval{flag})"
@@ -79,7 +79,7 @@ class Result:
         return replace(self, rows=rows if any(row.metric for row in rows) else [])
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """With the columns of the `results` view, in its order."""
+        """Yield the rows as dicts with the columns of the `results` view, in its order."""
         for row in self.rows:
             yield {
                 "analysis": self.analysis.name,
@@ -113,17 +113,19 @@ class AnalysisRunner:
         self._can_store = True
 
     def run(self, name: str | None) -> list[Result]:
-        """One analysis or all, of every chosen trajectory."""
+        """Give the results of one analysis or of all, for every chosen trajectory."""
         self._refuse_what_would_be_ignored(name)
         chosen = [COMPUTED[name]] if name else list(COMPUTED.values())
-        found = [self.result(x.name, own) for own in self.readers for x in chosen if not x.spans_trajectories]
-        if name or (not self.selection.trajectory and self._count_combinations(found) > 1):
-            found += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
-        found = [result.in_metric(self.selection.metric) for result in found]
-        if not any(result.is_supported for result in found):
-            reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (found if name else found[:1]))
+        computed = [
+            self.result(x.name, trajectory) for trajectory in self.readers for x in chosen if not x.spans_trajectories
+        ]
+        if name or (not self.selection.trajectory and self._count_combinations(computed) > 1):
+            computed += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
+        computed = [result.in_metric(self.selection.metric) for result in computed]
+        if not any(result.is_supported for result in computed):
+            reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (computed if name else computed[:1]))
             raise BbpError(f"Cannot compute {name or 'any analysis'}. {'. '.join(reasons)}.")
-        return found
+        return computed
 
     def _refuse_what_would_be_ignored(self, name: str | None) -> None:
         if name not in (None, *COMPUTED):
@@ -141,9 +143,9 @@ class AnalysisRunner:
                 raise BbpError(f"--top is more than the {blocks} blocks in a profile of {trajectory}. Choose fewer.")
 
     @staticmethod
-    def _count_combinations(found: Sequence[Result]) -> int:
-        """Of trajectory and domain, with a change to summarise."""
-        changing = (x for x in found if x.analysis.needs_two_checkpoints)
+    def _count_combinations(computed: Sequence[Result]) -> int:
+        """Count the combinations of trajectory and domain that have a change to summarise."""
+        changing = (x for x in computed if x.analysis.needs_two_checkpoints)
         return len(
             {
                 (result.trajectory, row.domain)
@@ -162,7 +164,7 @@ class AnalysisRunner:
         return self._results[key]
 
     def evidence(self, trajectory: str | None) -> Evidence:
-        """Its results fit its profiles, even while the run grows."""
+        """Give what a trajectory's answers are made from. Its results fit its profiles, even while the run grows."""
         reader = self.readers[trajectory] if trajectory else None
         note, series = (reader.trajectory.note, reader.series(self.metric)) if reader else (None, [])
         return Evidence(
@@ -170,7 +172,7 @@ class AnalysisRunner:
         )
 
     def _stored(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
-        """What a command of its own has stored, and only that command can renew."""
+        """Read the rows that a command of their own has stored, and that only that command can renew."""
         if trajectory is None or self.intervention != BYPASS:
             return []
         stored = results.load(
@@ -181,6 +183,7 @@ class AnalysisRunner:
         return [left_out(f"bbp {analysis.name} has not finished on it")]
 
     def _current_rows(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
+        """Give the stored rows if they still hold, or else compute and store new ones."""
         readers = [self.readers[trajectory]] if trajectory else list(self.readers.values())
         trajectory_id = readers[0].trajectory.id if trajectory else None
         metric = self.metric if analysis.takes_metric else ""
@@ -192,12 +195,9 @@ class AnalysisRunner:
         if patterns := sorted({pattern for reader in readers for pattern in reader.exclusions}):
             described["exclude"] = patterns
 
-        def holds(found: results.StoredAnalysis) -> bool:
-            return found.is_current and (found.revision, found.version, found.options) == (
-                read_at,
-                analysis.version,
-                described,
-            )
+        def holds(earlier: results.StoredAnalysis) -> bool:
+            is_same = earlier.revision == read_at and earlier.version == analysis.version
+            return earlier.is_current and is_same and earlier.options == described
 
         if stored and trajectory and holds(stored):  # a summary is always made again from its parts
             return stored.rows
@@ -222,10 +222,10 @@ class AnalysisRunner:
         real = [name for name, x in self.readers.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
         parts, covered = [x for x in COMPUTED.values() if x.summarised], real or list(self.readers)
         rows = {
-            own: [row for x in parts for row in self.result(x.name, own).rows if row.name in x.summarised]
-            for own in covered
+            member: [row for x in parts for row in self.result(x.name, member).rows if row.name in x.summarised]
+            for member in covered
         }
-        if any(len({self._used_options[part.name, own].top for own in covered}) > 1 for part in parts):
+        if any(len({self._used_options[part.name, member].top for member in covered}) > 1 for part in parts):
             raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
         names = [name for part in parts for name in part.summarised]
         return [
@@ -245,7 +245,7 @@ class AnalysisRunner:
 
 
 def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequence[str]) -> Iterator[Estimate]:
-    """A group's rows, with its labels wherever they have none of their own."""
+    """Compute a group's rows, and give them its labels wherever they have none of their own."""
     rows = list(map(left_out, [*exclusions, *group.left_out]))
     try:
         if group.data and analysis.compute:

@@ -30,9 +30,9 @@ def require_same_run(known: KnownRun, sources: Sequence[Source]) -> None:
     if _witness(stored, trained):  # its weights are checked when the run is entered
         return
     raise BbpError(
-        f"Trajectory {trajectory.name} was measured from {min(homes)}, and nothing shows that {home_of(trained[0].address)}"
-        f" is the same training run. If it is, add --trajectory {trajectory.name}. If not, give it another"
-        " --trajectory, or another --run if only its seed differs."
+        f"Trajectory {trajectory.name} was measured from {min(homes)}, and nothing shows that"
+        f" {home_of(trained[0].address)} is the same training run. If it is, add --trajectory {trajectory.name}."
+        " If not, give it another --trajectory, or another --run if only its seed differs."
     )
 
 

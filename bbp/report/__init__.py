@@ -1,1 +1,1 @@
-"""Results in; figures, sentences, terminal tables and HTML out."""
+"""What the analyses share for showing results: phrases, tables, the style of figures, and the HTML templates."""

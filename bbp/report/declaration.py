@@ -1,4 +1,4 @@
-"""What there is to say about an analysis. Each file of report/analyses says it once, for one of them."""
+"""How an analysis is declared. Each file of analyses/questions declares one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Plot:
-    """A figure."""
+    """One of an analysis's figures."""
 
     name: str
     draw: Callable[..., None]
@@ -68,6 +68,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Analysis:
+    """One question, with how to compute its statistics, label them, answer it and draw it."""
+
     name: str
     question: str
     version: int  # raise it with any change to the rows, so that stored ones count as stale
@@ -88,7 +90,7 @@ class Analysis:
 
     @property
     def covers_every_metric(self) -> bool:
-        """It is computed for all of them at once, and --metric only chooses among its rows."""
+        """Whether it is computed for all metrics at once, so that --metric only chooses among its rows."""
         return self.takes in (Input.RUNS, Input.TOKENS)
 
     @property

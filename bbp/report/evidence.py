@@ -40,5 +40,5 @@ class Evidence:
 
 
 def column(rows: Iterable[Estimate], name: str = "estimate") -> Floats:
-    """NaN, which is not drawn, where a row has none."""
+    """Give one column of the rows as an array, with NaN, which is not drawn, where a row has no value."""
     return np.array([getattr(row, name) for row in rows], np.float64)

@@ -70,7 +70,7 @@ SHARE = Quantity("share of absolute change", "%", 100, decimals=0)
 
 
 def checkpoint_labels(checkpoints: Sequence[CheckpointStep]) -> tuple[str, list[str]]:
-    """An axis label and a label for each. Steps that only record an order are never shown as steps."""
+    """Give an axis label, and a label for each checkpoint. Steps that only record an order are not shown as steps."""
     if not all(checkpoint.has_true_step for checkpoint in checkpoints):
         return "Checkpoint", [checkpoint.name for checkpoint in checkpoints]
     in_thousands = all(checkpoint.step % 1000 == 0 for checkpoint in checkpoints)
@@ -93,7 +93,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(items: Iterable[object], most: int = 4) -> str:
-    """The distinct ones, and of a long list only its start."""
+    """Join the distinct items with commas and "and". A long list is cut short."""
     words = list(dict.fromkeys(map(str, items)))
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1} more"]
@@ -103,7 +103,7 @@ def listed(items: Iterable[object], most: int = 4) -> str:
 
 
 def named_blocks(blocks: Iterable[int | None], most: int = 6) -> str:
-    """As in: block 3, or blocks 3 and 4."""
+    """Name blocks, as in "block 3" or "blocks 3 and 4"."""
     numbers = sorted({block for block in blocks if block is not None})
     return f"{'block' if len(numbers) == 1 else 'blocks'} {listed(numbers, most)}"
 
@@ -135,7 +135,7 @@ def mean_amount(rows: Rows, quantity: Quantity) -> str:
 
 
 def amount(rows: Rows, quantity: Quantity, range_as: str = "{} to {}") -> str:
-    """One row's value with its 95% interval, or the range of several rows' values."""
+    """Write one row's value with its 95% interval, or the range of several rows' values."""
     known = defined(rows)
     if not known:
         return "undefined"
@@ -149,7 +149,7 @@ def amount(rows: Rows, quantity: Quantity, range_as: str = "{} to {}") -> str:
 
 
 def varying(rows: Rows) -> list[str]:
-    """What tells the rows apart: run, text, both or neither."""
+    """Say what tells the rows apart: run, text, both or neither."""
     counts = {"run": len({row.run for row in rows}), "text": len({row.domain for row in rows})}
     return [name for name, count in counts.items() if count > 1]
 
@@ -160,7 +160,7 @@ def units(rows: Rows) -> str:
 
 
 def among(count: int, rows: Rows) -> str:
-    """With a leading space; nothing where there is only one row."""
+    """Write a phrase such as " in 2 of 3 runs", with its leading space, or nothing where there is only one row."""
     if len(rows) == 1:
         return ""
     share = f"{count} of {len(rows)}" if count < len(rows) else "both" if count == 2 else f"all {count}"
@@ -168,7 +168,7 @@ def among(count: int, rows: Rows) -> str:
 
 
 def depending(rows: Rows, quantity: Quantity) -> str:
-    """To follow the rows' `amount`, where that is a range."""
+    """Write a phrase such as ", depending on the run", to follow the rows' `amount` where that is a range."""
     if not varying(rows) or len({quantity.number(value) for value in estimates(rows)}) < 2:
         return ""
     return f", depending on the {' and '.join(varying(rows))}"
@@ -179,15 +179,18 @@ def on_average(rows: Rows) -> str:
 
 
 def sign(row: Estimate) -> int | None:
-    """What the interval supports: 1, -1, or UNCLEAR where it includes zero. None without one."""
+    """Give the sign that a row's interval supports: 1, -1, or UNCLEAR where it includes zero.
+
+    Without one it is None.
+    """
     if row.low is None or row.high is None:
         return None
     return 1 if row.low > 0 else -1 if row.high < 0 else UNCLEAR
 
 
 def common_sign(rows: Rows) -> int | None:
-    found = set(map(sign, rows))
-    return found.pop() if len(found) == 1 else MIXED
+    signs = set(map(sign, rows))
+    return signs.pop() if len(signs) == 1 else MIXED
 
 
 def is_tentative(rows: Rows) -> bool:
@@ -195,12 +198,12 @@ def is_tentative(rows: Rows) -> bool:
 
 
 def tentatively(rows: Rows) -> str:
-    """To end a claim that rests on these rows' intervals."""
+    """Write the end of a claim that rests on these rows' intervals: " (tentative)" if there are few runs."""
     return " (tentative)" if is_tentative(rows) else ""
 
 
 def trend(rows: Rows, quantity: Quantity) -> str:
-    """A predicate about changes in the quantity, such as "rises by 3 nats"."""
+    """Write a predicate about changes in the quantity, such as "rises by 3 nats"."""
     change, agreed = quantity.difference(), common_sign(rows)
     size = amount(rows, change, BETWEEN)
     if agreed == 1:
@@ -208,9 +211,9 @@ def trend(rows: Rows, quantity: Quantity) -> str:
     if agreed == -1:
         return f"falls by {amount([_negated(row) for row in rows], change, BETWEEN)}{depending(rows, change)}"
     if agreed == MIXED:
-        found = list(map(sign, rows))
+        signs = list(map(sign, rows))
         words = {1: "rises", -1: "falls"}
-        if clear := [word + among(found.count(key), rows) for key, word in words.items() if key in found]:
+        if clear := [word + among(signs.count(key), rows) for key, word in words.items() if key in signs]:
             return f"changes by {size}, and clearly {listed(clear)}"
     reason = "but there is no interval to tell that from noise" if agreed is None else "which could be noise"
     return f"changes by {size}, {reason}"
@@ -222,5 +225,5 @@ def _negated(row: Estimate) -> Estimate:
 
 
 def has_few_runs(rows: Rows) -> bool:
-    """For the verdict, one of whose conditions is that the runs agree. `rows` are those of one domain."""
+    """Say whether one domain's rows have too few runs for a verdict that needs the runs to agree."""
     return not any(row.resampled == "runs" and not row.rests_on_few_runs for row in rows)

@@ -17,7 +17,7 @@ def format_response(value: float, metric: str) -> str:
 
 
 def by_checkpoint(series: ProfileSeries, title: str) -> Table:
-    """A checkpoint a column."""
+    """Make a table with a column for each checkpoint."""
     rows = [
         [str(block), *(format_response(value, series.metric) for value in values)]
         for block, values in zip(series.blocks, series.profiles.T, strict=True)
@@ -26,17 +26,17 @@ def by_checkpoint(series: ProfileSeries, title: str) -> Table:
 
 
 def side_by_side(columns: Mapping[str, ProfileSeries], title: str) -> Table:
-    """The last checkpoint of each series, under these headings."""
+    """Make a table of the last checkpoint of each series, under these headings."""
     cells = [
         {block: format_response(value, x.metric) for block, value in zip(x.blocks, x.profiles[-1], strict=True)}
         for x in columns.values()
     ]
-    blocks = sorted({block for own in cells for block in own})
-    return Table(["block", *columns], [[str(x), *(own.get(x, "") for own in cells)] for x in blocks], title=title)
+    blocks = sorted({block for column in cells for block in column})
+    return Table(["block", *columns], [[str(x), *(column.get(x, "") for column in cells)] for x in blocks], title=title)
 
 
 def folded(table: Table, most_rows: int) -> Table:
-    """A long table as several stretches side by side."""
+    """Lay a long table out as several stretches side by side."""
     stretches = -(-len(table.rows) // most_rows)
     height = -(-len(table.rows) // stretches)
     rows = table.rows + [[""] * len(table.header)] * (stretches * height - len(table.rows))
@@ -50,19 +50,22 @@ def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
 
 
 def alike(members: Sequence[ProfileSeries]) -> list[list[ProfileSeries]]:
-    """Groups with the same checkpoints. The largest comes first, and of equal ones that with most checkpoints."""
+    """Group series by their checkpoints.
+
+    The largest group comes first, and of equal ones that with most checkpoints.
+    """
     groups = grouped((series.checkpoints, series) for series in members)
     return sorted(groups.values(), key=lambda group: (-len(group), -len(group[0].checkpoints)))
 
 
 def mean_series(members: Sequence[ProfileSeries]) -> ProfileSeries:
-    """Of series with the same checkpoints. Each counts alike."""
+    """Average series that have the same checkpoints. Each counts alike."""
     mean = np.mean([series.profiles for series in members], axis=0)
     return replace(members[0], pooled=MetricSums(mean, np.ones_like(mean)), windows=None)
 
 
 def combined(group: Sequence[ProfileSeries]) -> tuple[ProfileSeries, str]:
-    """Series with the same checkpoints as one, and what to call it."""
+    """Average series that have the same checkpoints, and say what to call the result."""
     if len(group) == 1:
         return group[0], f"run {group[0].run}, {group[0].domain}"
     runs, domains = {x.run for x in group}, {x.domain for x in group}

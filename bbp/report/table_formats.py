@@ -26,6 +26,8 @@ _ACCENTS = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308"
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text cells, which can be written in any of the `LAYOUTS`."""
+
     header: list[str]
     rows: list[list[str]]
     left: int = 0  # columns of labels
@@ -34,7 +36,7 @@ class Table:
 
 
 def render(tables: Sequence[Table], layout: str = "text") -> Iterator[str]:
-    """Each table with its title and footnotes, and a blank line between two."""
+    """Write each table with its title and footnotes, and a blank line between two."""
     write = {"text": _as_text, "markdown": _as_markdown, "latex": _as_latex}[layout]
     for index, table in enumerate(tables):
         if index:
@@ -62,7 +64,7 @@ def _as_latex(table: Table, footnotes: Sequence[str]) -> str:
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
-    """Aligned columns: the first `left` to the left, the rest to the right."""
+    """Align the first `left` columns to the left, and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -84,7 +86,7 @@ def markdown_text(text: str) -> str:
 
 
 def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
-    """A plain tabular, which needs no package. The braces keep a leading [ from being an argument."""
+    """Write a plain tabular, which needs no package. The braces keep a leading [ from being an argument."""
     head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
     body = [f"{{}}{line}" if line.lstrip().startswith(("[", "*")) else line for line in body]
     columns = "l" * left + "r" * (len(header) - left)
@@ -98,7 +100,7 @@ def latex_text(text: str) -> str:
 
 
 def _latex_character(character: str) -> str:
-    """pdfLaTeX stops at a character that its fonts lack, so such a one is written as its code."""
+    """Escape a character. pdfLaTeX stops at one that its fonts lack, so such a one is written as its code."""
     if character in _LATEX:
         return _LATEX[character]
     if character.isascii():

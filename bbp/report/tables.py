@@ -30,7 +30,7 @@ def format_number(value: float) -> str:
 
 
 def format_value(value: float, unit: Unit, metric: str | None) -> str:
-    """Shares are in per cent, and their differences in percentage points."""
+    """Write a value in its unit. Shares are in per cent, and their differences in percentage points."""
     in_shares = metric is not None and DEFINITIONS[metric].is_share
     if unit is Unit.SHARE or (unit is Unit.METRIC and in_shares):
         return f"{value:z.1%}" if value == 0 or abs(value) >= 0.001 else f"{100 * value:.2g}%"
@@ -53,7 +53,7 @@ def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = 
 
 
 def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
-    """A line that is undefined throughout is only named, in a footnote."""
+    """Lay out an analysis's rows. A line that is undefined throughout is only named, in a footnote."""
     labels = analysis.labels
     labels = {name: labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}
     shown = [row for row in rows if row.name != LEFT_OUT and (details or not _is_detail(row, labels[row.name]))]
@@ -67,8 +67,8 @@ def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool =
         place = {"run": row.run or "", "metric": QUANTITIES[row.metric].name if row.metric else ""}
         lines[*(place[name] for name in varied), row.name][_line(row, labels[row.name])][row.domain] = row
     body = []
-    for (*places, name), own in lines.items():
-        for line, by_domain in own.items():
+    for (*places, name), of_statistic in lines.items():
+        for line, by_domain in of_statistic.items():
             if any(row.estimate is not None for row in by_domain.values()):
                 cells = {
                     x: format_estimate(row, labels[name].unit, few_runs=few_runs[x]) for x, row in by_domain.items()
@@ -80,7 +80,7 @@ def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool =
 
 
 def result_title(analysis: Analysis, rows: Rows, trajectory: str | None, intervention: str) -> str:
-    """The question, and what all the rows have in common."""
+    """Write a table's title from the question, and from what all the rows have in common."""
     shared = [trajectory or "all trajectories"]
     runs, metrics = {row.run for row in rows}, {row.metric for row in rows if row.name != LEFT_OUT}
     if len(runs) == 1 and (run := runs.pop()):
@@ -105,15 +105,15 @@ def _line(row: Estimate, label: Label) -> str:
 
 
 def _units(shown: Rows, labels: dict[str, Label]) -> list[str]:
-    found: dict[str, None] = {}
+    phrases: dict[str, None] = {}
     for metric, unit in dict.fromkeys((x.metric, labels[x.name].unit) for x in shown if x.estimate is not None):
         if metric and unit in (Unit.METRIC, Unit.CHANGE):
             quantity = QUANTITIES[metric]
             if not quantity.is_share:
-                found[f"{quantity.name} in {quantity.unit}"] = None
+                phrases[f"{quantity.name} in {quantity.unit}"] = None
             elif unit is Unit.CHANGE:
-                found[f"differences in {quantity.name} in percentage points"] = None
-    return [f"Units: {'; '.join(found)}."] if found else []
+                phrases[f"differences in {quantity.name} in percentage points"] = None
+    return [f"Units: {'; '.join(phrases)}."] if phrases else []
 
 
 def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
@@ -125,10 +125,10 @@ def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
         for remark in filter(None, (row.method, note)):
             remarks[remark].append(row)
     footnotes = []
-    for remark, own in remarks.items():
-        names, places = dict.fromkeys(row.name for row in own), dict.fromkeys(map(_place, own))
+    for remark, rows in remarks.items():
+        names, places = dict.fromkeys(row.name for row in rows), dict.fromkeys(map(_place, rows))
         where = "" if places.keys() == every_place else f" ({'; '.join(places)})"
-        if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in own):
+        if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in rows):
             footnotes.append(f"Brackets{where}: {remark}.")
         elif names.keys() == every_name and len(names) > 1:
             footnotes.append(f"All{where}: {remark}.")
@@ -139,7 +139,7 @@ def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
 
 def _left_out(rows: Sequence[Estimate]) -> list[str]:
     places = grouped((row.note, _place(row)) for row in rows if row.name == LEFT_OUT)
-    return [f"Left out ({'; '.join(dict.fromkeys(own))}): {note}." for note, own in places.items()]
+    return [f"Left out ({'; '.join(dict.fromkeys(names))}): {note}." for note, names in places.items()]
 
 
 def _place(row: Estimate) -> str:

@@ -1,4 +1,7 @@
-"""How sure are the profiles, given that they rest on a sample of windows?"""
+"""How sure are the profiles, given that they rest on a sample of windows?
+
+The window bootstrap is that of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -133,7 +136,7 @@ MOST_BANDS = 6
 
 
 def draw_profiles(data: FigureData, page: Page) -> None:
-    """Each checkpoint's response against depth."""
+    """Draw each checkpoint's response against depth."""
     rows, series = data.require("response"), data.series
     count, blocks = len(series.checkpoints), series.blocks
     panel = page.panel(data, series.checkpoints[0].name if count == 1 else "", scale="response")
@@ -161,7 +164,7 @@ def draw_profiles(data: FigureData, page: Page) -> None:
 
 
 def draw_field(data: FigureData, page: Page) -> None:
-    """The response as a map of checkpoints and blocks."""
+    """Draw the response as a map of checkpoints and blocks."""
     series, panel = data.series, page.panel(data)
     every = np.concatenate([x.profiles.ravel() for x in data.all_series])
     panel.heat(series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()))

@@ -1,4 +1,7 @@
-"""Do a few blocks hold most of the change?"""
+"""Do a few blocks hold most of the change?
+
+The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -17,6 +20,7 @@ from bbp.stats.resampling import Halves, make_row
 
 
 def concentration(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    """Compute the top blocks' share of the absolute change, on the windows that picked them and on the others."""
     k, delta, why = options.k(len(series.blocks)), series.delta, series.why_undefined(UNCHANGED)
     same_sample = share_of_top(delta, delta, k)
     yield make_row("concentration", same_sample, why)
@@ -59,7 +63,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_concentration(data: FigureData, page: Page) -> None:
-    """The top blocks' share of the change, on the same windows and on others, against chance."""
+    """Draw the top blocks' share of the change, on the same windows and on others, against chance."""
     [same], held_out = data.require("concentration"), data.one("heldout_concentration")
     chance, blocks = data.one("chance"), len(data.series.blocks)
     panel = page.panel(data, f"top {round((chance.estimate or 0) * blocks)} of {blocks} blocks")

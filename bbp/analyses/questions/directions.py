@@ -1,4 +1,8 @@
-"""Is the natural direction damped more than control directions of the same size?"""
+"""Is the natural direction damped more than control directions of the same size?
+
+The experiment and its verdict are those of Tao, Cheng and Xie (arXiv:2610.01165). docs/method.md marks the details that
+bbp has filled in.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,6 +31,7 @@ FIRST_DEPTH_COLUMN = 7
 
 
 def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
+    """Compute the specificity against each family of controls, the gains in R², and each condition of the verdict."""
     first = pairs[0]
     blocks = sorted({condition.block for condition in first.values})
     statistics = [_specificity(pair, blocks) for pair in pairs]
@@ -104,29 +109,29 @@ def _at_block(pair: Pair, block: int) -> list[tuple[str, Tokens]]:
 
 
 def _kept(pair: Pair, block: int) -> NDArray[np.bool_]:
-    """[window, position]: those that every direction perturbs, at both checkpoints."""
+    """Mark the positions that every direction perturbs at both checkpoints, as [window, position]."""
     sizes = ("r_exec", f"r_after_{pair.n_blocks - 1}", "r_final")
     tests = [test for _, x in _at_block(pair, block) for test in (x["excluded"] == 0, *(x[name] > 0 for name in sizes))]
     return np.asarray(np.all(tests, axis=(0, 1)))
 
 
 def _amplification(values: Tokens, name: str = "r_final") -> Floats:
-    """[2, window, position]"""
+    """Compute the log of a perturbation's later size over its first, as [2, window, position]."""
     return log_size(values[name]) - log_size(values["r_exec"])
 
 
 def _specificity(pair: Pair, blocks: Sequence[int]) -> Statistic:
-    """Statistics in the order [checkpoint and their mean, family, block and their mean, place]."""
+    """Make one run's statistic, in the order [checkpoint and their mean, family, block and their mean, place]."""
     sums = np.zeros((len(pair.seed_index), 2, len(FAMILIES), len(blocks), 6, 6))
     for (index, block), final in product(enumerate(blocks), (0, 1)):
         kept = _kept(pair, block)
         for kind, values in _at_block(pair, block):
             targets = [_amplification(values, name)[final] for name in ("r_final", f"r_after_{pair.n_blocks - 1}")]
             terms = [1, kind == "natural", log_size(values["r_exec"][final]), values["readout_cosine"][final]]
-            own = cross_products([*terms, *targets], kept)
+            products = cross_products([*terms, *targets], kept)
             for family, name in enumerate(FAMILIES):
                 if kind in ("natural", name):
-                    sums[:, final, family, index] += own
+                    sums[:, final, family, index] += products
 
     def statistic(weights: Floats) -> Floats:
         effect = least_squares(weighted(weights, sums), targets=2)[..., 1, :]
@@ -141,9 +146,9 @@ def _specificity(pair: Pair, blocks: Sequence[int]) -> Statistic:
 def _prediction_sums(pair: Pair) -> Floats:
     parts = []
     for block in {condition.block for condition in pair.values}:
-        kept, own = _kept(pair, block), _at_block(pair, block)
-        generic = np.mean([_amplification(values) for kind, values in own if kind == "random"], axis=0)
-        for (kind, values), final in product(own, (0, 1)):
+        kept, perturbed = _kept(pair, block), _at_block(pair, block)
+        generic = np.mean([_amplification(values) for kind, values in perturbed if kind == "random"], axis=0)
+        for (kind, values), final in product(perturbed, (0, 1)):
             base = [1, log_size(values["r_exec"][final]), final]
             added = [generic[final], values["readout_cosine"][final], kind == "natural", kind == "permuted"]
             parts.append(cross_products([*base, *added, *pair.depth_terms(block), log_size(values["js"][final])], kept))
@@ -151,7 +156,7 @@ def _prediction_sums(pair: Pair) -> Floats:
 
 
 def _gains(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
-    """Held-out R² for log JS over the base model's; last, direction identity's over all the rest."""
+    """Compute each predictor's gain in held-out R² for log JS, and last direction identity's over all the rest."""
     sums = [_prediction_sums(pair) for pair in pairs]
     base = [1, 2, *range(FIRST_DEPTH_COLUMN, sums[0].shape[-1] - 1)]
     generic, readout, identity = PREDICTORS.values()
@@ -187,7 +192,7 @@ def _is_detail(row: Estimate) -> bool:
 
 
 def draw_specificity(data: FigureData, page: Page) -> None:
-    """Is the natural direction damped more than each family of controls, block by block?"""
+    """Draw the natural direction's specificity against each family of controls, block by block."""
     data.require("specificity")
     for verdict in data.find("targeted_compensation")[:2]:
         subtitle = verdict.checkpoint or ""

@@ -22,7 +22,7 @@ NO_COMPARISON = "no other block has an update to compare with"
 
 
 def relative_updates(r_nat: ArrayLike) -> Floats:
-    """[block] to [block]: each update's size over the upper quartile of the other blocks'.
+    """Divide each of the update sizes [block] by the upper quartile of the other blocks'.
 
     Unlike the median, that quartile still stands for a working block when most blocks have stopped.
     Undefined with one block, and where the others add nothing either, as after a zero initialization.
@@ -36,12 +36,12 @@ def relative_updates(r_nat: ArrayLike) -> Floats:
 
 
 def idle_blocks(r_nat: ArrayLike) -> NDArray[np.bool_]:
-    """One checkpoint's [block] relative update sizes to [block] booleans."""
+    """Mark the idle blocks, given one checkpoint's update sizes [block]."""
     return np.asarray(relative_updates(r_nat) < IDLE_BELOW)
 
 
 def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
-    """A block is idle since the first checkpoint of the unbroken stretch that reaches the last one."""
+    """Find the idle blocks. One is idle since the start of the unbroken stretch that reaches the last checkpoint."""
     relative = np.array([relative_updates(profile) for profile in r_nat.profiles])  # [checkpoint, block]
     is_idle, last = relative < IDLE_BELOW, r_nat.checkpoints[-1]
     count = np.count_nonzero(is_idle[-1]) if np.isfinite(relative[-1]).any() else None
@@ -86,11 +86,11 @@ def _block(row: Estimate, has_runs: bool) -> str:
 
 
 def _idle_blocks(since: Rows, counts: Rows) -> Iterator[str]:
-    """Where the texts differ on the checkpoint, the latest one holds for them all."""
+    """Say since when each block has been idle. Where the texts differ on that, the latest checkpoint holds."""
     for run, block in dict.fromkeys((row.run, row.block) for row in since):
-        own = select(since, "idle_since", run=run, block=block)
-        latest, texts = max(own, key=lambda row: row.estimate or 0), select(counts, "idle_blocks", run=run)
-        where = among(len(own), texts) if len(own) < len(texts) else ""
+        by_text = select(since, "idle_since", run=run, block=block)
+        latest, texts = max(by_text, key=lambda row: row.estimate or 0), select(counts, "idle_blocks", run=run)
+        where = among(len(by_text), texts) if len(by_text) < len(texts) else ""
         yield f"{_block(latest, 'run' in varying(counts))} has been idle since {latest.checkpoint}{where}"
 
 
@@ -98,7 +98,7 @@ FLOOR = 1e-4  # a logarithmic axis has no zero
 
 
 def draw_idle(data: FigureData, page: Page) -> None:
-    """Each block's update against the other blocks', through training."""
+    """Draw each block's update against the other blocks', through training."""
     rows, blocks = data.require("relative_update"), data.series.blocks
     # A mean over runs would hide a block that is idle in one of them.
     sizes = column(rows, "low" if data.mean_of else "estimate").reshape(-1, len(blocks)).clip(min=FLOOR)

@@ -1,4 +1,4 @@
-"""Other interventions beside the bypass of the whole block, at one checkpoint."""
+"""What do the other interventions do, beside the bypass of the whole block? This comparison is bbp's own."""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,19 +20,19 @@ ByIntervention = Mapping[str, ProfileSeries]
 
 
 def interventions(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
-    """Each at the last checkpoint that has it, beside the bypass at the last checkpoint that has any."""
+    """Give each intervention's profile at the last checkpoint that has it, and the bypass at the latest of those."""
     draws, bypass = WindowBootstrap(measured[str(BYPASS)], options), measured[str(BYPASS)]
     latest = max(x.checkpoints[-1].order for name, x in measured.items() if name != str(BYPASS))
     for name, series in measured.items():
-        own = series.at([latest]) if series is bypass else series
-        checkpoint = own.checkpoints[-1]
-        means, labels = draws.sums(own, -1).means, {"part": name, "checkpoint": checkpoint.name}
+        shown = series.at([latest]) if series is bypass else series
+        checkpoint = shown.checkpoints[-1]
+        means, labels = draws.sums(shown, -1).means, {"part": name, "checkpoint": checkpoint.name}
         yield draws.row("mean_response", means.mean(1), **labels)
         if series is not bypass:
             whole = draws.sums(bypass, bypass.checkpoints.index(checkpoint)).means[: len(means)]
-            whole = whole[:, [bypass.blocks.index(block) for block in own.blocks]]
+            whole = whole[:, [bypass.blocks.index(block) for block in shown.blocks]]
             yield draws.row("rho_to_bypass", spearman(means, whole), CONSTANT, **labels)
-        yield from draws.block_rows("response", own.blocks, means, **labels)
+        yield from draws.block_rows("response", shown.blocks, means, **labels)
 
 
 LABELS = {
@@ -47,7 +47,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     means = {row.part or "": select(rows, "mean_response", part=row.part) for row in rows}
     if not means:
         return
-    sizes = (f"{mean_amount(own, evidence.quantity)} for {name}" for name, own in means.items())
+    sizes = (f"{mean_amount(of_name, evidence.quantity)} for {name}" for name, of_name in means.items())
     yield f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
     for name in list(means)[1:]:
         blocks = means_by_block(evidence.find("interventions", "response", part=name))
@@ -57,7 +57,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | None = None) -> None:
-    """Each intervention's profile beside the bypass's."""
+    """Draw each intervention's profile beside the bypass's."""
     means = data.require("mean_response")
     panel = page.panel(data, listed(row.checkpoint for row in means), scale="response")
     for index, mean in enumerate(means):

@@ -1,4 +1,7 @@
-"""At equal perturbation sizes, does the final checkpoint respond more than the early one?"""
+"""At equal perturbation sizes, does the final checkpoint respond more than the early one?
+
+The experiment and its adjusted contrast are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -30,7 +33,10 @@ ALL_EXCLUDED = "every position is excluded"
 
 
 def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], options: Options) -> Iterator[Estimate]:
-    """The runs' pairs, and by metric their natural bypass at the same two checkpoints."""
+    """Compute the change in JS at a matched size, beside the natural changes in JS and in update size.
+
+    `data` holds the runs' pairs, and by metric their natural bypass at the same two checkpoints.
+    """
     pairs, natural = data
     scales = sorted({condition.setting or 0 for condition in pairs[0].values})
 
@@ -60,7 +66,7 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
 
 
 def _natural(series: ProfileSeries, pair: Pair) -> MetricSums:
-    """[2, 1, window]. Each block and window weighs what it does in the matched means, so that the two compare."""
+    """Sum the natural bypass as [2, 1, window], weighting each block and window as the matched means do."""
     means = series.profiles[..., None] if series.windows is None else series.windows.means  # None: a single window
     perturbed = np.zeros(means.shape)
     for condition, values in pair.values.items():
@@ -69,7 +75,7 @@ def _natural(series: ProfileSeries, pair: Pair) -> MetricSums:
 
 
 def _by_scale(pair: Pair, scales: Sequence[float]) -> MetricSums:
-    """[2, all scales and then each, window]"""
+    """Sum the JS divergence as [2, all scales and then each, window]."""
     totals, positions = np.zeros((2, 2, 1 + len(scales), len(pair.seed_index)))
     for condition, values in pair.values.items():
         kept = values["excluded"] == 0
@@ -80,6 +86,7 @@ def _by_scale(pair: Pair, scales: Sequence[float]) -> MetricSums:
 
 
 def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:
+    """Make one run's statistic: the checkpoints' difference in JS, after a regression on size, depth and scale."""
     sizes = np.concatenate([log_size(x["r_exec"])[x["excluded"] == 0] for x in pair.values.values()])
     centre, spread = (sizes.mean(), sizes.std()) if len(sizes) else (0, 0)
     # With the checkpoints coded -1 and 1 and summed apart, two equal ones give exactly 0.
@@ -131,7 +138,7 @@ PANELS = (
 
 
 def draw_matched(data: FigureData, page: Page) -> None:
-    """The natural response, the size of the missing update, and the response at a matched size."""
+    """Draw the natural response, the size of the missing update, and the response at a matched size."""
     data.require("matched_level")
     for subtitle, metric, level, contrast in PANELS:
         rows, change, quantity = data.find(level, metric=metric), data.one(contrast, metric=metric), QUANTITIES[metric]
@@ -148,7 +155,7 @@ def draw_matched(data: FigureData, page: Page) -> None:
 
 
 def draw_scales(data: FigureData, page: Page) -> None:
-    """The matched contrast at each size of perturbation."""
+    """Draw the matched contrast at each size of perturbation."""
     rows = data.require("scale_change")
     panel = page.panel(data, scale="change")
     panel.points(column(rows, "scale"), rows, join=True)

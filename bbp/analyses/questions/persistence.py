@@ -1,4 +1,7 @@
-"""Does the ordering of blocks last through training?"""
+"""Does the ordering of blocks last through training?
+
+The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165), except for the split-half correlation.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -181,7 +184,7 @@ BANDS = (-1, 0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1)
 
 
 def draw_correlation(data: FigureData, page: Page) -> None:
-    """How alike the checkpoints order the blocks: every pair, and by how far apart they are."""
+    """Draw how alike the checkpoints order the blocks: every pair, and by how far apart they are."""
     if len(data.series.checkpoints) < 2:
         raise Unsupported("there is only one checkpoint")
     rows, by_lag = data.require("rho"), data.find("lag_rho")
@@ -207,7 +210,7 @@ def draw_correlation(data: FigureData, page: Page) -> None:
 
 
 def draw_affine(data: FigureData, page: Page) -> None:
-    """Is the last profile only a shifted and scaled first one?"""
+    """Draw the last profile against the first, to show whether it is only shifted and scaled."""
     [slope], series, quantity = data.require("affine_slope"), data.series, QUANTITIES[data.metric]
     r2, intercept = data.one("affine_r2"), data.one("affine_intercept")
     plain = Quantity("R²")

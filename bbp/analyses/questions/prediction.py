@@ -1,4 +1,7 @@
-"""How much of the response do a perturbation's size and its propagation predict on held-out windows?"""
+"""How much of the response do a perturbation's size and its propagation predict on held-out windows?
+
+The regressions are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +25,7 @@ FIRST_DEPTH_COLUMN = 6
 
 
 def prediction(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
-    """Least squares predicts the same however its terms are standardized, so they are only centred."""
+    """Compute each model's held-out R². Its terms are only centred, since scaling them changes no prediction."""
     sums = [_sums(pair) for pair in pairs]
     depth = list(range(FIRST_DEPTH_COLUMN, sums[0].shape[-1] - 1))
     estimates = HeldOut.of(pairs, sums).r2([columns + depth for columns in MODELS.values()], options)
@@ -60,7 +63,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_prediction(data: FigureData, page: Page) -> None:
-    """How much of the matched response each model predicts on held-out windows."""
+    """Draw how much of the matched response each model predicts on held-out windows."""
     rows, adequate = data.require("heldout_r2")[::-1], data.one("adequate")
     has_verdict = adequate.method and not data.mean_of
     panel = page.panel(data, f"{adequate.method}: {format_estimate(adequate, Unit.VERDICT)}" if has_verdict else "")

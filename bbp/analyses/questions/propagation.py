@@ -1,4 +1,7 @@
-"""Where, on the way through the later blocks, do the two checkpoints treat a perturbation differently?"""
+"""Where, on the way through the later blocks, do the two checkpoints treat a perturbation differently?
+
+The places and the statistic are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +21,7 @@ EMPTY = "no perturbed position has a block in this stretch"
 
 
 def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
+    """Compute the perturbation's relative size at each place, and its change between the two checkpoints."""
     statistics = [mean_statistic(_sums(pair)) for pair in pairs]
     estimates = over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED)
     for index, place in enumerate(PLACES):
@@ -28,7 +32,7 @@ def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
 
 
 def _sums(pair: Pair) -> MetricSums:
-    """[2, place, window]. A third is the mean of its boundaries, so that each perturbed block counts once."""
+    """Sum the sizes as [2, place, window]. A third is the mean over its blocks, so each perturbed block counts once."""
     totals, positions = np.zeros((2, 2, len(PLACES), len(pair.seed_index)))
     for condition, values in pair.values.items():
         remaining = pair.n_blocks - 1 - condition.block
@@ -55,7 +59,7 @@ SIZE = Quantity("perturbation", "relative RMS")
 
 
 def draw_propagation(data: FigureData, page: Page) -> None:
-    """The size of a matched perturbation on its way through the later blocks."""
+    """Draw the size of a matched perturbation on its way through the later blocks."""
     sizes, places = data.require("size"), np.arange(len(NAMES), dtype=np.float64)
     levels, change = (
         page.panel(data, "at each checkpoint", scale="size"),

@@ -1,4 +1,4 @@
-"""How well do the cheap proxies of the intact pass rank the measured response?"""
+"""How well do the cheap proxies of the intact pass rank the measured response? This comparison is bbp's own."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -18,7 +18,7 @@ from bbp.stats.resampling import make_row
 
 
 def proxies(measured: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
-    """The response, and each proxy by name."""
+    """Correlate the response with each proxy across blocks. `measured` holds the response, and each proxy by name."""
     response, by_name = measured
     usable = {name: proxy for name, proxy in by_name.items() if proxy.checkpoints == response.checkpoints}
     if not usable:
@@ -46,7 +46,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_proxies(data: FigureData, page: Page) -> None:
-    """How well each proxy ranks the measured response, through training."""
+    """Draw how well each proxy ranks the measured response, through training."""
     data.require("checkpoint_proxy_rho")
     panel = page.panel(data)
     for index, name in enumerate(PROXIES):

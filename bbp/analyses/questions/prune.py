@@ -71,7 +71,7 @@ def _against_baselines(find: Callable[..., list[Estimate]], dropped: list[int]) 
 
 
 def draw_prune(data: FigureData, page: Page) -> None:
-    """What dropping blocks costs, for the blocks chosen and for what they are compared with."""
+    """Draw what dropping blocks costs, for the blocks chosen and for what they are compared with."""
     most = max(len(json.loads(row.dropped or "[]")) for row in data.require("kl"))
     methods = [method for method in METHODS if data.find("kl", part=method)]
     for name, quantity in COSTS.items():

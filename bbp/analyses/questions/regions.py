@@ -1,4 +1,7 @@
-"""Does the change sit in the shallow, middle or deep blocks?"""
+"""Does the change sit in the shallow, middle or deep blocks?
+
+The regions and their shares are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -19,6 +22,7 @@ REGIONS = ("shallow", "middle", "deep")
 
 
 def regions(series: ProfileSeries, _options: Options) -> Iterator[Estimate]:
+    """Compute each third's share of the absolute change, with and without the first interior block."""
     count = len(series.blocks)
     region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
     for suffix, first in (("", 0), ("_without_first", 1)):
@@ -40,7 +44,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if tested and not any(size > CLEAR * half_width for size, half_width in tested):
         yield "No block's change stands clear of sampling noise, so no place can be named."
         return
-    means = {name: fmean(estimates(own)) for name, own in shares.items()}
+    means = {name: fmean(estimates(of_region)) for name, of_region in shares.items()}
     largest = max(means, key=means.__getitem__)
     verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No one part dominates."
     shallow, middle, deep = (written(mean, SHARE) for mean in means.values())
@@ -52,7 +56,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_change(data: FigureData, page: Page) -> None:
-    """Each block's change from the first checkpoint to the last."""
+    """Draw each block's change from the first checkpoint to the last."""
     rows, series = data.require("change"), data.series
     panel = page.panel(data, f"{series.checkpoints[0].name} to {series.checkpoints[-1].name}", scale="change")
     panel.points(series.blocks, rows)
@@ -67,7 +71,7 @@ SERIES = {"": "all blocks", "_without_first": "without the first"}
 
 
 def draw_regions(data: FigureData, page: Page) -> None:
-    """The shallow, middle and deep blocks' shares of the change."""
+    """Draw the shallow, middle and deep blocks' shares of the change."""
     data.require("shallow_share")
     panel = page.panel(data)
     panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])

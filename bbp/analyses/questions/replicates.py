@@ -1,4 +1,7 @@
-"""Do independent training runs change the same way?"""
+"""Do independent training runs change the same way?
+
+The statistics and the bootstrap over runs are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,7 +33,7 @@ from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, make_row, 
 
 
 def on_common_checkpoints(members: Sequence[ProfileSeries], unit: str) -> tuple[list[ProfileSeries], list[Estimate]]:
-    """Changes compare only over one stretch of training. `unit` is run or domain."""
+    """Keep the checkpoints that all series have, and say what is left out. `unit` is run or domain."""
     several = [series for series in members if len(series.checkpoints) > 1]
     if not several:
         raise Unsupported("it needs two checkpoints")
@@ -53,7 +56,7 @@ def on_common_checkpoints(members: Sequence[ProfileSeries], unit: str) -> tuple[
 
 
 def replicates(members: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
-    """The runs of one domain, in one metric."""
+    """Compute the mean change and the order's persistence over the runs of one domain, in one metric."""
     members, notes = on_common_checkpoints(members, "run")
     yield from notes
     changes, first = np.array([series.delta.mean() for series in members]), members[0]
@@ -114,7 +117,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_replicates(data: FigureData, page: Page) -> None:
-    """Every run's mean response through training, in each metric."""
+    """Draw every run's mean response through training, in each metric."""
     data.require("run_response")
     for change in data.find("endpoint_change"):
         metric = change.metric or ""
@@ -125,9 +128,9 @@ def draw_replicates(data: FigureData, page: Page) -> None:
         if len(runs) > 1:
             subtitle += f"\nrises in {rising:.0f} of {len(runs)} runs"
         panel = page.panel(data, "" if data.mean_of else subtitle, scale=metric)
-        for own in runs:
-            marker = "o" if len(own) <= 12 else ""
-            panel.axes.plot(column(own), color=COLOURS[0], marker=marker, markersize=2, linewidth=0.8, alpha=0.7)
+        for run in runs:
+            marker = "o" if len(run) <= 12 else ""
+            panel.axes.plot(column(run), color=COLOURS[0], marker=marker, markersize=2, linewidth=0.8, alpha=0.7)
         panel.cite([] if data.mean_of else [change], "Brackets")
         panel.categories("x", *checkpoint_labels(data.checkpoints(runs[0])), ordered=True)
         panel.measure("y", quantity)

@@ -1,4 +1,7 @@
-"""Are the blocks that matter most, and least, the same at both ends of training?"""
+"""Are the blocks that matter most, and least, the same at both ends of training?
+
+The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections.abc import Iterator
 
@@ -14,6 +17,7 @@ from bbp.stats.resampling import Halves, make_row
 
 
 def retention(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
+    """Compute the overlap of the highest and of the lowest blocks, between the ends and between halves of windows."""
     k, halves, flat = options.k(len(series.blocks)), Halves(series, options), why_unranked(series, (0, -1))
     why = series.why_undefined(flat)
     for side, sign in (("high", 1), ("low", -1)):
@@ -58,7 +62,7 @@ SERIES = {
 
 
 def draw_retention(data: FigureData, page: Page) -> None:
-    """Do the highest and the lowest blocks stay the same?"""
+    """Draw how many of the highest and the lowest blocks stay the same."""
     data.require("high_retention")
     chance = data.one("chance")
     k = round((chance.estimate or 0) * len(data.series.blocks))

@@ -1,4 +1,7 @@
-"""Does the response change at equal intact margins, or only because the margins moved?"""
+"""Does the response change at equal intact margins, or only because the margins moved?
+
+The strata and the logistic regression are those of Tao, Cheng and Xie (arXiv:2610.01165). Its terms are bbp's.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +24,7 @@ UNFIT = "disagreement is perfectly separated, or a term of the regression is con
 
 
 def strata(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
+    """Compute each metric's change within the early checkpoint's quintiles of the intact margin."""
     early_margins = np.concatenate([_margins(pair)[0].ravel() for pair in pairs])
     cutpoints = np.quantile(early_margins, np.arange(1, STRATA) / STRATA)
     for stratum, cutpoint in enumerate(cutpoints, 1):
@@ -33,12 +37,12 @@ def strata(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
 
 
 def _margins(pair: Pair) -> Floats:
-    """[2, window, position]; the intact pass is the same for every block."""
+    """Give the intact margins as [2, window, position]. The intact pass is the same for every block."""
     return next(iter(pair.values.values()))["intact_margin"].astype(np.float64)
 
 
 def _sums(pair: Pair, cutpoints: Floats) -> MetricSums:
-    """[2, metric and stratum, window]. A margin at a cutpoint belongs to the stratum below."""
+    """Sum the metrics as [2, metric and stratum, window]. A margin at a cutpoint belongs to the stratum below."""
     member = np.searchsorted(cutpoints, _margins(pair))[:, None] == np.arange(STRATA)[:, None, None]
     means: list[Any] = [
         np.mean([values[metric] for values in pair.values.values()], axis=0, dtype=np.float64) for metric in METRICS
@@ -84,7 +88,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_strata(data: FigureData, page: Page) -> None:
-    """The change among positions with a similar intact margin."""
+    """Draw the change among positions with a similar intact margin."""
     rows = data.require("stratum_change", metric=data.metric)
     cutpoints = ", ".join(f"{x:.2g}" for x in column(data.find("margin_cutpoint")))
     panel = page.panel(data, f"cut at {cutpoints} logits", scale="change")

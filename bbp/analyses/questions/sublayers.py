@@ -1,4 +1,4 @@
-"""Which matters more in a block, its attention or its MLP?"""
+"""Which matters more in a block, its attention or its MLP? This comparison is bbp's own."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from bbp.stats.resampling import WindowBootstrap
 
 
 def sublayers(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
-    """At the last checkpoint that has them all. The difference is paired: both see the same windows."""
+    """Compare the sublayers at the last checkpoint that has them all, paired on the same windows."""
     common = set.intersection(*({x.order for x in series.checkpoints} for series in measured.values()))
     if not common:
         raise Unsupported("attention and MLP were measured at different checkpoints")
@@ -46,7 +46,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def draw_sublayers(data: FigureData, page: Page) -> None:
-    """Attention and MLP beside the whole block."""
+    """Draw attention and MLP beside the whole block."""
     draw_interventions(data, page, {"bypass": "whole block", "attention": "attention", "mlp": "MLP"})
 
 

@@ -1,4 +1,7 @@
-"""Medians and ranges over model-domain combinations, and over trajectories."""
+"""Medians and ranges over model-domain combinations, and over trajectories.
+
+They are taken as in Tao, Cheng and Xie (arXiv:2610.01165).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +19,7 @@ PARTS = [x.ANALYSIS for x in (persistence, bootstrap, concentration, regions, re
 
 
 def summary(data: tuple[Sequence[str], Mapping[str, Sequence[Estimate]]], _options: Options) -> Iterator[Estimate]:
-    """The statistics to cover, and each trajectory's rows. A combination's runs count once, as their mean."""
+    """Summarise the named statistics, given each trajectory's rows. A combination's runs count once, as their mean."""
     names, results = data
     values: dict[str, dict[str, dict[str | None, list[float]]]] = defaultdict(lambda: defaultdict(dict))
     for trajectory, rows in results.items():

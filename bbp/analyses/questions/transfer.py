@@ -1,4 +1,4 @@
-"""Do the blocks that change most on one domain also change most on another?"""
+"""Do the blocks that change most on one domain also change most on another? The statistics are bbp's own."""
 
 from collections.abc import Iterator, Sequence
 from itertools import permutations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
-    """One run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
+    """Compare one run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
     if len(domains) < 2:
         raise Unsupported("it needs two domains")
     domains, notes = on_common_checkpoints(domains, "domain")
@@ -55,7 +55,7 @@ MOST_NUMBERED = 5
 
 
 def draw_transfer(data: FigureData, page: Page) -> None:
-    """Do blocks picked on one domain hold the change on another?"""
+    """Draw how much of the change on one domain is held by the blocks picked on another."""
     data.require("transfer_share")
     domains = [row.domain or "" for row in data.find("leave_one_out_share")]
 

@@ -81,18 +81,18 @@ def command(
         raise BbpError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
     look = paper_layout(paper, width)
     with open_database(db) as database:
-        found = differences(database, a, b, selection, domains, Options(draws, seed))
-        names = dict.fromkeys((found[0].a.trajectory, found[0].b.trajectory))
+        compared = differences(database, a, b, selection, domains, Options(draws, seed))
+        names = dict.fromkeys((compared[0].a.trajectory, compared[0].b.trajectory))
         warnings = [warning for name in names for warning in status.warnings(database, name)]
     if as_json:
-        print_json(record for difference in found for record in difference.records())
+        print_json(record for difference in compared for record in difference.records())
     elif layout == "text":
-        for difference in found:
+        for difference in compared:
             table, summary = difference.table(), textwrap.fill(" ".join(difference.sentences()), text_width())
             click.echo("".join(render([replace(table, title=f"{table.title}\n{summary}")])) + "\n")
     else:
-        click.echo("\n".join(render([difference.table() for difference in found], layout)))
-    write_output(out, overlay(found, selection.intervention, look).encode(kind))
+        click.echo("\n".join(render([difference.table() for difference in compared], layout)))
+    write_output(out, overlay(compared, selection.intervention, look).encode(kind))
     log.info(f"The figure is in {out}.")
     for warning in warnings:
         log.warning(warning)

@@ -131,8 +131,11 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
     with open_database(path) as db:
         names, notes, tables = dict.fromkeys(run.trajectory for run in outcome.profiles), status.notes(db), []
         for name in names:
-            own = [run for run in outcome.profiles if run.trajectory == name]
-            runs, domains = list(dict.fromkeys(run.run for run in own)), [x for run in own for x in run.domains]
+            requested = [run for run in outcome.profiles if run.trajectory == name]
+            runs, domains = (
+                list(dict.fromkeys(run.run for run in requested)),
+                [x for run in requested for x in run.domains],
+            )
             tables += list(evaluated_tables(db, name, runs, domains))
         warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
     for text in render(tables):

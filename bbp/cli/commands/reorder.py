@@ -26,12 +26,12 @@ def command(db: Path, names: tuple[str, ...], trajectory: str | None, run: str |
 
     runs = reorder(db, trajectory, run, names)
     rows = [
-        [own.trajectory, own.run, name, str(place.stage), str(place.step)]
-        for own in runs
-        for name, place in own.places.items()
+        [reordered.trajectory, reordered.run, name, str(place.stage), str(place.step)]
+        for reordered in runs
+        for name, place in reordered.places.items()
     ]
     click.echo(text_table(["trajectory", "run", "checkpoint", "stage", "step"], rows, left=3))
-    if any(own.has_changed for own in runs):
+    if any(reordered.has_changed for reordered in runs):
         log.info("Stored statistics are now stale. bbp stats computes them again.")
     else:
         log.info("That was the stored order already.")

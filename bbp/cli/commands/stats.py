@@ -66,18 +66,18 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
         runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]
         results = [runner.run(analysis) for runner in runners]
         if layout == "json":
-            print_json(record for own in results for x in own if x.is_supported for record in x.records())
+            print_json(record for part in results for x in part if x.is_supported for record in x.records())
         elif in_words:
             for runner in runners:
                 click.echo("\n".join(answer_lines([runner.evidence(name) for name in runner.readers], text_width())))
         else:
-            tables = [x for own in zip(runners, results, strict=True) for x in _tables(*own, details)]
+            tables = [x for part in zip(runners, results, strict=True) for x in _tables(*part, details)]
             click.echo("\n".join(render(tables, layout)))
             if layout == "text" and not details:
                 click.echo("\n--details adds any rows per block, checkpoint and run.")
         warnings = status.warnings(database, chosen[0].trajectory)
     if not in_words:
-        _explain_skipped([result for own in results for result in own], is_chosen=chosen[0].trajectory is not None)
+        _explain_skipped([result for part in results for result in part], is_chosen=chosen[0].trajectory is not None)
     for warning in warnings:
         log.warning(warning)
 

@@ -35,10 +35,14 @@ def command(db: Path, as_json: bool) -> None:
         return
     checkpoints = grouped(((row["trajectory"], row["run"], row["checkpoint"]), row) for row in progress)
     rows = []
-    for key, own in checkpoints.items():
-        done, missing, failed = (sum(row[column] for row in own) for column in ("done", "missing", "failed"))
+    for key, by_intervention in checkpoints.items():
+        done, missing, failed = (
+            sum(row[column] for row in by_intervention) for column in ("done", "missing", "failed")
+        )
         state = "failed" if failed else "missing" if missing else "done"
-        rows.append([*key, state, ", ".join(str(row["intervention"]) for row in own), f"{done:,}", f"{missing:,}"])
+        rows.append(
+            [*key, state, ", ".join(str(row["intervention"]) for row in by_intervention), f"{done:,}", f"{missing:,}"]
+        )
     header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
     click.echo(text_table(header, rows, left=5))
     states = [row[3] for row in rows]

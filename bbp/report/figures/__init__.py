@@ -1,4 +1,1 @@
-"""One file for each figure, which defines `draw(data, page)`. The figure's analysis declares it.
-
-Results come in and a picture goes out: no figure computes a statistic.
-"""
+"""What the analyses' figures share: their data, pages, panels and style. No figure computes a statistic."""

@@ -47,7 +47,7 @@ class FigureData:
         return next(x for x in self.all_series if self.mean_of or (x.run, x.domain) == (self.run, self.domain))
 
     def checkpoints(self, rows: Sequence[Estimate]) -> list[CheckpointStep]:
-        """The checkpoint that each row names."""
+        """Give the checkpoint that each row names."""
         own_last = sorted(self.all_series, key=lambda series: series.run in (self.run, rows[0].part))
         known = {checkpoint.name: checkpoint for series in own_last for checkpoint in series.checkpoints}
         return [known.get(x.checkpoint or "", CheckpointStep(x.checkpoint or "", 0, -1)) for x in rows]
@@ -59,7 +59,7 @@ class FigureData:
         return self.find(name, **where)[0]
 
     def require(self, name: str, **where: object) -> list[Estimate]:
-        """As `find`, but at least one of the rows has a value."""
+        """Find rows as `find` does, but raise `Unsupported` unless one of them has a value."""
         rows = self.find(name, **where)
         if all(row.estimate is None for row in rows):
             raise Unsupported((rows and rows[0].note) or f"there is no {name} in {self.metric}")
@@ -67,13 +67,15 @@ class FigureData:
 
 
 def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
-    """One trajectory's combinations as one: each row is their mean, and its interval their range.
+    """Combine one trajectory's runs and texts into one, whose rows are their means, with their ranges as intervals.
 
     `by` is what tells them apart. Only combinations with the same checkpoints are averaged.
     """
     first = members[0]
-    own = [x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)]
-    usual = alike(own)[0]
+    shown = [
+        x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)
+    ]
+    usual = alike(shown)[0]
     kept = [m for m in members if any(m.run in (None, x.run) and m.domain in (None, x.domain) for x in usual)]
     notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
     if len(kept) == 1:
@@ -83,7 +85,7 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
     notes += [row for member in kept for row in member.rows if row.name == LEFT_OUT]
     groups = grouped((identity(row), row) for member in kept for row in member.rows if row.name != LEFT_OUT)
-    rows = [_mean_and_range(own) for own in groups.values() if len(own) == len(kept)]
+    rows = [_mean_and_range(group) for group in groups.values() if len(group) == len(kept)]
     run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
     return replace(
         first, run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of

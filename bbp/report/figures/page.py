@@ -28,6 +28,8 @@ NARROWEST_COLUMN, ROOM_FOR_LABELS = 3.0, 1.35  # in a figure of a given width
 
 @dataclass(frozen=True)
 class Layout:
+    """How wide a figure is, and whether it has a title and a caption."""
+
     is_bare: bool = False  # without the title and the caption, which the document around it gives
     width: float | None = None  # in inches, exactly; None: what the panels need
 
@@ -41,6 +43,8 @@ class Omission:
 
 
 class Page:
+    """One matplotlib figure. A plot adds panels to it, and `finish` arranges them."""
+
     def __init__(self, title: str, columns: int, size: tuple[float, float], layout: Layout) -> None:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure
@@ -59,7 +63,7 @@ class Page:
         self._row_tops: list[float] = []  # inches from the top
 
     def panel(self, data: FigureData, subtitle: str = "", *, scale: str | None = None) -> "Panel":
-        """A trajectory's panels with the same `scale` share their y limits."""
+        """Add a panel. A trajectory's panels with the same `scale` share their y limits."""
         from bbp.report.figures.panel import Panel
 
         if not self.drawn or self.drawn[-1] is not data:
@@ -74,15 +78,15 @@ class Page:
 
     def _arranged(self) -> list[list["Panel"]]:
         rows: list[list[Panel]] = []
-        for own in self.panels.values():
-            if rows and len(rows[-1]) + len(own) <= self._columns:
-                rows[-1] += own
+        for panels in self.panels.values():
+            if rows and len(rows[-1]) + len(panels) <= self._columns:
+                rows[-1] += panels
             else:
-                rows += [own[start : start + self._columns] for start in range(0, len(own), self._columns)]
+                rows += [panels[start : start + self._columns] for start in range(0, len(panels), self._columns)]
         return rows
 
     def has_room(self, waiting: Sequence[FigureData]) -> bool:
-        """For the next combination; on a page that is half full, for all of a new trajectory's."""
+        """Say whether the next combination fits, or on a page that is half full, all of a new trajectory's."""
         if not self.drawn:
             return True
         rows, each = self._arranged(), len(self.panels[len(self.drawn) - 1])
@@ -91,13 +95,13 @@ class Page:
         return wanted * each <= (MOST_ROWS - len(rows) + 1) * self._columns - len(rows[-1])
 
     def captions(self, kind: str) -> list[str]:
-        """The panels' `legend`, `methods` or `remarks`. One that holds for only some trajectories names them."""
+        """Gather the panels' `legend`, `methods` or `remarks`. One that holds for only some trajectories names them."""
         names = dict.fromkeys(data.trajectory for data in self.drawn)
         owners: dict[str, dict[str, None]] = defaultdict(dict)
-        for index, own in self.panels.items():
-            for text in (text for panel in own for text in getattr(panel, kind)):
+        for index, panels in self.panels.items():
+            for text in (text for panel in panels for text in getattr(panel, kind)):
                 owners[text][self.drawn[index].trajectory] = None
-        return [text if own == names else f"{text[:-1]} ({', '.join(own)})." for text, own in owners.items()]
+        return [text if some == names else f"{text[:-1]} ({', '.join(some)})." for text, some in owners.items()]
 
     def _caption(self) -> list[str]:
         methods = self.captions("methods")  # these are never cut
@@ -110,13 +114,13 @@ class Page:
         return [text for text in (" ".join([self.explanation, *methods, *remarks]).strip(), *notes) if text]
 
     def _explain_means(self) -> None:
-        for index, own in self.panels.items():
+        for index, panels in self.panels.items():
             if (data := self.drawn[index]).mean_of:
                 shown = f"Shown is the {data.combined_by} of {data.mean_of}."
-                if any(panel.has_ranges for panel in own):
+                if any(panel.has_ranges for panel in panels):
                     shown += " A band or error bar spans their range."
-                own[0].legend.insert(0, shown)
-                own[0].methods.insert(0, shown)
+                panels[0].legend.insert(0, shown)
+                panels[0].methods.insert(0, shown)
 
     def _share_scales(self) -> None:
         panels = (panel for panels in self.panels.values() for panel in panels)
@@ -127,12 +131,12 @@ class Page:
                 axes.set_ylim(limits.min(), limits.max())
 
     def _margins(self, panel: "Panel") -> list[float]:
-        """How far its text reaches beyond the axes: left, below, right, above."""
+        """Measure how far a panel's text reaches beyond its axes: left, below, right and above."""
         outer = panel.axes.get_tightbbox(self._canvas.get_renderer()) or panel.axes.bbox  # type: ignore[no-untyped-call]
         return list(np.subtract(outer.extents, panel.axes.bbox.extents) * [-1, -1, 1, 1] / self.figure.dpi)
 
     def finish(self) -> "Page":
-        """Measures each panel once and makes room for it, in less time than matplotlib's layout engines take."""
+        """Measure each panel once and make room for it, in less time than matplotlib's layout engines take."""
         self._explain_means()
         self._share_scales()
         rows, (across, up) = self._arranged(), self._size
@@ -177,33 +181,33 @@ class Page:
         return self
 
     def encode(self, kind: str, dpi: int = 200) -> bytes:
-        """With no date in it, so that the same results give the same file."""
+        """Give the figure's file, with no date in it, so that the same results give the same bytes."""
         buffer, dates = BytesIO(), {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
         with styled():
             self.figure.savefig(buffer, format=kind, dpi=dpi, metadata=dates.get(kind))
         return buffer.getvalue()
 
     def compact_pngs(self, dpi: int, *, row_by_row: bool) -> list[bytes]:
-        """For a web page: with a palette, which takes a third of the bytes. Single rows can flow to its width."""
+        """Give PNGs with a palette, which take a third of the bytes. Single rows can flow to a web page's width."""
         from PIL import Image
 
         self.figure.set_dpi(dpi)
         with styled():
             self._canvas.draw()  # type: ignore[no-untyped-call]
         image = Image.fromarray(np.asarray(self._canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
-        tops, found = self._row_tops if row_by_row else [0, self._row_tops[-1]], []
+        tops, pngs = self._row_tops if row_by_row else [0, self._row_tops[-1]], []
         for top, bottom in pairwise(tops):
             piece, buffer = (
                 image.crop((0, round(top * dpi), image.width, min(image.height, round(bottom * dpi)))),
                 BytesIO(),
             )
             piece.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png")
-            found.append(buffer.getvalue())
-        return found
+            pngs.append(buffer.getvalue())
+        return pngs
 
 
 def pages(plot: Plot, combinations: Sequence[FigureData], omissions: list[Omission], layout: Layout) -> Iterator[Page]:
-    """One at a time, to bound memory. Adds to `omissions` the combinations that cannot be drawn."""
+    """Draw pages one at a time, to bound memory, and add to `omissions` the combinations that cannot be drawn."""
     waiting = list(combinations)
     columns = 3 if plot.panels != 2 else 2 if len(combinations) <= 3 else 4
     panels = len(combinations) * plot.panels

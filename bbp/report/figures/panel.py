@@ -26,6 +26,8 @@ Places = Sequence[float] | NDArray[np.floating[Any]]
 
 
 class Panel:
+    """One set of axes, with the notes that its marks need in the caption."""
+
     def __init__(self, axes: Axes, size: tuple[float, float]) -> None:
         self.axes, self.size = axes, size
         self.legend: list[str] = []  # what its bands and bars are, for a newcomer
@@ -39,7 +41,7 @@ class Panel:
         return any(isinstance(marks, LineCollection | PolyCollection) for marks in self.axes.collections)
 
     def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
-        """`subject` names the rows, where a panel's rows come from different methods."""
+        """Note the rows' methods for the caption. `subject` names them, where a panel mixes several methods."""
         for unit, count in dict.fromkeys((x.resampled, x.resampled_count) for x in rows if x.resampled):
             sample = "training runs" if unit == "runs" else "sampled passages of text (windows)"
             self.legend.append(f"Intervals are 95%, and reflect the variation among {count} {sample}.")
@@ -52,14 +54,14 @@ class Panel:
                 self.remarks.append(f"Note: {note}.")
 
     def measure(self, side: str, quantity: Quantity, limits: tuple[float, float] | None = None) -> None:
-        """A numeric axis. `side` is x or y."""
+        """Label the numeric axis on this `side`, which is x or y."""
         axis = self.axes.xaxis if side == "x" else self.axes.yaxis
         self._numbers(axis, quantity, side)
         if limits:
             self.axes.set(**{f"{side}lim": limits})
 
     def logarithmic(self, factor: int = 1) -> None:
-        """For a y axis that spans more than a power of ten."""
+        """Make the y axis logarithmic. It must span more than a power of ten."""
         self.axes.set_yscale("log")
         self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,g}"))
         self.axes.minorticks_off()
@@ -79,7 +81,7 @@ class Panel:
         axis.set_label_text("\n".join(wrap(part, room) for part in parts))
 
     def whole_numbers(self, label: str, numbers: Sequence[int]) -> None:
-        """An x axis of blocks, lags or counts."""
+        """Label an x axis of blocks, lags or counts."""
         pitch = max(0.22, width(str(numbers[-1])) + 0.06)
         step = next(
             x for x in (1, 2, 5, 10, 20, 50, 100, 500, len(numbers)) if len(numbers) / x <= self.size[0] / pitch
@@ -89,7 +91,7 @@ class Panel:
         self._label(self.axes.xaxis, label, "x")
 
     def categories(self, side: str, label: str, names: Sequence[str], *, ordered: bool = False) -> None:
-        """An axis with a name at 0, 1, 2... `ordered` ones are users' names, of which some may go unlabelled."""
+        """Put names at 0, 1, 2 and so on. `ordered` ones are users' names, of which some may go unlabelled."""
         axis = self.axes.xaxis if side == "x" else self.axes.yaxis
         self._names(axis, side, shorten(names) if ordered else names, may_skip=ordered)
         self.axes.set(**{f"{side}lim": (-0.5, len(names) - 0.5)})
@@ -113,7 +115,7 @@ class Panel:
         self._intervals(x, rows, colour, "")
 
     def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
-        """Labelled series of shares, side by side at 0, 1, 2..."""
+        """Draw labelled series of shares side by side, at 0, 1, 2 and so on."""
         each = 0.7 / len(groups)
         for series, (label, rows) in enumerate(groups):
             x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
@@ -144,7 +146,7 @@ class Panel:
         self.axes.axhline(0, color="#999999", linewidth=0.6, zorder=0)
 
     def heat(self, x: Places, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
-        """`cells` is [y, x]. Limits on both sides of zero get colours that part there."""
+        """Draw a map of cells [y, x]. Limits on both sides of zero get colours that part there."""
         low, high = limits if limits[0] < limits[1] else (limits[0], limits[0] + 0.01)
         reach = max(-low, high)
         norm = Normalize(-reach, reach) if low < 0 < high else Normalize(low, high)
@@ -152,7 +154,7 @@ class Panel:
         self._numbers(self._key(self._cells(x, cells, colours, norm)), quantity, "y")
 
     def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
-        """One colour for each band of values, however wide it is."""
+        """Draw a map with one colour for each band of values, however wide the band is."""
         colours = colormaps[SEQUENTIAL].with_extremes(bad=NO_VALUE)
         key = self._key(self._cells(range(cells.shape[1]), cells, colours, BoundaryNorm(bands, colours.N, clip=True)))
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
@@ -169,7 +171,7 @@ class Panel:
         return mesh
 
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
-        """A colour for each of a series of checkpoints, with a key that holds any number of them."""
+        """Give a colour for each of a series of checkpoints, and draw a key that holds any number of them."""
         colours = colormaps[SEQUENTIAL](np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
         axis = self._key(ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(colours)))
         self._names(axis, "y", shorten(names), may_skip=True)

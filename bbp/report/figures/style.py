@@ -36,7 +36,7 @@ SETTINGS = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Ours whatever the user's matplotlibrc says. Ticks are made late, so saving needs it too."""
+    """Use bbp's style, whatever the user's matplotlibrc says. Ticks are made late, so saving needs it too."""
     import matplotlib.style
 
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings():
@@ -57,17 +57,17 @@ def _advance(character: str) -> float:
 
 
 def width(text: str, size: float = SIZE) -> float:
-    """Inches."""
+    """Measure the width of a text, in inches."""
     return size * max(sum(map(_advance, line)) for line in text.split("\n"))
 
 
 def plain(text: str) -> str:
-    """On one line, without the control characters that SVG forbids."""
+    """Put a text on one line, without the control characters that SVG forbids."""
     return " ".join("".join(x if x.isprintable() else " " for x in text).split())
 
 
 def wrap(text: str, inches: float, size: float = SIZE) -> str:
-    """Breaks between words, and within one that is longer than a line."""
+    """Break lines between words, and within a word that is longer than a line."""
     lines = [""]
     for word in plain(text).split():
         if lines[-1] and width(f"{lines[-1]} {word}", size) > inches:
@@ -80,7 +80,7 @@ def wrap(text: str, inches: float, size: float = SIZE) -> str:
 
 
 def shorten(names: Sequence[str], most: int = 16) -> list[str]:
-    """Tick labels that still tell the names apart."""
+    """Shorten names into tick labels that still tell them apart."""
     names = list(map(plain, names))
     if max(map(len, names)) <= most:
         return names
