@@ -1,1 +1,1 @@
-"""What to measure: study files, checkpoints, text and windows."""
+"""Reading users' files: checkpoints, texts, study files and CSV files of measurements."""

@@ -22,13 +22,18 @@ _PART_OF_AN_ARRAY = (
 
 @dataclass(frozen=True)
 class Shard:
+    """One of `count` processes that divide the checkpoints among them."""
+
     index: int = 0
     count: int = 1
     gpu: int | None = None  # this process's, among those that it sees
     array: range | None = field(default=None, compare=False)  # the task ids, if a Slurm array set the count
 
     def share(self, checkpoints: Sequence[T], run_number: int) -> list[T]:
-        """Dealt in turn. The first turn depends on no other run, which may fail in one shard only."""
+        """Pick this shard's checkpoints, which are dealt in turn.
+
+        The first turn depends on no other run, since that may fail in one shard only.
+        """
         turns = enumerate(checkpoints, run_number * len(checkpoints))
         return [checkpoint for turn, checkpoint in turns if turn % self.count == self.index]
 
@@ -37,11 +42,14 @@ class Shard:
         return path.with_name(f"{path.stem}.shard-{self.index}-of-{self.count}{path.suffix}")
 
     def _require_whole_array(self, path: Path) -> None:
-        """Slurm tells a resubmitted part of an array nothing of the whole, but the whole left its databases."""
+        """Refuse a resubmitted part of an array.
+
+        Slurm tells it nothing of the whole, but the whole left its databases.
+        """
         if self.array is None or not path.parent.is_dir():
             return
         pattern = re.compile(rf"{re.escape(path.stem)}\.shard-[0-9]+-of-([0-9]+){re.escape(path.suffix)}")
-        counts = {int(found[1]) for file in path.parent.iterdir() if (found := pattern.fullmatch(file.name))}
+        counts = {int(match[1]) for file in path.parent.iterdir() if (match := pattern.fullmatch(file.name))}
         if max(counts, default=0) <= self.count:
             return
         problem = (
@@ -56,14 +64,17 @@ class Shard:
 def parse_shard(text: str) -> Shard:
     if text == "auto":
         return _from_launcher()
-    found = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
-    if not found or int(found[1]) >= int(found[2]):
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not match or int(match[1]) >= int(match[2]):
         raise BbpError(f"--shard {text} is not I/N with I from 0 to N-1, or auto.")
-    return Shard(int(found[1]), int(found[2]))
+    return Shard(int(match[1]), int(match[2]))
 
 
 def _from_launcher() -> Shard:
-    """Launchers nest: an array's task may call srun, and each of srun's processes may be a torchrun."""
+    """Work out the shard from the launchers' environment.
+
+    They nest: an array's task may call srun, and each of srun's processes may be a torchrun.
+    """
     array, step, torchrun = _array_tasks(), _srun_share(), _torchrun_share()
     if array is None and step is None and torchrun is None:
         raise BbpError("--shard auto found neither torchrun's nor Slurm's environment. Give --shard I/N.")
@@ -96,7 +107,10 @@ def _array_tasks() -> range | None:
 
 
 def _srun_share() -> Shard | None:
-    """A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but it is one process. Only srun names a step."""
+    """Give this process's share of srun's, if srun started it.
+
+    A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but it is one process, and only srun names a step.
+    """
     rank = _number("SLURM_PROCID", 0)
     if rank == 0 and not {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"} & os.environ.keys():
         return None

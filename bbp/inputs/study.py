@@ -52,7 +52,7 @@ def shipped_studies() -> list[str]:
 
 
 def read_study(name: str, *, within: tuple[Path, ...] = ()) -> list[Evaluation]:
-    """The evaluations of a shipped study or a TOML file. `within` holds the files that include it."""
+    """Read the evaluations of a shipped study or a TOML file. `within` holds the files that include it."""
     path = SHIPPED / f"{name}.toml" if name in shipped_studies() else Path(name).expanduser()
     if within and not path.is_absolute():
         path = within[-1].parent / path
@@ -110,7 +110,7 @@ def _describe(kind: Any) -> str:
 
 def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
     def near(source: str) -> str:
-        """Paths are relative to the study file; anything else is a hub id."""
+        """Resolve a path from the study file's folder. Anything else is a hub id, and stays as it is."""
         is_path = (folder / source.split("/")[0]).exists() and not source.startswith(("/", "~"))
         return os.path.normpath(folder / source) if is_path else source
 
@@ -162,7 +162,7 @@ def _check_interventions(names: list[str]) -> list[str]:
 
 
 def with_changes(evaluations: list[Evaluation], changes: Mapping[str, Any]) -> list[Evaluation]:
-    """A study under command-line settings. `texts` replaces the domains that it names."""
+    """Apply command-line settings to a study. `texts` replaces the domains that it names."""
     given = {text.partition("=")[0]: text for text in changes.get("texts", ())}
     domains = {text.partition("=")[0] for evaluation in evaluations for text in evaluation.texts}
     if unknown := given.keys() - domains:

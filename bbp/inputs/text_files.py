@@ -38,7 +38,7 @@ def is_compressed(head: bytes) -> bool:
 
 
 def is_other_format(head: bytes) -> bool:
-    """Whether a file's first bytes name a format. UTF-32's are left out, since token ids may look the same."""
+    """Say whether a file's first bytes name a format. UTF-32's are left out, since token ids may look the same."""
     magics = [magic for magic in (*_OTHER_FORMATS, *_NEED_A_FILE) if b"\0" not in magic]
     return is_compressed(head) or head.startswith(tuple(magics))
 
@@ -79,7 +79,7 @@ class _Zstd(io.RawIOBase):
 
 @contextmanager
 def open_text(raw: IO[bytes], name: str, *, offset: int = 0) -> Iterator[IO[str]]:
-    """Text with \\n line ends, from about byte `offset` on. Faults while reading get a clear message."""
+    """Open text with \\n line ends, from about byte `offset` on. Faults while reading get a clear message."""
     try:
         source: Any = raw
         if not hasattr(source, "peek"):
@@ -126,7 +126,7 @@ def _read_encoding(source: Any, name: str) -> str:
 
 
 def _seek_character(source: Any, offset: int, encoding: str) -> None:
-    """To the first character that starts at about `offset`."""
+    """Move to the first character that starts at about `offset`."""
     unit = 1 if encoding == "utf-8" else 2
     source.seek(offset - offset % unit)
     while code := source.read(unit):

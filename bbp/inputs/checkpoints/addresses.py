@@ -13,7 +13,7 @@ from bbp.inputs.checkpoints.formats import lora, weight_files
 
 
 def is_local(address: str) -> bool:
-    """True of every local address, also that of a single file."""
+    """Say whether an address is that of a folder or a file, and not of the hub."""
     return Path(address).is_absolute()
 
 
@@ -22,7 +22,7 @@ def absolute(path: Path) -> str:
 
 
 def address_of(argument: str) -> str:
-    """A mistyped folder or file must not be looked up on the hub."""
+    """Turn what the user typed into an address. A mistyped folder or file is refused, not looked up on the hub."""
     path = Path(argument).expanduser()
     if argument and path.is_dir():
         return absolute(path)
@@ -53,7 +53,10 @@ def are_same(address: str, other: str) -> bool:
 
 @dataclass(frozen=True)
 class Companions:
-    """They are stored with each checkpoint, so that no later command needs to be told again."""
+    """The base model and the config that go with a checkpoint, where they lie elsewhere.
+
+    They are stored with each checkpoint, so that no later command needs to be told again.
+    """
 
     base: str | None = None  # the address from --base
     config: str | None = None  # the address from --config
@@ -65,14 +68,14 @@ class Companions:
         return cls(_given("--base", base), _given("--config", config))
 
     def with_stored(self, own: str | None, others: Iterable[str | None]) -> "Companions":
-        """What is not given comes from the checkpoint's own record, or else from another's of its run."""
-        found = replace(self, named_base=json.loads(own)["named_base"]) if own else self
+        """Fill in what was not given from the checkpoint's own record, or else from another's of its run."""
+        filled = replace(self, named_base=json.loads(own)["named_base"]) if own else self
         for stored in (Companions(**json.loads(text)) for text in (own, *others) if text):
-            commits = stored.commits | found.commits
-            found = replace(
-                found, base=found.base or stored.base, config=found.config or stored.config, commits=commits
+            commits = stored.commits | filled.commits
+            filled = replace(
+                filled, base=filled.base or stored.base, config=filled.config or stored.config, commits=commits
             )
-        return found
+        return filled
 
     def to_json(self) -> str | None:
         return None if self == Companions() else json.dumps(asdict(self), sort_keys=True)

@@ -86,8 +86,8 @@ class Contents:
 
     @property
     def signatures(self) -> dict[Path, str]:
-        own = {path: signature for group in self.groups for path, signature in group.signatures.items()}
-        return own | (self.base.signatures if self.base else {})
+        signatures = {path: signature for group in self.groups for path, signature in group.signatures.items()}
+        return signatures | (self.base.signatures if self.base else {})
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:

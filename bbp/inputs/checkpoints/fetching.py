@@ -21,9 +21,10 @@ def free_disk() -> int:
 
 
 class Fetcher:
-    """With `delete`, weights go to a folder of bbp's own, so that deleting it harms nothing else.
+    """Downloads checkpoints' weights, and with `delete` removes them again.
 
-    A base model goes to the hub's cache all the same, since every adapter of a run needs it.
+    Weights that are to be deleted go to a folder of bbp's own, so that nothing else is harmed. A base model goes to the
+    hub's cache all the same, since every adapter of a run needs it.
     """
 
     def __init__(self, *, delete: bool) -> None:
@@ -33,11 +34,11 @@ class Fetcher:
 
     def fetch(self, snapshot: Snapshot, *, spare: int = 0) -> Contents:
         base = Contents(snapshot.base, _download(snapshot.base, None, spare)) if snapshot.base else None
-        own = self._own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
-        return Contents(snapshot, _download(snapshot, own, spare), base)
+        folder = self._own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
+        return Contents(snapshot, _download(snapshot, folder, spare), base)
 
     def fetch_ahead(self, snapshot: Snapshot) -> Contents:
-        """For another thread to call, while an earlier checkpoint is measured."""
+        """Fetch from another thread, while an earlier checkpoint is measured."""
         self._next = snapshot.address
         try:
             return self.fetch(snapshot, spare=SPARE_DISK)
@@ -46,7 +47,7 @@ class Fetcher:
                 self.release(snapshot.address)
 
     def abandon(self) -> None:
-        """The sweep has stopped, so what was fetched ahead will not be used. Does not wait for it."""
+        """Release what was fetched ahead, without waiting for it, because the sweep has stopped."""
         self._is_abandoned = True
         if self._next:
             self.release(self._next)

@@ -41,7 +41,7 @@ class Listing:
 
 
 class _Unreachable(CheckpointError):
-    """No answer, as against a refusal."""
+    """The hub gave no answer, as against a refusal."""
 
 
 class _RateLimited(_Unreachable):
@@ -54,6 +54,7 @@ class _RateLimited(_Unreachable):
 
 
 def _ask(request: Callable[[], T], what: str, *, retry: bool = True) -> T:
+    """Make a request of the hub, waiting out a rate limit and trying again after a lost connection."""
     from huggingface_hub import constants
 
     pauses = list(RETRY_SECONDS) if retry and not constants.HF_HUB_OFFLINE else []
@@ -76,18 +77,18 @@ def _ask(request: Callable[[], T], what: str, *, retry: bool = True) -> T:
 
 
 def _seconds_to_wait(headers: Any) -> float:
-    """Retry-After gives seconds or a date. The hub's own RateLimit header gives seconds as `t`."""
+    """Read how long to wait. Retry-After gives seconds or a date, and the hub's RateLimit header seconds as `t`."""
     asked = headers.get("Retry-After", "").strip()
-    if found := re.fullmatch(r"([0-9]{1,9})(\.[0-9]*)?", asked):
-        return float(found[0])
+    if match := re.fullmatch(r"([0-9]{1,9})(\.[0-9]*)?", asked):
+        return float(match[0])
     with suppress(ValueError):
         return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
-    found = re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
-    return float(found[1]) if found else UNSTATED_RATE_LIMIT
+    match = re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
+    return float(match[1]) if match else UNSTATED_RATE_LIMIT
 
 
 def _explain(error: Exception, what: str) -> CheckpointError:
-    """Quotes nothing of the library's message, which could hold a token or a signed address."""
+    """Turn the client's error into bbp's. Nothing is quoted, since it could hold a token or a signed address."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -132,11 +133,11 @@ def _remember(key: str, value: Any) -> None:
 
 
 def revisions(repository: str) -> list[str]:
-    """Its branches and tags."""
+    """List a repository's branches and tags."""
     from huggingface_hub import HfApi
 
     def request() -> Any:
-        """In a thread, because this one call of the client takes no timeout."""
+        """Ask from a thread, because this one call of the client takes no timeout."""
         return in_background(lambda: HfApi().list_repo_refs(repository), "bbp-list").result(TIMEOUT_SECONDS)
 
     known: list[str] | None = _recall(repository)
@@ -159,7 +160,7 @@ def revisions(repository: str) -> list[str]:
 
 
 def list_revision(address: str, commit: str | None) -> Listing:
-    """Of `id@revision`, or of the commit that it was pinned to."""
+    """List the files of `id@revision`, or of the commit that it was pinned to."""
     repository, _, revision = address.partition("@")
     revision = commit or revision
     known = _recall(f"{repository}@{revision}")
@@ -186,7 +187,7 @@ def list_revision(address: str, commit: str | None) -> Listing:
 
 
 def _cached_listing(repository: str, revision: str) -> Listing | None:
-    """What another program left in the hub's cache."""
+    """List what another program left in the hub's cache."""
     config = _ask(lambda: cached_file(Listing(repository, revision, {}), "config.json"), repository, retry=False)
     if config is None:
         return None
@@ -212,7 +213,7 @@ def file_size(listing: Listing, name: str) -> int | None:
 
 
 def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
-    """One file, into the hub's cache or a folder of its own."""
+    """Download one file, into the hub's cache or a folder of its own."""
     from huggingface_hub import hf_hub_download
 
     return cached_file(listing, name) or Path(

@@ -50,7 +50,7 @@ class Source:
 
     @property
     def is_numbered(self) -> bool:
-        """Whether its name says where it stands."""
+        """Whether the checkpoint's name says where it stands in training."""
         return self.step is not None and self.role is None
 
 
@@ -69,7 +69,7 @@ def _doubt(first: str, second: str, cure: str = _HOW_TO_GIVE) -> BbpError:
 
 
 def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: bool = False) -> dict[str, Place]:
-    """The places of the sources and of the run's stored checkpoints, by name and in training order.
+    """Place the sources and the run's stored checkpoints, and return their places by name in training order.
 
     Stored checkpoints keep their order among themselves, though they may get other numbers to make room.
     """
@@ -95,7 +95,10 @@ def _is_unnumbered(source: Source) -> bool:
 
 
 def _require_stored_order(listed: Sequence[str], stored: Mapping[str, Place]) -> None:
-    """The command that gave a wrong order must still run after `bbp reorder` has put that right."""
+    """Refuse a list that contradicts the stored order, unless `bbp reorder` has corrected that.
+
+    The command that gave the wrong order must still run then.
+    """
     for before, after in pairwise(listed):
         if stored[before].order > stored[after].order and not _is_corrected(stored):
             raise BbpError(
@@ -160,7 +163,7 @@ def _place_numbered(new: Sequence[Source], stored: Mapping[str, Place]) -> dict[
 def _require_place_beside_unnumbered(
     new: Sequence[Source], sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
 ) -> None:
-    """A stored `tuned` that followed checkpoint-100 may come before or after a new checkpoint-200."""
+    """Refuse a new checkpoint-200 where a stored `tuned` followed checkpoint-100, since either may come first."""
     listed, numbered = {source.name for source in sources}, numbered_names(stored)
     if not new or not numbered:
         return
@@ -174,7 +177,7 @@ def _require_place_beside_unnumbered(
 def _require_unnumbered_in_line(
     sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
 ) -> None:
-    """Refuses lists such as a shell's out/*, whose order is the alphabet's."""
+    """Refuse lists such as a shell's out/*, whose order is the alphabet's."""
     for index, source in enumerate(sources):
         if source.name in stored or not _is_unnumbered(source):
             continue
@@ -203,7 +206,7 @@ def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
 
 
 def _opening_for(name: str, sequence: list[str], before: Sequence[str], after: Sequence[str]) -> int:
-    """Between its neighbours in the list. Among stored checkpoints that lie there too, its name decides."""
+    """Find a checkpoint's index between its neighbours in the list. Among stored ones there, its name decides."""
     start = sequence.index(before[-1]) + 1 if before else 0
     end = next((sequence.index(other) for other in after if other in sequence[start:]), len(sequence))
     series = [index for index in range(max(0, start - 1), end) if are_of_one_series(sequence[index], name)]
@@ -214,7 +217,7 @@ def _opening_for(name: str, sequence: list[str], before: Sequence[str], after: S
 
 
 def _places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[str, Place]:
-    """For names in training order. A base or final model that others now lie beyond is no longer one."""
+    """Place names that are in training order. A final model that others now lie beyond is no longer one."""
     placements = dict(placements)
     parsed = [ParsedName() if placements[name] in ROLES else parse_name(name) for name in sequence]
     for index, name in enumerate(sequence):
@@ -233,13 +236,13 @@ def warn_of_contradiction(places: Mapping[str, Place]) -> None:
 
 
 def placed(sources: Iterable[Source], places: Mapping[str, Place]) -> list[Source]:
-    """With their stages and steps, in training order."""
+    """Give the sources their stages and steps, and sort them into training order."""
     moved = (replace(x, stage=places[x.name].stage, step=places[x.name].step) for x in sources)
     return sorted(moved, key=lambda source: source.order)
 
 
 def home_of(address: str) -> str:
-    """The run's folder or hub repository that holds a checkpoint. A model without a step is its own."""
+    """Find the run's folder or hub repository that holds a checkpoint. A model without a step is its own."""
     path = PurePath(address)
     if not path.is_absolute():
         return address.partition("@")[0]
@@ -249,14 +252,14 @@ def home_of(address: str) -> str:
     return address
 
 
-def matching(found: Sequence[Source], match: str | None, exclude: Sequence[str]) -> list[Source]:
-    """Those that `--match` and `--exclude` keep, which must make one run."""
-    sources = [source for source in found if match is None or fnmatchcase(source.name, match)]
+def matching(candidates: Sequence[Source], match: str | None, exclude: Sequence[str]) -> list[Source]:
+    """Keep the sources that `--match` and `--exclude` allow, which must make one run."""
+    sources = [source for source in candidates if match is None or fnmatchcase(source.name, match)]
     if not sources:
-        raise BbpError(f"No checkpoint matches {match!r}. The {len(found)} names are like {found[-1].name}.")
+        raise BbpError(f"No checkpoint matches {match!r}. The {len(candidates)} names are like {candidates[-1].name}.")
     for pattern in exclude:
-        if not any(fnmatchcase(source.name, pattern) for source in found):
-            log.warning(f"--exclude {pattern!r} fits no checkpoint. The names are like {found[-1].name}.")
+        if not any(fnmatchcase(source.name, pattern) for source in candidates):
+            log.warning(f"--exclude {pattern!r} fits no checkpoint. The names are like {candidates[-1].name}.")
     sources = [source for source in sources if not any(fnmatchcase(source.name, x) for x in exclude)]
     if not sources:
         raise BbpError(f"--exclude {' and '.join(map(repr, exclude))} leaves no checkpoint. Use a narrower pattern.")
@@ -282,7 +285,7 @@ def _require_one_run(names: list[str]) -> None:
 def choose_checkpoints(
     sources: Sequence[Source], stored: Mapping[str, Place], evaluation: Evaluation, typed: Collection[str]
 ) -> tuple[list[Source], dict[str, Place]]:
-    """The sources to measure, in training order, and the places of those and of the stored checkpoints.
+    """Choose the sources to measure, in training order, and give their places and the stored checkpoints'.
 
     `typed` are the addresses that the user listed one by one.
     """
@@ -302,7 +305,7 @@ def choose_checkpoints(
 
 
 def _require_listed(sources: Sequence[Source], typed: Collection[str]) -> None:
-    """The contents of a folder or repository were sorted by bbp, so their order is not the user's word."""
+    """Refuse --order given for a folder or repository of doubtful order, which bbp and not the user has sorted."""
     homes = grouped((home_of(x.address), x.name) for x in sources if x.address not in typed and x.is_numbered)
     for home, names in homes.items():
         require_certain(
@@ -313,7 +316,7 @@ def _require_listed(sources: Sequence[Source], typed: Collection[str]) -> None:
 
 
 def _spread(sources: list[Source], count: int | None, *, by_steps: bool) -> list[Source]:
-    """The `count` that lie nearest to even steps of training, both ends among them."""
+    """Pick the `count` checkpoints that lie nearest to even steps of training, both ends among them."""
     if count is None or count >= len(sources):
         return sources
     progress = [0]

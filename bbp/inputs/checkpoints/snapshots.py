@@ -137,7 +137,7 @@ def _is_a_config(path: Path) -> bool:
 
 
 def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
-    """The base is the one given, or else the weights beside the adapter, or else the one that it names."""
+    """Find an adapter's base: the one given, or else the weights beside it, or else the one that it names."""
     adapter = lora.read_config(snapshot.files)
     lora.require_known_options(adapter, snapshot.address)
     if companions.base in (None, snapshot.address) and _has_base_weights(snapshot.files):

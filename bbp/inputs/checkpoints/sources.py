@@ -28,9 +28,9 @@ _COMMON_FILE_NAMES = ("model", "pytorch_model")
 
 
 def demo_seed(argument: str) -> int | None:
-    """`demo:N` stands for the demo model's checkpoints, trained with seed N."""
-    found = re.fullmatch(r"demo:([0-9]{1,9})", argument)
-    return int(found[1]) if found else None
+    """Read the seed N of `demo:N`, which stands for the demo model's checkpoints. Anything else gives None."""
+    match = re.fullmatch(r"demo:([0-9]{1,9})", argument)
+    return int(match[1]) if match else None
 
 
 def demo_folder(seed: int) -> Path:
@@ -40,31 +40,31 @@ def demo_folder(seed: int) -> Path:
 def find_checkpoints(
     arguments: Sequence[str], *, with_branches: bool = False, evaluation: Evaluation | None = None
 ) -> list[Source]:
-    """In the order listed. `with_branches` makes a bare hub id stand for its branches and tags."""
+    """List the checkpoints that the arguments name. With `with_branches`, a hub id stands for its branches and tags."""
     given = Companions.given(evaluation.base, evaluation.config) if evaluation else Companions()
     wants_final = evaluation is not None and evaluation.match == FINAL  # even if it equals another
     listed = [(argument, _expand(argument)) for argument in arguments]
-    bases = _bases((source for _, own in listed for source in own), given)
-    found = []
+    bases = _bases((source for _, sources in listed for source in sources), given)
+    checkpoints = []
     for argument, expanded in listed:
-        own = [_as_base(x) if any(are_same(x.address, base) for base in bases) else x for x in expanded]
-        if with_branches and "@" not in argument and not is_local(own[0].address) and own[0].role is None:
-            own = _revisions(argument)
-        found += own if wants_final else without_repeated_final(own)
-    return sorted(dict.fromkeys(found), key=lambda source: source.role != "base")
+        sources = [_as_base(x) if any(are_same(x.address, base) for base in bases) else x for x in expanded]
+        if with_branches and "@" not in argument and not is_local(sources[0].address) and sources[0].role is None:
+            sources = _revisions(argument)
+        checkpoints += sources if wants_final else without_repeated_final(sources)
+    return sorted(dict.fromkeys(checkpoints), key=lambda source: source.role != "base")
 
 
 def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
-    """The final model of a Trainer folder, or else the only checkpoint; and the evaluation of that alone."""
-    found = find_checkpoints(evaluation.sources, evaluation=replace(evaluation, match=FINAL))
-    if found[-1].role == "final":
-        return found[-1], replace(evaluation, match=FINAL)
-    if len(found) > 1:
+    """Find a Trainer folder's final model, or else the only checkpoint, and give the evaluation of that alone."""
+    sources = find_checkpoints(evaluation.sources, evaluation=replace(evaluation, match=FINAL))
+    if sources[-1].role == "final":
+        return sources[-1], replace(evaluation, match=FINAL)
+    if len(sources) > 1:
         raise BbpError(
-            f"{evaluation.sources[0]} holds {len(found)} checkpoints, and no final model at its top."
-            f" Name the one to use, such as {found[-1].address}."
+            f"{evaluation.sources[0]} holds {len(sources)} checkpoints, and no final model at its top."
+            f" Name the one to use, such as {sources[-1].address}."
         )
-    return found[0], evaluation
+    return sources[0], evaluation
 
 
 def _expand(argument: str) -> list[Source]:
@@ -81,15 +81,15 @@ def _expand(argument: str) -> list[Source]:
 
 def _revisions(repository: str) -> list[Source]:
     revisions = [named_source(name, f"{repository}@{name}") for name in hub.revisions(repository)]
-    if found := [source for source in revisions if source.step is not None]:
-        return sorted(found, key=lambda source: (source.order, source.name))
+    if stepped := [source for source in revisions if source.step is not None]:
+        return sorted(stepped, key=lambda source: (source.order, source.name))
     raise BbpError(
         f"{repository} has no branch or tag with a step in its name. Name the revisions: {repository}@REVISION ..."
     )
 
 
 def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
-    """The addresses of the models that these checkpoints apply to, as far as that shows without the hub."""
+    """Find the addresses of the models that these checkpoints apply to, as far as that shows without the hub."""
     if given.base:
         return {given.base}
     bases = set()
@@ -103,7 +103,7 @@ def _bases(sources: Iterable[Source], given: Companions) -> set[str]:
 
 
 def _as_base(source: Source) -> Source:
-    """Step 0, even if its name has a step of its own training."""
+    """Make a source the run's base model, at step 0 even if its name has a step of its own training."""
     if is_local(source.address) and Path(source.address, lora.CONFIG).exists():
         return source  # it is measured with that adapter
     return Source("base" if source.role or source.step is not None else source.name, source.address, 0, 0, "base")
@@ -125,14 +125,14 @@ def default_trajectory(argument: str) -> str:
 
 
 def checkpoints_in(folder: Path) -> list[Source]:
-    """In training order, as far as their names tell it. The folder may be one checkpoint itself."""
+    """List a folder's checkpoints in training order, as far as their names tell it. It may be one itself."""
     members = members_of(folder)
     if any(source.step is not None for source in members):
         if left_out := [source.name for source in members if source.step is None]:
             log.info(f"Leaving out of {folder}, for want of a step in the name: {', '.join(left_out)}.")
         # A folder that holds no model yet is half-written, and is reported as failed.
-        found = [*members, *map(source_at, _children(folder) if any(map(_is_a_folder, members)) else ())]
-        stepped = sorted((x for x in dict.fromkeys(found) if x.step is not None), key=lambda source: source.order)
+        candidates = [*members, *map(source_at, _children(folder) if any(map(_is_a_folder, members)) else ())]
+        stepped = sorted((x for x in dict.fromkeys(candidates) if x.step is not None), key=lambda source: source.order)
         return [*stepped, _final(folder, stepped[-1])] if _has_saved_model(folder) else stepped
     names = _names(folder)
     if not members or _has_saved_model(folder) or distributed.is_in(names) or _is_one_model(folder, members):
@@ -143,7 +143,7 @@ def checkpoints_in(folder: Path) -> list[Source]:
 
 
 def members_of(folder: Path) -> list[Source]:
-    """The folders and files in it that look like checkpoints."""
+    """List the folders and files in a folder that look like checkpoints."""
     names = _names(folder)
     if distributed.is_in(names):
         return []
@@ -171,7 +171,7 @@ def _is_a_folder(source: Source) -> bool:
 
 
 def _is_one_model(folder: Path, members: list[Source]) -> bool:
-    """Such as step-10/model.pt, which is named after its folder."""
+    """Say whether the folder is itself one checkpoint, as with step-10/model.pt."""
     files = [source.name for source in members if not _is_a_folder(source)]
     return len(files) == 1 or "model" in files or (not files and (folder / "config.json").exists())
 
@@ -184,7 +184,7 @@ def _names(folder: Path) -> list[str]:
 
 
 def _children(folder: Path) -> list[Path]:
-    """Trainer writes a checkpoint as tmp-checkpoint-N, and then renames it."""
+    """List the subfolders, but not a tmp-checkpoint-N that the Trainer has yet to rename."""
     visible = (folder / name for name in _names(folder) if not name.startswith((".", "tmp-")))
     return [x for x in visible if x.is_dir() and os.access(x, os.X_OK)]
 
@@ -205,7 +205,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def _final(folder: Path, last: Source) -> Source:
-    """Its step is where the trainer stopped, or else where it meant to."""
+    """Make the source of the model at a folder's top. Its step is where the trainer stopped, or else meant to."""
     for path, key in ((folder, "global_step"), (Path(last.address), "max_steps")):
         with suppress(OSError, CheckpointError):
             if isinstance(step := read_json(path / "trainer_state.json").get(key), int) and step > 0:
@@ -214,7 +214,7 @@ def _final(folder: Path, last: Source) -> Source:
 
 
 def without_repeated_final(sources: list[Source]) -> list[Source]:
-    """The model at the top is often a copy of the last checkpoint, or with load_best_model_at_end of another."""
+    """Leave out a final model that is a copy of the last checkpoint, or with load_best_model_at_end of another."""
     *earlier, last = sources
     if last.role == "final":
         for source in reversed(earlier):
@@ -225,7 +225,7 @@ def without_repeated_final(sources: list[Source]) -> list[Source]:
 
 
 def _have_same_weights(one: Path, other: Path) -> bool:
-    """Different models differ early on. Equal ones must be read to the end, so that answer is remembered."""
+    """Compare two checkpoints' weights. Only equal ones must be read to the end, so that answer is remembered."""
     try:
         both = groups_on_disk(one), groups_on_disk(other)
         signatures = repr([group.signatures for groups in both for group in groups])

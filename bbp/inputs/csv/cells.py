@@ -27,12 +27,12 @@ _NUMBERS = {
 
 
 def protect(name: str) -> str:
-    """With an apostrophe in front, where a spreadsheet would run or convert the name."""
+    """Put an apostrophe in front of a name that a spreadsheet would run or convert."""
     return f"'{name}" if _NOT_TEXT.fullmatch(name) and not _PLAIN_INTEGER.fullmatch(name) else name
 
 
 def unprotect(cell: str) -> str | None:
-    """The inverse of `protect`. None for an empty cell."""
+    """Undo `protect`. An empty cell gives None."""
     cell = cell.lstrip()
     return cell[1:] if cell.startswith("'") and _NOT_TEXT.fullmatch(cell[1:]) else cell.rstrip() or None
 
@@ -42,7 +42,7 @@ def _tidy(cell: str) -> str:
 
 
 def possible_marks(cell: str) -> list[str]:
-    """The decimal marks under which the cell is a number: both for 12 and 1,234, one for 0,5."""
+    """List the decimal marks under which the cell is a number: both for 12 and 1,234, one for 0,5."""
     text = _tidy(cell)
     return [mark for mark, pattern in _NUMBERS.items() if len(text) < 100 and pattern.fullmatch(text)]
 
@@ -86,7 +86,7 @@ class Numbers:
         return None if value is None else float(value)
 
     def is_share(self, cell: str, share: float) -> bool:
-        """Whether the cell is empty, or `share` to as many digits as it shows."""
+        """Say whether the cell is empty, or `share` to as many digits as it shows."""
         if cell == repr(share):
             return True
         text = cell.strip()
@@ -108,14 +108,14 @@ class Numbers:
         return Decimal(text.replace(".", "").replace(",", ".") if marks[0] == "," else text.replace(",", ""))
 
     def _settle(self, text: str, *, whole: bool) -> str:
-        """The decimal mark of a number such as 1,234 or 14.000."""
-        own, known = text[-4], self._marks
-        if not known and self._comma_separated and not (whole and own == "."):
+        """Decide on the decimal mark of a number such as 1,234 or 14.000."""
+        mark, known = text[-4], self._marks
+        if not known and self._comma_separated and not (whole and mark == "."):
             known = {"."}
         # No mean is in the thousands, so one that seems to be was pasted from another locale.
-        if len(known) == 1 and (whole or own in known):
+        if len(known) == 1 and (whole or mark in known):
             return next(iter(known))
         raise ValueError(
-            f"could be {text.replace(own, '')} or {Decimal(text.replace(',', '.')).normalize():f}. Use one decimal mark"
+            f"could be {text.replace(mark, '')} or {Decimal(text.replace(',', '.')).normalize():f}. Use one decimal mark"
             " and no thousands separators, and if need be name the mark with --decimal"
         )

@@ -37,7 +37,7 @@ def read_columnar(path: Path, head: bytes, fields: Sequence[str], warn: Callable
 
 
 def _example(kind: Any) -> Any:
-    """A value of a column's type, so that the field is chosen as it is for JSON."""
+    """Give a value of a column's type, so that the field is chosen as it is for JSON."""
     from pyarrow import types
 
     kind = kind.value_type if types.is_dictionary(kind) else kind

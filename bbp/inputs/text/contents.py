@@ -19,6 +19,8 @@ CHECKED_WHOLE = 2**27  # token ids; of more than these, evenly spaced stretches 
 
 @dataclass(frozen=True)
 class Text:
+    """Prose, and where it came from."""
+
     source: str
     content: str
 
@@ -34,7 +36,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Kept as JSON, which is small and can be hashed. It has `messages`, and may have `tools`."""
+    """One conversation, with `messages` and perhaps `tools`. It is kept as JSON, which is small and can be hashed."""
 
     json: str
 
@@ -76,7 +78,7 @@ class MappedIds:
 
 @dataclass(frozen=True, eq=False)
 class TokenIds:
-    """Positions `start` to `stop` of the parts laid end to end."""
+    """Token ids: the positions `start` to `stop` of some files or arrays, laid end to end."""
 
     source: str
     parts: tuple[MappedIds | NDArray[np.int64], ...]
@@ -89,15 +91,15 @@ class TokenIds:
     def __getitem__(self, stretch: slice) -> NDArray[np.int64]:
         first, last, _ = stretch.indices(len(self))
         first, last = first + self.start, last + self.start
-        found = [np.empty(0, np.int64)]
+        stretches = [np.empty(0, np.int64)]
         for part in self.parts:
             if first < len(part) and last > 0:
-                found.append(part[max(first, 0) : last])
+                stretches.append(part[max(first, 0) : last])
             first, last = first - len(part), last - len(part)
-        return np.concatenate(found)
+        return np.concatenate(stretches)
 
     def spread(self, most: int, size: int) -> Iterator[NDArray[np.int64]]:
-        """Stretches of `size` ids: all of them, or evenly spaced ones that hold at most `most` ids together."""
+        """Yield stretches of `size` ids: all of them, or evenly spaced ones that hold at most `most` ids together."""
         if len(self) <= most:
             starts = list(range(0, len(self), size))
         else:
@@ -107,7 +109,7 @@ class TokenIds:
 
     @cached_property
     def sha256(self) -> str:
-        """The same for the same ids in any form."""
+        """A checksum that is the same for the same ids in any form."""
         digest = hashlib.sha256(f"{len(self)} token ids\n".encode())
         for ids in self.spread(CHECKED_WHOLE, CHUNK):
             digest.update(ids.astype("<i4").tobytes())
@@ -124,7 +126,7 @@ class TokenIds:
 
 
 def require_in_vocabulary(ids: NDArray[np.int64], vocabulary: int | None, name: str) -> None:
-    """`vocabulary` is the size of the model's embedding, or None if that is unknown."""
+    """Refuse ids that are no tokens. `vocabulary` is the size of the embedding, or None if that is unknown."""
     if ids.min() < 0:
         raise BbpError(f"{name} holds the id {ids.min()}, which is no token. Give the input ids, not the labels.")
     if ids.max() >= (vocabulary or 2**31):

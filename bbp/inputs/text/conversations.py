@@ -10,7 +10,10 @@ COMPANION_FIELDS = ("system", "tools")
 
 
 def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
-    """Raises LookupError, TypeError, AttributeError or ValueError if `turns` are not messages."""
+    """Make a conversation of a record's turns.
+
+    If they are not messages, this raises LookupError, TypeError, AttributeError or ValueError.
+    """
     messages = [_message(_decoded(turn)) for turn in turns]
     system = record.get("system")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
@@ -24,7 +27,7 @@ def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
 
 
 def _decoded(value: Any) -> Any:
-    """Tables keep objects of uneven shape as strings of JSON."""
+    """Decode a string of JSON, which is how tables keep objects of uneven shape."""
     return json.loads(value) if isinstance(value, str) else value
 
 
@@ -44,7 +47,7 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object every key, and templates test whether a key is there."""
+    """Remove null values. Parquet gives every object every key, and templates test whether a key is there."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

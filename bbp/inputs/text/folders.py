@@ -16,7 +16,7 @@ _COMPANIONS = {".parquet": _BESIDE_TABLES, ".arrow": _BESIDE_TABLES} | dict.from
 
 
 def head_of(path: Path) -> bytes:
-    """A file's first bytes. A pipe gives none, since it can be read only once."""
+    """Read a file's first bytes. A pipe gives none, since it can be read only once."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:

@@ -23,14 +23,14 @@ def suffix_of(name: str) -> str:
 
 
 def _opening_line(text: IO[str]) -> str:
-    """Whole only if it may be a record: plain text can be one line of gigabytes."""
+    """Read a line's start, or all of it if it may be a record. Plain text can be one line of gigabytes."""
     line = text.readline(1000)
     is_cut_record = line.lstrip().startswith("{") and not line.endswith("\n")
     return line + text.readline(max(0, records.LONGEST_RECORD + 1 - len(line))) if is_cut_record else line
 
 
 def _opening(text: IO[str]) -> list[str]:
-    """The lines up to the first that is not blank."""
+    """Read the lines up to the first that is not blank."""
     opening = [_opening_line(text)]
     while opening[-1].isspace() and len(opening) < 100:
         opening.append(_opening_line(text))
@@ -86,7 +86,7 @@ class FormReader:
             yield part
 
     def _form(self, name: str, first_line: str) -> str:
-        """One of: lines (of JSON), array (of JSON), table and plain."""
+        """Tell a file's form: "lines" of JSON, an "array" of JSON, a "table" or "plain" text."""
         suffix = suffix_of(name)
         if suffix in JSON_SUFFIXES:
             return "array" if first_line.lstrip().startswith("[") else "lines"
@@ -97,7 +97,7 @@ class FormReader:
         return "plain"
 
     def can_seek(self, path: Path) -> bool:
-        """Whether reading can start at any byte. In a table, nothing there tells if it lies between quotes."""
+        """Say whether reading can start at any byte. In a table, nothing there tells if it lies between quotes."""
         head = head_of(path)
         if not path.is_file() or is_compressed(head) or is_columnar(head):
             return False
@@ -105,7 +105,7 @@ class FormReader:
             return self._form(str(path), _opening(text)[-1]) in ("plain", "lines")
 
     def seek_evenly(self, files: Sequence[Path], limit: int) -> Iterator[list[Part]]:
-        """Pieces from evenly spaced bytes of the files, each as a list of parts."""
+        """Read pieces from evenly spaced bytes of the files, each as a list of parts."""
         size, count = piece_size(limit), piece_count(limit)
         total = sum(path.stat().st_size for path in files)
         start = 0
@@ -113,11 +113,11 @@ class FormReader:
             end = start + path.stat().st_size
             indices = range(-(-start * count // total), -(-end * count // total))
             if indices:
-                own = FormReader(self.fields)
-                with closing(own.read_file(path)) as opening:
+                reader = FormReader(self.fields)
+                with closing(reader.read_file(path)) as opening:
                     list(islice(opening, 1))  # which tells whether it is JSONL, and its recipe
-                pieces = (own._piece_at(path, i * total // count - start, size) for i in indices)
-                yield from _without_repeats(pieces) if own.json.recipe else pieces
+                pieces = (reader._piece_at(path, i * total // count - start, size) for i in indices)
+                yield from _without_repeats(pieces) if reader.json.recipe else pieces
             start = end
 
     def _piece_at(self, path: Path, offset: int, size: int) -> list[Part]:
@@ -131,7 +131,7 @@ class FormReader:
 
 
 def _without_repeats(pieces: Iterable[list[Part]]) -> Iterator[list[Part]]:
-    """Offsets inside one long record all lead to the record after it."""
+    """Leave out repeated pieces, since offsets inside one long record all lead to the record after it."""
 
     def identity(piece: list[Part]) -> list[object]:
         return [part.tobytes() if hasattr(part, "tobytes") else part for part in piece]

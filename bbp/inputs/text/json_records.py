@@ -21,7 +21,7 @@ def parse_record(line: str) -> Record | None:
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:
-    """A line that is too long comes cut, at one character more than the limit."""
+    """Yield a text's lines. One that is too long comes cut, at one character more than the limit."""
     return iter(lambda: text.readline(records.LONGEST_RECORD + 1), "")
 
 
@@ -48,7 +48,7 @@ class JsonReader:
         return self._parts(_line_records(lines, name), name, "line")
 
     def read_array(self, opening: str, text: IO[str], name: str) -> Iterator[Part]:
-        """`opening` is what has been read of `text`, and includes the bracket."""
+        """Read an array's records. `opening` is what has been read of `text`, and includes the bracket."""
         return self._parts(_array_records(opening, text, name), name, "record")
 
     def _parts(self, numbered: Iterable[tuple[int, Record]], name: str, unit: str) -> Iterator[Part]:
@@ -70,7 +70,7 @@ def _line_records(lines: Iterable[str], name: str) -> Iterator[tuple[int, Record
 
 
 def _array_records(opening: str, text: IO[str], name: str) -> Iterator[tuple[int, Record]]:
-    """One at a time, since the array may be larger than memory."""
+    """Yield an array's records one at a time, since it may be larger than memory."""
     decoder, pending, position, number = json.JSONDecoder(), opening, opening.index("[") + 1, 1
     while True:
         gap = _BETWEEN_RECORDS.match(pending, position)

@@ -35,7 +35,7 @@ class LoadedText:
     notices: list[str] = field(default_factory=list)
 
     def announce(self) -> None:
-        """Only the first call says anything."""
+        """Log the warnings and notices. Only the first call says anything."""
         for warning in self.warnings:
             log.warning(warning)
         for notice in self.notices:
@@ -44,7 +44,7 @@ class LoadedText:
 
 
 def name_texts(arguments: Sequence[str]) -> dict[str, str]:
-    """Domain to source, from `[DOMAIN=]TEXT` arguments. A file's domain is by default its name."""
+    """Map each domain to its source, from `[DOMAIN=]TEXT` arguments. A file's domain is by default its name."""
     sources: dict[str, str] = {}
     for argument in arguments or [DEFAULT_TEXT]:
         domain, equals, source = argument.partition("=")
@@ -66,19 +66,20 @@ def require_text(source: str) -> None:
 
 
 def is_pipe(source: str) -> bool:
-    """Whether it can be read only once."""
+    """Say whether a source can be read only once."""
     path = Path(source).expanduser()
     return source == "-" or not (corpora.is_corpus(source) or path.is_file() or path.is_dir())
 
 
 def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> TextContent | TokenFiles:
-    """At most `limit` characters or ids; more is sampled evenly. Files of token ids are not read, so have no limit."""
+    """Read a text, sampled evenly down to `limit` characters or ids. Files of token ids are opened later."""
     reading = read_quietly(source, fields=fields, limit=limit)
     reading.announce()
     return reading.content
 
 
 def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> LoadedText:
+    """Do as `read_text`, but keep the warnings and notices until the text is used."""
     require_text(source)
     path = Path(source).expanduser()
     if source == "-":
@@ -114,7 +115,7 @@ def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: in
 
 
 def _finished(content: TextContent, pieces: int, forms: FormReader, limit: int) -> LoadedText:
-    """`pieces` is 0 unless the content is a sample."""
+    """Refuse an empty text, and note how one was sampled. `pieces` is 0 unless the content is a sample."""
     source, reading = content.source, LoadedText(content, forms.has_table, forms.warnings)
     if isinstance(content, Text):
         if not content.content.strip():

@@ -25,6 +25,8 @@ class FieldError(BbpError):
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to get the text, the conversation or the token ids out of each record of a file."""
+
     fields: tuple[str, ...]  # all that `extract` may look at
     extract: Callable[[Record], Part | None]  # None for an empty list
 
@@ -56,7 +58,7 @@ def _strings(*names: str, separator: str = "\n") -> Recipe:
 
 
 def _only_string(name: str) -> Recipe:
-    """A guess, so it must hold for every record: the first may have lacked the real text."""
+    """Make the recipe for a record's only string. It is a guess, so it must hold for every record."""
 
     def extract(record: Record) -> str:
         if [key for key, value in record.items() if isinstance(value, str)] != [name]:
@@ -67,7 +69,7 @@ def _only_string(name: str) -> Recipe:
 
 
 def _list(name: str) -> Recipe:
-    """Token ids if it holds numbers, and else a conversation."""
+    """Make the recipe for a list, which is token ids if it holds numbers, and else a conversation."""
 
     def extract(record: Record) -> Part | None:
         items = record[name]
@@ -86,7 +88,7 @@ def _list(name: str) -> Recipe:
 
 
 def choose_recipe(record: Record, fields: Sequence[str], name: str) -> Recipe:
-    """From the first record: the named fields, a known data set's layout, or the evident text field."""
+    """Choose from the first record: the named fields, a known data set's layout, or the evident text field."""
     strings = [key for key, value in record.items() if isinstance(value, str)]
     lists = [key for key, value in record.items() if isinstance(value, list)]
     if len(fields) == 1 and fields[0] in lists:

@@ -27,7 +27,7 @@ def piece_count(limit: int) -> int:
 
 
 def joined(groups: Iterable[Iterable[Part]]) -> Iterator[Part]:
-    """The parts of several records or files. The blank line between them counts only in text."""
+    """Join the parts of several records or files. The blank line between them counts only in text."""
     has_begun = False
     for parts in groups:
         if has_begun:
@@ -37,7 +37,7 @@ def joined(groups: Iterable[Iterable[Part]]) -> Iterator[Part]:
 
 
 def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
-    """The first `size` characters or ids, or the whole conversations that make up about as much."""
+    """Take the first `size` characters or ids, or the whole conversations that make up about as much."""
     piece: list[Part] = []
     for part in parts:
         if isinstance(part, Conversation):
@@ -55,7 +55,7 @@ def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
 
 
 def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent, int]:
-    """Everything, or an even sample of about `limit`. The number counts a sample's pieces, and is otherwise 0."""
+    """Keep everything, or an even sample of about `limit`. Also count a sample's pieces, or else give 0."""
     kind, checked = _of_one_kind(parts, source)
     if kind is Conversation:
         items, is_thinned = _thin_conversations(cast(Iterable[Conversation], checked), limit)
@@ -70,7 +70,7 @@ def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent,
 
 
 def _of_one_kind(parts: Iterable[Part], source: str) -> tuple[type, Iterator[Part]]:
-    """The kind of the first part that holds anything, and the parts, which are refused if another kind follows."""
+    """Give the kind of the first part that holds anything, and the parts, which must all be of that kind."""
     rest, separators = iter(parts), 0
     for first in rest:
         if not isinstance(first, str) or first not in ("", SEPARATOR):
@@ -108,7 +108,7 @@ def _pieces(parts: Iterable[Piece], size: int, join: Callable[[list[Piece]], Pie
 
 
 def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Piece], bool]:
-    """Evenly spaced pieces of a text of unknown length, and whether any were left out.
+    """Keep evenly spaced pieces of a text of unknown length, and say whether any were left out.
 
     Up to `spare` times the sample is held meanwhile.
     """
@@ -127,7 +127,7 @@ def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Pie
 
 
 def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list[Conversation], bool]:
-    """Likewise, but of whole conversations, since a chat template cannot render a piece of one."""
+    """Do as `_thin` with whole conversations, since a chat template cannot render a piece of one."""
     kept: list[Conversation] = []
     stride, size = 1, 0
     for index, item in enumerate(items):
@@ -146,7 +146,7 @@ def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list
 
 
 def gathered(pieces: Iterable[list[Part]], source: str, limit: int) -> tuple[TextContent, int]:
-    """Pieces that are a sample already, and how many there are."""
+    """Join pieces that are a sample already, and count them."""
     count = 0
 
     def counted() -> Iterator[list[Part]]:

@@ -23,7 +23,7 @@ ENOUGH = 8  # values, for a pattern among them to be no accident
 
 
 def is_token_file(path: Path, head: bytes) -> bool:
-    """Text that merely has such a name is not one: token ids always have some bytes that no text has."""
+    """Say whether a file holds token ids. Unlike a text of such a name, they have some bytes that no text has."""
     if head.startswith(NPY):
         return True
     is_binary = re.search(rb"[\x00-\x08\x0e-\x1a]", head) is not None
@@ -32,7 +32,7 @@ def is_token_file(path: Path, head: bytes) -> bool:
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """Not yet opened, because their type may depend on the model."""
+    """Files of token ids that are not opened yet, because the width of an id may depend on the model."""
 
     source: str
     paths: tuple[Path, ...]
@@ -85,7 +85,7 @@ def _open_npy(path: Path) -> MappedIds:
 
 
 def _sample(path: Path, size: int) -> NDArray[np.int64]:
-    """[group, 4]: the 16-bit halves of groups of eight bytes from all over the file."""
+    """Read groups of eight bytes from all over the file, as their 16-bit halves [group, 4]."""
     groups = size // 8
     file = MappedIds(path, 0, 4 * groups, np.dtype("<u2"))
     step = max(1024, groups // 64)
@@ -94,7 +94,7 @@ def _sample(path: Path, size: int) -> NDArray[np.int64]:
 
 
 def _evident_dtype(halves: NDArray[np.int64]) -> str | None:
-    """In uint16, odd and even positions look alike. In a wider type, the upper halves are zero or small.
+    """Tell the ids' type. In uint16, odd and even halves look alike, and in a wider type the upper ones are small.
 
     The vocabulary cannot settle this alone: every uint32 id of a small vocabulary is also two valid uint16 ids.
     """

@@ -26,19 +26,24 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Without these files transformers makes up an empty tokenizer. ByT5's needs no vocabulary."""
+    """Say whether a folder has a tokenizer's files, without which transformers makes up an empty one.
+
+    ByT5's needs no vocabulary.
+    """
     return any(any(folder.glob(pattern)) for pattern in (*VOCABULARY_FILES, "tokenizer_config.json"))
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer's files, which are loaded only when they are needed."""
+
     source: str
     folder: Path
     trust_remote_code: bool = False
 
     @classmethod
     def in_memory(cls, loaded: Any) -> "Tokenizer":
-        """Around a transformers tokenizer that the caller has loaded. It has no files, so its vocabulary is hashed."""
+        """Wrap a transformers tokenizer that the caller has loaded. It has no files, so its vocabulary is hashed."""
         tokenizer = cls(getattr(loaded, "name_or_path", "") or "a tokenizer in memory", Path())
         vars(tokenizer).update(loaded=loaded)
         vars(tokenizer).update(sha256=tokenizer.vocabulary_sha256)
@@ -83,7 +88,7 @@ class Tokenizer:
         return int(usual[0]) if usual[:1] != plain[:1] and usual[1 : 1 + len(plain)] == plain else None
 
     def render(self, conversations: Conversations) -> str:
-        """With the chat template. Where every window gets a BOS, the template's own is left out."""
+        """Write conversations out with the chat template. Where every window gets a BOS, the template's is left out."""
         if not self.loaded.chat_template:
             raise BbpError(
                 f"{conversations.source} holds conversations, and the tokenizer of {self.source} has no chat template."
@@ -109,5 +114,5 @@ class Tokenizer:
 
 @cache
 def _with_fixed_date(template: str) -> str:
-    """Some templates write today's date into the prompt, which would give other windows every day."""
+    """Fix the date in a template that writes today's into the prompt, which would change the windows every day."""
     return _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call[2])), template)
