@@ -21,9 +21,9 @@ from bbp.inputs.checkpoints.snapshots import describe
 TIMED_BBP = """
 import pathlib, time
 from bbp.cli import main
-from bbp.jobs import measuring
+from bbp.measure.measuring import Measurer
 
-seconds, real = [], measuring.Measurer._loaded
+seconds, real = [], Measurer.__init__
 
 def timed(work, sign):
     def call(*arguments, **options):
@@ -34,15 +34,15 @@ def timed(work, sign):
         return result
     return call
 
-def loaded(self):  # by then the command itself has imported the engine
+def loaded(*arguments):  # by then the command itself has imported the engine
     from bbp.engine import sweep
     from bbp.engine.kernels.packing import Packer
 
-    measuring.Measurer._loaded = real
+    Measurer.__init__ = real
     sweep.measure, Packer.head_forwards = timed(sweep.measure, 1), timed(Packer.head_forwards, -1)
-    return real(self)
+    real(*arguments)
 
-measuring.Measurer._loaded = loaded
+Measurer.__init__ = loaded
 main()
 """
 ONLY_LOADING = """

@@ -1,7 +1,10 @@
-"""Imports run one way."""
+"""Imports run one way, and names and dependencies are declared once."""
 
 import ast
+import configparser
 import re
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -85,3 +88,28 @@ def test_no_two_modules_import_each_other_even_by_way_of_others():
 def test_only_the_store_has_sql():
     sql = re.compile(r"\b(SELECT .* FROM|INSERT INTO|DELETE FROM|UPDATE \w+ SET|PRAGMA)\b")
     assert [module for module, source in SOURCES.items() if layer(module) != "store" and sql.search(source)] == []
+
+
+def test_each_type_has_a_name_of_its_own():
+    classes = [x for source in SOURCES.values() for x in ast.walk(ast.parse(source)) if isinstance(x, ast.ClassDef)]
+    aliases = [name for source in SOURCES.values() for name in re.findall(r"^(_?[A-Z][a-z]\w*) = ", source, re.M)]
+    names = Counter(name.lstrip("_") for name in [*(x.name for x in classes), *aliases])
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_library_that_is_imported_is_declared():
+    setup = configparser.ConfigParser()
+    setup.read(PACKAGE.parent / "setup.cfg")
+    declared = setup["options"]["install_requires"] + setup["options.extras_require"]["arrow"]
+    libraries = {other.split(".")[0] for source in SOURCES.values() for other in imported(source)}
+    libraries -= {*sys.stdlib_module_names, "bbp", "triton"}  # Triton comes with torch, where it exists at all
+    packages = {{"PIL": "pillow"}.get(name, name).replace("_", "-") for name in libraries}
+    assert packages == set(re.findall(r"([\w-]+)>=", declared))
+
+
+def test_public_functions_describe_every_argument():
+    for module in ("bbp.analyse", "bbp.evaluate", "bbp.training"):
+        for function in ast.parse(SOURCES[module]).body:
+            if isinstance(function, ast.FunctionDef) and not function.name.startswith("_"):
+                arguments = [x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)]
+                assert re.findall(r"^    ([a-z]\w*): ", ast.get_docstring(function), re.M) == arguments

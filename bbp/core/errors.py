@@ -1,4 +1,7 @@
-"""The errors that users are meant to see."""
+"""The errors and notices that users are meant to see."""
+
+import logging
+from functools import cache
 
 
 class BbpError(Exception):
@@ -17,3 +20,9 @@ def first_line(error: BaseException) -> str:
     """Shorten another library's error, to quote it in one of bbp's."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(" .:") if lines else type(error).__name__
+
+
+@cache
+def log_once(level: int, message: str) -> None:
+    """Log a message only the first time in this process, where every checkpoint would repeat it."""
+    logging.getLogger("bbp").log(level, message)

@@ -3,19 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from bbp.core.errors import CheckpointError
+from bbp.core.errors import CheckpointError, log_once
 from bbp.core.shapes import Shape
 from bbp.core.weights import Adapter, LowRank, StoredTensor
 from bbp.engine.weights import Deferred, read_tensor, value_of
-
-log = logging.getLogger(__name__)
 
 
 def apply_adapter(model: Any, adapter: Adapter) -> None:
@@ -76,7 +74,11 @@ class _AdapterMerger:
         self._require((change.up.shape[0], change.down.shape[1]) == (outputs, inputs), name)
         self._require(all(x is None or x.shape == (outputs,) for x in (change.bias, change.magnitude)), name)
         if module in self._embeddings and self._is_tied():
-            _warn_of_ties()
+            log_once(
+                logging.WARNING,
+                "The adapter changes an embedding that is tied to the output head. As in peft's merged model, both"
+                " change, which may differ from the unmerged model that was trained.",
+            )
         self._change(module, weight, partial(self._merged, change, is_transposed))
         if bias := change.bias:
             self._change(*self._find(name, "bias"), lambda value: value + self._float(bias) * change.scale)
@@ -130,11 +132,3 @@ class _AdapterMerger:
                 f"The adapter in {self._where} does not fit the shape of {name} in its base model."
                 " Give the model that it was trained on with --base."
             )
-
-
-@cache
-def _warn_of_ties() -> None:
-    log.warning(
-        "The adapter changes an embedding that is tied to the output head. As in peft's merged model, both change,"
-        " which may differ from the unmerged model that was trained."
-    )

@@ -7,15 +7,12 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bbp.core.errors import BbpError, first_line
-
-log = logging.getLogger(__name__)
+from bbp.core.errors import BbpError, first_line, log_once
 
 _DRIVER_CURE = "Update the GPU's driver, install a build of torch that suits it, or pass --device cpu."
 _DEVICE_ERROR = re.compile(
@@ -40,7 +37,7 @@ def choose_device(name: str) -> torch.device:
         if reason is None:
             return torch.device("cuda", 0)
         if torch.cuda.device_count():
-            _warn_once(f"{reason}. {_DRIVER_CURE}")
+            log_once(logging.WARNING, f"{reason}. {_DRIVER_CURE}")
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
@@ -83,11 +80,6 @@ def _why_no_gpu() -> str | None:
     except AssertionError:  # how torch says that it lacks CUDA's libraries
         pass
     return f"torch {torch.__version__} sees a GPU but cannot use it ({cause})"
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
 
 
 def device_for_rank(name: str, local_rank: int) -> str:

@@ -97,13 +97,13 @@ def silenceable(step: Step, calls: Iterable[Call]) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for block in sorted({call.block for call in calls if call.without}):
-            children, found = dict(unwrapped(step.model.blocks[block]).named_children()), 0
-            for name, aliases in SUBLAYERS.items():
-                if alias := next((alias for alias in aliases if alias in children), None):
-                    hooks.enter_context(children[alias].register_forward_hook(partial(silence, name)))
-                    found += 1
+            children = dict(unwrapped(step.model.blocks[block]).named_children())
+            sublayers = {name: [x for x in aliases if x in children] for name, aliases in SUBLAYERS.items()}
+            for name, aliases in sublayers.items():
+                if aliases:
+                    hooks.enter_context(children[aliases[0]].register_forward_hook(partial(silence, name)))
             # With both silenced, nothing else may be left: no norm on the residual, no third update.
-            if step.h.isfinite().all() and (found < 2 or not _is_unchanged(step, block)):
+            if step.h.isfinite().all() and not (all(sublayers.values()) and _is_unchanged(step, block)):
                 raise step.model.unsupported(
                     f"block {block} is not its input plus an attention and an MLP update, so neither can"
                     " be bypassed alone. Leave out the interventions attention and mlp"

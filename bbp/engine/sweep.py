@@ -18,8 +18,9 @@ from torch import Tensor
 
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
-from bbp.engine import memory, metrics, scoring
+from bbp.engine import metrics, scoring
 from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
+from bbp.engine.memory import chunk_windows
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets
 from bbp.engine.readout import Readout, reading_out
@@ -89,13 +90,9 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     return torch.stack(per_block, dim=2).cpu().numpy()
 
 
-def chunk_windows(device: torch.device, length: int) -> int:
-    return memory.chunk_windows(length, on_gpu=device.type == "cuda")
-
-
 def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
     ids = torch.from_numpy(batch.inputs).to(model.device)
-    size = chunk_windows(model.device, batch.targets.shape[1])
+    size = chunk_windows(batch.targets.shape[1], on_gpu=model.device.type == "cuda")
     lanes = []
     for start in range(0, len(ids), size):
         rows = slice(start, start + size)

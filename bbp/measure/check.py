@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from bbp import __version__
 from bbp.core.errors import BbpError, first_line
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
 from bbp.engine import devices
-from bbp.engine.devices import full_precision
+from bbp.engine.model import opened
 from bbp.engine.profiler import profiling
-from bbp.engine.reference import plain_metrics
+from bbp.engine.reference import hooked_forward, plain_metrics
 from bbp.store.database import open_database
 
 LIBRARIES = ("torch", "transformers", "triton", "numpy")
@@ -110,8 +109,8 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
     for weight in module.parameters():  # not the rotary table, which stays in float32
         weight.data = weight.data.to(getattr(torch, dtype))
     conditions = [Condition("bypass", block) for block in range(1, SIZES["num_hidden_layers"] - 1)]
-    expected = _plain_profile(copy.deepcopy(module).float(), tokens, conditions)
     batch = Batch(tuple(range(WINDOWS)), tokens[:, :-1].numpy().copy(), tokens[:, 1:].numpy().copy())
+    expected = _plain_profile(copy.deepcopy(module).float(), batch, conditions)
     with profiling(module.to(device)) as profiler:
         measured, environment = profiler.measure(batch, conditions), profiler.environment()
     if failed := [check.name for check in measured.checks if not check.passed]:
@@ -119,25 +118,20 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
     if profiler.why_hooks:
         raise BbpError(f"The tiny model could not be measured the fast way: {profiler.why_hooks}.")
     differences = [
-        abs(measured.values[condition][name].ravel() - plain[name]).mean() / abs(plain[name]).mean()
+        abs(measured.values[condition][name].ravel() - plain[name].numpy()).mean() / float(plain[name].abs().mean())
         for condition, plain in expected.items()
         for name in COMPARED
     ]
     return float(np.max(differences)), environment
 
 
-def _plain_profile(
-    module: Any, tokens: torch.Tensor, conditions: list[Condition]
-) -> dict[Condition, dict[str, NDArray[np.float64]]]:
-    def logits() -> torch.Tensor:
-        flat: torch.Tensor = module(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1)
-        return flat
+def _plain_profile(module: Any, batch: Batch, conditions: list[Condition]) -> dict[Condition, dict[str, torch.Tensor]]:
+    """Compute each bypass's metrics [position] with one hooked forward pass for each window."""
 
-    profile = {}
-    with torch.no_grad(), full_precision():
-        intact = logits()
-        for condition in conditions:
-            with module.model.layers[condition.block].register_forward_hook(lambda _, args, __: args[0]):
-                values = plain_metrics(intact, logits(), tokens[:, 1:].flatten())
-            profile[condition] = {name: x.numpy() for name, x in values.items()}
-    return profile
+    def logits(bypassed: list[int]) -> torch.Tensor:
+        windows = torch.from_numpy(batch.inputs).split(1)
+        return torch.cat([hooked_forward(model, ids, bypassed, torch.arange(LENGTH)).logits for ids in windows])
+
+    with opened(module, is_borrowed=True) as model:
+        intact, targets = logits([]), torch.from_numpy(batch.targets).flatten()
+        return {condition: plain_metrics(intact, logits([condition.block]), targets) for condition in conditions}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from bbp.core.errors import BbpError, CheckpointError, first_line
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.threads import in_background
@@ -16,7 +16,7 @@ from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.checksums import Hasher
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.fetching import Fetcher
-from bbp.inputs.checkpoints.snapshots import Snapshot, describe
+from bbp.inputs.checkpoints.snapshots import Snapshot, describe, naming_read_errors
 from bbp.measure import format_1
 from bbp.store import catalog
 from bbp.store.catalog import Checkpoint
@@ -60,15 +60,6 @@ def shape_at(snapshot: Snapshot, resources: Resources) -> Shape:
     with naming_read_errors(snapshot.address):
         adapter = Contents.of(replace(snapshot, base=None)).adapter if snapshot.base else None
     return shape_of(outline_at(snapshot, resources), adapter)
-
-
-@contextmanager
-def naming_read_errors(address: str) -> Iterator[None]:
-    """Turn a failure to read a file into a failure of the checkpoint at this address."""
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {address} ({first_line(error)}).") from error
 
 
 class CheckpointFiles:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bbp.core.checks import Check, require_passed
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import BbpError, CheckpointError, log_once
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch, require_fit
 from bbp.inputs.checkpoints.contents import FilesChanged
@@ -106,7 +106,7 @@ def measuring(
         require_fit(context.windows.batch(), shape.vocabulary, shape.context, checkpoint.name)
     device, dtype = devices.choose_device(resources.device), trajectory.dtype or ""
     if resources.device == "auto":
-        _say_once(devices.explain_choice("auto"))
+        log_once(logging.INFO, devices.explain_choice("auto"))
     length = max(context.windows.length for context in contexts)
     fit = memory.fit_model(shape, dtype, length, conditions, resources, reserve)
     with ExitStack() as stack:
@@ -127,8 +127,3 @@ def recording_failure(db: Database, job: str, checkpoint: Checkpoint) -> Iterato
                 measurements.discard(db, checkpoint)  # a part of the old weights' profile would only block the new
             measurements.save_failure(db, checkpoint, job, str(error))
         raise
-
-
-@cache
-def _say_once(notice: str) -> None:
-    log.info(notice)

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.engine.memory import chunk_windows
 from bbp.engine.model import Entry, Model
-from bbp.engine.sweep import chunk_windows
 from bbp.engine.workers import Workers
 from bbp.prune.folds import Fold, Repair, observing
 from bbp.prune.terms import Gap, RepairFit
@@ -161,7 +161,7 @@ def _intact_pass(
     def run(block: int, take: Callable[[], Tensor] | None, lane: tuple[Tensor, Entry]) -> tuple[Tensor, Tensor | None]:
         return model.run_block(block, *lane), take() if take else None
 
-    size = max(chunk_windows(model.device, ids.shape[1]), CHUNK_TOKENS // ids.shape[1])
+    size = max(chunk_windows(ids.shape[1], on_gpu=model.device.type == "cuda"), CHUNK_TOKENS // ids.shape[1])
     entries = [model.enter(chunk) for chunk in ids.to(model.device).split(size)]
     states = [entry.state for entry in entries]
     for block, module in enumerate(model.blocks[:blocks]):

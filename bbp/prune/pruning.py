@@ -22,7 +22,7 @@ from bbp.measure.texts import TextReader
 from bbp.measure.windows import WindowCutter
 from bbp.prune.export import Exporter
 from bbp.prune.preview import measure_preview
-from bbp.prune.repairs import Fitter, Repairs, fitting_text
+from bbp.prune.repairs import Repairs, fitting_text
 from bbp.prune.search import Search
 from bbp.prune.subject import Costs, Means, Subject
 from bbp.prune.terms import Blocks, Preview, Pruning, Request
@@ -53,7 +53,7 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
         repairs = search_repairs = None
         if text is not None:
-            repairs = Repairs(Fitter(subject, path), text)
+            repairs = Repairs(subject, path, text)
             search_repairs = repairs.for_search(plan.model[0].width)
         with subject.at_work():
             choices = _choose(subject, request, exporter, repairs, search_repairs)

@@ -22,9 +22,9 @@ from bbp.engine.checks import check_batch
 from bbp.engine.profiler import CheckedValues
 from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune import fitting, walk
-from bbp.prune.folds import Fold, Repair, find_folds
+from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
-from bbp.prune.terms import Blocks, Gap, Impossible, RepairFit, gaps_of
+from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
 from bbp.store import measurements
 from bbp.store.catalog import Context
 
@@ -35,29 +35,6 @@ SEARCH_SHARE = 4  # the search only ranks, so it fits on a quarter of the defaul
 MATCHED_TOKENS = 4  # in a row, by which two windows are taken to overlap
 
 
-class Fitter:
-    """Knows which of the model's blocks can take in a repair."""
-
-    def __init__(self, subject: Subject, database: Path) -> None:
-        self.subject, self.database = subject, database
-
-    @cached_property
-    def folds(self) -> dict[int, Fold]:
-        """The fold of each block that has one. Raises `Impossible` if no block has."""
-        profiler = self.subject.load().profiler
-        model, folds = profiler.model, {}
-        if profiler.method == "sweep":
-            folds = find_folds(model, self.subject.selection[0].windows.batch([0]).inputs)
-            why = "their MLP does not add straight into the residual, as where a norm follows it"
-        else:
-            why = "their blocks cannot be run one at a time"
-        if not folds:
-            raise Impossible(f"bbp cannot fold a repair into {model.name} models: {why}. Leave out --repair.")
-        if lacking := [str(block - 1) for block in self.subject.interior if block - 1 not in folds]:
-            log.warning(f"No repair can be folded into block {', '.join(lacking)}, so a gap after it stays as it is.")
-        return folds
-
-
 class Repairs:
     """The repairs that are fitted on one text, given as input ids [window, position].
 
@@ -65,15 +42,15 @@ class Repairs:
     in the cache, where it takes no memory and outlasts an interruption.
     """
 
-    def __init__(self, fitter: Fitter, ids: NDArray[np.int64]) -> None:
-        self._fitter, self._subject, self.ids = fitter, fitter.subject, ids
+    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64]) -> None:
+        self._subject, self._database, self.ids = subject, database, ids
         text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
         digest = hashlib.sha256(f"{VERSION} {text_sha256}".encode()).hexdigest()
         self.identity = int(digest[:12], 16)  # 48 bits, which a row's `setting` holds exactly
 
     def for_search(self, width: int) -> "Repairs":
         """Return the cheaper repairs by which the search ranks its candidates, for a residual of this width."""
-        return Repairs(self._fitter, search_text(self.ids, width))
+        return Repairs(self._subject, self._database, search_text(self.ids, width))
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
@@ -117,7 +94,7 @@ class Repairs:
         missing = {gap for blocks in sets for gap in gaps_of(blocks) if not self._is_saved(gap)}
         if not missing:
             return
-        folds, measurer = self._fitter.folds, self._subject.load()
+        folds, measurer = self._subject.folds, self._subject.load()
         model = measurer.profiler.model
         for gap in missing:
             if gap.host not in folds:
@@ -137,7 +114,7 @@ class Repairs:
             subject.verified_files()  # until then, the stored checksums may be those of other weights
         checkpoint, dtype = subject.checkpoint, subject.loader.trajectory.dtype
         # Each database has its own, so that one command never deletes what another is using.
-        key = (str(self._fitter.database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
+        key = (str(self._database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
         return cache_folder() / "repairs" / hashlib.sha256(f"{key} {self.identity}".encode()).hexdigest()[:32]
 
     def _path(self, gap: Gap) -> Path:

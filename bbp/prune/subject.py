@@ -1,8 +1,10 @@
 """The checkpoint that is pruned. It is loaded only once something is missing, and then stays."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,14 @@ from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader
 from bbp.measure.measuring import Measurer, measuring, recording_failure
 from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune.fitting import FitMemory
-from bbp.prune.folds import most_columns
+from bbp.prune.folds import Fold, find_folds, most_columns
 from bbp.prune.terms import Blocks, Gap, Impossible
 from bbp.store import catalog, measurements
 from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import transaction
 from bbp.store.measurements import Task
+
+log = logging.getLogger(__name__)
 
 Means = dict[str, Floats]  # each [window]
 Costs = dict[Blocks, Means]
@@ -83,6 +87,22 @@ class Subject:
             )
             self._measurer.check_method(max(contexts, key=lambda context: context.windows.length))
         return self._measurer
+
+    @cached_property
+    def folds(self) -> dict[int, Fold]:
+        """The fold of each block that has one. Raises `Impossible` if no block has."""
+        profiler = self.load().profiler
+        model, folds = profiler.model, {}
+        if profiler.method == "sweep":
+            folds = find_folds(model, self.selection[0].windows.batch([0]).inputs)
+            why = "their MLP does not add straight into the residual, as where a norm follows it"
+        else:
+            why = "their blocks cannot be run one at a time"
+        if not folds:
+            raise Impossible(f"bbp cannot fold a repair into {model.name} models: {why}. Leave out --repair.")
+        if lacking := [str(block - 1) for block in self.interior if block - 1 not in folds]:
+            log.warning(f"No repair can be folded into block {', '.join(lacking)}, so a gap after it stays as it is.")
+        return folds
 
     def _reserve_for_fits(self, files: CheckpointFiles) -> None:
         """Reserve enough memory to fit one gap. More saves passes over the text, and is taken where it is spare."""

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from bbp.core.windows import Batch
 from bbp.engine import metrics
+from bbp.engine.memory import chunk_windows
 from bbp.engine.model import Entry, Model
 from bbp.engine.readout import Readout, reading_out
 from bbp.engine.scoring import Values
-from bbp.engine.sweep import chunk_windows
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.terms import Blocks, Gap, gaps_of
 
@@ -41,7 +41,7 @@ def measure(
     Repaired weights are rounded to the dtype `stored`, as they will be in the export.
     """
     models = [tuple(gaps_of(dropped)) for dropped in sets]
-    size = chunk_windows(model.device, batch.targets.shape[1])
+    size = chunk_windows(batch.targets.shape[1], on_gpu=model.device.type == "cuda")
     entries = [model.enter(ids) for ids in torch.from_numpy(batch.inputs).to(model.device).split(size)]
     lanes: list[PastStates] = [(entry, {INTACT: entry.state}) for entry in entries]
     for block in range(len(model.blocks)):

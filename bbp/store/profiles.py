@@ -30,7 +30,7 @@ class StoredProfiles:
 
 
 @dataclass(frozen=True)
-class _Profile:
+class _CheckpointSums:
     """One checkpoint's sums. Column 0 holds positions, then comes each response's total, and last the intact NLL's.
 
     What is not stored is NaN.
@@ -94,19 +94,19 @@ def measured_interventions(db: Database, trajectory: Trajectory) -> list[Interve
     ]
 
 
-def _profile(table: Floats, blocks: int, windows: int) -> _Profile | None:
+def _profile(table: Floats, blocks: int, windows: int) -> _CheckpointSums | None:
     """Make a profile of a table [row, column], if it is whole. A first column marks the rows pooled over windows."""
     is_pooled = table[:, 0] == 1
     pooled, by_window = table[is_pooled, 1:], table[~is_pooled, 1:]
     if not windows or len(by_window) != blocks * windows:
-        return _Profile(pooled, None) if len(pooled) == blocks else None
+        return _CheckpointSums(pooled, None) if len(pooled) == blocks else None
     by_window = by_window.reshape(blocks, windows, -1)
     summed = by_window.sum(1)
-    return _Profile(np.where(np.isnan(pooled), summed, pooled) if len(pooled) == blocks else summed, by_window)
+    return _CheckpointSums(np.where(np.isnan(pooled), summed, pooled) if len(pooled) == blocks else summed, by_window)
 
 
 def _by_metric(
-    run: str, domain: str, profiles: dict[CheckpointStep, _Profile | None], blocks: tuple[int, ...]
+    run: str, domain: str, profiles: dict[CheckpointStep, _CheckpointSums | None], blocks: tuple[int, ...]
 ) -> StoredProfiles:
     """Join the checkpoints' profiles into a series for each metric. An unfinished profile is None."""
     stored = StoredProfiles(run, domain)

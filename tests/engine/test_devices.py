@@ -12,6 +12,7 @@ import pytest
 import torch
 from tiny import SMALL, query, save, tiny_model, write_text
 
+from bbp.core.errors import log_once
 from bbp.engine import devices
 from bbp.errors import BbpError
 
@@ -33,7 +34,7 @@ def with_gpus(monkeypatch, count, error=None):
 def test_old_driver_is_named_and_auto_goes_on_with_the_cpu(bbp, monkeypatch):
     command = ["eval", save(tiny_model(blocks=3), "model"), "--text", write_text(), *SMALL]
     with_gpus(monkeypatch, 1, "The NVIDIA driver on your system is too old (found version 11040). Please update it.")
-    devices._warn_once.cache_clear()
+    log_once.cache_clear()
     assert "too old (found version 11040)). Update" in bbp(*command, "--device", "cuda", fails=True).stderr
     assert bbp(*command).stderr.count("too old") == 1
     assert query("SELECT substr(device, 1, 3) FROM executions") == [("cpu",)]

@@ -142,7 +142,7 @@ def test_chunks_of_several_windows_and_torchs_kernels_give_the_same(bbp, monkeyp
     for db in ("bbp.db", "other.db"):
         bbp(*EVAL, "--device", "cpu", "--db", db)
         bbp("perturb", "directions", "--device", "cpu", "--db", db)
-        monkeypatch.setattr(sweep, "chunk_windows", lambda *_: 4)
+        monkeypatch.setattr(sweep, "chunk_windows", lambda *_, **__: 4)
         monkeypatch.setattr(Model, "tile_rows", 20)
         monkeypatch.setattr(native, "library", lambda: None)
         monkeypatch.setattr(linear, "are_faster", lambda: False)

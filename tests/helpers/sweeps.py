@@ -1,6 +1,8 @@
 """What the tests of `bbp eval` share."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -98,3 +100,11 @@ def load(address, *, stream=False, **companions):
     snapshot = describe(str(Path(address).absolute()), companions=Companions(**companions))
     weights = Contents.of(snapshot).weights()
     return load_weights(outline_model(snapshot.config), weights, "float32", torch.device("cpu"), stream=stream)
+
+
+def other_tokenizer():
+    shutil.copytree("out/checkpoint-10", "tokens")
+    tokenizer = json.loads(Path("tokens/tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["e"], vocabulary["t"] = vocabulary["t"], vocabulary["e"]
+    Path("tokens/tokenizer.json").write_text(json.dumps(tokenizer))

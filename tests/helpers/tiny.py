@@ -61,3 +61,15 @@ def write_text(path="text.txt", *, seed=0, words=4000):
 def query(sql, *parameters, db="bbp.db"):
     with closing(sqlite3.connect(f"file:{db}?mode=rw", uri=True, timeout=30)) as connection:
         return connection.execute(sql, parameters).fetchall()
+
+
+def tokenizer_with(template):
+    from tokenizers import processors
+
+    from bbp.engine.demo import byte_tokenizer
+
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    specials = [("<s>", 256), ("</s>", 257)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
+    return tokenizer

@@ -11,8 +11,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 from sweeps import WITHOUT_TORCH, in_new_process, refusal
-from test_windows import tokenizer_with
-from tiny import SMALL, query, save, tiny_model
+from tiny import SMALL, query, save, tiny_model, tokenizer_with
 
 from bbp.errors import BbpError
 from bbp.inputs.text.reading import read_text

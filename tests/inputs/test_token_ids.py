@@ -9,8 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 from sweeps import WITHOUT_TORCH, in_new_process, refusal, stored_files
-from test_windows import tokenizer_with
-from tiny import SMALL, query, save, tiny_model, write_text
+from tiny import SMALL, query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import window_starts

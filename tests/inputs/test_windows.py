@@ -4,25 +4,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sweeps import TEXT, refusal, stored_files
-from tiny import query, save, tiny_model, write_text
-from tokenizers import processors
+from tiny import query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.core.windows import cut_windows, padding_warning, window_starts
-from bbp.engine.demo import byte_tokenizer
 from bbp.errors import BbpError
 from bbp.inputs.text.tokenizer import Tokenizer
 
 
 def cut(tokens, *, per_seed=2, length=4, bos=None):
     return cut_windows(range(tokens), seeds=(11, 23), per_seed=per_seed, length=length, bos=bos, name="the text")
-
-
-def tokenizer_with(template):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-    specials = [("<s>", 256), ("</s>", 257)]
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
-    return tokenizer
 
 
 def test_window_rule_gives_the_authors_starts(reference):

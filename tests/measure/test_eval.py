@@ -1,10 +1,13 @@
 """`bbp eval` on checkpoints as users have them."""
 
 import argparse
+import gc
 import json
+import os
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from sweeps import TEXT, measured, refusal, rows, stored_files
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
+from bbp.engine import heap
 from bbp.errors import BbpError
 from bbp.evaluate import evaluate
 
@@ -250,3 +254,13 @@ def test_remote_code_runs_only_with_the_flag(bbp, model, monkeypatch, tmp_path):
     bbp("eval", model, *TEXT, "--trust-remote-code")
     assert Path("code-ran").exists()
     assert measured() == ["model"]
+
+
+def test_python_leaves_the_allocator_and_the_collector_as_they_were(monkeypatch):
+    glibc = Mock()
+    monkeypatch.setattr(heap, "_glibc", lambda: glibc)
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: pytest.fail("the collector was changed"))
+    evaluate(save(tiny_model(blocks=3), "model"), texts={"text": write_text()}, length=8)
+    assert {name for name, _, _ in glibc.method_calls} == {"malloc_trim"}
+    assert "THP_MEM_ALLOC_ENABLE" not in os.environ

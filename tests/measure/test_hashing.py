@@ -43,7 +43,7 @@ def test_explain_hashes_no_weights(bbp, out, monkeypatch):
 
 
 def test_model_loads_while_it_is_hashed_and_no_row_is_stored_before_the_checksum(bbp, out, monkeypatch):
-    is_loaded, load, checksum, stored = threading.Event(), loading.load_weights, checksums._tensor_checksum, []
+    is_loaded, load, checksum, stored = threading.Event(), loading.load_weights, checksums.Hasher._checksum, []
 
     def watched_load(*arguments, **options):
         module = load(*arguments, **options)
@@ -56,7 +56,7 @@ def test_model_loads_while_it_is_hashed_and_no_row_is_stored_before_the_checksum
         return checksum(*arguments)
 
     monkeypatch.setattr(loading, "load_weights", watched_load)
-    monkeypatch.setattr(checksums, "_tensor_checksum", late_checksum)
+    monkeypatch.setattr(checksums.Hasher, "_checksum", late_checksum)
     bbp("eval", out / "checkpoint-10", *TEXT)
     assert (stored, measured()) == ([], ["checkpoint-10"])
 

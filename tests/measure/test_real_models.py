@@ -52,6 +52,15 @@ def test_pythia_matches_the_reference_measurements(bbp, shared, reference, name)
     assert len(query("SELECT hub_commit FROM checkpoints")[0][0]) == 40
 
 
+def test_pythia_matches_the_reference_on_a_text_that_needs_no_download(bbp, reference):
+    bbp("eval", "EleutherAI/pythia-70m", "--text", "demo-math")
+    header, *rows = csv.reader((reference / "pythia-70m-arithmetic.csv").read_text().splitlines())
+    expected, found = np.array(rows, float), np.array(query(f"SELECT {', '.join(header)} FROM profiles ORDER BY block"))
+    assert (found[:, :2] == expected[:, :2]).all()
+    assert abs(found - expected)[:, 2].max() <= 10  # of 4,608 positions, at which numbers are often nearly tied
+    assert found[:, 3:] == pytest.approx(expected[:, 3:], rel=1e-3)
+
+
 @pytest.mark.parametrize("source", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_real_profile_agrees_with_a_hooked_forward(bbp, source):
     bbp("eval", source, *SHORT, "--per-token")

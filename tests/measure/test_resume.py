@@ -1,16 +1,14 @@
 """Running the same command again does what is missing, and nothing else."""
 
-import json
 import shutil
 import signal
 import sqlite3
 from pathlib import Path
 
 import pytest
-from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal, rows, watch_loads
+from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, other_tokenizer, refusal, rows, watch_loads
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.inputs.checkpoints import checksums
 from bbp.store import measurements
 from bbp.store.connection import PatientConnection
 
@@ -100,8 +98,7 @@ def test_full_disk_stops_with_advice_and_keeps_whole_batches(bbp, monkeypatch):
 def test_finished_rerun_reads_no_weights_imports_no_torch_and_writes_nothing(bbp):
     first = bbp(*COMMAND)
     before = Path("bbp.db").read_bytes(), Path("bbp.db").stat().st_mtime_ns
-    no_hashing = "from bbp.inputs.checkpoints import checksums; del checksums._tensor_checksum"
-    assert hasattr(checksums, "_tensor_checksum")
+    no_hashing = "from bbp.inputs.checkpoints import checksums; del checksums.Hasher._checksum"
     rerun = in_new_process(f"{WITHOUT_TORCH}\n{no_hashing}", *COMMAND)
     assert (rerun.returncode, rerun.stdout) == (0, first.stdout), rerun.stderr
     assert (Path("bbp.db").read_bytes(), Path("bbp.db").stat().st_mtime_ns) == before
@@ -134,14 +131,6 @@ def test_per_token_values_can_be_added_later(bbp, monkeypatch):
 def replace_in(path, old, new):
     assert old in Path(path).read_text()
     Path(path).write_text(Path(path).read_text().replace(old, new))
-
-
-def other_tokenizer():
-    shutil.copytree("out/checkpoint-10", "tokens")
-    tokenizer = json.loads(Path("tokens/tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary["e"], vocabulary["t"] = vocabulary["t"], vocabulary["e"]
-    Path("tokens/tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 @pytest.mark.parametrize(

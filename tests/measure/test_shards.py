@@ -10,6 +10,7 @@ from sweeps import TEXT, measured, rows, stored_files
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
 from bbp.errors import BbpError
+from bbp.evaluate import evaluate
 from bbp.inputs.launchers import Shard, parse_shard
 
 SHARDS = ["bbp.shard-0-of-2.db", "bbp.shard-1-of-2.db"]
@@ -171,3 +172,11 @@ def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
     assert "checkpoint-3 failed" in result.stderr
     assert [measured(db) for db in SHARDS] == [["checkpoint-1"], ["checkpoint-2", "checkpoint-4"]]
     assert_shards_add_up_to_the_whole(bbp)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_python_shards_write_where_the_command_does_whether_the_database_is_a_path_or_a_string(kind):
+    model, settings = save(tiny_model(blocks=3), "model"), {"texts": {"text": write_text()}, "length": 8}
+    for name in ("bbp.db", "named.db"):
+        evaluate(model, db=kind(name), shard="0/2", **settings)
+    assert sorted(path.name for path in Path().glob("*.db")) == [SHARDS[0], "named.db"]

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, refusal
-from test_resume import other_tokenizer
+from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, other_tokenizer, refusal
 from tiny import SMALL, query, save_run, write_text
 
 from bbp.core.settings import Evaluation, Resources

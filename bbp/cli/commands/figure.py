@@ -69,7 +69,7 @@ def command(
 
 
 def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> str | None:
-    """Why none of them could be drawn, if so."""
+    """Draw the named figures. If none of them can be drawn, return the reason."""
     from bbp.core.profiles import Unsupported
 
     skipped = defaultdict(list)
@@ -82,7 +82,7 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
     if sum(map(len, skipped.values())) == len(names):
         return next(iter(skipped))
     if len(maker.left_out) > 1:
-        figures = [name for own in maker.left_out.values() for name in own]
+        figures = [name for affected in maker.left_out.values() for name in affected]
         log.info(f"Some of the data is left out of {', '.join(figures)}. bbp figure NAME says which, and why.")
     else:
         for why, figures in maker.left_out.items():

@@ -67,10 +67,10 @@ class Companions:
     def given(cls, base: str | None, config: str | None) -> "Companions":
         return cls(_given("--base", base), _given("--config", config))
 
-    def with_stored(self, own: str | None, others: Iterable[str | None]) -> "Companions":
+    def with_stored(self, record: str | None, others: Iterable[str | None]) -> "Companions":
         """Fill in what was not given from the checkpoint's own record, or else from another's of its run."""
-        filled = replace(self, named_base=json.loads(own)["named_base"]) if own else self
-        for stored in (Companions(**json.loads(text)) for text in (own, *others) if text):
+        filled = replace(self, named_base=json.loads(record)["named_base"]) if record else self
+        for stored in (Companions(**json.loads(text)) for text in (record, *others) if text):
             commits = stored.commits | filled.commits
             filled = replace(
                 filled, base=filled.base or stored.base, config=filled.config or stored.config, commits=commits

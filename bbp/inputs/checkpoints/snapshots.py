@@ -1,5 +1,7 @@
 """From an address to a checkpoint's small files, and the names of those that hold its weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -57,6 +59,15 @@ class Snapshot:
         return None if None in sizes else sum(filter(None, sizes))
 
 
+@contextmanager
+def naming_read_errors(address: str) -> Iterator[None]:
+    """Turn a failure to read a file into a failure of the checkpoint at this address."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {address} ({first_line(error)}).") from error
+
+
 def describe(
     address: str,
     commit: str | None = None,
@@ -66,15 +77,13 @@ def describe(
     model: bool = True,
 ) -> Snapshot:
     """Find the checkpoint at an address, and fetch its small files. With `model` false, a tokenizer will do."""
-    try:
+    with naming_read_errors(address):
         snapshot = _own_files(address, commit, with_code)
         if not model:
             return snapshot
         if lora.is_in(snapshot.files.names):
             return _with_base(snapshot, companions or Companions(), with_code)
         return _with_config(snapshot, companions or Companions(), with_code)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {address} ({first_line(error)}).") from error
 
 
 def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:

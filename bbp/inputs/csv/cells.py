@@ -116,6 +116,6 @@ class Numbers:
         if len(known) == 1 and (whole or mark in known):
             return next(iter(known))
         raise ValueError(
-            f"could be {text.replace(mark, '')} or {Decimal(text.replace(',', '.')).normalize():f}. Use one decimal mark"
-            " and no thousands separators, and if need be name the mark with --decimal"
+            f"could be {text.replace(mark, '')} or {Decimal(text.replace(',', '.')).normalize():f}. Use one decimal"
+            " mark and no thousands separators, and if need be name the mark with --decimal"
         )
