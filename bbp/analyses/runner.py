@@ -1,7 +1,6 @@
 """Computing and storing statistics: the work behind `bbp stats`. Never imports torch."""
 
 import json
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,8 +19,6 @@ from bbp.stats.resampling import left_out
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.results import AnalysisKey
-
-log = logging.getLogger(__name__)
 
 DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
 _COLUMNS = ["run", "domain", "metric", *Estimate.__annotations__]
@@ -110,7 +107,6 @@ class AnalysisRunner:
         results.mark_outdated(db, VERSIONS)
         self._results: dict[tuple[str, str | None, bool], Result] = {}
         self._used_options: dict[tuple[str, str | None], Options] = {}
-        self._can_store = True
 
     def run(self, name: str | None) -> list[Result]:
         """Give the results of one analysis or of all, for every chosen trajectory."""
@@ -208,12 +204,13 @@ class AnalysisRunner:
         except Unsupported as reason:
             rows = [left_out(str(reason))]
         stored = stored if trajectory else results.load(self.db, key)  # new parts may have outdated a summary
-        if any(row.name != LEFT_OUT for row in rows):
-            if not (stored and holds(stored) and stored.rows == rows):
-                self._store(key, described, read_at, rows, analysis.version)
-            return rows
-        if stored and not (stored.is_current and stored.version == analysis.version):
-            self._store(key, described, read_at, [], analysis.version)
+        if is_supported := any(row.name != LEFT_OUT for row in rows):
+            is_due = not (stored and holds(stored) and stored.rows == rows)
+        else:  # a result that other options gave may stay, but not a stale one
+            is_due = stored is not None and not (stored.is_current and stored.version == analysis.version)
+        if is_due:
+            with results.unless_read_only("The database is read-only, so new results are not stored."):
+                results.save(self.db, key, described, read_at, rows if is_supported else [], analysis.version)
         return rows or list(map(left_out, notes))
 
     def _groups(self, analysis: Analysis, trajectory: str | None, options: Options) -> Iterable[Group]:
@@ -231,17 +228,6 @@ class AnalysisRunner:
         return [
             Group((names, rows), {"metric": self.metric}, [f"{x}, a demo" for x in self.readers if x not in covered])
         ]
-
-    def _store(
-        self, key: AnalysisKey, options: dict[str, Any], read_at: int, rows: list[Estimate], version: int
-    ) -> None:
-        if self._can_store:
-            try:
-                with results.detecting_read_only():
-                    results.save(self.db, key, options, read_at, rows, version)
-            except results.ReadOnly:
-                self._can_store = False
-                log.info("The database is read-only, so new results are not stored.")
 
 
 def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequence[str]) -> Iterator[Estimate]:

@@ -1,6 +1,7 @@
 """The errors and notices that users are meant to see."""
 
 import logging
+from collections.abc import Iterable
 from functools import cache
 
 
@@ -26,3 +27,8 @@ def first_line(error: BaseException) -> str:
 def log_once(level: int, message: str) -> None:
     """Log a message only the first time in this process, where every checkpoint would repeat it."""
     logging.getLogger("bbp").log(level, message)
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("bbp").warning(warning)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import BbpError, CheckpointError, log_warnings
 from bbp.core.settings import Evaluation, Experiment, Resources
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import DEMO_STEPS, demo_folder, demo_seed
@@ -122,8 +122,7 @@ def run_evaluations(
                 runs.append(run)
             except BbpError as error:
                 outcome.note(label, error)
-        for failure in outcome.failures if runs else ():
-            log.warning(failure)
+        log_warnings(outcome.failures if runs else ())  # else they are about to be raised
         for run in runs:
             if run.plan.name in stopped:
                 continue

@@ -1,22 +1,20 @@
 """Stored analyses, and whether each is still current."""
 
 import json
+import logging
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from bbp.core.errors import log_once
 from bbp.core.estimates import Estimate
 from bbp.store.database import Database, insert, snapshot, transaction
 
 _COLUMNS = ", ".join(Estimate.__annotations__)
 _WHERE = "name = :name AND trajectory_id IS :trajectory_id AND metric = :metric AND intervention = :intervention"
-
-
-class ReadOnly(Exception):
-    """Results can be computed from this database, but not stored in it."""
 
 
 @dataclass(frozen=True)
@@ -89,15 +87,17 @@ def mark_outdated(db: Database, versions: Mapping[str, int]) -> None:
         [json.dumps(versions)],
     )
     if db.execute(f"SELECT 1 FROM analyses WHERE {unmarked}", known).fetchall():
-        with suppress(ReadOnly), detecting_read_only(), transaction(db):
+        with unless_read_only(), transaction(db):
             db.execute(f"UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL OR ({unmarked})", known)
 
 
 @contextmanager
-def detecting_read_only() -> Iterator[None]:
+def unless_read_only(notice: str = "") -> Iterator[None]:
+    """Give up the writes in a block if the database is read-only, and say the notice once, if there is one."""
     try:
         yield
     except sqlite3.OperationalError as error:
         if not error.sqlite_errorname.startswith("SQLITE_READONLY"):
             raise
-        raise ReadOnly from error
+        if notice:
+            log_once(logging.INFO, notice)

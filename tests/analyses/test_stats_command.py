@@ -19,6 +19,7 @@ from bbp.analyse import analyse, read_run
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.cli import main
+from bbp.core.errors import log_once
 from bbp.core.estimates import Estimate
 from bbp.errors import BbpError
 from bbp.store.database import open_database
@@ -295,3 +296,13 @@ def test_python_takes_every_option_of_the_command(bbp):
     assert analyse("concentration", top=3, splits=100, seed=4) == stats(
         bbp, "concentration", "--top", 3, "--splits", 100, "--seed", 4
     )
+
+
+def test_read_only_database_gives_the_same_results_and_says_once_that_none_is_stored(bbp, reference, caplog):
+    bbp("import", reference / "synthetic-counts.csv")
+    log_once.cache_clear()
+    with open_database(Path("bbp.db"), read_only=True) as db, caplog.at_level("INFO", "bbp"):
+        results = AnalysisRunner(db, Selection()).run(None)
+    assert caplog.text.count("The database is read-only") == 1
+    assert query("SELECT * FROM analyses") == []
+    assert [row for result in results if result.is_supported for row in result.records()] == analyse()

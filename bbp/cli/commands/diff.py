@@ -17,7 +17,7 @@ from bbp.cli.selection import (
     text_width,
     trajectory_option,
 )
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, log_warnings
 from bbp.report.table_formats import LAYOUTS, render
 
 log = logging.getLogger(__name__)
@@ -94,5 +94,4 @@ def command(
         click.echo("\n".join(render([difference.table() for difference in compared], layout)))
     write_output(out, overlay(compared, selection.intervention, look).encode(kind))
     log.info(f"The figure is in {out}.")
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)

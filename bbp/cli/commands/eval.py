@@ -1,6 +1,5 @@
 """`bbp eval`"""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from bbp.cli.options import (
     texts_option,
     window_options,
 )
+from bbp.core.errors import log_warnings
 from bbp.core.interventions import describe_kinds
 from bbp.core.sizes import format_size, parse_duration
 from bbp.report.table_formats import render, text_table
@@ -25,8 +25,6 @@ from bbp.report.table_formats import render, text_table
 if TYPE_CHECKING:
     from bbp.measure.dry_run import Forecast
     from bbp.measure.evaluate import Evaluated
-
-log = logging.getLogger(__name__)
 
 
 @click.command("eval", short_help="Measure the profiles of checkpoints.")
@@ -147,5 +145,4 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
         click.echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
     for name in sorted(names.keys() & notes.keys()):
         click.echo(f"{name}: {notes[name]}")
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)

@@ -79,6 +79,6 @@ def _csv_lines(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterat
 
 @lru_cache(4096)
 def _text(name: str) -> str:
-    """Quoted also for the separators of other locales, which the csv module would leave bare."""
+    """Write a name as a cell. It is quoted also for other locales' separators, which csv would leave bare."""
     cell = protect(name)
     return '"' + cell.replace('"', '""') + '"' if set(cell) & set(',;\t"\r\n') else cell

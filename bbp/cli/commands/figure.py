@@ -10,7 +10,7 @@ import click
 
 from bbp.cli.options import db_option
 from bbp.cli.selection import listing, panel_options, paper_options, selection_options, take_selections
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, log_warnings
 
 if TYPE_CHECKING:
     from bbp.analyses.figures import FigureMaker
@@ -64,8 +64,7 @@ def command(
         warnings = status.warnings(database, chosen[0].trajectory)
     if refusals:
         raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {'. '.join(refusals)}.")
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)
 
 
 def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> str | None:

@@ -17,6 +17,7 @@ from bbp.cli.options import (
     take_resources,
     window_options,
 )
+from bbp.core.errors import log_warnings
 from bbp.core.metrics import METRICS
 from bbp.core.settings import Evaluation
 from bbp.prune.terms import Request
@@ -81,5 +82,4 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
     if request.export:
         log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
     with open_database(db) as database:
-        for warning in status.warnings(database, pruning.trajectory):
-            log.warning(warning)
+        log_warnings(status.warnings(database, pruning.trajectory))

@@ -1,6 +1,5 @@
 """`bbp report`"""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,7 @@ import click
 
 from bbp.cli.options import db_option
 from bbp.cli.selection import selection_options, take_selections
-
-log = logging.getLogger(__name__)
+from bbp.core.errors import log_warnings
 
 
 @click.command("report", short_help="Write the answers, figures and tables as one HTML file.")
@@ -30,5 +28,4 @@ def command(db: Path, out: Path, **options: Any) -> None:
         html, warnings = report(database, take_selections(options), db.name)
     write_output(out, html.encode(errors="replace"))
     click.echo(out)
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)

@@ -10,6 +10,7 @@ import click
 
 from bbp.cli.options import db_option, json_option
 from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
+from bbp.core.errors import log_warnings
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
 from bbp.report.table_formats import LAYOUTS, Table, render
@@ -78,8 +79,7 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
         warnings = status.warnings(database, chosen[0].trajectory)
     if not in_words:
         _explain_skipped([result for part in results for result in part], is_chosen=chosen[0].trajectory is not None)
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)
 
 
 def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.core.errors import log_warnings
 from bbp.core.groups import grouped
 from bbp.report.table_formats import text_table
 
@@ -53,5 +54,4 @@ def command(db: Path, as_json: bool) -> None:
         click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
     if failures:
         log.info("The same command tries these again. bbp forget --failures clears them and keeps all measurements.")
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)

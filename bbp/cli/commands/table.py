@@ -1,6 +1,5 @@
 """`bbp table`"""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,8 @@ import click
 
 from bbp.cli.options import db_option
 from bbp.cli.selection import panel_options, selection_options, take_selections
+from bbp.core.errors import log_warnings
 from bbp.report.table_formats import LAYOUTS, render
-
-log = logging.getLogger(__name__)
 
 
 @click.command("table", short_help="Print the responses, blocks by checkpoints.")
@@ -40,5 +38,4 @@ def command(
             tables += chosen_tables(AnalysisRunner(database, selection), runs, domains, is_typical=typical, most=count)
         warnings = status.warnings(database, chosen[0].trajectory)
     click.echo("\n".join(render(tables, layout)))
-    for warning in warnings:
-        log.warning(warning)
+    log_warnings(warnings)

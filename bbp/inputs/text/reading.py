@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, log_warnings
 from bbp.core.sizes import format_size
 from bbp.inputs.text import corpora, demo_text
 from bbp.inputs.text.contents import Conversations, Text
@@ -36,8 +36,7 @@ class LoadedText:
 
     def announce(self) -> None:
         """Log the warnings and notices. Only the first call says anything."""
-        for warning in self.warnings:
-            log.warning(warning)
+        log_warnings(self.warnings)
         for notice in self.notices:
             log.info(notice)
         self.warnings, self.notices = [], []
