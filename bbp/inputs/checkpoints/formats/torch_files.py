@@ -135,7 +135,7 @@ class _StandIn(Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
-    __setstate__ = __init__
+    __setstate__ = __setitem__ = __init__  # older releases of torch set items on anything
 
 
 def _with_stand_ins(attempt: Callable[[], Any], names: Iterable[str]) -> Any:
