@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from contextlib import chdir
@@ -65,19 +64,16 @@ def bare_sweep(module: Any, windows: Any) -> float:
 
 
 def costs_beside_sweep(text: str, db: str) -> list[float]:
-    """Evaluates the folder `run`. For each checkpoint in its middle, all its time less that of a bare sweep.
+    """Evaluates the folder `run`. For each checkpoint after the first, all its time less that of a bare sweep.
 
-    So the checks' branches, and whatever runs in the background, count as cost. To keep the machine's noise out of
-    that difference, a bare sweep follows each real one, and both bypass only the two blocks that are checked.
+    So the checks' branches count as cost. To keep the machine's noise out of that difference,
+    a bare sweep follows each real one, and both bypass only the two blocks that are checked.
     """
     measure, all_conditions, ends, bare = sweep.measure, Plan.conditions, [], []
 
     def measure_twice(model: Any, batch: Any, conditions: Any, **options: Any) -> Any:
         values = measure(model, batch, conditions, **options)
         if conditions:
-            for name in ("bbp-fetch-ahead", "bbp-hash"):  # the first starts the second
-                for thread in [x for x in threading.enumerate() if x.name == name]:
-                    thread.join()
             bare.append(seconds(lambda: measure(model, batch, conditions)))
             ends.append(time.perf_counter())
         return values
@@ -88,32 +84,30 @@ def costs_beside_sweep(text: str, db: str) -> list[float]:
 
     with patch.object(sweep, "measure", measure_twice), patch.object(Plan, "conditions", checked_conditions):
         evaluate("run", texts={"text": text}, device="cpu", text_seeds=(11,), windows_per_seed=2, db=db)
-    return [ends[x] - ends[x - 1] - 2 * bare[x] for x in range(1, len(ends) - 1)]  # the last hashes no next one
+    return [ends[x] - ends[x - 1] - 2 * bare[x] for x in range(1, len(ends))]
 
 
-def plain_seconds(folder: Path, *, huge_pages: bool) -> list[float]:
-    """In a process of its own, since bbp changes how this one allocates memory."""
-    environment = {**os.environ, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages))}
-    command = [sys.executable, "-c", LOAD_AND_FORWARD, str(folder)]
-    lines = subprocess.run(command, env=environment, check=True, capture_output=True).stdout.split()
+def plain_seconds(folder: Path) -> list[float]:
+    """In a process of its own, so that bbp's work leaves it no warm memory."""
+    lines = subprocess.run(
+        [sys.executable, "-c", LOAD_AND_FORWARD, folder], check=True, capture_output=True
+    ).stdout.split()
     return list(map(float, lines[1:]))  # the first includes imports
 
 
 def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
-    for step in range(FURTHER_CHECKPOINTS + 2):
+    for step in range(FURTHER_CHECKPOINTS + 1):
         shutil.copytree(folder, f"run/step{step}")
     os.sync()
-    costs, plain, tuned = [], [], []
+    costs, plain = [], []
     for repeat in range(repeats):
         costs += costs_beside_sweep(text, f"{repeat}.db")
-        plain += plain_seconds(folder, huge_pages=False)
-        tuned += plain_seconds(folder, huge_pages=True)
+        plain += plain_seconds(folder)
     click.echo(f"a further checkpoint, beside its sweep: {median(costs):.2f} s ({min(costs):.2f} to {max(costs):.2f})")
-    for label, times in (("from_pretrained and one forward", plain), ("the same with bbp's huge pages", tuned)):
-        click.echo(
-            f"{label}: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f});"
-            f" ratio {median(costs) / median(times):.2f}"
-        )
+    click.echo(
+        f"from_pretrained and one forward: {median(plain):.2f} s ({min(plain):.2f} to {max(plain):.2f});"
+        f" ratio {median(costs) / median(plain):.2f}"
+    )
 
 
 def record(folder: Path, text: str, repeats: int) -> None:
