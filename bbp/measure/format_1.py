@@ -1,6 +1,7 @@
 """Going on with a run that was stored in format 1 of the database, by bbp 0.1.
 
-The migration gives such a database the current tables, but cannot add what bbp 0.1 never recorded.
+The migration gives such a database the current tables, but cannot add what bbp 0.1 never recorded. It also
+misread some names, which the general checks of a stored order catch, in `store.reorder` and `inputs.checkpoints.order`.
 """
 
 from dataclasses import replace

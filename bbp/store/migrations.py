@@ -1,4 +1,4 @@
-"""Creating a database, and bringing one of an earlier format up to date. No other part of the store knows of formats.
+"""Creating a database, and bringing one of an earlier format up to date.
 
 A migration changes tables, indexes and triggers. Views hold no data, so they are simply made again from schema.sql.
 """
