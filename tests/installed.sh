@@ -9,7 +9,7 @@ cd "$scratch"
 
 git clone --quiet "$checkout" source
 "$python" -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-PYTHONPATH="$checkout/tests" "$python" -c 'import tiny; tiny.save_run("run"); tiny.write_text()'
+PYTHONPATH="$checkout/tests/helpers" "$python" -c 'import tiny; tiny.save_run("run"); tiny.write_text()'
 libraries=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 for package in dist/*.whl "git+file://$checkout"; do
