@@ -138,7 +138,7 @@ def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: An
     options = {"blocks": blocks, "forward": forward, "batch_size": measurement.batch_size}
     with profiling(model, is_borrowed=True, **options) as profiler:
         count, interventions = len(profiler.model.blocks), measurement.settings.chosen_interventions()
-        measured = profiler.measure(windows.batch(range(len(windows))), conditions_of(interventions, count))
+        measured = profiler.measure(windows.batch(), conditions_of(interventions, count))
         dtype = str(profiler.model.dtype).removeprefix("torch.")
         require_passed(measured.checks, dtype, is_saved=False)  # in here, so that other ranks learn of it
         environment, device = profiler.environment(), device_name(profiler.model.device)

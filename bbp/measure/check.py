@@ -14,7 +14,7 @@ import transformers
 
 from bbp import __version__
 from bbp.core.errors import BbpError, first_line
-from bbp.core.interventions import Condition
+from bbp.core.interventions import BYPASS, Condition
 from bbp.core.windows import Batch
 from bbp.engine import devices
 from bbp.engine.model import opened
@@ -108,7 +108,7 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
         tokens = torch.randint(SIZES["vocab_size"], (WINDOWS, LENGTH + 1))
     for weight in module.parameters():  # not the rotary table, which stays in float32
         weight.data = weight.data.to(getattr(torch, dtype))
-    conditions = [Condition("bypass", block) for block in range(1, SIZES["num_hidden_layers"] - 1)]
+    conditions = BYPASS.conditions(SIZES["num_hidden_layers"])
     batch = Batch(tuple(range(WINDOWS)), tokens[:, :-1].numpy().copy(), tokens[:, 1:].numpy().copy())
     expected = _plain_profile(copy.deepcopy(module).float(), batch, conditions)
     with profiling(module.to(device)) as profiler:

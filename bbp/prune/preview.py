@@ -28,7 +28,7 @@ def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, 
     model, runs_block_by_block = measurer.profiler.model, measurer.profiler.method == "sweep"
     before = sum(weight.numel() for weight in model.module.parameters())
     after = before - sum(weight.numel() for block in dropped for weight in model.blocks[block].parameters())
-    windows = np.concatenate([x.windows.batch(range(len(x.windows))).inputs for x in subject.report])
+    windows = np.concatenate([x.windows.batch().inputs for x in subject.report])
     if runs_block_by_block:
         speedup = _speedup(model, windows[:1], dropped)
     if runs_block_by_block and tokenizer is not None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -123,7 +123,7 @@ class Page:
                 panels[0].methods.insert(0, shown)
 
     def _share_scales(self) -> None:
-        panels = (panel for panels in self.panels.values() for panel in panels)
+        panels = chain.from_iterable(self.panels.values())
         groups = grouped((panel.shared_scale, panel.axes) for panel in panels if panel.shared_scale)
         for group in groups.values():
             limits = np.array([axes.get_ylim() for axes in group])
