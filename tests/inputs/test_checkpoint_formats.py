@@ -1,26 +1,19 @@
 """Checkpoints in the forms that training code writes, by the libraries that write them."""
 
-import argparse
-import collections
-import datetime
-import enum
-import functools
 import hashlib
 import json
 import os
-import pickle
 import shutil
 import sqlite3
 import subprocess
 import sys
-import zipfile
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from checkpoint_writers import WRITERS, assert_holds, optimizer_state, prefixed, run_folder
 from safetensors.torch import load_file, save_file, save_model
 from sweeps import (
     TEXT,
@@ -35,10 +28,8 @@ from sweeps import (
     streaming_budget,
 )
 from tiny import query, save, save_run, tiny_model, write_text
-from torch import nn
 
 from bbp.core import weights
-from bbp.engine.weights import value_of
 from bbp.errors import BbpError
 from bbp.inputs.checkpoints.checksums import Hasher
 from bbp.inputs.checkpoints.contents import Contents, is_complete
@@ -53,88 +44,12 @@ def _text():
     write_text()
 
 
-def run_folder(model, folder="out"):
-    """With the config and tokenizer, and no weights."""
-    (save(model, folder) / "model.safetensors").unlink()
-    return Path(folder)
-
-
-def optimizer_state(model):
-    return {"state": {name: {"exp_avg": torch.ones_like(x)} for name, x in model.named_parameters()}, "lr": 0.1}
-
-
-def held(model, name):
-    return nn.ModuleDict({name: model})
-
-
-def prefixed(model, prefix):
-    return {prefix + name: x for name, x in model.state_dict().items()}
-
-
-def as_views(model):
-    """Transposed, and within one flat storage, as FSDP and DeepSpeed leave them."""
-    state = model.state_dict()
-    flat = torch.cat([x.t().flatten() for x in state.values()]).split([x.numel() for x in state.values()])
-    return {name: part.view(x.t().shape).t() for (name, x), part in zip(state.items(), flat, strict=True)}
-
-
-def lightning(model):
-    return {
-        "epoch": 0,
-        "state_dict": held(model, "net").state_dict(),
-        "optimizer_states": [optimizer_state(model)],
-        "hyper_parameters": argparse.Namespace(lr=0.1, data=Path("data"), dtype=torch.bfloat16, tags={"a"}),
-        "callbacks": {"EMA": {"weights": {name: 0 * x for name, x in model.state_dict().items()}}},
-    }
-
-
-def with_attributes(model):
-    """As in every full state dict from FSDP1."""
-    state = {name: x.clone() for name, x in model.state_dict().items()}
-    for tensor in state.values():
-        tensor._has_been_cloned = True
-    return state
-
-
-def save_distributed(state, path):
-    dcp.save(state, checkpoint_id=path)
-
-
-WRITERS = {
-    "plain.pt": lambda model, path: torch.save(model.state_dict(), path),
-    "parameters.pth": lambda model, path: torch.save(dict(model.named_parameters()), path),
-    "old.pt": lambda model, path: torch.save({"model": as_views(model)}, path, _use_new_zipfile_serialization=False),
-    "fsdp1.pt": lambda model, path: torch.save(with_attributes(model), path),
-    "views.pt": lambda model, path: torch.save(as_views(model), path),
-    "ddp.pt": lambda model, path: torch.save(
-        {"model_state_dict": prefixed(model, "module._orig_mod."), "optimizer": optimizer_state(model), "step": 5}, path
-    ),
-    "unusual-key.pt": lambda model, path: torch.save({"lm": prefixed(model, "model._orig_mod.")}, path),
-    "lightning.ckpt": lambda model, path: torch.save(lightning(model), path),
-    "wrapped.safetensors": lambda model, path: save_model(held(model, "model"), path),
-    "distributed": lambda model, path: save_distributed(model.state_dict(), path),
-    "distributed-under-a-key": lambda model, path: save_distributed(
-        {"model": model.state_dict(), "optimizer": optimizer_state(model)}, path
-    ),
-    "distributed-beside-state": lambda model, path: save_distributed(
-        {**model.state_dict(), "optimizer": optimizer_state(model), "train_state": {"step": torch.tensor(3)}}, path
-    ),
-    "trainer-fsdp": lambda model, path: save_distributed({"model": model.state_dict()}, path / "pytorch_model_fsdp_0"),
-}
-
-
 # GPT-NeoX's head has another name in memory than on disk, and GPT-2's is tied.
 FAMILIES = [("gpt_neox", torch.bfloat16), ("gpt2", torch.float32)]
 
 
 def identity(path):
     return Hasher({}).fingerprint(Contents.of(describe(str(Path(path).absolute())))).weights
-
-
-def assert_holds(path, model):
-    for stream in (False, True):
-        found = {name: value_of(x) for name, x in load(path, stream=stream).named_parameters()}
-        torch.testing.assert_close(found, dict(model.float().named_parameters()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -169,89 +84,6 @@ def test_checkpoint_of_three_ranks_is_read_without_its_optimizer(monkeypatch):
     assert not is_complete(str(folder.absolute()))
     with pytest.raises(BbpError, match=r"lacks __1_0\.distcp"):
         load(folder)
-
-
-class Payload:
-    def __reduce__(self):
-        return exec, ("open('code-ran', 'w').close()",)
-
-
-class Settings(dict):
-    class Kind(enum.Enum):
-        SMALL = 1
-
-
-class Steps(list):
-    pass
-
-
-Point = collections.namedtuple("Point", "x y")
-FOREIGN = {
-    "dictionary": Settings(lr=0.1, inner=Settings(kind=Settings.Kind.SMALL)),
-    "containers": [Steps([1, 2]), Steps([1]), collections.deque([1, 2]), collections.defaultdict(list, a=[1])],
-    "builtins": [frozenset({1}), range(3), slice(1), 1j, bytearray(b"x"), 2**70, Point(1, 2), int, len],
-    "numpy": [np.arange(3), np.float32(1), np.random.get_state(), np.random.default_rng(0)],
-    "library": [datetime.datetime(2020, 1, 1), functools.partial(torch.optim.Adam, lr=1), Path("data")],
-    "torch": [
-        nn.Linear(2, 2),
-        torch.optim.SGD([nn.Parameter(torch.ones(1))]),
-        torch.Generator(),
-        torch.eye(2).to_sparse(),
-    ],
-    "config": tiny_model(blocks=3).config,
-}
-
-
-@pytest.mark.parametrize(
-    ("kind", "is_old"), [*((kind, False) for kind in FOREIGN), ("dictionary", True), ("numpy", True)]
-)
-def test_foreign_objects_beside_the_weights_are_skipped(kind, is_old):
-    model = tiny_model(blocks=3)
-    path, allowed = run_folder(model) / "step1.ckpt", set(torch.serialization.get_safe_globals())
-    saved = {"before": FOREIGN[kind], "state_dict": model.state_dict()}
-    torch.save(saved, path, _use_new_zipfile_serialization=not is_old)
-    assert_holds(path, model)
-    assert set(torch.serialization.get_safe_globals()) >= allowed
-    assert not any(isinstance(x, tuple) for x in set(torch.serialization.get_safe_globals()) - allowed)
-
-
-def test_file_that_torch_refuses_is_refused():
-    model = tiny_model(blocks=3)
-    path = run_folder(model) / "step1.pt"
-    torch.save({"model": model.state_dict()}, path)
-    with zipfile.ZipFile(path) as archive:
-        header = archive.getinfo("step1/data/5").header_offset
-    with path.open("r+b") as file:
-        file.seek(header)
-        file.write(bytes(4096))
-    with pytest.raises(RuntimeError):
-        torch.load(path)
-    with pytest.raises(BbpError, match="damaged"):
-        load(path)
-
-
-def test_streaming_says_that_the_old_format_stays_in_memory(caplog):
-    model = tiny_model(blocks=3)
-    for name, is_warned in (("plain.pt", False), ("old.pt", True)):
-        WRITERS[name](model, path := run_folder(model) / name)
-        load(path, stream=True)
-        assert ("stay in main memory" in caplog.text) == is_warned
-
-
-def test_no_pickled_code_runs():
-    model = tiny_model(blocks=3)
-    out = run_folder(model)
-    torch.save({"model": model.state_dict(), "settings": Payload()}, out / "beside.pt")
-    assert_holds(out / "beside.pt", model)
-    torch.save(model, out / "whole.pt")
-    torch.save({"model": Payload()}, out / "instead.pt")
-    (out / "bare.pt").write_bytes(pickle.dumps(Payload()))
-    save_distributed(model.state_dict(), out / "step-1")
-    (out / "step-1/.metadata").write_bytes(pickle.dumps(Payload()))
-    for name in ("whole.pt", "instead.pt", "bare.pt", "step-1"):
-        with pytest.raises(BbpError, match="runs no pickled code"):
-            load(out / name)
-    assert not Path("code-ran").exists()
 
 
 @pytest.mark.parametrize("name", ["lightning.ckpt", "distributed-under-a-key"])

@@ -9,6 +9,7 @@ import pytest
 from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, other_tokenizer, refusal, rows, watch_loads
 from tiny import query, save, save_run, tiny_model, write_text
 
+from bbp.inputs.checkpoints import checksums
 from bbp.store import measurements
 from bbp.store.connection import PatientConnection
 
@@ -99,6 +100,7 @@ def test_finished_rerun_reads_no_weights_imports_no_torch_and_writes_nothing(bbp
     first = bbp(*COMMAND)
     before = Path("bbp.db").read_bytes(), Path("bbp.db").stat().st_mtime_ns
     no_hashing = "from bbp.inputs.checkpoints import checksums; del checksums.Hasher._checksum"
+    assert hasattr(checksums.Hasher, "_checksum")
     rerun = in_new_process(f"{WITHOUT_TORCH}\n{no_hashing}", *COMMAND)
     assert (rerun.returncode, rerun.stdout) == (0, first.stdout), rerun.stderr
     assert (Path("bbp.db").read_bytes(), Path("bbp.db").stat().st_mtime_ns) == before
