@@ -49,6 +49,14 @@ ONLY_LOADING = """
 import sys, torch, transformers
 transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 """
+TINY_RUN = """
+import transformers
+from bbp.engine.demo import byte_tokenizer
+sizes = dict(vocab_size=256, hidden_size=32, intermediate_size=48, num_hidden_layers=4, num_attention_heads=4)
+for step in range(1, 201):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(f"out/checkpoint-{step}")
+byte_tokenizer().save_pretrained("out")
+"""
 
 
 def run(label: str, *arguments: object, repeats: int = 1, program: tuple[str, ...] = ("-m", "bbp")) -> float:
@@ -108,7 +116,15 @@ def streaming(text: str) -> None:
     click.echo(f"streamed: {streamed / in_memory - 1:+.0%} in time; identical rows: {rows[0] == rows[1]}")
 
 
-PARTS: dict[str, Callable[[str], None]] = {"whole": whole, "scaling": scaling, "streaming": streaming}
+def watching(text: str) -> None:
+    run("saving 200 tiny checkpoints", program=("-c", TINY_RUN))
+    evaluation = ["eval", "out", "--text", text, "--length", 32]
+    run("measuring them", *evaluation)
+    run("bbp eval, finished", *evaluation, repeats=5)
+    run("bbp eval --watch --idle 0s, finished", *evaluation, "--watch", "--idle", "0s", repeats=5)
+
+
+PARTS: dict[str, Callable[[str], None]] = {part.__name__: part for part in (whole, scaling, streaming, watching)}
 
 
 @click.command()

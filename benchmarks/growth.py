@@ -1,7 +1,9 @@
 """How the commands that move measurements cope with a large study: by default 3.7 million invented rows."""
 
+import sqlite3
 import tempfile
-from contextlib import chdir
+import time
+from contextlib import chdir, closing
 from itertools import product
 from pathlib import Path
 
@@ -42,6 +44,15 @@ def make_database(path: Path, **sizes: int) -> None:
     table.unlink()
 
 
+def plain_copy(source: str, target: str) -> None:
+    """Time SQLite's own copy of the measurements into a merged database, after emptying that."""
+    with closing(sqlite3.connect(target)) as db:
+        db.executescript(f"DELETE FROM measurements; VACUUM; ATTACH '{source}' AS other")
+        start = time.perf_counter()
+        db.executescript("INSERT INTO measurements SELECT * FROM other.measurements")
+    click.echo(f"{'a plain INSERT ... SELECT':58} {time.perf_counter() - start:8.2f} s")
+
+
 @click.command()
 @click.option("--checkpoints", default=154, show_default=True)
 def main(checkpoints: int) -> None:
@@ -51,7 +62,9 @@ def main(checkpoints: int) -> None:
         run("bbp export profiles", "export", "profiles", "--out", "out.csv")
         run("bbp export window_counts", "export", "window_counts", "--out", "out.csv")
         run("bbp merge, into a new database", "merge", "bbp.db", "--db", "copy.db")
+        run("bbp merge, of rows that are all there", "merge", "bbp.db", "--db", "copy.db")
         run("bbp compare", "compare", "copy.db")
+        plain_copy("bbp.db", "copy.db")
 
 
 if __name__ == "__main__":

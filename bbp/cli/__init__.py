@@ -5,7 +5,9 @@ import errno
 import gc
 import logging
 import os
+import signal
 import sys
+import threading
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +17,8 @@ from typing import Any
 import click
 
 from bbp import __version__
-from bbp.core.errors import BbpError
+from bbp.cli.output import echo
+from bbp.core.errors import BbpError, printable
 from bbp.engine import heap
 
 # Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
@@ -30,7 +33,7 @@ class _StandardError(logging.Handler):
 
         prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
         with tqdm.external_write_mode():
-            click.echo(prefix + record.getMessage(), err=True)
+            echo(prefix + record.getMessage(), err=True)
 
 
 def _import_sqlite_utils_alone() -> None:
@@ -44,13 +47,15 @@ def _import_sqlite_utils_alone() -> None:
 
 
 @cache
-def _tune_memory() -> None:
+def _set_up_process() -> None:
     """Make the settings that hold for a whole process. bbp's Python functions leave them to their caller."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make reading and packing weights cheaper
     heap.keep_freed_memory()
     # torch and transformers make millions of lasting objects. Searching those slows both the start and the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how Slurm ends a job
 
 
 class _Commands(click.Group):
@@ -64,26 +69,29 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        _import_sqlite_utils_alone()
-        _tune_memory()
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
         try:
+            _import_sqlite_utils_alone()
+            _set_up_process()
             return super().invoke(ctx)
         except BbpError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
         except click.exceptions.NoArgsIsHelpError:
             raise
         except click.UsageError as error:
-            raise click.UsageError(" ".join(error.format_message().split())) from error  # one line
+            raise click.UsageError(printable(" ".join(error.format_message().split()))) from error  # one line
         except OSError as error:
             if error.errno in (None, errno.EPIPE):
                 raise
             where = f": {error.filename}" if error.filename else ""
-            raise click.ClickException(f"{error.strerror}{where}.") from error
+            raise click.ClickException(printable(f"{error.strerror}{where}.")) from error
+        except UnicodeEncodeError as error:  # an argument or a file's name, in which Python has kept the stray bytes
+            shown = ascii(error.object[max(0, error.start - 60) : error.end + 60])
+            raise click.ClickException(f"{shown} is not valid {error.encoding.upper()}. Change it.") from error
         except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is kept; run the same command to go on.", err=True)
+            echo("\nInterrupted. Finished work is kept; run the same command to go on.", err=True)
             ctx.exit(130)
         finally:
             log.removeHandler(handler)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import together
+from bbp.cli.output import echo
 from bbp.core.interventions import describe_kinds
 from bbp.core.metrics import RESPONSES
 
@@ -79,4 +80,4 @@ def print_json(records: Iterable[Mapping[str, Any]]) -> None:
     for record in records:
         sys.stdout.write(separator + textwrap.indent(json.dumps(record, indent=2, allow_nan=False), "  "))
         separator = ",\n"
-    click.echo("[]" if separator == "[\n" else "\n]")
+    echo("[]" if separator == "[\n" else "\n]")

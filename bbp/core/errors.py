@@ -1,6 +1,7 @@
 """The errors and notices that users are meant to see."""
 
 import logging
+import re
 from collections.abc import Iterable
 from functools import cache
 
@@ -21,6 +22,11 @@ def first_line(error: BaseException) -> str:
     """Shorten another library's error, to quote it in one of bbp's."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(" .:") if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would take as a command, and bytes that are not UTF-8. Lines and tabs stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 @cache

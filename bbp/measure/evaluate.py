@@ -1,12 +1,12 @@
 """Evaluating checkpoints: the work behind `bbp eval`."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from bbp.core.errors import BbpError, CheckpointError, log_warnings
+from bbp.core.errors import BbpError, CheckpointError, log_warnings, printable
 from bbp.core.settings import Evaluation, Experiment, Resources
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import DEMO_STEPS, demo_folder, demo_seed
@@ -41,6 +41,7 @@ class Evaluated(Failures):
     """What came of some evaluations: the profiles that they asked for, and the failures on the way."""
 
     profiles: list[RequestedProfiles] = field(default_factory=list)
+    failed_at: dict[str, str] = field(default_factory=dict)  # those of single checkpoints, by their addresses
 
 
 class _Run:
@@ -96,11 +97,12 @@ def run_evaluations(
     shard: Shard,
     *,
     reader: TextReader | None = None,
-    only: str | None = None,
+    arrived: Collection[str] | None = None,
 ) -> Evaluated:
-    """Measure whatever the database lacks of these evaluations, or with `only`, of the checkpoint at that address.
+    """Measure whatever the database lacks of these evaluations.
 
-    A checkpoint's failure stops only that checkpoint. One that all would share stops only their trajectory.
+    A checkpoint's failure stops only that checkpoint. One that all would share stops only their trajectory. While
+    training goes on, `arrived` has the addresses of the checkpoints to measure.
     """
     outcome, reader, stopped = Evaluated(), reader or TextReader(), set()
     runs: list[_Run] = []
@@ -113,7 +115,7 @@ def run_evaluations(
             label = f"{evaluation.trajectory}, run {evaluation.run}: " if len(evaluations) > 1 else ""
             try:
                 plan = Plan(path, evaluation, resources)
-                sources = [x for x in shard.share(plan.sources, number) if only in (None, x.address)]
+                sources = [x for x in shard.share(plan.sources, number) if arrived is None or x.address in arrived]
                 run = _Run(plan, reader, sources, label)
                 for earlier in runs:
                     if earlier.plan.name == plan.name:
@@ -132,7 +134,7 @@ def run_evaluations(
             with open_database(path) as db:
                 loader = CheckpointLoader(db, run.trajectory, plan.resources, plan.evaluation)
                 try:
-                    _measure_run(loader, run, outcome.failures)
+                    _measure_run(loader, run, outcome, is_training=arrived is not None)
                     if shard.count == 1 and len(outcome.failures) == failures_before:
                         for name in plan.evaluation.perturbations:
                             experiment = Experiment(name, run=plan.evaluation.run, domains=tuple(domains))
@@ -148,16 +150,17 @@ def run_evaluations(
     return outcome
 
 
-def _measure_run(loader: CheckpointLoader, run: _Run, failures: list[str]) -> None:
+def _measure_run(loader: CheckpointLoader, run: _Run, outcome: Evaluated, *, is_training: bool) -> None:
     """Measure each checkpoint that lacks something, while the next one downloads."""
     db, tasks = loader.db, run.tasks(loader.db)
-    ends_first = dict.fromkeys(run.sources[:1] + run.sources[-1:] + run.sources)  # so that a partial sweep is useful
-    amounts = {source: amount for source in ends_first if (amount := amount_missing(db, tasks[source]))}
+    # Training deletes the oldest first. Otherwise the ends come first, so that a partial sweep is useful.
+    in_turn = run.sources if is_training else dict.fromkeys(run.sources[:1] + run.sources[-1:] + run.sources)
+    amounts = {source: amount for source in in_turn if (amount := amount_missing(db, tasks[source]))}
     title = run.label.rstrip(": ") or run.plan.name
     with ProgressBar(sum(amounts.values()), title) as bar:
         for source, following in zip_longest(amounts, list(amounts)[1:]):
             checkpoint, goal = tasks[source][0].checkpoint, bar.n + amounts[source]
-            bar.set_description_str(f"{title}, {source.name}", refresh=False)
+            bar.set_description_str(printable(f"{title}, {source.name}"), refresh=False)
             try:
                 with recording_failure(db, "eval", checkpoint), loader.fetched(checkpoint, source.address) as files:
                     if following:
@@ -166,11 +169,14 @@ def _measure_run(loader: CheckpointLoader, run: _Run, failures: list[str]) -> No
                     with measuring(loader, "eval", checkpoint, files, run.contexts, run.conditions) as measurer:
                         for task in tasks[source]:
                             measurer.fill(task, bar)
+                if is_training:
+                    log.info(f"Measured {source.name}.")
             except CheckpointError as error:
-                failures.append(f"{run.label}{source.name} failed: {error}")
+                outcome.failed_at[source.address] = message = f"{run.label}{source.name} failed: {error}"
+                outcome.failures.append(message)
                 bar.total -= goal - bar.n
-                if following:  # the last one's is about to be printed anyway
-                    log.warning(failures[-1])
+                if following and not is_training:  # else it is about to be printed anyway
+                    log.warning(message)
 
 
 def _train_demos(evaluations: Iterable[Evaluation]) -> None:

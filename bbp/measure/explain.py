@@ -59,6 +59,7 @@ class Explainer:
 
     def prompt(self, text: str) -> list[Change]:
         """Say for each block how the prediction of the token after the prompt changes."""
+        text.encode()  # which names a stray byte, where the tokenizer would only report a wrong type
         tokenizer = self._cutter.tokenizer
         if not (ids := list(tokenizer.encode(text))):
             raise BbpError("The prompt is empty. Give some text after --prompt.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, printable
 from bbp.store import measurements
 from bbp.store.database import Database, StoreError
 from bbp.store.measurements import Task
@@ -40,7 +40,7 @@ class ProgressBar(tqdm):  # type: ignore[type-arg,misc,unused-ignore]
             }
         layout = "{desc}: {percentage:3.0f}%" + bar + " [{elapsed}<{remaining}]"
         super().__init__(
-            total=total, desc=description, bar_format=layout, smoothing=0, leave=False, miniters=0, **options
+            total=total, desc=printable(description), bar_format=layout, smoothing=0, leave=False, miniters=0, **options
         )
 
     def advance(self, amount: float = 1, *, times: int = 1) -> None:

@@ -14,9 +14,10 @@ from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.order import Source, matching
 from bbp.inputs.checkpoints.sources import checkpoints_in
 from bbp.inputs.launchers import Shard
-from bbp.measure.evaluate import Evaluated, run_evaluations
+from bbp.measure.evaluate import Evaluated, RequestedProfiles, run_evaluations
 from bbp.measure.texts import TextReader
 from bbp.store import measurements
+from bbp.store.connection import JobRunning
 from bbp.store.database import StoreError, holds_data, open_database
 
 log = logging.getLogger(__name__)
@@ -34,16 +35,16 @@ def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float 
         )
     watcher = _Watcher(path, evaluation, resources)
     log.info(f"Watching {watcher.folder} for checkpoints. Press Ctrl-C to stop.")
-    last_activity = monotonic()
     with suppress(KeyboardInterrupt), _each_notice_once():
-        import_module("bbp.engine.profiler")  # now, while nothing is about to be deleted
+        if not watcher.resume():
+            import_module("bbp.engine.profiler")  # now, while nothing is about to be deleted
+        last_activity = monotonic()
         while True:
             if watcher.step():
                 last_activity = monotonic()
-            elif idle is not None and monotonic() - last_activity >= idle:
+            elif idle is not None and monotonic() - last_activity >= idle and not watcher.step(is_last=True):
                 break
-            if not watcher.has_backlog:
-                pause(POLL_SECONDS)
+            pause(POLL_SECONDS)
     return watcher.outcome()
 
 
@@ -59,74 +60,87 @@ class _Watcher:
         self._reader.check(evaluation)
         self._seen: dict[str, Signature] = {}  # by address, at the last look
         self._tried: dict[str, Signature] = {}
-        self._last = Evaluated()
-        self._failures: dict[str, list[str]] = {}
-        self.has_backlog = False
+        self._profiles: list[RequestedProfiles] = []
+        self._failures: dict[str, str] = {}
 
-    def step(self) -> bool:
-        """Look once, and measure one checkpoint if any is ready. Say whether anything has happened."""
+    def resume(self) -> bool:
+        """Go through the checkpoints that are stored, whose files need no time to settle. Say if there are any."""
+        if holds_data(self._path):
+            with open_database(self._path, read_only=True) as db:
+                stored = measurements.measured_sources(db)
+            self._seen = {x.address: _signature(Path(x.address)) for x in self._listed() if x.address in stored}
+        if self._seen:
+            self._measure(list(self._seen))
+        return bool(self._seen)
+
+    def step(self, *, is_last: bool = False) -> bool:
+        """Look once, and measure the checkpoints that are ready. Say whether anything has happened.
+
+        A model that nothing places in a run, such as a lone last.ckpt, may yet be joined by numbered ones. It waits
+        for the last look.
+        """
         before, listed = self._seen, self._listed()
         self._seen = {source.address: _signature(Path(source.address)) for source in listed}
         for address in before.keys() - self._seen.keys() - self._tried.keys():
-            log.warning(f"{address} was deleted before bbp could measure it. Fewer or shorter windows are quicker.")
+            if not Path(address).exists():
+                log.warning(f"{address} was deleted before bbp could measure it. Fewer or shorter windows are quicker.")
         # Weights can be whole before the tokenizer is there, so the files must also have stopped changing.
         ready = [
-            source
-            for source in listed
-            if before.get(source.address) == self._seen[source.address] != self._tried.get(source.address)
-            and is_complete(source.address)
+            x.address
+            for x in listed
+            if (is_last or x.role or (x.step is not None and Path(x.address) != self.folder))
+            and before.get(x.address) == self._seen[x.address] != self._tried.get(x.address)
+            and is_complete(x.address)
         ]
         if ready:
-            self._measure(ready[0])
-        self.has_backlog = len(ready) > 1
+            self._measure(ready)
         return bool(ready) or self._seen != before
 
     def _listed(self) -> list[Source]:
-        """List the folder's checkpoints, the oldest first, since training code deletes those first."""
         try:
             sources = matching(checkpoints_in(self.folder), self._evaluation.match, self._evaluation.exclude)
         except (BbpError, OSError):  # nothing is there yet, or it is being moved
             return []
-        usable = [source for source in sources if source.step is not None or is_complete(source.address)]
-        return sorted(usable, key=lambda source: (source.step is None, source.order))
+        return [source for source in sources if source.step is not None or is_complete(source.address)]
 
-    def _measure(self, source: Source) -> None:
-        is_new = source.address not in self._tried or source.address in self._failures
-        self._tried[source.address] = self._seen[source.address]
+    def _measure(self, addresses: list[str]) -> None:
         try:
             outcome = run_evaluations(
-                self._path, [self._evaluation], self._resources, Shard(), reader=self._reader, only=source.address
+                self._path, [self._evaluation], self._resources, Shard(), reader=self._reader, arrived=addresses
             )
+        except JobRunning:
+            log.info(f"Waiting for another bbp that is using {self._path}.")
+            return
         except StoreError:
             raise
         except (BbpError, OSError) as error:  # the folder may change at any moment
-            outcome = Evaluated([f"{source.name} failed: {error}"])
+            outcome = Evaluated([str(error)])
         if changed := outcome.by_kind.get(WeightsChanged):
             raise BbpError(
                 "Training seems to have gone back to an earlier step, so bbp stops before the old and new checkpoints"
                 f" can mix. {changed} Any later checkpoints of the old run must go too."
             )
-        self._failures.pop(source.address, None)
-        if outcome.failures and not is_complete(source.address):
-            log.warning(f"{source.address} was deleted while bbp read it.")
-            if holds_data(self._path):
-                with open_database(self._path) as db:
-                    measurements.withdraw_unmeasured(db, source.address)
-        elif outcome.failures:
-            self._failures[source.address] = outcome.failures
-            log.warning(f"{outcome.failures[0]} bbp tries again if its files change.")
-        elif any(run.checkpoints for run in outcome.profiles):
-            self._last = outcome
-            if is_new:
-                log.info(f"Measured {source.name}.")
+        shared = next((x for x in outcome.failures if x not in outcome.failed_at.values()), None)
+        for address in addresses:
+            self._tried[address] = self._seen[address]
+            self._failures.pop(address, None)
+            if not (failure := outcome.failed_at.get(address, shared)):
+                self._profiles = outcome.profiles
+            elif is_complete(address):
+                self._failures[address] = failure
+                log.warning(f"{failure} bbp tries again if its files change.")
+            else:
+                log.warning(f"{address} was deleted while bbp read it.")
+                if holds_data(self._path):
+                    with open_database(self._path) as db:
+                        measurements.withdraw_unmeasured(db, address)
 
     def outcome(self) -> Evaluated:
-        failures = [failure for messages in self._failures.values() for failure in messages]
         for address in self._seen.keys() - self._tried.keys():
-            log.info(f"{address} is not measured yet. The same command goes on with it.")
-        if not self._last.profiles and not failures:
+            log.info(f"{address} is not measured yet. The same command without --watch measures it.")
+        if not self._profiles and not self._failures:
             log.info(f"No checkpoint was measured in {self.folder}.")
-        return Evaluated(failures, self._last.profiles)
+        return Evaluated(list(self._failures.values()), self._profiles)
 
 
 def _signature(path: Path) -> Signature:
@@ -141,7 +155,7 @@ def _signature(path: Path) -> Signature:
 
 @contextmanager
 def _each_notice_once() -> Iterator[None]:
-    """Log each notice only once. Every checkpoint is planned anew, which would repeat them for days."""
+    """Log each notice only once. The run is planned anew for each arrival, which would repeat them for days."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -43,6 +43,10 @@ class StoreError(BbpError):
     """The database cannot be used, so no other checkpoint or trajectory is worth trying."""
 
 
+class JobRunning(StoreError):
+    """Another bbp is changing the measurements."""
+
+
 def unusable(path: Path, kind: str) -> StoreError:
     return StoreError(f"Cannot use {path}: {_CURES[kind]}.")
 
@@ -181,7 +185,7 @@ def job_lock(path: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise StoreError(
+        raise JobRunning(
             f"Another bbp is adding measurements to {path}. Wait for it, or use another --db"
             " and join the two with bbp merge."
         ) from None

@@ -242,6 +242,12 @@ def discard(db: Database, checkpoint: Checkpoint) -> None:
             db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ?", [checkpoint.id])
 
 
+def measured_sources(db: Database) -> set[str]:
+    """Give the address of each checkpoint that has any measurement."""
+    query = "SELECT source FROM checkpoints k WHERE EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id)"
+    return {source for (source,) in db.execute(query)}
+
+
 def withdraw_unmeasured(db: Database, source: str) -> None:
     """Forget a checkpoint that is gone, unless something of it was measured."""
     with transaction(db):

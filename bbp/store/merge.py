@@ -1,6 +1,7 @@
-"""Copying other databases' measurements into ours, a row at a time: the work behind `bbp merge`."""
+"""Copying other databases' measurements into ours: the work behind `bbp merge`."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from bbp.core.errors import BbpError
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.store import catalog
 from bbp.store.compare import identity_difference
-from bbp.store.database import Database, StoredRow, copy_row, reading, receiving, require_other, update
+from bbp.store.database import Database, StoredRow, copy_row, reading, receiving, require_other, update, view_columns
 from bbp.store.measurements import IDENTITY, is_finished
 from bbp.store.pooled import agree, count_windows, find_mismatch
 from bbp.store.reorder import keep_final_last
@@ -21,6 +22,9 @@ TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matri
 # Whether a position is ambiguous turns on the last bit, so those counts may differ.
 _COMPARED = ("positions", "excluded", "disagreements", *MEAN_COLUMNS)
 _OPTIONAL = (*MEAN_COLUMNS, "ambiguous", "clear_disagreements")
+# Measurements travel as tuples, which is several times quicker than by name. These columns come first.
+_KEYS = ("checkpoint_id", "context_id", "partner_id", "intervention", "setting", "dropped", "block", "window")
+_SAME_KEYS = re.sub(r":(\w+)", lambda name: f"?{_KEYS.index(name[1]) + 1}", IDENTITY)
 _WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
 _CURE = "Keep the two apart, or measure one again under another name."
 _MEASURED = {
@@ -69,16 +73,16 @@ class _Merger:
         self._checkpoints: dict[int, int] = {}
         self._executions: dict[int | None, int | None] = {None: None}
         self._added = self._shared = 0
+        values = [x for x in view_columns(db, "measurements") if x not in ("id", *_KEYS, "execution_id")]
+        self._columns = [*_KEYS, *values, "execution_id"]
 
     def run(self, current_prunings: set[int]) -> tuple[int, int]:
         """Copy everything. `current_prunings` holds the ids of our pruning results that are not stale, and grows."""
         self._match_catalog()
-        tokens = "EXISTS (SELECT 1 FROM token_values WHERE measurement_id = id) AS has_tokens"
-        for row in self._rows(f"SELECT *, {tokens} FROM measurements ORDER BY id"):
-            has_tokens = row.pop("has_tokens")
-            row_id = self._measurement(row)
-            if has_tokens:
-                self._token_values(row["id"], row_id)
+        for checkpoint, context in self._other.execute("SELECT DISTINCT checkpoint_id, context_id FROM measurements"):
+            if checkpoint in self._checkpoints and context in self._contexts:
+                self._measurements(checkpoint, context)
+        self._token_values()
         for table in ("update_sizes", "requests"):
             for row in self._rows(f"SELECT * FROM {table}"):
                 self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join(f':{x}' for x in row)})", row)
@@ -179,12 +183,33 @@ class _Merger:
             if None not in ours.values():
                 yield row | ours
 
-    def _measurement(self, theirs: StoredRow) -> int:
-        """Add one of their measurements, or check it against ours, and return our row's id."""
-        ours = next(self._db.query(f"SELECT * FROM measurements WHERE {IDENTITY}", dict(theirs)), None)
-        if ours is None:
-            self._added += 1
-            return copy_row(self._db, "measurements", theirs, execution_id=self._execution(theirs["execution_id"]))
+    def _measurements(self, their_checkpoint: int, their_context: int) -> None:
+        """Add their measurements of one checkpoint and context, and check those that we have too against ours."""
+        place, partners = (self._checkpoints[their_checkpoint], self._contexts[their_context]), self._checkpoints
+        where, values = "WHERE checkpoint_id = ? AND context_id = ?", ", ".join(self._columns[len(_KEYS) :])
+        query = f"SELECT {', '.join(self._columns[2:])} FROM measurements {where} ORDER BY id"
+        rows: Iterator[tuple[Any, ...]] = (
+            (*place, partners.get(row[0]), *row[1:])
+            for row in self._other.execute(query, [their_checkpoint, their_context])
+            if row[0] is None or row[0] in partners
+        )
+        find = f"SELECT id, {values} FROM measurements WHERE {_SAME_KEYS}"
+
+        def is_new(row: tuple[Any, ...]) -> bool:
+            if ours := self._db.conn.execute(find, row[: len(_KEYS)]).fetchone():
+                self._shared += 1
+                if ours[1:-1] != row[len(_KEYS) : -1]:
+                    self._reconcile(ours[0], dict(zip(self._columns, row, strict=True)))
+            return ours is None
+
+        if self._db.execute(f"SELECT 1 FROM measurements {where}", place).fetchone():
+            rows = filter(is_new, rows)
+        insert = f"INSERT INTO measurements ({', '.join(self._columns)}) VALUES ({', '.join('?' * len(self._columns))})"
+        self._added += self._db.conn.executemany(insert, [(*x[:-1], self._execution(x[-1])) for x in rows]).rowcount
+
+    def _reconcile(self, our_id: int, theirs: StoredRow) -> None:
+        """Refuse a measurement that disagrees with ours, and take from it the values that ours lacks."""
+        [ours] = self._db.query("SELECT * FROM measurements WHERE id = ?", [our_id])
         for x in _COMPARED:
             if ours[x] is not None and theirs[x] is not None and not agree(ours[x], theirs[x], TOLERANCE):
                 window = "" if ours["window"] is None else f", window {ours['window']}"
@@ -194,9 +219,7 @@ class _Merger:
                     " See how far the two differ with bbp compare, and keep one."
                 )
         if lacking := {x: theirs[x] for x in _OPTIONAL if ours[x] is None and theirs[x] is not None}:  # in an import
-            update(self._db, "measurements", ours["id"], lacking)
-        self._shared += 1
-        return int(ours["id"])
+            update(self._db, "measurements", our_id, lacking)
 
     def _place(self, checkpoint_id: int, context_id: int) -> str:
         names = self._db.execute(
@@ -214,13 +237,12 @@ class _Merger:
             self._executions[their_id] = same["id"] if same else copy_row(self._db, "executions", row) if row else None
         return self._executions[their_id]
 
-    def _token_values(self, their_id: int, our_id: int) -> None:
-        if self._db.execute("SELECT 1 FROM token_values WHERE measurement_id = ?", [our_id]).fetchone():
-            return
-        row = self._other.execute("SELECT fields, data FROM token_values WHERE measurement_id = ?", [their_id])
-        self._db.execute("INSERT INTO token_values VALUES (?, ?, ?)", [our_id, *row.fetchone()])
-        # Analyses read these too, and only a change to `measurements` marks them as stale.
-        self._db.execute("UPDATE measurements SET block = block WHERE id = ?", [our_id])
+    def _token_values(self) -> None:
+        for row in self._rows("SELECT * FROM token_values JOIN measurements ON id = measurement_id"):
+            copy = f"INSERT OR IGNORE INTO token_values SELECT id, :fields, :data FROM measurements WHERE {IDENTITY}"
+            if self._db.execute(copy, row).rowcount:
+                # Analyses read these too, and only a change to `measurements` marks them as stale.
+                self._db.execute(f"UPDATE measurements SET block = block WHERE {IDENTITY}", row)
 
     def _check(self, row: StoredRow) -> None:
         """Add one of their numerical checks. The worse of two passes is kept, and a pass replaces a failure."""

@@ -40,6 +40,7 @@ class MockHub:
         self.commits = {}  # commit: {file: content}
         self.gated = set()  # commits
         self.drops = {}  # commit: how many downloads of its weights break off halfway
+        self.stalls = set()  # commits whose weights arrive halfway, and go on when `answering` is set
         self.lists_branches = True
         self.tags = set()  # the names among `branches` that are listed as tags
         self.limits = {}  # a word in the path: the headers of each 429 that such requests get first
@@ -102,7 +103,9 @@ class MockHub:
         elif request.command == "GET":
             self.downloads.append((commit, name))
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
-        return request.reply(200, content, headers, cut=cut)
+        stalls = request.command == "GET" and name == "model.safetensors" and commit in self.stalls
+        request.reply(200, content, headers, cut=cut or stalls)
+        return stalls and self.answering.wait()
 
 
 def close_session():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from itertools import permutations
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from databases import execute
 from sweeps import TEXT, measured, refusal, rows, watch_loads
-from tiny import query, save, tiny_model, write_text
+from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.core.settings import Evaluation
 from bbp.core.steps import Place, step_in_name
@@ -253,3 +254,11 @@ def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
         ("main", 0, 9000),
         ("long", 1, 125),
     ]
+
+
+def test_model_without_a_step_that_joins_a_numbered_run_is_told_where_it_went(bbp):
+    write_text()
+    bbp("eval", save_run("out", (1, 2), blocks=3), *TEXT)
+    command = ["eval", save(tiny_model(blocks=3), "base"), "--trajectory", "out"]
+    assert re.search("base .* placed after checkpoint-2.* bbp reorder", bbp(*command).stderr)
+    assert "placed after" not in bbp(*command).stderr

@@ -5,16 +5,19 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from sweeps import TEXT, measured, refusal, rows, watch_loads
-from tiny import query, save_run, write_text
+from tiny import query, save, save_run, tiny_model, write_text
 from trainers import trainer_for
 
-from bbp.measure import watching
+from bbp.measure import evaluate, watching
 from bbp.measure.checkpoints import CheckpointLoader
+from bbp.store.database import job_lock
 
 
 @pytest.fixture
@@ -84,6 +87,36 @@ def test_it_stops_when_training_goes_back_and_overwrites_a_measured_checkpoint(w
     result = watch(lambda: None, lambda: None, resume, fails=True)
     assert "gone back to an earlier step" in result.stderr
     assert measured() == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_lone_last_file_is_no_step_0_unless_nothing_follows_it(bbp, watch):
+    save(model := tiny_model(blocks=3), "out").joinpath("model.safetensors").unlink()
+    torch.save(model.state_dict(), "out/last.ckpt")
+    bbp("eval", "out", "--watch", "--idle", "0s", *TEXT, "--db", "alone.db")
+    assert measured("alone.db") == ["out"]
+    result = watch(lambda: None, lambda: None, lambda: shutil.copy("out/last.ckpt", "out/step=5.ckpt"))
+    bbp("eval", "out", *TEXT, "--db", "plain.db")
+    assert rows() == rows("plain.db")
+    assert "deleted" not in result.stderr
+
+
+def test_another_job_is_waited_for(watch):
+    save_run("out", [1], blocks=3)
+    with ExitStack() as other:
+        other.enter_context(job_lock(Path("bbp.db")))
+        result = watch(lambda: None, lambda: None, other.close)
+    assert measured() == ["checkpoint-1"]
+    assert result.stderr.count("Waiting for another bbp") == 1
+
+
+def test_backlog_is_planned_once_and_so_is_a_restart(watch, monkeypatch):
+    save_run("out", range(1, 5), blocks=3)
+    plans, plan = [], evaluate.Plan
+    monkeypatch.setattr(evaluate, "Plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    watch()
+    assert (len(plans), len(measured())) == (1, 4)
+    assert "checkpoint-4" in watch().stdout
+    assert len(plans) == 2
 
 
 def test_idle_time_ends_it_and_misuse_is_refused(bbp):

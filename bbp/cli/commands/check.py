@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from bbp.cli.options import device_option, json_option
+from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.core.sizes import format_size
 from bbp.report.table_formats import text_table
@@ -29,7 +30,7 @@ def command(device: str, as_json: bool) -> None:
     from bbp.measure.check import diagnose
 
     diagnosis = diagnose(device)
-    click.echo(json.dumps(asdict(diagnosis), indent=2) if as_json else _describe(diagnosis))
+    echo(json.dumps(asdict(diagnosis), indent=2) if as_json else _describe(diagnosis))
     if diagnosis.problems:
         cure = "Do not rely on what failed. Try another --device, or BBP_NATIVE=0 to turn bbp's own kernels off."
         raise BbpError("\n  ".join([f"The check failed. {cure}", *diagnosis.problems]))

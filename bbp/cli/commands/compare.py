@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.report.table_formats import text_table
 
@@ -29,9 +30,9 @@ def command(db: Path, other: Path, as_json: bool) -> None:
     comparison = compare(db, other)
     blocks, differences = comparison["blocks"], comparison["differences"]
     if as_json:
-        click.echo(json.dumps(comparison, indent=2))
+        echo(json.dumps(comparison, indent=2))
     elif blocks:
-        click.echo(_as_text(comparison))
+        echo(_as_text(comparison))
     if differences:
         more = f" So do {len(differences) - 1} more; --json lists them." if differences[1:] else ""
         raise BbpError(f"{differences[0]}{more} Repeat the measurement with the same inputs.")

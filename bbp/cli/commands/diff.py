@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.cli.output import echo
 from bbp.cli.selection import (
     INTERVENTION_HELP,
     domain_option,
@@ -89,9 +90,9 @@ def command(
     elif layout == "text":
         for difference in compared:
             table, summary = difference.table(), textwrap.fill(" ".join(difference.sentences()), text_width())
-            click.echo("".join(render([replace(table, title=f"{table.title}\n{summary}")])) + "\n")
+            echo("".join(render([replace(table, title=f"{table.title}\n{summary}")])) + "\n")
     else:
-        click.echo("\n".join(render([difference.table() for difference in compared], layout)))
+        echo("\n".join(render([difference.table() for difference in compared], layout)))
     write_output(out, overlay(compared, selection.intervention, look).encode(kind))
     log.info(f"The figure is in {out}.")
     log_warnings(warnings)

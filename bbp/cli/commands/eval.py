@@ -17,6 +17,7 @@ from bbp.cli.options import (
     texts_option,
     window_options,
 )
+from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
 from bbp.core.interventions import describe_kinds
 from bbp.core.sizes import format_size, parse_duration
@@ -108,17 +109,17 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
     ]
     total, done = sum(run.measurements for run in runs), sum(run.done for run in runs)
     downloads = [size for run in runs for size in run.downloads]
-    click.echo(text_table(header, rows, left=2))
-    click.echo(f"\n{total:,} measurements: {done:,} done, {total - done:,} to do.")
+    echo(text_table(header, rows, left=2))
+    echo(f"\n{total:,} measurements: {done:,} done, {total - done:,} to do.")
     if any(downloads):
-        click.echo(
+        echo(
             f"Download: up to {format_size(sum(downloads))}. Disk: "
             + ("" if delete_downloads else "the same, or with --delete-downloads ")
             + f"{format_size(max(downloads))} for the largest checkpoint; {format_size(free_disk())} is free."
         )
     else:
-        click.echo("Download: no weights need to be fetched. Disk: only the database grows.")
-    click.echo(f"Memory: about {format_size(max(run.memory for run in runs))}, or less with --max-memory.")
+        echo("Download: no weights need to be fetched. Disk: only the database grows.")
+    echo(f"Memory: about {format_size(max(run.memory for run in runs))}, or less with --max-memory.")
 
 
 def _print_profiles(path: Path, outcome: "Evaluated") -> None:
@@ -137,12 +138,10 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
             tables += list(evaluated_tables(db, name, runs, domains))
         warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
     for text in render(tables):
-        click.echo(text)
+        echo(text)
     if tables:
-        click.echo(
-            "Disagreement is the share of next-token predictions that change, so a higher value is a larger effect."
-        )
-        click.echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
+        echo("Disagreement is the share of next-token predictions that change, so a higher value is a larger effect.")
+        echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
     for name in sorted(names.keys() & notes.keys()):
-        click.echo(f"{name}: {notes[name]}")
+        echo(f"{name}: {notes[name]}")
     log_warnings(warnings)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import given_options, json_option, model_options, resource_options, take_resources, window_options
+from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention, describe_kinds
 from bbp.core.settings import Evaluation
@@ -59,13 +60,13 @@ def command(
     if prompt is not None:
         changes = explainer.prompt(prompt)
         rows = [asdict(change) for change in changes]
-        click.echo(json.dumps(rows, indent=2) if as_json else _prompt_text(prompt, changes, intervention))
+        echo(json.dumps(rows, indent=2) if as_json else _prompt_text(prompt, changes, intervention))
     elif block is not None:
         places, share = explainer.text(block, top)
         rows = [
             {name: x for name, x in vars(place).items() if name != "change"} | asdict(place.change) for place in places
         ]
-        click.echo(json.dumps(rows, indent=2) if as_json else _places_text(places, share, intervention))
+        echo(json.dumps(rows, indent=2) if as_json else _places_text(places, share, intervention))
 
 
 def _quoted(text: str) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import db_option
+from bbp.core.errors import printable
 from bbp.core.files import whole_file
 from bbp.inputs.csv.cells import protect
 from bbp.store import VIEWS
@@ -43,6 +44,8 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
             _warn_of_stale_results(database)
         rows = view_rows(database, view)
         lines = _json_lines(rows) if as_json else _csv_lines(view_columns(database, view), rows)
+        if not out and sys.stdout.isatty():  # a file or a pipe gets the names exactly
+            lines = map(printable, lines)
         with whole_file(out) if out else nullcontext(sys.stdout.buffer) as file:
             file.writelines(line.encode() for line in lines)
             file.flush()

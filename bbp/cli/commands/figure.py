@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.cli.selection import listing, panel_options, paper_options, selection_options, take_selections
 from bbp.core.errors import BbpError, log_warnings
 
@@ -75,7 +76,7 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
     for name in names:
         try:
             for path in maker.write(name, out, kind):
-                click.echo(path)
+                echo(path)
         except Unsupported as reason:
             skipped[str(reason)].append(name)
     if sum(map(len, skipped.values())) == len(names):

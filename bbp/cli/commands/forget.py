@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,11 @@ def command(
         raise click.UsageError("Say what to forget: --failures, --checkpoint, --run or --trajectory.")
 
     def confirm(phrases: list[str]) -> None:
-        click.echo("\n  ".join([f"This removes from {db}:", *phrases]))
+        echo("\n  ".join([f"This removes from {db}:", *phrases]))
         try:
             agrees = yes or click.confirm("Go on?", err=True)
         except click.Abort:
-            click.echo(err=True)
+            echo(err=True)
             raise BbpError("Nothing was forgotten. In a script, add --yes.") from None
         if not agrees:
             raise BbpError("Nothing was forgotten.")

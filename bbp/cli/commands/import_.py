@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.report.table_formats import text_table
 
 EXAMPLE = Path(__file__).parents[2] / "studies" / "published-pythia-160m.csv"
@@ -43,4 +44,4 @@ def command(
     with staged(measurements, str(path)) as staged_file, receiving(db) as database:
         tallies = import_file(database, staged_file, note)
     rows = [[x.trajectory, f"{x.added:,}", f"{x.completed:,}", f"{x.unchanged:,}"] for x in tallies]
-    click.echo(text_table(["trajectory", "rows added", "completed", "already there"], rows, left=1))
+    echo(text_table(["trajectory", "rows added", "completed", "already there"], rows, left=1))

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.report.table_formats import text_table
 
@@ -33,4 +34,4 @@ def command(db: Path, others: tuple[Path, ...]) -> None:
         log.info(f"Merging the others into {db}.")
     tallies = zip(sources, merge(db, sources), strict=True)
     rows = [[str(source), f"{added:,}", f"{shared:,}"] for source, (added, shared) in tallies]
-    click.echo(text_table(["database", "rows added", "already there"], rows, left=1))
+    echo(text_table(["database", "rows added", "already there"], rows, left=1))

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from bbp.cli.options import db_option, listed, numbers, resource_options, take_resources
+from bbp.cli.output import echo
 from bbp.core.interventions import EXPERIMENTS
 from bbp.core.settings import Experiment
 from bbp.report.table_formats import text_table
@@ -51,7 +52,7 @@ def command(db: Path, trajectory: str | None, **options: Any) -> None:
         for x in perturb(db, trajectory, experiment, resources, failures)
     ]
     if rows:
-        click.echo(text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5))
+        echo(text_table(["trajectory", "run", "domain", "early", "final", "perturbed", "excluded"], rows, left=5))
     failures.require_success()
     pair = f" --pair {' '.join(experiment.pair)}" if experiment.pair else ""
-    click.echo(f"Every check passed. Next: bbp stats {experiment.name}{pair}", err=True)
+    echo(f"Every check passed. Next: bbp stats {experiment.name}{pair}", err=True)

@@ -17,6 +17,7 @@ from bbp.cli.options import (
     take_resources,
     window_options,
 )
+from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
 from bbp.core.metrics import METRICS
 from bbp.core.settings import Evaluation
@@ -76,9 +77,9 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
     with_preview = not as_json or request.repair or request.export is not None
     pruning = prune(db, evaluation, resources, request, preview=with_preview)
     if as_json:
-        click.echo(json.dumps(summary.as_json(pruning), indent=2))
+        echo(json.dumps(summary.as_json(pruning), indent=2))
     else:
-        click.echo(f"{summary.cost_table(pruning)}\n\n{summary.in_words(pruning)}")
+        echo(f"{summary.cost_table(pruning)}\n\n{summary.in_words(pruning)}")
     if request.export:
         log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
     with open_database(db) as database:

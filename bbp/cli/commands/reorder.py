@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.report.table_formats import text_table
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def command(db: Path, names: tuple[str, ...], trajectory: str | None, run: str |
         for reordered in runs
         for name, place in reordered.places.items()
     ]
-    click.echo(text_table(["trajectory", "run", "checkpoint", "stage", "step"], rows, left=3))
+    echo(text_table(["trajectory", "run", "checkpoint", "stage", "step"], rows, left=3))
     if any(reordered.has_changed for reordered in runs):
         log.info("Stored statistics are now stale. bbp stats computes them again.")
     else:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.cli.selection import selection_options, take_selections
 from bbp.core.errors import log_warnings
 
@@ -27,5 +28,5 @@ def command(db: Path, out: Path, **options: Any) -> None:
     with open_database(db) as database:
         html, warnings = report(database, take_selections(options), db.name)
     write_output(out, html.encode(errors="replace"))
-    click.echo(out)
+    echo(out)
     log_warnings(warnings)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.cli.output import echo
 from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
 from bbp.core.errors import log_warnings
 from bbp.core.estimates import Options
@@ -70,12 +71,12 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
             print_json(record for part in results for x in part if x.is_supported for record in x.records())
         elif in_words:
             for runner in runners:
-                click.echo("\n".join(answer_lines([runner.evidence(name) for name in runner.readers], text_width())))
+                echo("\n".join(answer_lines([runner.evidence(name) for name in runner.readers], text_width())))
         else:
             tables = [x for part in zip(runners, results, strict=True) for x in _tables(*part, details)]
-            click.echo("\n".join(render(tables, layout)))
+            echo("\n".join(render(tables, layout)))
             if layout == "text" and not details:
-                click.echo("\n--details adds any rows per block, checkpoint and run.")
+                echo("\n--details adds any rows per block, checkpoint and run.")
         warnings = status.warnings(database, chosen[0].trajectory)
     if not in_words:
         _explain_skipped([result for part in results for result in part], is_chosen=chosen[0].trajectory is not None)

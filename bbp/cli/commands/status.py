@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from bbp.cli.options import db_option, json_option
+from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
 from bbp.core.groups import grouped
 from bbp.report.table_formats import text_table
@@ -30,9 +31,7 @@ def command(db: Path, as_json: bool) -> None:
         )
         warnings = status.warnings(database, with_failures=False)
     if as_json:
-        click.echo(
-            json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2)
-        )
+        echo(json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2))
         return
     checkpoints = grouped(((row["trajectory"], row["run"], row["checkpoint"]), row) for row in progress)
     rows = []
@@ -45,13 +44,13 @@ def command(db: Path, as_json: bool) -> None:
             [*key, state, ", ".join(str(row["intervention"]) for row in by_intervention), f"{done:,}", f"{missing:,}"]
         )
     header = ["trajectory", "run", "checkpoint", "state", "interventions", "done", "missing"]
-    click.echo(text_table(header, rows, left=5))
+    echo(text_table(header, rows, left=5))
     states = [row[3] for row in rows]
-    click.echo("\nCheckpoints: " + ", ".join(f"{states.count(x)} {x}" for x in ("done", "missing", "failed")) + ".")
+    echo("\nCheckpoints: " + ", ".join(f"{states.count(x)} {x}" for x in ("done", "missing", "failed")) + ".")
     for name, note in notes.items():
-        click.echo(f"{name}: {note}")
+        echo(f"{name}: {note}")
     for failure in failures:
-        click.echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
+        echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
     if failures:
         log.info("The same command tries these again. bbp forget --failures clears them and keeps all measurements.")
     log_warnings(warnings)

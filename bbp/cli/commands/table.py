@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import echo
 from bbp.cli.selection import panel_options, selection_options, take_selections
 from bbp.core.errors import log_warnings
 from bbp.report.table_formats import LAYOUTS, render
@@ -37,5 +38,5 @@ def command(
         for selection in chosen:
             tables += chosen_tables(AnalysisRunner(database, selection), runs, domains, is_typical=typical, most=count)
         warnings = status.warnings(database, chosen[0].trajectory)
-    click.echo("\n".join(render(tables, layout)))
+    echo("\n".join(render(tables, layout)))
     log_warnings(warnings)

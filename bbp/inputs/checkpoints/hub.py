@@ -3,6 +3,7 @@
 What the hub said is remembered, so that the same command works offline.
 """
 
+import atexit
 import errno
 import hashlib
 import json
@@ -222,6 +223,18 @@ def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
             f"{name} of {listing.repository}",
         )
     )
+
+
+@atexit.register
+def _remove_partial_downloads() -> None:
+    """Delete the files that a background download still has open, which the hub's client never resumes.
+
+    The client does so itself when it is interrupted, but a thread is simply stopped. Only Linux lists open files.
+    """
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if (path := link.readlink()).suffix == ".incomplete":
+                path.unlink()
 
 
 def cache_root() -> Path:

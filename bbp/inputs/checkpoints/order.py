@@ -301,7 +301,19 @@ def choose_checkpoints(
         names = {source.name for source in chosen} | stored.keys()
         kept = [replace(x, step=places[x.name].step) if x.role else x for x in sources if x.name in names]
         places = place_run(kept, stored, given=given)
+    for source in chosen:
+        if _is_unnumbered(source) and source.name not in stored and not given and numbered_names(stored):
+            _say_where(source.name, names_in_order(places))
     return placed(chosen, places), places
+
+
+def _say_where(name: str, ordered: list[str]) -> None:
+    """Tell where a name without a step has joined a numbered run. A base model put last flips every change's sign."""
+    if index := ordered.index(name):
+        log.warning(
+            f"{name} has no step in its name, so it is placed after {ordered[index - 1]}. If it came earlier in"
+            " training, as a base model does, correct the order with bbp reorder, which measures nothing again."
+        )
 
 
 def _require_listed(sources: Sequence[Source], typed: Collection[str]) -> None:
