@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _OPTIONAL = (*MEAN_COLUMNS, "ambiguous", "clear_disagreements")
 # Measurements travel as tuples, which is several times quicker than by name. These columns come first.
 _KEYS = ("checkpoint_id", "context_id", "partner_id", "intervention", "setting", "dropped", "block", "window")
 _SAME_KEYS = re.sub(r":(\w+)", lambda name: f"?{_KEYS.index(name[1]) + 1}", IDENTITY)
+ROWS_AT_ONCE = 100  # in one statement, each of which costs as much as a row
 _WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
 _CURE = "Keep the two apart, or measure one again under another name."
 _MEASURED = {
@@ -204,8 +206,10 @@ class _Merger:
 
         if self._db.execute(f"SELECT 1 FROM measurements {where}", place).fetchone():
             rows = filter(is_new, rows)
-        insert = f"INSERT INTO measurements ({', '.join(self._columns)}) VALUES ({', '.join('?' * len(self._columns))})"
-        self._added += self._db.conn.executemany(insert, [(*x[:-1], self._execution(x[-1])) for x in rows]).rowcount
+        insert, marks = f"INSERT INTO measurements ({', '.join(self._columns)})", ", ".join("?" * len(self._columns))
+        while new := [(*x[:-1], self._execution(x[-1])) for x in islice(rows, ROWS_AT_ONCE)]:
+            self._db.execute(f"{insert} VALUES {', '.join([f'({marks})'] * len(new))}", list(chain(*new)))
+            self._added += len(new)
 
     def _reconcile(self, our_id: int, theirs: StoredRow) -> None:
         """Refuse a measurement that disagrees with ours, and take from it the values that ours lacks."""

@@ -301,8 +301,8 @@ def choose_checkpoints(
         names = {source.name for source in chosen} | stored.keys()
         kept = [replace(x, step=places[x.name].step) if x.role else x for x in sources if x.name in names]
         places = place_run(kept, stored, given=given)
-    for source in chosen:
-        if _is_unnumbered(source) and source.name not in stored and not given and numbered_names(stored):
+    for source in filter(_is_unnumbered, sources):
+        if source.name in places.keys() - stored.keys() and not given and numbered_names(stored):
             _say_where(source.name, names_in_order(places))
     return placed(chosen, places), places
 
