@@ -76,7 +76,7 @@ def evaluate(
         length: The number of predictions in a window.
         text_seeds: The seeds that place the windows.
         text_field: The field or column that holds the text. Several are joined.
-        token_dtype: "uint16" or "uint32", for a file of token ids that has no header.
+        token_dtype: "uint8", "uint16" or "uint32", for a file of token ids that has no header.
         max_text: The size, such as "8MB", down to which a longer text is sampled evenly.
         per_token: Whether to keep each position's values, which the strata analysis needs.
         interventions: What to measure beside the bypass, such as "mlp" or "span:3".

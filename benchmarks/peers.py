@@ -135,7 +135,7 @@ def main(
     for name in models:
         with ExitStack() as stack:
             folder = model_folder(name, device, stack)
-            ids = Tokenizer(name, folder).encode(read_text(text, limit=8_000_000).content)
+            ids = Tokenizer(name, folder).encode(read_text(text, limit=8_000_000).content.content)
             tokens = cut_windows(ids, seeds=[11], per_seed=windows, length=LENGTH, bos=None, name=text).tokens
             blocks, operations = shape_of(outline_model(folder)).blocks, floor_operations(folder)
             if whole:

@@ -151,7 +151,7 @@ def compare(name: str, counts: tuple[int, ...], folder: Path, sources: dict[str,
 
     def halves(text: str) -> list[list[int]]:
         fields = () if sources[text] == text else TEXTS[text][1]
-        content = read_text(sources[text], fields=fields, limit=8_000_000).content
+        content = read_text(sources[text], fields=fields, limit=8_000_000).content.content
         parts = content[: len(content) // 2], content[len(content) // 2 :]
         return [tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for part in parts]
 

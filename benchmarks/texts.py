@@ -18,7 +18,7 @@ import sys
 from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.token_files import TokenFiles
 
-content = read_text(sys.argv[1], limit=8_000_000)
+content = read_text(sys.argv[1], limit=8_000_000).content
 if isinstance(content, TokenFiles):
     content = content.open(50_304, None)
     content.require_within(50_304)

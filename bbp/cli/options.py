@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from bbp.core.errors import BbpError
-from bbp.core.settings import Evaluation, Resources
+from bbp.core.settings import TOKEN_DTYPES, Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.sizes import parse_size
 
@@ -145,7 +145,7 @@ window_options = together(
     ),
     click.option(
         "--token-dtype",
-        type=click.Choice(["uint16", "uint32"]),
-        help="How a file of token ids with no header stores them.  [default: worked out from its values]",
+        type=click.Choice(TOKEN_DTYPES),
+        help="How a file of token ids with no header, under any name, stores them.  [default: worked out from its values]",
     ),
 )

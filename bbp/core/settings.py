@@ -11,6 +11,7 @@ MOST_WINDOWS = 3_000
 LONGEST_WINDOW = 32_768
 MOST_POSITIONS = 5_000_000
 LARGEST_TEXT = 64_000_000
+TOKEN_DTYPES = ("uint8", "uint16", "uint32")
 
 
 class SettingError(BbpError):
@@ -77,7 +78,7 @@ class Evaluation:
             ("parameters", self.parameters is None or self.parameters > 0, "must be at least 1"),
             ("perturbations", set(self.perturbations) <= set(EXPERIMENTS), "may hold matched and directions"),
             ("order", self.order in ("names", "given"), "must be names or given"),
-            ("token_dtype", self.token_dtype in (None, "uint16", "uint32"), "must be uint16 or uint32"),
+            ("token_dtype", self.token_dtype in (None, *TOKEN_DTYPES), "must be uint8, uint16 or uint32"),
             ("run", _is_name(self.run), _NAME_RULE),
             ("trajectory", self.trajectory is None or _is_name(self.trajectory), _NAME_RULE),
         ]

@@ -121,18 +121,17 @@ def cut_windows(
 
 
 def padding_warning(windows: Windows, name: str) -> str | None:
-    """Give a warning if the windows are mostly padding.
+    """Give a warning if any window is mostly padding.
 
     It counts repeated tokens, since padding may be any token, and a tokenizer splits a run of spaces into several
     kinds.
     """
     inputs, targets = windows.tokens[:, :-1], windows.tokens[:, 1:]
-    repeats = targets[targets == inputs]
-    share = repeats.size / targets.size
-    if share <= MOSTLY_REPEATS:
+    is_padded = (targets == inputs).mean(1) > MOSTLY_REPEATS
+    if not is_padded.any():
         return None
-    ids, counts = np.unique(repeats, return_counts=True)
+    ids, counts = np.unique(targets[(targets == inputs) & is_padded[:, None]], return_counts=True)
     return (
-        f"windows of {name} are mostly padding or one repeated token: {share:.0%} of their tokens repeat the one"
-        f" before (most often id {ids[counts.argmax()]}). The profile says little about real text. Remove the padding."
+        f"{is_padded.sum()} of the {len(windows)} windows of {name} are mostly padding or one repeated token (most"
+        f" often id {ids[counts.argmax()]}), and say little about real text. Remove the padding."
     )

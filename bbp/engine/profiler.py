@@ -126,7 +126,8 @@ class Profiler:
 
     def environment(self) -> dict[str, Any]:
         """Describe how the numbers are being computed, to be stored with them."""
-        return {**self.model.environment(), "method": self.method, "batch_size": self.batch_size}
+        own = {"method": self.method, "batch_size": self.batch_size, "vocabulary": self.model.vocabulary}
+        return self.model.environment() | own
 
     def in_batches(self, windows: Batch, work: Callable[[Batch], T]) -> Iterator[tuple[Batch, T]]:
         """Do the work on a batch of the windows at a time, and yield each batch with its result.

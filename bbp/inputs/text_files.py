@@ -33,6 +33,10 @@ _NEED_A_FILE = {
 }
 
 
+class BinaryFile(BbpError):
+    """A refusal that --token-dtype may cure."""
+
+
 def is_compressed(head: bytes) -> bool:
     return head.startswith((GZIP, *ZSTD))
 
@@ -41,6 +45,11 @@ def is_other_format(head: bytes) -> bool:
     """Say whether a file's first bytes name a format. UTF-32's are left out, since token ids may look the same."""
     magics = [magic for magic in (*_OTHER_FORMATS, *_NEED_A_FILE) if b"\0" not in magic]
     return is_compressed(head) or head.startswith(tuple(magics))
+
+
+def is_binary(head: bytes) -> bool:
+    """Say whether a file's first bytes are those of no text that bbp reads, compressed or not."""
+    return not is_compressed(head) and not head.startswith(tuple(_BOMS)) and (b"\0" in head or is_other_format(head))
 
 
 def without_compression(name: str) -> str:
@@ -118,9 +127,9 @@ def _read_encoding(source: Any, name: str) -> str:
             source.read(len(bom))
             return encoding
     if b"\0" in head:
-        raise BbpError(
-            f"{name} is a binary file, or UTF-16 without a BOM. bbp reads UTF-8 text. Token ids for --text must be"
-            " in an uncompressed file whose name ends in .bin or .npy."
+        raise BinaryFile(
+            f"{name} is a binary file, or UTF-16 without a BOM. bbp reads UTF-8 text. If it holds token ids, give"
+            " it to --text as an uncompressed file, and say how wide they are with --token-dtype."
         )
     return "utf-8"
 

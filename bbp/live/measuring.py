@@ -107,7 +107,7 @@ def _windows_of_tokens(tokens: Any, settings: Evaluation, placing: Mapping[str, 
     if not 0 <= windows.tokens.min() <= windows.tokens.max() < 2**31:
         raise BbpError("Token ids must be from 0 to 2^31 - 1. Pass input ids, not labels that mark padding with -100.")
     if warning := padding_warning(windows, "the tokens"):
-        log.warning(f"The {warning}")
+        log.warning(warning)
     return windows, Origin("token ids given in Python", windows.sha256, ids.size, "", "")
 
 

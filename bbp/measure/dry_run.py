@@ -13,7 +13,8 @@ from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.launchers import Shard
 from bbp.inputs.text.reading import name_texts, require_text
 from bbp.measure.planning import Plan
-from bbp.measure.texts import Domain, domains
+from bbp.measure.texts import Domain, TextReader, domains
+from bbp.measure.windows import WindowCutter
 from bbp.store import measurements
 from bbp.store.database import open_database
 
@@ -38,7 +39,8 @@ class Forecast:
 
 
 def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
-    """Say for each evaluation what this shard would do. No text is read, and no weights are fetched."""
+    """Say for each evaluation what this shard would do. No corpus and no weights are fetched."""
+    reader = TextReader()
     for number, evaluation in enumerate(evaluations):
         for text in name_texts(evaluation.texts).values():
             require_text(text)
@@ -49,6 +51,9 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         else:
             shape = plan.model[0]
             blocks, weights = shape.blocks, shape.weights
+            cutter = WindowCutter(plan, reader)
+            for domain in texts:
+                cutter.preview(domain)
         conditions = plan.conditions(blocks)
         done = [_done(path, plan, source, texts, conditions) for source in share]
         pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]

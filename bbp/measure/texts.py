@@ -3,19 +3,23 @@
 import json
 import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
 from bbp.inputs.checkpoints.addresses import address_of
 from bbp.inputs.checkpoints.snapshots import Snapshot, describe
-from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_quietly, require_text
+from bbp.inputs.text.contents import MappedIds, Text, TokenIds
+from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text, require_text
 from bbp.inputs.text.records import FieldError
-from bbp.inputs.text.tokenizer import Tokenizer, has_tokenizer
+from bbp.inputs.text.sampling import TextContent
+from bbp.inputs.text.tokenizer import CHAT_TEMPLATE, Tokenizer, has_tokenizer
+from bbp.inputs.text_files import BinaryFile
 from bbp.measure.planning import Plan
 from bbp.store import catalog
 
@@ -24,6 +28,7 @@ log = logging.getLogger(__name__)
 # The settings that say where the windows lie, and those that say how a text is read.
 PLACING = ("length", "windows_per_seed", "text_seeds")
 READING = ("text_field", "max_text", "token_dtype")
+SHOWN_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,37 @@ def stored_settings(context: catalog.Context) -> dict[str, Any]:
     return settings
 
 
-def text_options(settings: Evaluation, named_tokenizer: str | None) -> str:
+def text_options(settings: Evaluation, named_tokenizer: str | None, read_as: str) -> str:
     """Write the JSON that `stored_settings` reads. `named_tokenizer` is the full address that --tokenizer led to."""
-    return json.dumps({**{key: getattr(settings, key) for key in READING}, "tokenizer": named_tokenizer})
+    options = {key: getattr(settings, key) for key in READING}
+    return json.dumps({**options, "tokenizer": named_tokenizer, "read_as": read_as})
+
+
+def read_as(origin: catalog.Origin) -> str | None:
+    """Give what `describe_reading` said of a stored text. Earlier releases did not record that."""
+    described: str | None = json.loads(origin.text_options or "{}").get("read_as")
+    return described
+
+
+def describe_reading(content: TextContent, fields: Sequence[str], tokenizer: Tokenizer | None) -> str:
+    """Say in words what was taken from a text's files, and how it begins once it is tokens."""
+    if isinstance(content, TokenIds):
+        files = [part for part in content.parts if isinstance(part, MappedIds)]
+        kind = f"{' and '.join(sorted({part.dtype.name for part in files}))} token ids".strip()
+        kind += f" from {len(files):,} files" if len(files) > 1 else ""
+        ids = content[:SHOWN_TOKENS].tolist()
+    else:
+        assert tokenizer
+        kind = "text" if isinstance(content, Text) else f"conversations in the chat template of {tokenizer.source}"
+        text = (
+            content.content
+            if isinstance(content, Text)
+            else tokenizer.render(replace(content, items=content.items[:1]))
+        )
+        ids = tokenizer.encode(text[:1000])[:SHOWN_TOKENS]
+    can_decode = tokenizer and all(0 <= x < len(tokenizer.loaded) for x in ids)
+    opening = tokenizer.loaded.decode(ids) if tokenizer and can_decode else ids
+    return f"{kind}{' from the field ' + ' and '.join(fields) if fields else ''}, which begins {opening!r}"
 
 
 def names_no_text(evaluation: Evaluation) -> bool:
@@ -109,15 +142,15 @@ class TextReader:
     """Reads each text once: runs share their texts, and standard input cannot be read again."""
 
     def __init__(self) -> None:
-        self._readings: dict[tuple[str, tuple[str, ...], int], LoadedText] = {}
+        self._readings: dict[tuple[str, tuple[str, ...], int, str | None], LoadedText] = {}
         self._said: set[str] = set()
 
     def read(self, source: str, settings: Evaluation) -> LoadedText:
-        key = (source, settings.text_field, settings.max_text)
+        key = (source, settings.text_field, settings.max_text, settings.token_dtype)
         if key not in self._readings:
-            if is_pipe(source) and any(other == source for other, _, _ in self._readings):
+            if is_pipe(source) and any(other == source for other, *_ in self._readings):
                 raise BbpError(f"--text {source} can be read only once, but is needed with two settings. Use a file.")
-            self._readings[key] = read_quietly(source, fields=settings.text_field, limit=settings.max_text)
+            self._readings[key] = read_text(source, fields=key[1], limit=key[2], token_dtype=key[3])
         return self._readings[key]
 
     def check(self, evaluation: Evaluation) -> None:
@@ -129,8 +162,8 @@ class TextReader:
             if not is_pipe(source):
                 try:
                     self.read(source, evaluation)
-                except FieldError:
-                    if evaluation.text_field:
+                except (FieldError, BinaryFile):
+                    if evaluation.text_field or evaluation.token_dtype:
                         raise
 
     def say_once(self, notice: str) -> None:
@@ -141,9 +174,11 @@ class TextReader:
 
 def tokenizer_near(snapshot: Snapshot, *, trust_remote_code: bool) -> Tokenizer | None:
     """Find a checkpoint's own tokenizer, or else that of the folder it lies in, its config or its base model."""
+    template = None
     for source, folder in snapshot.tokenizer_places:
         if has_tokenizer(folder):
-            return Tokenizer(source, folder, trust_remote_code)
+            return Tokenizer(source, folder, trust_remote_code, template)
+        template = template or next(folder.glob(CHAT_TEMPLATE), None)
     return None
 
 
@@ -153,6 +188,7 @@ class TokenizerFinder:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._trust = plan, plan.resources.trust_remote_code
         self._origins = [context.origin for context in plan.stored.contexts.values()]
+        self._known = {origin.tokenizer_sha256 for origin in self._origins}
         self._named: dict[str, Tokenizer] = {}
 
     def find(self, named: str | None) -> Tokenizer | None:
@@ -176,6 +212,9 @@ class TokenizerFinder:
     def of_checkpoints(self) -> Tokenizer | None:
         errors: list[CheckpointError] = []
         tokenizer = self._first(self._plan.snapshots(errors))
+        # Tuning often brings a chat template, so the base model's tokenizer counts only if it made stored windows.
+        if tokenizer and self._plan.sources[0].role == "base" and tokenizer.sha256 not in self._known:
+            tokenizer = self._first(islice(self._plan.snapshots([]), 1, None)) or tokenizer
         if tokenizer is None and errors and len(errors) == len(self._plan.sources):
             raise errors[0]
         return tokenizer
@@ -189,11 +228,11 @@ class TokenizerFinder:
         return None
 
     def _first(self, candidates: Iterable[Snapshot]) -> Tokenizer | None:
-        known, broken = {origin.tokenizer_sha256 for origin in self._origins}, []
+        broken = []
         for snapshot in candidates:
             if tokenizer := tokenizer_near(snapshot, trust_remote_code=self._trust):
                 try:
-                    if tokenizer.sha256 in known or tokenizer.loaded:
+                    if tokenizer.sha256 in self._known or tokenizer.loaded:
                         return tokenizer
                 except CheckpointError as error:
                     broken.append(error)

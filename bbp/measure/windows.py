@@ -14,10 +14,8 @@ from bbp.core.windows import TokenSequence, Windows, cut_windows, padding_warnin
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
 from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text
-from bbp.inputs.text.records import FieldError
+from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts
 from bbp.inputs.text.sampling import TextContent, piece_size
-from bbp.inputs.text.token_files import TokenFiles
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure import format_1
 from bbp.measure.planning import Plan
@@ -27,8 +25,10 @@ from bbp.measure.texts import (
     TextReader,
     TokenizerFinder,
     as_options,
+    describe_reading,
     domain_of,
     domains,
+    read_as,
     text_options,
     tokenizer_near,
 )
@@ -47,12 +47,12 @@ def windows_of_text(source: str, tokenizer: Any, vocabulary: int | None, setting
 
     `tokenizer` and `vocabulary`, the size of the model's embedding, are None where the caller has none.
     """
-    content = read_text(source, fields=settings.text_field, limit=settings.max_text)
-    if isinstance(content, TokenFiles):
-        content = content.open(vocabulary, settings.token_dtype)
-    windows, origin = cut(content, None if tokenizer is None else Tokenizer.in_memory(tokenizer), vocabulary, settings)
+    reading = TextReader().read(source, settings)
+    reading.announce()
+    content, wrapped = reading.opened(vocabulary), None if tokenizer is None else Tokenizer.in_memory(tokenizer)
+    windows, origin = cut(content, reading.fields, wrapped, vocabulary, settings)
     if warning := padding_warning(windows, content.source):
-        log.warning(f"The {warning}")
+        log.warning(warning)
     return windows, origin
 
 
@@ -84,6 +84,18 @@ class WindowCutter:
         """Give the windows for pruning: DOMAIN-selection from each text's first half, DOMAIN-report from its second."""
         return {x.name: self._windows_of(x, half) for pair in self._halved.values() for half, x in enumerate(pair)}
 
+    def preview(self, domain: Domain) -> None:
+        """Say how a text would be read, or why it cannot be, without tokenizing it all or drawing on a pipe."""
+        if domain.source is None or is_pipe(domain.source) or is_corpus(domain.source):
+            return
+        try:
+            content, named = self._content(domain, None, self._plan.model[0].vocabulary), domain.settings.tokenizer
+            tokenizer = (self._tokenizers.find if isinstance(content, TokenIds) else self._tokenizers.require)(named)
+            described = describe_reading(content, self._reading(domain).fields, tokenizer)
+            self._reader.say_once(f"Reading {content.source} as {described}.")
+        except BbpError as error:
+            log.warning(str(error))
+
     def first_half_ids(self, domain: str) -> Sequence[int]:
         """Give the tokens that DOMAIN-selection was cut from, or an even sample of them if the file is huge."""
         selection = self._halved[domain][0]
@@ -104,6 +116,7 @@ class WindowCutter:
         else:
             windows, origin = self._cut(domain, half)
             self._explain_difference(domain, windows, origin)
+            self._reader.say_once(f"Reading {origin.text_source} as {read_as(origin)}.")
         self._announce(domain, origin)
         return windows, origin
 
@@ -118,19 +131,17 @@ class WindowCutter:
                     f"Domain {domain.name} of {self._plan.name} was stored with {old}, and its text ({source}) cannot"
                     f" be read again. Go back to that, or give the text with --text {domain.name}=TEXT."
                 )
-        try:
-            reading = self._reader.read(source, domain.settings)
-        except FieldError as error:
-            if format_1.lacks_text_settings(domain.stored):
-                raise BbpError(f"{error} Or leave out --text, to go on with the stored windows.") from None
-            raise
+        reading = self._reader.read(source, domain.settings)
         reading.announce()
         return reading
 
     def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent:
-        content = self._reading(domain).content
-        if isinstance(content, TokenFiles):
-            content = content.open(vocabulary, domain.settings.token_dtype)
+        try:
+            content = self._reading(domain).opened(vocabulary)
+        except BbpError as error:
+            if domain.source and domain.stored and not read_as(domain.stored.origin):
+                raise BbpError(f"{error} Or leave out --text, to go on with what an earlier bbp read of it.") from None
+            raise
         return content if half is None else content.halves()[half]
 
     def _unchanged(self, domain: Domain, half: int | None) -> catalog.Context | None:
@@ -159,7 +170,7 @@ class WindowCutter:
         return domain.source is None and tokenizer.vocabulary_sha256 == origin.tokenizer_sha256  # it was in memory
 
     def _cut(self, domain: Domain, half: int | None) -> Cut:
-        self._reading(domain)  # so that its faults show before the model's, which take longer to find
+        self._content(domain, half, None)  # so that its faults show before the model's, which take longer to find
         (shape, where), named = self._plan.model, domain.settings.tokenizer
         content = self._content(domain, half, shape.vocabulary)
         if isinstance(content, TokenIds):
@@ -172,7 +183,7 @@ class WindowCutter:
                     f"The tokenizer has at least {tokens:,} tokens, and the embedding of {where} only"
                     f" {shape.vocabulary:,}. Name the model's own with --tokenizer."
                 )
-        windows, origin = cut(content, tokenizer, shape.vocabulary, domain.settings)
+        windows, origin = cut(content, self._reading(domain).fields, tokenizer, shape.vocabulary, domain.settings)
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         return windows, origin
 
@@ -193,6 +204,12 @@ class WindowCutter:
         if format_1.lacks_text_settings(stored):
             cause = format_1.why_windows_differ(was.text_source, has_table=self._reading(domain).has_table)
             raise BbpError(f"{subject} {cause}, or {NEW_NAME}")
+        if not read_as(was):
+            raise BbpError(
+                f"{subject} with another text: either {was.text_source} has changed, or an earlier bbp took other"
+                f" fields or files from it. It is now read as {read_as(origin)}. Leave out --text to go on with the"
+                f" stored windows, or {NEW_NAME}"
+            )
 
     def _announce(self, domain: Domain, origin: catalog.Origin) -> None:
         """Tell the user which windows and settings were taken from the database."""
@@ -233,7 +250,11 @@ def place_windows(ids: TokenSequence, settings: Evaluation, bos: int | None, nam
 
 
 def cut(
-    content: TextContent, tokenizer: Tokenizer | None, vocabulary: int | None, settings: Evaluation
+    content: TextContent,
+    fields: Sequence[str],
+    tokenizer: Tokenizer | None,
+    vocabulary: int | None,
+    settings: Evaluation,
 ) -> tuple[Windows, catalog.Origin]:
     """Cut a text or token ids into windows. Ids need the tokenizer only to say whether a window begins with BOS."""
     ids: TokenSequence
@@ -253,5 +274,7 @@ def cut(
             " If the model expects one, as Llama and Gemma do, name its tokenizer."
         )
     source, sha256 = (tokenizer.source, tokenizer.sha256) if tokenizer else ("", "")
-    options = text_options(settings, source if settings.tokenizer else None)
+    options = text_options(
+        settings, source if settings.tokenizer else None, describe_reading(content, fields, tokenizer)
+    )
     return windows, catalog.Origin(content.source, content.sha256, len(ids), source, sha256, options)

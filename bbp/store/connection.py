@@ -70,6 +70,8 @@ def connected(path: Path, *, create: bool, patience: float | None) -> Iterator[D
         with closing(PatientConnection(path, create=create, patience=patience)) as connection:
             yield Database(connection, execute_plugins=False)
     except sqlite3.Error as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # sqlite-utils has failed to clean up after Ctrl-C
+            raise error.__context__ from None
         name = getattr(error, "sqlite_errorname", "")
         is_lock_failure = name.startswith("SQLITE_IOERR") and name.endswith("LOCK")
         kind = "no locks" if is_lock_failure else "_".join(name.split("_")[:2])

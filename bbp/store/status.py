@@ -1,6 +1,7 @@
 """What is done, missing and failed, and what a reader of the numbers must be told."""
 
 import json
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from bbp.store.measurements import work_query
 from bbp.store.reorder import order_warnings
 
 AMBIGUITY_WARNING = 0.05
+NEAR_CHANCE = 0.95  # of the loss of a uniform guess
 
 
 def progress(db: Database) -> list[dict[str, Any]]:
@@ -45,7 +47,7 @@ def notes(db: Database) -> dict[str, str]:
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
     """List what a reader must know about the data of one trajectory, or of all."""
-    finders = [order_warnings, _duplicates, _copies, _ambiguity, _overlaps, _padding]
+    finders = [order_warnings, _duplicates, _copies, _ambiguity, _overlaps, _padding, _chance]
     if with_failures:
         finders.append(_failed)
     return [
@@ -123,6 +125,23 @@ def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     for context in catalog.contexts(db, trajectory).values():
         if warning := padding_warning(context.windows, context.domain):
             yield warning
+
+
+def _chance(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    """Warn where a run's last checkpoint does not predict the text, which is how most misread files show."""
+    for last in {x.run: x for x in catalog.checkpoints(db, trajectory) if x.is_measured}.values():
+        for domain, loss, vocabulary in db.execute(
+            """SELECT domain, avg(intact_nll), max(json_extract(environment, '$.vocabulary'))
+            FROM measurements JOIN contexts c ON c.id = context_id JOIN executions e ON e.id = execution_id
+            WHERE checkpoint_id = ? AND partner_id IS NULL GROUP BY c.id""",
+            [last.id],
+        ).fetchall():
+            if vocabulary and loss and loss >= NEAR_CHANCE * math.log(vocabulary):
+                yield (
+                    f"{last.name}, the last checkpoint of run {last.run}, predicts {domain} no better than chance, or"
+                    f" hardly: its loss is {loss:.2f} nats, and guessing gives {math.log(vocabulary):.2f}. Either the"
+                    " model is untrained, or the tokenizer, the ids or the weights are probably not the right ones."
+                )
 
 
 def _failed(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:

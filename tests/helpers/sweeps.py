@@ -14,8 +14,15 @@ from tiny import SMALL, query
 from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import describe
+from bbp.inputs.text import reading as reading_module
 
 TEXT = ["--text", "text.txt", *SMALL]
+
+
+def read_text(source, **options):
+    reading = reading_module.read_text(source, **options)
+    reading.announce()
+    return reading.content
 
 
 def rows(db="bbp.db"):
@@ -28,9 +35,9 @@ def measured(db="bbp.db"):
 
 
 def refusal(result):
-    """The message of a command that failed with one line, and printed nothing else."""
+    """The message of a command that failed with one line, and printed nothing else but what it read."""
     assert result.stdout == ""
-    (line,) = result.stderr.strip().splitlines()
+    (line,) = (x for x in result.stderr.strip().splitlines() if not x.startswith("Reading "))
     assert line.startswith("Error: ")
     return line
 

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
-from sweeps import WITHOUT_TORCH, in_new_process, refusal
+from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal
 from tiny import SMALL, query, save, tiny_model, tokenizer_with
 
 from bbp.errors import BbpError
-from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.tokenizer import Tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"

@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
-from sweeps import WITHOUT_TORCH, in_new_process, refusal, stored_files
+from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal, stored_files
 from tiny import SMALL, query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import window_starts
 from bbp.errors import BbpError
 from bbp.inputs.text import contents
-from bbp.inputs.text.reading import read_text
 from bbp.measure.planning import Plan
 from bbp.measure.texts import TextReader
 from bbp.measure.windows import WindowCutter, windows_of_text

@@ -1,12 +1,12 @@
 """Parquet and Arrow files, read through pyarrow a few rows at a time."""
 
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, first_line
-from bbp.inputs.text.records import Part, Record, choose_recipe
+from bbp.inputs.text.records import Part, RecipeChooser, Record
 from bbp.inputs.text_files import ARROW_FILE, ARROW_STREAM, PARQUET, import_pyarrow
 
 BATCH_BYTES = 2_000_000
@@ -17,12 +17,12 @@ def is_columnar(head: bytes) -> bool:
     return head.startswith((PARQUET, ARROW_FILE, ARROW_STREAM))
 
 
-def read_columnar(path: Path, head: bytes, fields: Sequence[str], warn: Callable[[str], None]) -> Iterator[Part]:
+def read_columnar(path: Path, head: bytes, chooser: RecipeChooser, warn: Callable[[str], None]) -> Iterator[Part]:
     kind = "Parquet" if head.startswith(PARQUET) else "Arrow"
     pyarrow = import_pyarrow(f"{path} is in the {kind} format")
     try:
         table = _Parquet(path) if kind == "Parquet" else _Arrow(path, is_stream=head.startswith(ARROW_STREAM))
-        recipe = choose_recipe({x.name: _example(x.type) for x in table.schema}, fields, str(path))
+        recipe = chooser.choose({x.name: _example(x.type) for x in table.schema}, str(path))
         columns = [field for field in dict.fromkeys(recipe.fields) if field in table.schema.names]
         nulls = 0
         for number, row in enumerate(table.rows(columns), 1):

@@ -12,7 +12,7 @@ from bbp.core.errors import BbpError
 from bbp.inputs.csv.layout import ONE_COLUMN, SEPARATORS, TableLayout, possible_headers
 from bbp.inputs.text import records
 from bbp.inputs.text.json_records import whole_lines
-from bbp.inputs.text.records import TEXT_FIELDS, FieldError, Part, Recipe, choose_recipe, too_long
+from bbp.inputs.text.records import TEXT_FIELDS, FieldError, Part, Recipe, RecipeChooser, too_long
 
 SUFFIXES = (".csv", ".tsv")
 SAMPLE = 2**20  # characters that show how the file is quoted, and which columns are numbers
@@ -38,7 +38,7 @@ def is_header(line: str, fields: Sequence[str]) -> bool:
     return False
 
 
-def read_table(lines: Iterator[str], name: str, fields: Sequence[str]) -> Iterator[Part]:
+def read_table(lines: Iterator[str], name: str, chooser: RecipeChooser) -> Iterator[Part]:
     usual_limit = csv.field_size_limit(records.LONGEST_RECORD)
     try:
         lines, sample, size = whole_lines(lines, name), [], 0
@@ -47,10 +47,10 @@ def read_table(lines: Iterator[str], name: str, fields: Sequence[str]) -> Iterat
             size += len(line)
         if not "".join(sample).strip():
             return
-        layout = _find_header(sample, name, fields)
+        layout = _find_header(sample, name, chooser.fields)
         body = sample[layout.line + 1 :]
         layout = replace(layout, has_quotes=_has_quotes(layout, body, is_whole=size < SAMPLE))
-        recipe, columns = _choose_columns(layout, body, name, fields)
+        recipe, columns = _choose_columns(layout, body, name, chooser)
         for number, cells in _rows(layout, chain(body, lines), name):
             if len(cells) <= max(columns.values()):
                 raise BbpError(f"{name}, line {number}: the row ends before its text. Complete it, or remove it.")
@@ -108,20 +108,20 @@ def _has_quotes(layout: TableLayout, body: list[str], *, is_whole: bool) -> bool
 
 
 def _choose_columns(
-    layout: TableLayout, body: list[str], name: str, fields: Sequence[str]
+    layout: TableLayout, body: list[str], name: str, chooser: RecipeChooser
 ) -> tuple[Recipe, dict[str, int]]:
     """Choose the recipe, and give the index of each field that it reads. Headings match whatever their case."""
-    spelled = {field.casefold(): field for field in fields}
+    spelled = {field.casefold(): field for field in chooser.fields}
     headings = [spelled.get(heading.casefold(), heading.casefold()) for heading in layout.headings]
     example: dict[str, Any] = {heading: "" for heading in headings if heading}
     is_evident = bool(example.keys() & set(TEXT_FIELDS)) or {"question", "answer"} <= example.keys()
-    if not fields and not is_evident:  # columns of numbers are then no candidates
+    if not chooser.fields and not is_evident:  # columns of numbers are then no candidates
         wordy = set()
         with suppress(BbpError):  # the sample may end within a cell, and real faults are met again
             for _, cells in _rows(layout, body, name):
                 wordy |= {x for x, cell in zip(headings, cells, strict=False) if not _NUMBER.fullmatch(cell.strip())}
         example = {heading: "" for heading in example if heading in wordy}
-    recipe = choose_recipe(example, fields, name)
+    recipe = chooser.choose(example, name)
     if twice := [field for field in recipe.fields if headings.count(field) > 1]:
         raise BbpError(f"{name} has two columns called {twice[0]}. Rename one.")
     return recipe, {field: headings.index(field) for field in recipe.fields}

@@ -7,13 +7,14 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO
 
+from bbp.core.errors import BbpError
 from bbp.inputs.text import delimited, records
 from bbp.inputs.text.columnar import is_columnar, read_columnar
 from bbp.inputs.text.folders import head_of
 from bbp.inputs.text.json_records import JsonReader, is_cut, lines_of, parse_record
-from bbp.inputs.text.records import FieldError, Part, too_long
+from bbp.inputs.text.records import FieldError, Part, RecipeChooser, too_long
 from bbp.inputs.text.sampling import first_piece, joined, piece_count, piece_size
-from bbp.inputs.text_files import is_compressed, open_text, without_compression
+from bbp.inputs.text_files import is_binary, is_compressed, open_text, without_compression
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -40,15 +41,15 @@ def _opening(text: IO[str]) -> list[str]:
 class FormReader:
     """Reads the files of one text, and remembers what the user should be told about them."""
 
-    def __init__(self, fields: Sequence[str], files: Sequence[Path] = ()) -> None:
-        self.fields, self.json = fields, JsonReader(fields)
+    def __init__(self, chooser: RecipeChooser, files: Sequence[Path] = ()) -> None:
+        self.chooser, self.json = chooser, JsonReader(chooser)
         self.warnings: list[str] = []
         self.has_table = False  # whether a CSV or TSV file was read by its columns
         self._is_mixed = any(suffix_of(path.name) not in delimited.SUFFIXES for path in files) and len(files) > 1
 
     def read_file(self, path: Path) -> Generator[Part, None, None]:
         if is_columnar(head := head_of(path)):
-            yield from joined([x] for x in read_columnar(path, head, self.fields, self.warnings.append))
+            yield from joined([x] for x in read_columnar(path, head, self.chooser, self.warnings.append))
             return
         has_begun = False
         try:
@@ -81,7 +82,7 @@ class FormReader:
                 yield from joined([x] for x in parts)
 
     def _read_table(self, lines: Iterator[str], name: str) -> Iterator[Part]:
-        for part in delimited.read_table(lines, name, self.fields):
+        for part in delimited.read_table(lines, name, self.chooser):
             self.has_table = True
             yield part
 
@@ -92,7 +93,7 @@ class FormReader:
             return "array" if first_line.lstrip().startswith("[") else "lines"
         if parse_record(first_line) is not None or (is_cut(first_line) and re.match(r'\s*\{\s*"', first_line)):
             return "lines"
-        if suffix in delimited.SUFFIXES or delimited.is_header(first_line, self.fields):
+        if suffix in delimited.SUFFIXES or delimited.is_header(first_line, self.chooser.fields):
             return "table"
         return "plain"
 
@@ -113,7 +114,7 @@ class FormReader:
             end = start + path.stat().st_size
             indices = range(-(-start * count // total), -(-end * count // total))
             if indices:
-                reader = FormReader(self.fields)
+                reader = FormReader(self.chooser)
                 with closing(reader.read_file(path)) as opening:
                     list(islice(opening, 1))  # which tells whether it is JSONL, and its recipe
                 pieces = (reader._piece_at(path, i * total // count - start, size) for i in indices)
@@ -128,6 +129,26 @@ class FormReader:
             if offset and is_cut(next(lines, "")):  # the rest of the record that the offset lies in
                 raise too_long(f"{path}, at byte {offset:,}")
             return first_piece(joined([x] for x in self.json.read_lines(lines, name)), size)
+
+
+def text_files_among(files: Sequence[Path], fields: Sequence[str]) -> list[Path]:
+    """Leave out a folder's binary files, and beside plain text such as source code, JSON that holds no texts.
+
+    Nothing is left out if only a README would remain, so that a fault of the real data is reported.
+    """
+    texts = [x for x in files if is_columnar(head := head_of(x)) or not is_binary(head)]
+    suffixes = {suffix_of(x.name) for x in texts if not x.name.lower().startswith(("readme", "license"))}
+    if suffixes - {*JSON_SUFFIXES, *delimited.SUFFIXES, ".parquet", ".arrow"}:
+        texts = [x for x in texts if suffix_of(x.name) != ".json" or _has_records(x, fields)]
+    return texts if suffixes else list(files)
+
+
+def _has_records(path: Path, fields: Sequence[str]) -> bool:
+    try:
+        with closing(FormReader(RecipeChooser(fields)).read_file(path)) as parts:
+            return next(parts, None) is not None
+    except BbpError:
+        return False
 
 
 def _without_repeats(pieces: Iterable[list[Part]]) -> Iterator[list[Part]]:

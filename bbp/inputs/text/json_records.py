@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from bbp.core.errors import BbpError
 from bbp.inputs.text import records
-from bbp.inputs.text.records import Part, Recipe, Record, choose_recipe, too_long
+from bbp.inputs.text.records import Part, Recipe, RecipeChooser, Record, too_long
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
@@ -40,8 +40,8 @@ def whole_lines(lines: Iterable[str], name: str) -> Iterator[str]:
 class JsonReader:
     """Applies one recipe, chosen from the first record, to every record."""
 
-    def __init__(self, fields: Sequence[str]) -> None:
-        self.fields = fields
+    def __init__(self, chooser: RecipeChooser) -> None:
+        self._chooser = chooser
         self.recipe: Recipe | None = None
 
     def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Part]:
@@ -53,7 +53,7 @@ class JsonReader:
 
     def _parts(self, numbered: Iterable[tuple[int, Record]], name: str, unit: str) -> Iterator[Part]:
         for number, record in numbered:
-            self.recipe = self.recipe or choose_recipe(record, self.fields, name)
+            self.recipe = self.recipe or self._chooser.choose(record, name)
             if (part := self.recipe.apply(record, name, unit, number)) is not None:
                 yield part
 

@@ -11,8 +11,8 @@ from bbp.core.sizes import format_size
 from bbp.inputs.text import corpora, demo_text
 from bbp.inputs.text.contents import Conversations, Text
 from bbp.inputs.text.folders import files_of, head_of
-from bbp.inputs.text.forms import FormReader
-from bbp.inputs.text.records import HELLASWAG
+from bbp.inputs.text.forms import FormReader, text_files_among
+from bbp.inputs.text.records import HELLASWAG, RecipeChooser
 from bbp.inputs.text.sampling import TextContent, gathered, joined, sample
 from bbp.inputs.text.token_files import TokenFiles, is_token_file
 from bbp.inputs.text_files import without_compression
@@ -31,8 +31,13 @@ class LoadedText:
 
     content: TextContent | TokenFiles
     has_table: bool = False  # whether a CSV or TSV file was read by its columns
+    fields: tuple[str, ...] = ()  # the fields or columns that were read
     warnings: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+
+    def opened(self, vocabulary: int | None) -> TextContent:
+        """Give the content, with any files of token ids opened for a model with so many tokens."""
+        return self.content.open(vocabulary) if isinstance(self.content, TokenFiles) else self.content
 
     def announce(self) -> None:
         """Log the warnings and notices. Only the first call says anything."""
@@ -70,27 +75,21 @@ def is_pipe(source: str) -> bool:
     return source == "-" or not (corpora.is_corpus(source) or path.is_file() or path.is_dir())
 
 
-def read_text(source: str, *, fields: Sequence[str] = (), limit: int) -> TextContent | TokenFiles:
+def read_text(source: str, *, fields: Sequence[str] = (), limit: int, token_dtype: str | None = None) -> LoadedText:
     """Read a text, sampled evenly down to `limit` characters or ids. Files of token ids are opened later."""
-    reading = read_quietly(source, fields=fields, limit=limit)
-    reading.announce()
-    return reading.content
-
-
-def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> LoadedText:
-    """Do as `read_text`, but keep the warnings and notices until the text is used."""
     require_text(source)
     path = Path(source).expanduser()
     if source == "-":
-        forms = FormReader(fields)
+        forms = FormReader(RecipeChooser(fields))
         parts = forms.read_stream(sys.stdin.buffer, STANDARD_INPUT)
         return _finished(*sample(parts, STANDARD_INPUT, limit), forms, limit)
     if not corpora.is_corpus(source):
-        return _read_files(source if is_pipe(source) else str(path.resolve()), files_of(path), fields, limit)
+        name = source if is_pipe(source) else str(path.resolve())
+        return _read_files(name, files_of(path), fields, limit, token_dtype)
     if source in demo_text.NAMES:
-        reading = _finished(*sample([demo_text.held_out(source)], source, limit), FormReader(()), limit)
+        reading = _finished(*sample([demo_text.held_out(source)], source, limit), FormReader(RecipeChooser(())), limit)
     else:
-        reading = _read_files(source, [corpora.fetch(source)], (), limit)
+        reading = _read_files(source, [corpora.fetch(source)], (), limit, None)
     if path.exists():  # a study must not depend on the working folder
         reading.warnings.append(
             f"Using the built-in text {source}. For the file or folder of that name, write ./{source}."
@@ -98,24 +97,30 @@ def read_quietly(source: str, *, fields: Sequence[str] = (), limit: int) -> Load
     return reading
 
 
-def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int) -> LoadedText:
-    if tokens := [path for path in files if is_token_file(path, head_of(path))]:
+def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int, dtype: str | None) -> LoadedText:
+    if tokens := [path for path in files if is_token_file(path, head_of(path), dtype)]:
         if others := sorted(set(files) - set(tokens)):
             raise BbpError(
                 f"{source} mixes token ids, as in {tokens[0].name}, with other files, such as {others[0].name}."
                 " Name one file, or a folder that holds only one kind."
             )
-        notices = [f"Reading the {len(tokens):,} token files in {source} as one text."] if len(tokens) > 1 else []
-        return LoadedText(TokenFiles(source, tuple(tokens)), notices=notices)
-    forms = FormReader(fields, files)
-    if sum(path.stat().st_size for path in files) > SEEK_BEYOND * limit and all(map(forms.can_seek, files)):
-        return _finished(*gathered(forms.seek_evenly(files, limit), source, limit), forms, limit)
-    return _finished(*sample(joined(map(forms.read_file, files)), source, limit), forms, limit)
+        return LoadedText(TokenFiles(source, tuple(tokens), dtype))
+    texts = text_files_among(files, fields) if len(files) > 1 else files
+    forms = FormReader(RecipeChooser(fields), texts)
+    if skipped := sorted(set(files) - set(texts)):
+        largest = max(skipped, key=lambda path: path.stat().st_size)
+        forms.warnings.append(
+            f"Skipped {len(skipped):,} of the {len(files):,} files in {source}, which are binary, or JSON with no"
+            f" evident text. The largest is {largest}."
+        )
+    if sum(path.stat().st_size for path in texts) > SEEK_BEYOND * limit and all(map(forms.can_seek, texts)):
+        return _finished(*gathered(forms.seek_evenly(texts, limit), source, limit), forms, limit)
+    return _finished(*sample(joined(map(forms.read_file, texts)), source, limit), forms, limit)
 
 
 def _finished(content: TextContent, pieces: int, forms: FormReader, limit: int) -> LoadedText:
     """Refuse an empty text, and note how one was sampled. `pieces` is 0 unless the content is a sample."""
-    source, reading = content.source, LoadedText(content, forms.has_table, forms.warnings)
+    source, reading = content.source, LoadedText(content, forms.has_table, tuple(forms.chooser.taken), forms.warnings)
     if isinstance(content, Text):
         if not content.content.strip():
             raise BbpError(f"{source} holds no text. Give another with --text.")

@@ -1,5 +1,6 @@
 """Finding the text, the conversation or the token ids in a record: a line of JSONL, or a row of a table."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from bbp.inputs.text.conversations import COMPANION_FIELDS, conversation_of
 
 TEXT_FIELDS = ("text", "content", "document", "body")
 LIST_FIELDS = ("input_ids", "messages", "conversations", "conversation")
+_LAYOUT_FIELDS = ("ctx", "endings", "label", "question", "answer", "prompt", "canonical_solution", "attention_mask")
+# A list or an object written out, by JSON, Python or numpy, or else bare numbers.
+_SERIALIZED = re.compile(r"""\s*(\[\s*["'{\[].*\]|\{\s*["'].*\}|[\[(]?\s*-?[0-9][-0-9.,\s]*[\])]?)\s*""", re.DOTALL)
 LONGEST_RECORD = 64_000_000  # characters
 
 Record = dict[str, Any]
@@ -29,6 +33,7 @@ class Recipe:
 
     fields: tuple[str, ...]  # all that `extract` may look at
     extract: Callable[[Record], Part | None]  # None for an empty list
+    is_list: bool = False  # the first field is then the list, and the others only go with it
 
     def apply(self, record: Record, name: str, unit: str, number: int) -> Part | None:
         try:
@@ -57,12 +62,20 @@ def _strings(*names: str, separator: str = "\n") -> Recipe:
     return Recipe(names, lambda record: separator.join(record[name] for name in names))
 
 
-def _only_string(name: str) -> Recipe:
+def _only_string(name: str, file: str) -> Recipe:
     """Make the recipe for a record's only string. It is a guess, so it must hold for every record."""
+    has_prose = False
 
     def extract(record: Record) -> str:
+        nonlocal has_prose
         if [key for key, value in record.items() if isinstance(value, str)] != [name]:
             raise KeyError(name)
+        if not has_prose and _SERIALIZED.fullmatch(record[name]):
+            raise FieldError(
+                f"The only string in {file}, {_names([name])}, holds lists, numbers or JSON. Save token ids and"
+                " conversations as real lists, in JSONL or Parquet. If it is the text, name it with --text-field."
+            )
+        has_prose = has_prose or bool(record[name].strip())
         return str(record[name])
 
     return Recipe((name,), extract)
@@ -84,11 +97,34 @@ def _list(name: str) -> Recipe:
             ids = ids[np.array(record["attention_mask"]) != 0]
         return ids.ravel()
 
-    return Recipe((name, "attention_mask", *COMPANION_FIELDS), extract)
+    return Recipe((name, "attention_mask", *COMPANION_FIELDS), extract, is_list=True)
 
 
-def choose_recipe(record: Record, fields: Sequence[str], name: str) -> Recipe:
-    """Choose from the first record: the named fields, a known data set's layout, or the evident text field."""
+class RecipeChooser:
+    """Chooses the recipes for the files of one text. `fields` are those that the user has named."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.fields = fields
+        self.taken: dict[str, None] = {}  # the fields that were chosen
+
+    def choose(self, record: Record, name: str) -> Recipe:
+        """Choose from a file's first record. A field's name matches in any case, unless another matches exactly."""
+        usual = self.fields or (*TEXT_FIELDS, *LIST_FIELDS)
+        absent = {x.casefold(): x for x in (*_LAYOUT_FIELDS, *COMPANION_FIELDS, *usual) if x not in record}
+        renamed = {key: absent[key.casefold()] for key in record if key.casefold() in absent and key not in usual}
+        spelled = {new: key for key, new in renamed.items()}
+
+        def rename(record: Record) -> Record:
+            return {renamed.get(key, key): value for key, value in record.items()}
+
+        recipe = _choose_recipe(rename(record), self.fields, name)
+        fields = tuple(spelled.get(field, field) for field in recipe.fields)
+        self.taken |= dict.fromkeys(fields[:1] if recipe.is_list else fields)
+        return Recipe(fields, lambda record: recipe.extract(rename(record))) if renamed else recipe
+
+
+def _choose_recipe(record: Record, fields: Sequence[str], name: str) -> Recipe:
+    """Choose the named fields, a known data set's layout, or the evident text field."""
     strings = [key for key, value in record.items() if isinstance(value, str)]
     lists = [key for key, value in record.items() if isinstance(value, list)]
     if len(fields) == 1 and fields[0] in lists:
@@ -111,9 +147,17 @@ def choose_recipe(record: Record, fields: Sequence[str], name: str) -> Recipe:
             return _list(field)
     if empty := [field for field in TEXT_FIELDS if field in record and record[field] is None]:
         return _strings(empty[0])  # which is refused, by its line
-    # Beside a list or an object, a lone string is more likely an id.
-    if len(strings) == 1 and not any(isinstance(value, list | dict) for value in record.values()):
-        return _only_string(*strings)
+    # Beside a list, an object or a text of another type, a lone string is more likely an id.
+    others = [
+        key for key, value in record.items() if isinstance(value, list | dict) or key in TEXT_FIELDS + LIST_FIELDS
+    ]
+    if len(strings) == 1 and set(others) <= set(strings):
+        return _only_string(strings[0], name)
+    if unreadable := [field for field in TEXT_FIELDS if field in record]:
+        raise FieldError(
+            f"The field {unreadable[0]} of {name} does not hold strings. Convert it, or name another with"
+            f" --text-field; the fields that hold strings or lists are: {_names(strings + lists)}."
+        )
     raise FieldError(
         f"Cannot tell which field of {name} is the text. Name it with --text-field;"
         f" the fields that hold strings or lists are: {_names(strings + lists)}."

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.core.errors import BbpError, first_line
+from bbp.core.errors import BbpError, first_line, log_once
 from bbp.inputs.text.contents import MappedIds, TokenIds
-from bbp.inputs.text_files import is_other_format
-
-log = logging.getLogger(__name__)
+from bbp.inputs.text_files import is_binary, is_other_format
 
 SUFFIXES = (".bin", ".npy")
 NPY = b"\x93NUMPY"
@@ -22,12 +21,16 @@ LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
 ENOUGH = 8  # values, for a pattern among them to be no accident
 
 
-def is_token_file(path: Path, head: bytes) -> bool:
-    """Say whether a file holds token ids. Unlike a text of such a name, they have some bytes that no text has."""
+def is_token_file(path: Path, head: bytes, dtype: str | None = None) -> bool:
+    """Say whether a file holds token ids. Unlike a text of such a name, they have some bytes that no text has.
+
+    With `dtype`, the user has said that there are ids, so any binary file will do, and so will bytes of text.
+    """
     if head.startswith(NPY):
         return True
-    is_binary = re.search(rb"[\x00-\x08\x0e-\x1a]", head) is not None
-    return path.suffix.lower() in SUFFIXES and is_binary and not is_other_format(head)
+    if path.suffix.lower() in SUFFIXES:
+        return not is_other_format(head) and bool(dtype == "uint8" or re.search(rb"[\x00-\x08\x0e-\x1a]", head))
+    return dtype is not None and not is_other_format(head) and is_binary(head)
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,27 @@ class TokenFiles:
 
     source: str
     paths: tuple[Path, ...]
+    dtype: str | None  # as the user has named it
 
-    def open(self, vocabulary: int | None, dtype: str | None) -> TokenIds:
-        parts = tuple(_open(path, vocabulary, dtype) for path in self.paths)
+    def open(self, vocabulary: int | None) -> TokenIds:
+        parts = tuple(_open(path, vocabulary, self.dtype) for path in self.paths)
+        _require_one_kind(parts)
         return TokenIds(self.source, parts, 0, sum(map(len, parts)))
+
+
+def _require_one_kind(parts: Sequence[MappedIds]) -> None:
+    """Refuse a file with far fewer distinct values than another, such as the label masks beside a set's ids."""
+    distinct = {
+        part.path: len(np.unique([part[start : start + 16] for start in np.linspace(0, len(part) - 16, 16, dtype=int)]))
+        for part in parts
+        if len(part) >= 256
+    }
+    paths = sorted(distinct, key=distinct.__getitem__)
+    if paths and 8 * distinct[paths[0]] < distinct[paths[-1]]:
+        raise BbpError(
+            f"{paths[0]} has far fewer distinct values than {paths[-1].name}, so it seems to hold a mask or padding,"
+            " and not token ids. Name one file, or a folder that holds only ids."
+        )
 
 
 def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
@@ -56,8 +76,15 @@ def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
         return MappedIds(path, LLM_C_HEADER, count, dtype)
     halves = _sample(path, size)
     evident = _evident_dtype(halves)
+    if _starts_unlike_the_rest(halves):
+        log_once(
+            logging.WARNING,
+            f"The start of {path.resolve()} is unlike the rest, so it may be a header, which bbp would read as ids."
+            " If so, save the ids without it, as in np.save('ids.npy', np.fromfile(FILE, DTYPE, offset=BYTES)).",
+        )
     if named and evident not in (None, named):
-        log.warning(f"Reading {path} as {named}, as --token-dtype says, although its values look like {evident}.")
+        doubt = f"Reading {path.resolve()} as {named}, as --token-dtype says, although its values look like {evident}."
+        log_once(logging.WARNING, doubt)
     dtype = np.dtype(named or _certain_dtype(path, evident, vocabulary)).newbyteorder("<")
     if size % dtype.itemsize:
         raise BbpError(
@@ -93,6 +120,21 @@ def _sample(path: Path, size: int) -> NDArray[np.int64]:
     return np.concatenate(stretches).reshape(-1, 4)
 
 
+def _starts_unlike_the_rest(halves: NDArray[np.int64]) -> bool:
+    """Say whether the first 64 bytes have more zeros, or more unusual values, than any others. Headers do."""
+    rows = halves[: len(halves) // 8 * 8].reshape(-1, 32)
+    middle = len(rows) // 2
+    counts = ((rows == 0).sum(1), np.isin(rows, rows[middle:], invert=True).sum(1))
+    return middle >= 32 and any(count[0] >= count[middle // 4 : middle].max() + 4 for count in counts)
+
+
+def _looks_like_bytes(halves: NDArray[np.int64]) -> bool:
+    """Say whether odd and even bytes take the same values, as the two bytes of a wider id never do."""
+    low, high = (np.bincount(x.ravel(), minlength=256) for x in (halves % 256, halves // 256))
+    is_varied = np.count_nonzero(low) >= 2 and low.max() > 8 * low.mean()  # neither constant, nor random
+    return bool(is_varied and np.abs(low - high).sum() < 0.3 * low.sum())
+
+
 def _evident_dtype(halves: NDArray[np.int64]) -> str | None:
     """Tell the ids' type. In uint16, odd and even halves look alike, and in a wider type the upper ones are small.
 
@@ -107,7 +149,7 @@ def _evident_dtype(halves: NDArray[np.int64]) -> str | None:
     for bound in (16, 1):
         fewer, more = sorted(int(np.count_nonzero(x >= bound)) for x in (lower, upper))
         if more >= ENOUGH:
-            return "uint16" if 2 * fewer > more else None
+            return None if 2 * fewer <= more else "uint8" if _looks_like_bytes(halves) else "uint16"
     return None
 
 
@@ -116,6 +158,11 @@ def _certain_dtype(path: Path, evident: str | None, vocabulary: int | None) -> s
         raise BbpError(
             f"{path} has no header, and its values do not show how wide a token id is."
             " Say which with --token-dtype uint16 or --token-dtype uint32."
+        )
+    if evident == "uint8":
+        raise BbpError(
+            f"{path} seems to hold single bytes, such as a mask or a text, and not wider token ids."
+            " If each byte is a token id, pass --token-dtype uint8."
         )
     if evident == "uint16" and vocabulary and vocabulary > 2**16:
         raise BbpError(

@@ -13,13 +13,14 @@ from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.inputs.text.contents import SEPARATOR, Conversations
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
+CHAT_TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
 )
 TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -40,6 +41,7 @@ class Tokenizer:
     source: str
     folder: Path
     trust_remote_code: bool = False
+    template: Path | None = None  # a chat template that lies elsewhere, and replaces its own
 
     @classmethod
     def in_memory(cls, loaded: Any) -> "Tokenizer":
@@ -56,6 +58,7 @@ class Tokenizer:
     @cached_property
     def sha256(self) -> str:
         files = sorted({path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern)})
+        files += [self.template] if self.template else []
         return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
 
     @cached_property
@@ -63,7 +66,12 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            # mistral-common, where it is installed, would otherwise take over, with another interface and other ids.
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False
+            )
+            if self.template:
+                tokenizer.chat_template = self.template.read_text(encoding="utf-8")
         except Exception as error:  # the tokenizers library raises bare Exceptions
             cure = "--trust-remote-code" if "trust_remote_code" in str(error) else "another with --tokenizer"
             raise CheckpointError(
