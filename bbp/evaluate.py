@@ -32,6 +32,8 @@ def evaluate(
     order: str | None = None,
     base: PathLike | None = None,
     config: PathLike | None = None,
+    weights_key: str | None = None,
+    beside_adapter: str | None = None,
     tokenizer: PathLike | None = None,
     dtype: str | None = None,
     windows_per_seed: int | None = None,
@@ -70,6 +72,8 @@ def evaluate(
         order: "names" reads the training order from the checkpoints' names, and "given" takes it from `sources`.
         base: The model that LoRA adapters apply to, if not the one that they name.
         config: The config.json for weights that were saved without one.
+        weights_key: The key of the state dict to take, where a file holds several.
+        beside_adapter: Whether whole weights in an adapter's folder are its "base", or are "merged" with it.
         tokenizer: The tokenizer, if not the checkpoint's or its folder's.
         dtype: The model's precision: "float32", "float16" or "bfloat16".
         windows_per_seed: How many windows each text seed places.
@@ -111,6 +115,8 @@ def evaluate(
         "order": order,
         "base": _path(base),
         "config": _path(config),
+        "weights_key": weights_key,
+        "beside_adapter": beside_adapter,
         "tokenizer": _path(tokenizer),
         "dtype": dtype,
         "windows_per_seed": windows_per_seed,

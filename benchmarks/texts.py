@@ -20,7 +20,7 @@ from bbp.inputs.text.token_files import TokenFiles
 
 content = read_text(sys.argv[1], limit=8_000_000).content
 if isinstance(content, TokenFiles):
-    content = content.open(50_304, None)
+    content = content.open(50_304)
     content.require_within(50_304)
 content.sha256
 """

@@ -1,5 +1,6 @@
 """What any command does with signals, and with names that a terminal would obey."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -28,7 +29,8 @@ def test_control_characters_in_names_are_shown_and_not_obeyed(bbp):
         assert r"\x1b]0;title\x07\x9b2J" in result.output
 
 
-def test_argument_or_file_name_that_is_not_utf8_is_refused(bbp):
+def test_argument_or_file_name_that_is_not_utf8_is_refused(bbp, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bbp"), "propagate", False)  # pytest cannot report such a name
     model, latin = save(tiny_model(blocks=3), "model"), os.fsdecode(b"caf\xe9")
     assert "is not valid UTF-8" in refusal(bbp("explain", model, "--prompt", latin, fails=True))
     result = bbp("eval", model, "--text", f"a={write_text(latin)}", "--length", 24, fails=True)

@@ -92,6 +92,16 @@ model_options = together(
         metavar="FILE|FOLDER|ID",
         help="The config.json for weights saved without one.  [default: from their folder, or the one above]",
     ),
+    click.option(
+        "--weights-key",
+        metavar="KEY",
+        help="The state dict to take, where a file holds several.  [default: state_dict, model or the like]",
+    ),
+    click.option(
+        "--beside-adapter",
+        type=click.Choice(["base", "merged"]),
+        help="What whole weights in an adapter's folder are.  [default: as the base that it names shows]",
+    ),
 )
 
 
@@ -146,6 +156,6 @@ window_options = together(
     click.option(
         "--token-dtype",
         type=click.Choice(TOKEN_DTYPES),
-        help="How a file of token ids with no header, under any name, stores them.  [default: worked out from its values]",
+        help="Read a binary file of any name as token ids of this type.  [default: from the values in a .bin]",
     ),
 )

@@ -51,6 +51,8 @@ class Evaluation:
     base: str | None = None  # the model that adapters apply to
     config: str | None = None  # for weights that were saved without one
     token_dtype: str | None = None  # of a file of token ids that has no header
+    weights_key: str | None = None  # the state dict to take, where a file holds several
+    beside_adapter: str | None = None  # whether whole weights beside an adapter are its "base", or "merged" with it
     explicit: frozenset[str] = field(default=frozenset(), compare=False)  # the other settings give way to stored ones
 
     def __post_init__(self) -> None:
@@ -79,6 +81,7 @@ class Evaluation:
             ("perturbations", set(self.perturbations) <= set(EXPERIMENTS), "may hold matched and directions"),
             ("order", self.order in ("names", "given"), "must be names or given"),
             ("token_dtype", self.token_dtype in (None, *TOKEN_DTYPES), "must be uint8, uint16 or uint32"),
+            ("beside_adapter", self.beside_adapter in (None, "base", "merged"), "must be base or merged"),
             ("run", _is_name(self.run), _NAME_RULE),
             ("trajectory", self.trajectory is None or _is_name(self.trajectory), _NAME_RULE),
         ]

@@ -35,6 +35,11 @@ def plain_name(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+def bare_name(name: str) -> str:
+    """Remove the words by which a language model's names differ from those that it has within a multimodal one."""
+    return ".".join(word for word in name.split(".") if word not in ("model", "language_model"))
+
+
 @dataclass(frozen=True)
 class TensorPiece:
     """A box of a tensor's numbers, in one file."""
@@ -72,6 +77,8 @@ class StoredTensor:
     dtype: str  # as safetensors names it: F32, BF16, ...
     shape: tuple[int, ...]
     pieces: tuple[TensorPiece, ...]  # sorted by their corners
+    # The key of its state dict within what was saved, and then those of any other state dicts there.
+    keys: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -149,7 +156,9 @@ class Adapter:
     """What a PEFT adapter does to its base model. The names are those of the model in memory."""
 
     where: Path
-    low_rank: dict[str, LowRank]  # by module
+    config: Mapping[str, Any]  # as peft saved it
+    tensors: dict[str, StoredTensor]  # all of them, which the fields below sort by what they do
+    low_rank: dict[str, LowRank]  # by module; empty if the config has options that only peft can apply
     overwritten: dict[str, StoredTensor]  # by parameter; those tied to it change with it
     replaced: dict[str, StoredTensor]  # by parameter, which is then tied no longer
     rows: dict[str, tuple[list[int], StoredTensor]]  # by module: tokens, and their new [token, width] embeddings

@@ -1,19 +1,64 @@
 """Merging a LoRA adapter into a model's weights as peft does, but each weight only when it is read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from bbp.core.errors import CheckpointError, log_once
-from bbp.core.shapes import Shape
-from bbp.core.weights import Adapter, LowRank, StoredTensor
+from bbp.core.weights import Adapter, LowRank, StoredTensor, bare_name
 from bbp.engine.weights import Deferred, read_tensor, value_of
+
+
+def with_names_of(model: Any, adapter: Adapter, saved: Iterable[str]) -> Adapter:
+    """Give an adapter the model's own names. It may be from an older transformers, or from the model's other class.
+
+    What it does to parts that are `saved` with the model but not loaded, such as a vision tower, is left out.
+    """
+    renamed = _renaming(model)
+    modules = {bare_name(name): name for name, _ in model.named_modules()}
+    absent = {bare_name(renamed(name)).partition(".")[0] for name in saved} - modules.keys()
+
+    def own_name(name: str) -> str:
+        words = bare_name(renamed(f"{name}.")).split(".")[:-1]  # some patterns end with the dot
+        known = next((n for n in range(len(words), 0, -1) if ".".join(words[:n]) in modules), 0)
+        return (
+            ".".join([modules[".".join(words[:known])], *words[known:]])
+            if known
+            else ""
+            if words[0] in absent
+            else name
+        )
+
+    fields = {field: table for field, table in vars(adapter).items() if isinstance(table, dict) and field != "config"}
+    tables: Any = {
+        field: {own: x for name, x in table.items() if (own := own_name(name))} for field, table in fields.items()
+    }
+    return replace(adapter, **tables)
+
+
+def _renaming(model: Any) -> Callable[[str], str]:
+    """Give transformers' own function from a saved name to today's. Release 4 renames only what `bare_name` drops."""
+    if transformers.__version__.startswith("4."):
+        return str
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
+    return lambda name: rename_source_key(name, renamings, [])[0]
+
+
+def can_merge(model: Any, adapter: Adapter) -> bool:
+    """Say whether `apply_adapter` covers the adapter, which must be LoRA on linear layers and embeddings."""
+    modules = dict(model.named_modules())
+    kinds = [modules.get(name) for name in adapter.low_rank]
+    return bool(kinds) and all(isinstance(module, nn.Linear | nn.Embedding | Conv1D) for module in kinds)
 
 
 def apply_adapter(model: Any, adapter: Adapter) -> None:
@@ -31,11 +76,11 @@ def apply_adapter(model: Any, adapter: Adapter) -> None:
     merger.update_config()
 
 
-def adapted_shape(shape: Shape, outline: Any, adapter: Adapter) -> Shape:
-    """Give the model's sizes with the adapter, which brings larger embeddings if it was trained with added tokens."""
-    embedding = next(name for name, part in outline.named_modules() if part is outline.get_input_embeddings())
+def embedding_rows(model: Any, adapter: Adapter) -> int | None:
+    """Count the rows of an adapter's own embedding, which it brings if it was trained with added tokens."""
+    embedding = next(name for name, part in model.named_modules() if part is model.get_input_embeddings())
     stored = (adapter.overwritten | adapter.replaced).get(f"{embedding}.weight")
-    return replace(shape, vocabulary=stored.shape[0]) if stored else shape
+    return stored.shape[0] if stored else None
 
 
 class _AdapterMerger:
@@ -64,11 +109,6 @@ class _AdapterMerger:
 
     def add(self, name: str, change: LowRank) -> None:
         module, weight = self._find(name, "weight")
-        if not isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-            raise CheckpointError(
-                f"The adapter in {self._where} changes {name}, a {type(module).__name__}, which bbp cannot merge."
-                " Merge it with peft's merge_and_unload and save that."
-            )
         is_transposed = not isinstance(module, nn.Linear)  # [input, output]
         outputs, inputs = reversed(weight.shape) if is_transposed else weight.shape
         self._require((change.up.shape[0], change.down.shape[1]) == (outputs, inputs), name)

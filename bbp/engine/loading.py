@@ -13,12 +13,13 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from bbp.core.errors import BbpError, CheckpointError, first_line
+from bbp.core.errors import BbpError, CheckpointError, first_line, log_once
 from bbp.core.shapes import DTYPE_BYTES, Shape
-from bbp.core.weights import Adapter, Weights
-from bbp.engine.adapters import adapted_shape, apply_adapter
+from bbp.core.weights import Adapter, Weights, bare_name
+from bbp.engine.adapters import apply_adapter, can_merge, embedding_rows, with_names_of
 from bbp.engine.blocks import find_blocks, limits_of
 from bbp.engine.devices import is_out_of_memory
+from bbp.engine.peft_merge import merge_with_peft, require_peft
 from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             _require_plain_causal(config, folder)
             with torch.device("meta"):
-                return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+                return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
     except BbpError:
         raise
     except Exception as error:  # configurations raise every kind
@@ -52,6 +53,14 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
         raise CheckpointError(
             f"{folder} is not a causal language model that transformers knows ({_first_sentence(error)})."
         ) from error
+
+
+def auto_class(config: Any) -> Any:
+    """Choose the class that loads a model: that of language models, or else of vision-language models."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _first_sentence(error: Exception) -> str:
@@ -72,13 +81,14 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
     config = module.config.get_text_config()
     per_block = [sum(weight.numel() for weight in block.parameters()) for block in find_blocks(module)]
     weights = sum(weight.numel() for weight in module.parameters())
-    embedding_rows, context = limits_of(module)
+    rows, context = limits_of(module)
+    adapted_rows = adapter and embedding_rows(module, with_names_of(module, adapter, ()))
     heads, shared_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
     heads = heads if isinstance(heads, int) else 0
-    shape = Shape(
+    return Shape(
         blocks=len(per_block),
         width=config.hidden_size,
-        vocabulary=min(embedding_rows, config.vocab_size),
+        vocabulary=adapted_rows or min(rows, config.vocab_size),
         context=context,
         weights=weights,
         block_weights=max(per_block, default=0),
@@ -87,12 +97,15 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
         grouped_queries=isinstance(shared_heads, int) and shared_heads < heads,
         eager_attention="eager" in (load_options(module).get("attn_implementation"), config._attn_implementation),
     )
-    return adapted_shape(shape, module, adapter) if adapter else shape
 
 
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
     """Load the outlined model onto the device. With `stream`, its blocks' weights stay `Deferred`."""
-    deferred, where = deferred_weights(weights), weights.where
+    deferred: Mapping[str, Tensor] = deferred_weights(weights)
+    where, adapter = weights.where, weights.adapter and with_names_of(outline, weights.adapter, weights.tensors)
+    if adapter and not can_merge(outline, adapter):
+        require_peft(adapter, stream=stream)
+        deferred = {key: value_of(x) for key, x in deferred.items()}  # peft changes them in place
     if stream and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces):
         log.warning(
             f"{where} is in torch's format from before release 1.6, which is read whole, so the weights stay in main"
@@ -107,15 +120,15 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
         if stream:
             raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
-            module, report = _from_weights(outline, {key: x.read() for key, x in deferred.items()}, dtype)
+            module, report = _from_weights(outline, {key: value_of(x) for key, x in deferred.items()}, dtype)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
     _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
-    require_every_weight(report, where)
-    if weights.adapter:
-        apply_adapter(module, weights.adapter)
+    require_every_weight(module, report, where)
+    if adapter:
+        (apply_adapter if can_merge(outline, adapter) else merge_with_peft)(module, adapter)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
 
@@ -149,16 +162,27 @@ def _require_known_names(outline: Any, missing: Collection[str], unexpected: Col
         )
 
 
-def require_every_weight(report: Mapping[str, Any], where: Path) -> None:
+def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> None:
+    """Refuse missing and misshapen tensors, and further blocks. Name any other tensors that the model does not use."""
+    blocks, unused = find_blocks(module), sorted(x for x in report["unexpected_keys"] if not is_constant(x))
+    path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
+    numbered = {key: re.match(rf"{re.escape(path)}\.([0-9]+)\.", bare_name(key)) for key in unused}
     faults = {
         "missing": report["missing_keys"],
-        "unexpected": [key for key in report["unexpected_keys"] if not is_constant(key)],
+        "unexpected": [key for key, match in numbered.items() if match and int(match[1]) >= len(blocks)],
         "misshapen": [key for key, *_ in report["mismatched_keys"]],
     }
     if described := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
         raise CheckpointError(
             f"The weights in {where} do not match its config.json: {'; '.join(described)}."
             " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
+        )
+    if kinds := list(dict.fromkeys(re.sub(r"\.[0-9]+\.", ".N.", key) for key in unused)):
+        log_once(
+            logging.WARNING,
+            f"The {module.config.model_type} model does not use {len(unused):,} of the saved tensors:"
+            f" {', '.join(kinds[:8])}{' and others' if kinds[8:] else ''}. If they took part in its predictions"
+            " of text, check the config, or pass your own model to bbp.profile.",
         )
 
 

@@ -27,6 +27,8 @@ SETTINGS: dict[str, Any] = {
     "count": int,
     "base": str,
     "config": str,
+    "weights_key": str,
+    "beside_adapter": str,
     "token_dtype": str,
     "tokenizer": str,
     "dtype": str,

@@ -35,7 +35,7 @@ def describe_checkpoint(
     `stored` is the checkpoint's own record, and `run` has the records of its run. What the user has not named is taken
     from the checkpoint's own measurement, or else from the latest of the run's.
     """
-    named = Companions.given(evaluation.base, evaluation.config) if evaluation else Companions()
+    named = Companions.given(evaluation)
     if stored and stored.is_measured and stored.source == address:
         companions = named.with_stored(stored.companions, [])
     else:  # those that never led to a measurement may have been a mistake
@@ -80,6 +80,11 @@ class CheckpointFiles:
             return self.contents.weights()
 
     @cached_property
+    def reading(self) -> str:
+        """What is taken from the files, where that is a choice."""
+        return self.snapshot.reading(self.weights.tensors)
+
+    @cached_property
     def shape(self) -> Shape:
         from bbp.engine.loading import shape_of
 
@@ -112,6 +117,7 @@ class CheckpointLoader:
         self.fetcher = Fetcher(delete=resources.delete_downloads)
         self._checksums = catalog.cached_checksums(db)
         self._downloads_ahead: list[Future[Contents]] = []
+        self.announced: set[tuple[str, ...]] = set()  # the ways of reading that the user has been told of
         self._runs: dict[str, list[Checkpoint]] = {}
 
     def fetch(self, checkpoint: Checkpoint, address: str) -> CheckpointFiles:
@@ -164,6 +170,7 @@ class CheckpointLoader:
         finally:
             hasher.cancel()
         files.contents.require_unchanged()
+        format_1.require_same_reading(snapshot, fingerprint, checkpoint)
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._checksums))
             catalog.bind_weights(self.db, checkpoint, fingerprint, snapshot.address, snapshot.commit)

@@ -1,6 +1,8 @@
 """What an evaluation would do and need, without doing or storing any of it."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from bbp.measure.texts import Domain, TextReader, domains
 from bbp.measure.windows import WindowCutter
 from bbp.store import measurements
 from bbp.store.database import open_database
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         else:
             shape = plan.model[0]
             blocks, weights = shape.blocks, shape.weights
+            with suppress(CheckpointError):  # measuring it will say what is wrong
+                first = next(x for x in plan.snapshots([]) if x.address == plan.model[1])
+                log.info(first.announcement(first.reading({} if first.listing else first.tensors())))
             cutter = WindowCutter(plan, reader)
             for domain in texts:
                 cutter.preview(domain)

@@ -1,15 +1,20 @@
-"""Going on with a run that was stored in format 1 of the database, by bbp 0.1.
+"""Going on with a run that an earlier release stored, above all bbp 0.1 in format 1 of the database.
 
 The migration gives such a database the current tables, but cannot add what bbp 0.1 never recorded. It also
 misread some names, which the general checks of a stored order catch, in `store.reorder` and `inputs.checkpoints.order`.
 """
 
+import json
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
+from bbp.core.errors import BbpError
 from bbp.core.steps import Place
 from bbp.core.weights import Fingerprint
 from bbp.inputs.checkpoints.checksums import add_checksums
 from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.store.catalog import Checkpoint, Context
 
 
@@ -17,6 +22,23 @@ def comparable_fingerprint(fingerprint: Fingerprint, checkpoint: Checkpoint) -> 
     """Keep the checksum of format 1, which counted the output head otherwise, where that is the one stored."""
     old_checksum = add_checksums(fingerprint.files.values())
     return replace(fingerprint, weights=old_checksum) if checkpoint.weights_sha256 == old_checksum else fingerprint
+
+
+def require_same_reading(snapshot: Snapshot, fingerprint: Fingerprint, checkpoint: Checkpoint) -> None:
+    """Refuse merged weights that were measured with their adapter on top, as earlier releases always did."""
+    is_changed = checkpoint.is_measured and checkpoint.weights_sha256 != fingerprint.weights
+    was_decided = json.loads(checkpoint.companions or "{}").get("found_beside")
+    if is_changed and not was_decided and snapshot.companions.found_beside == "merged":
+        raise BbpError(
+            f"An earlier bbp applied the adapter in {snapshot.address} to weights that already include it, so the"
+            f" rows of {checkpoint.name} are wrong. Remove them with bbp forget --run {checkpoint.run} --checkpoint"
+            f" {checkpoint.name}, and run this again."
+        )
+
+
+def was_named_after_itself(address: str, stored: Iterable[Checkpoint]) -> bool:
+    """Say whether a model below its step's folder was measured under its own name, which it then keeps."""
+    return any(x.is_measured and x.source == address and x.name == Path(address).stem for x in stored)
 
 
 def place_with_role(place: Place, source: Source | None) -> Place:

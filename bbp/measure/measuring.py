@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bbp.core.checks import Check, require_passed
@@ -56,6 +57,8 @@ class Measurer:
 
         self.save_checks(measured.checks)
         profiler, environment = self.profiler, self.profiler.environment()
+        if self.files.reading:
+            environment["weights"] = self.files.reading.removeprefix(", ")
         if self._execution is None or self._execution[0] != environment:
             device = device_name(profiler.model.device)
             self._execution = environment, measurements.save_execution(self._db, device, environment)
@@ -104,6 +107,10 @@ def measuring(
         )
     for context in contexts:
         require_fit(context.windows.batch(), shape.vocabulary, shape.context, checkpoint.name)
+    way = (Path(files.snapshot.weight_names()[0]).suffix, files.reading)
+    if way not in loader.announced:
+        loader.announced.add(way)
+        log.info(files.snapshot.announcement(files.reading))
     device, dtype = devices.choose_device(resources.device), trajectory.dtype or ""
     if resources.device == "auto":
         log_once(logging.INFO, devices.explain_choice("auto"))

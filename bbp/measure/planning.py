@@ -71,6 +71,10 @@ class Plan:
         sources = matching(sources, evaluation.match, evaluation.exclude)
         self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
         self.stored = _read_stored(path, self.name, evaluation.run)
+        if len(sources) == 1 and sources[0].name != (own := Path(address := sources[0].address).stem):
+            earlier = _read_stored(path, evaluation.trajectory or own, evaluation.run)
+            if format_1.was_named_after_itself(address, earlier.checkpoints.values()):
+                self.name, self.stored, sources = evaluation.trajectory or own, earlier, [Source(own, address)]
         if evaluation.trajectory is None:
             sources = self._settle_name(path, sources)
         self._settle_dtype()

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from huggingface_hub import metadata_load
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -285,7 +284,7 @@ def _checked_logits(model: Model, tokens: Tensor, bypassed: Blocks) -> Tensor:
 def _reload(folder: Path, trust_remote_code: bool) -> Any:
     """Load the exported model as its user will."""
     outline = loading.outline_model(folder, trust_remote_code=trust_remote_code)
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = loading.auto_class(outline.config).from_pretrained(
         folder,
         dtype=torch.float32,
         output_loading_info=True,
@@ -293,7 +292,7 @@ def _reload(folder: Path, trust_remote_code: bool) -> Any:
         **loading.load_options(outline),
     )
     module, report = loaded
-    loading.require_every_weight(report, folder)
+    loading.require_every_weight(module, report, folder)
     return module
 
 

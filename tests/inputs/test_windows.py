@@ -79,13 +79,14 @@ def test_overlapping_windows_get_a_warning_that_counts_the_repeats(bbp):
 @pytest.mark.parametrize(
     ("period", "warning"),
     [
-        ([7], "100% of their tokens repeat the one before (most often id 7)"),
-        ([1, 2, *[9] * 10, *[8] * 8], "80% of their tokens repeat the one before (most often id 9)"),
+        ([7], "3 of the 3 windows of val are mostly padding or one repeated token (most often id 7)"),
+        ([1, 2, *[9] * 10, *[8] * 8], "(most often id 9)"),
+        ([*range(20)] * 1000 + [3] * 10_000, "1 of the 3 windows"),
         ([1, 2, 3, 4, 5, 6, 9, 9, 9, 9], None),  # like indented code
     ],
 )
 def test_padding_is_told_by_repeats(period, warning):
-    windows = cut_windows(period * 999, seeds=(1,), per_seed=3, length=20, bos=None, name="val")
+    windows = cut_windows((period * 999)[:30_000], seeds=(1,), per_seed=3, length=20, bos=None, name="val")
     assert (padding_warning(windows, "val") is None) if warning is None else warning in padding_warning(windows, "val")
 
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.settings import Evaluation
 from bbp.inputs.checkpoints.formats import lora, weight_files
+
+_OPTIONS = ("base", "config", "weights_key", "beside_adapter")  # those of `Companions` that hold for a whole run
 
 
 def is_local(address: str) -> bool:
@@ -53,7 +56,7 @@ def are_same(address: str, other: str) -> bool:
 
 @dataclass(frozen=True)
 class Companions:
-    """The base model and the config that go with a checkpoint, where they lie elsewhere.
+    """The base model and the config that go with a checkpoint, and which weights to take if it has several.
 
     They are stored with each checkpoint, so that no later command needs to be told again.
     """
@@ -62,19 +65,24 @@ class Companions:
     config: str | None = None  # the address from --config
     named_base: str | None = None  # where the name in the adapter's own config led, from the folder of that time
     commits: dict[str, str] = field(default_factory=dict)  # by hub address
+    weights_key: str | None = None  # from --weights-key
+    beside_adapter: str | None = None  # from --beside-adapter
+    found_beside: str | None = None  # the same, as a comparison with the named base showed it
 
     @classmethod
-    def given(cls, base: str | None, config: str | None) -> "Companions":
-        return cls(_given("--base", base), _given("--config", config))
+    def given(cls, evaluation: Evaluation | None) -> "Companions":
+        if evaluation is None:
+            return cls()
+        named = cls(_given("--base", evaluation.base), _given("--config", evaluation.config))
+        return replace(named, weights_key=evaluation.weights_key, beside_adapter=evaluation.beside_adapter)
 
     def with_stored(self, record: str | None, others: Iterable[str | None]) -> "Companions":
         """Fill in what was not given from the checkpoint's own record, or else from another's of its run."""
-        filled = replace(self, named_base=json.loads(record)["named_base"]) if record else self
+        own = Companions(**json.loads(record or "{}"))
+        filled = replace(self, named_base=own.named_base, found_beside=own.found_beside)
         for stored in (Companions(**json.loads(text)) for text in (record, *others) if text):
-            commits = stored.commits | filled.commits
-            filled = replace(
-                filled, base=filled.base or stored.base, config=filled.config or stored.config, commits=commits
-            )
+            options = {x: getattr(filled, x) or getattr(stored, x) for x in _OPTIONS}
+            filled = replace(filled, **options, commits=stored.commits | filled.commits)
         return filled
 
     def to_json(self) -> str | None:

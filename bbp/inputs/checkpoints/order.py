@@ -31,6 +31,7 @@ from bbp.core.steps import (
 
 log = logging.getLogger(__name__)
 
+DEEPEST_MODEL = 2  # folders below that of its step
 _HOW_TO_GIVE = "List the checkpoints in training order and add --order given, or leave one out with --exclude."
 
 
@@ -246,7 +247,7 @@ def home_of(address: str) -> str:
     path = PurePath(address)
     if not path.is_absolute():
         return address.partition("@")[0]
-    for inner in (path, path.parent):  # the second for layouts such as step100/hf
+    for inner in (path, *path.parents[:DEEPEST_MODEL]):  # the others for layouts such as step100/hf
         if step_in_name(inner.name) is not None:
             return str(inner.parent)
     return address

@@ -1,7 +1,7 @@
 """From an address to a checkpoint's small files, and the names of those that hold its weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import CheckpointError, first_line
+from bbp.core.weights import StoredTensor
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.addresses import Companions, is_local
+from bbp.inputs.checkpoints.addresses import Companions, are_same, is_local
 from bbp.inputs.checkpoints.formats import find_weights, lora, require_weights, weight_files
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json
 from bbp.inputs.text.tokenizer import TOKENIZER_FILES
 
 CONFIG = "config.json"
+COMPARED_TENSORS = 16
 _SMALL_FILES = (CONFIG, "generation_config.json", lora.CONFIG, *TOKENIZER_FILES)
 
 
@@ -45,8 +47,32 @@ class Snapshot:
     def groups(self) -> list[FileGroup]:
         """List the checkpoint's own weight files, without those of a base model."""
         if self.single:
-            return [weight_files.single_file(self.single)]
-        return require_weights(self.files) if self.adapter is None else lora.find(self.files)
+            return [weight_files.single_file(self.single, self.companions.weights_key)]
+        files = replace(self.files, weights_key=self.companions.weights_key)
+        return require_weights(files) if self.adapter is None else lora.find(files)
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Describe its own tensors. This downloads them if need be."""
+        described = (group.describe(*map(self.files.path_of, group.names)) for group in self.groups())
+        return {name: tensor for tensors in described for name, tensor in tensors.items()}
+
+    def reading(self, tensors: Mapping[str, StoredTensor]) -> str:
+        """Say what is taken from its files, as the end of a sentence. `tensors` are the model's."""
+        keys = next((tensor.keys for tensor in tensors.values()), ())
+        words = f", under the key {keys[0]}" if keys and keys[0] else ""
+        if keys[1:]:
+            words += f", and not under {' or '.join(keys[1:])}, which --weights-key would take"
+        if self.base:
+            base = "the weights beside it" if self.base.address == self.address else self.base.address
+            return f"{words}, as an adapter on {base}"
+        return f"{words}, which include the adapter beside them" if lora.is_in(self.files.names) else words
+
+    def announcement(self, reading: str) -> str:
+        first, *others = self.weight_names()
+        files = (
+            self.address if self.single else f"{first}{f' and {len(others)} more' if others else ''} in {self.address}"
+        )
+        return f"Reading the weights from {files}{reading}."
 
     def weight_names(self) -> list[str]:
         return [name for group in self.groups() for name in group.names]
@@ -81,9 +107,10 @@ def describe(
         snapshot = _own_files(address, commit, with_code)
         if not model:
             return snapshot
-        if lora.is_in(snapshot.files.names):
-            return _with_base(snapshot, companions or Companions(), with_code)
-        return _with_config(snapshot, companions or Companions(), with_code)
+        given = companions or Companions()
+        found = (_with_base if lora.is_in(snapshot.files.names) else _with_config)(snapshot, given, with_code)
+        used = replace(found.companions, weights_key=given.weights_key, beside_adapter=given.beside_adapter)
+        return replace(found, companions=used)
 
 
 def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:
@@ -148,10 +175,13 @@ def _is_a_config(path: Path) -> bool:
 def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
     """Find an adapter's base: the one given, or else the weights beside it, or else the one that it names."""
     adapter = lora.read_config(snapshot.files)
-    lora.require_known_options(adapter, snapshot.address)
-    if companions.base in (None, snapshot.address) and _has_base_weights(snapshot.files):
-        base = _with_config(snapshot, companions, with_code)
-        return replace(base, adapter=adapter, base=base)
+    # A bare state dict beside an adapter is only the trainer's own copy.
+    if companions.base in (None, snapshot.address) and weight_files.find_pretrained(snapshot.files):
+        whole = _with_config(snapshot, companions, with_code)
+        if not (beside := companions.beside_adapter or (companions.base and "base")):
+            beside = companions.found_beside or _what_lies_beside(whole, adapter, companions)
+        whole = replace(whole, companions=replace(whole.companions, found_beside=beside))
+        return whole if beside == "merged" else replace(whole, adapter=adapter, base=whole)
     address = companions.base or companions.base_named_by(adapter, snapshot.address)
     try:
         base = _own_files(address, companions.commits.get(address), with_code)
@@ -172,6 +202,24 @@ def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> S
     return replace(snapshot, config=base.config, tokenizer_places=places, adapter=adapter, base=base, companions=used)
 
 
-def _has_base_weights(files: Folder) -> bool:
-    """Say whether a whole model lies beside an adapter. A bare state dict there is only the trainer's own copy."""
-    return bool(weight_files.find_pretrained(files))
+def _what_lies_beside(whole: Snapshot, adapter: dict[str, Any], companions: Companions) -> str:
+    """Tell whether the weights beside an adapter are its "base" or are "merged" with it, from the base that it names.
+
+    Merging changes the tensors that the adapter changes, and no others. Nothing large is downloaded to find out.
+    """
+    with suppress(CheckpointError):
+        if are_same(address := companions.base_named_by(adapter, whole.address), whole.address):
+            return "base"
+        named = _own_files(address, None, with_code=False)
+        if named.bytes_to_fetch() == whole.bytes_to_fetch() == 0 and not lora.is_in(named.files.names):
+            ours, theirs = whole.tensors(), named.tensors()
+            shared = sorted(ours.keys() & theirs.keys(), key=lambda name: (ours[name].size, name))
+            changed = lora.changed_among(shared, replace(whole, adapter=adapter).tensors())
+            others = [name for name in shared if name not in changed][:COMPARED_TENSORS]
+            if changed and others and all(ours[name].equals(theirs[name]) for name in others):
+                return "base" if all(ours[x].equals(theirs[x]) for x in changed[:COMPARED_TENSORS]) else "merged"
+    raise CheckpointError(
+        f"{whole.address} holds an adapter and whole weights, and the base model that the adapter names is not here"
+        " or does not show whether they include it. Pass --beside-adapter merged if they do, or else"
+        " --beside-adapter base."
+    )

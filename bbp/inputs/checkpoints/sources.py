@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import BbpError, CheckpointError, log_once
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
@@ -18,13 +18,13 @@ from bbp.inputs.checkpoints.addresses import Companions, address_of, are_same, i
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.checkpoints.formats import distributed, lora, weight_files
 from bbp.inputs.checkpoints.formats.files import Folder, read_json
-from bbp.inputs.checkpoints.order import Source, named_source
+from bbp.inputs.checkpoints.order import DEEPEST_MODEL, Source, named_source
 
 log = logging.getLogger(__name__)
 
 FINAL = "final"  # the name of the model at the top of a training folder
 DEMO_STEPS = (40, 100, 200, 300, 400)
-_COMMON_FILE_NAMES = ("model", "pytorch_model")
+_COMMON_FILE_NAMES = ("model", "pytorch_model", "mp_rank_00_model_states")  # the last is DeepSpeed's
 
 
 def demo_seed(argument: str) -> int | None:
@@ -41,7 +41,7 @@ def find_checkpoints(
     arguments: Sequence[str], *, with_branches: bool = False, evaluation: Evaluation | None = None
 ) -> list[Source]:
     """List the checkpoints that the arguments name. With `with_branches`, a hub id stands for its branches and tags."""
-    given = Companions.given(evaluation.base, evaluation.config) if evaluation else Companions()
+    given = Companions.given(evaluation)
     wants_final = evaluation is not None and evaluation.match == FINAL  # even if it equals another
     listed = [(argument, _expand(argument)) for argument in arguments]
     bases = _bases((source for _, sources in listed for source in sources), given)
@@ -74,9 +74,44 @@ def _expand(argument: str) -> list[Source]:
         repository, _, revision = address.partition("@")
         return [named_source(repository.split("/")[-1] if revision == "main" else revision, address)]
     path = Path(address)
-    if path.is_dir():
-        return checkpoints_in(path)
-    return [named_source(path.parent.name, address) if path.stem in _COMMON_FILE_NAMES else source_at(path)]
+    if path.is_file() and path.stem not in _COMMON_FILE_NAMES:
+        return [source_at(path)]
+    sources = checkpoints_in(path) if path.is_dir() else [named_source(path.parent.name, address)]
+    if len(sources) == 1 and sources[0].step is None and (above := _step_folder_of(Path(sources[0].address))):
+        return [named_source(above.name, sources[0].address)]
+    return sources
+
+
+def _step_folder_of(model: Path) -> Path | None:
+    """Find the folder of the step that a model lies below. A bare number may be a job's, and so does not count."""
+    folder = model.parent if model.is_file() else model
+    for above in folder.parents[:DEEPEST_MODEL]:
+        if step_in_name(above.name) is not None and not above.name.isdecimal():
+            return above if {x.name for x in _models_below(above)} == {folder.name} else None
+    return None
+
+
+def _models_below(folder: Path, depth: int = DEEPEST_MODEL) -> list[Path]:
+    """List the folders below this one that hold a model's weights, as verl's actor/huggingface does."""
+    models = []
+    for child in _children(folder) if depth else ():
+        stems = {Path(name).stem for name in weight_files.whole_models(_names(child))}
+        is_model = _has_saved_model(child) or distributed.is_in(_names(child)) or stems & set(_COMMON_FILE_NAMES)
+        models += [child] if is_model else _models_below(child, depth - 1)
+    return models
+
+
+def _model_of_step(folder: Path) -> Path:
+    """Find a step's model: its folder's own, or else the one below, beside which a small data.pt does not count."""
+    if step_in_name(folder.name) is None or _has_saved_model(folder) or _is_distributed(folder):
+        return folder
+    with suppress(OSError):
+        loose = [(folder / name).stat().st_size for name in weight_files.whole_models(_names(folder))]
+        models = [x for x in _models_below(folder) if sum(y.stat().st_size for y in x.iterdir()) > 10 * sum(loose)]
+        if len(models) > 1:
+            log_once(logging.WARNING, f"{models[0]} and {models[1]} both hold a model. List those to measure.")
+        return models[0] if len(models) == 1 else folder
+    return folder
 
 
 def _revisions(repository: str) -> list[Source]:
@@ -118,6 +153,8 @@ def default_trajectory(argument: str) -> str:
     path = Path(address)
     if path.is_file() and path.stem in _COMMON_FILE_NAMES:
         path = path.parent
+    if not members_of(path) and step_in_name(path.name) is None and (above := _step_folder_of(path)):
+        path = above
     if path.is_file():
         return (path.stem if source_at(path).step is None else path.parent.name) or "model"
     is_one_step = step_in_name(path.name) is not None and all(x.step is None for x in members_of(path))
@@ -150,8 +187,10 @@ def members_of(folder: Path) -> list[Source]:
     children = [
         x for x in _children(folder) if x.name not in distributed.SUBFOLDERS or not distributed.is_in(_names(x))
     ]
-    if _has_saved_model(folder) or "zero_to_fp32.py" in names:  # any .pt files are the trainer's own state
+    if _has_saved_model(folder):  # any .pt files are the trainer's own state
         return [source_at(x) for x in children if _holds_a_model(x)]
+    if "zero_to_fp32.py" in names:  # the same, but for the whole model that stages 1 and 2 save
+        return [source_at(x) for x in children if _holds_a_model(x) or "mp_rank_00_model_states.pt" in _names(x)]
     paths = [x for x in children if _holds_a_model(x) or weight_files.whole_models(_names(x))]
     paths += [folder / name for name in weight_files.whole_models(names) if (folder / name).is_file()]
     return [source_at(path) for path in paths]
@@ -159,7 +198,7 @@ def members_of(folder: Path) -> list[Source]:
 
 def source_at(path: Path) -> Source:
     if not path.is_file():
-        return named_source(path.name, str(path))
+        return named_source(path.name, str(_model_of_step(path)))
     source = named_source(path.stem, str(path))
     if source.step is None and (whole := named_source(path.name, str(path))).step is not None:
         return whole  # such as model_000500.pt
@@ -198,10 +237,13 @@ def _has_saved_model(folder: Path) -> bool:
     return False
 
 
+def _is_distributed(folder: Path) -> bool:
+    return any(distributed.is_in(_names(folder / name)) for name in ("", *distributed.SUBFOLDERS))
+
+
 def _holds_a_model(folder: Path) -> bool:
-    places = [folder, *(folder / name for name in distributed.SUBFOLDERS)]
-    is_distributed = any(distributed.is_in(_names(place)) for place in places)
-    return is_distributed or _has_saved_model(folder) or (folder / "config.json").exists()
+    holds_its_own = _has_saved_model(folder) or _is_distributed(folder) or (folder / "config.json").exists()
+    return holds_its_own or (step_in_name(folder.name) is not None and bool(_models_below(folder)))
 
 
 def _final(folder: Path, last: Source) -> Source:

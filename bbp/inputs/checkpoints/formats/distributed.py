@@ -9,6 +9,7 @@ import math
 import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ class _ListedTensor:
 
     shape: tuple[int, ...]
     stretches: dict[tuple[int, ...], Any] = field(default_factory=dict)  # where each piece is stored, by its corner
+    keys: tuple[str, ...] = ()
 
 
 def is_in(names: Collection[str]) -> bool:
@@ -70,15 +72,16 @@ def find(folder: Folder) -> list[FileGroup]:
             f"{folder.address} lacks .metadata. Is it still being written, or was it copied without its hidden files?"
         )
     files = [*indexes, *(name for name in names if name.endswith(".distcp"))]
-    return [FileGroup(tuple(prefix + name for name in files), _describe)]
+    key = folder.weights_key
+    return [FileGroup(tuple(prefix + name for name in files), partial(_describe, key), key or "")]
 
 
-def _describe(*paths: Path) -> dict[str, StoredTensor]:
+def _describe(key: str | None, *paths: Path) -> dict[str, StoredTensor]:
     files, saved, where = {path.name: path for path in paths}, dict[Any, Any](), paths[0].parent
     for path in paths:
         if path.name.endswith(".metadata"):
             _add_listed_tensors(path, saved)
-    state_dict = unwrapped(find_state_dict(saved, _ListedTensor, where))
+    state_dict = unwrapped(find_state_dict(saved, _ListedTensor, where, key))
     return {name: _locate(name, listed, files, where) for name, listed in state_dict.items()}
 
 
@@ -122,7 +125,7 @@ def _locate(name: str, listed: _ListedTensor, files: dict[str, Path], where: Pat
         dtypes.add(stored.dtype)
     if len(dtypes) != 1 or sum(math.prod(piece.shape) for piece in pieces) != math.prod(listed.shape):
         raise Incomplete(f"{where} lacks a part of {name}. Gather the files of all ranks in one folder.")
-    return StoredTensor(dtypes.pop(), listed.shape, tuple(pieces))
+    return StoredTensor(dtypes.pop(), listed.shape, tuple(pieces), listed.keys)
 
 
 def _is_safetensors(path: Path, offset: int) -> bool:

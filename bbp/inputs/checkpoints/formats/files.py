@@ -21,6 +21,7 @@ class Folder:
     address: str
     names: Collection[str]
     path_of: Callable[[str], Path]  # which downloads the file if need be
+    weights_key: str | None = None  # the state dict that the user has chosen, where a file holds several
 
     @classmethod
     def on_disk(cls, path: Path) -> "Folder":

@@ -1,9 +1,9 @@
-"""What PEFT writes for a LoRA adapter. Every option is either applied, known to be harmless, or refused by name."""
+"""What PEFT writes for an adapter. Every option is applied, known to be harmless, left to peft, or refused by name."""
 
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "task_type": ("CAUSAL_LM",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # PiSSA, OLoRA and others change the base too
 }
+# With these, what peft merges is not the model that was trained, or has other blocks than its config says.
+_REFUSED = ("task_type", "init_lora_weights", "layer_replication", "alora_invocation_tokens")
 _ROLES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -73,17 +75,33 @@ def _describe(path: Path) -> dict[str, StoredTensor]:
     return {name.removeprefix("base_model.model."): x for name, x in read_state_dict(path).items()}
 
 
-def require_known_options(config: Mapping[str, Any], where: str) -> None:
-    for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
-        is_off = value is None or value is False or value in ({}, [])
-        if not (is_off or option in (*_APPLIED, *_HARMLESS) or value in _ALLOWED_VALUES.get(option, ())):
-            raise CheckpointError(
-                f"The adapter in {where} sets {option} to {json.dumps(value)[:60]}, which bbp cannot apply. {_MERGE}"
-            )
+def _uncovered_options(config: Mapping[str, Any]) -> list[str]:
+    """List the options that are set, and that bbp's own merge does not apply."""
+    return [
+        option
+        for option, value in config.items()
+        if not (value is None or value is False or value in ({}, []))
+        and not (option in (*_APPLIED, *_HARMLESS) or value in _ALLOWED_VALUES.get(option, ()))
+    ]
+
+
+def changed_among(names: Iterable[str], adapter: Iterable[str]) -> list[str]:
+    """Pick the model's tensors that an adapter's tensors change. Names count from their block's number on."""
+
+    def module(name: str) -> str:
+        return re.sub(r"^[^0-9]*\.", "", re.sub(r"\.(lora_.*|base_layer.*|[^.]*)$", "", name))
+
+    modules = set(map(module, adapter))
+    return [name for name in names if module(name) in modules]
 
 
 def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], where: Path) -> Adapter:
     """Sort an adapter's tensors by what they do to the base model, given its adapter_config.json."""
+    uncovered = _uncovered_options(config)
+    if option := next((x for x in _REFUSED if x in uncovered), None):
+        raise CheckpointError(
+            f"The adapter in {where} sets {option} to {json.dumps(config[option])[:60]}, which bbp cannot apply. {_MERGE}"
+        )
     modules: dict[str, dict[str, StoredTensor]] = {}
     overwritten, replaced, rows = {}, {}, {}
     try:
@@ -99,14 +117,18 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
                 replaced[name] = tensor
             else:  # biases, and embeddings that were resized
                 overwritten[re.sub(r"\.(token_adapter\.)?base_layer\.", ".", name)] = tensor
-        low_rank = {module: _low_rank(config, module, by_role, where) for module, by_role in modules.items()}
+        low_rank = {
+            module: _low_rank(config, module, by_role, where) for module, by_role in modules.items() if not uncovered
+        }
     except (KeyError, TypeError, ValueError, IndexError, StopIteration, ZeroDivisionError, re.error):
         raise CheckpointError(f"The {CONFIG} in {where} does not fit its weights. {_MERGE}") from None
-    if not low_rank:
+    if not (low_rank or (uncovered and tensors)):
         raise CheckpointError(
             f"The adapter in {where} holds no LoRA weights. Under DeepSpeed ZeRO-3 or FSDP, gather them before saving."
         )
-    return Adapter(where, low_rank, overwritten, replaced, rows, bool(config.get("ensure_weight_tying")))
+    return Adapter(
+        where, config, dict(tensors), low_rank, overwritten, replaced, rows, bool(config.get("ensure_weight_tying"))
+    )
 
 
 def _low_rank(config: Mapping[str, Any], module: str, tensors: Mapping[str, StoredTensor], where: Path) -> LowRank:
@@ -139,6 +161,8 @@ def _trained_tokens(config: Mapping[str, Any], module: str) -> list[int]:
 
 def arithmetic(adapter: Adapter) -> str:
     """Write down all that decides the merged weights, apart from the adapter's tensors, for its checksum."""
+    if not adapter.low_rank:
+        return json.dumps({key: x for key, x in adapter.config.items() if x and key not in _HARMLESS}, sort_keys=True)
     scales = {module: change.scale for module, change in adapter.low_rank.items()}
     tokens = {module: ids for module, (ids, _) in adapter.rows.items()}
     return json.dumps([scales, tokens, sorted(adapter.replaced), adapter.keeps_ties], sort_keys=True)

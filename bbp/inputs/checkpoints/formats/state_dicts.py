@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module"
 _DEEPEST = 4
 
 
-def read_state_dict(path: Path, *, with_tied: bool = False) -> dict[str, StoredTensor]:
+def read_state_dict(path: Path, *, with_tied: bool = False, key: str | None = None) -> dict[str, StoredTensor]:
     """Describe the model's tensors in a safetensors file, or in a file from `torch.save`.
 
     safetensors' `save_model` keeps only one name of a tied tensor. `with_tied` restores the others.
@@ -26,7 +27,7 @@ def read_state_dict(path: Path, *, with_tied: bool = False) -> dict[str, StoredT
         return _read_safetensors(path, with_tied)
     from bbp.inputs.checkpoints.formats import torch_files  # only now, because it imports torch
 
-    return find_state_dict(torch_files.load(path), StoredTensor, path)
+    return find_state_dict(torch_files.load(path), StoredTensor, path, key)
 
 
 def _read_safetensors(path: Path, with_tied: bool) -> dict[str, StoredTensor]:
@@ -46,17 +47,19 @@ def _read_safetensors(path: Path, with_tied: bool) -> dict[str, StoredTensor]:
     return {plain_name(name): x for name, x in (dict(reversed(tensors.items())) | tied).items()}
 
 
-def find_state_dict(saved: Any, tensor_class: type, where: Path) -> dict[str, Any]:
+def find_state_dict(saved: Any, tensor_class: type, where: Path, key: str | None) -> dict[str, Any]:
     """Pick the model's tensors, which are of `tensor_class`, out of nested dictionaries.
 
-    A state dict under a usual key wins over others, such as that of a moving average.
+    Unless `key` names one, a state dict under a usual key wins over others. Each tensor's `keys` records the choice.
     """
-    by_keys = dict(_state_dicts(saved, tensor_class, ()))
-    candidates = [keys for keys in by_keys if set(keys) <= set(USUAL_KEYS)] or list(by_keys)
-    if len(candidates) > 1:
-        listed = " and ".join(".".join(keys) for keys in candidates)
-        raise CheckpointError(f"{where} holds several state dicts: {listed}. Save the one to measure under 'model'.")
-    chosen = by_keys[candidates[0]] if candidates else saved
+    by_key = {".".join(keys): x for keys, x in _state_dicts(saved, tensor_class, ())}
+    candidates = [name for name in by_key if set(filter(None, name.split("."))) <= set(USUAL_KEYS)] or list(by_key)
+    if key is not None and key not in by_key:
+        raise CheckpointError(f"{where} has no state dict under --weights-key {key}. Its keys are: {list(by_key)}.")
+    if len(candidates := [key] if key else candidates) > 1:
+        listed = " and ".join(candidates)
+        raise CheckpointError(f"{where} holds several state dicts: {listed}. Choose one with --weights-key.")
+    chosen = by_key[candidates[0]] if candidates else saved
     for value in chosen.values() if isinstance(chosen, dict) else [chosen]:
         if isinstance(value, SkippedObject):
             raise CheckpointError(
@@ -65,7 +68,9 @@ def find_state_dict(saved: Any, tensor_class: type, where: Path) -> dict[str, An
             )
     if not candidates:
         raise CheckpointError(f"{where} holds no model's state dict. Is it an optimizer's, or another kind of file?")
-    return {plain_name(str(name)): x for name, x in chosen.items() if isinstance(x, tensor_class)}
+    keys = tuple(dict.fromkeys([*candidates, *by_key]))
+    tensors: dict[str, Any] = {str(name): x for name, x in chosen.items() if isinstance(x, tensor_class)}
+    return {plain_name(name): replace(x, keys=keys) for name, x in tensors.items()}
 
 
 def _state_dicts(saved: Any, tensor_class: type, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

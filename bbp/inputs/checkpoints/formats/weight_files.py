@@ -1,10 +1,17 @@
 """Finding a model's weight files by their names: those from `save_pretrained`, or one from a training script."""
 
+import json
+import math
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from safetensors import safe_open
+
 from bbp.core.errors import CheckpointError
+from bbp.core.weights import StoredTensor, plain_name
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict, unwrapped
 
@@ -15,17 +22,42 @@ _INDEX = ".index.json"
 _NOT_A_MODEL = re.compile(
     r"^(?:\.|tmp-|adapter_model)|optim(?:izer)?(?![a-z])|scheduler|scaler|rng_state|random_states|-of-[0-9]+\."
 )
+_OF_A_RANK = re.compile(r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors")  # these have no index
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.(?:safetensors|bin)$")
 
 
 def has_pretrained(names: Collection[str]) -> bool:
     """Say whether these file names include weights from `save_pretrained`, or the index of their shards."""
-    return any(name in names or name + _INDEX in names for name in _PRETRAINED)
+    return any(name in names or name + _INDEX in names for name in _PRETRAINED) or any(map(_OF_A_RANK.fullmatch, names))
 
 
 def find_pretrained(folder: Folder) -> list[FileGroup]:
     """List the files that transformers' `from_pretrained` would load, with one group for each shard."""
-    return [FileGroup((name,), read_state_dict) for name in _named_by_config(folder) or _usual_files(folder)]
+    if names := _named_by_config(folder) or _usual_files(folder):
+        return [FileGroup((name,), read_state_dict) for name in names]
+    of_ranks = tuple(sorted(filter(_OF_A_RANK.fullmatch, folder.names)))
+    return [FileGroup(of_ranks, _join_ranks)] if of_ranks else []
+
+
+def _join_ranks(*paths: Path) -> dict[str, StoredTensor]:
+    """Put together the tensors of a distributed `save_pretrained`. Each rank's file says where its pieces belong."""
+    parts: dict[str, dict[tuple[int, ...], StoredTensor]] = {}  # by name and corner
+    for path in paths:
+        tensors = read_state_dict(path)
+        try:
+            with safe_open(path, "numpy") as file:
+                for name, place in json.loads(file.metadata()["DCP_SHARDING_INFO"]).items():
+                    parts.setdefault(plain_name(name), {})[tuple(place["saved_offsets"])] = tensors[plain_name(name)]
+        except (LookupError, TypeError, ValueError):
+            raise CheckpointError(f"{path} does not say where its pieces belong. Save the model again.") from None
+    joined = {}
+    for name, by_corner in parts.items():
+        pieces = tuple(replace(by_corner[corner].pieces[0], corner=corner) for corner in sorted(by_corner))
+        shape = tuple(np.max([np.add(piece.corner, piece.shape) for piece in pieces], axis=0).tolist())
+        if sum(piece.extent for piece in pieces) != math.prod(shape):
+            raise Incomplete(f"{paths[0].parent} lacks a part of {name}. Gather the files of all ranks in one folder.")
+        joined[name] = StoredTensor(by_corner[pieces[0].corner].dtype, shape, pieces)
+    return joined
 
 
 def _named_by_config(folder: Folder) -> list[str]:
@@ -85,9 +117,10 @@ def find_single(folder: Folder) -> list[FileGroup]:
             f"{folder.address} has several weight files, such as {files[0]} and {files[1]}."
             " Name the files to measure, in training order."
         )
-    return [single_file(name) for name in files]
+    return [single_file(name, folder.weights_key) for name in files]
 
 
-def single_file(name: str) -> FileGroup:
+def single_file(name: str, key: str | None = None) -> FileGroup:
     """Make the group for a file that holds a whole model, perhaps within a wrapper whose prefix its names carry."""
-    return FileGroup((name,), lambda path: unwrapped(read_state_dict(path, with_tied=True)), "unwrapped")
+    label = f"unwrapped {key or ''}".strip()
+    return FileGroup((name,), lambda path: unwrapped(read_state_dict(path, with_tied=True, key=key)), label)

@@ -1,0 +1,46 @@
+"""Adapters that bbp's own merge does not cover, such as LoRA on a mixture of experts. peft merges those in memory."""
+
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+from bbp.core.errors import CheckpointError, first_line
+from bbp.core.weights import Adapter
+from bbp.engine.adapters import embedding_rows
+from bbp.engine.devices import is_out_of_memory
+from bbp.engine.weights import read_tensor
+
+_CURE = "Give the model that it was trained on with --base, or merge it with peft's merge_and_unload and save that."
+
+
+def require_peft(adapter: Adapter, *, stream: bool) -> None:
+    """Refuse an adapter that peft cannot be asked to merge, before any weight is read."""
+    subject = f"The adapter in {adapter.where} is more than LoRA on the linear layers of its base model"
+    if not find_spec("peft"):
+        raise CheckpointError(f"{subject}, so bbp needs peft for it. Check --base, or install it: pip install peft")
+    if stream:
+        raise CheckpointError(f"{subject}, so it cannot be streamed. Give it more memory, or save it merged.")
+
+
+def merge_with_peft(model: Any, adapter: Adapter) -> None:
+    """Merge an adapter into a transformers model, in place. Whatever peft would pass over is refused."""
+    import peft
+
+    tensors = {f"base_model.model.{name}": read_tensor(x) for name, x in adapter.tensors.items()}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            config = peft.get_peft_config(dict(adapter.config))  # which raises for an option that it does not know
+            if rows := embedding_rows(model, adapter):
+                model.resize_token_embeddings(rows, mean_resizing=False)
+            tuned = peft.PeftModel(model, config)
+            report = peft.set_peft_model_state_dict(tuned, tensors)
+            unloaded = [name for name in report.missing_keys if ".default" in name]
+            if report.unexpected_keys or unloaded:
+                raise ValueError(f"{min(report.unexpected_keys or unloaded)} is on one side only")
+            tuned.merge_and_unload().eval()
+    except Exception as error:  # each kind of adapter raises its own
+        if is_out_of_memory(error):
+            raise
+        raise CheckpointError(
+            f"peft cannot merge the adapter in {adapter.where} ({first_line(error)}). {_CURE}"
+        ) from error
