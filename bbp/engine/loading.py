@@ -129,8 +129,24 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     require_every_weight(module, report, where)
     if adapter:
         (apply_adapter if can_merge(outline, adapter) else merge_with_peft)(module, adapter)
+    run_every_block(module)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
+
+
+def run_every_block(module: Any) -> None:
+    """Make the blocks that a model leaves out without an image hand their input on, so that all keep their numbers."""
+    blocks = find_blocks(module)
+    decoder = next(part for part in module.modules() if blocks in part._modules.values())
+    if idle := getattr(decoder, "cross_attention_layers", None):  # as in Mllama
+        decoder.cross_attention_layers = []
+        for block in idle:
+            blocks[block].forward = lambda hidden_states, *_, **__: hidden_states
+        log_once(
+            logging.WARNING,
+            f"Blocks {', '.join(map(str, idle))} attend to images, and do not run on text. Their responses are zero,"
+            " which flatters the persistence of the order, and says nothing of what images need.",
+        )
 
 
 def load_options(outline: Any) -> dict[str, Any]:

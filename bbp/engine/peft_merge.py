@@ -33,7 +33,7 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
             if rows := embedding_rows(model, adapter):
                 model.resize_token_embeddings(rows, mean_resizing=False)
             tuned = peft.PeftModel(model, config)
-            report = peft.set_peft_model_state_dict(tuned, tensors)
+            report: Any = peft.set_peft_model_state_dict(tuned, tensors)
             unloaded = [name for name in report.missing_keys if ".default" in name]
             if report.unexpected_keys or unloaded:
                 raise ValueError(f"{min(report.unexpected_keys or unloaded)} is on one side only")

@@ -51,7 +51,7 @@ SIDE_FILES = (
     *("licen[cs]e*", "*[-_]licen[cs]e*", "copying*", "notice*", "*use_policy*", "*terms*"),
 )
 # Lists in a configuration that name blocks, as against those with an entry for each block.
-BLOCK_NUMBER_LISTS = ("mlp_only_layers", "attn_layer_indices", "full_attn_idxs", "moe_layers")
+BLOCK_NUMBER_LISTS = ("mlp_only_layers", "attn_layer_indices", "full_attn_idxs", "moe_layers", "cross_attention_layers")
 # Settings that count the leading blocks of some kind.
 LEADING_COUNTS = ("first_k_dense_replace", "max_window_layers")
 
@@ -293,6 +293,7 @@ def _reload(folder: Path, trust_remote_code: bool) -> Any:
     )
     module, report = loaded
     loading.require_every_weight(module, report, folder)
+    loading.run_every_block(module)
     return module
 
 

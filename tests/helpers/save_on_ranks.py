@@ -22,6 +22,8 @@ def save(rank, model, folder):
     fully_shard(model, mesh=mesh, shard_placement_fn=lambda x: Shard(1 if x.shape[1:] == (48,) else 0))
     weights, optimizer = get_state_dict(model, torch.optim.AdamW(model.parameters()))
     dcp.save({"app": {"model": weights, "optim": optimizer}, "step": 10}, checkpoint_id=folder)
+    if hasattr(dcp, "HuggingFaceStorageWriter"):  # as save_pretrained(distributed_checkpoint=True) does
+        dcp.save(weights, storage_writer=dcp.HuggingFaceStorageWriter(f"{folder}-shards", save_distributed=True))
     torch.distributed.destroy_process_group()
 
 

@@ -8,9 +8,21 @@ import peft
 import pytest
 import torch
 import transformers
+from databases import execute
 from mock_hub import mock_hub
 from safetensors.torch import load_file, save_file
-from sweeps import TEXT, assert_close, load, measured, numbers, profile, refusal, streaming_budget
+from sweeps import (
+    TEXT,
+    WITHOUT_TORCH,
+    assert_close,
+    in_new_process,
+    load,
+    measured,
+    numbers,
+    profile,
+    refusal,
+    streaming_budget,
+)
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.core.weights import StoredTensor
@@ -117,14 +129,11 @@ def test_weights_equal_those_that_peft_merges(case):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
         ("init_lora_weights", "pissa"),
         ("init_lora_weights", "olora"),
         ("layer_replication", [[0, 2], [1, 3]]),
         ("alora_invocation_tokens", [5]),
-        ("target_parameters", ["mlp.experts.down_proj"]),
-        ("use_qalora", True),
         ("an_option_of_next_year", 3),
         ("r", 8),
         ("use_dora", True),
@@ -133,8 +142,93 @@ def test_weights_equal_those_that_peft_merges(case):
 )
 def test_option_that_cannot_be_applied_is_refused_by_name(base, option, value):
     set_options(train(base, "adapter"), **{option: value})
-    with pytest.raises(BbpError, match=rf"(sets |`){option}\b"):
+    with pytest.raises(BbpError, match=rf"(sets |`|'){option}\b"):
         load("adapter")
+
+
+EXPERTS = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FUSED = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], "target_modules": ["q_proj"]}
+needs_fused_experts = pytest.mark.skipif(
+    transformers.__version__ < "5", reason="release 4 has a module for each expert"
+)
+
+
+@needs_fused_experts
+@pytest.mark.parametrize("vocabulary", [None, 270])
+def test_lora_on_experts_is_merged_by_peft(bbp, monkeypatch, vocabulary):
+    base = save(tiny_model(blocks=3, **EXPERTS), "base").absolute()
+    expected = merged(base, train(base, "adapter", vocabulary=vocabulary, **FUSED), vocabulary)
+    torch.testing.assert_close(load("adapter").state_dict(), expected.state_dict())
+    assert_close(profile(bbp, "adapter", db="bbp.db"), profile(bbp, save(expected, "merged"), db="merged.db"))
+    with pytest.raises(BbpError, match="cannot be streamed"):
+        load("adapter", stream=True)
+    set_options("adapter", lora_alpha=7)
+    assert "changed since it was measured" in bbp("eval", "adapter", *TEXT, fails=True).stderr
+    monkeypatch.setattr("bbp.engine.peft_merge.find_spec", lambda _: None)
+    with pytest.raises(BbpError, match="pip install peft"):
+        load("adapter")
+
+
+@pytest.mark.parametrize("settings", [EXPERTS, {"family": "mixtral", "num_local_experts": 4}], ids=["qwen", "mixtral"])
+def test_lora_on_each_expert_from_before_they_were_fused(settings):
+    base = save(tiny_model(blocks=3, **settings), "base").absolute()
+    weights, adapter = load_file(base / "model.safetensors"), {}
+    for name in [x for x in weights if ".experts." in x]:
+        down, up = torch.randn(4, weights[name].shape[1]), 0.1 * torch.randn(weights[name].shape[0], 4)
+        weights[name] += 1.5 * up @ down
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        adapter |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    targets = sorted({name.split(".")[-3] for name in adapter})
+    peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, base_model_name_or_path=str(base)).save_pretrained(
+        "adapter"
+    )
+    save_file(adapter, "adapter/adapter_model.safetensors")
+    save_file(weights, shutil.copytree(base, "merged") + "/model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(load("adapter").state_dict(), pretrained("merged").state_dict())
+
+
+def test_adapter_of_another_kind_is_merged_by_peft(base):
+    tuned = peft.get_peft_model(pretrained(base), peft.IA3Config(init_ia3_weights=False))
+    tuned.save_pretrained("adapter")
+    torch.testing.assert_close(load("adapter").state_dict(), tuned.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"layers_to_transform": [2], "modules_to_save": ["lm_head"]}])
+def test_whole_weights_beside_an_adapter_are_told_apart_by_its_base(bbp, base, options):
+    for name in ("base", "merged", "other"):
+        train(base, shutil.copytree(base, f"beside-{name}"), **options)
+    expected = profile(bbp, save(merged(base, "beside-base"), "merged"), db="merged.db")
+    save(merged(base, "beside-base"), "beside-merged")
+    save(tiny_model(blocks=3, seed=1), "beside-other")
+    for name, words in (("base", "an adapter on the weights beside it"), ("merged", "include the adapter beside")):
+        assert words in bbp("eval", f"beside-{name}", *TEXT, "--db", name + ".sqlite").stderr
+        assert_close(numbers(name + ".sqlite"), expected)
+    assert "--beside-adapter merged" in refusal(bbp("eval", "beside-other", *TEXT, fails=True))
+    shutil.rmtree(base)
+    bbp("eval", "beside-merged", "--per-token", "--db", "merged.sqlite")  # what was found then still holds
+    assert "--beside-adapter merged" in refusal(bbp("eval", "beside-merged", *TEXT, fails=True))
+    assert_close(profile(bbp, "beside-merged", "--beside-adapter", "merged", db="bbp.db"), expected)
+
+
+def test_rerun_says_that_an_earlier_release_applied_the_adapter_twice(bbp, base):
+    save(merged(base, train(base, "both")), "both")
+    bbp("eval", "both", "--beside-adapter", "base", *TEXT)
+    execute("UPDATE checkpoints SET companions = NULL")
+    assert "weights that already include it" in refusal(bbp("eval", "both", *TEXT, fails=True))
+
+
+@pytest.mark.parametrize("whole_tokenizer", [True, False])
+def test_chat_template_of_the_adapters_wins_over_that_of_their_base(bbp, base, whole_tokenizer):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    train(base, "out/checkpoint-1")
+    if whole_tokenizer:
+        tokenizer.save_pretrained("out")
+    for folder, word in ((base, "old"), (Path("out"), "new")):
+        (folder / "chat_template.jinja").write_text(word + ": {{ messages[0].content }}")
+    Path("chat.jsonl").write_text(50 * (json.dumps({"messages": [{"role": "user", "content": "Hello there"}]}) + "\n"))
+    command = ["eval", base, "out", "--text", "chat.jsonl", *SMALL]
+    assert "which begins 'new: Hello" in bbp(*command).stderr
+    assert in_new_process(WITHOUT_TORCH, *command).returncode == 0
 
 
 def test_adapter_alone_or_beside_its_base_or_streamed_gives_the_merged_profile(bbp, base):
@@ -143,7 +237,7 @@ def test_adapter_alone_or_beside_its_base_or_streamed_gives_the_merged_profile(b
     expected = profile(bbp, save(merged(base, "beside"), "merged"), db="merged.db")
     assert expected != profile(bbp, base, db="base.db")
     assert_close(profile(bbp, "alone", db="alone.db"), expected)
-    assert_close(profile(bbp, "beside", db="beside.db"), expected)
+    assert_close(profile(bbp, "beside", "--beside-adapter", "base", db="beside.db"), expected)
     budget = streaming_budget(bbp, "eval", "alone", *TEXT)
     assert "Streaming" in bbp("eval", "alone", *TEXT, "--max-memory", budget).stderr
     assert_close(numbers(), expected)
@@ -222,7 +316,10 @@ def test_added_tokens_of_the_adapter_fit_its_larger_embedding(bbp, base):
 
 def test_wrong_base_and_broken_adapters_are_refused(base):
     weights = train(base, "adapter") / "adapter_model.safetensors"
-    for settings, cause in [({"hidden_size": 16}, "does not fit the shape"), ({"blocks": 2}, "does not have")]:
+    for settings, cause in [
+        ({"hidden_size": 16}, "does not fit the shape"),
+        ({"blocks": 2}, "layers.2.* is on one side only"),
+    ]:
         with pytest.raises(BbpError, match=cause):
             load("adapter", base=str(save(tiny_model(**settings), "other").absolute()))
     with pytest.raises(BbpError, match="holds an adapter itself"):

@@ -85,6 +85,18 @@ def test_checkpoint_of_three_ranks_is_read_without_its_optimizer(monkeypatch):
     with pytest.raises(BbpError, match=r"lacks __1_0\.distcp"):
         load(folder)
 
+    for shards in folder.parent.glob("*-shards"):  # which only newer releases of torch write
+        assert_holds(shards, model)
+        assert identity(shards) == identity("usual")
+        assert is_complete(str(shards.absolute()))
+        first, _, last = sorted(shards.glob("shard-*"))
+        last.rename("last")
+        with pytest.raises(BbpError, match="misshapen"):
+            load(shards)
+        Path("last").rename(last)
+        first.unlink()
+        assert not is_complete(str(shards.absolute()))
+
 
 @pytest.mark.parametrize("name", ["lightning.ckpt", "distributed-under-a-key"])
 def test_run_with_its_config_elsewhere_is_streamed_resumed_perturbed_and_pruned(bbp, name):

@@ -100,7 +100,8 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
     uncovered = _uncovered_options(config)
     if option := next((x for x in _REFUSED if x in uncovered), None):
         raise CheckpointError(
-            f"The adapter in {where} sets {option} to {json.dumps(config[option])[:60]}, which bbp cannot apply. {_MERGE}"
+            f"The adapter in {where} sets {option} to {json.dumps(config[option])[:60]}, which bbp cannot apply."
+            f" {_MERGE}"
         )
     modules: dict[str, dict[str, StoredTensor]] = {}
     overwritten, replaced, rows = {}, {}, {}
