@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
@@ -211,10 +211,12 @@ class TokenizerFinder:
     @cached_property
     def of_checkpoints(self) -> Tokenizer | None:
         errors: list[CheckpointError] = []
-        tokenizer = self._first(self._plan.snapshots(errors))
-        # Tuning often brings a chat template, so the base model's tokenizer counts only if it made stored windows.
-        if tokenizer and self._plan.sources[0].role == "base" and tokenizer.sha256 not in self._known:
-            tokenizer = self._first(islice(self._plan.snapshots([]), 1, None)) or tokenizer
+        snapshots = self._plan.snapshots(errors)
+        # Tuning often brings a chat template, so a base model comes last, unless its tokenizer made stored windows.
+        if self._plan.sources[0].role == "base" and (base := next(snapshots, None)):
+            own = tokenizer_near(base, trust_remote_code=self._trust)
+            snapshots = chain([base], snapshots) if own and own.sha256 in self._known else chain(snapshots, [base])
+        tokenizer = self._first(snapshots)
         if tokenizer is None and errors and len(errors) == len(self._plan.sources):
             raise errors[0]
         return tokenizer

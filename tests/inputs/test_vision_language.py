@@ -38,7 +38,7 @@ MODELS = {
         {**TOWER, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
     ),
     "mllama": (
-        {"cross_attention_layers": [2]},
+        {"cross_attention_layers": [2], "bos_token_id": 1},
         {**TOWER, "attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]},
     ),
     "llava": ({"model_type": "llama"}, TOWER),
@@ -55,12 +55,18 @@ def with_vision(family):
     return transformers.AutoModelForImageTextToText.from_config(config).eval()
 
 
+def block_name(model, number):
+    return next(name for name, _ in model.named_modules() if "language" in name and name.endswith(f"layers.{number}"))
+
+
 def logits(model, ids, skipped=None):
     def skip(_block, args, kwargs, output):
         state = args[0] if args else kwargs["hidden_states"]
         return state if torch.is_tensor(output) else (state, *output[1:])
 
-    hook = skipped and model.get_decoder().layers[skipped].register_forward_hook(skip, with_kwargs=True)
+    hook = skipped and dict(model.named_modules())[block_name(model, skipped)].register_forward_hook(
+        skip, with_kwargs=True
+    )
     with torch.no_grad():
         result = model(input_ids=torch.tensor(ids)[None].long(), use_cache=False).logits[0].double().numpy()
     if hook:
