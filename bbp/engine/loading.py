@@ -193,7 +193,9 @@ def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) ->
             f"The weights in {where} do not match its config.json: {'; '.join(described)}."
             " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
         )
-    if kinds := list(dict.fromkeys(re.sub(r"\.[0-9]+\.", ".N.", key) for key in unused)):
+    parts = {bare_name(name) for name, _ in module.named_modules()}
+    names = (x if (top := bare_name(x).partition(".")[0]) in parts else top for x in unused)  # a vision tower, say
+    if kinds := list(dict.fromkeys(re.sub(r"\.[0-9]+\.", ".N.", name) for name in names)):
         log_once(
             logging.WARNING,
             f"The {module.config.model_type} model does not use {len(unused):,} of the saved tensors:"

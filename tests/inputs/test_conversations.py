@@ -3,12 +3,14 @@
 import gzip
 import json
 import re
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pytest
+import transformers
 from pyarrow import parquet
 from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal
 from tiny import SMALL, query, save, tiny_model, tokenizer_with
@@ -127,3 +129,11 @@ def test_eval_measures_the_rendered_text_and_notices_a_new_template(bbp):
     assert in_new_process(WITHOUT_TORCH, *command).returncode == 0
     chat_tokenizer(TEMPLATE.replace("[", "(")).save_pretrained("model")
     assert "another tokenizer" in refusal(bbp(*command, fails=True))
+
+
+def test_mistral_tokenizer_keeps_its_bos_where_mistral_common_is_installed():
+    data = Path(pytest.importorskip("mistral_common").__file__).with_name("data")
+    transformers.MistralConfig().save_pretrained("model")
+    shutil.copy(max(data.glob("tekken*.json")), "model/tekken.json")
+    tokenizer = Tokenizer("model", Path("model"))
+    assert (tokenizer.bos, tokenizer.encode("Hello")) == (1, [22177])

@@ -75,8 +75,12 @@ def test_trained_weights_beside_their_average_are_named_and_can_be_taken(bbp):
 def test_unused_tensors_are_named_and_further_blocks_refused(bbp):
     expected = profile(bbp, save(tiny_model(blocks=3), "model"), db="plain.db")
     weights = load_file("model/model.safetensors")
-    save_file(weights | {"v_head.summary.weight": torch.ones(1, 32)}, "model/model.safetensors", {"format": "pt"})
-    assert "does not use 1 of the saved tensors: v_head.summary.weight" in bbp("eval", "model", *TEXT).stderr
+    save_file(
+        weights | {"v_head.summary.weight": torch.ones(1, 32), "model.layers.1.mlp.gain": torch.ones(1)},
+        "model/model.safetensors",
+        {"format": "pt"},
+    )
+    assert "does not use 2 of the saved tensors: model.layers.N.mlp.gain, v_head." in bbp("eval", "model", *TEXT).stderr
     assert numbers() == expected
     shutil.copy(save(tiny_model(blocks=4), "deeper") / "model.safetensors", "model")
     assert "unexpected, such as model.layers.3." in refusal(bbp("eval", "model", *TEXT, "--db", "x.db", fails=True))

@@ -125,7 +125,7 @@ def _starts_unlike_the_rest(halves: NDArray[np.int64]) -> bool:
     rows = halves[: len(halves) // 8 * 8].reshape(-1, 32)
     middle = len(rows) // 2
     counts = ((rows == 0).sum(1), np.isin(rows, rows[middle:], invert=True).sum(1))
-    return middle >= 32 and any(count[0] >= count[middle // 4 : middle].max() + 4 for count in counts)
+    return middle >= 32 and any(count[0] >= count[middle // 2 : middle].max() + 4 for count in counts)
 
 
 def _looks_like_bytes(halves: NDArray[np.int64]) -> bool:

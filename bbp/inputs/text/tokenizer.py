@@ -66,10 +66,10 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            # mistral-common, where it is installed, would otherwise take over, with another interface and other ids.
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False
-            )
+            # mistral-common, where it is installed, would take the place of a tokenizer.json and its chat template.
+            has_both = all((self.folder / name).exists() for name in ("tekken.json", "tokenizer.json"))
+            options = {"mistral_format": False} if has_both else {}
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code, **options)
             if self.template:
                 tokenizer.chat_template = self.template.read_text(encoding="utf-8")
         except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -77,11 +77,8 @@ class Tokenizer:
             raise CheckpointError(
                 f"The tokenizer of {self.source} does not load ({first_line(error)[:120]}). Pass {cure}."
             ) from error
-        if (
-            not set(tokenizer.get_vocab().values())
-            - set(tokenizer.all_special_ids)
-            - set(tokenizer.added_tokens_decoder)
-        ):
+        added = () if callable(table := tokenizer.added_tokens_decoder) else table  # mistral-common's has none
+        if not set(tokenizer.get_vocab().values()) - {*tokenizer.all_special_ids, *added}:
             raise CheckpointError(f"The tokenizer of {self.source} is empty. Name a whole one with --tokenizer.")
         return tokenizer
 
