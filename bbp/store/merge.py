@@ -189,7 +189,8 @@ class _Merger:
         """Add their measurements of one checkpoint and context, and check those that we have too against ours."""
         place, partners = (self._checkpoints[their_checkpoint], self._contexts[their_context]), self._checkpoints
         where, values = "WHERE checkpoint_id = ? AND context_id = ?", ", ".join(self._columns[len(_KEYS) :])
-        query = f"SELECT {', '.join(self._columns[2:])} FROM measurements {where} ORDER BY id"
+        ids = f"SELECT id FROM measurements {where}"  # which SQLite then need not sort whole rows by
+        query = f"SELECT {', '.join(self._columns[2:])} FROM measurements WHERE id IN ({ids}) ORDER BY id"
         rows: Iterator[tuple[Any, ...]] = (
             (*place, partners.get(row[0]), *row[1:])
             for row in self._other.execute(query, [their_checkpoint, their_context])
@@ -204,7 +205,7 @@ class _Merger:
                     self._reconcile(ours[0], dict(zip(self._columns, row, strict=True)))
             return ours is None
 
-        if self._db.execute(f"SELECT 1 FROM measurements {where}", place).fetchone():
+        if self._db.execute(ids, place).fetchone():
             rows = filter(is_new, rows)
         insert, marks = f"INSERT INTO measurements ({', '.join(self._columns)})", ", ".join("?" * len(self._columns))
         while new := [(*x[:-1], self._execution(x[-1])) for x in islice(rows, ROWS_AT_ONCE)]:
