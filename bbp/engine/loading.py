@@ -103,7 +103,9 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     """Load the outlined model onto the device. With `stream`, its blocks' weights stay `Deferred`."""
     deferred: Mapping[str, Tensor] = deferred_weights(weights)
     where, adapter = weights.where, weights.adapter and with_names_of(outline, weights.adapter, weights.tensors)
+    merge = apply_adapter
     if adapter and not can_merge(outline, adapter):
+        merge = merge_with_peft
         require_peft(adapter, stream=stream)
         deferred = {key: value_of(x) for key, x in deferred.items()}  # peft changes them in place
     if stream and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces):
@@ -128,7 +130,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
     require_every_weight(module, report, where)
     if adapter:
-        (apply_adapter if can_merge(outline, adapter) else merge_with_peft)(module, adapter)
+        merge(module, adapter)
     run_every_block(module)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module

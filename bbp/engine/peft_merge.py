@@ -1,5 +1,7 @@
 """Adapters that bbp's own merge does not cover, such as LoRA on a mixture of experts. peft merges those in memory."""
 
+import json
+import re
 import warnings
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +24,18 @@ def require_peft(adapter: Adapter, *, stream: bool) -> None:
         raise CheckpointError(f"{subject}, so it cannot be streamed. Give it more memory, or save it merged.")
 
 
+def _own_config(model: Any, adapter: Adapter) -> Any:
+    """Make the adapter's patterns fit this class of the model. peft would pass over a scale that matches nothing."""
+    written, names = json.dumps(adapter.config), [name for name, _ in model.named_parameters()]
+    if not any("language_model" in name for name in names):
+        written = re.sub(r"language_model(\\\\\.|\.(?![*+]))?", "", written)
+    config = json.loads(written)
+    for pattern in config.get("alpha_pattern") or ():
+        if not any(re.fullmatch(rf"(.*\.)?({pattern})(\.weight)?", name) for name in names):
+            raise ValueError(f"its alpha_pattern {pattern} matches nothing")
+    return config
+
+
 def merge_with_peft(model: Any, adapter: Adapter) -> None:
     """Merge an adapter into a transformers model, in place. Whatever peft would pass over is refused."""
     import peft
@@ -29,12 +43,12 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
     tensors = {f"base_model.model.{name}": read_tensor(x) for name, x in adapter.tensors.items()}
     try:
         with warnings.catch_warnings(action="ignore"):
-            config = peft.get_peft_config(dict(adapter.config))  # which raises for an option that it does not know
+            config = peft.get_peft_config(_own_config(model, adapter))  # which raises for an unknown option
             if rows := embedding_rows(model, adapter):
                 model.resize_token_embeddings(rows, mean_resizing=False)
             tuned = peft.PeftModel(model, config)
             report: Any = peft.set_peft_model_state_dict(tuned, tensors)
-            unloaded = [name for name in report.missing_keys if ".default" in name]
+            unloaded = [name for name in report.missing_keys if ".default" in name and "ranknum" not in name]
             if report.unexpected_keys or unloaded:
                 raise ValueError(f"{min(report.unexpected_keys or unloaded)} is on one side only")
             tuned.merge_and_unload().eval()

@@ -1,5 +1,6 @@
 """Getting a checkpoint's files onto the disk, and verifying that they hold the weights that were measured before."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import BbpError, CheckpointError, log_once
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
 from bbp.core.threads import in_background
@@ -170,6 +171,9 @@ class CheckpointLoader:
         finally:
             hasher.cancel()
         files.contents.require_unchanged()
+        measured = [Companions().with_stored(x.companions, []) for x in self._run_of(checkpoint) if x.is_measured]
+        if (key := snapshot.companions.weights_key) and measured and all(x.weights_key != key for x in measured):
+            log_once(logging.WARNING, f"This run was measured without --weights-key {key} so far. Do not mix two kinds.")
         format_1.require_same_reading(snapshot, fingerprint, checkpoint)
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._checksums))

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bbp.core.errors import CheckpointError
+from bbp.core.errors import CheckpointError, log_warnings
+from bbp.core.groups import grouped
 from bbp.core.interventions import Condition
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
@@ -55,9 +56,11 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         else:
             shape = plan.model[0]
             blocks, weights = shape.blocks, shape.weights
-            with suppress(CheckpointError):  # measuring it will say what is wrong
-                first = next(x for x in plan.snapshots([]) if x.address == plan.model[1])
-                log.info(first.announcement(first.reading({} if first.listing else first.tensors())))
+            errors: list[CheckpointError] = []
+            for first, *_ in grouped((x.reading({}), x) for x in plan.snapshots(errors)).values():
+                with suppress(CheckpointError):  # measuring it will say what is wrong
+                    log.info(first.announcement(first.reading({} if first.listing else first.tensors())))
+            log_warnings(map(str, errors))
             cutter = WindowCutter(plan, reader)
             for domain in texts:
                 cutter.preview(domain)

@@ -81,8 +81,10 @@ class _Watcher:
         """
         before, listed = self._seen, self._listed()
         self._seen = {source.address: _signature(Path(source.address)) for source in listed}
-        for address in before.keys() - self._seen.keys() - self._tried.keys():
-            if not Path(address).exists():
+        for address in before.keys() - self._seen.keys():
+            if Path(address).exists():  # the step's model has appeared in a folder below
+                self._failures.pop(address, None)
+            elif address not in self._tried:
                 log.warning(f"{address} was deleted before bbp could measure it. Fewer or shorter windows are quicker.")
         # Weights can be whole before the tokenizer is there, so the files must also have stopped changing.
         ready = [

@@ -1,6 +1,7 @@
 """LoRA adapters, written by peft and compared with the models that peft merges."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -187,10 +188,32 @@ def test_lora_on_each_expert_from_before_they_were_fused(settings):
     torch.testing.assert_close(load("adapter").state_dict(), pretrained("merged").state_dict())
 
 
-def test_adapter_of_another_kind_is_merged_by_peft(base):
-    tuned = peft.get_peft_model(pretrained(base), peft.IA3Config(init_ia3_weights=False))
+@pytest.mark.parametrize(
+    "config",
+    [peft.IA3Config(), peft.AdaLoraConfig(total_step=9, target_modules=LINEAR)],
+    ids=["ia3", "adalora"],
+)
+def test_adapter_of_another_kind_is_merged_by_peft(base, config):
+    tuned = peft.get_peft_model(pretrained(base), config)
+    for weight in tuned.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
     tuned.save_pretrained("adapter")
     torch.testing.assert_close(load("adapter").state_dict(), tuned.merge_and_unload().state_dict())
+
+
+def test_tuned_prompt_is_refused(base):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    peft.get_peft_model(pretrained(base), config).save_pretrained("adapter")
+    with pytest.raises(BbpError, match="tunes a prompt"):
+        load("adapter")
+
+
+@needs_fused_experts
+def test_scale_that_matches_nothing_is_refused():
+    base = save(tiny_model(blocks=3, **EXPERTS), "base").absolute()
+    set_options(train(base, "adapter", **FUSED), alpha_pattern={"decoder.q_proj": 20})
+    with pytest.raises(BbpError, match=r"alpha_pattern decoder\.q_proj matches nothing"):
+        load("adapter")
 
 
 @pytest.mark.parametrize("options", [{}, {"layers_to_transform": [2], "modules_to_save": ["lm_head"]}])
@@ -208,6 +231,27 @@ def test_whole_weights_beside_an_adapter_are_told_apart_by_its_base(bbp, base, o
     bbp("eval", "beside-merged", "--per-token", "--db", "merged.sqlite")  # what was found then still holds
     assert "--beside-adapter merged" in refusal(bbp("eval", "beside-merged", *TEXT, fails=True))
     assert_close(profile(bbp, "beside-merged", "--beside-adapter", "merged", db="bbp.db"), expected)
+
+
+def test_weights_that_differ_from_the_base_by_another_adapter_are_not_taken_as_merged(base):
+    save(merged(base, train(base, "first", seed=1)), "both")
+    train(base, "both", seed=2)
+    with pytest.raises(BbpError, match="--beside-adapter"):
+        load("both")
+
+
+def test_weights_saved_over_the_base_that_the_adapter_names_are_not_taken_as_that_base(base):
+    expected = merged(base, train(base, base))
+    torch.testing.assert_close(load(base).state_dict(), expected.state_dict())
+    os.utime(base / "adapter_model.safetensors", (0, 0))
+    with pytest.raises(BbpError, match="--beside-adapter"):
+        load(base)
+
+
+def test_dry_run_names_each_reading_of_a_run(bbp, base):
+    said = bbp("eval", base, train(base, "out/checkpoint-1"), *TEXT, "--dry-run").stderr
+    assert f"model.safetensors in {base}." in said
+    assert f"as an adapter on {base}." in said
 
 
 def test_rerun_says_that_an_earlier_release_applied_the_adapter_twice(bbp, base):

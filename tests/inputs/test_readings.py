@@ -70,6 +70,8 @@ def test_trained_weights_beside_their_average_are_named_and_can_be_taken(bbp):
     torch.save(saved, "out/step=6.ckpt")
     bbp("eval", "out")
     assert numbers() == 2 * profile(bbp, "trained", db="trained.db")
+    later = ["eval", "out/step=6.ckpt", *command[2:], "--weights-key", "current_model_state", "--db", "usual.db"]
+    assert "Do not mix two kinds" in bbp(*later).stderr
 
 
 def test_unused_tensors_are_named_and_further_blocks_refused(bbp):
@@ -111,6 +113,22 @@ def test_model_below_its_steps_folder_takes_that_name_however_it_is_given(bbp, w
         assert query("SELECT name FROM trajectories", db=f"{number}.db") == [("run",)]
     bbp("eval", "run", *TEXT, "--watch", "--idle", "0s")
     assert numbers() == expected
+
+
+def test_one_of_a_steps_two_models_takes_the_steps_name_and_a_mixture_is_pointed_out(bbp):
+    for step in (5, 20):
+        for role in ("actor", "critic"):
+            save(tiny_model(blocks=3, seed=step + len(role)), f"run/step_{step}/{role}")
+    bbp("eval", "run/step_20/actor", "run/step_5/actor", *TEXT)
+    assert measured() == ["step_5", "step_20"]
+    shutil.rmtree("run/step_5/actor"), shutil.rmtree("run/step_20/critic")
+    assert "may be different models" in bbp("eval", "run", *TEXT, "--db", "mixed.db").stderr
+
+
+def test_folders_of_numbered_jobs_are_not_steps(bbp):
+    for job in (4711, 4712):
+        save(tiny_model(blocks=3, seed=job), f"jobs/{job}/final")
+    refusal(bbp("eval", "jobs", *TEXT, fails=True))
 
 
 def test_model_that_an_earlier_release_named_after_its_own_folder_keeps_that_name(bbp):
@@ -175,6 +193,10 @@ def test_source_tree_is_read_without_what_is_not_text(caplog):
     Path("src/a.py").write_text("pass")
     assert read_text("src", limit=1000).content == "Read me\n\npass"
     assert "Skipped 3 of the 5 files" in caplog.text
+    Path("src/a.py").write_text(code := 1000 * "pass\n")
+    np.save("src/fixture.npy", np.arange(9))
+    Path("src/losses.jsonl").write_text('{"loss": 1.0}\n')
+    assert read_text("src", limit=10_000).content.strip() == "Read me\n\n" + code.strip()
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "u2", "u4"])

@@ -100,6 +100,13 @@ def test_lone_last_file_is_no_step_0_unless_nothing_follows_it(bbp, watch):
     assert "deleted" not in result.stderr
 
 
+def test_step_whose_model_appears_later_in_a_folder_below_leaves_no_failure(bbp, watch):
+    Path("out/global_step_5").mkdir(parents=True)
+    torch.save({"position": 5}, "out/global_step_5/data.pt")
+    watch(lambda: None, lambda: None, lambda: save(tiny_model(blocks=3), "out/global_step_5/actor/huggingface"))
+    assert "1 done, 0 missing, 0 failed" in bbp("status").stdout
+
+
 def test_another_job_is_waited_for(watch):
     save_run("out", [1], blocks=3)
     with ExitStack() as other:

@@ -209,15 +209,20 @@ def _what_lies_beside(whole: Snapshot, adapter: dict[str, Any], companions: Comp
     """
     with suppress(CheckpointError):
         if are_same(address := companions.base_named_by(adapter, whole.address), whole.address):
-            return "base"
+            saved = [whole.files.path_of(x.names[0]).stat().st_mtime for x in whole.groups() + lora.find(whole.files)]
+            if saved[0] <= saved[-1]:  # else merged weights may have been saved over the base
+                return "base"
         named = _own_files(address, None, with_code=False)
         if named.bytes_to_fetch() == whole.bytes_to_fetch() == 0 and not lora.is_in(named.files.names):
             ours, theirs = whole.tensors(), named.tensors()
             shared = sorted(ours.keys() & theirs.keys(), key=lambda name: (ours[name].size, name))
-            changed = lora.changed_among(shared, replace(whole, adapter=adapter).tensors())
+            changed = lora.changed_among(shared, tensors := replace(whole, adapter=adapter).tensors())
             others = [name for name in shared if name not in changed][:COMPARED_TENSORS]
             if changed and others and all(ours[name].equals(theirs[name]) for name in others):
-                return "base" if all(ours[x].equals(theirs[x]) for x in changed[:COMPARED_TENSORS]) else "merged"
+                if all(ours[x].equals(theirs[x]) for x in changed[:COMPARED_TENSORS]):
+                    return "base"
+                if lora.explains_change(tensors, {x: (theirs[x], ours[x]) for x in changed}):
+                    return "merged"
     raise CheckpointError(
         f"{whole.address} holds an adapter and whole weights, and the base model that the adapter names is not here"
         " or does not show whether they include it. Pass --beside-adapter merged if they do, or else"

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -51,7 +52,20 @@ def find_checkpoints(
         if with_branches and "@" not in argument and not is_local(sources[0].address) and sources[0].role is None:
             sources = _revisions(argument)
         checkpoints += sources if wants_final else without_repeated_final(sources)
-    return sorted(dict.fromkeys(checkpoints), key=lambda source: source.role != "base")
+    checkpoints = sorted(dict.fromkeys(checkpoints), key=lambda source: source.role != "base")
+    names = Counter(source.name for source in checkpoints)
+    return [_named_by_step(x) if names[x.name] > 1 else x for x in checkpoints]
+
+
+def _named_by_step(source: Source) -> Source:
+    """Name a model after the step that it lies below, as step_10/actor must be beside step_20/actor."""
+    above = next(filter(_is_a_step, Path(source.address).parents[:DEEPEST_MODEL]), None)
+    return named_source(above.name, source.address) if above and source.step is None else source
+
+
+def _is_a_step(folder: Path) -> bool:
+    """Say whether a model below this folder is that of a step. A bare number may be a job's, and so does not count."""
+    return step_in_name(folder.name) is not None and not folder.name.isdecimal()
 
 
 def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
@@ -83,12 +97,10 @@ def _expand(argument: str) -> list[Source]:
 
 
 def _step_folder_of(model: Path) -> Path | None:
-    """Find the folder of the step that a model lies below. A bare number may be a job's, and so does not count."""
+    """Find the folder of the step that a model lies below, if it is that step's only one."""
     folder = model.parent if model.is_file() else model
-    for above in folder.parents[:DEEPEST_MODEL]:
-        if step_in_name(above.name) is not None and not above.name.isdecimal():
-            return above if {x.name for x in _models_below(above)} == {folder.name} else None
-    return None
+    above = next(filter(_is_a_step, folder.parents[:DEEPEST_MODEL]), None)
+    return above if above and {x.name for x in _models_below(above)} == {folder.name} else None
 
 
 def _models_below(folder: Path, depth: int = DEEPEST_MODEL) -> list[Path]:
@@ -103,7 +115,7 @@ def _models_below(folder: Path, depth: int = DEEPEST_MODEL) -> list[Path]:
 
 def _model_of_step(folder: Path) -> Path:
     """Find a step's model: its folder's own, or else the one below, beside which a small data.pt does not count."""
-    if step_in_name(folder.name) is None or _has_saved_model(folder) or _is_distributed(folder):
+    if not _is_a_step(folder) or _has_saved_model(folder) or _is_distributed(folder):
         return folder
     with suppress(OSError):
         loose = [(folder / name).stat().st_size for name in weight_files.whole_models(_names(folder))]
@@ -170,6 +182,10 @@ def checkpoints_in(folder: Path) -> list[Source]:
         # A folder that holds no model yet is half-written, and is reported as failed.
         candidates = [*members, *map(source_at, _children(folder) if any(map(_is_a_folder, members)) else ())]
         stepped = sorted((x for x in dict.fromkeys(candidates) if x.step is not None), key=lambda source: source.order)
+        below = {Path(x.address).relative_to(folder).parts[1:]: x.address for x in members if x.step is not None}
+        if len(below) > 1:
+            one, other, *_ = below.values()
+            log_once(logging.WARNING, f"{one} and {other} may be different models. If so, list those to measure.")
         return [*stepped, _final(folder, stepped[-1])] if _has_saved_model(folder) else stepped
     names = _names(folder)
     if not members or _has_saved_model(folder) or distributed.is_in(names) or _is_one_model(folder, members):
@@ -243,7 +259,7 @@ def _is_distributed(folder: Path) -> bool:
 
 def _holds_a_model(folder: Path) -> bool:
     holds_its_own = _has_saved_model(folder) or _is_distributed(folder) or (folder / "config.json").exists()
-    return holds_its_own or (step_in_name(folder.name) is not None and bool(_models_below(folder)))
+    return holds_its_own or (_is_a_step(folder) and bool(_models_below(folder)))
 
 
 def _final(folder: Path, last: Source) -> Source:

@@ -7,12 +7,10 @@ from pathlib import Path
 from bbp.core.errors import BbpError
 from bbp.inputs.text import token_files
 
-# What tools write beside their data, by the data's suffix.
+# What tools write beside their data.
 _BESIDE_TABLES = ("readme*", "license*", "dataset_info*.json", "state.json", "_*")
 _BESIDE_TOKENS = ("readme*", "license*", "*.idx", "*.pkl", "*.json", "*.csv.gz", "*.py")
-_COMPANIONS = {".parquet": _BESIDE_TABLES, ".arrow": _BESIDE_TABLES} | dict.fromkeys(
-    token_files.SUFFIXES, _BESIDE_TOKENS
-)
+_TEXTS = ("*.txt", "*.md", "*.py", "*json*", "*.csv", "*.tsv", "*.gz", "*.zst*", "*.parquet", "*.arrow")
 
 
 def head_of(path: Path) -> bytes:
@@ -41,13 +39,30 @@ def files_of(path: Path) -> list[Path]:
         return files
     visible = (x for x in path.rglob("*") if not any(part.startswith(".") for part in x.relative_to(path).parts))
     files = sorted(x for x in visible if x.is_file())
-    data = {x for x in files if x.suffix.lower() in _COMPANIONS and _is_data(x)}
-    patterns = {pattern for x in data for pattern in _COMPANIONS[x.suffix.lower()]}
-    return [x for x in files if x in data or not any(fnmatchcase(x.name.lower(), pattern) for pattern in patterns)]
+    tables = {x for x in files if x.suffix.lower() in (".parquet", ".arrow")}
+    return [x for x in files if x in tables or not (tables and _is_named(x, _BESIDE_TABLES))]
 
 
-def _is_data(path: Path) -> bool:
-    return path.suffix.lower() not in token_files.SUFFIXES or token_files.is_token_file(path, head_of(path))
+def token_files_among(files: list[Path], dtype: str | None, source: str) -> list[Path]:
+    """Pick the files of token ids, unless they are only a small part of a folder of text, such as a test's data."""
+    if len(files) == 1 and dtype == "uint8" and not _is_named(files[0], _TEXTS):
+        return files
+    tokens = {x: x.stat().st_size for x in files if token_files.is_token_file(x, head_of(x), dtype)}
+    others = [x for x in files if x not in tokens and not _is_named(x, _BESIDE_TOKENS)]
+    texts = {*others, *(x for x in files if x.suffix == ".py")}
+    is_small = 4 * sum(tokens.values()) < sum(x.stat().st_size for x in texts)
+    if is_small or all(x.parent.name == "__pycache__" for x in tokens):
+        return []
+    if others:
+        raise BbpError(
+            f"{source} mixes token ids, as in {min(tokens).name}, with other files, such as {others[0].name}."
+            " Name one file, or a folder that holds only one kind."
+        )
+    return list(tokens)
+
+
+def _is_named(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
 
 
 def _entry(path: Path, key: str) -> object:

@@ -139,7 +139,8 @@ def text_files_among(files: Sequence[Path], fields: Sequence[str]) -> list[Path]
     texts = [x for x in files if is_columnar(head := head_of(x)) or not is_binary(head)]
     suffixes = {suffix_of(x.name) for x in texts if not x.name.lower().startswith(("readme", "license"))}
     if suffixes - {*JSON_SUFFIXES, *delimited.SUFFIXES, ".parquet", ".arrow"}:
-        texts = [x for x in texts if suffix_of(x.name) != ".json" or _has_records(x, fields)]
+        doubtful = {x for x in texts if suffix_of(x.name) in (*JSON_SUFFIXES, ".tar", ".tgz")}
+        texts = [x for x in texts if x not in doubtful or _has_records(x, fields)]
     return texts if suffixes else list(files)
 
 

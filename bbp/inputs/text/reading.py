@@ -10,11 +10,11 @@ from bbp.core.errors import BbpError, log_warnings
 from bbp.core.sizes import format_size
 from bbp.inputs.text import corpora, demo_text
 from bbp.inputs.text.contents import Conversations, Text
-from bbp.inputs.text.folders import files_of, head_of
+from bbp.inputs.text.folders import files_of, token_files_among
 from bbp.inputs.text.forms import FormReader, text_files_among
 from bbp.inputs.text.records import HELLASWAG, RecipeChooser
 from bbp.inputs.text.sampling import TextContent, gathered, joined, sample
-from bbp.inputs.text.token_files import TokenFiles, is_token_file
+from bbp.inputs.text.token_files import TokenFiles
 from bbp.inputs.text_files import without_compression
 
 log = logging.getLogger(__name__)
@@ -98,12 +98,7 @@ def read_text(source: str, *, fields: Sequence[str] = (), limit: int, token_dtyp
 
 
 def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int, dtype: str | None) -> LoadedText:
-    if tokens := [path for path in files if is_token_file(path, head_of(path), dtype)]:
-        if others := sorted(set(files) - set(tokens)):
-            raise BbpError(
-                f"{source} mixes token ids, as in {tokens[0].name}, with other files, such as {others[0].name}."
-                " Name one file, or a folder that holds only one kind."
-            )
+    if tokens := token_files_among(files, dtype, source):
         return LoadedText(TokenFiles(source, tuple(tokens), dtype))
     texts = text_files_among(files, fields) if len(files) > 1 else files
     forms = FormReader(RecipeChooser(fields), texts)

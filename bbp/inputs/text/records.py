@@ -75,7 +75,7 @@ def _only_string(name: str, file: str) -> Recipe:
                 f"The only string in {file}, {_names([name])}, holds lists, numbers or JSON. Save token ids and"
                 " conversations as real lists, in JSONL or Parquet. If it is the text, name it with --text-field."
             )
-        has_prose = has_prose or bool(record[name].strip())
+        has_prose = has_prose or bool(record[name].strip().strip("[]{}"))
         return str(record[name])
 
     return Recipe((name,), extract)

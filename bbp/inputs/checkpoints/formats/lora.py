@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import CheckpointError
-from bbp.core.weights import Adapter, LowRank, StoredTensor
+from bbp.core.weights import DTYPES, Adapter, LowRank, StoredTensor
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
 
@@ -95,9 +95,27 @@ def changed_among(names: Iterable[str], adapter: Iterable[str]) -> list[str]:
     return [name for name in names if module(name) in modules]
 
 
+def explains_change(adapter: Mapping[str, StoredTensor], pairs: Mapping[str, tuple[StoredTensor, StoredTensor]]) -> bool:
+    """Say whether weights, given by name before and after, have changed along the adapter's first low-rank product."""
+    import torch
+
+    def value(stored: StoredTensor) -> torch.Tensor:
+        return torch.from_numpy(stored.read()).view(getattr(torch, DTYPES[stored.dtype][0])).view(stored.shape).float()
+
+    for down in (name for name in adapter if name.endswith(".lora_A.weight") and ".experts." not in name):
+        for name in (x for x in changed_among(pairs, [down]) if x.endswith(".weight")):
+            product = value(adapter[down.replace(".lora_A.", ".lora_B.")]) @ value(adapter[down])
+            change = value(pairs[name][1]) - value(pairs[name][0])
+            fitting = [x.flatten() for x in (product, product.T) if x.shape == change.shape]
+            return any(torch.cosine_similarity(x, change.flatten(), dim=0) > 0.9 for x in fitting)
+    return False
+
+
 def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], where: Path) -> Adapter:
     """Sort an adapter's tensors by what they do to the base model, given its adapter_config.json."""
     uncovered = _uncovered_options(config)
+    if "num_virtual_tokens" in uncovered:
+        raise CheckpointError(f"The adapter in {where} tunes a prompt. bbp measures only adapters that change weights.")
     if option := next((x for x in _REFUSED if x in uncovered), None):
         raise CheckpointError(
             f"The adapter in {where} sets {option} to {json.dumps(config[option])[:60]}, which bbp cannot apply."
