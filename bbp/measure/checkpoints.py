@@ -172,8 +172,11 @@ class CheckpointLoader:
             hasher.cancel()
         files.contents.require_unchanged()
         measured = [Companions().with_stored(x.companions, []) for x in self._run_of(checkpoint) if x.is_measured]
-        if (key := snapshot.companions.weights_key) and measured and all(x.weights_key != key for x in measured):
-            log_once(logging.WARNING, f"This run was measured without --weights-key {key} so far. Do not mix two kinds.")
+        key = None if checkpoint.is_measured else snapshot.companions.weights_key  # else its checksum tells
+        if key and measured and all(x.weights_key != key for x in measured):
+            log_once(
+                logging.WARNING, f"This run was measured without --weights-key {key} so far. Do not mix two kinds."
+            )
         format_1.require_same_reading(snapshot, fingerprint, checkpoint)
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._checksums))

@@ -95,7 +95,9 @@ def changed_among(names: Iterable[str], adapter: Iterable[str]) -> list[str]:
     return [name for name in names if module(name) in modules]
 
 
-def explains_change(adapter: Mapping[str, StoredTensor], pairs: Mapping[str, tuple[StoredTensor, StoredTensor]]) -> bool:
+def explains_change(
+    adapter: Mapping[str, StoredTensor], pairs: Mapping[str, tuple[StoredTensor, StoredTensor]]
+) -> bool:
     """Say whether weights, given by name before and after, have changed along the adapter's first low-rank product."""
     import torch
 
