@@ -2,13 +2,18 @@
 
 import inspect
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_callback import CallbackHandler
 
 from bbp.core.errors import BbpError, first_line
+from bbp.live.measuring import checked_options
 from bbp.training import Monitor
 
 __all__ = ["TrainerCallback"]
@@ -22,15 +27,20 @@ class TrainerCallback(transformers.TrainerCallback):
     Args:
         tokens: Token ids to measure on, as for `bbp.profile`. Give these or `text`.
         every: The number of steps between records. By default there is a record at each save.
+        record_on_start: Whether to record the model before its first step too, as step 0.
         options: The other arguments of `Monitor`. The tokenizer is by default the Trainer's, and the trajectory is
             named after the output folder, as in out-live.
     """
 
-    def __init__(self, tokens: Any = None, *, every: int | None = None, **options: Any) -> None:
-        if every is not None and (not isinstance(every, int) or every < 1):
+    def __init__(
+        self, tokens: Any = None, *, every: int | None = None, record_on_start: bool = False, **options: Any
+    ) -> None:
+        if every is not None and (not isinstance(every, Integral) or every < 1):
             raise BbpError("every must be a whole number of steps, from 1 up.")
         inspect.signature(Monitor).bind(tokens, **options)  # a mistyped argument fails here
-        self._tokens, self._every, self._options = tokens, every, options
+        checked_options({"record_on_start": record_on_start})
+        self._tokens, self._options = tokens, checked_options(options)
+        self._every, self._record_on_start = every, record_on_start
         self._monitor: Monitor | None = None
         self._trackers: list[Any] = []
 
@@ -42,12 +52,17 @@ class TrainerCallback(transformers.TrainerCallback):
             processor = trainer.get("processing_class")
             options["tokenizer"] = getattr(processor, "tokenizer", processor)
         self._monitor = Monitor(self._tokens, **options)
-        self._monitor.start(trainer["model"], state.global_step)
+        # Should the model need autocast, bbp takes the dtype of its caller's, and otherwise bfloat16.
+        with torch.autocast(args.device.type, torch.float16) if args.fp16 else nullcontext():
+            self._monitor.start(trainer["model"], state.global_step)
         self._trackers = [x for x in _callbacks_of_caller() if type(x).__module__ != CallbackHandler.__module__]
+        if self._record_on_start and state.global_step == 0:
+            self._record(args, state, control, trainer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         if self._every and state.global_step % self._every == 0:
-            self._record(args, state, control, trainer)
+            with _evaluated_weights(trainer.get("optimizer")):
+                self._record(args, state, control, trainer)
 
     def on_save(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         if self._every is None:
@@ -61,14 +76,32 @@ class TrainerCallback(transformers.TrainerCallback):
         if self._monitor is None:  # a save outside training
             return
         scalars = self._monitor.record(trainer["model"], state.global_step).scalars()
-        if not state.log_history or state.log_history[-1].get("step") != state.global_step:
-            state.log_history.append({"step": state.global_step})
-        state.log_history[-1].update(scalars)
+        # A row of its own, before this step's others: model cards read the Trainer's rows, and people its last one.
+        place = sum(row.get("step", 0) < state.global_step for row in state.log_history)
+        state.log_history.insert(place, {**scalars, "step": state.global_step})
         for tracker in self._trackers:
             try:
                 tracker.on_log(args, state, control, logs=dict(scalars), **trainer)
             except Exception as error:  # someone's own callback may expect a loss in every log
                 log.warning(f"{type(tracker).__name__} did not take bbp's values ({first_line(error)}).")
+
+
+@contextmanager
+def _evaluated_weights(optimizer: Any) -> Iterator[None]:
+    """Have a schedule-free optimizer put its averaged weights, which are the ones to evaluate, into the model."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper always has the method
+    if not hasattr(optimizer, "eval"):
+        yield
+        return
+    weights = [weight.data for group in optimizer.param_groups for weight in group["params"]]
+    copies = [weight.to("cpu", copy=True) for weight in weights]  # the optimizer's own way back rounds
+    optimizer.eval()
+    try:
+        yield
+    finally:
+        optimizer.train()
+        for weight, copy in zip(weights, copies, strict=True):
+            weight.copy_(copy)
 
 
 def _name_of(output: str, db: str | Path) -> str:

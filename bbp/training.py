@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bbp.live.measuring import measure_model, plan_measurement
+from bbp.core.errors import BbpError
+from bbp.engine.model import Findings
+from bbp.live.measuring import checked_options, fitted, measure_model, plan_measurement
 from bbp.live.monitoring import CHEAP_WINDOWS, Recorder
 from bbp.live.profile import Profile
 
@@ -40,26 +42,27 @@ def profile(
         blocks: The model's blocks in the order that they run, where bbp cannot find them.
         forward: A function from token ids to the logits of every position, where calling the model is not one.
         windows_per_seed: How many windows each text seed places. This and the next two default as in `bbp eval`.
-        length: The number of predictions in a window.
+        length: The number of predictions in a window. The default is shortened to the model's context, if known.
         text_seeds: The seeds that place the windows.
         text_field: The field or column that holds the text. Several are joined.
-        batch_size: The windows in a batch. It is lowered if memory runs out.
+        batch_size: The windows in a batch. It is lowered if memory runs out. In a sharded model, each skipped
+            block's copy of a window counts as one.
 
     Raises:
         BbpError: For bad input, and if a numerical check fails.
     """
-    measurement = plan_measurement(
-        tokens,
-        text,
-        tokenizer,
-        model,
-        {"windows_per_seed": windows_per_seed, "length": length, "text_seeds": text_seeds},
-        interventions=interventions,
-        ends=ends,
-        text_field=text_field,
-        batch_size=batch_size,
-    )
-    return measure_model(model, measurement, blocks, forward).profile
+    checked_options({"forward": forward})
+    given = {
+        "windows_per_seed": windows_per_seed,
+        "length": length,
+        "text_seeds": text_seeds,
+        "interventions": interventions,
+        "ends": ends,
+        "text_field": text_field,
+        "batch_size": batch_size,
+    }
+    measurement = fitted(plan_measurement(tokens, text, tokenizer, model, given), model)
+    return measure_model(model, measurement, blocks, forward, Findings()).profile
 
 
 class Monitor:
@@ -95,21 +98,21 @@ class Monitor:
         text_field: str | Sequence[str] = (),
         batch_size: int | None = None,
     ) -> None:
-        measurement = plan_measurement(
-            tokens,
-            text,
-            tokenizer,
-            None,
-            {"windows_per_seed": windows_per_seed, "length": length, "text_seeds": text_seeds},
-            defaults=CHEAP_WINDOWS,
-            domain=domain,
-            interventions=interventions,
-            ends=ends,
-            text_field=text_field,
-            batch_size=batch_size,
-            trajectory=trajectory,
-            run=str(run),
-        )
+        if "db" not in checked_options({"db": db, "forward": forward}):
+            raise BbpError("db takes a path, not None.")
+        given = {
+            "windows_per_seed": windows_per_seed,
+            "length": length,
+            "text_seeds": text_seeds,
+            "domain": domain,
+            "interventions": interventions,
+            "ends": ends,
+            "text_field": text_field,
+            "batch_size": batch_size,
+            "trajectory": trajectory,
+            "run": str(run),
+        }
+        measurement = plan_measurement(tokens, text, tokenizer, None, given, CHEAP_WINDOWS)
         self._recorder = Recorder(Path(db).absolute(), measurement, blocks, forward)
 
     def start(self, model: Any, step: int | None = None) -> None:

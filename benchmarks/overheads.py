@@ -24,7 +24,7 @@ import bbp
 from bbp.core.interventions import BYPASS
 from bbp.core.settings import Evaluation
 from bbp.engine import sweep
-from bbp.engine.model import opened
+from bbp.engine.model import Findings, opened
 from bbp.evaluate import evaluate
 from bbp.live.monitoring import CHEAP_WINDOWS
 from bbp.measure.planning import Plan
@@ -57,7 +57,7 @@ def load(folder: Path) -> Any:
 
 def bare_sweep(module: Any, windows: Any) -> float:
     """After a small one, which warms up the kernels."""
-    with opened(module, is_borrowed=True) as model:
+    with opened(module, findings=Findings()) as model:
         conditions = BYPASS.conditions(len(model.blocks))
         sweep.measure(model, windows.batch([0]), conditions[-1:])
         return seconds(lambda: sweep.measure(model, windows.batch(range(len(windows))), conditions))

@@ -32,6 +32,7 @@ def test_trainer_example_records_each_save():
         {"model": model, "arguments": parts.args, "dataset": parts.train_dataset, "tokenizer": parts.processing_class},
     )
     assert query("SELECT DISTINCT trajectory, domain, step FROM profiles") == [
+        ("out-live", "val", 0),
         ("out-live", "val", 3),
         ("out-live", "val", 6),
     ]

@@ -14,6 +14,10 @@ class CheckpointError(BbpError):
     """One checkpoint cannot be measured. A sweep records that and goes on to the next."""
 
 
+class ForwardError(BbpError):
+    """The model's own forward pass fails."""
+
+
 class WeightsChanged(BbpError):
     """A checkpoint's files no longer hold what was measured."""
 

@@ -14,6 +14,7 @@ from bbp.core.errors import BbpError, CheckpointError
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_CONTEXT_NAMES = ("block_size", "max_seq_len", "sequence_len", "context_length", "n_positions", "n_ctx")
 _CURE = "Pass them in the order that they run, as in blocks=model.layers."
 
 
@@ -48,6 +49,16 @@ def limits_of(model: Any) -> tuple[int, int | None]:
     contexts = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     rows = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]  # a sharded weight may be empty
     return rows, next((context for context in contexts if context and context > 0), None)
+
+
+def context_of(module: nn.Module) -> int | None:
+    """Give the most positions that any model takes, if it or its config says so under one of the usual names."""
+    if (known := transformers_model(module)) is not None:
+        return limits_of(known)[1]
+    inner = unwrapped(module)
+    owners = [*(getattr(inner, name, None) for name in ("config", "cfg", "args", "model_args", "params")), inner]
+    values = (getattr(owner, name, None) for owner in owners for name in _CONTEXT_NAMES)
+    return next((value for value in values if isinstance(value, int) and value > 2), None)
 
 
 def find_blocks(module: Any) -> nn.ModuleList:

@@ -1,20 +1,21 @@
 """Borrowing a model from a training loop, and handing it back as it was."""
 
+import logging
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from bbp.core.errors import log_once
 from bbp.engine.blocks import DATA_PARALLEL
 from bbp.engine.devices import full_precision
-
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
-LARGEST_PLAIN_STATE = 2**16  # entries. A larger tensor that is no buffer is a weight's view or a fixed table.
+from bbp.engine.snapshot import state_kept
 
 
 @contextmanager
@@ -35,17 +36,19 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 @contextmanager
 def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Run a model in eval mode and in its weights' own precision, uncompiled and without gradients, for a while."""
+    devices = {device, *(weight.device for weight in module.parameters() if not weight.is_meta)}
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_random_state_kept(device))
-        stack.enter_context(_attributes_kept(module))
+        stack.enter_context(_random_state_kept(devices))
+        uncopied = stack.enter_context(state_kept(module))
+        stack.enter_context(_in_eval_mode(module))
+        stack.enter_context(_changes_reported(module, uncopied))
         stack.enter_context(full_precision())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        for kind in {x.type for x in devices}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(replaced_forwards(_plain_forwards(module)))
         if "torch._dynamo" in sys.modules:  # else nothing is compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for part in module.modules():
-            part.training = False  # not eval(), in which some LoRA layers rewrite their weights
         yield
 
 
@@ -61,10 +64,10 @@ def _plain_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 
 @contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
+def _random_state_kept(devices: set[torch.device]) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     # A generator exists only once CUDA has started, and asking for it would start CUDA.
-    gpus = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
+    gpus = [device for device in devices if device.type == "cuda" and torch.cuda.is_initialized()]
     try:
         with torch.random.fork_rng(gpus):
             yield
@@ -74,35 +77,46 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _attributes_kept(module: nn.Module) -> Iterator[None]:
-    """Restore modes, buffers, and whatever else a forward pass sets on a module, such as a cached rotary table."""
-    parts = {part: (dict(vars(part)), dict(part._buffers)) for part in module.modules()}
-    contents = [(buffer, buffer.clone()) for buffer in module.buffers() if not buffer.is_meta]
-    plain = [x for attributes, _ in parts.values() for name, x in attributes.items() if name not in _TORCH_ATTRIBUTES]
-    contents += [(x, x.clone()) for x in plain if type(x) is torch.Tensor and _is_small_state(x)]
-    collections = [(x, x.copy()) for x in plain if type(x) in (list, dict, set)]
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Switch modes with the model's own methods, which may do more than set flags. `state_kept` restores the flags."""
+    was_training = module.training
+    for part in module.modules():
+        if hasattr(part, "merged"):  # some LoRA layers would merge their weights, and never quite get them back
+            vars(part)["train"] = partial(nn.Module.train, part)
+    module.eval()
+    for part in module.modules():
+        part.training = False  # even where the model's own method leaves dropout on
     try:
         yield
     finally:
-        for collection, entries in collections:
-            collection.clear()
-            (collection.extend if isinstance(collection, list) else collection.update)(entries)
-        for part, (attributes, buffers) in parts.items():
-            if vars(part).get("layers_are_rescaled") and not attributes["layers_are_rescaled"]:
-                part.training = True  # in eval mode RWKV halves some weights, and this makes it double them again
-                part._rescale_layers()  # type: ignore[operator]
-            if type(part).__name__ == "FullyShardedDataParallel":  # it sets itself up in its first forward
-                part.training = attributes["training"]
-                continue
-            vars(part).clear()
-            vars(part).update(attributes)
-            part._buffers.clear()
-            part._buffers.update(buffers)
-        for buffer, content in contents:
-            if not torch.equal(buffer, content):  # a needless write would upset a pending backward pass
-                buffer.copy_(content)
+        if was_training:
+            module.train(True)
 
 
-def _is_small_state(tensor: torch.Tensor) -> bool:
-    is_own = tensor._base is None and not tensor.requires_grad and not tensor.is_meta and not tensor.is_sparse
-    return is_own and tensor.numel() <= LARGEST_PLAIN_STATE
+@contextmanager
+def _changes_reported(module: nn.Module, uncopied: list[Tensor]) -> Iterator[None]:
+    """Warn if the passes write to a weight, or to another tensor that bbp has no copy of."""
+
+    def versions() -> dict[str, int]:
+        found: dict[str, int] = {}
+        for name, tensor in (*module.named_parameters(), *(("a large or unusual tensor", x) for x in uncopied)):
+            with suppress(RuntimeError):  # a tensor made in inference mode counts no writes
+                found[name] = found.get(name, 0) + tensor._version
+        return found
+
+    # In eval mode RWKV halves some weights. A pass in training mode doubles them again, which is exact.
+    unscaled: list[Any] = [part for part in module.modules() if vars(part).get("layers_are_rescaled") is False]
+    before = versions()
+    try:
+        yield
+    finally:
+        for part in unscaled:
+            part.training = True
+            part._rescale_layers()
+        changed = [name for name, version in versions().items() if version > before.get(name, version)]
+        if changed and not unscaled:
+            log_once(
+                logging.WARNING,
+                f"The model writes to {changed[0]} even in eval mode, and bbp keeps no copy to restore."
+                " So each measurement changes the model, as any evaluation would.",
+            )

@@ -85,12 +85,13 @@ class SelfCheck:
         identity, noise = sample.values[self._identity], 0.0
         change = float(np.max([abs(identity[name]) for name in METRICS]))
         is_same = all(torch.equal(sample.states[branch], x.last_state) for branch, x in passes.items())
-        if change or not is_same or model.is_sharded:  # every rank must make the same passes
+        if (change or not is_same) and not model.is_sharded:  # every rank must make the same passes
             again = Sample(sample.branches)
             measure(model, batch, [], sample=again)
             noise = max(self._noise(sample.values[x], again.values[x]) for x in sample.branches)
         identity_check = Check("identity", change, 0)
-        if change and (noise or model.device.type == "cuda"):  # atomic adds differ only now and then
+        # Atomic adds differ only now and then, and so do the rows of one batch.
+        if change and (noise or model.device.type == "cuda" or model.is_sharded):
             noise = max(noise, drift := self._noise(identity, {name: np.zeros_like(x) for name, x in identity.items()}))
             identity_check = Check("identity", drift, 1)
         return [

@@ -20,7 +20,7 @@ from bbp.engine.adapters import apply_adapter, can_merge, embedding_rows, with_n
 from bbp.engine.blocks import find_blocks, limits_of
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.peft_merge import merge_with_peft, require_peft
-from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of
+from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of, value_on
 
 log = logging.getLogger(__name__)
 
@@ -216,7 +216,7 @@ def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) ->
                 if tensor is None:
                     continue
                 if tensor not in placed:
-                    value = value_of(tensor).to(device)
+                    value = value_on(device, tensor)
                     placed[tensor] = value if table is part._buffers else nn.Parameter(value, False)
                     if isinstance(tensor, Deferred):
                         placed[tensor].deferred = tensor  # so that it can be streamed after all, if memory runs out

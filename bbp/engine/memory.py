@@ -147,3 +147,10 @@ def chunk_windows(length: int, *, on_gpu: bool) -> int:
 def tile_rows(vocabulary: int, *, on_gpu: bool) -> int:
     """Say how many positions' logits exist at one time for each branch, where memory allows. Those are a tile."""
     return max(64, (2**25 if on_gpu else 2**23) // vocabulary // 64 * 64)
+
+
+def pass_rows(device: torch.device, length: int, width: int, blocks: int, vocabulary: int) -> int:
+    """Say how many windows fit into one hooked forward pass, in half of the memory that training has left free."""
+    logits, kept_inputs = 16 * (vocabulary or 2**17), 8 * blocks * width  # of this pass and the intact one
+    inside_block = 96 * width + 10 * width // 64 * length  # as if every head of 64 made its attention scores
+    return max(1, devices.available_memory(device) // 2 // (length * (logits + kept_inputs + inside_block)))

@@ -1,12 +1,14 @@
 """A causal language model, opened up so that its blocks can be run one at a time."""
 
 import inspect
+import logging
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from bbp import __version__
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, log_once
 from bbp.engine import devices, distributed, heap, metrics
 from bbp.engine.blocks import blocks_of, limits_of, transformers_model, unwrapped
 from bbp.engine.borrowing import borrowed, replaced_forwards
@@ -24,6 +26,8 @@ from bbp.engine.memory import tile_rows
 from bbp.engine.residual import Arguments, Residual
 from bbp.engine.streaming import Stream, can_stream
 from bbp.engine.workers import Workers, workers_for
+
+log = logging.getLogger(__name__)
 
 Forward = Callable[[Tensor], Any]
 Stub = Callable[[int, Tensor, Arguments], Tensor]
@@ -41,6 +45,22 @@ class Entry:
     arguments: list[Arguments]
 
 
+@dataclass
+class Findings:
+    """What bbp has found out about a borrowed model. A monitor keeps it from one record to the next."""
+
+    autocast: torch.dtype | None = None  # without which the forward pass fails
+    is_as_assumed: bool = False  # `behaviour.check_behaviour` has nothing more to learn
+    takes_batches: bool = True
+    most_pass_rows: int | None = None  # since memory ran out
+    said: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            log.warning(message)
+
+
 class Model:
     """A causal language model whose blocks can be run one at a time. Get one from `opened`.
 
@@ -55,20 +75,23 @@ class Model:
         forward: Forward | None,
         workers: Workers,
         own_kernels: bool,
+        ranks: distributed.Ranks,
+        findings: Findings,
     ) -> None:
-        self.module, self.blocks, self.workers = module, blocks, workers
+        self.module, self.blocks, self.workers, self.ranks, self.findings = module, blocks, workers, ranks, findings
         self.known = transformers_model(module)
         self.has_standard_forward = self.known is not None and forward is None
         self.name = self.known.config.model_type if self.known is not None else type(unwrapped(module)).__name__
         self.head: Any = self.known.get_output_embeddings() if self.known is not None else None
         weight = _typical_weight(module)
-        self.device: torch.device = weight.device
-        self.dtype: torch.dtype = weight.dtype
+        self.device = distributed.computing_device(module, weight)
+        self.dtype: torch.dtype = findings.autocast or weight.dtype
         self.vocabulary: int = 0  # known from the first forward pass, unless transformers says it
         self.context: int | None = None
         if self.known is not None:
             self.vocabulary, self.context = limits_of(self.known)
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
+        self.pass_rows = 1  # the windows, counted once for each branch, that share a hooked forward pass
         self.residual = Residual(blocks[0])
         self.is_sharded = distributed.is_sharded(module)
         self.local = threading.local()
@@ -103,7 +126,8 @@ class Model:
 
         `positions` is how many to expect, where a hook keeps only some.
         """
-        candidates = _tensors_in(self._forward(ids))
+        with self._autocast() if self.findings.autocast else nullcontext():
+            candidates = _tensors_in(self._forward(ids))
         shape = (len(ids), positions or ids.shape[1])
         fitting = [x for x in candidates if x.shape[:-1] in (shape, (shape[0] * shape[1],))]
         example = "as in forward=lambda ids: model(ids, ids)[0]"
@@ -112,7 +136,7 @@ class Model:
             if len(fitting) != 1:
                 raise BbpError(f"bbp cannot tell which output is the logits. Pass a function that says, {example}.")
         if fitting:
-            return fitting[0].reshape(*shape, -1)
+            return fitting[0].reshape(*shape, -1).to(self.device)
         logits = next(iter(candidates), None)
         if logits is not None and logits.shape[:-1] in ((len(ids), 1), (len(ids),)):
             raise BbpError(
@@ -124,6 +148,10 @@ class Model:
             f"For token ids of shape {list(ids.shape)} the model returns {returned}. Pass a function that returns"
             f" logits of shape [window, position, vocabulary], {example}."
         )
+
+    def _autocast(self) -> torch.autocast:
+        # Its cache would hold a second copy of every weight.
+        return torch.autocast(self.device.type, self.findings.autocast, cache_enabled=False)
 
     @property
     def is_streamed(self) -> bool:
@@ -211,8 +239,10 @@ class Model:
         return Entry(self.residual.read(arguments[0]), arguments)
 
     def run_block(self, block: int, state: Tensor, entry: Entry) -> Tensor:
-        args, kwargs = self.residual.write(entry.arguments[block], state)
-        return self.residual.of(self.blocks[block](*args, **kwargs))
+        """Run a block on `state`, with its other arguments from `entry`. The block may be on another device."""
+        arguments = entry.arguments[block]
+        args, kwargs = self.residual.write(arguments, state.to(self.residual.read(arguments).device))
+        return self.residual.of(self.blocks[block](*args, **kwargs)).to(state.device)
 
     def close(self) -> None:
         self._packer = None
@@ -231,8 +261,27 @@ class Model:
             "matrix_kernels": "bbp" if self._packer else "torch",
             "metric_kernels": metrics.kernel_name(self.device),
             **devices.precision_settings(self.device),
+            **({"tf32": True} if self.device.type == "cuda" and _uses_fla(self.module) else {}),
+            **({"autocast": str(self.findings.autocast).removeprefix("torch.")} if self.findings.autocast else {}),
             "streamed": self.is_streamed,
         }
+
+
+def _uses_fla(module: nn.Module) -> bool:
+    """Say whether a model calls the Triton kernels of the fla package, and warn that torch's switches miss those."""
+    sources = {type(part).__module__ for part in module.modules()} & sys.modules.keys()
+    # transformers' models with a delta rule take fla's kernel for it wherever that is installed.
+    uses = "fla" in sys.modules and any(
+        source.startswith("fla.") or any(re.search("chunk.*delta", name) for name in vars(sys.modules[source]))
+        for source in sources
+    )
+    if uses:
+        log_once(
+            logging.WARNING,
+            "This model runs on the kernels of the fla package, which may use TF32 whatever bbp asks of torch, so bbp"
+            " stores that TF32 was on. A transformers model runs in full precision where fla is not installed.",
+        )
+    return uses
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
@@ -254,31 +303,39 @@ def _typical_weight(module: nn.Module) -> Tensor:
 
 @contextmanager
 def opened(
-    module: Any, *, blocks: Any = None, forward: Forward | None = None, stream: bool = False, is_borrowed: bool = False
+    module: Any,
+    *,
+    blocks: Any = None,
+    forward: Forward | None = None,
+    stream: bool = False,
+    findings: Findings | None = None,
 ) -> Iterator[Model]:
     """Open a module for measuring, and leave it as it was. `stream` is for one whose blocks' weights are still on disk.
 
-    A borrowed model is someone else's, in their process: no weight is copied, and the heap is left alone.
+    Give `findings` for a borrowed model, which is someone else's, in their process. Its behaviour is then checked, no
+    weight is copied, and the heap is left alone.
     """
     blocks, weight = blocks_of(module, blocks), _typical_weight(module)
     if weight.device.type not in ("cpu", "cuda"):
         raise BbpError(f"The model's weights are on {weight.device}. bbp runs on a CPU or a CUDA GPU.")
-    is_sharded = distributed.is_sharded(module)
+    is_sharded, device = distributed.is_sharded(module), distributed.computing_device(module, weight)
+    is_borrowed, ranks = findings is not None, distributed.Ranks()
     with ExitStack() as stack:
         if is_sharded:
-            stack.enter_context(distributed.ranks_in_step(module, blocks, weight.device))
-        stack.enter_context(borrowed(module, weight.device))
+            ranks = stack.enter_context(distributed.ranks_in_step(module, blocks, device))
+        stack.enter_context(borrowed(module, device))
         if transformers_model(module) is not None:
             from bbp.engine.loading import quiet_transformers
 
             stack.enter_context(quiet_transformers())
-        workers = stack.enter_context(workers_for(weight.device, is_borrowed=is_borrowed, in_turn=is_sharded))
+        workers = stack.enter_context(workers_for(device, is_borrowed=is_borrowed, in_turn=is_sharded))
         own_kernels = False
         if not is_borrowed:
             heap.return_freed_memory()  # the tokenizer's, and the last checkpoint's
             if weight.is_cpu and weight.dtype == torch.float32:
                 [own_kernels] = workers.map(lambda _: linear.are_faster(), [None])  # timed as it will run
-        model = stack.enter_context(closing(Model(module, blocks, forward, workers, own_kernels)))
+        findings = findings or Findings(is_as_assumed=True)
+        model = stack.enter_context(closing(Model(module, blocks, forward, workers, own_kernels, ranks, findings)))
         if stream:
             model.start_streaming()
         yield model

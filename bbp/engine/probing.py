@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bbp.core.errors import BbpError
+from bbp.engine.behaviour import check_behaviour
+from bbp.engine.memory import pass_rows
 from bbp.engine.model import Model
 from bbp.engine.residual import Arguments
 
@@ -18,8 +20,11 @@ class Unsuited(Exception):
     """The sweep would be wrong for this model. The message says why."""
 
 
-def probe(model: Model, window: Tensor) -> None:
-    """Try the model on token ids [1, position], and raise `Unsuited` if it needs a hooked forward for each branch."""
+def probe(model: Model, window: Tensor, batch_size: int | None) -> None:
+    """Try the model on token ids [1, position], and raise `Unsuited` if it needs hooked forward passes.
+
+    For a sharded model, also choose how many windows share such a pass. `batch_size` is the user's choice, if any.
+    """
     ids = window[:, :PROBED_POSITIONS] if model.has_standard_forward else window
     seen: dict[str, Any] = {}
 
@@ -31,7 +36,7 @@ def probe(model: Model, window: Tensor) -> None:
         if args and (largest := int(args[0].max())) >= size:
             raise BbpError(
                 f"The model looks up entry {largest:,} in an embedding of {size:,}. Either the token ids are not"
-                " from its tokenizer, or the windows are longer than its context."
+                " from its tokenizer, or the windows are longer than its context, and need a lower --length."
             )
 
     def note_input(_block: nn.Module, *arguments: Any) -> None:
@@ -44,13 +49,21 @@ def probe(model: Model, window: Tensor) -> None:
                 hooks.enter_context(part.register_forward_pre_hook(check_range))
         hooks.enter_context(model.blocks[0].register_forward_pre_hook(note_input, with_kwargs=True))
         model.learn_block_output(ids)
+    findings, (*layout, width) = model.findings, seen["state"].shape
+    if not model.ranks.least(findings.is_as_assumed):
+        check_behaviour(model, window, width)
     if model.is_sharded:
+        rows = batch_size or pass_rows(model.device, window.shape[1], width, len(model.blocks), model.vocabulary)
+        can_share = findings.takes_batches and layout == list(ids.shape)
+        model.pass_rows = model.ranks.least(min(rows, findings.most_pass_rows or rows) if can_share else 1)
         raise Unsuited("its weights are sharded")
+    if not findings.takes_batches:
+        raise Unsuited("it needs one window at a time")
     if len({weight.device for weight in model.module.parameters()}) > 1 and not model.is_streamed:
         raise Unsuited("its weights are on several devices")
     if seen["autocast"]:
-        raise Unsuited("its forward pass turns on autocast")
-    if model.residual.is_pair or seen["state"].shape[:-1] != ids.shape:
+        raise Unsuited("it runs under autocast")
+    if model.residual.is_pair or layout != list(ids.shape):
         raise Unsuited("its residual is not one tensor of shape [window, position, width]")
     if not torch.equal(seen["state"].nan_to_num(), seen["copy"].nan_to_num()):
         raise Unsuited("its blocks change their input in place")

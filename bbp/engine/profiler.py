@@ -16,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 
 from bbp.core.checks import Check
-from bbp.core.errors import BbpError, first_line
+from bbp.core.errors import BbpError, ForwardError, first_line
 from bbp.core.interventions import Condition
 from bbp.core.weights import Weights
 from bbp.core.windows import Batch, require_fit
 from bbp.engine import devices, hooked, metrics, sweep
 from bbp.engine.checks import FINITENESS, SelfCheck, check_batch
 from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit
-from bbp.engine.model import Forward, Model, opened
+from bbp.engine.model import Findings, Forward, Model, opened
 from bbp.engine.perturbations import Targets
 from bbp.engine.probing import Unsuited, probe
 from bbp.engine.scoring import Values
@@ -56,7 +56,7 @@ class Profiler:
         self.why_hooks: str | None = None
         self.batch_size = batch_size or (CPU_BATCH if model.device.type == "cpu" else LARGEST_BATCH)
         self.checked_length = 0  # of the longest window on which the method has passed its self-check
-        self._is_probed = False
+        self._is_probed, self._given_batch_size = False, batch_size
 
     def measure(
         self,
@@ -94,7 +94,7 @@ class Profiler:
         try:
             require_fit(batch, model.vocabulary, model.context, "the model", BbpError)
             if not self._is_probed:
-                probe(model, torch.from_numpy(batch.inputs[:1]).to(model.device))
+                probe(model, torch.from_numpy(batch.inputs[:1]).to(model.device), self._given_batch_size)
                 self._is_probed = True
                 require_fit(batch, model.vocabulary, model.context, "the model", BbpError)  # which the probe may find
             sample = selfcheck.sample if selfcheck else None
@@ -153,7 +153,9 @@ class Profiler:
     def _use_less_memory(self, batch: Batch) -> bool:
         """Go over to smaller batches, else to smaller tiles, else to streaming. Say whether any of these was left."""
         model = self.model
-        # Hooks take one window at a time anyway, and ranks that share weights cannot retry on their own.
+        if model.pass_rows > 1:  # ranks that share weights cannot retry on their own, so this is for the next record
+            model.findings.most_pass_rows = model.pass_rows // 2
+        # Other models that need hooks take one window at a time anyway.
         can_shrink = self.method == "sweep" and self._is_probed
         if can_shrink and len(batch.windows) > 1:
             self.batch_size = len(batch.windows) // 2
@@ -180,8 +182,10 @@ class Profiler:
     def _explain(self, error: Exception) -> BbpError:
         if devices.is_device_error(error):
             return devices.device_failure(error)
-        cure = "" if self.model.has_standard_forward else ". If it needs more than token ids, pass forward="
-        return self.model.unsupported(f"their forward pass fails ({type(error).__name__}: {first_line(error)}){cure}")
+        reason = f"their forward pass fails ({type(error).__name__}: {first_line(error)})"
+        if not self.model.has_standard_forward:
+            reason += ". If it needs more than token ids, pass forward=. If the windows are too long, pass length="
+        return ForwardError(*self.model.unsupported(reason).args)
 
 
 @contextmanager
@@ -192,13 +196,13 @@ def profiling(
     forward: Forward | None = None,
     batch_size: int | None = None,
     stream: bool = False,
-    is_borrowed: bool = False,
+    findings: Findings | None = None,
 ) -> Iterator[Profiler]:
     """Measure any module that turns token ids into logits through a sequence of blocks, and leave it as it was.
 
-    `stream` is for a model whose blocks' weights are still on disk. `model.opened` explains `is_borrowed`.
+    `stream` is for a model whose blocks' weights are still on disk. `model.opened` explains `findings`.
     """
-    with opened(module, blocks=blocks, forward=forward, stream=stream, is_borrowed=is_borrowed) as model:
+    with opened(module, blocks=blocks, forward=forward, stream=stream, findings=findings) as model:
         if len(model.blocks) < 3:
             raise BbpError(f"The model has {len(model.blocks)} blocks. A profile needs at least three.")
         metrics.kernel_name(model.device)  # its first call tests the kernel, which makes the host wait

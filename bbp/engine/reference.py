@@ -34,16 +34,18 @@ def hooked_forward(model: Model, ids: Tensor, bypassed: Collection[int], positio
     def after(index: int, _block: nn.Module, _args: Any, output: Any) -> Any:
         if index in bypassed:
             output = model.residual.replace(output, states["input"].to(model.residual.of(output)))
-        states["output"] = model.residual.of(output).clone()
+        states["output"] = model.residual.of(output).to(model.device, copy=True)
         return output
 
-    with ExitStack() as hooks:
+    with model.ranks.plain_pass(), ExitStack() as hooks:
         hooks.enter_context(model.weights_on_demand())
         for index, block in enumerate(model.blocks):
             hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(partial(after, index)))
         if model.has_standard_forward and model.head is not None:
-            hooks.enter_context(model.head.register_forward_pre_hook(lambda _, args: args[0][:, positions]))
+            hooks.enter_context(
+                model.head.register_forward_pre_hook(lambda _, args: args[0][:, positions.to(args[0].device)])
+            )
             logits = model.logits(ids, len(positions))
         else:
             logits = model.logits(ids)[:, positions]

@@ -70,9 +70,9 @@ class Stream:
         if self._side is None:
             return [deferred.read() for _, _, deferred in self._slots[index]]
         with torch.cuda.device(self._device), torch.cuda.stream(self._side):
-            pinned = [deferred.read().pin_memory() for _, _, deferred in self._slots[index]]
+            pinned = [(deferred.read_narrow().pin_memory(), deferred.dtype) for _, _, deferred in self._slots[index]]
             earlier_work.synchronize()  # else the host runs ahead and fills the GPU with blocks
-            weights = [weight.to(self._device, non_blocking=True) for weight in pinned]
+            weights = [weight.to(self._device, non_blocking=True).to(dtype) for weight, dtype in pinned]
         self._side.synchronize()  # only this thread waits
         return weights
 

@@ -2,20 +2,26 @@
 
 import logging
 import os
+import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 
 from bbp.core.checks import Check, require_passed
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, ForwardError
 from bbp.core.interventions import Condition, conditions_of
 from bbp.core.metrics import MEAN_COLUMNS
-from bbp.core.settings import Evaluation, Resources, SettingError
+from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources, SettingError
 from bbp.core.windows import Windows, cut_windows, padding_warning
+from bbp.engine.blocks import context_of
 from bbp.engine.devices import device_name
+from bbp.engine.model import Findings
 from bbp.engine.profiler import profiling
 from bbp.inputs.text.reading import name_texts
 from bbp.live.profile import Profile, WindowMeans
@@ -25,6 +31,14 @@ from bbp.store.catalog import Origin
 log = logging.getLogger(__name__)
 
 _TOKENS = "tokens must be integers of shape [window, length + 1], or one long sequence of them"
+_LISTS = ("interventions", "text_field", "text_seeds")
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("windows_per_seed", "length", "text_seeds", "batch_size"), (Integral, "whole numbers")),
+    **dict.fromkeys(("interventions", "text_field", "trajectory", "domain"), (str, "strings")),
+    **dict.fromkeys(("ends", "record_on_start"), (int | np.bool_, "True or False")),
+    "db": (str | os.PathLike, "a path"),
+    "forward": (Callable, "a function from token ids to logits"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Measurement:
     domain: str
     windows: Windows
     origin: Origin
+    with_length: Callable[[int], "Measurement"] | None  # cuts the windows again, if their length is only a default
 
 
 @dataclass(frozen=True)
@@ -51,30 +66,54 @@ class Outcome:
     environment: dict[str, Any]
 
 
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse arguments of a wrong type. Drop those that are None, and make tuples of those that may be lists."""
+    checked = {}
+    for name, given in options.items():
+        if given is None:
+            continue
+        kind, wanted = _TYPES.get(name, (object, ""))
+        is_list = name in _LISTS and isinstance(given, Iterable) and not isinstance(given, str)
+        values = list(given) if is_list else [given]
+        if wrong := [x for x in values if not isinstance(x, kind)]:
+            raise BbpError(f"{name} takes {wanted}, not {type(wrong[0]).__name__}.")
+        values = list(map(int, values)) if kind is Integral else values
+        checked[name] = tuple(values) if name in _LISTS else values[0]
+    return checked
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """Make errors name Python's arguments, and not the command line's flags."""
+    try:
+        yield
+    except BbpError as error:
+        flag = r"(?<=[ (])--(length|windows-per-seed|text-field|text-seeds|tokenizer)\b( on the command line)?"
+        error.args = (re.sub(flag, lambda match: match[1].replace("-", "_") + "=", str(error)),)
+        raise
+
+
+@_naming_arguments()
 def plan_measurement(
     tokens: Any,
     text: str | os.PathLike[str] | None,
     tokenizer: Any,
     model: Any,
-    placing: Mapping[str, Any],
-    *,
+    given: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    batch_size: int | None,
-    **options: Any,
 ) -> Measurement:
-    """Check the caller's settings and cut the windows. `placing` has None for a setting that was not given."""
+    """Check the caller's settings and cut the windows. `given` has None for a setting that was left out."""
     if (tokens is None) == (text is None):
         raise BbpError("Give either tokens, or text= with its tokenizer=.")
-    placing = {name: value for name, value in placing.items() if value is not None}
-    options = {**(defaults or {}), **placing, **options}
-    for name in options.keys() & {"interventions", "text_field", "text_seeds"}:
-        options[name] = (options[name],) if isinstance(options[name], str | int) else tuple(options[name])
+    given = checked_options(given)
+    options = {**(defaults or {}), **given}
+    domain, batch_size = options.pop("domain", None), options.pop("batch_size", None)
     try:
         settings, resources = Evaluation(("a model in memory",), **options), Resources(batch_size=batch_size)
     except SettingError as error:
         raise BbpError(f"{error.key} {error.problem}.") from None
     if text is None:
+        tokens, placing = _as_array(tokens), given.keys() & {"windows_per_seed", "length", "text_seeds"}
         name, (windows, origin) = "tokens", _windows_of_tokens(tokens, settings, placing)
     else:
         if not isinstance(text, str | os.PathLike) or "\n" in os.fspath(text) or len(os.fspath(text)) > 1000:
@@ -84,11 +123,29 @@ def plan_measurement(
         [(name, source)] = name_texts([os.fspath(text)]).items()
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
         windows, origin = windows_of_text(source, tokenizer, vocabulary, settings)
-    return Measurement(settings, resources.batch_size, domain or name, windows, origin)
+
+    def with_length(length: int) -> Measurement:
+        return plan_measurement(tokens, text, tokenizer, model, {**given, "length": length}, defaults)
+
+    is_chosen = "length" in given or (text is None and tokens.ndim == 2)
+    return Measurement(
+        settings, resources.batch_size, domain or name, windows, origin, None if is_chosen else with_length
+    )
 
 
-def _windows_of_tokens(tokens: Any, settings: Evaluation, placing: Mapping[str, Any]) -> tuple[Windows, Origin]:
-    ids = _as_array(tokens)
+def fitted(measurement: Measurement, model: Any) -> Measurement:
+    """Settle the windows' length. A default one is shortened to the model's context, where the model states that."""
+    if not isinstance(model, torch.nn.Module):
+        raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
+    windows = measurement.windows
+    context = context_of(model)
+    if measurement.with_length and context and (length := context - (windows.bos is not None)) < windows.length:
+        log.warning(f"bbp shortens its windows to {length} tokens to fit the model. To choose, pass length=.")
+        return measurement.with_length(length)
+    return replace(measurement, with_length=None)
+
+
+def _windows_of_tokens(ids: Any, settings: Evaluation, placing: set[str]) -> tuple[Windows, Origin]:
     if ids.ndim == 1:
         windows = cut_windows(
             ids,
@@ -100,6 +157,12 @@ def _windows_of_tokens(tokens: Any, settings: Evaluation, placing: Mapping[str, 
         )
     elif placing:
         raise BbpError(f"{min(placing)} says how to cut windows, and these tokens are already cut. Leave it out.")
+    elif len(ids) > MOST_WINDOWS or ids.shape[1] > LONGEST_WINDOW + 1 or ids[:, 1:].size > MOST_POSITIONS:
+        raise BbpError(
+            f"These tokens are {len(ids):,} windows of {ids.shape[1] - 1:,} predictions. bbp takes up to"
+            f" {MOST_WINDOWS:,} windows of up to {LONGEST_WINDOW:,}, and {MOST_POSITIONS:,} predictions in all."
+            " Pass a slice of them."
+        )
     elif ids.shape[1] < 3:
         raise BbpError(f"A window needs at least three tokens, and these have {ids.shape[1]}.")
     else:
@@ -122,7 +185,7 @@ def _as_array(tokens: Any) -> Any:
         tokens = tokens["input_ids"]
     try:
         ids = _on_host(tokens)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RuntimeError):
         raise BbpError(f"{_TOKENS}. These windows differ in length, or are not numbers.") from None
     if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.size:
         cure = " A file goes after text=." if isinstance(tokens, str | os.PathLike) else ""
@@ -130,13 +193,37 @@ def _as_array(tokens: Any) -> Any:
     return ids
 
 
-def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: Any) -> Outcome:
-    """Measure a model that stays the caller's, and raise if a check fails."""
-    if not hasattr(model, "named_modules"):
-        raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
+@_naming_arguments()
+def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: Any, findings: Findings) -> Outcome:
+    """Measure a model that stays the caller's, and raise if a check fails.
+
+    It runs in the precision of its weights if it can, and otherwise under autocast, which `findings` then remembers.
+    """
+    try:
+        return _measure(model, measurement, blocks, forward, findings)
+    except ForwardError:
+        if findings.autocast:
+            raise
+        trial = replace(findings, autocast=_autocast_dtype(model), takes_batches=True)
+        with suppress(ForwardError):
+            outcome = _measure(model, measurement, blocks, forward, trial)
+            vars(findings).update(vars(trial))
+            findings.warn(f"This model fails without autocast, so bbp measures it under autocast to {outcome.dtype}.")
+            return outcome
+        raise
+
+
+def _autocast_dtype(model: torch.nn.Module) -> torch.dtype:
+    """Choose the dtype of the caller's own autocast, or else the half precision that suits the weights."""
+    for kind in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
+        return torch.get_autocast_dtype(kind)
+    return torch.float16 if any(x.dtype == torch.float16 for x in model.parameters()) else torch.bfloat16
+
+
+def _measure(model: Any, measurement: Measurement, blocks: Any, forward: Any, findings: Findings) -> Outcome:
     start, windows = time.perf_counter(), measurement.windows
     options = {"blocks": blocks, "forward": forward, "batch_size": measurement.batch_size}
-    with profiling(model, is_borrowed=True, **options) as profiler:
+    with profiling(model, findings=findings, **options) as profiler:
         count, interventions = len(profiler.model.blocks), measurement.settings.chosen_interventions()
         measured = profiler.measure(windows.batch(), conditions_of(interventions, count))
         dtype = str(profiler.model.dtype).removeprefix("torch.")

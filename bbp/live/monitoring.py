@@ -16,7 +16,8 @@ import numpy as np
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.profiles import Floats
 from bbp.engine.distributed import is_first_rank
-from bbp.live.measuring import Measurement, Outcome, measure_model
+from bbp.engine.model import Findings
+from bbp.live.measuring import Measurement, Outcome, fitted, measure_model
 from bbp.live.profile import Profile, interior
 from bbp.stats.ranks import spearman
 from bbp.store import catalog, live, measurements
@@ -46,23 +47,25 @@ class Recorder:
         self._path, self._measurement, self._blocks, self._forward = path, measurement, blocks, forward
         settings = measurement.settings
         self._names = live.RecordedSeries(settings.trajectory or "", settings.run, measurement.domain)
-        self._is_set_up = False
+        self._is_set_up, self._findings = False, Findings()
         self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()
         self._history: dict[int, Floats] = {}  # each step's disagreement by block
         if is_first_rank():
             with open_database(path, create=True, patience=SET_UP_PATIENCE) as db:
-                live.require_room(db, self._names, measurement.windows)
+                live.require_room(db, self._names)
+                may_shorten = measurement.with_length is not None
+                live.require_same_tokens(db, self._names, measurement.windows, may_shorten=may_shorten)
                 self._history = live.disagreements(db, self._names)
 
     def start(self, model: Any, step: int | None) -> None:
         step = None if step is None else _whole_step(step)
-        self._is_set_up, self._last = False, None
+        self._is_set_up, self._last, self._findings = False, None, Findings()
         with self._forgiving("could not check the model"):
-            outcome = measure_model(model, self._measurement, self._blocks, self._forward)
+            outcome = self._measure(model)
             if is_first_rank():
                 with open_database(self._path, create=True, patience=SET_UP_PATIENCE) as db:
-                    live.require_same_model(db, self._names.trajectory, outcome.blocks, outcome.dtype)
+                    self._require_same_series(db, outcome)
         self._is_set_up = True
         if step is not None:
             self._history = {earlier: x for earlier, x in self._history.items() if earlier <= step}
@@ -74,7 +77,7 @@ class Recorder:
             step = _whole_step(step)
             last = self._last if self._last is not None and self._last.step == step else None
             try:
-                outcome = measure_model(model, self._measurement, self._blocks, self._forward)
+                outcome = self._measure(model)
             finally:
                 # Neither a wrong set-up nor a failed repeat may touch the records.
                 if outcome or (self._is_set_up and last is None):
@@ -87,6 +90,14 @@ class Recorder:
         profile = profile or Profile.failed(errors[0])
         profile.step, profile.seconds = step, time.perf_counter() - start
         return profile
+
+    def _measure(self, model: Any) -> Outcome:
+        self._measurement = fitted(self._measurement, model)
+        return measure_model(model, self._measurement, self._blocks, self._forward, self._findings)
+
+    def _require_same_series(self, db: Database, outcome: Outcome) -> None:
+        live.require_same_model(db, self._names.trajectory, outcome.blocks, outcome.dtype)
+        live.require_same_tokens(db, self._names, self._measurement.windows)
 
     @contextmanager
     def _forgiving(self, what: str) -> Iterator[list[str]]:
@@ -118,8 +129,10 @@ class Recorder:
             return
         if len(self._unstored) < MOST_UNSTORED:
             self._unstored.append(write)
-        with self._forgiving(f"will try again later to store step {write.step}"):
+        with self._forgiving(f"could not store step {write.step}"):
             self._write_all(RECORD_PATIENCE)
+        if self._unstored and self._unstored[-1] is write:
+            log.warning(f"bbp keeps step {write.step} in memory, and will try again later.")
         atexit.unregister(self.flush)
         if self._unstored:
             atexit.register(self.flush)
@@ -144,7 +157,7 @@ class Recorder:
         names, measurement, outcome = self._names, self._measurement, write.outcome
         with transaction(db):
             if outcome:
-                live.require_same_model(db, names.trajectory, outcome.blocks, outcome.dtype)
+                self._require_same_series(db, outcome)
             aside = self._path.with_name(f"{self._path.stem}.abandoned{self._path.suffix}")
             abandoned = live.set_aside(db, names, write.step, None if write.is_repeat else aside)
             if outcome:

@@ -121,6 +121,8 @@ class Profile:
             prefix = "" if profile._shown.name == "bypass" else _name(profile._shown).replace(":", "") + "_"
             for metric in [metrics] if isinstance(metrics, str) else metrics:
                 scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
+        bypass = self.of("bypass")
+        scalars |= _by_block("bbp/update_size", bypass.blocks, bypass["r_nat"])
         blocks, sizes = interior(self, "r_nat")
         idle = idle_blocks(sizes)
         return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", blocks, idle)

@@ -17,7 +17,7 @@ from bbp.core.errors import BbpError, first_line
 from bbp.core.interventions import BYPASS, Condition
 from bbp.core.windows import Batch
 from bbp.engine import devices
-from bbp.engine.model import opened
+from bbp.engine.model import Findings, opened
 from bbp.engine.profiler import profiling
 from bbp.engine.reference import hooked_forward, plain_metrics
 from bbp.store.database import open_database
@@ -132,6 +132,6 @@ def _plain_profile(module: Any, batch: Batch, conditions: list[Condition]) -> di
         windows = torch.from_numpy(batch.inputs).split(1)
         return torch.cat([hooked_forward(model, ids, bypassed, torch.arange(LENGTH)).logits for ids in windows])
 
-    with opened(module, is_borrowed=True) as model:
+    with opened(module, findings=Findings()) as model:
         intact, targets = logits([]), torch.from_numpy(batch.targets).flatten()
         return {condition: plain_metrics(intact, logits([condition.block]), targets) for condition in conditions}

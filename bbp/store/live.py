@@ -27,7 +27,7 @@ class RecordedSeries:
     domain: str
 
 
-def require_room(db: Database, names: RecordedSeries, windows: Windows) -> None:
+def require_room(db: Database, names: RecordedSeries) -> None:
     """Refuse now what would be refused at the first record, a file that cannot be written among it."""
     with transaction(db):
         db.execute(f"PRAGMA user_version = {db.execute('PRAGMA user_version').fetchone()[0]}")
@@ -37,12 +37,19 @@ def require_room(db: Database, names: RecordedSeries, windows: Windows) -> None:
                     f"{names.trajectory} holds saved checkpoints or imported rows, which must not mix with records"
                     " made during training. Give the monitor another trajectory=."
                 )
-            stored = catalog.contexts(db, trajectory).get(names.domain)
-            if stored and stored.windows.sha256 != windows.sha256 and catalog.is_measured(db, trajectory):
-                raise BbpError(
-                    f"{names.trajectory} was recorded on other tokens, and all its records must share theirs."
-                    " Give the same tokens each time, or give the monitor another trajectory= or domain=."
-                )
+
+
+def require_same_tokens(db: Database, names: RecordedSeries, windows: Windows, *, may_shorten: bool = False) -> None:
+    """Refuse other windows than those of the stored records. With `may_shorten`, these may yet become those."""
+    for trajectory in catalog.trajectories(db, names.trajectory):
+        stored = catalog.contexts(db, trajectory).get(names.domain)
+        if stored and may_shorten and stored.windows.length < windows.length:
+            continue
+        if stored and stored.windows.sha256 != windows.sha256 and catalog.is_measured(db, trajectory):
+            raise BbpError(
+                f"{names.trajectory} was recorded on other tokens, and all its records must share theirs."
+                " Give the same tokens each time, or give the monitor another trajectory= or domain=."
+            )
 
 
 def require_same_model(db: Database, name: str, blocks: int, dtype: str) -> None:

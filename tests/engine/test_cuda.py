@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bbp as package
-from bbp.engine import metrics, sweep
+from bbp.engine import distributed, metrics, sweep
 from bbp.engine.kernels import triton_probe
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -279,3 +279,61 @@ def test_monitor_records_a_training_run_and_leaves_it_as_it_was(request):
     np.testing.assert_allclose(profiles[0]["kl"], package.profile(tiny_model(blocks=4), TOKENS)["kl"], rtol=1e-3)
     assert query("SELECT DISTINCT step FROM profiles ORDER BY 1", db="gpu.db") == [(0,), (1,), (2,)]
     assert stored("tf32") == {False}
+
+
+@pytest.mark.parametrize("first_device", ["cpu", "cuda"])
+def test_model_that_is_split_over_two_devices_agrees_with_the_cpu(first_device):
+    """Each module moves its arguments inside its forward, as under accelerate's device_map."""
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model, second_device = tiny_model(), "cuda" if first_device == "cpu" else "cpu"
+    body = model.model
+    parts = [body.embed_tokens, body.rotary_emb, *body.layers, body.norm, model.lm_head]
+    for index, part in enumerate(parts):
+        device = torch.device("cuda:0" if (first_device if index < 4 else second_device) == "cuda" else "cpu")
+        add_hook_to_module(part.to(device), AlignDevicesHook(device))
+    options = {"interventions": ["mlp", "swap", "repeat"], "ends": True}
+    split, whole = package.profile(model, TOKENS, **options), package.profile(tiny_model(), TOKENS, **options)
+    assert split.method == "hooks"
+    for name in whole.interventions:
+        for metric in ("kl", "r_nat"):
+            np.testing.assert_allclose(split.of(name)[metric], whole.of(name)[metric], rtol=1e-3)
+
+
+def test_weights_offloaded_by_fsdp_count_as_on_the_gpu_under_nccl(monkeypatch):
+    monkeypatch.setattr(distributed, "is_sharded", lambda _: True)
+    for backend, device in (("nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cuda"), ("gloo", "cpu")):
+        monkeypatch.setattr(torch.distributed, "get_backend", lambda backend=backend: backend)
+        assert distributed.computing_device(torch.nn.Identity(), torch.zeros(1)).type == device
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_half_precision_weights_are_sent_as_they_are_stored(bbp, monkeypatch, start_streaming, family, streams):
+    save(tiny_model(family).bfloat16(), "run/step1")
+    evaluate(bbp, "cpu", "cpu.db")
+    sent, to = set(), torch.Tensor.to
+
+    def noting(self, *arguments, **options):
+        moved = to(self, *arguments, **options)
+        if self.is_cpu and moved.is_cuda and self.is_floating_point() and self.numel() > 500:
+            sent.add(self.dtype)
+        return moved
+
+    if streams:
+        start_streaming()
+    triton_probe.working_kernel(torch.device("cuda", 0))
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    evaluate(bbp, "cuda", "gpu.db")
+    assert sent == {torch.bfloat16}
+    assert_same_profiles()
+
+
+def test_tf32_is_stored_as_on_where_fla_has_the_kernels(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "fla", sys)
+    for name, tf32 in (("plain", False), ("delta", True)):
+        model = tiny_model().to("cuda")
+        if tf32:  # as in the source of Qwen3-Next
+            monkeypatch.setattr(sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule", 1, raising=False)
+        package.Monitor(TOKENS, db=f"{name}.db").record(model, 0)
+        assert (stored("tf32", f"{name}.db"), "fla package" in caplog.text) == ({tf32}, tf32)

@@ -38,15 +38,15 @@ class GPT(nn.Module):
 
     block = Block
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, blocks=BLOCKS):
         super().__init__()
         torch.manual_seed(seed)
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.layers = nn.ModuleList(self.block() for _ in range(BLOCKS))
+        self.layers = nn.ModuleList(self.block() for _ in range(blocks))
         self.norm, self.head, self.skip = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY), None
 
     def embed(self, ids):
-        return self.tokens(ids) + self.positions(torch.arange(ids.shape[1]))
+        return self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
 
     def body(self, x):
         for index, block in enumerate(self.layers):
@@ -193,6 +193,22 @@ class BareUpdates(GPT):
         for block in self.layers:
             x = x + block(x)
         return x
+
+
+class NeedsAutocast(GPT):
+    """Float32 weights, with a kernel that takes only half precision, as flash attention does."""
+
+    class block(Block):
+        def forward(self, x):
+            if self.attn.qkv(x).dtype == torch.float32:
+                raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+            return super().forward(x)
+
+
+class OneWindowOnly(GPT):
+    def body(self, x):
+        assert len(x) == 1
+        return super().body(x)
 
 
 def tokens(windows=3, seed=0):

@@ -15,7 +15,8 @@ def trainer_for(callbacks, **arguments):
         tiny_model(attention_dropout=0.1),
         TrainingArguments(**{**usual, **quiet, **arguments}),
         data_collator=torch.utils.data.default_collate,
-        train_dataset=[{"input_ids": row, "labels": row} for row in ids],
+        train_dataset=(rows := [{"input_ids": row, "labels": row} for row in ids]),
+        eval_dataset=rows[:4],
         processing_class=byte_tokenizer(),
         callbacks=callbacks,
     )

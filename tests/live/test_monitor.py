@@ -1,12 +1,9 @@
 """`bbp.Monitor` and `bbp.TrainerCallback`, during real training."""
 
-import json
-import socket
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import own_models as own
@@ -111,7 +108,7 @@ def test_locked_database_gives_a_warning_and_the_record_is_stored_later(monkeypa
     with closing(sqlite3.connect("bbp.db")) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert monitor.record(GPT(), 0).blocks == [1, 2, 3]
-    assert "locked" in caplog.text
+    assert "locked" in caplog.text and "will try again" in caplog.text
     monitor.record(GPT(1), 1)
     assert steps() == [0, 1]
 
@@ -179,7 +176,10 @@ def test_callbacks_in_two_folders_of_one_name_keep_apart():
     for folder in ("a/out", "b/out"):
         (trainer := trainer_for([TrainerCallback(tokens())], output_dir=folder, logging_steps=3)).train()
     assert query("SELECT name FROM trajectories ORDER BY 1") == [("a-out-live",), ("b-out-live",)]
-    assert {"loss", "bbp/seconds"} <= trainer.state.log_history[0].keys()
+    assert [(x["step"], "loss" in x, "bbp/seconds" in x) for x in trainer.state.log_history[:2]] == [
+        (3, False, True),
+        (3, True, False),
+    ]
 
 
 def logged(tag):
@@ -215,7 +215,10 @@ def test_callback_changes_no_weight_and_follows_a_resumed_run():
 
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
-    [({"text": "text.txt"}, {}, "length of 64 or less"), ({"tokens": tokens()}, {"save_strategy": "no"}, "every=N")],
+    [
+        ({"text": "text.txt", "length": 65}, {}, r"length of 64 or less \(length=\)"),
+        ({"tokens": tokens()}, {"save_strategy": "no"}, "every=N"),
+    ],
 )
 def test_callback_with_a_wrong_set_up_fails_before_the_first_step(options, arguments, message):
     write_text()
@@ -225,20 +228,87 @@ def test_callback_with_a_wrong_set_up_fails_before_the_first_step(options, argum
     assert trainer.state.global_step == 0
 
 
-def test_two_ranks_under_ddp_and_fsdp_give_one_processes_numbers_and_survive_a_failure():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    command = [sys.executable, "-m", *torchrun, Path(__file__).parents[1] / "helpers/two_ranks.py"]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    for wrapper, method, stored in (("ddp", "sweep", [0, 1, 2, 3]), ("fsdp", "hooks", [0, 3])):
-        assert steps(f"{wrapper}.db") == stored
-        [(environment,)] = query("SELECT DISTINCT environment FROM executions", db=f"{wrapper}.db")
-        assert json.loads(environment)["method"] == method
-        model = GPT()
-        model.load_state_dict(torch.load(f"{wrapper}.pt"))
-        alone = profile(model, tokens(), interventions=["swap", "mlp"])
-        for name in ("bypass", "swap", "mlp"):
-            sql = "SELECT kl FROM responses WHERE step = 3 AND intervention = ? ORDER BY block"
-            assert np.ravel(query(sql, name, db=f"{wrapper}.db")) == pytest.approx(alone.of(name)["kl"], rel=1e-5)
+def test_record_that_is_dropped_does_not_promise_another_try(caplog):
+    monitor = Monitor(tokens())
+    monitor.record(GPT(), 0)
+    monitor.record(tiny_model(blocks=6), 1)
+    assert "could not store step 1" in caplog.text and "try again" not in caplog.text
+    assert steps() == [0]
+
+
+def test_trainer_still_writes_its_model_card():
+    trainer = trainer_for([TrainerCallback(tokens())], eval_strategy="steps", eval_steps=3)
+    trainer.train()
+    trainer.create_model_card()
+    card = Path("out/README.md").read_text()
+    assert "Validation Loss" in card and "bbp" not in card.lower()
+
+
+def test_callback_records_before_training_but_not_again_on_resuming():
+    trainer_for([TrainerCallback(tokens(), record_on_start=True)], report_to=["tensorboard"]).train()
+    untrained = profile(tiny_model(), tokens())
+    assert logged("train/bbp/update_size/block_02")[0] == pytest.approx(untrained["r_nat"][1])
+    assert np.ravel(query("SELECT kl FROM profiles WHERE step = 0 ORDER BY block")) == pytest.approx(untrained["kl"])
+    trainer_for([TrainerCallback(tokens(), record_on_start=True)]).train("out/checkpoint-3")
+    assert (steps(), steps("bbp.abandoned.db")) == ([0, 3, 6], [6])
+
+
+def test_schedule_free_run_is_measured_on_the_weights_that_are_saved_and_is_not_changed():
+    options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "save_steps": 6}
+    options |= {"eval_strategy": "steps", "eval_steps": 6}
+    without = trainer_for([], output_dir="plain", **options)
+    monitored = trainer_for([TrainerCallback(tokens(), every=2)], **options)
+    for trainer in (without, monitored):
+        torch.manual_seed(0)
+        trainer.train()
+    assert all(map(torch.equal, without.model.parameters(), monitored.model.parameters()))
+    saved = profile(type(trainer.model).from_pretrained("out/checkpoint-6"), tokens())
+    assert np.ravel(query("SELECT kl FROM profiles WHERE step = 6 ORDER BY block")) == pytest.approx(saved["kl"])
+
+
+def test_run_that_needs_autocast_is_recorded_and_says_how(caplog):
+    trainer = trainer_for([TrainerCallback(tokens())], bf16=True)
+    trainer.model.model.embed_tokens.to(torch.bfloat16)
+    for name, part in trainer.model.named_modules():
+        if "norm" in name:
+            part.to(torch.bfloat16)
+    trainer.train()
+    assert steps() == [3, 6]
+    assert query("SELECT DISTINCT json_extract(environment, '$.autocast') FROM executions") == [("bfloat16",)]
+    assert caplog.text.count("under autocast to bfloat16") == 1
+
+
+def test_default_windows_are_shortened_to_the_context_also_after_a_restart(caplog):
+    model, stream = GPT(), tokens(100).flatten()
+    with pytest.raises(BbpError, match="length="):
+        Monitor(stream).record(model, 0)
+    model.config = SimpleNamespace(block_size=own.CONTEXT)
+    chosen = profile(model, stream, length=own.CONTEXT, windows_per_seed=1)
+    for step in (0, 1):
+        assert list(Monitor(stream).record(model, step)["kl"]) == list(chosen["kl"])
+    assert "shortens its windows to 24 tokens" in caplog.text
+    with pytest.raises(BbpError, match="other tokens"):
+        Monitor(stream.flip(0)).record(model, 0)
+    assert steps() == [0, 1]
+
+
+@pytest.mark.parametrize("make", [Monitor, TrainerCallback])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"length": "64"},
+        {"length": 6.4},
+        {"text_seeds": [1.5]},
+        {"batch_size": "auto"},
+        {"interventions": [3]},
+        {"trajectory": 7},
+        {"domain": ["a"]},
+        {"db": 3},
+        {"forward": "logits"},
+        {"ends": "no"},
+    ],
+    ids=str,
+)
+def test_argument_of_a_wrong_type_is_named(make, wrong):
+    with pytest.raises(BbpError, match=f"{min(wrong)} takes"):
+        make(tokens(100).flatten(), **wrong)

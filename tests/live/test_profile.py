@@ -128,6 +128,10 @@ def test_blocks_that_return_only_their_update_are_refused():
         ({"tokens": tokens() + 50}, "not from its tokenizer"),
         ({"tokens": torch.cat([tokens(), tokens(1) + 50])}, "outside the vocabulary of the model, which has 50 tokens"),
         ({"tokens": tokens().repeat(1, 2)}, "longer than its context"),
+        ({"tokens": np.ones((3001, 3), int)}, "up to 3,000 windows"),
+        ({"tokens": np.ones((1, 32_770), int)}, "up to 32,768"),
+        ({"tokens": np.ones((2000, 2502), np.uint8)}, "5,000,000 predictions"),
+        ({"tokens": tokens().flatten()[:9]}, "lower length= or windows_per_seed="),
         ({"tokens": tokens(), "length": 8}, "already cut"),
         ({"tokens": {"input_ids": tokens(), "attention_mask": tokens() > 3}}, "padded"),
         ({"tokens": tokens(), "interventions": ["skip"]}, "Unknown intervention"),
@@ -332,7 +336,7 @@ def test_hooks_hold_the_logits_of_the_intact_pass_and_of_one_other_only(monkeypa
         with model.register_forward_hook(note):
             return measure_window(*arguments)
 
-    measure_window = hooked._measure_window
-    monkeypatch.setattr(hooked, "_measure_window", count_in_one_window)
+    measure_window = hooked._measure_windows
+    monkeypatch.setattr(hooked, "_measure_windows", count_in_one_window)
     profile(model, tokens())
     assert max(alive) == 2
