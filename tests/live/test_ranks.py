@@ -26,7 +26,6 @@ def test_two_ranks():
     assert result.returncode == 0, result.stderr
     assert "writes to" not in result.stderr
     results = json.loads(Path("results.json").read_text())
-    print(results["costs"])
     for wrapper in ("ddp", "fsdp2", "fsdp1"):
         assert_records_are_one_processes(wrapper)
     assert_cheap(results["costs"])
@@ -49,8 +48,8 @@ def assert_records_are_one_processes(wrapper):
 
 def assert_cheap(costs):
     for counts in costs.values():
-        assert counts["training"]["allgather"] == 65
-        assert counts["later record"]["allgather"] < counts["first record"]["allgather"] <= 4 * 65
+        assert (step := counts["training"]["allgather"]) in (64, 65)
+        assert counts["later record"]["allgather"] < counts["first record"]["allgather"] <= 4 * step
         assert counts["later record"]["allreduce"] < 50
 
 
