@@ -8,12 +8,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers.trainer_callback import CallbackHandler
 
 from bbp.core.errors import BbpError, first_line
-from bbp.live.measuring import checked_options
+from bbp.live.measuring import checked_options, half_precision
 from bbp.training import Monitor
 
 __all__ = ["TrainerCallback"]
@@ -25,7 +24,7 @@ class TrainerCallback(transformers.TrainerCallback):
     """Records profiles while transformers' Trainer trains, and hands their scalars to the Trainer's trackers.
 
     Args:
-        tokens: Token ids to measure on, as for `bbp.profile`. Give these or `text`.
+        tokens: Token ids to measure on, as for `bbp.profile`. Give these, `text` or `task`.
         every: The number of steps between records. By default there is a record at each save.
         record_on_start: Whether to record the model before its first step too, as step 0.
         options: The other arguments of `Monitor`. The tokenizer is by default the Trainer's, and the trajectory is
@@ -53,7 +52,7 @@ class TrainerCallback(transformers.TrainerCallback):
             options["tokenizer"] = getattr(processor, "tokenizer", processor)
         self._monitor = Monitor(self._tokens, **options)
         # Should the model need autocast, bbp takes the dtype of its caller's, and otherwise bfloat16.
-        with torch.autocast(args.device.type, torch.float16) if args.fp16 else nullcontext():
+        with half_precision(args.device.type) if args.fp16 else nullcontext():
             self._monitor.start(trainer["model"], state.global_step)
         self._trackers = [x for x in _callbacks_of_caller() if type(x).__module__ != CallbackHandler.__module__]
         if self._record_on_start and state.global_step == 0:

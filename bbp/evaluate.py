@@ -23,6 +23,9 @@ def evaluate(
     *,
     db: PathLike = "bbp.db",
     texts: Mapping[str, PathLike] | None = None,
+    tasks: Mapping[str, PathLike] | None = None,
+    items: int | None = None,
+    answers_only: bool | None = None,
     study: PathLike | None = None,
     trajectory: str | None = None,
     run: str | int | None = None,
@@ -63,6 +66,9 @@ def evaluate(
         sources: Checkpoints, folders of checkpoints, or ids on the Hugging Face hub.
         db: The database.
         texts: The text of each domain, as in {"val": "val.jsonl"}.
+        tasks: The task of each domain: a file of items, or a task of lm-evaluation-harness.
+        items: How many items of a task, or records with answers, to draw.
+        answers_only: Whether to score only the assistant's turns, completions or labelled tokens of the texts.
         study: A shipped study or a TOML file, in place of `sources`.
         trajectory: The name to store under. The default is the first source's.
         run: Which training run of the trajectory this is.
@@ -103,10 +109,11 @@ def evaluate(
     """
     if hasattr(sources, "named_modules"):
         raise BbpError("evaluate takes saved checkpoints. For a model in memory, use bbp.profile or bbp.Monitor.")
-    if texts is not None and not isinstance(texts, Mapping):
-        raise BbpError("texts maps each domain to its text, as in {'val': 'val.jsonl'}.")
     settings = {
-        "texts": tuple(f"{domain}={os.fspath(text)}" for domain, text in texts.items()) if texts else None,
+        "texts": _by_domain(texts, "text"),
+        "tasks": _by_domain(tasks, "task"),
+        "items": items,
+        "answers_only": answers_only,
         "trajectory": trajectory,
         "run": None if run is None else str(run),
         "match": match,
@@ -146,6 +153,12 @@ def evaluate(
         on_forecast=forecasts.extend if dry_run else None,
     )
     return [dict(vars(forecast)) for forecast in forecasts] if dry_run else None
+
+
+def _by_domain(sources: Mapping[str, PathLike] | None, noun: str) -> tuple[str, ...] | None:
+    if sources is not None and not isinstance(sources, Mapping):
+        raise BbpError(f"{noun}s maps each domain to its {noun}, as in {{'val': 'val.jsonl'}}.")
+    return tuple(f"{domain}={os.fspath(source)}" for domain, source in sources.items()) if sources else None
 
 
 def _several(values: Any) -> tuple[Any, ...] | None:

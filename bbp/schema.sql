@@ -12,12 +12,12 @@ CREATE TABLE trajectories (
 ) STRICT;
 
 CREATE TABLE contexts (
-    -- The text that one domain of a trajectory is measured on. Imports know only `windows`.
+    -- The text or task that one domain of a trajectory is measured on. Imports know only `windows`.
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     trajectory_id INTEGER NOT NULL REFERENCES trajectories ON DELETE CASCADE,
     domain TEXT NOT NULL,
     windows INTEGER NOT NULL,  -- how many make a whole profile; 0 if only pooled rows exist
-    length INTEGER,            -- predictions per window
+    length INTEGER,            -- predictions per window; NULL where they differ
     text_seeds TEXT,           -- JSON array
     bos INTEGER,               -- the token put before each window, if any
     text_source TEXT,
@@ -27,6 +27,7 @@ CREATE TABLE contexts (
     tokenizer_sha256 TEXT,     -- of the tokenizer's files; saves tokenizing again
     context_sha256 TEXT,       -- of `bos` and every window's token ids: the context's identity
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
+    kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only)
     UNIQUE (trajectory_id, domain)
 ) STRICT;
 
@@ -36,8 +37,9 @@ CREATE TABLE windows (
     window INTEGER NOT NULL,      -- from 0, seed by seed
     text_seed INTEGER NOT NULL,
     seed_index INTEGER NOT NULL,  -- from 0, within its seed
-    token_start INTEGER NOT NULL,
-    token_ids BLOB NOT NULL,      -- length + 1 little-endian int32, without BOS
+    token_start INTEGER NOT NULL,  -- of an item: its line, row or number in its source
+    token_ids BLOB NOT NULL,      -- length + 1 little-endian int32, without BOS; of an item, each choice's with BOS
+    layout TEXT,                  -- of an item, a JSON object: each choice's length and scored positions, and gold
     PRIMARY KEY (context_id, window)
 ) STRICT;
 
@@ -97,7 +99,11 @@ CREATE TABLE measurements (
     r_nat REAL,             -- RMS(h - h+) / (RMS(h+) + 1e-8) of the intact pass
     block_influence REAL,   -- 1 - cos(h, h+); for a span, from its input to its output
     angular_distance REAL,  -- arccos(cos(h, h+)) / pi
-    execution_id INTEGER REFERENCES executions
+    execution_id INTEGER REFERENCES executions,
+    accuracy REAL,              -- of a task: 1 if the item is right under the intervention, else 0
+    intact_accuracy REAL,
+    accuracy_norm REAL,         -- with choices: the same, with each score divided by the choice's characters
+    intact_accuracy_norm REAL
 ) STRICT;
 
 CREATE UNIQUE INDEX measurement_identity ON measurements (
@@ -203,7 +209,7 @@ CREATE TABLE estimates (
     dropped TEXT,     -- prune: JSON array of blocks
     method TEXT,      -- what low and high are, and which unit was resampled
     note TEXT,
-    resampled TEXT,   -- the unit behind the interval: runs or windows
+    resampled TEXT,   -- the unit behind the interval: runs, windows or items
     resampled_count INTEGER  -- how many of those there were
 ) STRICT;
 
@@ -258,7 +264,8 @@ SELECT
     t.name AS trajectory, k.run, c.domain, k.name AS checkpoint, k.stage, k.step, m.block, m.window,
     m.positions, m.disagreements, 1.0 * m.disagreements / m.positions AS disagreement,
     m.kl, m.js, m.nll_change, m.margin_loss, m.intact_nll, m.intact_margin, m.r_nat,
-    m.block_influence, m.angular_distance, m.ambiguous, m.clear_disagreements
+    m.block_influence, m.angular_distance, m.ambiguous, m.clear_disagreements,
+    m.accuracy, m.intact_accuracy, m.accuracy_norm, m.intact_accuracy_norm
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -293,7 +300,11 @@ SELECT
     iif(count(m.angular_distance) = sum(m.positions > 0),
         iif(count(*) = 1, m.angular_distance, sum(m.angular_distance * m.positions) / sum(m.positions)), NULL) AS angular_distance,
     iif(count(m.ambiguous) = count(*), sum(m.ambiguous), NULL) AS ambiguous,
-    iif(count(m.clear_disagreements) = count(*), sum(m.clear_disagreements), NULL) AS clear_disagreements
+    iif(count(m.clear_disagreements) = count(*), sum(m.clear_disagreements), NULL) AS clear_disagreements,
+    iif(count(m.accuracy) = count(*), avg(m.accuracy), NULL) AS accuracy,
+    iif(count(m.intact_accuracy) = count(*), avg(m.intact_accuracy), NULL) AS intact_accuracy,
+    iif(count(m.accuracy_norm) = count(*), avg(m.accuracy_norm), NULL) AS accuracy_norm,
+    iif(count(m.intact_accuracy_norm) = count(*), avg(m.intact_accuracy_norm), NULL) AS intact_accuracy_norm
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -315,7 +326,8 @@ SELECT
     r.trajectory, r.run, r.domain, r.checkpoint, r.stage, r.step, r.block,
     r.positions, r.disagreements, r.disagreement,
     r.kl, r.js, r.nll_change, r.margin_loss, r.intact_nll, r.intact_margin, r.r_nat,
-    r.block_influence, r.angular_distance, r.ambiguous, r.clear_disagreements
+    r.block_influence, r.angular_distance, r.ambiguous, r.clear_disagreements,
+    r.accuracy, r.intact_accuracy, r.accuracy_norm, r.intact_accuracy_norm
 FROM responses r
 JOIN trajectories t ON t.name = r.trajectory
 WHERE r.intervention = 'bypass' AND r.block BETWEEN 1 AND t.blocks - 2;

@@ -19,6 +19,9 @@ def profile(
     tokens: Any = None,
     *,
     text: str | os.PathLike[str] | None = None,
+    task: str | os.PathLike[str] | None = None,
+    items: int | None = None,
+    answers_only: bool = False,
     tokenizer: Any = None,
     interventions: Sequence[str] = (),
     ends: bool = False,
@@ -36,7 +39,10 @@ def profile(
         model: Any module that turns token ids into logits through a sequence of blocks.
         tokens: Integers of shape [window, length + 1], or one long sequence to cut windows from.
         text: A file as for `bbp eval`, in place of `tokens`.
-        tokenizer: The transformers tokenizer for `text`.
+        task: A file of items or a task of lm-evaluation-harness, as for `bbp eval`, in place of `tokens`.
+        items: How many items of the task, or records with answers, to draw.
+        answers_only: Whether to score only the assistant's turns, completions or labelled tokens of `text`.
+        tokenizer: The transformers tokenizer for `text` or `task`.
         interventions: What to measure beside the bypass, such as "mlp" or "span:3".
         ends: Whether to measure the first and the last block too.
         blocks: The model's blocks in the order that they run, where bbp cannot find them.
@@ -55,6 +61,9 @@ def profile(
     given = {
         "windows_per_seed": windows_per_seed,
         "length": length,
+        "task": task,
+        "items": items,
+        "answers_only": answers_only,
         "text_seeds": text_seeds,
         "interventions": interventions,
         "ends": ends,
@@ -87,6 +96,9 @@ class Monitor:
         run: str | int = "0",
         domain: str | None = None,
         text: str | os.PathLike[str] | None = None,
+        task: str | os.PathLike[str] | None = None,
+        items: int | None = None,
+        answers_only: bool = False,
         tokenizer: Any = None,
         interventions: Sequence[str] = (),
         ends: bool = False,
@@ -103,6 +115,9 @@ class Monitor:
         given = {
             "windows_per_seed": windows_per_seed,
             "length": length,
+            "task": task,
+            "items": items,
+            "answers_only": answers_only,
             "text_seeds": text_seeds,
             "domain": domain,
             "interventions": interventions,

@@ -20,7 +20,7 @@ from torch import Tensor
 from bbp.core.errors import BbpError, first_line
 from bbp.core.files import write_atomically
 from bbp.core.interventions import Condition
-from bbp.core.windows import Batch
+from bbp.core.windows import Windows
 from bbp.engine import devices, metrics
 from bbp.engine.kernels import scores, triton_probe
 from bbp.engine.profiler import profiling
@@ -82,7 +82,7 @@ def hooked_profile(module: Any, tokens: Tensor, blocks: range) -> Tensor:
 def time_profiles(shape: str, dtype: str, device: torch.device, windows: int, length: int) -> dict[str, Any]:
     module = random_model(shape, dtype, device)
     tokens = np.random.default_rng(0).integers(module.config.vocab_size, size=(windows, length + 1))
-    batch = Batch(tuple(range(windows)), tokens[:, :-1].copy(), tokens[:, 1:].copy())
+    batch = Windows((0,), tuple(range(windows)), tokens, None).batch()
     blocks = range(1, module.config.num_hidden_layers - 1)
     conditions = [Condition("bypass", block) for block in blocks]
     torch.cuda.reset_peak_memory_stats()

@@ -125,7 +125,7 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
     if not all(check.passed for check in check_batch(batch, measured)):
         raise RuntimeError("a numerical check failed")
     seconds = clock(device) - start
-    counts = [values["disagreement"].sum(1).tolist() for values in measured]
+    counts = [batch.by_window(values["disagreement"]).sum(1).tolist() for values in measured]
     return {
         "seconds": seconds,
         "counts": counts,

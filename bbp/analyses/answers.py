@@ -43,25 +43,25 @@ def scope(evidence: Evidence) -> str:
     if not evidence.series:
         return "no whole profile is stored"
     runs, domains = {x.run for x in evidence.series}, {x.domain for x in evidence.series}
+    tasks = {row.domain for row in evidence.find("tasks", "intact_accuracy")}
+    kinds = [counted(len(names), noun) for names, noun in ((domains - tasks, "text"), (tasks, "task")) if names]
     longest = max((x.checkpoints for x in evidence.series), key=len)
     count = counted(len(longest), "checkpoint")
     if any(len(x.checkpoints) < len(longest) for x in evidence.series):
         count = f"up to {count}"
     ends, blocks = " to ".join(dict.fromkeys((longest[0].name, longest[-1].name))), evidence.series[0].blocks
-    return (
-        f"{counted(len(runs), 'run')}, {counted(len(domains), 'text')}, {count} ({ends}),"
-        f" blocks {blocks[0]} to {blocks[-1]}"
-    )
+    return f"{counted(len(runs), 'run')}, {' and '.join(kinds)}, {count} ({ends}), blocks {blocks[0]} to {blocks[-1]}"
 
 
 def what_was_measured(evidence: Evidence) -> str:
     """Explain the intervention and the metric in two sentences, for a reader who knows nothing of bbp."""
     intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
     name = f"{intervention.name}, with N = {intervention.span}" if intervention.span else intervention.name
+    answers = ", or the answers to a task," if evidence.find("tasks", "intact_accuracy") else ""
     but = "" if intervention.ends else " but the first and last"
     return (
         f"For each transformer block{but}, bbp {intervention.kind.summary} (“{name}”) and compares the"
-        f" next-token predictions with the intact model's."
+        f" next-token predictions{answers} with the intact model's."
         f" The block's response is the {metric.label}: {metric.meaning}."
     )
 
@@ -80,9 +80,9 @@ def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."
-    fewest = min((row.resampled_count or 0 for row in rows if row.resampled == "windows"), default=FEW_WINDOWS)
+    fewest = min((row.resampled_count or 0 for row in rows if row.resampled not in (None, "runs")), default=FEW_WINDOWS)
     if fewest < FEW_WINDOWS:
-        yield f"With fewer than {FEW_WINDOWS} windows of text, the intervals are likely too narrow."
+        yield f"With fewer than {FEW_WINDOWS} windows or items, the intervals are likely too narrow."
     if any(row.rests_on_few_runs for row in rows):
         yield f"With fewer than {FEW_RUNS} runs, intervals over runs are too narrow, so claims on them are tentative."
 

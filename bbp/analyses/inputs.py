@@ -11,7 +11,8 @@ from bbp.core.estimates import Options
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, PROXIES
-from bbp.core.profiles import Pair, ProfileSeries, Unsupported
+from bbp.core.profiles import Pair, ProfileSeries, TaskProfiles, Unsupported
+from bbp.core.windows import Items
 from bbp.report.declaration import Input
 from bbp.report.phrases import listed
 from bbp.store import catalog, results
@@ -81,6 +82,19 @@ def _update_sizes(reader: TrajectoryReader, _metric: str, options: Options) -> I
     return _each_series(reader, "r_nat", options)
 
 
+def _tasks(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    tasks = [stored for stored in reader.profiles if "accuracy" in stored.by_metric]
+    if reader.profiles and not tasks:
+        raise Unsupported("it needs bbp eval --task")
+    contexts = catalog.contexts(reader.db, reader.trajectory)
+    for task in tasks:
+        texts = [x for x in reader.series("kl") if x.run == task.run and x.domain not in {x.domain for x in tasks}]
+        items = contexts[task.domain].windows if task.domain in contexts else None
+        chance = items.chance if isinstance(items, Items) else None
+        data = TaskProfiles(task.intact_accuracy, task.by_metric["accuracy"], task.by_metric.get("kl"), chance, texts)
+        yield Group(data, {"run": task.run, "domain": task.domain}, task.left_out["accuracy"])
+
+
 def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
     if not reader.profiles:
         return
@@ -139,6 +153,9 @@ def _pairs(experiment: str | None, reader: TrajectoryReader, _metric: str, optio
     if not contexts:
         raise Unsupported("it needs per-token values, which imported measurements lack")
     for domain, context in contexts.items():
+        if context.windows.kind != "text":
+            yield Group(None, {"domain": domain}, [f"{domain}, since this needs whole windows of text"])
+            continue
         source = experiment or reader.intervention
         pairs, reasons = read_pairs(reader.db, reader.trajectory, context, source, options.pair, reader.excluded)
         labels = {"run": _sole_run(reader), "domain": domain}
@@ -161,6 +178,7 @@ GROUPINGS: dict[Input, Callable[[TrajectoryReader, str, Options], Iterable[Group
     Input.SERIES: _each_series,
     Input.SERIES_AND_PROXIES: _with_proxies,
     Input.UPDATE_SIZES: _update_sizes,
+    Input.TASK: _tasks,
     Input.SUBLAYERS: partial(_beside_bypass, True),
     Input.OTHER_INTERVENTIONS: partial(_beside_bypass, False),
     Input.DOMAINS: _across_domains,

@@ -7,6 +7,7 @@ import numpy as np
 
 from bbp.analyses.runner import AnalysisRunner
 from bbp.core.errors import BbpError
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS
 from bbp.report.phrases import QUANTITIES
@@ -52,7 +53,9 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
             stored = stored if _count_profiles(stored) == _count_profiles(interior) else interior
         by_place = {(one.run, one.domain): one for one in stored}
         series = [one.by_metric[METRICS[0]] for one in stored]
-        for group in alike(series) if len(runs) > 1 else [[one] for one in series]:
+        tasks = {one.domain for one in stored if "accuracy" in one.by_metric}  # which are never averaged with others
+        apart = grouped((x.domain if x.domain in tasks else None, x) for x in series).values()
+        for group in [x for part in apart for x in alike(part)] if len(runs) > 1 else [[one] for one in series]:
             yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
 
 
@@ -72,26 +75,33 @@ def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
-    series, place = combined([stored.by_metric[METRICS[0]] for stored in group])
-    losses = {x: np.mean([stored.intact_nll[x] for stored in group]) for x in series.checkpoints}
+    is_task = "accuracy" in group[0].by_metric
+    metrics = ("accuracy", *METRICS) if is_task else METRICS
+    series, place = combined([stored.by_metric[metrics[0]] for stored in group])
+    if is_task:
+        label, levels = "intact accuracy", combined([x.intact_accuracy for x in group])[0].profiles[:, 0]
+    else:
+        label, levels = "intact NLL", np.mean([[x.intact_nll[y] for y in series.checkpoints] for x in group], axis=0)
+    form = ".1%" if is_task else ".3f" if len(series.checkpoints) > 1 or len(group) > 1 else ".4f"
+    intact = {checkpoint: format(x, form) for checkpoint, x in zip(series.checkpoints, levels, strict=True)}
     if len(series.checkpoints) == 1 and len(group) == 1:
         [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
-        about = f"{positions:,} positions, intact NLL {losses[checkpoint]:.4f}"
+        about = f"{positions:,} {'items' if is_task else 'positions'}, {label} {intact[checkpoint]}"
         if intervention != BYPASS:
             about = f"when bbp {_action(intervention)}"
         title = (
             f"{name}, {place}: {about}" if checkpoint.name == name else f"{name}, {place}: {checkpoint.name}, {about}"
         )
-        yield side_by_side({metric: group[0].by_metric[metric] for metric in METRICS}, title)
+        yield side_by_side({metric: group[0].by_metric[metric] for metric in metrics}, title)
         return
     shown, notes = evenly_spaced(series, MOST_CHECKPOINTS), []
     if len(shown.checkpoints) < len(series.checkpoints):
         notes.append(f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all.")
     for start in range(0, len(shown.checkpoints), PER_TABLE):
         part = shown.at({checkpoint.order for checkpoint in shown.checkpoints[start : start + PER_TABLE]})
-        table = by_checkpoint(part, f"{name}, {place}: {_describe(METRICS[0], intervention)}")
+        table = by_checkpoint(part, f"{name}, {place}: {_describe(metrics[0], intervention)}")
         if intervention == BYPASS:
-            table.rows.append(["intact NLL", *(f"{losses[checkpoint]:.3f}" for checkpoint in part.checkpoints)])
+            table.rows.append([label, *(intact[checkpoint] for checkpoint in part.checkpoints)])
         yield replace(table, footnotes=notes if part.checkpoints[-1] == shown.checkpoints[-1] else [])
 
 

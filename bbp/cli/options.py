@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from bbp.core.errors import BbpError
-from bbp.core.settings import TOKEN_DTYPES, Evaluation, Resources
+from bbp.core.settings import TOKEN_DTYPES, USUAL_ITEMS, Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.sizes import parse_size
 
@@ -127,6 +127,15 @@ texts_option = click.option(
     metavar="[DOMAIN=]TEXT",
     help="A file or folder of text, records or token ids, - for standard input, or wikitext-2, gsm8k or humaneval."
     " Repeatable.  [default: the trajectory's stored texts, or else prose from Python's manual]",
+)
+
+TASK_HELP = "A file of items with choices or a target, or a task of lm-evaluation-harness."
+tasks_option = click.option("--task", "tasks", multiple=True, metavar="[DOMAIN=]TASK", help=f"{TASK_HELP} Repeatable.")
+items_option = click.option(
+    "--items", type=int, metavar="N", help=f"How many items or records to draw.  [default: {USUAL_ITEMS} of a task]"
+)
+answers_option = click.option(
+    "--answers-only", is_flag=True, help="Score only the assistant's turns, completions or labelled tokens of a text."
 )
 
 window_options = together(

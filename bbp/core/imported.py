@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from bbp.core.errors import BbpError
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ALL_MEANS
 
 COUNT_COLUMNS = ("positions", "disagreements", "ambiguous", "clear_disagreements")
-VALUE_COLUMNS = (*COUNT_COLUMNS, *MEAN_COLUMNS)
+VALUE_COLUMNS = (*COUNT_COLUMNS, *ALL_MEANS)
 
 
 def fault(source: str, line: int, problem: str) -> BbpError:

@@ -1,4 +1,4 @@
-"""The quantities that are measured for each block. Each has a column in the `measurements` table.
+"""The quantities that are measured for each block. All but the loss of accuracy are columns of `measurements`.
 
 The first six are those of Tao, Cheng and Xie (arXiv:2610.01165). docs/method.md has the formulas.
 """
@@ -16,6 +16,7 @@ class Metric:
     meaning: str  # for a reader who has never met it
     is_share: bool = False  # stored from 0 to 1, and shown in per cent
     is_proxy: bool = False  # known from the residual alone, without running the later blocks
+    is_per_item: bool = False  # of tasks only. Each item counts once, however many positions it has.
 
 
 DEFINITIONS = {
@@ -57,10 +58,23 @@ DEFINITIONS = {
             "the angle between the block's input and output",
             is_proxy=True,
         ),
+        Metric(
+            "accuracy_loss",
+            "loss of accuracy",
+            "percentage points",
+            "how far the share of a task's items that are right falls",
+            is_share=True,
+            is_per_item=True,
+        ),
+        Metric(
+            "accuracy", "accuracy", "% of items", "the share of items that are right", is_share=True, is_per_item=True
+        ),
     )
 }
-METRICS = tuple(name for name, metric in DEFINITIONS.items() if not metric.is_proxy)
+METRICS = tuple(name for name, metric in DEFINITIONS.items() if not (metric.is_proxy or metric.is_per_item))
 PROXIES = tuple(name for name, metric in DEFINITIONS.items() if metric.is_proxy)
-RESPONSES = (*METRICS, *PROXIES)
+RESPONSES = (*METRICS, *PROXIES, "accuracy_loss")  # the higher, the more a block matters
 # The columns that hold a mean over positions. Disagreement is stored as a count, so that ties stay exact.
 MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES)
+ITEM_COLUMNS = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm")  # means over items
+ALL_MEANS = (*MEAN_COLUMNS, *ITEM_COLUMNS)

@@ -50,6 +50,10 @@ class MetricSums:
     def __getitem__(self, index: int | Sequence[int]) -> "MetricSums":
         return MetricSums(self.totals[index], self.positions[index])
 
+    def plus(self, other: "MetricSums") -> "MetricSums":
+        """Add another metric's sums over the same positions."""
+        return MetricSums(self.totals + other.totals, self.positions)
+
     def minus(self, other: "MetricSums") -> Floats:
         """Subtract the other's means in one division of whole numbers, so that equal changes stay exact ties."""
         return (self.totals * other.positions - other.totals * self.positions) / (self.positions * other.positions)
@@ -71,6 +75,7 @@ class ProfileSeries:
     pooled: MetricSums  # [checkpoint, block]
     windows: MetricSums | None  # [checkpoint, block, window]; None if they cannot be resampled
     no_windows: str = ""  # and then, why
+    unit: str = "windows"  # what its windows are called: "items" in a task, or with answers only
 
     @property
     def profiles(self) -> Floats:
@@ -102,6 +107,17 @@ class ProfileSeries:
             pooled=self.pooled[chosen],
             windows=self.windows and self.windows[chosen],
         )
+
+
+@dataclass(frozen=True)
+class TaskProfiles:
+    """One run's profiles on a task, and its KL profiles on each text. `chance` is unknown for an imported task."""
+
+    intact: ProfileSeries
+    accuracy: ProfileSeries
+    kl: ProfileSeries | None
+    chance: float | None
+    texts: Sequence[ProfileSeries]
 
 
 @dataclass(frozen=True)

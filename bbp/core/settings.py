@@ -1,13 +1,15 @@
 """What to evaluate, and with which resources. The CLI, study files and Python all fill these in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS, EXPERIMENTS, Condition, Intervention
 from bbp.core.shapes import DTYPE_BYTES
 
 MOST_WINDOWS = 3_000
+MOST_ITEMS, USUAL_ITEMS = 20_000, 200
+RECORD_LENGTH = 1_024  # the default length with answers_only
 LONGEST_WINDOW = 32_768
 MOST_POSITIONS = 5_000_000
 LARGEST_TEXT = 64_000_000
@@ -53,6 +55,9 @@ class Evaluation:
     token_dtype: str | None = None  # of a file of token ids that has no header
     weights_key: str | None = None  # the state dict to take, where a file holds several
     beside_adapter: str | None = None  # whether whole weights beside an adapter are its "base", or "merged" with it
+    tasks: tuple[str, ...] = ()
+    items: int | None = None
+    answers_only: bool = False
     explicit: frozenset[str] = field(default=frozenset(), compare=False)  # the other settings give way to stored ones
 
     def __post_init__(self) -> None:
@@ -75,6 +80,7 @@ class Evaluation:
                 f"times the windows exceeds {MOST_POSITIONS:,}",
             ),
             ("max_text", 1000 <= self.max_text <= LARGEST_TEXT, "must be from 1kB to 64MB"),
+            ("items", self.items is None or 0 < self.items <= MOST_ITEMS, f"must be from 1 to {MOST_ITEMS:,}"),
             ("count", self.count is None or self.count > 0, "must be at least 1"),
             ("blocks", self.blocks is None or self.blocks >= 3, "must be at least 3"),
             ("parameters", self.parameters is None or self.parameters > 0, "must be at least 1"),
@@ -89,6 +95,13 @@ class Evaluation:
             if not holds:
                 raise SettingError(key, problem)
         self.chosen_interventions()
+
+    def for_domain(self, *, is_task: bool) -> "Evaluation":
+        """Give the settings of one text or task. Answers come late in a record, so their default length is greater."""
+        is_longer = self.answers_only and not is_task and "length" not in self.explicit
+        return replace(
+            self, answers_only=self.answers_only and not is_task, length=RECORD_LENGTH if is_longer else self.length
+        )
 
     def chosen_interventions(self) -> list[Intervention]:
         parsed = map(Intervention.parse, ("bypass", *self.interventions))

@@ -1,10 +1,12 @@
-"""The windows of a text that every checkpoint is measured on."""
+"""The windows that every checkpoint is measured on: equal stretches of a text, or items of any length."""
 
 import hashlib
+import json
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,9 @@ from numpy.typing import NDArray
 from bbp.core.errors import BbpError, CheckpointError
 
 MOSTLY_REPEATS = 0.5  # prose has almost none, and indented code in single bytes about a quarter
+LEAST_ROOM = 512  # positions. Short items are packed into tensors of this size.
+
+Integers = NDArray[np.int64]
 
 
 class TokenSequence(Protocol):
@@ -22,21 +27,99 @@ class TokenSequence(Protocol):
     def __getitem__(self, stretch: slice, /) -> Sequence[int] | NDArray[np.int64]: ...
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Token ids of some windows: `inputs` [window, input position], `targets` [window, position]."""
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The token ids of one window, and which of its predictions count. An item has a sequence for each choice."""
 
-    windows: tuple[int, ...]
-    inputs: NDArray[np.int64]
-    targets: NDArray[np.int64]
+    sequences: tuple[Integers, ...]  # each with any BOS, and with a last token that is only a target
+    scored: tuple[Integers, ...]  # each sequence's input positions whose predictions count
+    gold: tuple[int, ...] = ()  # the choices that are right
+    characters: tuple[int, ...] = ()  # each choice's length
+
+    @cached_property
+    def rows(self) -> tuple[list[Integers], list[int]]:
+        """The distinct inputs, and which of them each sequence has. Choices of one token all have the same."""
+        distinct = {ids[:-1].tobytes(): ids[:-1] for ids in self.sequences}
+        return list(distinct.values()), [list(distinct).index(ids[:-1].tobytes()) for ids in self.sequences]
 
     @property
-    def unscored(self) -> int:
-        """Leading input positions whose predictions do not count: 1 with BOS, else 0."""
-        return int(self.inputs.shape[1] - self.targets.shape[1])
+    def longest(self) -> int:
+        return max(map(len, self.sequences)) - 1
 
-    def part(self, rows: slice) -> "Batch":
-        return Batch(self.windows[rows], self.inputs[rows], self.targets[rows])
+    @property
+    def layout(self) -> str:
+        """All but the token ids, as the JSON that the database stores."""
+        lengths, scored = list(map(len, self.sequences)), [x.tolist() for x in self.scored]
+        return json.dumps({"lengths": lengths, "scored": scored, "gold": self.gold, "characters": self.characters})
+
+    @classmethod
+    def from_layout(cls, tokens: Integers, layout: str) -> "Window":
+        stored = json.loads(layout)
+        sequences, scored = np.split(tokens, np.cumsum(stored["lengths"])[:-1]), map(np.array, stored["scored"])
+        return cls(tuple(sequences), tuple(scored), tuple(stored["gold"]), tuple(stored["characters"]))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some windows, with their numbers. `kind` and `room` are those of their `Windows`."""
+
+    windows: tuple[int, ...]
+    contents: tuple[Window, ...]
+    kind: str
+    room: int
+    unscored: int = 0  # of a text, the leading input positions whose predictions do not count: 1 with BOS
+
+    @cached_property
+    def longest(self) -> int:
+        return max(window.longest for window in self.contents)
+
+    @cached_property
+    def inputs(self) -> Integers:
+        """Token ids [row, input position]. A short row is padded at its end, which no earlier position can see."""
+        return np.stack([np.pad(ids, (0, self.longest - len(ids)), "edge") for x in self.contents for ids in x.rows[0]])
+
+    @cached_property
+    def scored(self) -> Integers:
+        """The row and the input position of each prediction that counts, as [2, prediction], window by window."""
+        places, first_row = [], 0
+        for window in self.contents:
+            for row, positions in zip(window.rows[1], window.scored, strict=True):
+                places.append(np.stack([np.full_like(positions, first_row + row), positions]))
+            first_row += len(window.rows[0])
+        return np.concatenate(places, axis=1)
+
+    @cached_property
+    def targets(self) -> Integers:
+        """The true token of each prediction that counts."""
+        return np.concatenate(
+            [ids[at + 1] for x in self.contents for ids, at in zip(x.sequences, x.scored, strict=True)]
+        )
+
+    def by_window(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Divide values [prediction] into [window, position]. Items differ in size, and give an array of arrays."""
+        if self.kind == "text":
+            return values.reshape(len(self.windows), -1)
+        ends = np.cumsum([sum(map(len, window.scored)) for window in self.contents])
+        return np.fromiter(np.split(values, ends[:-1]), object)
+
+    def part(self, windows: slice) -> "Batch":
+        return replace(self, windows=self.windows[windows], contents=self.contents[windows])
+
+    def parts(self, size: int) -> Iterator["Batch"]:
+        """Divide the batch into parts whose inputs take at most `size` times the `room`. Long windows come first."""
+        start = rows = 0
+        for index, window in enumerate(self.contents):
+            rows += len(window.rows[0])
+            if rows * (self.contents[start].longest - self.unscored) > size * self.room:
+                yield self.part(slice(start, index))
+                start, rows = index, len(window.rows[0])
+        yield self.part(slice(start, None))
+
+    def one_row_each(self) -> "Batch":
+        """Make each choice a window of its own. The predictions keep their order."""
+        numbers = (number for number, x in zip(self.windows, self.contents, strict=True) for _ in x.sequences)
+        rows = (Window((ids,), (at,)) for x in self.contents for ids, at in zip(x.sequences, x.scored, strict=True))
+        return replace(self, windows=tuple(numbers), contents=tuple(rows))
 
 
 @dataclass(frozen=True)
@@ -45,8 +128,9 @@ class Windows:
 
     seeds: tuple[int, ...]
     starts: tuple[int, ...]
-    tokens: NDArray[np.int64]
+    tokens: Integers
     bos: int | None
+    kind: str = "text"
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -54,6 +138,11 @@ class Windows:
     @property
     def length(self) -> int:
         return int(self.tokens.shape[1] - 1)
+
+    @property
+    def room(self) -> int:
+        """The positions that count as one window, where memory is planned and batches are made."""
+        return self.length
 
     @property
     def per_seed(self) -> int:
@@ -65,11 +154,50 @@ class Windows:
         return hashlib.sha256(head + self.tokens.astype("<i4").tobytes()).hexdigest()
 
     def batch(self, windows: Sequence[int] | None = None) -> Batch:
-        """Give the model's inputs and targets for the windows with these numbers, or for all."""
-        windows = range(len(self)) if windows is None else windows
-        tokens = self.tokens[list(windows)]
-        inputs = tokens[:, :-1] if self.bos is None else np.insert(tokens[:, :-1], 0, self.bos, axis=1)
-        return Batch(tuple(windows), inputs.copy(), tokens[:, 1:].copy())
+        """Give the windows with these numbers, or all."""
+        windows, unscored = range(len(self)) if windows is None else windows, int(self.bos is not None)
+        tokens, scored = self.tokens[list(windows)], (np.arange(self.length) + unscored,)
+        tokens = tokens if self.bos is None else np.insert(tokens, 0, self.bos, axis=1)
+        return Batch(tuple(windows), tuple(Window((ids,), scored) for ids in tokens), self.kind, self.room, unscored)
+
+
+@dataclass(frozen=True)
+class Items(Windows):
+    """Windows of unequal length, in which only some predictions count. Make them with `of`.
+
+    Their `kind` is "task", or "answers" for records with answer tokens. `starts` has each one's line or number in its
+    source, and `tokens` all their ids end to end.
+    """
+
+    contents: tuple[Window, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, seed: int, numbers: Sequence[int], contents: Sequence[Window]) -> "Items":
+        tokens = np.concatenate([ids for window in contents for ids in window.sequences])
+        return cls((seed,), tuple(numbers), tokens, None, kind, tuple(contents))
+
+    @cached_property
+    def length(self) -> int:
+        return max(window.longest for window in self.contents)
+
+    @cached_property
+    def room(self) -> int:
+        return max(LEAST_ROOM, *(len(window.rows[0]) * window.longest for window in self.contents))
+
+    @cached_property
+    def sha256(self) -> str:
+        head = "\n".join([self.kind, *(window.layout for window in self.contents)]).encode()
+        return hashlib.sha256(head + self.tokens.astype("<i4").tobytes()).hexdigest()
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of guessing among the choices. For a target it counts as 0."""
+        return float(np.mean([len(window.gold) / len(window.sequences) for window in self.contents]))
+
+    def batch(self, windows: Sequence[int] | None = None) -> Batch:
+        """Give the windows with these numbers, or all, from the longest down, so that little padding is needed."""
+        numbers = sorted(range(len(self)) if windows is None else windows, key=lambda x: -self.contents[x].longest)
+        return Batch(tuple(numbers), tuple(self.contents[x] for x in numbers), self.kind, self.room)
 
 
 def require_fit(
@@ -79,12 +207,12 @@ def require_fit(
 
     A vocabulary of 0, or a context of None, is not known. The default `error` fails only one saved checkpoint.
     """
-    if context and batch.inputs.shape[1] > context:
+    if context and batch.longest > context:
         raise error(
             f"The windows are longer than the context of {model}."
             f" Use a length of {context - batch.unscored} or less (--length on the command line)."
         )
-    largest = max(batch.inputs.max(), batch.targets.max())
+    largest = max(ids.max() for window in batch.contents for ids in window.sequences)
     if 0 < vocabulary <= largest:
         raise error(
             f"Token id {largest:,} is outside the vocabulary of {model}, which has {vocabulary:,} tokens."
@@ -126,6 +254,8 @@ def padding_warning(windows: Windows, name: str) -> str | None:
     It counts repeated tokens, since padding may be any token, and a tokenizer splits a run of spaces into several
     kinds.
     """
+    if windows.kind != "text":
+        return None
     inputs, targets = windows.tokens[:, :-1], windows.tokens[:, 1:]
     is_padded = (targets == inputs).mean(1) > MOSTLY_REPEATS
     if not is_padded.any():

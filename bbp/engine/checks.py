@@ -66,19 +66,18 @@ class SelfCheck:
         self._identity = branch_of(Condition("identity", late))
         self.sample = Sample([*self._bypasses.values(), self._identity])
 
-    def run(self, batch: Batch, measure: Callable[..., object]) -> list[Check]:
+    def run(self, measure: Callable[..., object]) -> list[Check]:
         """Check the sample. `measure` is the method that made it, with which it may be made a second time."""
-        model, sample = self._model, self.sample
-        batch = batch.part(slice(sample.windows))
+        model, sample, batch = self._model, self.sample, self.sample.batch
         checks = check_batch(batch, sample.values.values())
         if not all(check.passed for check in checks):
             return checks
-        scored = np.unique(np.linspace(0, batch.targets.shape[1] - 1, CHECKED_POSITIONS).astype(np.int64))
-        ids, positions = (torch.from_numpy(x).to(model.device) for x in (batch.inputs, scored + batch.unscored))
+        scored = np.unique(np.linspace(0, len(batch.contents[0].scored[0]) - 1, CHECKED_POSITIONS).astype(np.int64))
+        ids, positions = (torch.from_numpy(x).to(model.device) for x in (batch.inputs, batch.scored[1, scored]))
         passes = {INTACT: reference.hooked_forward(model, ids, [], positions)}
         for block, branch in self._bypasses.items():
             passes[branch] = reference.hooked_forward(model, ids, [block], positions)
-        targets = torch.from_numpy(batch.targets[0, scored])
+        targets = torch.from_numpy(batch.targets[scored])
         errors = model.workers.map(partial(self._error, passes, scored, targets), self._bypasses.values())
 
         # Where the plain passes gave the same bits, they are a repeated pass too.
@@ -126,9 +125,13 @@ class SelfCheck:
         errors = [(abs(measured[name] - x) / (1e-4 + 1e-3 * abs(x))).max() for name, x in expected.items()]
         # Across two passes these two can jump, where rounding decides a near tie.
         del expected["disagreement"], expected["margin_loss"]
-        measured = {name: values[name][0, scored] for name in expected}
+        measured = {name: values[name][scored] for name in expected}
         measured["size"] = metrics.relative_size(states[branch], states[INTACT]).cpu().numpy()
         expected["size"] = metrics.relative_size(passes[branch].last_state, passes[INTACT].last_state).cpu().numpy()
+        if self.sample.batch.kind != "text" and len(self.sample.batch.inputs) > 1:  # padding holds whatever is quickest
+            measured["size"], expected["size"] = (
+                x["size"][tuple(self.sample.batch.scored)] for x in (measured, expected)
+            )
         # Rounding alone moves a logit by a few spacings, and a divergence by that times its slope.
         noise = 4 * float(metrics.spacing(values["largest_logit"].astype(np.float64), model.dtype).max())
         divergence_noise = 1e-7 + noise * (noise + np.sqrt(expected["kl"].clip(min=0)).mean())

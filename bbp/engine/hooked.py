@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import product
 from statistics import median
 from typing import Any
 
@@ -34,18 +33,19 @@ LEAST_RESIDUAL_COSINE = 0.3  # between a typical block's input and output; a bar
 class _Pass:
     """One forward pass, with a copy of some windows for each of its branches.
 
-    The first pass of these windows has the intact branch first. It keeps that one's residuals, to compare others with.
+    `batch` has one row for each window, and `rows` says where it lies in the whole batch.
+    The first pass of these windows has the intact branch first, and keeps its residuals to compare others with.
     """
 
     def __init__(
         self, model: Model, batch: Batch, rows: slice, branches: Sequence[Branch], intact: "_Pass | None", trace: bool
     ) -> None:
         self._model, self._branches, self._intact, self._trace = model, branches, intact, trace
-        ids = torch.from_numpy(batch.inputs[rows]).to(model.device)
+        ids = torch.from_numpy(batch.inputs).to(model.device)
         (self._windows, self._length), self._is_editing = ids.shape, False
         self._is_shared = len(branches) * self._windows > 1
         self.arguments: list[Arguments] = []  # each block's
-        self._chunk = Chunk(rows, batch.windows[rows], batch.unscored, Entry(ids, self.arguments))
+        self._chunk = Chunk(rows, batch, Entry(ids, self.arguments))
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.kept: list[dict[str, Tensor]] = [{} for _ in branches]
@@ -58,7 +58,7 @@ class _Pass:
             if trace:
                 hooks.enter_context(model.head.register_forward_pre_hook(self._note_head_input))
             logits = model.logits(ids.repeat(len(branches), 1))
-        self.logits = logits[:, batch.unscored :].split(self._windows)  # each branch's [window, position, vocabulary]
+        self.logits = logits.split(self._windows)  # each branch's [window, position, vocabulary]
         if len(self.arguments) != len(model.blocks):
             raise self._out_of_order()
 
@@ -130,20 +130,21 @@ def measure(
     sample: Sample | None = None,
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
-    """Measure every condition's values [window, position] on the batch. The arguments are those of `sweep.measure`."""
+    """Measure every condition's values [prediction] on the batch. The arguments are those of `sweep.measure`."""
     branches, trace = scoring.branches_of(conditions, targets), targets is not None
-    distinct, length = list(dict.fromkeys(branches.values())), batch.targets.shape[1]
+    distinct, count, batch = list(dict.fromkeys(branches.values())), len(batch.windows), batch.one_row_each()
     copies = len({INTACT, *distinct, *(sample.branches if sample else ())})
     model.pass_rows = min(model.pass_rows, copies * len(batch.windows))
     at_once = max(1, model.pass_rows // copies)
     tiles: list[Tile] = []
     for start in range(0, len(batch.windows), at_once):
         rows, first_sample = slice(start, start + at_once), sample if start == 0 else None
-        tiles += _measure_windows(model, batch, rows, distinct, trace, first_sample)
+        part = batch.part(rows)
+        tiles += _measure_windows(model, part, rows, distinct, trace, first_sample)
         if first_sample:
-            first_sample.values = scoring.collect(model, tiles, first_sample.branches, length)
-        on_progress(len(batch.windows[rows]))
-    values = scoring.collect(model, tiles, distinct, length)
+            first_sample.batch, first_sample.values = part, scoring.collect(model, tiles, first_sample.branches)
+        on_progress(count * len(part.windows) / len(batch.windows))
+    values = scoring.collect(model, tiles, distinct)
     return {condition: values[branch] for condition, branch in branches.items()}
 
 
@@ -169,13 +170,12 @@ def _measure_windows(
         sample.states[INTACT] = intact.last_states[0]
     if any(call.block != block for branch in branches for block, edit in branch for call in calls_of([edit])):
         _require_nothing_between_blocks(intact)
-    next_tokens = torch.from_numpy(batch.targets[rows]).to(model.device)
-    starts = product(range(len(next_tokens)), range(0, next_tokens.shape[1], model.tile_rows))
-    spans = [(window, slice(start, start + model.tile_rows)) for window, start in starts]
+    table = torch.from_numpy(np.vstack([batch.scored, batch.targets])).to(model.device)
+    spans = [tuple(x) for x in table.split(model.tile_rows, dim=1)]  # each tile's rows, positions and true tokens
 
-    def scorer(span: tuple[int, slice]) -> metrics.Scorer:
+    def scorer(span: tuple[Tensor, ...]) -> metrics.Scorer:
         """Make the scorer of a tile. Each branch gets a new one, because it keeps arrays as large as its logits."""
-        return metrics.Scorer(logits[span], next_tokens[span])
+        return metrics.Scorer(logits[span[:2]], span[2])
 
     tiles: list[Tile] = [{INTACT: {"scores": scorer(span).intact_scores}} for span in spans]
     for group in groups:
@@ -184,8 +184,8 @@ def _measure_windows(
             if sample and branch in sample.branches:
                 sample.states[branch] = changed.last_states[copy]
             for span, tile in zip(spans, tiles, strict=True) if branch else ():
-                kept = {name: x[:, batch.unscored :][span] for name, x in changed.kept[copy].items()}
-                tile[branch] = scoring.score(model, scorer(span), changed.logits[copy][span], kept)
+                kept = {name: x[span[:2]] for name, x in changed.kept[copy].items()}
+                tile[branch] = scoring.score(model, scorer(span), changed.logits[copy][span[:2]], kept)
         del changed  # or its logits would last through the next pass
     return tiles
 
@@ -232,7 +232,7 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
     windows = []
     for row in range(len(batch.windows)):
-        intact = _Pass(model, batch, slice(row, row + 1), [INTACT], None, trace=False)
+        intact = _Pass(model, batch.part(rows := slice(row, row + 1)), rows, [INTACT], None, trace=False)
         if intact.last_states[0].shape != intact.outputs[-1].shape:
             raise model.unsupported("their residual is not one vector for each token, which perturbations need")
         h, h_plus = torch.cat(intact.inputs), torch.cat(intact.outputs)

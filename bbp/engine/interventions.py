@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from bbp.core.interventions import Call, Condition
+from bbp.core.windows import Batch
 from bbp.engine.blocks import unwrapped
 from bbp.engine.model import Entry, Model
+from bbp.engine.prefixes import Prefixes
 from bbp.engine.residual import first_of, with_first
 
 # What models call the module whose output is a sublayer's whole update.
@@ -27,10 +29,10 @@ _silenced = threading.local()
 class Chunk:
     """Windows that go through the model as one tensor."""
 
-    rows: slice  # of the batch
-    windows: tuple[int, ...]  # their numbers in the context
-    unscored: int  # leading positions: 1 with BOS, else 0
+    rows: slice  # of the whole batch's windows
+    batch: Batch  # of just these
     entry: Entry
+    prefixes: Prefixes | None = None
 
 
 class Step:
@@ -47,7 +49,7 @@ class Step:
 
     def run(self, block: int, state: Tensor, without: Collection[str] = ()) -> Tensor:
         """Run this block or an earlier one on `state`, with the updates of these sublayers set to zero."""
-        _silenced.names = without
+        _silenced.names, self.model.local.prefixes = without, self.chunk.prefixes
         try:
             return self.model.run_block(block, state, self.chunk.entry)
         finally:

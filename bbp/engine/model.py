@@ -182,6 +182,11 @@ class Model:
         with replaced_forwards({block: partial(forward, index, block.forward) for index, block in streamed}):
             yield
 
+    def expect_any_shape(self, is_so: bool) -> None:
+        """Say whether the tensors to come differ in shape. bbp's kernels then round alike for every shape."""
+        if self._packer:
+            self._packer.probed_rows = 256 if is_so else None
+
     def accelerated(self, block: nn.Module) -> AbstractContextManager[None]:
         """While this lasts, the block's linear layers run on bbp's kernels, if those are in use."""
         return replaced_forwards(self._packer.block_forwards(block) if self._packer else {})

@@ -80,7 +80,7 @@ class Perturbation:
 
     def _random(self, natural: Tensor, step: Step) -> Tensor:
         """Draw a direction orthogonal to the natural one, on the CPU and from the seed, block and window alone."""
-        generators = (np.random.default_rng([int(self.setting), step.block, w]) for w in step.chunk.windows)
+        generators = (np.random.default_rng([int(self.setting), step.block, w]) for w in step.chunk.batch.windows)
         draws = torch.from_numpy(np.stack([g.standard_normal(natural.shape[1:], np.float32) for g in generators]))
         direction = draws.to(natural.device, non_blocking=True)
         unit = torch.nn.functional.normalize(natural, dim=-1, eps=1e-30)
@@ -88,7 +88,7 @@ class Perturbation:
 
     def _permute(self, x: Tensor, step: Step) -> Tensor:
         """Give scored position p the value of p + shift. BOS keeps its own."""
-        first = step.chunk.unscored
+        first = step.chunk.batch.unscored
         return torch.cat([x[:, :first], x[:, first:].roll(-int(self.setting), dims=1)], dim=1)
 
 

@@ -26,7 +26,7 @@ from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit
 from bbp.engine.model import Findings, Forward, Model, opened
 from bbp.engine.perturbations import Targets
 from bbp.engine.probing import Unsuited, probe
-from bbp.engine.scoring import Values
+from bbp.engine.scoring import Values, by_window
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,12 @@ class Profiler:
         *,
         on_progress: Callable[[float], object] = lambda _: None,
     ) -> CheckedValues:
-        """Measure any number of windows, a batch at a time, and join the results."""
+        """Measure any number of windows, a batch at a time, and join the results in the order of their numbers."""
         measure_batch = partial(self.measure_batch, conditions=conditions, on_progress=on_progress)
         parts = [measured for _, measured in self.in_batches(windows, measure_batch)]
+        order = np.argsort(windows.windows)
         values = {
-            condition: {name: np.concatenate([part.values[condition][name] for part in parts]) for name in arrays}
+            condition: {name: np.concatenate([x.values[condition][name] for x in parts])[order] for name in arrays}
             for condition, arrays in parts[0].values.items()
         }
         return CheckedValues(values, [check for part in parts for check in part.checks])
@@ -87,7 +88,7 @@ class Profiler:
         Perturbations need `pair_sizes`, from both checkpoints. `on_progress` is told each further number of windows
         that is done, which may be a fraction.
         """
-        model, length = self.model, batch.inputs.shape[1]
+        model, length = self.model, batch.longest
         targets = pair_sizes and Targets(*pair_sizes, model.device)
         selfcheck = SelfCheck(model) if length > self.checked_length else None
         is_on_trial = selfcheck is not None and self.method == "sweep"
@@ -103,7 +104,7 @@ class Profiler:
             )
             checks = check_batch(batch, values.values())
             if selfcheck and all(check.passed for check in checks):
-                checks += selfcheck.run(batch, self._way.measure)
+                checks += selfcheck.run(self._way.measure)
         except Exception as error:
             if not is_on_trial or not self._is_fault_of_sweep(error):
                 raise
@@ -114,7 +115,7 @@ class Profiler:
             if not failed:
                 self.checked_length = max(self.checked_length, length)
             if not is_on_trial or failed <= set(FINITENESS):
-                return CheckedValues(values, checks)
+                return CheckedValues({x: by_window(batch, flat, model.dtype) for x, flat in values.items()}, checks)
             self.why_hooks = "the sweep did not pass its checks"
         self.method, self.checked_length, self._is_probed = "hooks", 0, True
         return self.measure_batch(batch, conditions, pair_sizes=pair_sizes, on_progress=on_progress)
@@ -136,7 +137,7 @@ class Profiler:
         """
         start = 0
         while start < len(windows.windows):
-            batch = windows.part(slice(start, start + self.batch_size))
+            batch = next(windows.part(slice(start, None)).parts(self.batch_size))
             try:
                 result = work(batch)
             except (BbpError, OSError):
@@ -157,11 +158,11 @@ class Profiler:
             model.findings.most_pass_rows = model.pass_rows // 2
         # Other models that need hooks take one window at a time anyway.
         can_shrink = self.method == "sweep" and self._is_probed
-        if can_shrink and len(batch.windows) > 1:
-            self.batch_size = len(batch.windows) // 2
+        if can_shrink and (size := min(self.batch_size, len(batch.windows))) > 1:
+            self.batch_size = size // 2
             log.info(f"Out of memory. Going on with batches of {self.batch_size}.")
         elif can_shrink and model.tile_rows > FEWEST_TILE_ROWS:
-            model.most_tile_rows = max(FEWEST_TILE_ROWS, min(model.tile_rows, batch.targets.shape[1]) // 4)
+            model.most_tile_rows = max(FEWEST_TILE_ROWS, min(model.tile_rows, len(batch.targets)) // 4)
             log.info(f"Out of memory. Going on with the logits of {model.tile_rows} positions at a time.")
         elif not model.is_streamed and model.start_streaming():
             log.info(_STREAMING)

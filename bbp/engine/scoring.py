@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bbp.core.interventions import PERTURBATIONS, Condition
+from bbp.core.windows import Batch
 from bbp.engine import metrics
 from bbp.engine.interventions import INTACT, Branch, branch_of
 from bbp.engine.kernels.scores import AT_BEST, BEST, LOG_TOTAL, RUNNER_UP, TOP
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets, perturbed_branch
 
-Values = dict[str, NDArray[np.float32]]  # each [window, scored position]
+Values = dict[str, NDArray[Any]]  # each [prediction], or after `by_window` [window, position]
 Tile = dict[Branch, dict[str, Tensor]]  # each [position of the tile, ...]
 
 
@@ -27,10 +29,7 @@ class Sample:
     branches: list[Branch]
     values: dict[Branch, Values] = field(default_factory=dict)
     states: dict[Branch, Tensor] = field(default_factory=dict)
-
-    @property
-    def windows(self) -> int:
-        return len(self.values[self.branches[0]]["kl"])
+    batch: Batch = field(init=False)  # those windows
 
 
 def branches_of(conditions: Sequence[Condition], targets: Targets | None) -> dict[Condition, Branch]:
@@ -66,36 +65,62 @@ def _readout_cosine(model: Model, injected: Tensor, intact_scores: Tensor) -> Te
     return metrics.cosine(injected, best - runner_up).abs()
 
 
-def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch], length: int) -> dict[Branch, Values]:
-    """Turn tiles that cover whole windows, in order, into each branch's values.
-
-    One copy brings them to the host, so that nothing before it waits.
-    """
+def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch]) -> dict[Branch, Values]:
+    """Join tiles, in order, into each branch's values. One copy brings them to the host, so nothing before it waits."""
     names = [(branch, name) for branch in (INTACT, *branches) for name in tiles[0][branch]]
     columns = [torch.cat([tile[branch][name] for tile in tiles]) for branch, name in names]
     columns = [column.view(len(column), -1) for column in columns]
-    host = torch.cat(columns, dim=1).cpu().numpy().reshape(len(columns[0]) // length, length, -1)
+    host = torch.cat(columns, dim=1).cpu().numpy()
     parts = np.split(host, np.cumsum([column.shape[1] for column in columns])[:-1], axis=-1)
     values: dict[Branch, Values] = defaultdict(dict)
     for (branch, name), part in zip(names, parts, strict=True):
         values[branch][name] = part if name == "scores" else part[..., 0]
     intact_scores = values.pop(INTACT)["scores"]
     for arrays in values.values():
-        with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-            scores = arrays.pop("scores")
-            arrays.update(
-                metrics.position_metrics(intact_scores, scores, model.dtype), **_predictions(intact_scores, scores)
-            )
+        arrays.update(_from_scores(intact_scores, arrays.pop("scores"), model.dtype))
     return values
 
 
-def _predictions(intact: NDArray[np.float32], changed: NDArray[np.float32]) -> Values:
-    """Give each pass's top token and its probability, from [window, position, score]."""
-    below_top = changed[..., AT_BEST] - changed[..., TOP]
-    return {
-        "intact_token": intact[..., BEST],
-        "intact_probability": np.exp(-intact[..., LOG_TOTAL]),
-        "token": changed[..., BEST],
-        "probability": np.exp(-changed[..., LOG_TOTAL]),
-        "probability_of_intact_token": np.exp(below_top - changed[..., LOG_TOTAL]),
-    }
+def _from_scores(intact: NDArray[np.float32], changed: NDArray[np.float32], dtype: torch.dtype) -> Values:
+    """Give the metrics, and each pass's top token and its probability, from [prediction, score]."""
+    with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
+        below_top = changed[..., AT_BEST] - changed[..., TOP]
+        return metrics.position_metrics(intact, changed, dtype) | {
+            "intact_token": intact[..., BEST],
+            "intact_probability": np.exp(-intact[..., LOG_TOTAL]),
+            "token": changed[..., BEST],
+            "probability": np.exp(-changed[..., LOG_TOTAL]),
+            "probability_of_intact_token": np.exp(below_top - changed[..., LOG_TOTAL]),
+        }
+
+
+def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
+    """Divide values [prediction] among the batch's windows, and mark the items of a task that are right."""
+    if batch.kind == "task":
+        sizes = np.array([len(scored) for window in batch.contents for scored in window.scored])  # of each sequence
+        starts = sizes.cumsum() - sizes
+        if batch.contents[0].gold:
+            return {name: x[:, None] for name, x in _over_choices(batch, values, starts, dtype).items()}
+        for which in ("", "intact_"):
+            is_right = np.logical_and.reduceat(values[f"{which}token"] == batch.targets, starts)
+            values = {**values, f"{which}accuracy": is_right.repeat(sizes).astype(np.float32)}
+    return {name: batch.by_window(x) for name, x in values.items()}
+
+
+def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype: torch.dtype) -> Values:
+    """Give values [item], with the choices' log probabilities in the place of logits. `starts` is [sequence].
+
+    What is known of the residual is averaged over all the choices' tokens.
+    """
+    items, counts = batch.contents, np.array([len(item.sequences) for item in batch.contents])
+    intact, change = (np.add.reduceat(values[name], starts, dtype=np.float64) for name in ("intact_nll", "nll_change"))
+    is_choice = np.arange(counts.max()) < counts[:, None]
+    scores, characters = np.full((2, *is_choice.shape), -np.inf, np.float32), np.ones(is_choice.shape)
+    scores[:, is_choice], characters[is_choice] = (-intact, -intact - change), [n for x in items for n in x.characters]
+    scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor([item.gold[0] for item in items], device="cpu"))
+    of_items = _from_scores(scorer.intact_scores.numpy(), scorer(torch.from_numpy(scores[1])).numpy(), dtype)
+    for which, table in zip(("intact_", ""), scores, strict=True):
+        for name, best in (("accuracy", table.argmax(1)), ("accuracy_norm", (table / characters).argmax(1))):
+            of_items[which + name] = np.array([x in item.gold for x, item in zip(best, items, strict=True)], np.float32)
+    means = {name: np.array([x.mean() for x in batch.by_window(values[name])]) for name in values.keys() - of_items}
+    return means | of_items

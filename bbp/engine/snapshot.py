@@ -29,28 +29,28 @@ def state_kept(module: nn.Module) -> Iterator[list[Tensor]]:
     That is their attributes and buffers, their classes' attributes, and the globals that their forward methods name.
     """
     with ExitStack() as undo:
-        snapshot = _Snapshot(undo)
+        log = _UndoLog(undo)
         parts = list(module.modules())
-        snapshot.seen.update(map(id, parts))
+        log.seen.update(map(id, parts))
         for buffer in module.buffers():
-            snapshot.take_tensor(buffer, is_wanted=True)
+            log.take_tensor(buffer, is_wanted=True)
         for part in parts:
             if type(part).__name__ == "FullyShardedDataParallel":  # it sets itself up in its first forward
                 undo.callback(setattr, part, "training", part.training)
                 continue
-            snapshot.take(vars(part), 0)
-            snapshot.take(part._buffers, 0)
+            log.take(vars(part), 0)
+            log.take(part._buffers, 0)
             for name in vars(part).keys() - _TORCH_ATTRIBUTES:
-                snapshot.take(vars(part)[name])
+                log.take(vars(part)[name])
         for kind in {type(part) for part in parts if _is_users(type(part))}:
             forward = inspect.unwrap(kind.forward)
             named = map(forward.__globals__.get, forward.__code__.co_names) if inspect.isfunction(forward) else ()
             for value in (kind, *named):
-                snapshot.take(value)
-        yield snapshot.uncopied
+                log.take(value)
+        yield log.uncopied
 
 
-class _Snapshot:
+class _UndoLog:
     """Notes in `undo` how to bring values back to their present state."""
 
     def __init__(self, undo: ExitStack) -> None:

@@ -23,6 +23,7 @@ from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of
 from bbp.engine.memory import chunk_windows
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets
+from bbp.engine.prefixes import find_prefixes, once_per_prefix
 from bbp.engine.readout import Readout, reading_out
 from bbp.engine.scoring import Sample, Tile, Values
 
@@ -31,7 +32,7 @@ from bbp.engine.scoring import Sample, Tile, Values
 class _Lane:
     """The residuals of one chunk of windows on its way through the model, one for each branch.
 
-    Tensors are [window, input position, ...].
+    Tensors are [row, input position, ...], and after the last block [prediction, ...].
     """
 
     chunk: Chunk
@@ -49,7 +50,7 @@ def measure(
     sample: Sample | None = None,
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
-    """Measure every condition's values [window, position] on the batch.
+    """Measure every condition's values [prediction] on the batch.
 
     Perturbations need `targets`, and are also traced: their relative size is kept after each later block. `sample` is
     filled in on the way. `on_progress` is told each further number of windows that is done, which may be a fraction.
@@ -57,19 +58,25 @@ def measure(
     branches, trace = scoring.branches_of(conditions, targets), targets is not None
     distinct = list(dict.fromkeys(branches.values()))
     lanes = _enter(model, batch, distinct)
-    if sample:
-        lanes[0].branches = list(dict.fromkeys([*distinct, *sample.branches]))
+    # Items have so few predictions that a lane's would not fill a tile. A text's stay apart, to round the same always.
+    groups = [[lane] for lane in lanes] if batch.kind == "text" else [lanes]
+    for lane in groups[0]:
+        lane.branches = list(dict.fromkeys([*distinct, *(sample.branches if sample else ())]))
     for block in range(len(model.blocks)):
         _run_block(model, lanes, block)
         model.workers.map(partial(_keep_sizes, block, trace), lanes)
         on_progress(0.7 * len(batch.windows) / len(model.blocks))  # the rest is the readout
     if sample:
         sample.states = {branch: lanes[0].states[branch] for branch in (INTACT, *sample.branches)}
-    tiles, length = _read_out(model, batch, lanes, trace), batch.targets.shape[1]
+    joined = [_scored_only(model, group) for group in groups]
+    tiles = _read_out(model, joined, trace)
     if sample:
-        sample.values = scoring.collect(model, [x for lane, x in tiles if lane is lanes[0]], sample.branches, length)
+        sample.batch = lanes[0].chunk.batch
+        first = scoring.collect(model, [x for lane, x in tiles if lane is joined[0][0]], sample.branches)
+        count = len(sample.batch.targets)
+        sample.values = {branch: {name: x[:count] for name, x in arrays.items()} for branch, arrays in first.items()}
     on_progress(0.3 * len(batch.windows))
-    values = scoring.collect(model, [tile for _, tile in tiles], distinct, length)
+    values = scoring.collect(model, [tile for _, tile in tiles], distinct)
     return {condition: values[branch] for condition, branch in branches.items()}
 
 
@@ -91,13 +98,15 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
 
 
 def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
-    ids = torch.from_numpy(batch.inputs).to(model.device)
-    size = chunk_windows(batch.targets.shape[1], on_gpu=model.device.type == "cuda")
-    lanes = []
-    for start in range(0, len(ids), size):
-        rows = slice(start, start + size)
-        chunk = Chunk(rows, batch.windows[rows], batch.unscored, model.enter(ids[rows]))
-        lanes.append(_Lane(chunk, branches, {INTACT: chunk.entry.state}, defaultdict(dict)))
+    model.expect_any_shape(batch.kind != "text")
+    lanes, start = [], 0
+    for part in batch.parts(chunk_windows(batch.room, on_gpu=model.device.type == "cuda")):
+        entry, rows = (
+            model.enter(torch.from_numpy(part.inputs).to(model.device)),
+            slice(start, start + len(part.windows)),
+        )
+        chunk, start = Chunk(rows, part, entry, find_prefixes(part, model.device)), rows.stop
+        lanes.append(_Lane(chunk, branches, {INTACT: entry.state}, defaultdict(dict)))
     return lanes
 
 
@@ -109,6 +118,8 @@ def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
         for needed in sorted({block, *(call.block for call in calls)}):
             stack.enter_context(model.resident(needed))
         stack.enter_context(model.accelerated(model.blocks[block]))
+        if any(lane.chunk.prefixes for lane in lanes):
+            stack.enter_context(once_per_prefix(model.blocks[block], model.local))
         stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
         model.workers.map(partial(_advance, model, block), work)
 
@@ -138,19 +149,23 @@ def _keep_sizes(block: int, trace: bool, lane: _Lane) -> None:
             scoring.keep_sizes(branch, block, lane.states[branch], lane.states[INTACT], lane.kept[branch])
 
 
-def _read_out(model: Model, batch: Batch, lanes: list[_Lane], trace: bool) -> list[tuple[_Lane, Tile]]:
-    next_tokens = torch.from_numpy(batch.targets).to(model.device)
-    for lane in lanes:
-        tables: list[dict[Any, Tensor]] = [lane.states, *lane.kept.values()]
-        for table in tables:
-            for key, tensor in table.items():
-                table[key] = tensor[:, batch.unscored :].flatten(0, 1)
+def _scored_only(model: Model, lanes: list[_Lane]) -> tuple[_Lane, Tensor]:
+    """Move the lanes' scored positions into the first lane, and return that with their true tokens."""
+    places = [tuple(torch.from_numpy(lane.chunk.batch.scored).to(model.device)) for lane in lanes]
+    kept: list[list[dict[Any, Tensor]]] = [[x.kept[branch] for x in lanes] for branch in lanes[0].kept]
+    for tables in ([x.states for x in lanes], *kept):
+        for key in list(tables[0]):
+            tables[0][key] = torch.cat([table.pop(key)[place] for table, place in zip(tables, places, strict=True)])
+    return lanes[0], torch.from_numpy(np.concatenate([lane.chunk.batch.targets for lane in lanes])).to(model.device)
+
+
+def _read_out(model: Model, joined: list[tuple[_Lane, Tensor]], trace: bool) -> list[tuple[_Lane, Tile]]:
     work = [
-        (lane, next_tokens[lane.chunk.rows].flatten(), slice(start, start + model.tile_rows))
-        for lane in lanes
-        for start in range(0, len(lane.states[INTACT]), model.tile_rows)
+        (lane, next_tokens, slice(start, start + model.tile_rows))
+        for lane, next_tokens in joined
+        for start in range(0, len(next_tokens), model.tile_rows)
     ]
-    with reading_out(model, lanes[0].states[INTACT][:4].nan_to_num()) as readout:
+    with reading_out(model, joined[0][0].states[INTACT][:4].nan_to_num()) as readout:
         tiles = model.workers.map(partial(_score_tile, model, readout, trace), work)
     return [(lane, tile) for (lane, _, _), tile in zip(work, tiles, strict=True)]
 

@@ -20,6 +20,9 @@ SHIPPED = Path(__file__).parents[1] / "studies"
 # Each key's type; a list of one type stands for an array of it, and a dict for a table.
 SETTINGS: dict[str, Any] = {
     "texts": {str: str},
+    "tasks": {str: str},
+    "items": int,
+    "answers_only": bool,
     "revisions": [str],
     "match": str,
     "exclude": [str],
@@ -123,19 +126,17 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
     runs = table.pop("runs") if "runs" in table else {"0": table.pop("sources")}
     if not runs:
         raise SettingError("runs", "must name a run")
-    for key in ("revisions", "texts"):
+    for key in ("revisions", "texts", "tasks"):
         if key in table and not table[key]:
             raise SettingError(key, "must not be empty")
-    if any(
-        not domain.strip() or not text or {"=", "/"} & set(domain) for domain, text in table.get("texts", {}).items()
-    ):
-        raise SettingError("texts", "must give each domain a text, and a name without = or /")
+    for key, is_name in (("texts", is_corpus), ("tasks", lambda task: not Path(task).suffix and near(task) == task)):
+        named = table.pop(key, {})
+        if any(not domain.strip() or not text or {"=", "/"} & set(domain) for domain, text in named.items()):
+            raise SettingError(key, f"must give each domain a {key[:-1]}, and a name without = or /")
+        table[key] = [f"{name}={x if is_name(x) else folder / Path(x).expanduser()}" for name, x in named.items()]
     revisions = table.pop("revisions", None)
     table["trajectory"] = table.pop("name")
-    table["texts"] = [
-        f"{domain}={text if is_corpus(text) else folder / Path(text).expanduser()}"
-        for domain, text in table.get("texts", {}).items()
-    ] or [DEFAULT_TEXT]
+    table["texts"] = table["texts"] or ([] if table["tasks"] else [DEFAULT_TEXT])
     for key in table.keys() & {"tokenizer", "base", "config"}:
         table[key] = near(table[key])
     for key, check in (("max_text", parse_size), ("interventions", _check_interventions)):

@@ -16,7 +16,7 @@ import torch
 from bbp.core.checks import Check, require_passed
 from bbp.core.errors import BbpError, ForwardError
 from bbp.core.interventions import Condition, conditions_of
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ALL_MEANS
 from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources, SettingError
 from bbp.core.windows import Windows, cut_windows, padding_warning
 from bbp.engine.blocks import context_of
@@ -33,10 +33,11 @@ log = logging.getLogger(__name__)
 _TOKENS = "tokens must be integers of shape [window, length + 1], or one long sequence of them"
 _LISTS = ("interventions", "text_field", "text_seeds")
 _TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("windows_per_seed", "length", "text_seeds", "batch_size"), (Integral, "whole numbers")),
+    **dict.fromkeys(("windows_per_seed", "length", "text_seeds", "batch_size", "items"), (Integral, "whole numbers")),
     **dict.fromkeys(("interventions", "text_field", "trajectory", "domain"), (str, "strings")),
-    **dict.fromkeys(("ends", "record_on_start"), (int | np.bool_, "True or False")),
+    **dict.fromkeys(("ends", "record_on_start", "answers_only"), (int | np.bool_, "True or False")),
     "db": (str | os.PathLike, "a path"),
+    "task": (str | os.PathLike, "a file, or the name of a task"),
     "forward": (Callable, "a function from token ids to logits"),
 }
 
@@ -50,7 +51,7 @@ class Measurement:
     domain: str
     windows: Windows
     origin: Origin
-    with_length: Callable[[int], "Measurement"] | None  # cuts the windows again, if their length is only a default
+    for_context: Callable[[int], "Measurement"] | None  # cuts the windows again, unless the user chose their length
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _naming_arguments() -> Iterator[None]:
     try:
         yield
     except BbpError as error:
-        flag = r"(?<=[ (])--(length|windows-per-seed|text-field|text-seeds|tokenizer)\b( on the command line)?"
+        flag = r"(?<=[ (])--(length|items|answers-only|windows-per-seed|text-\w+|tokenizer)\b( on the command line)?"
         error.args = (re.sub(flag, lambda match: match[1].replace("-", "_") + "=", str(error)),)
         raise
 
@@ -101,35 +102,47 @@ def plan_measurement(
     model: Any,
     given: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
+    context: int | None = None,
 ) -> Measurement:
-    """Check the caller's settings and cut the windows. `given` has None for a setting that was left out."""
-    if (tokens is None) == (text is None):
-        raise BbpError("Give either tokens, or text= with its tokenizer=.")
+    """Check the caller's settings and cut the windows. `given` has None for a setting that was left out.
+
+    Items are cut to fit the `context`, if it is known.
+    """
     given = checked_options(given)
     options = {**(defaults or {}), **given}
-    domain, batch_size = options.pop("domain", None), options.pop("batch_size", None)
+    domain, batch_size, task = (options.pop(name, None) for name in ("domain", "batch_size", "task"))
+    if sum(source is not None for source in (tokens, text, task)) != 1:
+        raise BbpError("Give either tokens, or text= or task= with its tokenizer=.")
+    if tokens is not None and given.get("answers_only"):
+        raise BbpError("answers_only needs a file of records as text=. Save input_ids and labels as JSONL.")
     try:
-        settings, resources = Evaluation(("a model in memory",), **options), Resources(batch_size=batch_size)
+        settings = Evaluation(("a model in memory",), **options, explicit=frozenset(given))
+        settings, resources = settings.for_domain(is_task=task is not None), Resources(batch_size=batch_size)
     except SettingError as error:
         raise BbpError(f"{error.key} {error.problem}.") from None
-    if text is None:
+    if tokens is not None:
         tokens, placing = _as_array(tokens), given.keys() & {"windows_per_seed", "length", "text_seeds"}
         name, (windows, origin) = "tokens", _windows_of_tokens(tokens, settings, placing)
     else:
-        if not isinstance(text, str | os.PathLike) or "\n" in os.fspath(text) or len(os.fspath(text)) > 1000:
+        path = text if task is None else task
+        if not isinstance(path, str | os.PathLike) or "\n" in os.fspath(path) or len(os.fspath(path)) > 1000:
             raise BbpError("text names a file or folder. For text in memory, tokenize it and pass the ids as tokens.")
         if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
             raise BbpError("tokenizer must be a loaded transformers tokenizer. With any other, pass its ids as tokens.")
-        [(name, source)] = name_texts([os.fspath(text)]).items()
+        [(name, source)] = name_texts([os.fspath(path)]).items()
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-        windows, origin = windows_of_text(source, tokenizer, vocabulary, settings)
+        windows, origin = windows_of_text(source, tokenizer, vocabulary, context, settings, is_task=task is not None)
 
-    def with_length(length: int) -> Measurement:
+    def for_context(context: int) -> Measurement:
+        if windows.kind != "text":
+            return plan_measurement(tokens, text, tokenizer, model, given, defaults, context)
+        length = context - (windows.bos is not None)
+        log.warning(f"bbp shortens its windows to {length} tokens to fit the model. To choose, pass length=.")
         return plan_measurement(tokens, text, tokenizer, model, {**given, "length": length}, defaults)
 
-    is_chosen = "length" in given or (text is None and tokens.ndim == 2)
+    is_chosen = windows.kind == "text" and ("length" in given or (tokens is not None and tokens.ndim == 2))
     return Measurement(
-        settings, resources.batch_size, domain or name, windows, origin, None if is_chosen else with_length
+        settings, resources.batch_size, domain or name, windows, origin, None if is_chosen else for_context
     )
 
 
@@ -137,12 +150,9 @@ def fitted(measurement: Measurement, model: Any) -> Measurement:
     """Settle the windows' length. A default one is shortened to the model's context, where the model states that."""
     if not isinstance(model, torch.nn.Module):
         raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
-    windows = measurement.windows
-    context = context_of(model)
-    if measurement.with_length and context and (length := context - (windows.bos is not None)) < windows.length:
-        log.warning(f"bbp shortens its windows to {length} tokens to fit the model. To choose, pass length=.")
-        return measurement.with_length(length)
-    return replace(measurement, with_length=None)
+    if measurement.for_context and (context := context_of(model)) and measurement.windows.batch().longest > context:
+        measurement = measurement.for_context(context)
+    return replace(measurement, for_context=None)
 
 
 def _windows_of_tokens(ids: Any, settings: Evaluation, placing: set[str]) -> tuple[Windows, Origin]:
@@ -213,6 +223,11 @@ def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: An
         raise
 
 
+def half_precision(device_type: str) -> torch.autocast:
+    """Give the autocast of a run that trains in float16."""
+    return torch.autocast(device_type, torch.float16)
+
+
 def _autocast_dtype(model: torch.nn.Module) -> torch.dtype:
     """Choose the dtype of the caller's own autocast, or else the half precision that suits the weights."""
     for kind in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
@@ -231,15 +246,22 @@ def _measure(model: Any, measurement: Measurement, blocks: Any, forward: Any, fi
         environment, device = profiler.environment(), device_name(profiler.model.device)
     if profiler.why_hooks:
         log.info(f"Using one forward pass for each block, which is slower, because {profiler.why_hooks}.")
+    first = next(iter(measured.values.values()))
     means = {
         intervention: WindowMeans(
             list(intervention.blocks(count)),
             {
-                name: np.array([measured.values[x][name].mean(1, np.float64) for x in intervention.conditions(count)])
-                for name in ("disagreement", *MEAN_COLUMNS)
+                name: np.array(
+                    [
+                        [y.mean(dtype=np.float64) for y in measured.values[x][name]]
+                        for x in intervention.conditions(count)
+                    ]
+                )
+                for name in filter(first.__contains__, ("disagreement", *ALL_MEANS))
             },
         )
         for intervention in interventions
     }
-    profile = Profile(means, measurement.domain, windows.length, profiler.method, time.perf_counter() - start)
+    sizes = np.array(list(map(len, first["kl"])), np.float64)
+    profile = Profile(means, measurement.domain, sizes, windows.kind, profiler.method, time.perf_counter() - start)
     return Outcome(profile, measured.values, measured.checks, count, dtype, device, environment)

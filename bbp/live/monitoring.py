@@ -54,7 +54,7 @@ class Recorder:
         if is_first_rank():
             with open_database(path, create=True, patience=SET_UP_PATIENCE) as db:
                 live.require_room(db, self._names)
-                may_shorten = measurement.with_length is not None
+                may_shorten = measurement.for_context is not None
                 live.require_same_tokens(db, self._names, measurement.windows, may_shorten=may_shorten)
                 self._history = live.disagreements(db, self._names)
 

@@ -10,9 +10,10 @@ import numpy as np
 from bbp.analyses.questions.idle import idle_blocks
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention
-from bbp.core.metrics import DEFINITIONS, METRICS
+from bbp.core.metrics import ALL_MEANS, DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
 from bbp.report.html import render_html
+from bbp.report.phrases import counted
 from bbp.report.table_formats import text_table
 from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, multiplicities
 
@@ -38,9 +39,16 @@ class Profile:
     """
 
     def __init__(
-        self, means: Mapping[Intervention, WindowMeans], domain: str, length: int, method: str | None, seconds: float
+        self,
+        means: Mapping[Intervention, WindowMeans],
+        domain: str,
+        sizes: Floats,
+        kind: str,
+        method: str | None,
+        seconds: float,
     ) -> None:
-        self._means, self._domain, self._length = means, domain, length
+        """`sizes` has the number of predictions in each window, and `kind` is that of the windows."""
+        self._means, self._domain, self._sizes, self._kind = means, domain, sizes, kind
         self._shown = next(iter(means))
         self.method, self.seconds = method, seconds
         self.step: int | None = None
@@ -50,8 +58,8 @@ class Profile:
     @classmethod
     def failed(cls, error: str) -> "Profile":
         """Make the profile of a failed record. It has no blocks, so that a training loop can use it like any other."""
-        nothing = dict.fromkeys((*DEFINITIONS, "intact_nll", "intact_margin"), np.empty((0, 1)))
-        profile = cls({Intervention(): WindowMeans([], nothing)}, "", 0, None, 0)
+        nothing = dict.fromkeys((*DEFINITIONS, *ALL_MEANS), np.empty((0, 1)))
+        profile = cls({Intervention(): WindowMeans([], nothing)}, "", np.ones(1), "text", None, 0)
         profile.error = error
         return profile
 
@@ -76,12 +84,17 @@ class Profile:
         return other
 
     def __getitem__(self, metric: str) -> Floats:
-        """Give a metric's mean over all positions, as [block]."""
-        return np.asarray(self.per_window(metric).mean(1))
+        """Give a metric's mean over all positions, as [block]. An accuracy is a mean over items."""
+        return np.asarray(np.average(self.per_window(metric), axis=1, weights=self._weights(metric)))
+
+    def _weights(self, metric: str) -> Floats:
+        return np.ones_like(self._sizes) if "accuracy" in metric else self._sizes / self._sizes[0]
 
     def per_window(self, metric: str) -> Floats:
         """Give a metric's mean over each window, as [block, window]."""
         by_metric = self._means[self._shown].by_metric
+        if metric == "accuracy_loss" and "accuracy" in by_metric:
+            return by_metric["intact_accuracy"] - by_metric["accuracy"]
         if metric not in by_metric:
             raise KeyError(f"No metric {metric!r}. There are: {', '.join(by_metric)}.")
         return by_metric[metric].copy()
@@ -95,7 +108,8 @@ class Profile:
         if (windows := means.shape[1]) < 2:
             return np.full(len(means), np.nan), np.full(len(means), np.nan)
         weights = multiplicities(domain_generator(PROFILE_SEED, self._domain), PROFILE_DRAWS, windows)
-        low, high = np.percentile(weights @ means.T / windows, (2.5, 97.5), axis=0)
+        weights *= self._weights(metric)
+        low, high = np.percentile(weights @ means.T / weights.sum(1, keepdims=True), (2.5, 97.5), axis=0)
         return low, high
 
     def records(self) -> list[dict[str, Any]]:
@@ -111,15 +125,18 @@ class Profile:
         return records
 
     def scalars(self, metrics: Sequence[str] = ("disagreement", "kl")) -> dict[str, float]:
-        """Give a flat dict of floats for any tracker, with each block's value of these `metrics`."""
+        """Give a flat dict of floats for any tracker, with each block's value of these `metrics`, and any accuracy."""
         scalars = {"bbp/seconds": self.seconds, "bbp/failed": float(self.error is not None)}
         if self.error:
             return scalars
         scalars |= {f"bbp/{name}": rho for name, rho in self.correlations.items()}
         scalars["bbp/intact_nll"] = float(self["intact_nll"][0])
+        metrics = [metrics] if isinstance(metrics, str) else list(metrics)
+        if self._kind == "task":
+            scalars["bbp/intact_accuracy"], metrics = float(self["intact_accuracy"][0]), [*metrics, "accuracy"]
         for profile in self._each():
             prefix = "" if profile._shown.name == "bypass" else _name(profile._shown).replace(":", "") + "_"
-            for metric in [metrics] if isinstance(metrics, str) else metrics:
+            for metric in metrics:
                 scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
         bypass = self.of("bypass")
         scalars |= _by_block("bbp/update_size", bypass.blocks, bypass["r_nat"])
@@ -165,10 +182,12 @@ class Profile:
         if self.error:
             return f"Nothing was measured. {self.error}", [], [], ""
         windows = self.per_window("kl").shape[1]
-        above = (
-            f"How the predictions change when bbp {self._shown.kind.summary},"
-            f" over {windows:,} window{'' if windows == 1 else 's'} of {self._length:,} tokens."
-        )
+        over = {
+            "text": f"{counted(windows, 'window')} of {self._sizes[0]:,.0f} tokens",
+            "answers": f"{self._sizes.sum():,.0f} answer tokens in {counted(windows, 'record')}",
+            "task": counted(windows, "item"),
+        }
+        above = f"How the predictions change when bbp {self._shown.kind.summary}, over {over[self._kind]}."
         header = ["block", "predictions changed", "95% interval", "KL", "NLL increase"]
         columns = zip(
             self.blocks,
@@ -182,6 +201,11 @@ class Profile:
             [str(block), f"{share:.1%}", f"{low:.1%} to {high:.1%}" if windows > 1 else "", f"{kl:.4f}", f"{nll:.4f}"]
             for block, share, low, high, kl, nll in columns
         ]
+        if self._kind == "task":
+            above += f" The intact model gets {self['intact_accuracy'][0]:.1%} right."
+            header.insert(1, "accuracy")
+            for row, accuracy in zip(rows, self["accuracy"], strict=True):
+                row.insert(1, f"{accuracy:.1%}")
         below = ["With so few windows the intervals are too narrow."] if 1 < windows < FEW_WINDOWS else []
         if others := [_name(x) for x in self._means if x != self._shown]:
             below.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')

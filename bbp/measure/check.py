@@ -15,7 +15,7 @@ import transformers
 from bbp import __version__
 from bbp.core.errors import BbpError, first_line
 from bbp.core.interventions import BYPASS, Condition
-from bbp.core.windows import Batch
+from bbp.core.windows import Batch, Windows
 from bbp.engine import devices
 from bbp.engine.model import Findings, opened
 from bbp.engine.profiler import profiling
@@ -109,7 +109,7 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
     for weight in module.parameters():  # not the rotary table, which stays in float32
         weight.data = weight.data.to(getattr(torch, dtype))
     conditions = BYPASS.conditions(SIZES["num_hidden_layers"])
-    batch = Batch(tuple(range(WINDOWS)), tokens[:, :-1].numpy().copy(), tokens[:, 1:].numpy().copy())
+    batch = Windows((0,), tuple(range(WINDOWS)), tokens.numpy(), None).batch()
     expected = _plain_profile(copy.deepcopy(module).float(), batch, conditions)
     with profiling(module.to(device)) as profiler:
         measured, environment = profiler.measure(batch, conditions), profiler.environment()
@@ -133,5 +133,5 @@ def _plain_profile(module: Any, batch: Batch, conditions: list[Condition]) -> di
         return torch.cat([hooked_forward(model, ids, bypassed, torch.arange(LENGTH)).logits for ids in windows])
 
     with opened(module, findings=Findings()) as model:
-        intact, targets = logits([]), torch.from_numpy(batch.targets).flatten()
+        intact, targets = logits([]), torch.from_numpy(batch.targets)
         return {condition: plain_metrics(intact, logits([condition.block]), targets) for condition in conditions}

@@ -14,9 +14,8 @@ from bbp.core.shapes import DTYPE_BYTES
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.launchers import Shard
-from bbp.inputs.text.reading import name_texts, require_text
 from bbp.measure.planning import Plan
-from bbp.measure.texts import Domain, TextReader, domains
+from bbp.measure.texts import Domain, TextReader, domains, named_sources, require_source
 from bbp.measure.windows import WindowCutter
 from bbp.store import measurements
 from bbp.store.database import open_database
@@ -47,8 +46,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
     """Say for each evaluation what this shard would do. No corpus and no weights are fetched."""
     reader = TextReader()
     for number, evaluation in enumerate(evaluations):
-        for text in name_texts(evaluation.texts).values():
-            require_text(text)
+        for named in named_sources(evaluation).values():
+            require_source(*named)
         plan = Plan(path, evaluation, resources)
         share, texts = shard.share(plan.sources, number), domains(plan)
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network

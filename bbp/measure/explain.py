@@ -1,8 +1,9 @@
 """Which predictions a block changes: the work behind `bbp explain`. Nothing is stored."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from bbp.core.checks import require_passed
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Condition, Intervention, conditions_of
 from bbp.core.settings import Evaluation, Resources
-from bbp.core.windows import Windows, require_fit
+from bbp.core.windows import Window, Windows, require_fit
 from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.sources import one_checkpoint
 from bbp.measure.checkpoints import CheckpointFiles
@@ -21,7 +22,7 @@ from bbp.measure.progress import ProgressBar
 from bbp.measure.texts import TextReader
 from bbp.measure.windows import WindowCutter
 
-CONTEXT_TOKENS = 12
+CONTEXT_TOKENS, QUESTION_TOKENS = 12, 32  # shown before a prediction, and before an item's choices
 _AS_IT_IS = {"clean_up_tokenization_spaces": False}
 
 
@@ -40,13 +41,14 @@ class Change:
 
 @dataclass(frozen=True)
 class ChangedPosition:
-    """A position in a window, the text around it, and how its prediction changes."""
+    """A position in a window, the text around it, and how its prediction changes. A choice counts as a token."""
 
     window: int
     position: int
     context: str
     next_token: str
     change: Change
+    line: int | None  # an item's line or number in its source
 
 
 class Explainer:
@@ -70,27 +72,45 @@ class Explainer:
             raise BbpError(f"The prompt has {len(ids):,} tokens, which is too long for {where}. Shorten it.")
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         values = self._measure(windows, self._conditions)
-        return [self._change(condition, values[condition], (0, -1)) for condition in self._conditions]
+        return [self._change(condition, values[condition], (0, -1), self._token) for condition in self._conditions]
 
     def text(self, block: int, count: int) -> tuple[list[ChangedPosition], float]:
-        """Give the positions with the largest KL divergence, and the share of all predictions that change."""
+        """Give the positions with the largest KL divergence, and the share of all predictions that change.
+
+        Of a task, only answers that change are given.
+        """
         every = Intervention(self._intervention.name, self._intervention.span, ends=True).conditions(self._plan.blocks)
         if not 0 <= block < len(every):
             raise BbpError(f"--block must be from 0 to {len(every) - 1} for this model.")
         [(windows, _)] = self._cutter.windows().values()
-        decode = self._cutter.tokenizer.loaded.decode
+        decode, batch = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS), windows.batch()
         values = self._measure(windows, [every[block]])[every[block]]
+        contents, ends = dict(zip(batch.windows, batch.contents, strict=True)), np.cumsum([0, *map(len, values["kl"])])
+        kl, is_changed = (np.concatenate(values[name]) for name in ("kl", "disagreement"))
+        order, is_text = np.argsort(-kl, kind="stable"), windows.kind == "text"
         places: dict[int, ChangedPosition] = {}  # by the token's place in the text, since windows can overlap
-        for index in np.argsort(-values["kl"], axis=None, kind="stable").tolist():
-            window, position = divmod(index, windows.length)
+        for index in (order[is_changed[order] > 0] if windows.kind == "task" else order).tolist():
             if len(places) == count:
                 break
-            tokens = windows.tokens[window].tolist()
-            context = decode(tokens[max(0, position + 1 - CONTEXT_TOKENS) : position + 1], **_AS_IT_IS)
-            change = self._change(every[block], values, (window, position))
-            place = ChangedPosition(window, position, context, self._token(tokens[position + 1]), change)
-            places.setdefault(windows.starts[window] + position, place)
-        return list(places.values()), float(values["disagreement"].mean(dtype=np.float64))
+            window = int(np.searchsorted(ends, index, side="right")) - 1
+            content, position = contents[window], index - int(ends[window])
+            tokens, at = content.sequences[0].tolist(), content.scored[0][position] + 1
+            word = partial(self._choice, content) if content.gold else self._token
+            context = decode(
+                tokens[max(batch.unscored, at - (QUESTION_TOKENS if content.gold else CONTEXT_TOKENS)) : at]
+            )
+            truth, line = (
+                word(content.gold[0] if content.gold else tokens[at]),
+                None if is_text else windows.starts[window],
+            )
+            change = self._change(every[block], values, (window, position), word)
+            place = ChangedPosition(window, position, context, truth, change, line)
+            places.setdefault(windows.starts[window] + position if is_text else index, place)
+        return list(places.values()), float(is_changed.mean(dtype=np.float64))
+
+    def _choice(self, item: Window, choice: Any) -> str:
+        ids, scored = item.sequences[int(choice)], item.scored[int(choice)]
+        return str(self._cutter.tokenizer.loaded.decode(ids[scored + 1].tolist(), **_AS_IT_IS)).strip()
 
     def _token(self, token_id: Any) -> str:
         """Decode a token with its leading space, which some tokenizers drop from the first token of a text."""
@@ -100,13 +120,14 @@ class Explainer:
         before = list(self._cutter.tokenizer.encode("a"))
         return str(loaded.decode([*before, number], **_AS_IT_IS)).removeprefix(loaded.decode(before, **_AS_IT_IS))
 
-    def _change(self, condition: Condition, values: Any, where: tuple[int, int]) -> Change:
+    def _change(self, condition: Condition, values: Any, where: tuple[int, int], word: Callable[[Any], str]) -> Change:
+        at = {name: x[where[0]][where[1]] for name, x in values.items()}
         return Change(
             condition.block,
-            self._token(values["intact_token"][where]),
-            float(values["intact_probability"][where]),
-            self._token(values["token"][where]),
-            *(float(values[name][where]) for name in ("probability", "probability_of_intact_token", "kl")),
+            word(at["intact_token"]),
+            float(at["intact_probability"]),
+            word(at["token"]),
+            *(float(at[name]) for name in ("probability", "probability_of_intact_token", "kl")),
         )
 
     def _measure(self, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
@@ -117,7 +138,7 @@ class Explainer:
         device, fetcher = devices.choose_device(resources.device), Fetcher(delete=resources.delete_downloads)
         try:
             files = CheckpointFiles(fetcher.fetch(self._plan.describe(source)), resources)
-            fit = memory.fit_model(files.shape, dtype, windows.length, conditions, resources)
+            fit = memory.fit_model(files.shape, dtype, windows.room, conditions, resources)
             with (
                 files.blaming_changes(),
                 profiling_saved(files.outline, files.weights, dtype, device, fit) as profiler,

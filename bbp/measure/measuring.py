@@ -114,7 +114,7 @@ def measuring(
     device, dtype = devices.choose_device(resources.device), trajectory.dtype or ""
     if resources.device == "auto":
         log_once(logging.INFO, devices.explain_choice("auto"))
-    length = max(context.windows.length for context in contexts)
+    length = max(context.windows.room for context in contexts)
     fit = memory.fit_model(shape, dtype, length, conditions, resources, reserve)
     with ExitStack() as stack:
         with loader.verifying(checkpoint, files):

@@ -1,5 +1,6 @@
 """The controlled experiments on a pair of checkpoints: the work behind `bbp perturb`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bbp.core.checks import Check
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import BbpError, CheckpointError, log_once
 from bbp.core.interventions import Condition
 from bbp.core.settings import Experiment, Resources
 from bbp.core.windows import Batch
@@ -53,7 +54,7 @@ def perturb(
     if not coverage and not failures.failures:
         wanted = " and ".join(experiment.pair) if experiment.pair else "two checkpoints"
         raise BbpError(
-            f"Nothing to perturb: no chosen run has {wanted} evaluated here on a chosen domain."
+            f"Nothing to perturb: no chosen run has {wanted} evaluated here on a chosen text."
             " Run bbp eval first; bbp status lists the names."
         )
     return coverage
@@ -69,6 +70,9 @@ def perturb_trajectory(
         for run, evaluated in evaluated_checkpoints(db, trajectory, domain).items():
             pair = choose_pair(evaluated, experiment.pair)
             if pair and experiment.run in (None, run) and domain in (experiment.domains or [domain]):
+                if context.windows.kind != "text":
+                    log_once(logging.INFO, f"Leaving out {domain}, because the experiments need whole windows of text.")
+                    continue
                 if experiment.name == "directions" and experiment.shift % context.windows.length == 0:
                     raise BbpError(
                         f"A shift of {experiment.shift} in windows of {context.windows.length} gives every position"

@@ -1,4 +1,4 @@
-"""What a run reads: its texts, their settings and its tokenizer. What the user did not name is as it was stored."""
+"""What a run reads: its texts, tasks, settings and tokenizer. What the user did not name is as it was stored."""
 
 import json
 import logging
@@ -8,12 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.settings import Evaluation
+from bbp.core.settings import USUAL_ITEMS, Evaluation
 from bbp.inputs.checkpoints.addresses import address_of
 from bbp.inputs.checkpoints.snapshots import Snapshot, describe
+from bbp.inputs.items.answers import read_answers
+from bbp.inputs.items.harness import is_harness_task, read_harness_task
+from bbp.inputs.items.records import ItemTexts
+from bbp.inputs.items.tasks import read_task
 from bbp.inputs.text.contents import MappedIds, Text, TokenIds
 from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text, require_text
 from bbp.inputs.text.records import FieldError
@@ -26,20 +31,27 @@ from bbp.store import catalog
 log = logging.getLogger(__name__)
 
 # The settings that say where the windows lie, and those that say how a text is read.
-PLACING = ("length", "windows_per_seed", "text_seeds")
+PLACING = ("length", "windows_per_seed", "text_seeds", "items", "answers_only")
 READING = ("text_field", "max_text", "token_dtype")
+# The settings that are stored as options with each kind of windows. A text's windows show their own placing.
+OPTIONS = {
+    "text": READING,
+    "task": ("text_field", "text_seeds", "items"),
+    "answers": ("text_field", "text_seeds", "items", "length", "answers_only"),
+}
 SHOWN_TOKENS = 12
 
 
 @dataclass(frozen=True)
 class Domain:
-    """One named text of a run, with the settings that it is to be cut with and whatever is stored of it."""
+    """One named text or task of a run, with the settings that it is to be cut with and whatever is stored of it."""
 
     name: str
     source: str | None  # None if the user named no text, so that the stored windows go on
     settings: Evaluation
     stored: catalog.Context | None
     taken: tuple[str, ...]  # the settings that came from the database
+    is_task: bool
 
     @property
     def placed_alike(self) -> catalog.Context | None:
@@ -57,15 +69,15 @@ def stored_settings(context: catalog.Context) -> dict[str, Any]:
     """Give the settings that the stored windows were cut with, as far as those were recorded."""
     windows, options = context.windows, json.loads(context.origin.text_options or "{}")
     settings = {"length": windows.length, "windows_per_seed": windows.per_seed, "text_seeds": windows.seeds}
-    for key in (*READING, "tokenizer"):
-        if key in options:
-            settings[key] = tuple(options[key]) if key == "text_field" else options[key]
+    settings = settings | {"answers_only": False} if windows.kind == "text" else {}
+    for key in filter(options.__contains__, (*OPTIONS[windows.kind], "tokenizer")):
+        settings[key] = tuple(options[key]) if isinstance(options[key], list) else options[key]
     return settings
 
 
-def text_options(settings: Evaluation, named_tokenizer: str | None, read_as: str) -> str:
+def text_options(settings: Evaluation, kind: str, named_tokenizer: str | None, read_as: str) -> str:
     """Write the JSON that `stored_settings` reads. `named_tokenizer` is the full address that --tokenizer led to."""
-    options = {key: getattr(settings, key) for key in READING}
+    options = {key: getattr(settings, key) for key in OPTIONS[kind]}
     return json.dumps({**options, "tokenizer": named_tokenizer, "read_as": read_as})
 
 
@@ -75,8 +87,10 @@ def read_as(origin: catalog.Origin) -> str | None:
     return described
 
 
-def describe_reading(content: TextContent, fields: Sequence[str], tokenizer: Tokenizer | None) -> str:
+def describe_reading(content: TextContent | ItemTexts, fields: Sequence[str], tokenizer: Tokenizer | None) -> str:
     """Say in words what was taken from a text's files, and how it begins once it is tokens."""
+    if isinstance(content, ItemTexts):
+        return content.description
     if isinstance(content, TokenIds):
         files = [part for part in content.parts if isinstance(part, MappedIds)]
         kind = f"{' and '.join(sorted({part.dtype.name for part in files}))} token ids".strip()
@@ -97,27 +111,45 @@ def describe_reading(content: TextContent, fields: Sequence[str], tokenizer: Tok
 
 
 def names_no_text(evaluation: Evaluation) -> bool:
-    return not evaluation.texts and "texts" not in evaluation.explicit
+    return not evaluation.texts and not evaluation.tasks and "texts" not in evaluation.explicit
 
 
-def domain_of(plan: Plan, name: str, source: str | None) -> Domain:
+def named_sources(evaluation: Evaluation) -> dict[str, tuple[str, bool]]:
+    """Give each domain's source, and whether that is a task. Beside a task, there is no default text."""
+    texts, tasks = (
+        name_texts(evaluation.texts, ()) if evaluation.tasks else name_texts(evaluation.texts),
+        name_texts(evaluation.tasks, ()),
+    )
+    if twice := texts.keys() & tasks.keys():
+        raise BbpError(f"A text and a task are both called {min(twice)!r}. Name one: --task DOMAIN=TASK.")
+    return {name: (source, name in tasks) for name, source in (texts | tasks).items()}
+
+
+def require_source(source: str, is_task: bool) -> None:
+    if not is_task:
+        require_text(source)
+    elif not (source == "-" or Path(source).expanduser().exists() or is_harness_task(source)):
+        raise BbpError(f"No task at {source}. Give a file of items, or the name of a task of lm-evaluation-harness.")
+
+
+def domain_of(plan: Plan, name: str, source: str | None, is_task: bool = False) -> Domain:
     """Fill in a domain's settings from the database.
 
     One without measurements starts afresh if its text is named, since its settings may be why it has none.
     """
-    asked, context = plan.evaluation, plan.stored.contexts.get(name)
+    asked, context = plan.evaluation.for_domain(is_task=is_task), plan.stored.contexts.get(name)
     stored = stored_settings(context) if context and (name in plan.stored.measured_domains or source is None) else {}
     taken = {key: old for key, old in stored.items() if key not in asked.explicit and old != getattr(asked, key)}
     if asked.tokenizer:
         taken.pop("tokenizer", None)
-    return Domain(name, source, replace(asked, **taken), context, tuple(taken))
+    return Domain(name, source, replace(asked, **taken), context, tuple(taken), is_task)
 
 
 def domains(plan: Plan) -> list[Domain]:
     """List the domains that the run is measured on. This reads no text, and needs no torch."""
     if names_no_text(plan.evaluation) and plan.stored.contexts:
-        return [domain_of(plan, name, None) for name in plan.stored.contexts]
-    return [domain_of(plan, name, source) for name, source in name_texts(plan.evaluation.texts).items()]
+        return [domain_of(plan, name, None, x.windows.kind == "task") for name, x in plan.stored.contexts.items()]
+    return [domain_of(plan, name, *named) for name, named in named_sources(plan.evaluation).items()]
 
 
 def as_options(settings: dict[str, Any]) -> str:
@@ -127,6 +159,8 @@ def as_options(settings: dict[str, Any]) -> str:
         flag = f"--{key.replace('_', '-')}"
         if not value:
             words.append(f"no {flag}")
+        elif value is True:
+            words.append(flag)
         elif key == "text_field":
             words += [f"{flag} {shlex.quote(field)}" for field in value]
         elif key == "text_seeds":
@@ -142,24 +176,29 @@ class TextReader:
     """Reads each text once: runs share their texts, and standard input cannot be read again."""
 
     def __init__(self) -> None:
-        self._readings: dict[tuple[str, tuple[str, ...], int, str | None], LoadedText] = {}
+        self._readings: dict[tuple[Any, ...], LoadedText] = {}
         self._said: set[str] = set()
 
-    def read(self, source: str, settings: Evaluation) -> LoadedText:
-        key = (source, settings.text_field, settings.max_text, settings.token_dtype)
+    def read(self, source: str, settings: Evaluation, is_task: bool = False) -> LoadedText:
+        kind = "task" if is_task else "answers" if settings.answers_only else "text"
+        key = (source, kind, *(getattr(settings, name) for name in OPTIONS[kind] if name != "length"))
         if key not in self._readings:
-            if is_pipe(source) and any(other == source for other, *_ in self._readings):
+            if (
+                is_pipe(source)
+                and not (is_task and is_harness_task(source))
+                and any(other == source for other, *_ in self._readings)
+            ):
                 raise BbpError(f"--text {source} can be read only once, but is needed with two settings. Use a file.")
-            self._readings[key] = read_text(source, fields=key[1], limit=key[2], token_dtype=key[3])
+            self._readings[key] = _read(source, kind, settings)
         return self._readings[key]
 
     def check(self, evaluation: Evaluation) -> None:
         """Refuse a missing or unreadable text before any slow work, except for what stored settings may cure."""
         if names_no_text(evaluation):
             return
-        for source in name_texts(evaluation.texts).values():
-            require_text(source)
-            if not is_pipe(source):
+        for source, is_task in named_sources(evaluation).values():
+            require_source(source, is_task)
+            if not is_pipe(source) and not is_task:  # a task is read before the model anyway
                 try:
                     self.read(source, evaluation)
                 except (FieldError, BinaryFile):
@@ -170,6 +209,17 @@ class TextReader:
         if notice not in self._said:
             self._said.add(notice)
             log.info(notice)
+
+
+def _read(source: str, kind: str, settings: Evaluation) -> LoadedText:
+    if kind == "text":
+        return read_text(source, fields=settings.text_field, limit=settings.max_text, token_dtype=settings.token_dtype)
+    require_source(source, kind == "task")
+    path, drawing = Path(source).expanduser(), (settings.items or USUAL_ITEMS, settings.text_seeds[0])
+    source = source if is_pipe(source) else str(path.resolve())
+    if kind == "task" and is_harness_task(source):
+        return LoadedText(read_harness_task(source, *drawing))
+    return LoadedText((read_task if kind == "task" else read_answers)(source, settings.text_field, *drawing))
 
 
 def tokenizer_near(snapshot: Snapshot, *, trust_remote_code: bool) -> Tokenizer | None:

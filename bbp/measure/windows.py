@@ -12,6 +12,9 @@ from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
 from bbp.core.windows import TokenSequence, Windows, cut_windows, padding_warning, require_fit
 from bbp.inputs.checkpoints.snapshots import Snapshot
+from bbp.inputs.items.harness import is_harness_task
+from bbp.inputs.items.records import ItemTexts
+from bbp.inputs.items.tokenizing import tokenize_items
 from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
 from bbp.inputs.text.corpora import is_corpus
 from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts
@@ -42,15 +45,17 @@ NEW_NAME = "use a new name: --text NAME=TEXT, --trajectory or --db."
 Cut = tuple[Windows, catalog.Origin]  # the windows, and the text and tokenizer that they came from
 
 
-def windows_of_text(source: str, tokenizer: Any, vocabulary: int | None, settings: Evaluation) -> Cut:
+def windows_of_text(
+    source: str, tokenizer: Any, vocabulary: int | None, context: int | None, settings: Evaluation, *, is_task: bool
+) -> Cut:
     """Cut the windows that `bbp eval` would, for a model in memory and its transformers tokenizer.
 
-    `tokenizer` and `vocabulary`, the size of the model's embedding, are None where the caller has none.
+    `tokenizer`, and the model's `vocabulary` and `context`, are None where the caller has none.
     """
-    reading = TextReader().read(source, settings)
+    reading = TextReader().read(source, settings, is_task)
     reading.announce()
     content, wrapped = reading.opened(vocabulary), None if tokenizer is None else Tokenizer.in_memory(tokenizer)
-    windows, origin = cut(content, reading.fields, wrapped, vocabulary, settings)
+    windows, origin = cut(content, reading.fields, wrapped, vocabulary, context, settings)
     if warning := padding_warning(windows, content.source):
         log.warning(warning)
     return windows, origin
@@ -90,7 +95,7 @@ class WindowCutter:
             return
         try:
             content, named = self._content(domain, None, self._plan.model[0].vocabulary), domain.settings.tokenizer
-            tokenizer = (self._tokenizers.find if isinstance(content, TokenIds) else self._tokenizers.require)(named)
+            tokenizer = (self._tokenizers.find if _is_ids(content) else self._tokenizers.require)(named)
             described = describe_reading(content, self._reading(domain).fields, tokenizer)
             self._reader.say_once(f"Reading {content.source} as {described}.")
         except BbpError as error:
@@ -102,6 +107,7 @@ class WindowCutter:
         content, limit = self._content(selection, 0, self._plan.model[0].vocabulary), selection.settings.max_text
         if isinstance(content, TokenIds):
             return [token for ids in content.spread(limit, piece_size(limit)) for token in ids.tolist()]
+        assert not isinstance(content, ItemTexts)
         return tokenize(content, self._tokenizers.require(selection.settings.tokenizer))
 
     @cached_property
@@ -125,17 +131,21 @@ class WindowCutter:
         if source is None:
             assert domain.stored
             source = domain.stored.origin.text_source
-            if not (is_corpus(source) or (Path(source).is_absolute() and not is_pipe(source))):
+            if not (
+                is_corpus(source)
+                or (domain.is_task and is_harness_task(source))
+                or (Path(source).is_absolute() and not is_pipe(source))
+            ):
                 old = as_options(domain.changed) or f"another tokenizer ({domain.stored.origin.tokenizer_source})"
                 raise BbpError(
                     f"Domain {domain.name} of {self._plan.name} was stored with {old}, and its text ({source}) cannot"
                     f" be read again. Go back to that, or give the text with --text {domain.name}=TEXT."
                 )
-        reading = self._reader.read(source, domain.settings)
+        reading = self._reader.read(source, domain.settings, domain.is_task)
         reading.announce()
         return reading
 
-    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent:
+    def _content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent | ItemTexts:
         try:
             content = self._reading(domain).opened(vocabulary)
         except BbpError as error:
@@ -173,7 +183,7 @@ class WindowCutter:
         self._content(domain, half, None)  # so that its faults show before the model's, which take longer to find
         (shape, where), named = self._plan.model, domain.settings.tokenizer
         content = self._content(domain, half, shape.vocabulary)
-        if isinstance(content, TokenIds):
+        if _is_ids(content):
             tokenizer = self._tokenizers.find(named)
         else:
             tokenizer = self._tokenizers.require(named)
@@ -183,7 +193,9 @@ class WindowCutter:
                     f"The tokenizer has at least {tokens:,} tokens, and the embedding of {where} only"
                     f" {shape.vocabulary:,}. Name the model's own with --tokenizer."
                 )
-        windows, origin = cut(content, self._reading(domain).fields, tokenizer, shape.vocabulary, domain.settings)
+        windows, origin = cut(
+            content, self._reading(domain).fields, tokenizer, shape.vocabulary, shape.context, domain.settings
+        )
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         return windows, origin
 
@@ -197,6 +209,8 @@ class WindowCutter:
         ):
             return
         was, subject = stored.origin, f"Domain {domain.name} of {self._plan.name} was measured"
+        if domain.changed and {stored.windows.kind, windows.kind} != {"text"}:
+            raise BbpError(f"{subject} with {as_options(domain.changed)}. Go back to that, or {NEW_NAME}")
         if was.text_sha256 == origin.text_sha256 or was.text_source != origin.text_source:
             return
         if domain.changed.keys() & set(READING):
@@ -239,6 +253,10 @@ class WindowCutter:
             )
 
 
+def _is_ids(content: TextContent | ItemTexts) -> bool:
+    return isinstance(content, TokenIds) or (isinstance(content, ItemTexts) and "ids" in content.rows[0].values)
+
+
 def tokenize(content: Text | Conversations, tokenizer: Tokenizer) -> list[int]:
     return tokenizer.encode(content.content if isinstance(content, Text) else tokenizer.render(content))
 
@@ -250,13 +268,29 @@ def place_windows(ids: TokenSequence, settings: Evaluation, bos: int | None, nam
 
 
 def cut(
-    content: TextContent,
+    content: TextContent | ItemTexts,
     fields: Sequence[str],
     tokenizer: Tokenizer | None,
     vocabulary: int | None,
+    context: int | None,
     settings: Evaluation,
 ) -> tuple[Windows, catalog.Origin]:
-    """Cut a text or token ids into windows. Ids need the tokenizer only to say whether a window begins with BOS."""
+    """Make the windows of a text, token ids or items, for a model with this vocabulary and context."""
+    if isinstance(content, ItemTexts):
+        windows: Windows = tokenize_items(content, tokenizer, context, settings)
+        tokens = windows.tokens.size
+    else:
+        windows, tokens = _cut_text(content, tokenizer, vocabulary, settings)
+    source, sha256 = (tokenizer.source, tokenizer.sha256) if tokenizer else ("", "")
+    described = describe_reading(content, fields, tokenizer)
+    options = text_options(settings, windows.kind, source if settings.tokenizer else None, described)
+    return windows, catalog.Origin(content.source, content.sha256, tokens, source, sha256, options)
+
+
+def _cut_text(
+    content: TextContent, tokenizer: Tokenizer | None, vocabulary: int | None, settings: Evaluation
+) -> tuple[Windows, int]:
+    """Cut windows, and count the text's tokens. Ids need the tokenizer only to say whether a window begins with BOS."""
     ids: TokenSequence
     if isinstance(content, TokenIds):
         content.require_within(vocabulary)
@@ -273,8 +307,4 @@ def cut(
             f"There is no tokenizer, so the windows of {content.source} get no BOS token."
             " If the model expects one, as Llama and Gemma do, name its tokenizer."
         )
-    source, sha256 = (tokenizer.source, tokenizer.sha256) if tokenizer else ("", "")
-    options = text_options(
-        settings, source if settings.tokenizer else None, describe_reading(content, fields, tokenizer)
-    )
-    return windows, catalog.Origin(content.source, content.sha256, len(ids), source, sha256, options)
+    return windows, len(ids)

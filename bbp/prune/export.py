@@ -324,7 +324,7 @@ def _fault_of(module: Any, tokens: Tensor, expected_logits: Tensor, losses: Loss
 
 
 def _mean_loss(model: Model, window: Batch) -> float:
-    ids, targets = torch.from_numpy(window.inputs), torch.from_numpy(window.targets[0])
+    ids, targets = torch.from_numpy(window.inputs), torch.from_numpy(window.targets)
     total = 0.0
     for positions in torch.arange(len(targets)).split(LOSS_POSITIONS):
         _, logits = hooked_forward(model, ids, [], positions + window.unscored)

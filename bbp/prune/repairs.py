@@ -20,6 +20,7 @@ from bbp.core.interventions import Condition
 from bbp.core.windows import Batch, Windows
 from bbp.engine.checks import check_batch
 from bbp.engine.profiler import CheckedValues
+from bbp.engine.scoring import by_window
 from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair
@@ -73,7 +74,8 @@ class Repairs:
         model, dtype = measurer.profiler.model, measurer.files.stored_dtype
         on_block = partial(bar.advance, len(sets) * len(batch.windows) / len(model.blocks))
         values = walk.measure(model, batch, sets, lambda gap: self._load(gap)[0], dtype, on_block)
-        return CheckedValues(dict(zip(conditions, values, strict=True)), check_batch(batch, values))
+        divided = [by_window(batch, flat, model.dtype) for flat in values]
+        return CheckedValues(dict(zip(conditions, divided, strict=True)), check_batch(batch, values))
 
     def fits(self, dropped: Blocks) -> dict[Gap, RepairFit]:
         """Say how well each gap that these blocks leave is repaired."""

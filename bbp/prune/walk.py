@@ -36,12 +36,12 @@ def measure(
     stored: torch.dtype,
     on_block: Callable[[], object] = lambda: None,
 ) -> list[Values]:
-    """Measure every metric, as [window, position], for the repaired model without each of these sets of blocks.
+    """Measure every metric, as [prediction], for the repaired model without each of these sets of blocks.
 
     Repaired weights are rounded to the dtype `stored`, as they will be in the export.
     """
     models = [tuple(gaps_of(dropped)) for dropped in sets]
-    size = chunk_windows(batch.targets.shape[1], on_gpu=model.device.type == "cuda")
+    size = chunk_windows(batch.room, on_gpu=model.device.type == "cuda")
     entries = [model.enter(ids) for ids in torch.from_numpy(batch.inputs).to(model.device).split(size)]
     lanes: list[PastStates] = [(entry, {INTACT: entry.state}) for entry in entries]
     for block in range(len(model.blocks)):
@@ -56,9 +56,8 @@ def measure(
             for past in states.keys() - needed:
                 del states[past]
         on_block()
-    targets = torch.from_numpy(batch.targets).to(model.device).split(size)
-    scores = _scores(model, lanes, targets, batch.unscored, models)
-    intact, *changed = scores.reshape(1 + len(models), *batch.targets.shape, -1)
+    targets = torch.from_numpy(batch.by_window(batch.targets)).to(model.device).split(size)
+    intact, *changed = _scores(model, lanes, targets, batch.unscored, models)
     with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
         return [metrics.position_metrics(intact, model_scores, model.dtype) for model_scores in changed]
 

@@ -15,6 +15,7 @@ class Input(Enum):
     SERIES = auto()  # one run on one domain: a ProfileSeries
     SERIES_AND_PROXIES = auto()  # that, and each proxy's series by name
     UPDATE_SIZES = auto()  # that series in r_nat, whatever metric is chosen
+    TASK = auto()  # one run on one task, beside its texts: a TaskProfiles
     SUBLAYERS = auto()  # that series by intervention: the bypass, attention and mlp
     OTHER_INTERVENTIONS = auto()  # the same for the bypass and all the rest
     DOMAINS = auto()  # one run's series on every domain
@@ -95,7 +96,7 @@ class Analysis:
 
     @property
     def takes_metric(self) -> bool:
-        return self.takes not in (None, Input.RUNS, Input.UPDATE_SIZES, *PAIRED_INPUTS)
+        return self.takes not in (None, Input.RUNS, Input.UPDATE_SIZES, Input.TASK, *PAIRED_INPUTS)
 
     @property
     def spans_trajectories(self) -> bool:

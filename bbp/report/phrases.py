@@ -62,7 +62,7 @@ class Quantity:
 
 
 QUANTITIES = {
-    name: Quantity(x.label, x.unit, 100 if x.is_share else 1, unit_follows=not x.is_proxy)
+    name: Quantity(x.label, x.unit, 100 if x.is_share else 1, name == "accuracy_loss", unit_follows=not x.is_proxy)
     for name, x in DEFINITIONS.items()
 }
 RHO = Quantity("rank correlation", "Spearman", decimals=2)

@@ -49,7 +49,7 @@ def usable(draws: Floats) -> Floats:
 
 
 def resampling_of(unit: str, count: int, draws: int, seed: int) -> IntervalColumns:
-    """Describe how an interval was made. `unit` is what was resampled: runs or windows."""
+    """Describe how an interval was made. `unit` is what was resampled: runs, windows or items."""
     method = f"95% interval, {count} {unit} resampled ({draws:,} draws, seed {seed})"
     if unit == "runs" and count < FEW_RUNS:
         method += "; with so few runs it is too narrow"
@@ -110,7 +110,7 @@ class WindowBootstrap:
         if series.windows is not None:
             count = series.windows.totals.shape[-1]
             self._weights = multiplicities(domain_generator(seed, stream or series.domain), draws, count)
-            self._origin = resampling_of("windows", count, draws, seed)
+            self._origin = resampling_of(series.unit, count, draws, seed)
 
     def sums(self, series: ProfileSeries, checkpoint: int) -> MetricSums:
         """Give the sums at the checkpoint with this index, as [draw, block]."""
@@ -191,7 +191,7 @@ def run_draws(runs: int, draws: int, seed: int) -> Draws:
 
 def window_draws(options: Options, groups: NDArray[np.int64]) -> Draws:
     """Draw a single run's windows. `groups` is [window], and each group is resampled within itself."""
-    draws, seed = options.draws or WINDOW_DRAWS, options.seed_or(WINDOW_SEED)
+    draws, seed = options.draws or min(WINDOW_DRAWS, MOST_WEIGHTS // len(groups)), options.seed_or(WINDOW_SEED)
     _require_size(draws, len(groups))
     generator, weights = np.random.default_rng(seed), np.empty((draws, len(groups)))
     for group in np.unique(groups):

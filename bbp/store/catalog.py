@@ -10,7 +10,7 @@ import numpy as np
 from bbp.core.errors import BbpError, WeightsChanged
 from bbp.core.steps import Place
 from bbp.core.weights import Fingerprint
-from bbp.core.windows import Windows
+from bbp.core.windows import Items, Window, Windows
 from bbp.store.database import Database, insert
 
 
@@ -41,7 +41,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Context:
-    """The windows of one text that all of a trajectory's checkpoints are measured on."""
+    """The windows of one text or task that all of a trajectory's checkpoints are measured on."""
 
     id: int
     domain: str
@@ -126,10 +126,14 @@ def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
     query = "SELECT * FROM contexts WHERE trajectory_id = ? AND context_sha256 IS NOT NULL ORDER BY id"
     for row in list(db.query(query, [trajectory.id])):
         stored = db.execute(
-            "SELECT token_start, token_ids FROM windows WHERE context_id = ? ORDER BY window", [row["id"]]
+            "SELECT token_start, token_ids, layout FROM windows WHERE context_id = ? ORDER BY window", [row["id"]]
         ).fetchall()
-        tokens = np.stack([np.frombuffer(ids, "<i4") for _, ids in stored]).astype(np.int64)
-        windows = Windows(tuple(json.loads(row["text_seeds"])), tuple(x for x, _ in stored), tokens, row["bos"])
+        (starts, blobs, layouts), seeds = zip(*stored, strict=True), tuple(json.loads(row["text_seeds"]))
+        tokens = [np.frombuffer(ids, "<i4").astype(np.int64) for ids in blobs]
+        if row["kind"] == "text":
+            windows = Windows(seeds, starts, np.stack(tokens), row["bos"])
+        else:
+            windows = Items.of(row["kind"], seeds[0], starts, list(map(Window.from_layout, tokens, layouts)))
         origin = Origin(**{key: row[key] for key in Origin.__annotations__})
         by_domain[row["domain"]] = Context(row["id"], row["domain"], windows, origin)
     return by_domain
@@ -187,25 +191,29 @@ def register_context(db: Database, trajectory: Trajectory, domain: str, windows:
             )
         db.execute("DELETE FROM contexts WHERE id = ?", [stored.id])
     columns = {"trajectory_id": trajectory.id, "domain": domain, "windows": len(windows), **vars(origin)}
-    columns |= {"length": windows.length, "text_seeds": json.dumps(windows.seeds), "bos": windows.bos}
+    items = windows.contents if isinstance(windows, Items) else ()
+    columns |= {"length": None if items else windows.length, "text_seeds": json.dumps(windows.seeds)}
+    columns |= {"bos": windows.bos, "kind": windows.kind}
     context_id = insert(db, "contexts", {**columns, "context_sha256": windows.sha256})
-    for number, (start, tokens) in enumerate(zip(windows.starts, windows.tokens, strict=True)):
+    stored_as: list[Any] = [(np.concatenate(x.sequences), x.layout) for x in items]
+    stored_as = stored_as or [(ids, None) for ids in windows.tokens]
+    for number, (start, (tokens, layout)) in enumerate(zip(windows.starts, stored_as, strict=True)):
         seed, index = divmod(number, windows.per_seed)
-        row = [context_id, number, windows.seeds[seed], index, start, tokens.astype("<i4").tobytes()]
-        db.execute("INSERT INTO windows VALUES (?, ?, ?, ?, ?, ?)", row)
+        row = [context_id, number, windows.seeds[seed], index, start, tokens.astype("<i4").tobytes(), layout]
+        db.execute("INSERT INTO windows VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     return Context(context_id, domain, windows, origin)
 
 
 def _difference(stored: Context, windows: Windows, origin: Origin) -> str:
-    old, was = stored.windows, stored.origin
+    old, was, are_texts = stored.windows, stored.origin, stored.windows.kind == windows.kind == "text"
     differences = [
         (
             was.text_sha256 != origin.text_sha256,
             f"another text ({was.text_source}, sha256 {was.text_sha256[:12]})",
         ),
-        (old.length != windows.length, f"--length {old.length}"),
-        (old.per_seed != windows.per_seed, f"--windows-per-seed {old.per_seed}"),
-        (old.seeds != windows.seeds, f"--text-seeds {','.join(map(str, old.seeds))}"),
+        (are_texts and old.length != windows.length, f"--length {old.length}"),
+        (are_texts and old.per_seed != windows.per_seed, f"--windows-per-seed {old.per_seed}"),
+        (are_texts and old.seeds != windows.seeds, f"--text-seeds {','.join(map(str, old.seeds))}"),
         (was.tokenizer_sha256 != origin.tokenizer_sha256, f"another tokenizer ({was.tokenizer_source})"),
     ]
     return " and ".join(text for differs, text in differences if differs) or "other token ids"

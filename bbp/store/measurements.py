@@ -6,7 +6,7 @@ records progress. `missing` applies that rule to one task, and `work_query` to w
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bbp.core.checks import Check
 from bbp.core.groups import grouped
 from bbp.core.interventions import EXPERIMENTS, KINDS, PERTURBATIONS, Condition
-from bbp.core.metrics import MEAN_COLUMNS, METRICS
+from bbp.core.metrics import ALL_MEANS, METRICS
 from bbp.store.catalog import Checkpoint, Context
 from bbp.store.database import Database, insert, now, transaction
 
@@ -79,26 +79,30 @@ def request_only(db: Database, task: Task) -> None:
     request(db, task)
 
 
-def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str, Any]]]:
-    """Return each condition's rows of `measurements`, by window. A row without wanted per-token values is left out."""
+def _by_condition(db: Database, task: Task, columns: str, ending: str) -> Iterator[tuple[Condition, dict[str, Any]]]:
+    """Query the task's rows of `measurements`. A row without wanted per-token values is left out."""
     rows = db.query(
-        """SELECT *, EXISTS (SELECT 1 FROM token_values WHERE measurement_id = id) AS has_tokens
-        FROM measurements WHERE checkpoint_id = ? AND context_id = ? AND partner_id IS ? ORDER BY window""",
-        [task.checkpoint.id, task.context.id, task.partner.id if task.partner else None],
+        f"""SELECT {columns} FROM measurements WHERE checkpoint_id = ? AND context_id = ? AND partner_id IS ?
+        AND (NOT ? OR EXISTS (SELECT 1 FROM token_values WHERE measurement_id = id)) {ending}""",
+        [task.checkpoint.id, task.context.id, task.partner.id if task.partner else None, task.per_token],
     )
-    by_condition: dict[Condition, dict[int, dict[str, Any]]] = {condition: {} for condition in task.conditions}
     for row in rows:
         dropped = tuple(json.loads(row["dropped"])) if row["dropped"] else ()
-        condition = Condition(row["intervention"], row["block"], row["setting"], dropped)
-        if condition in by_condition and (row["has_tokens"] or not task.per_token):
-            by_condition[condition][row["window"]] = row
-    return by_condition
+        yield Condition(row["intervention"], row["block"], row["setting"], dropped), row
+
+
+def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str, Any]]]:
+    """Return each condition's rows of `measurements`, by window."""
+    rows = grouped(_by_condition(db, task, "*", "ORDER BY window"))
+    return {condition: {row["window"]: row for row in rows.get(condition, ())} for condition in task.conditions}
 
 
 def missing(db: Database, task: Task) -> dict[tuple[Condition, ...], list[int]]:
     """Return the task's unfinished windows, grouped by the conditions that they lack."""
-    done = stored_rows(db, task)
-    lacking = (tuple(x for x in done if window not in done[x]) for window in range(len(task.context.windows)))
+    rows = _by_condition(db, task, f"{_CONDITION}, json_group_array(window) AS windows", f"GROUP BY {_CONDITION}")
+    windows = range(len(task.context.windows))
+    done = {condition: np.isin(windows, json.loads(row["windows"])) for condition, row in rows}
+    lacking = (tuple(x for x in task.conditions if x not in done or not done[x][window]) for window in windows)
     return grouped((conditions, window) for window, conditions in enumerate(lacking) if conditions)
 
 
@@ -172,7 +176,7 @@ def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
     kept = values["excluded"] == 0 if "excluded" in values else np.ones(len(values["js"]), bool)
     disagrees, ambiguous = values["disagreement"][kept] > 0, values["ambiguous"][kept] > 0
     means = {
-        name: float(values[name][kept].mean(dtype=np.float64)) for name in MEAN_COLUMNS if name in values and kept.any()
+        name: float(values[name][kept].mean(dtype=np.float64)) for name in ALL_MEANS if name in values and kept.any()
     }
     return {
         "positions": int(kept.sum()),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ALL_MEANS
 from bbp.store import catalog
 from bbp.store.compare import identity_difference
 from bbp.store.database import Database, StoredRow, copy_row, reading, receiving, require_other, update, view_columns
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matrix kernel
 
 # Whether a position is ambiguous turns on the last bit, so those counts may differ.
-_COMPARED = ("positions", "excluded", "disagreements", *MEAN_COLUMNS)
-_OPTIONAL = (*MEAN_COLUMNS, "ambiguous", "clear_disagreements")
+_COMPARED = ("positions", "excluded", "disagreements", *ALL_MEANS)
+_OPTIONAL = (*ALL_MEANS, "ambiguous", "clear_disagreements")
 # Measurements travel as tuples, which is several times quicker than by name. These columns come first.
 _KEYS = ("checkpoint_id", "context_id", "partner_id", "intervention", "setting", "dropped", "block", "window")
 _SAME_KEYS = re.sub(r":(\w+)", lambda name: f"?{_KEYS.index(name[1]) + 1}", IDENTITY)

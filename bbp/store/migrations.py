@@ -50,8 +50,15 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
     )
 
 
+def _to_format_3(connection: sqlite3.Connection) -> None:
+    connection.execute("ALTER TABLE contexts ADD COLUMN kind TEXT NOT NULL DEFAULT 'text'")
+    connection.execute("ALTER TABLE windows ADD COLUMN layout TEXT")
+    for column in ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm"):
+        connection.execute(f"ALTER TABLE measurements ADD COLUMN {column} REAL")
+
+
 # The entry at index i leads from format i + 1 to the next. A released one never changes.
-MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_2]
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_2, _to_format_3]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

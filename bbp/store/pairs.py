@@ -156,5 +156,7 @@ def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list
     context_id, count, bos = db.execute(
         "SELECT id, windows, bos FROM contexts WHERE trajectory_id = ? AND domain = ?", [trajectory.id, domain]
     ).fetchone()
-    stored = db.execute("SELECT token_ids FROM windows WHERE context_id = ? ORDER BY window", [context_id]).fetchall()
-    return [(bos, ids) for (ids,) in stored] or [(context_id, window) for window in range(count)]
+    stored = db.execute(
+        "SELECT token_ids, layout FROM windows WHERE context_id = ? ORDER BY window", [context_id]
+    ).fetchall()
+    return [(bos, *window) for window in stored] or [(context_id, window) for window in range(count)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ITEM_COLUMNS, MEAN_COLUMNS
 from bbp.store.database import Database
 
 TOLERANCE = 1e-3  # published means have few digits
@@ -38,9 +38,10 @@ def pooled_windows(db: Database, checkpoint_id: int, context_id: int) -> dict[in
         f"iif(count({x}) = count(*), iif(count(*) = 1, {x}, sum({x} * positions) / sum(positions)), NULL) AS {x}"
         for x in MEAN_COLUMNS
     )
+    shares = (f"iif(count({x}) = count(*), avg({x}), NULL) AS {x}" for x in ITEM_COLUMNS)
     rows = db.query(
         f"""SELECT block, count(*) AS windows, sum(positions) AS positions, sum(disagreements) AS disagreements,
-            {", ".join([*sums, *means])}
+            {", ".join([*sums, *means, *shares])}
         FROM (SELECT * FROM measurements WHERE checkpoint_id = ? AND context_id = ? AND intervention = 'bypass'
             AND window IS NOT NULL ORDER BY block, window LIMIT -1)
         GROUP BY block""",

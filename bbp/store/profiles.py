@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bbp.core.groups import grouped
 from bbp.core.interventions import KINDS, Intervention
-from bbp.core.metrics import RESPONSES
+from bbp.core.metrics import DEFINITIONS, METRICS, PROXIES
 from bbp.core.profiles import CheckpointStep, Floats, MetricSums, ProfileSeries
 from bbp.store.catalog import Trajectory
 from bbp.store.database import Database
 
-_TOTALS = ", ".join(f"{name} * positions" for name in (*RESPONSES[1:], "intact_nll"))
+# What is summed over the windows. A task's columns follow the others, and are shares of `items`, not of `positions`.
+_SUMS = {"positions": "positions", METRICS[0]: "disagreements"}
+_SUMS |= {name: f"{name} * positions" for name in (*METRICS[1:], *PROXIES, "intact_nll")}
+_TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
 _PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
     AND block >= ? AND block < ?"""
 
@@ -28,13 +31,17 @@ class StoredProfiles:
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     intact_nll: dict[CheckpointStep, float] = field(default_factory=dict)
 
+    @property
+    def intact_accuracy(self) -> ProfileSeries:
+        """A task's accuracy without any intervention, which is the same at every block."""
+        changed, loss = self.by_metric["accuracy"], self.by_metric["accuracy_loss"]
+        windows = changed.windows and loss.windows and changed.windows.plus(loss.windows)
+        return replace(changed, pooled=changed.pooled.plus(loss.pooled), windows=windows)
+
 
 @dataclass(frozen=True)
 class _CheckpointSums:
-    """One checkpoint's sums. Column 0 holds positions, then comes each response's total, and last the intact NLL's.
-
-    What is not stored is NaN.
-    """
+    """One checkpoint's sums. The columns are those of `_SUMS` or `_TASK_SUMS`, and what is not stored is NaN."""
 
     pooled: Floats  # [block, column]
     windows: Floats | None  # [block, window, column]
@@ -54,19 +61,21 @@ def read_profiles(
     """
     blocks, stored = intervention.blocks(trajectory.blocks), []
     places = db.execute(
-        """SELECT run, domain, k.name, stage, step, k.id, c.id, windows
+        """SELECT run, domain, k.name, stage, step, k.id, c.id, windows, c.kind,
+            (SELECT accuracy NOT NULL FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id LIMIT 1)
         FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE trajectory_id = ? AND run = coalesce(?, run)
         ORDER BY length(run), run, c.id, stage, step""",
         [trajectory.id, run],
     ).fetchall()
-    for (run_name, domain), checkpoints in groupby(places, lambda place: place[:2]):
-        profiles = {}
-        for _, _, name, stage, step, checkpoint_id, context_id, windows in checkpoints:
+    for (run_name, domain), checkpoints in grouped((place[:2], place[2:]) for place in places).items():
+        profiles, sums = {}, _TASK_SUMS if any(place[-1] for place in checkpoints) else _SUMS
+        unit = "windows" if checkpoints[0][-2] == "text" and sums is _SUMS else "items"
+        for name, stage, step, checkpoint_id, context_id, windows, *_ in checkpoints:
             if name in without:
                 continue
             key = [checkpoint_id, context_id, intervention.name, intervention.span or -1, blocks.start, blocks.stop]
             rows = db.execute(
-                f"""SELECT window IS NULL, positions, disagreements, {_TOTALS} FROM measurements
+                f"""SELECT window IS NULL, {", ".join(sums.values())} FROM measurements
                 WHERE {_PLACE} ORDER BY block, window""",
                 key,
             ).fetchall()
@@ -75,7 +84,7 @@ def read_profiles(
             elif db.execute(f"SELECT 1 FROM requests WHERE {_PLACE}", key).fetchall():
                 profiles[CheckpointStep(name, stage, step)] = None
         if profiles:
-            stored.append(_by_metric(run_name, domain, profiles, tuple(blocks)))
+            stored.append(_by_metric(run_name, domain, profiles, tuple(blocks), list(sums), unit))
     return stored
 
 
@@ -106,16 +115,21 @@ def _profile(table: Floats, blocks: int, windows: int) -> _CheckpointSums | None
 
 
 def _by_metric(
-    run: str, domain: str, profiles: dict[CheckpointStep, _CheckpointSums | None], blocks: tuple[int, ...]
+    run: str,
+    domain: str,
+    profiles: dict[CheckpointStep, _CheckpointSums | None],
+    blocks: tuple[int, ...],
+    columns: list[str],
+    unit: str,
 ) -> StoredProfiles:
     """Join the checkpoints' profiles into a series for each metric. An unfinished profile is None."""
-    stored = StoredProfiles(run, domain)
+    stored, nll = StoredProfiles(run, domain), columns.index("intact_nll")
     for checkpoint, profile in profiles.items():
-        if profile is not None and np.isfinite(profile.pooled[0, -1]):
-            stored.intact_nll[checkpoint] = float(profile.pooled[0, -1] / profile.pooled[0, 0])
-    positions: dict[tuple[CheckpointStep, ...], Floats] = {}  # metrics at the same checkpoints share one array
-    for column, metric in enumerate(RESPONSES, 1):
-        whole = {}
+        if profile is not None and np.isfinite(profile.pooled[0, nll]):
+            stored.intact_nll[checkpoint] = float(profile.pooled[0, nll] / profile.pooled[0, 0])
+    positions: dict[tuple[object, ...], Floats] = {}  # metrics at the same checkpoints share one array
+    for column, metric in ((index, name) for index, name in enumerate(columns) if name in DEFINITIONS):
+        whole, size = {}, columns.index("items") if DEFINITIONS[metric].is_per_item else 0
         for checkpoint, profile in profiles.items():
             if profile is None:
                 stored.left_out[metric].append(f"{checkpoint.name}, which is not measured on every block and window")
@@ -138,9 +152,9 @@ def _by_metric(
         elif covered[checkpoints[0].name].shape[1] < 2:
             reason = "there is only one window"
         else:
-            if checkpoints not in positions:
-                positions[checkpoints] = np.array([x[..., 0] for x in covered.values()])
-            windows = MetricSums(np.array([x[..., column] for x in covered.values()]), positions[checkpoints])
-        sums = MetricSums(pooled[..., column], pooled[..., 0])
-        stored.by_metric[metric] = ProfileSeries(run, domain, metric, checkpoints, blocks, sums, windows, reason)
+            if (size, checkpoints) not in positions:
+                positions[size, checkpoints] = np.array([x[..., size] for x in covered.values()])
+            windows = MetricSums(np.array([x[..., column] for x in covered.values()]), positions[size, checkpoints])
+        sums = MetricSums(pooled[..., column], pooled[..., size])
+        stored.by_metric[metric] = ProfileSeries(run, domain, metric, checkpoints, blocks, sums, windows, reason, unit)
     return stored

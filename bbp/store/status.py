@@ -133,7 +133,7 @@ def _chance(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
         for domain, loss, vocabulary in db.execute(
             """SELECT domain, avg(intact_nll), max(json_extract(environment, '$.vocabulary'))
             FROM measurements JOIN contexts c ON c.id = context_id JOIN executions e ON e.id = execution_id
-            WHERE checkpoint_id = ? AND partner_id IS NULL GROUP BY c.id""",
+            WHERE checkpoint_id = ? AND partner_id IS NULL AND c.kind <> 'task' GROUP BY c.id""",
             [last.id],
         ).fetchall():
             if vocabulary and loss and loss >= NEAR_CHANCE * math.log(vocabulary):
@@ -159,7 +159,7 @@ def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
         "Checkpoints": """SELECT t.name AS trajectory, run, k.name AS checkpoint, step, dtype, source,
                 substr(hub_commit, 1, 12) AS "commit", substr(weights_sha256, 1, 12) AS weights
             FROM checkpoints k JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, run, stage, step""",
-        "Texts": """SELECT t.name AS trajectory, domain, text_source AS text, text_tokens AS tokens, windows,
+        "Texts": """SELECT t.name AS trajectory, domain, kind, text_source AS text, text_tokens AS tokens, windows,
                 length, bos, substr(context_sha256, 1, 12) AS context
             FROM contexts JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, domain""",
         "Checks": """SELECT t.name AS trajectory, job, c.name AS "check", sum(passed) AS passed,

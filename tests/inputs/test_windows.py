@@ -30,7 +30,7 @@ def test_every_input_predicts_the_next_token_with_or_without_bos(bos):
     windows = cut(100, bos=bos)
     batch, start = windows.batch([3]), windows.starts[3]
     assert batch.inputs.tolist() == [[bos] * (bos is not None) + list(range(start, start + 4))]
-    assert batch.targets.tolist() == [list(range(start + 1, start + 5))]
+    assert batch.targets.tolist() == list(range(start + 1, start + 5))
 
 
 def test_bos_is_part_of_the_identity():

@@ -10,6 +10,11 @@ from tiny import tiny_model
 from bbp import BbpError, Monitor, profile
 
 
+@pytest.fixture(autouse=True)
+def _only_warnings(caplog):
+    caplog.set_level("WARNING", "bbp")
+
+
 class PositionThenBatch(GPT):
     def forward(self, ids):
         return super().forward(ids.T).transpose(0, 1)

@@ -21,6 +21,7 @@ _NAMES = (
     "propagation",
     "prediction",
     "directions",
+    "tasks",
     "idle",
     "sublayers",
     "interventions",

@@ -125,7 +125,7 @@ def _size(evidence: Evidence, tops: Rows, when: str) -> str:
         leader = "a run's highest-ranked block"
     cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
     quantity = evidence.quantity
-    if not quantity.is_share:
+    if evidence.metric != "disagreement":
         return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."
     rounded = replace(quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1)
     size = amount([replace(row, low=None, high=None) for row in tops], rounded)  # the figure has the interval
@@ -207,7 +207,7 @@ ANALYSIS = Analysis(
     " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds."
     " With several runs or texts, the blocks that “matter most” are those that rank first in them, so another block's"
     " mean may be as high.",
-    main_place=1,
+    main_place=3,
     needs_two_checkpoints=False,
     shows_profiles=True,
     summarised=("rho_gap",),

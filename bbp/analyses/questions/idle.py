@@ -157,6 +157,6 @@ ANALYSIS = Analysis(
     method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"
     f" (r_nat) is below {IDLE_BELOW:.0%} of a busy block's, meaning the upper quartile of the other blocks' at the same"
     " checkpoint. This definition is bbp's own, not the paper's.",
-    main_place=5,
+    main_place=7,
     needs_two_checkpoints=False,
 )

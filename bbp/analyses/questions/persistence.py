@@ -137,7 +137,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
         yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
     if noise:
         yield f"Two halves of the windows, which differ only by sampling noise, correlate at {mean_amount(noise, RHO)}."
-    yield from _settling(evidence)
+    yield from settling(evidence)
 
 
 def _verdict(ends: Rows, noise: Rows, blocks: int) -> str:
@@ -167,7 +167,8 @@ def _correlations(evidence: Evidence, ends: Rows) -> str:
     return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(values))})."
 
 
-def _settling(evidence: Evidence) -> Iterator[str]:
+def settling(evidence: Evidence) -> Iterator[str]:
+    """Say from which checkpoint on the order is clearly like the final one, if it is before the last."""
     tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and x.windows]
     starts = []
     for series, rows in tested:
@@ -273,6 +274,6 @@ ANALYSIS = Analysis(
     f" correlation. “Lasts” needs a median of {HIGH:g} or more, which is bbp's own threshold, and more than unrelated"
     " orders would give. Half of the windows are noisier than all of them, so the dashed line overstates the noise."
     " The table's “line” is the least-squares fit of the blocks' last responses to their first.",
-    main_place=2,
+    main_place=4,
     summarised=("endpoint_change", "adjacent_rho", "endpoint_rho", "split_half_rho", "affine_r2"),
 )

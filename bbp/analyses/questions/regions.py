@@ -111,6 +111,6 @@ ANALYSIS = Analysis(
     method="Each block's change counts by its absolute size, and the shares have no intervals. They are means over"
     " any runs and texts, which may differ. Shallow blocks are those nearest the input. The thirds can be unequal: ten"
     " blocks divide into 4, 3 and 3, so an even change would give shares of 40%, 30% and 30%.",
-    main_place=4,
+    main_place=6,
     summarised=[f"{name}_share{suffix}" for suffix in ("", "_without_first") for name in REGIONS],
 )

@@ -169,5 +169,5 @@ ANALYSIS = Analysis(
     ),
     method="With several runs, the interval comes from drawing whole runs again with replacement, on the steps that"
     " all of them have. With one run it comes from drawing windows of text.",
-    main_place=3,
+    main_place=5,
 )

@@ -73,6 +73,6 @@ ANALYSIS = Analysis(
     ),
     method="A sublayer is skipped by setting its output to zero. All three are compared at the last checkpoint that"
     " has them, on the same windows.",
-    main_place=6,
+    main_place=8,
     needs_two_checkpoints=False,
 )

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.cli.options import (
+    answers_option,
     db_option,
     given_options,
+    items_option,
     model_options,
     resource_options,
     run_options,
     take_resources,
+    tasks_option,
     texts_option,
     window_options,
 )
@@ -32,6 +35,9 @@ if TYPE_CHECKING:
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...")
 @click.option("--study", metavar="NAME|FILE", help="Run a shipped study or a TOML file, in place of SOURCEs.")
 @texts_option
+@tasks_option
+@items_option
+@answers_option
 @run_options
 @model_options
 @window_options
@@ -140,7 +146,7 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
     for text in render(tables):
         echo(text)
     if tables:
-        echo("Disagreement is the share of next-token predictions that change, so a higher value is a larger effect.")
+        echo("Disagreement is the share of predictions that change, so a higher value is a larger effect.")
         echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
     for name in sorted(names.keys() & notes.keys()):
         echo(f"{name}: {notes[name]}")

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bbp.cli.options import given_options, json_option, model_options, resource_options, take_resources, window_options
+from bbp.cli.options import (
+    TASK_HELP,
+    answers_option,
+    given_options,
+    items_option,
+    json_option,
+    model_options,
+    resource_options,
+    take_resources,
+    window_options,
+)
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention, describe_kinds
@@ -22,6 +32,9 @@ if TYPE_CHECKING:
 @click.argument("source")
 @click.option("--prompt", metavar="TEXT", help="Show the next token after this, with each block skipped in turn.")
 @click.option("--text", metavar="TEXT", help="A file or corpus, as for eval, in which to find what --block changes.")
+@click.option("--task", metavar="TASK", help=f"{TASK_HELP} It takes the place of --text.")
+@items_option
+@answers_option
 @click.option("--block", type=int, metavar="N", help="The block to skip, counted from 0.")
 @click.option("--top", default=10, type=click.IntRange(1), metavar="K", help="How many positions of the text to show.")
 @click.option("--intervention", "names", multiple=True, metavar="NAME", help=f"One of: {describe_kinds()}.")
@@ -34,6 +47,7 @@ def command(
     source: str,
     prompt: str | None,
     text: str | None,
+    task: str | None,
     block: int | None,
     top: int,
     names: tuple[str, ...],
@@ -43,19 +57,21 @@ def command(
 ) -> None:
     """Show a model's predictions beside those that it makes with a block skipped.
 
-    Give --prompt to see one prediction for every block. Give --block, and a --text, to see the predictions that
-    one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
+    Give --prompt to see one prediction for every block. Give --block, and a --text or a --task, to see the
+    predictions that one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
     """
     from bbp.measure.explain import Explainer
 
-    if (prompt is None) == (block is None) or (prompt is not None and text is not None):
-        raise BbpError("Give either --prompt TEXT, or --block N with a --text.")
+    if (prompt is None) == (block is None) or sum(x is not None for x in (prompt, text, task)) > 1:
+        raise BbpError("Give either --prompt TEXT, or --block N with a --text or a --task.")
     if len(names) > 1:
         raise BbpError("bbp explain shows one --intervention at a time.")
     parsed = Intervention.parse(names[0] if names else "bypass")
     intervention = Intervention(parsed.name, parsed.span, parsed.ends or ends)
     resources = take_resources(options)
-    evaluation = Evaluation((source,), (text,) if text else (), **options, explicit=given_options())
+    evaluation = Evaluation(
+        (source,), (text,) if text else (), tasks=(task,) if task else (), **options, explicit=given_options()
+    )
     explainer = Explainer(evaluation, resources, intervention)
     if prompt is not None:
         changes = explainer.prompt(prompt)
@@ -66,7 +82,7 @@ def command(
         rows = [
             {name: x for name, x in vars(place).items() if name != "change"} | asdict(place.change) for place in places
         ]
-        echo(json.dumps(rows, indent=2) if as_json else _places_text(places, share, intervention))
+        echo(json.dumps(rows, indent=2) if as_json else _places_text(places, share, block, intervention))
 
 
 def _quoted(text: str) -> str:
@@ -90,9 +106,10 @@ def _prompt_text(prompt: str, changes: Sequence["Change"], intervention: Interve
     )
 
 
-def _places_text(places: Sequence["ChangedPosition"], share: float, intervention: Intervention) -> str:
+def _places_text(places: Sequence["ChangedPosition"], share: float, block: int, intervention: Intervention) -> str:
     rows = [
         [
+            *([] if place.line is None else [str(place.line)]),
             _quoted(place.context),
             _quoted(place.next_token),
             f"{_quoted(place.change.intact_token)} {place.change.intact_probability:.0%}",
@@ -101,8 +118,10 @@ def _places_text(places: Sequence["ChangedPosition"], share: float, intervention
         ]
         for place in places
     ]
-    return (
-        f"At block {places[0].change.block}, {share:.1%} of the predictions change when bbp"
-        f" {intervention.kind.summary}. These change most, by KL divergence.\n\n"
-        + text_table(["text so far", "true next token", "intact prediction", "changed prediction", "KL"], rows, left=4)
-    )
+    lead = f"At block {block}, {share:.1%} of the predictions change when bbp {intervention.kind.summary}."
+    if not places:
+        return lead
+    header = ["text so far", "true next token", "intact prediction", "changed prediction", "KL"]
+    if places[0].line is not None:
+        header = ["line", "end of the context", "right answer", "intact answer", "changed answer", "KL"]
+    return f"{lead} These change most, by KL divergence.\n\n" + text_table(header, rows, left=len(header) - 1)

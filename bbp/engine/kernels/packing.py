@@ -23,16 +23,18 @@ class Packer:
     def __init__(self, workers: Workers, local: threading.local, *, keeps_head: bool) -> None:
         self._workers, self._local, self._keeps_head = workers, local, keeps_head
         self._head: Forwards = {}
+        # The rows for which the kernel must round as torch does. Items have ever new numbers, each a slow probe.
+        self.probed_rows: int | None = None
 
     def block_forwards(self, block: nn.Module) -> Forwards:
         layers = list(filter(_can_pack, block.modules()))
-        return dict(zip(layers, self._workers.map(_packed_forward, layers), strict=True))
+        return dict(zip(layers, self._workers.map(partial(_packed_forward, self), layers), strict=True))
 
     def head_forwards(self, head: nn.Module | None) -> Forwards:
         forwards = self._head
         if not forwards and type(head) is nn.Linear and _can_pack(head):
             buffer = partial(_logit_buffer, self._local, head.out_features)
-            forwards = {head: _packed_forward(head, buffer, self._workers.map)}
+            forwards = {head: _packed_forward(self, head, buffer, self._workers.map)}
         if self._keeps_head:  # where memory is short, it is packed again for each batch
             self._head = forwards
         return forwards
@@ -43,13 +45,16 @@ def _is_conv1d(layer: nn.Module) -> bool:
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
+def is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or _is_conv1d(layer)
+
+
 def _can_pack(layer: Any) -> bool:
-    is_linear = type(layer) is nn.Linear or _is_conv1d(layer)
-    return is_linear and layer.weight.numel() >= SMALLEST_PACKED_LAYER and layer.weight.dtype == torch.float32
+    return is_linear(layer) and layer.weight.numel() >= SMALLEST_PACKED_LAYER and layer.weight.dtype == torch.float32
 
 
 def _packed_forward(
-    layer: Any, buffer: Callable[[int], Tensor] | None = None, each: Callable[..., Any] = map
+    packer: Packer, layer: Any, buffer: Callable[[int], Tensor] | None = None, each: Callable[..., Any] = map
 ) -> Callable[[Tensor], Tensor]:
     """Make a layer's forward that runs on the C kernel. It writes into `buffer(rows)`, if that is given."""
     weight = layer.weight.T if _is_conv1d(layer) else layer.weight
@@ -58,7 +63,7 @@ def _packed_forward(
 
     def forward(x: Tensor) -> Tensor:
         rows = x.numel() // inputs
-        if (depth := linear.linear_depth(rows, inputs, *kind)) is None:
+        if (depth := linear.linear_depth(packer.probed_rows or rows, inputs, *kind)) is None:
             return plain(x)  # type: ignore[no-any-return]
         return packed(x, depth, buffer(rows) if buffer else None)
 

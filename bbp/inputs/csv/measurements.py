@@ -12,7 +12,7 @@ from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.core.imported import COUNT_COLUMNS, ImportedRow, ProfileKey
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ALL_MEANS
 from bbp.inputs.csv.cells import Numbers, possible_marks
 from bbp.inputs.csv.sheet import Sheet
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _NAMES = ("trajectory", "run", "domain", "checkpoint")
 _WHOLE = ("stage", "step", "block", "window", *COUNT_COLUMNS)
-_COLUMNS = (*_NAMES, *_WHOLE, *MEAN_COLUMNS)  # a ProfileKey's, block, window, and then the values
+_COLUMNS = (*_NAMES, *_WHOLE, *ALL_MEANS)  # a ProfileKey's, block, window, and then the values
 _REQUIRED = ("trajectory", "domain", "step", "block", "positions", "disagreements")
 _DEFAULTS = {"run": "0", "stage": 0}
 _CELLS_REMEMBERED = 65_536

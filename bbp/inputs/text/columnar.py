@@ -26,7 +26,7 @@ def read_columnar(path: Path, head: bytes, chooser: RecipeChooser, warn: Callabl
         columns = [field for field in dict.fromkeys(recipe.fields) if field in table.schema.names]
         nulls = 0
         for number, row in enumerate(table.rows(columns), 1):
-            if row[columns[0]] is None:
+            if row[columns[0]] is None and recipe.leaves_out_nulls:
                 nulls += 1
             elif (part := recipe.apply(row, str(path), "row", number)) is not None:
                 yield part

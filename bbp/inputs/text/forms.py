@@ -17,6 +17,7 @@ from bbp.inputs.text.sampling import first_piece, joined, piece_count, piece_siz
 from bbp.inputs.text_files import is_binary, is_compressed, open_text, without_compression
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, *delimited.SUFFIXES, ".parquet", ".arrow")
 
 
 def suffix_of(name: str) -> str:
@@ -138,7 +139,7 @@ def text_files_among(files: Sequence[Path], fields: Sequence[str]) -> list[Path]
     """
     texts = [x for x in files if is_columnar(head := head_of(x)) or not is_binary(head)]
     suffixes = {suffix_of(x.name) for x in texts if not x.name.lower().startswith(("readme", "license"))}
-    if suffixes - {*JSON_SUFFIXES, *delimited.SUFFIXES, ".parquet", ".arrow"}:
+    if suffixes - set(RECORD_SUFFIXES):
         doubtful = {x for x in texts if suffix_of(x.name) in (*JSON_SUFFIXES, ".tar", ".tgz")}
         texts = [x for x in texts if x not in doubtful or _has_records(x, fields)]
     return texts if suffixes else list(files)

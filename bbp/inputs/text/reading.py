@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError, log_warnings
 from bbp.core.sizes import format_size
+from bbp.inputs.items.records import ItemTexts
 from bbp.inputs.text import corpora, demo_text
 from bbp.inputs.text.contents import Conversations, Text
 from bbp.inputs.text.folders import files_of, token_files_among
@@ -29,13 +30,13 @@ HELLA_SHA256 = "ef75b67a0f3a316b6d465295e2dd58314738fd0e38bcf01790dba7022c35468e
 class LoadedText:
     """What was read, and what the user is to be told once it is used."""
 
-    content: TextContent | TokenFiles
+    content: TextContent | TokenFiles | ItemTexts
     has_table: bool = False  # whether a CSV or TSV file was read by its columns
     fields: tuple[str, ...] = ()  # the fields or columns that were read
     warnings: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
-    def opened(self, vocabulary: int | None) -> TextContent:
+    def opened(self, vocabulary: int | None) -> TextContent | ItemTexts:
         """Give the content, with any files of token ids opened for a model with so many tokens."""
         return self.content.open(vocabulary) if isinstance(self.content, TokenFiles) else self.content
 
@@ -47,10 +48,10 @@ class LoadedText:
         self.warnings, self.notices = [], []
 
 
-def name_texts(arguments: Sequence[str]) -> dict[str, str]:
+def name_texts(arguments: Sequence[str], default: Sequence[str] = (DEFAULT_TEXT,)) -> dict[str, str]:
     """Map each domain to its source, from `[DOMAIN=]TEXT` arguments. A file's domain is by default its name."""
     sources: dict[str, str] = {}
-    for argument in arguments or [DEFAULT_TEXT]:
+    for argument in arguments or default:
         domain, equals, source = argument.partition("=")
         if not equals or "/" in domain or Path(argument).exists():
             source = argument
@@ -124,6 +125,8 @@ def _finished(content: TextContent, pieces: int, forms: FormReader, limit: int) 
         amount = f"{len(content.items):,} conversations"
     else:
         amount = f"{len(content):,} token ids, in {pieces} pieces"
+    if forms.chooser.marks_answers:
+        reading.notices.append(f"Every token of {source} is scored. To score only its answers, pass --answers-only.")
     if pieces:
         reading.notices.append(
             f"{source} is over {format_size(limit)} (--max-text): using {amount} spread evenly over it."

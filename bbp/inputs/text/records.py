@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,17 @@ from bbp.inputs.text.conversations import COMPANION_FIELDS, conversation_of
 
 TEXT_FIELDS = ("text", "content", "document", "body")
 LIST_FIELDS = ("input_ids", "messages", "conversations", "conversation")
-_LAYOUT_FIELDS = ("ctx", "endings", "label", "question", "answer", "prompt", "canonical_solution", "attention_mask")
+_LAYOUT_FIELDS = (
+    "ctx",
+    "endings",
+    "label",
+    "question",
+    "answer",
+    "prompt",
+    "canonical_solution",
+    "completion",
+    "attention_mask",
+)
 # A list or an object written out, by JSON, Python or numpy, or else bare numbers.
 _SERIALIZED = re.compile(r"""\s*(\[\s*["'{\[].*\]|\{\s*["'].*\}|[\[(]?\s*-?[0-9][-0-9.,\s]*[\])]?)\s*""", re.DOTALL)
 LONGEST_RECORD = 64_000_000  # characters
@@ -34,6 +44,7 @@ class Recipe:
     fields: tuple[str, ...]  # all that `extract` may look at
     extract: Callable[[Record], Part | None]  # None for an empty list
     is_list: bool = False  # the first field is then the list, and the others only go with it
+    leaves_out_nulls: ClassVar[bool] = True  # the rows of a columnar file whose first field is null
 
     def apply(self, record: Record, name: str, unit: str, number: int) -> Part | None:
         try:
@@ -106,6 +117,7 @@ class RecipeChooser:
     def __init__(self, fields: Sequence[str]) -> None:
         self.fields = fields
         self.taken: dict[str, None] = {}  # the fields that were chosen
+        self.marks_answers = False  # so that --answers-only would apply
 
     def choose(self, record: Record, name: str) -> Recipe:
         """Choose from a file's first record. A field's name matches in any case, unless another matches exactly."""
@@ -119,6 +131,9 @@ class RecipeChooser:
 
         recipe = _choose_recipe(rename(record), self.fields, name)
         fields = tuple(spelled.get(field, field) for field in recipe.fields)
+        labels = record.get("labels")  # a columnar file's example is empty
+        has_labels = recipe.is_list and isinstance(labels, list) and (not labels or -100 in labels)
+        self.marks_answers |= has_labels or recipe.fields[0] in LIST_FIELDS[1:] or "completion" in recipe.fields
         self.taken |= dict.fromkeys(fields[:1] if recipe.is_list else fields)
         return Recipe(fields, lambda record: recipe.extract(rename(record))) if renamed else recipe
 
@@ -145,6 +160,11 @@ def _choose_recipe(record: Record, fields: Sequence[str], name: str) -> Recipe:
     for field in LIST_FIELDS:
         if field in lists:
             return _list(field)
+    if {"prompt", "completion"} <= set(strings):
+        return _strings("prompt", "completion", separator="")
+    if {"prompt", "completion"} <= set(lists):
+        fields = ("prompt", "completion", *COMPANION_FIELDS)
+        return Recipe(fields, lambda x: conversation_of(x["prompt"] + x["completion"], x), is_list=True)
     if empty := [field for field in TEXT_FIELDS if field in record and record[field] is None]:
         return _strings(empty[0])  # which is refused, by its line
     # Beside a list, an object or a text of another type, a lone string is more likely an id.

@@ -86,28 +86,47 @@ class Tokenizer:
         ids: list[int] = self.loaded(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"]
         return ids
 
-    @property
+    @cached_property
     def bos(self) -> int | None:
         """The token that this tokenizer normally puts first, if any."""
         usual, plain = self.loaded("a")["input_ids"], self.encode("a")
         return int(usual[0]) if usual[:1] != plain[:1] and usual[1 : 1 + len(plain)] == plain else None
 
-    def render(self, conversations: Conversations) -> str:
-        """Write conversations out with the chat template. Where every window gets a BOS, the template's is left out."""
+    def chat(self, messages: list[Any], tools: Any, **options: Any) -> str:
+        """Write one conversation out with the chat template."""
+        template = self._template(tools)
+        return str(
+            self.loaded.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False, **options)
+        )
+
+    def marked_spans(self, messages: list[Any], tools: Any) -> list[tuple[int, int]] | None:
+        """Give the characters of the assistant's turns in `chat`, if the template marks those itself."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if not re.search(r"\{%-?\s*generation\s*-?%\}", template := self._template(tools)):
+            return None
+        options = {"chat_template": template, "return_assistant_tokens_mask": True, **self.loaded.special_tokens_map}
+        rendered: Any = render_jinja_template([messages], tools, **options)
+        return list(rendered[1][0])
+
+    def _template(self, tools: Any) -> str:
         if not self.loaded.chat_template:
             raise BbpError(
-                f"{conversations.source} holds conversations, and the tokenizer of {self.source} has no chat template."
+                f"The text holds conversations, and the tokenizer of {self.source} has no chat template."
                 " Name one that has with --tokenizer, such as that of the model's chat version."
             )
-        bos = self.bos
-        opening = "" if bos is None else self.loaded.convert_ids_to_tokens(bos)
+        return _with_fixed_date(self.loaded.get_chat_template(tools=tools))
+
+    def render(self, conversations: Conversations) -> str:
+        """Write conversations out with the chat template. Where every window gets a BOS, the template's is left out."""
+        opening = "" if self.bos is None else self.loaded.convert_ids_to_tokens(self.bos)
         texts = []
         for item in conversations.items:
             conversation = json.loads(item.json)
-            messages, tools = conversation["messages"], conversation.get("tools")
             try:
-                template = _with_fixed_date(self.loaded.get_chat_template(tools=tools))
-                text = self.loaded.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
+                text = self.chat(conversation["messages"], conversation.get("tools"))
+            except BbpError:
+                raise
             except Exception as error:  # a template may raise anything
                 raise BbpError(
                     f"The chat template of {self.source} refuses a conversation in {conversations.source}"

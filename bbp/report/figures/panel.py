@@ -43,7 +43,7 @@ class Panel:
     def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
         """Note the rows' methods for the caption. `subject` names them, where a panel mixes several methods."""
         for unit, count in dict.fromkeys((x.resampled, x.resampled_count) for x in rows if x.resampled):
-            sample = "training runs" if unit == "runs" else "sampled passages of text (windows)"
+            sample = {"runs": "training runs", "windows": "sampled passages of text (windows)"}.get(unit, unit)
             self.legend.append(f"Intervals are 95%, and reflect the variation among {count} {sample}.")
         for method, is_defined, note in dict.fromkeys((x.method, x.estimate is not None, x.note) for x in rows):
             if method:

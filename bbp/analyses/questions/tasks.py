@@ -1,0 +1,170 @@
+"""Which blocks does a task need, and are they the ones that a text needs? The statistics are bbp's own."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bbp.analyses.questions.persistence import settling
+from bbp.analyses.questions.regions import CLEAR
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.groups import grouped
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import ProfileSeries, TaskProfiles
+from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.report.evidence import Evidence, column
+from bbp.report.figures.data import FigureData
+from bbp.report.figures.page import Page
+from bbp.report.figures.style import COLOURS, GREY
+from bbp.report.phrases import (
+    QUANTITIES,
+    RHO,
+    amount,
+    checkpoint_labels,
+    counted,
+    listed,
+    named_blocks,
+    sign,
+    written,
+)
+from bbp.stats.ranks import CONSTANT, divide, spearman
+from bbp.stats.resampling import WindowBootstrap, make_row
+
+ACCURACY, LOSS = (replace(QUANTITIES[name], decimals=1) for name in ("accuracy", "accuracy_loss"))
+MOST_TASKS, MOST_BLOCKS = 4, 3  # that the answer names
+
+
+def tasks(task: TaskProfiles, options: Options) -> Iterator[Estimate]:
+    """Give the accuracy with and without each block at each checkpoint, paired on the same items."""
+    draws, blocks = WindowBootstrap(task.accuracy, options), task.accuracy.blocks
+    yield make_row("chance", task.chance, "the choices of an imported task are unknown", metric="accuracy")
+    for index, checkpoint in enumerate(task.accuracy.checkpoints):
+        intact, changed = draws.sums(task.intact, index), draws.sums(task.accuracy, index)
+        labels = {"metric": "accuracy", "checkpoint": checkpoint.name}
+        yield draws.row("intact_accuracy", intact.means[:, 0], **labels)
+        yield from draws.block_rows("accuracy", blocks, changed.means, **labels)
+        yield from draws.block_rows("accuracy_loss", blocks, intact.minus(changed), **labels)
+    for text in task.texts:
+        if task.kl and task.kl.checkpoints[-1] in text.checkpoints:
+            yield from _against_text(task.kl, draws, text.at([task.kl.checkpoints[-1].order]), options)
+
+
+def _against_text(
+    kl: ProfileSeries, draws: WindowBootstrap, text: ProfileSeries, options: Options
+) -> Iterator[Estimate]:
+    """Compare the last KL profiles by their order, and by each block's share of their sum."""
+    on_task, on_text = draws.sums(kl, -1).means, WindowBootstrap(text, options).sums(text, 0).means
+    on_task, on_text = (x[: min(len(on_task), len(on_text))] for x in (on_task, on_text))
+    shares = [divide(x, x.sum(1, keepdims=True)) for x in (on_task, on_text)]
+    labels = {"versus": text.domain, "checkpoint": text.checkpoints[0].name}
+    yield draws.row("rho_to_text", spearman(on_task, on_text), CONSTANT, **labels)
+    yield from draws.block_rows("extra_share", kl.blocks, shares[0] - shares[1], "no block has an effect", **labels)
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    places = grouped(((x.run, x.domain), x) for x in evidence.rows("tasks") if x.metric or x.versus)
+    has_runs, paragraphs = len({run for run, _ in places}) > 1, list[str]()
+    for (run, domain), rows in list(places.items())[:MOST_TASKS]:
+        own = replace(evidence, series=[x for x in evidence.series if (x.run, x.domain) == (run, domain)])
+        paragraphs += _of_one_task(f"{domain} in run {run}" if has_runs else str(domain), rows, own)
+    if len(places) > MOST_TASKS:
+        paragraphs.append(f"bbp stats tasks gives {len(places) - MOST_TASKS} more.")
+    if paragraphs:
+        yield " ".join(paragraphs)
+
+
+def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
+    history, [chance] = select(rows, "intact_accuracy"), select(rows, "chance")
+    last, is_above = history[-1], [(x.low or 0) > (chance.estimate or 0) for x in history]
+    when = f" at {last.checkpoint}" if len(history) > 1 else ""
+    items = counted(last.resampled_count, "item") if last.resampled_count else "the items"
+    level = f"of {items}, it gets {amount([last], ACCURACY)} right"
+    level += f", and guessing gets {written(chance.estimate, ACCURACY)}" if chance.estimate else ""
+    if not is_above[-1]:
+        yield f"On {name}{when}, the model is not clearly better than guessing: {level}."
+        yield "So its losses cannot show which blocks the ability needs."
+        return
+    yield f"On {name}{when}, the model {'beats guessing' if chance.estimate else 'has some ability'}: {level}."
+    losses = sorted(select(rows, "accuracy_loss", checkpoint=last.checkpoint), key=lambda x: -(x.estimate or 0))
+    at = "without" if evidence.intervention.name == BYPASS.name else f"under “{evidence.intervention}” at"
+    if clear := [x for x in losses if sign(x) == 1][:MOST_BLOCKS]:
+        yield f"It loses most {at} {listed(f'block {x.block}, {amount([x], LOSS)}' for x in clear)}."
+    else:
+        largest = f"block {losses[0].block}'s, {amount(losses[:1], LOSS)}"
+        yield f"No block's loss stands clear of noise: the largest is {largest}."
+    yield from _beside_texts(rows)
+    if not all(is_above):
+        since = history[len(history) - is_above[::-1].index(False)].checkpoint
+        yield f"It has been clearly above chance since {since}."
+    if len(history) > 1:
+        yield from list(settling(evidence)) or [
+            "The order of its blocks is not shown to settle before the last checkpoint."
+        ]
+
+
+def _beside_texts(rows: Rows) -> Iterator[str]:
+    if not (rhos := select(rows, "rho_to_text")):
+        yield "To compare that with a text, measure one with --text."
+    for rho in (x for x in rhos[:MOST_TASKS] if x.low is not None):
+        shares = select(rows, "extra_share", versus=rho.versus)
+        more = [x.block for x in shares if (x.estimate or 0) > CLEAR * ((x.high or 0) - (x.low or 0)) / 2 > 0]
+        lead = f"leans clearly more on {named_blocks(more)}" if more else "leans on no block clearly more"
+        yield f"The task {lead} than the text {rho.versus} does, and their rankings correlate at {amount([rho], RHO)}."
+
+
+def draw_accuracy(data: FigureData, page: Page) -> None:
+    """Draw the accuracy against the block that is skipped, with a line for each checkpoint."""
+    intact = data.require("intact_accuracy")
+    by_checkpoint = grouped((row.checkpoint, row) for row in data.find("accuracy"))
+    panel = page.panel(data, (intact[0].checkpoint or "") if len(intact) == 1 else "")
+    colours = panel.colour_key(*checkpoint_labels(data.checkpoints(intact))) if len(intact) > 1 else COLOURS
+    for level, rows, colour in zip(intact, by_checkpoint.values(), colours, strict=False):
+        blocks = column(rows, "block")
+        panel.axes.plot(blocks, column(rows), color=colour, marker="o", markersize=2)
+        panel.axes.axhline(level.estimate or 0, color=colour, linestyle=":", linewidth=0.9)
+        if level is intact[-1]:
+            panel.axes.fill_between(blocks, column(rows, "low"), column(rows, "high"), color=colour, alpha=0.2, lw=0)
+            panel.cite(rows, "Band, at the last checkpoint")
+            panel.whole_numbers(data.intervention.axis_label, np.asarray(blocks, int).tolist())
+    panel.axes.plot([], [], color=GREY, linestyle=":", label="intact")
+    if (chance := data.one("chance")).estimate:
+        panel.level(chance, "guessing")
+    panel.measure("y", ACCURACY)
+
+
+def _is_detail(row: Estimate) -> bool:
+    return row.name != "accuracy_loss" or sign(row) != 1
+
+
+ANALYSIS = Analysis(
+    name="tasks",
+    question="Which blocks does each task need?",
+    version=1,
+    takes=Input.TASK,
+    compute=tasks,
+    labels={
+        "chance": Label("Accuracy of guessing", Unit.METRIC),
+        "intact_accuracy": Label("Intact accuracy", Unit.METRIC),
+        "accuracy": Label("Accuracy", Unit.METRIC, is_detail=True),
+        "accuracy_loss": Label("Loss of accuracy", Unit.CHANGE, is_detail=_is_detail),
+        "rho_to_text": Label("Rank correlation of the KL profiles", Unit.CORRELATION),
+        "extra_share": Label("Share of the summed KL, less that on the text", Unit.SHARE, is_detail=True),
+    },
+    answer=answer,
+    figures=(
+        Plot(
+            "accuracy",
+            draw_accuracy,
+            "Accuracy on a task, by block and checkpoint",
+            "Each solid line is one checkpoint, and the dotted line of its colour is its intact accuracy. The further"
+            " a point lies below that, the more the task needs the block.",
+            has_typical=False,
+        ),
+    ),
+    method="Intervals come from drawing the items again with replacement. Those of a loss are paired, so they are"
+    " narrower than the figure's band, and none is corrected for the number of blocks. The table lists the losses whose"
+    " interval lies above zero. A task is compared with a text by KL divergence, which is less noisy than accuracy. It"
+    " “leans clearly more” on a block if that block's share of the summed divergence is higher by 3.4 standard errors.",
+    main_place=2,
+    needs_two_checkpoints=False,
+)

@@ -1,0 +1,60 @@
+"""Records that mark their answers: conversations, prompts with completions, and token ids with labels."""
+
+import json
+from collections.abc import Sequence
+
+from bbp.inputs.items.records import ItemTexts, Row, rows_of, sample_of
+from bbp.inputs.text.conversations import conversation_of
+from bbp.inputs.text.records import LIST_FIELDS
+
+MASKS = ("assistant_masks", "completion_mask")  # as TRL writes them
+IGNORED = -100
+
+
+def read_answers(source: str, named: Sequence[str], count: int, seed: int) -> ItemTexts:
+    """Check every record of a file, and draw `count` of them. `named` are the user's fields, if any.
+
+    A record's values are `ids` and `is_answer`, or `prompt` and `completion`, or `messages`, any `tools`, and `first`,
+    the number of the first message that may be an answer.
+    """
+    fields = [name.casefold() for name in named]
+    rows, total = sample_of((_record(x, fields) for x in rows_of(source, [*named, "prompt"])), count, seed, source)
+    kinds = {"ids": "labelled tokens", "prompt": "completions", "messages": "assistant's turns"}
+    return ItemTexts(
+        source, "answers", rows, f"the {kinds[next(iter(rows[0].values))]} in a sample of its {total:,} records"
+    )
+
+
+def _record(row: Row, named: list[str]) -> Row:
+    record = {key: value for key, value in row.values.items() if value is not None}
+    fields = named or (["prompt", "completion"] if "completion" in record and "input_ids" not in record else [])
+    fields = fields or [name for name in LIST_FIELDS if name in record][:1]
+    try:
+        *prompt, answer = (record[name] for name in fields)
+        if prompt and isinstance(answer, str):
+            return row._replace(values={"prompt": "\n".join(prompt), "completion": answer})
+        if isinstance(answer[0], int):
+            return row._replace(values=_labelled(row, answer))
+        turns = [turn for part in prompt for turn in part]
+        conversation = json.loads(conversation_of([*turns, *answer], record).json)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise row.fault(
+            "--answers-only needs messages, a prompt and a completion, or input_ids with labels. Name other fields"
+            f" with --text-field, the answer's last. The fields are: {', '.join(record)}"
+        ) from None
+    return row._replace(values={**conversation, "first": len(conversation["messages"]) - len(answer)})
+
+
+def _labelled(row: Row, ids: list[int]) -> dict[str, list[int]]:
+    record = row.values
+    if not (masks := [record[name] for name in MASKS if record.get(name)]) or record.get("labels"):
+        if any(label not in (IGNORED, token) for label, token in zip(record["labels"], ids, strict=True)):
+            raise row.fault(
+                f"a label is neither {IGNORED} nor the token at its position. Give labels that are not shifted"
+            )
+        masks.append([label != IGNORED for label in record["labels"]])
+    columns = zip(ids, record.get("attention_mask") or [1] * len(ids), *masks, strict=True)
+    kept = [(token, all(marks)) for token, is_real, *marks in columns if is_real]
+    if not all(type(token) is int and 0 <= token < 2**31 for token, _ in kept):
+        raise row.fault("token ids must be whole numbers from 0 to 2^31 - 1")
+    return {"ids": [token for token, _ in kept], "is_answer": [is_answer for _, is_answer in kept]}
