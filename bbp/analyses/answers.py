@@ -94,7 +94,8 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
     """Write the answers for the terminal. Of several trajectories, only the main answers are given."""
 
     def wrapped(text: str) -> str:
-        return textwrap.fill(text, width, subsequent_indent="    ", break_on_hyphens=False)
+        lines = text.replace("\n", "\n    ").split("\n")
+        return "\n".join(textwrap.fill(x, width, subsequent_indent="    ", break_on_hyphens=False) for x in lines)
 
     if measured := [evidence for evidence in trajectories if evidence.series]:
         yield textwrap.fill(what_was_measured(measured[0]), width)

@@ -197,7 +197,9 @@ DAMAGE = {
     "1 missing, such as model.norm.weight": lambda folder: edit_weights(
         folder, lambda weights: {name: x for name, x in weights.items() if name != "model.norm.weight"}
     ),
-    "1 unexpected, such as extra": lambda folder: edit_weights(folder, lambda x: {**x, "extra": torch.ones(1)}),
+    "1 unexpected, such as model.layers.3.x": lambda folder: edit_weights(
+        folder, lambda x: {**x, "model.layers.3.x": torch.ones(1)}
+    ),
     "cut short": lambda folder: cut_short(folder / "model.safetensors"),
     "not valid JSON": lambda folder: cut_short(folder / "config.json"),
     "no config.json": lambda folder: (folder / "config.json").unlink(),

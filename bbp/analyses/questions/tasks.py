@@ -66,11 +66,11 @@ def answer(evidence: Evidence) -> Iterator[str]:
     has_runs, paragraphs = len({run for run, _ in places}) > 1, list[str]()
     for (run, domain), rows in list(places.items())[:MOST_TASKS]:
         own = replace(evidence, series=[x for x in evidence.series if (x.run, x.domain) == (run, domain)])
-        paragraphs += _of_one_task(f"{domain} in run {run}" if has_runs else str(domain), rows, own)
+        paragraphs.append(" ".join(_of_one_task(f"{domain} in run {run}" if has_runs else str(domain), rows, own)))
     if len(places) > MOST_TASKS:
         paragraphs.append(f"bbp stats tasks gives {len(places) - MOST_TASKS} more.")
     if paragraphs:
-        yield " ".join(paragraphs)
+        yield "\n".join(paragraphs)
 
 
 def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
