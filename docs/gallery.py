@@ -3,6 +3,8 @@
 A DATABASE that already holds the demo study saves measuring it. It is copied, and stays as it is.
 """
 
+import json
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -14,6 +16,7 @@ from pathlib import Path
 from PIL import Image
 
 from bbp.inputs.checkpoints.sources import demo_folder
+from bbp.inputs.text.demo_text import held_out
 
 ROOT = Path(__file__).resolve().parents[1]
 TEXT = ["--length", "128", "--text"]
@@ -33,6 +36,16 @@ def keep(picture: Path, target: Path) -> None:
         )
 
 
+def write_task(path: Path) -> Path:
+    """A task that the demo can learn: to tell the next word from three shuffles of its letters."""
+    words, generator = held_out("demo-general").split(), random.Random(0)
+    with path.open("w") as file:
+        for place in [x for x in range(8, len(words)) if len(set(words[x])) == len(words[x]) == 5][::5][:200]:
+            choices = [words[place], *("".join(generator.sample(words[place], 5)) for _ in range(3))]
+            print(json.dumps({"context": " ".join(words[place - 8 : place]), "choices": choices, "gold": 0}), file=file)
+    return path
+
+
 def main(folder: Path) -> None:
     demo, published = folder / "demo", folder / "published"
     last = ["demo:1", "--match", "step400"]
@@ -47,6 +60,8 @@ def main(folder: Path) -> None:
         bbp(folder, "figure", name, "--run", 1, "--domain", "general", "--out", demo)
     bbp(folder, "figure", "prune", "--out", demo)
     bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")
+    bbp(folder, "eval", "demo:1", "--trajectory", "demo", "--run", 1, "--task", write_task(folder / "spelling.jsonl"))
+    bbp(folder, "figure", "accuracy", "--out", demo)
     bbp(folder, "import", "--example")
     bbp(folder, "figure", "profiles", "--typical", "--trajectory", "pythia-160m-published", "--out", published)
     keep(published / "profiles.png", ROOT / "figures/published-profiles.png")

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES
+from task_items import choice_items, write_jsonl
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -337,3 +338,21 @@ def test_tf32_is_stored_as_on_where_fla_has_the_kernels(monkeypatch, caplog):
             monkeypatch.setattr(sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule", 1, raising=False)
         package.Monitor(TOKENS, db=f"{name}.db").record(model, 0)
         assert (stored("tf32", f"{name}.db"), "fla package" in caplog.text) == ({tf32}, tf32)
+
+
+def test_task_agrees_with_the_cpu(bbp):
+    save_run("run", (1,))
+    for device, db in (("cpu", "cpu.db"), ("cuda", "gpu.db")):
+        bbp(
+            "eval",
+            "run",
+            "--task",
+            write_jsonl(choice_items()),
+            "--intervention",
+            "mlp",
+            "--device",
+            device,
+            "--db",
+            db,
+        )
+    assert_same_profiles()

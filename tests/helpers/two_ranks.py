@@ -10,12 +10,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from own_models import GPT, NeedsAutocast, OneWindowOnly, tokens, train_step
+from task_items import choice_items, write_jsonl
+from tiny import tiny_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bbp
+from bbp.engine.demo import byte_tokenizer
 
 INTERVENTIONS = ["swap", "mlp"]
 # By step: the module at which rank 1 fails, and after how many calls. The early ones are in passes with one vote.
@@ -107,6 +110,11 @@ if __name__ == "__main__":
         if dist.get_rank() == 0:
             torch.save(weights, f"{name}.pt")
     results = {"costs": {wrap.__name__: costs(wrap) for wrap in (fsdp2, fsdp1)}, "profiles": profiles()}
+    task = {"task": write_jsonl(choice_items(), f"task-{dist.get_rank()}.jsonl"), "tokenizer": byte_tokenizer()}
+    sharded = tiny_model()
+    for part in (*sharded.model.layers, sharded):
+        fully_shard(part)
+    results["task"] = [bbp.profile(x, **task).per_window("kl").tolist() for x in (sharded, tiny_model())]
     different = bbp.Monitor(tokens(), db="different.db", interventions=INTERVENTIONS[: dist.get_rank()])
     results["different"] = different.record(fsdp2(GPT()), 0).error
     if dist.get_rank() == 0:

@@ -30,6 +30,7 @@ def test_two_ranks():
         assert_records_are_one_processes(wrapper)
     assert_cheap(results["costs"])
     assert_batches_change_nothing(results["profiles"])
+    np.testing.assert_allclose(*results["task"], rtol=1e-3, atol=1e-5)
     assert "different work" in results["different"]
 
 

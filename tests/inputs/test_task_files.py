@@ -1,0 +1,137 @@
+"""A task's items, in the forms that people save them in."""
+
+import tracemalloc
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from sweeps import refusal
+from task_items import write_jsonl
+from tiny import save, tiny_model, tokenizer_with
+
+from bbp import BbpError
+from bbp.core.settings import Evaluation
+from bbp.inputs.items.tasks import read_task
+from bbp.measure.windows import windows_of_text
+
+QUESTIONS = [("Sky?", ["red", "blue, or so", "7"], 1), ("Two?", ["one", "it's two"], 1), ("A?", ["yes", "no", "é"], 0)]
+
+
+def read(path, named=()):
+    return [row.values for row in sorted(read_task(str(path), named, 100, 0).rows, key=lambda row: row.number)]
+
+
+def expected():
+    return [
+        {"pairs": [[question, f" {x}"] for x in choices], "gold": [gold], "characters": list(map(len, choices))}
+        for question, choices, gold in QUESTIONS
+    ]
+
+
+FORMS = {
+    "own": lambda q, c, g: {"context": q, "choices": c, "gold": g},
+    "from 0": lambda q, c, g: {"id": 4, "Query": q, "options": c, "label": str(g)},
+    "from 1": lambda q, c, g: {"prompt": q, "endings": c, "label": g + 1},
+    "letter": lambda q, c, g: {"question": q, "choices": c, "answer": "ABC"[g]},
+    "text": lambda q, c, g: {"question": q, "choices": c, "answer": c[g]},
+    "columns": lambda q, c, g: {"question": q, **dict(zip("ABC", c, strict=False)), "answer": "abc"[g]},
+    "ARC": lambda q, c, g: {
+        "question": q,
+        "choices": {"text": c, "label": [*"123"][: len(c)]},
+        "answerKey": str(g + 1),
+    },
+}
+SAVERS = {
+    "task.csv": lambda table, path: table.to_csv(path),
+    "task.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False, encoding="utf-16"),
+    "task.json": lambda table, path: table.to_json(path, orient="records", indent=2),
+    "task.jsonl.gz": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "task.parquet": lambda table, path: table.to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("path", SAVERS)
+@pytest.mark.parametrize("form", FORMS)
+def test_usual_layouts_give_the_same_items(form, path):
+    SAVERS[path](pd.DataFrame([FORMS[form](*x) for x in QUESTIONS]), path)
+    assert read(path) == expected()
+
+
+def test_space_is_added_only_where_there_is_none():
+    records = [{"context": x, "target": y} for x, y in (("a", "b"), ("a ", "b"), ("a", "\nb"), ("", "b"))]
+    assert [x["pairs"] for x in read(write_jsonl(records))] == [
+        [["a", " b"]],
+        [["a ", "b"]],
+        [["a", "\nb"]],
+        [["", "b"]],
+    ]
+
+
+def test_two_contexts_must_be_named():
+    path = write_jsonl([{"context": "A passage.", "question": "Why?", "target": "So."}])
+    with pytest.raises(BbpError, match="which field is the context"):
+        read(path)
+    assert read(path, ["context", "question"])[0]["pairs"] == [["A passage.\nWhy?", " So."]]
+
+
+GOOD = {"question": "Q", "choices": ["a1", "b1", "c1"], "label": 0}
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{**GOOD, "label": 1}, {**GOOD, "label": 2}], "by counting from 0 or by counting from 1"),
+        ([{**GOOD, "choices": ["3", "1", "0"], "label": 0}], "by its text or by counting from 0"),
+        ([GOOD, {**GOOD, "label": 3}], "line 2: the answer '3' does not name one of the 3 choices"),
+        ([GOOD, {**GOOD, "label": -1}], "line 2: the answer '-1'"),
+        ([GOOD, {**GOOD, "label": None}], "line 2: label is missing"),
+        ([GOOD, {**GOOD, "choices": ["a"]}], "line 2: the choices must be"),
+        ([GOOD, {**GOOD, "choices": ["a", " "]}], "line 2: the choices must be"),
+        ([{**GOOD, "choices": "['a' 'b'\n 'c']"}], "line 1: the choices must be"),
+        ([{"question": "Q", "choices": ["a", "b"]}], "no field holds the right choice"),
+        ([{"text": "Q"}], "which field is the context"),
+        ([], "no records"),
+    ],
+)
+def test_bad_item_is_named_by_its_line(records, message):
+    with pytest.raises(BbpError, match=message):
+        read(write_jsonl(records))
+
+
+@pytest.mark.parametrize(
+    ("item", "options", "message"),
+    [
+        ({"choices": [f"c{x}" for x in range(257)], "gold": 0}, [], "more than 256 choices"),
+        ({"target": "x" * 1_000_001}, [], "more than 1,000,000 characters"),
+        ({"target": "x" * 70}, [], "71 tokens, and the model's context is 64"),
+        ({"target": "\ud800"}, [], "broken"),
+        ({"target": "x"}, ["--items", 20_001], "from 1 to 20,000"),
+    ],
+)
+def test_limits_are_named(bbp, item, options, message):
+    task = write_jsonl([{"context": "a", **item}])
+    assert message in refusal(bbp("eval", save(tiny_model(), "model"), "--task", task, *options, fails=True))
+
+
+def test_plain_text_is_no_task():
+    Path("task.txt").write_text("Some prose.\n")
+    with pytest.raises(BbpError, match="plain text"):
+        read("task.txt")
+
+
+def test_bos_comes_first_and_white_space_moves_to_the_continuation():
+    tokenizer, task = tokenizer_with("<s> $A"), write_jsonl([{"context": x, "target": "b"} for x in ("a \n", "")])
+    items, _ = windows_of_text(str(task), tokenizer, None, None, Evaluation(("x",)), is_task=True)
+    assert [tokenizer.decode(x.sequences[0]) for x in items.contents] == ["<s>a \nb", "<s>b"]
+    assert [tokenizer.decode(x.sequences[0][x.scored[0] + 1]) for x in items.contents] == [" \nb", "b"]
+
+
+def test_memory_does_not_grow_with_the_file():
+    peaks = []
+    for count in (500, 5000):
+        path = write_jsonl({**GOOD, "question": f"{x} " * 100} for x in range(count))
+        tracemalloc.start()
+        read_task(str(path), (), 20, 0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
