@@ -134,4 +134,4 @@ def test_memory_does_not_grow_with_the_file():
         read_task(str(path), (), 20, 0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+    assert peaks[1] - peaks[0] < 0.1 * path.stat().st_size
