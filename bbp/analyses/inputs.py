@@ -66,7 +66,7 @@ def _each_series(reader: TrajectoryReader, metric: str, _options: Options) -> It
     for stored in reader.profiles:
         labels: dict[str, str | None] = {"run": stored.run, "domain": stored.domain, "metric": metric}
         is_stored = metric in stored.by_metric or METRICS[0] not in stored.by_metric
-        reasons = stored.left_out[metric] if is_stored else [f"no {metric} is stored"]
+        reasons = stored.left_out[metric] if is_stored else [f"no {metric} is stored for {stored.domain}"]
         yield Group(stored.by_metric.get(metric), labels, reasons)
 
 

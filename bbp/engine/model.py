@@ -88,8 +88,12 @@ class Model:
         self.dtype: torch.dtype = findings.autocast or weight.dtype
         self.vocabulary: int = 0  # known from the first forward pass, unless transformers says it
         self.context: int | None = None
+        self.short_context: int | None = None  # beyond which LongRoPE encodes all of a tensor's positions otherwise
         if self.known is not None:
             self.vocabulary, self.context = limits_of(self.known)
+            rope = getattr(self.known.config.get_text_config(), "rope_parameters", None) or {}
+            if rope.get("rope_type") == "longrope":
+                self.short_context = rope.get("original_max_position_embeddings")
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
         self.pass_rows = 1  # the windows, counted once for each branch, that share a hooked forward pass
         self.residual = Residual(blocks[0])

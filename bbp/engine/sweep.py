@@ -24,6 +24,7 @@ from bbp.engine.memory import chunk_windows
 from bbp.engine.model import Model
 from bbp.engine.perturbations import Targets
 from bbp.engine.prefixes import find_prefixes, once_per_prefix
+from bbp.engine.probing import Unsuited
 from bbp.engine.readout import Readout, reading_out
 from bbp.engine.scoring import Sample, Tile, Values
 
@@ -99,6 +100,8 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
 
 def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
     model.expect_any_shape(batch.kind != "text")
+    if batch.kind != "text" and batch.longest > (model.short_context or batch.longest):
+        raise Unsuited("its position encoding changes with the length, so items cannot share a tensor")
     lanes, start = [], 0
     for part in batch.parts(chunk_windows(batch.room, on_gpu=model.device.type == "cuda")):
         entry, rows = (

@@ -40,7 +40,7 @@ from bbp.store import catalog
 log = logging.getLogger(__name__)
 
 HALVES = ("selection", "report")
-NEW_NAME = "use a new name: --text NAME=TEXT, --trajectory or --db."
+NEW_NAME = "use a new name: NAME=FILE after --text or --task, --trajectory or --db."
 
 Cut = tuple[Windows, catalog.Origin]  # the windows, and the text and tokenizer that they came from
 

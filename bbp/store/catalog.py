@@ -187,7 +187,7 @@ def register_context(db: Database, trajectory: Trajectory, domain: str, windows:
         if db.execute("SELECT 1 FROM measurements WHERE context_id = ? LIMIT 1", [stored.id]).fetchone():
             raise BbpError(
                 f"Domain {domain} of {trajectory.name} was measured with {_difference(stored, windows, origin)}."
-                " Go back to that, or use a new name: --text NAME=TEXT, --trajectory or --db."
+                " Go back to that, or use a new name: NAME=FILE after --text or --task, --trajectory or --db."
             )
         db.execute("DELETE FROM contexts WHERE id = ?", [stored.id])
     columns = {"trajectory_id": trajectory.id, "domain": domain, "windows": len(windows), **vars(origin)}

@@ -113,6 +113,21 @@ def test_limits_are_named(bbp, item, options, message):
     assert message in refusal(bbp("eval", save(tiny_model(), "model"), "--task", task, *options, fails=True))
 
 
+@pytest.mark.parametrize(
+    ("records", "named", "message"),
+    [
+        ([{"question": "q", "candidates": ["x", "y"], "answer": 0}], (), "no field holds choices"),
+        ([{"question": "q", "sol1": "x", "sol2": "y", "answer": "A"}], (), "no field holds choices"),
+        ([{"question": "q", "target": "x"}, {"question": "q", "choices": ["x", "y"], "target": "x"}], (), "own file"),
+        ([{"question": "q", "passage": "p", "answer": "yes"}], (), "which field is the context"),
+        ([{"question": "q", "passage": "p", "answer": "yes"}], ("pasage", "question"), "pasage is missing"),
+    ],
+)
+def test_part_of_an_item_is_never_dropped_silently(records, named, message):
+    with pytest.raises(BbpError, match=message):
+        read(write_jsonl(records), named)
+
+
 def test_plain_text_is_no_task():
     Path("task.txt").write_text("Some prose.\n")
     with pytest.raises(BbpError, match="plain text"):

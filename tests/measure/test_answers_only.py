@@ -139,3 +139,10 @@ def test_smollm2s_answers_are_those_that_transformers_marks():
         [ours] = answers_of([{"messages": messages}], tokenizer)
         assert ours.sequences[0].tolist() == theirs["input_ids"]
         assert (ours.scored[0] + 1).tolist() == np.flatnonzero(theirs["assistant_masks"]).tolist() != []
+
+
+def test_named_answer_begins_a_line_of_its_own():
+    tokenizer, record = tokenizer_with("<s> $A"), {"instruction": "Name one", "input": None, "output": "Paris"}
+    [window] = answers_of([record], tokenizer, text_field=tuple(record))
+    assert tokenizer.decode(window.sequences[0]) == "<s>Name one\nParis"
+    assert tokenizer.decode(window.sequences[0][window.scored[0] + 1]) == "Paris"

@@ -46,6 +46,15 @@ def test_choices_agree_with_unpadded_passes_in_every_family(bbp, name):
         assert_as_plain_passes(plain.load(folder), items, blocks=[2])
 
 
+def test_short_items_keep_their_position_encoding_beside_long_ones(bbp):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 32}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    folder = save(tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32), "model")
+    items = [{"context": words(random.Random(size), 30)[:size], "target": "ab"} for size in (50, 12)]
+    bbp("eval", folder, "--task", write_jsonl(items))
+    assert_as_plain_passes(plain.load(folder), items, blocks=[1])
+
+
 def test_targets_agree_with_plain_passes_and_accuracy_counts_items(bbp):
     model, generator = tiny_model(), random.Random(0)
     # It learns one phrase, so that some targets are right.

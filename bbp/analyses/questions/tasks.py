@@ -41,12 +41,22 @@ def tasks(task: TaskProfiles, options: Options) -> Iterator[Estimate]:
     for index, checkpoint in enumerate(task.accuracy.checkpoints):
         intact, changed = draws.sums(task.intact, index), draws.sums(task.accuracy, index)
         labels = {"metric": "accuracy", "checkpoint": checkpoint.name}
-        yield draws.row("intact_accuracy", intact.means[:, 0], **labels)
+        yield _with_wilson_interval(draws.row("intact_accuracy", intact.means[:, 0], **labels))
         yield from draws.block_rows("accuracy", blocks, changed.means, **labels)
         yield from draws.block_rows("accuracy_loss", blocks, intact.minus(changed), **labels)
     for text in task.texts:
         if task.kl and task.kl.checkpoints[-1] in text.checkpoints:
             yield from _against_text(task.kl, draws, text.at([task.kl.checkpoints[-1].order]), options)
+
+
+def _with_wilson_interval(row: Estimate) -> Estimate:
+    """Replace the interval of a share of items, because a resampled one has no width at 0% and 100%."""
+    if not (count := row.resampled_count):
+        return row
+    share, extra = row.estimate or 0, 1.96**2 / count
+    middle, reach = share + extra / 2, (extra * share * (1 - share) + extra**2 / 4) ** 0.5
+    low, high = np.clip(np.array([middle - reach, middle + reach]) / (1 + extra), 0, 1).tolist()
+    return replace(row, low=low if share else 0.0, high=high, method=f"95% Wilson interval, {count} items")
 
 
 def _against_text(
@@ -161,7 +171,8 @@ ANALYSIS = Analysis(
             has_typical=False,
         ),
     ),
-    method="Intervals come from drawing the items again with replacement. Those of a loss are paired, so they are"
+    method="Intervals come from drawing the items again with replacement, except that the intact accuracy has Wilson's."
+    " Those of a loss are paired, so they are"
     " narrower than the figure's band, and none is corrected for the number of blocks. The table lists the losses whose"
     " interval lies above zero. A task is compared with a text by KL divergence, which is less noisy than accuracy. It"
     " “leans clearly more” on a block if that block's share of the summed divergence is higher by 3.4 standard errors.",

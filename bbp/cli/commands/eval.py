@@ -145,8 +145,9 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
         warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
     for text in render(tables):
         echo(text)
-    if tables:
+    if any("disagreement" in table.title or "disagreement" in table.header for table in tables):
         echo("Disagreement is the share of predictions that change, so a higher value is a larger effect.")
+    if tables:
         echo("Next, run bbp stats for the findings in words, or bbp report for a page with figures.")
     for name in sorted(names.keys() & notes.keys()):
         echo(f"{name}: {notes[name]}")

@@ -30,9 +30,10 @@ def _record(row: Row, named: list[str]) -> Row:
     fields = named or (["prompt", "completion"] if "completion" in record and "input_ids" not in record else [])
     fields = fields or [name for name in LIST_FIELDS if name in record][:1]
     try:
-        *prompt, answer = (record[name] for name in fields)
+        *prompt, answer = (row.values[name] for name in fields)
         if prompt and isinstance(answer, str):
-            return row._replace(values={"prompt": "\n".join(prompt), "completion": answer})
+            gap = "" if fields[-1] == "completion" else "\n"  # a completion goes on where its prompt stops
+            return row._replace(values={"prompt": "\n".join(filter(None, prompt)) + gap, "completion": answer})
         if isinstance(answer[0], int):
             return row._replace(values=_labelled(row, answer))
         turns = [turn for part in prompt for turn in part]

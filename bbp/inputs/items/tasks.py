@@ -10,7 +10,7 @@ from typing import Any
 from bbp.core.errors import BbpError
 from bbp.inputs.items.records import ItemTexts, Row, rows_of, sample_of
 
-CONTEXTS = ("context", "query", "question", "prompt", "ctx", "input")
+CONTEXTS = ("context", "query", "question", "prompt", "ctx", "input", "passage", "article", "premise")
 CHOICES = ("choices", "options", "endings")
 GOLDS = ("gold", "label", "answer", "answerkey", "answer_key", "answer_index", "target")
 TARGETS = ("target", "answer", "completion", "continuation")
@@ -35,9 +35,8 @@ def read_task(source: str, named: Sequence[str], count: int, seed: int) -> ItemT
             " Give the answers as numbers that count from 0, in a field called gold."
         )
     kind = f"with choices, which {reader.fields[-1]} names {ways[0]}" if reader.choices else "with a target"
-    return ItemTexts(
-        source, "task", rows, f"{len(rows):,} of {total:,} items {kind} (fields {', '.join(reader.fields)})"
-    )
+    fields = ", ".join(reader.fields) + (f"; not {', '.join(reader.unused)}" if reader.unused else "")
+    return ItemTexts(source, "task", rows, f"{len(rows):,} of {total:,} items {kind} (fields {fields})")
 
 
 class _TaskReader:
@@ -47,6 +46,7 @@ class _TaskReader:
         self._context = named
         self.fields: list[str] = []  # the context's, the choices', and last the answer's
         self.choices: list[str] = []
+        self.unused: list[str] = []
         self.ways = [_TEXT, _LETTER, _FROM_0, _FROM_1]  # those that fit every item so far
         self.differences: set[frozenset[str]] = set()  # pairs of ways that have named different choices
 
@@ -57,6 +57,8 @@ class _TaskReader:
             context, answer = "\n".join(_string(row, x) for x in self._context), _string(row, self.fields[-1])
             if not answer.strip():
                 raise row.fault(f"{self.fields[-1]} is empty")
+            if not self.choices and any(map(row.values.get, CHOICES)):
+                raise row.fault("this item has choices, and the first has none. Give each kind of item its own file")
             choices, labels = self._choices(row) if self.choices else ([answer], [])
             pairs = [[context, x if x[0].isspace() or not context[-1:].strip() else f" {x}"] for x in choices]
             of_choices = (
@@ -68,7 +70,7 @@ class _TaskReader:
 
     def _choose_fields(self, row: Row) -> None:
         has = f"The fields are: {', '.join(row.values)}"
-        if not self._context or not set(self._context) <= row.values.keys():  # they may be meant for a text
+        if not row.values.keys() & self._context:  # they may be meant for a text
             self._context = [name for name in CONTEXTS if name in row.values]
             if len(self._context) != 1:
                 raise row.fault(f"cannot tell which field is the context. Name it with --text-field. {has}")
@@ -79,6 +81,13 @@ class _TaskReader:
             what = "the right choice" if self.choices else "choices, or a target"
             raise row.fault(f"no field holds {what}. Call it {'gold' if self.choices else 'choices or target'}. {has}")
         self.fields = [*self._context, *self.choices, answers[0]]
+        self.unused = [name for name in row.values if name not in self.fields]
+        may_be_choices = self.unused[1:] or any(isinstance(_decoded(row.values[x]), list | dict) for x in self.unused)
+        if not self.choices and answers[0] == "answer" and may_be_choices and len(_string(row, "answer").strip()) == 1:
+            raise row.fault(
+                "the answer may name a choice, but no field holds choices. Call that field choices, or if the answer"
+                f" itself is to be scored, call it target. {has}"
+            )
 
     def _choices(self, row: Row) -> tuple[list[str], list[str]]:
         """Give an item's choices, and their labels if it has some of its own, as ARC's do."""

@@ -63,7 +63,9 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
     if unanswered:
         reach = f"no answer in the first {min(settings.length, context or settings.length):,} tokens (--length)"
         if not windows:
-            raise BbpError(f"The records of {texts.source} have {reach}.")
+            raise BbpError(
+                f"The records of {texts.source} have {reach}. In a conversation, its role must be assistant."
+            )
         log.warning(f"Left out {len(unanswered):,} of the drawn records, such as {unanswered[0].where}, with {reach}.")
     windows.sort(key=lambda pair: pair[0].number)
     return Items.of(texts.kind, settings.text_seeds[0], [row.number for row, _ in windows], [x for _, x in windows])

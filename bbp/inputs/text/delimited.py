@@ -81,7 +81,7 @@ def _find_header(sample: list[str], name: str, fields: Sequence[str]) -> TableLa
             widest = width
     if first is None:
         raise FieldError(
-            f"{name} has no header line that names its columns. Add one, such as id,text."
+            f"{name} has no header line that names its columns. Add one, such as id,text or question,A,B,answer."
             " If the file is plain text, give it a name that ends in .txt."
         )
     return first
