@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = ["BbpError", "Monitor", "Profile", "TrainerCallback", "profile"]
+__all__ = ["BbpError", "Monitor", "Profile", "TrainerCallback", "bypassed", "profile"]
 
 if TYPE_CHECKING:
     from bbp.callback import TrainerCallback
     from bbp.errors import BbpError
-    from bbp.training import Monitor, Profile, profile
+    from bbp.training import Monitor, Profile, bypassed, profile
 
 _MODULES = {"BbpError": "errors", "TrainerCallback": "callback"}
 

@@ -30,6 +30,7 @@ def analyse(
     trajectory: str | None = None,
     metric: str | None = None,
     intervention: Names = "bypass",
+    ends: bool = False,
     exclude: Names = (),
     pair: tuple[str | int, str | int] | None = None,
     draws: int | None = None,
@@ -48,6 +49,7 @@ def analyse(
         trajectory: The only trajectory to analyse. By default each one is.
         metric: The response to analyse, such as "kl". The default is disagreement.
         intervention: The intervention whose profiles are analysed, or several.
+        ends: Whether to include the first and last blocks.
         exclude: Patterns for the names of checkpoints to leave out, such as "step1*".
         pair: The early and the final checkpoint of strata and the perturbation analyses. The default is the only
             perturbed pair, or else the first and the last checkpoint.
@@ -70,7 +72,8 @@ def analyse(
     named = None if pair is None else (str(pair[0]), str(pair[1]))
     options = Options(draws, seed, splits, top, named, adequate_r2, min_specificity, min_gain)
     with open_database(Path(db)) as database:
-        runners = [AnalysisRunner(database, x, options) for x in selections(trajectory, metric, intervention, exclude)]
+        chosen = selections(trajectory, metric, intervention, exclude, ends)
+        runners = [AnalysisRunner(database, selection, options) for selection in chosen]
         results = [result for runner in runners for result in runner.run(analysis)]
     return [record for result in results if result.is_supported for record in result.records()]
 
@@ -103,6 +106,7 @@ def read_run(
     run: str | int | None = None,
     domain: str | None = None,
     intervention: str = "bypass",
+    ends: bool = False,
     exclude: Names = (),
 ) -> StoredRun:
     """Read one run on one text as arrays. It has the checkpoints with a whole profile, in training order.
@@ -113,9 +117,10 @@ def read_run(
         run: The run's name.
         domain: The text's name.
         intervention: The intervention whose profiles are read.
+        ends: Whether to include the first and last blocks.
         exclude: Patterns for the names of checkpoints to leave out.
     """
-    [selection] = selections(trajectory, None, intervention, exclude)
+    [selection] = selections(trajectory, None, intervention, exclude, ends)
     with open_database(Path(db), read_only=True) as database:
         readers = AnalysisRunner(database, selection).readers
         stored = [(name, x) for name, reader in readers.items() for x in reader.profiles if METRICS[0] in x.by_metric]
@@ -145,6 +150,7 @@ def diff(
     domain: Names = (),
     metric: str | None = None,
     intervention: str = "bypass",
+    ends: bool = False,
     draws: int | None = None,
     seed: int | None = None,
 ) -> list[dict[str, Any]]:
@@ -158,10 +164,11 @@ def diff(
         domain: The only text to compare on, or several. By default it is every text that both have.
         metric: The response to compare. The default is disagreement.
         intervention: The intervention whose profiles are compared.
+        ends: Whether to include the first and last blocks.
         draws: The number of bootstrap draws, in place of the usual one.
         seed: The seed of the draws, in place of the usual one.
     """
-    [selection] = selections(trajectory, metric, intervention, ())
+    [selection] = selections(trajectory, metric, intervention, (), ends)
     with open_database(Path(db), read_only=True) as database:
         compared = differences(database, a, b, selection, _names(domain), Options(draws, seed))
     return [record for difference in compared for record in difference.records()]
@@ -176,6 +183,7 @@ def figure(
     domain: Names = (),
     metric: str | None = None,
     intervention: str = "bypass",
+    ends: bool = False,
     exclude: Names = (),
     typical: bool = False,
     paper: bool = False,
@@ -193,6 +201,7 @@ def figure(
         domain: The only text to draw, or several.
         metric: The response to draw. The default is disagreement.
         intervention: The intervention whose profiles are drawn.
+        ends: Whether to include the first and last blocks.
         exclude: Patterns for the names of checkpoints to leave out.
         typical: Whether to draw the mean over runs and texts, in place of each one.
         paper: Whether to leave out the title and the footnotes, and fit a paper's column.
@@ -204,7 +213,7 @@ def figure(
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")
-    [selection], layout = selections(trajectory, metric, intervention, exclude), paper_layout(paper, width)
+    [selection], layout = selections(trajectory, metric, intervention, exclude, ends), paper_layout(paper, width)
     with open_database(Path(db)) as database:
         if compared:
             if selection.exclude or _names(run) or typical:

@@ -77,9 +77,9 @@ CREATE TABLE measurements (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
     context_id INTEGER NOT NULL REFERENCES contexts ON DELETE CASCADE,
-    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, prune, repair, or a
-                                 -- perturbation: matched, natural, random, permuted
-    setting REAL,                -- span, prune: how many blocks; matched, natural: the scale;
+    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, keep-first, mean, prune,
+                                 -- repair, or a perturbation: matched, natural, random, permuted
+    setting REAL,                -- NAME:N, prune: how many blocks; matched, natural: the scale;
                                  -- random: the seed; permuted: the shift; repair: identifies the fitting text
     partner_id INTEGER REFERENCES checkpoints ON DELETE CASCADE,  -- a perturbation's other checkpoint
     dropped TEXT,                -- prune, repair: JSON array of all the bypassed blocks
@@ -103,7 +103,9 @@ CREATE TABLE measurements (
     accuracy REAL,              -- of a task: 1 if the item is right under the intervention, else 0
     intact_accuracy REAL,
     accuracy_norm REAL,         -- with choices: the same, with each score divided by the choice's characters
-    intact_accuracy_norm REAL
+    intact_accuracy_norm REAL,
+    residual_rms REAL,     -- RMS(h+) of the intact pass after the last changed block, without the first input position
+    top_token_share REAL   -- of a text: the share of the window's intact predictions that are its commonest one
 ) STRICT;
 
 CREATE UNIQUE INDEX measurement_identity ON measurements (
@@ -265,7 +267,7 @@ SELECT
     m.positions, m.disagreements, 1.0 * m.disagreements / m.positions AS disagreement,
     m.kl, m.js, m.nll_change, m.margin_loss, m.intact_nll, m.intact_margin, m.r_nat,
     m.block_influence, m.angular_distance, m.ambiguous, m.clear_disagreements,
-    m.accuracy, m.intact_accuracy, m.accuracy_norm, m.intact_accuracy_norm
+    m.accuracy, m.intact_accuracy, m.accuracy_norm, m.intact_accuracy_norm, m.residual_rms, m.top_token_share
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -304,7 +306,11 @@ SELECT
     iif(count(m.accuracy) = count(*), avg(m.accuracy), NULL) AS accuracy,
     iif(count(m.intact_accuracy) = count(*), avg(m.intact_accuracy), NULL) AS intact_accuracy,
     iif(count(m.accuracy_norm) = count(*), avg(m.accuracy_norm), NULL) AS accuracy_norm,
-    iif(count(m.intact_accuracy_norm) = count(*), avg(m.intact_accuracy_norm), NULL) AS intact_accuracy_norm
+    iif(count(m.intact_accuracy_norm) = count(*), avg(m.intact_accuracy_norm), NULL) AS intact_accuracy_norm,
+    iif(count(m.residual_rms) = sum(m.positions > 0),
+        iif(count(*) = 1, m.residual_rms, sum(m.residual_rms * m.positions) / sum(m.positions)), NULL) AS residual_rms,
+    iif(count(m.top_token_share) = sum(m.positions > 0),
+        iif(count(*) = 1, m.top_token_share, sum(m.top_token_share * m.positions) / sum(m.positions)), NULL) AS top_token_share
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -327,7 +333,7 @@ SELECT
     r.positions, r.disagreements, r.disagreement,
     r.kl, r.js, r.nll_change, r.margin_loss, r.intact_nll, r.intact_margin, r.r_nat,
     r.block_influence, r.angular_distance, r.ambiguous, r.clear_disagreements,
-    r.accuracy, r.intact_accuracy, r.accuracy_norm, r.intact_accuracy_norm
+    r.accuracy, r.intact_accuracy, r.accuracy_norm, r.intact_accuracy_norm, r.residual_rms, r.top_token_share
 FROM responses r
 JOIN trajectories t ON t.name = r.trajectory
 WHERE r.intervention = 'bypass' AND r.block BETWEEN 1 AND t.blocks - 2;

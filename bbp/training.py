@@ -1,17 +1,19 @@
 """Profiling a model that is in memory: once, or again and again while it trains."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.engine.model import Findings
+from bbp.live.bypassing import skipping
 from bbp.live.measuring import checked_options, fitted, measure_model, plan_measurement
 from bbp.live.monitoring import CHEAP_WINDOWS, Recorder
 from bbp.live.profile import Profile
 
-__all__ = ["Monitor", "Profile", "profile"]
+__all__ = ["Monitor", "Profile", "bypassed", "profile"]
 
 
 def profile(
@@ -72,6 +74,30 @@ def profile(
     }
     measurement = fitted(plan_measurement(tokens, text, tokenizer, model, given), model)
     return measure_model(model, measurement, blocks, forward, Findings()).profile
+
+
+def bypassed(
+    model: Any,
+    numbers: int | Iterable[int],
+    *,
+    part: str | None = None,
+    blocks: Any = None,
+    forward: Callable[[Any], Any] | None = None,
+) -> AbstractContextManager[None]:
+    """Skip some blocks of `model` inside a `with` statement, for any evaluation of your own, such as `generate`.
+
+    On entry, bbp runs a few tokens through the model to check that its blocks can be skipped. The model is as it was
+    once the statement ends, even after an exception. It runs no faster meanwhile, and is not compiled.
+
+    Args:
+        model: Any module that `profile` takes.
+        numbers: The blocks to skip, counted from 0.
+        part: "attention" or "mlp", to skip only that part of each block.
+        blocks: As for `profile`.
+        forward: As for `profile`. Only the check uses it.
+    """
+    options = checked_options({"numbers": numbers, "forward": forward})
+    return skipping(model, options.get("numbers", ()), part, blocks, forward)
 
 
 class Monitor:

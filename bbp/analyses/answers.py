@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bbp.analyses.questions import IN_READING_ORDER
+from bbp.analyses.questions.health import collapsed
 from bbp.core.estimates import FEW_RUNS, LEFT_OUT
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
-from bbp.report.declaration import Analysis
+from bbp.report.declaration import Analysis, Input
 from bbp.report.evidence import Evidence
 from bbp.report.phrases import QUANTITIES, counted, listed
 from bbp.report.profile_tables import folded, side_by_side
 from bbp.report.table_formats import Table, render
 
 FEW_WINDOWS = 10
+DOES_NOT_APPLY = "This does not apply to a collapsed model."
+EARLIER = "To ask about any checkpoints before the collapse, leave out the later ones with --exclude."
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,35 @@ class Answer:
     verdict: str
     details: Sequence[str] = ()
     caveats: Sequence[str] = ()  # those that no earlier answer has given
+    domains: Sequence[str] = ()  # that it is about, if not all
 
 
 def answers(evidence: Evidence) -> list[Answer]:
-    """Answer every question that the evidence allows, in reading order."""
+    """Answer every question that the evidence allows, in reading order.
+
+    The questions about blocks leave out runs that have collapsed. Shares of tokens and of a task's items cannot be
+    pooled, so beside a text those that pool domains leave out the tasks too.
+    """
     answered, said = [], set[str]()
+    sick, tasks = {row.run for row in collapsed(evidence)}, _tasks(evidence)
+    texts = list(dict.fromkeys(x.domain for x in evidence.series if x.domain not in tasks))
     for analysis in IN_READING_ORDER:
         if analysis.spans_trajectories or (analysis.needs_two_checkpoints and not evidence.spans_training):
             continue
-        if sentences := list(analysis.answer(evidence)):
-            answered.append(Answer(analysis, sentences[0], sentences[1:], _new_caveats(analysis, evidence, said)))
+        is_of_all = analysis.takes in (None, Input.INTACT)
+        pools = bool(texts and tasks) and not is_of_all and analysis.takes not in (Input.TASK, Input.DOMAINS)
+        own = evidence if is_of_all else evidence.without(sick, tasks if pools else ())
+        if sentences := list(analysis.answer(own)):
+            caveats = _new_caveats(analysis, own, sick - {x.run for x in own.series}, said)
+            answered.append(Answer(analysis, sentences[0], sentences[1:], caveats, texts if pools else ()))
+        elif sick and any(analysis.answer(evidence)):
+            answered.append(Answer(analysis, DOES_NOT_APPLY, caveats=[] if EARLIER in said else [EARLIER]))
+            said.add(EARLIER)
     return answered
+
+
+def _tasks(evidence: Evidence) -> set[str | None]:
+    return {row.domain for row in evidence.find("tasks", "intact_accuracy")}
 
 
 def scope(evidence: Evidence) -> str:
@@ -43,7 +64,7 @@ def scope(evidence: Evidence) -> str:
     if not evidence.series:
         return "no whole profile is stored"
     runs, domains = {x.run for x in evidence.series}, {x.domain for x in evidence.series}
-    tasks = {row.domain for row in evidence.find("tasks", "intact_accuracy")}
+    tasks = _tasks(evidence)
     kinds = [counted(len(names), noun) for names, noun in ((domains - tasks, "text"), (tasks, "task")) if names]
     longest = max((x.checkpoints for x in evidence.series), key=len)
     count = counted(len(longest), "checkpoint")
@@ -56,20 +77,20 @@ def scope(evidence: Evidence) -> str:
 def what_was_measured(evidence: Evidence) -> str:
     """Explain the intervention and the metric in two sentences, for a reader who knows nothing of bbp."""
     intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
-    name = f"{intervention.name}, with N = {intervention.span}" if intervention.span else intervention.name
-    answers = ", or the answers to a task," if evidence.find("tasks", "intact_accuracy") else ""
+    answers = ", or the answers to a task," if _tasks(evidence) else ""
     but = "" if intervention.ends else " but the first and last"
     return (
-        f"For each transformer block{but}, bbp {intervention.kind.summary} (“{name}”) and compares the"
-        f" next-token predictions{answers} with the intact model's."
+        f"For each transformer block{but}, bbp {intervention.summary} (“{replace(intervention, ends=False)}”)"
+        f" and compares the next-token predictions{answers} with the intact model's."
         f" The block's response is the {metric.label}: {metric.meaning}."
     )
 
 
-def _new_caveats(analysis: Analysis, evidence: Evidence, said: set[str]) -> list[str]:
+def _new_caveats(analysis: Analysis, evidence: Evidence, sick: set[str | None], said: set[str]) -> list[str]:
     rows = evidence.rows(analysis.name)
     caveats = [x for x in _limits(analysis, evidence) if x not in said]
     left_out = [x.note or "" for x in rows if x.name == LEFT_OUT and x.metric in (None, evidence.metric)]
+    left_out += [f"run {run}, which has collapsed" for run in sorted(map(str, sick))]
     unsaid = [note for note in left_out if note not in said]
     said.update(caveats, unsaid)
     return [*caveats, f"Left out: {listed(unsaid, 3)}."] if unsaid else caveats
@@ -77,6 +98,8 @@ def _new_caveats(analysis: Analysis, evidence: Evidence, said: set[str]) -> list
 
 def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
     rows = evidence.rows(analysis.name)
+    if analysis.takes is Input.INTACT:  # which rests on no interval
+        return
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."
@@ -101,7 +124,7 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
         yield textwrap.fill(what_was_measured(measured[0]), width)
     is_brief = len(measured) > 1
     for evidence in trajectories:
-        shown = [x for x in answers(evidence) if x.analysis.main_place or not is_brief]
+        shown = [x for x in answers(evidence) if x.analysis.main_place or (x.analysis.is_in_terminal and not is_brief)]
         if not shown:
             continue
         name = (

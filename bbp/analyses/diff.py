@@ -10,8 +10,8 @@ import numpy as np
 from bbp.analyses.runner import Selection
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate, Options, Rows, select
-from bbp.core.interventions import Intervention
-from bbp.core.metrics import METRICS
+from bbp.core.interventions import PARTS, Intervention
+from bbp.core.metrics import COLLAPSED_FROM, METRICS
 from bbp.core.profiles import Floats, MetricSums, ProfileSeries
 from bbp.report.declaration import Unit
 from bbp.report.figures.data import FigureData
@@ -88,6 +88,7 @@ class Difference:
     shared_windows: int  # those that both sides were measured on; 0 if the comparison is not paired
     rows: Rows
     notes: tuple[str, ...]
+    updates: Rows = ()  # each block's difference in update size, which other blocks move less than a response
 
     @property
     def text(self) -> str:
@@ -96,7 +97,7 @@ class Difference:
     def records(self) -> Iterator[dict[str, Any]]:
         about = {"a": self.a.name, "b": self.b.name, "domain": self.text, "metric": self.a.series.metric}
         columns = ("name", "estimate", "low", "high", "block", "part", "method", "note")
-        for row in self.rows:
+        for row in (*self.rows, *(replace(row, name="update_size_difference") for row in self.updates)):
             yield {**about, **{name: getattr(row, name) for name in columns}, "shared_windows": self.shared_windows}
 
     def sentences(self) -> Iterator[str]:
@@ -114,7 +115,11 @@ class Difference:
             yield f"The two rankings of the blocks correlate at {amount([rho], RHO)}."
         if any(estimates(blocks)):
             largest = max(blocks, key=lambda row: abs(row.estimate or 0))
-            yield f"Block {largest.block} differs most, by {_change(largest, quantity)}."
+            yield f"Block {largest.block}'s response differs most, by {_change(largest, quantity)}."
+            yield "A response also moves when other blocks change, so that need not be the block that changed."
+        if any(estimates(self.updates)):
+            largest = max(self.updates, key=lambda row: abs(row.estimate or 0))
+            yield f"The size of what a block adds (its update) differs most at block {largest.block}."
 
     def table(self) -> Table:
         grid, blocks = shallower(self.a, self.b), select(self.rows, "difference")
@@ -124,14 +129,17 @@ class Difference:
         for index, row in enumerate(blocks):
             place = [str(row.block), f"{grid.depths[index]:.2f}"] if by_depth else [str(row.block)]
             sides = [format_value(level[index], Unit.METRIC, metric) for level in levels]
-            rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else ""])
-        header = ["block", "depth"] if by_depth else ["block"]
+            update = [f"{x.estimate:+z.4f}" for x in self.updates[index : index + 1]]
+            rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else "", *update])
+        header = [*(["block", "depth"] if by_depth else ["block"]), "A", "B", "B minus A", ""]
+        header += ["update size, B minus A"] if self.updates else []
         title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
-        return Table([*header, "A", "B", "B minus A", ""], rows, footnotes=list(self._footnotes()), title=title)
+        return Table(header, rows, footnotes=list(self._footnotes()), title=title)
 
     def _footnotes(self) -> Iterator[str]:
         first, quantity = select(self.rows, "difference")[0], QUANTITIES[self.a.series.metric]
-        yield f"Differences are in {quantity.difference().unit}."
+        update = " An update's size is its RMS over that of the residual stream." if self.updates else ""
+        yield f"Differences are in {quantity.difference().unit}.{update}"
         if first.method:
             pairing = f", paired on the {counted(self.shared_windows, 'window')} that both share"
             yield f"Brackets: {first.method}{pairing if self.shared_windows else ''}."
@@ -168,6 +176,8 @@ class _CheckpointProfiles:
     name: str
     trajectory: catalog.Trajectory
     by_domain: dict[str, ProfileSeries]
+    updates: dict[str, ProfileSeries]
+    has_collapsed: bool
 
 
 def differences(
@@ -202,19 +212,24 @@ def _compare(
     series = [side.by_domain[domain] for side, domain in zip(sides, domains, strict=True)]
     is_same = windows[0] == windows[1] != []
     shared = windows[0] if is_same else [x for x in dict.fromkeys(windows[0]) if x in windows[1]]
-    is_paired, notes = len(shared) > 1 and all(x.windows for x in series), []
+    is_paired = len(shared) > 1 and all(x.windows for x in series)
+    series += [side.updates[domain] for side, domain in zip(sides, domains, strict=True) if domain in side.updates]
+    notes = [f"{x.name} has collapsed, so its responses say nothing of its blocks." for x in sides if x.has_collapsed]
     if is_paired and not is_same:
-        series = [_on_windows(x, [held.index(w) for w in shared]) for x, held in zip(series, windows, strict=True)]
+        series = [_on_windows(x, [held.index(w) for w in shared]) for x, held in zip(series, 2 * windows, strict=False)]
         if len(shared) < max(map(len, windows)):
             notes.append(f"Both profiles use only the {counted(len(shared), 'window')} that they share.")
     if not is_paired and not is_same and (sides[0].trajectory, domains[0]) != (sides[1].trajectory, domains[1]):
         notes.append("The two are not known to share their windows, so part of a difference may come from the text.")
     notes += dict.fromkeys(side.trajectory.note for side in sides if side.trajectory.note)
-    a, b = (
-        Side(x.name, x.trajectory.name, x.trajectory.blocks, profile) for x, profile in zip(sides, series, strict=True)
+    a, b, *sizes = (
+        Side(x.name, x.trajectory.name, x.trajectory.blocks, y) for x, y in zip(2 * sides, series, strict=False)
+    )
+    updates = (
+        select(difference(sizes[0], sizes[1], options, is_paired=is_paired), "difference") if len(sizes) == 2 else []
     )
     rows = list(difference(a, b, options, is_paired=is_paired))
-    return Difference(a, b, len(shared) if is_paired else 0, rows, tuple(notes))
+    return Difference(a, b, len(shared) if is_paired else 0, rows, tuple(notes), updates)
 
 
 def _on_windows(series: ProfileSeries, chosen: list[int]) -> ProfileSeries:
@@ -233,8 +248,15 @@ def _find(db: Database, text: str, selection: Selection) -> _CheckpointProfiles:
     if not series:
         raise BbpError(f"{text} has no whole profile of {selection.intervention} in {metric}. See bbp status.")
     last = max((x.checkpoints[-1] for x in series), key=lambda checkpoint: checkpoint.order)
-    by_domain = {x.domain: x.at([last.order]) for x in series if last in x.checkpoints}
-    return _CheckpointProfiles(f"{_run_name(db, trajectory, run)}@{last.name}", trajectory, by_domain)
+
+    def at_last(name: str) -> dict[str, ProfileSeries]:
+        found = (x.by_metric[name] for x in stored if name in x.by_metric)
+        return {x.domain: x.at([last.order]) for x in found if last in x.checkpoints}
+
+    has_collapsed = any(x.profiles[0, 0] >= COLLAPSED_FROM for x in at_last("top_token_share").values())
+    updates = at_last("r_nat") if metric != "r_nat" and selection.intervention.name in ("bypass", *PARTS) else {}
+    name = f"{_run_name(db, trajectory, run)}@{last.name}"
+    return _CheckpointProfiles(name, trajectory, at_last(metric), updates, has_collapsed)
 
 
 def _run_name(db: Database, trajectory: catalog.Trajectory, run: str) -> str:

@@ -9,16 +9,16 @@ from typing import Any
 
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
 from bbp.core.metrics import METRICS, PROXIES
-from bbp.core.profiles import Pair, ProfileSeries, TaskProfiles, Unsupported
+from bbp.core.profiles import IntactProfiles, Pair, ProfileSeries, TaskProfiles, Unsupported
 from bbp.core.windows import Items
 from bbp.report.declaration import Input
 from bbp.report.phrases import listed
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.pairs import read_pairs
-from bbp.store.profiles import StoredProfiles, measured_interventions, read_profiles
+from bbp.store.profiles import StoredProfiles, measured_interventions, read_most_blocks, read_profiles, vocabulary_of
 
 
 class TrajectoryReader:
@@ -42,8 +42,12 @@ class TrajectoryReader:
 
     @cached_property
     def interventions(self) -> list[Intervention]:
-        """The interventions that the trajectory has measurements of, on the interior blocks."""
-        return [replace(x, ends=False) for x in measured_interventions(self.db, self.trajectory)]
+        """The interventions that the trajectory has measurements of, with `ends` where it has those too."""
+        return measured_interventions(self.db, self.trajectory)
+
+    @property
+    def has_unused_ends(self) -> bool:
+        return not self.intervention.ends and replace(self.intervention, ends=True) in self.interventions
 
     def series(self, metric: str) -> list[ProfileSeries]:
         return [stored.by_metric[metric] for stored in self.profiles if metric in stored.by_metric]
@@ -76,6 +80,18 @@ def _with_proxies(reader: TrajectoryReader, metric: str, options: Options) -> It
         yield replace(group, data=group.data and (group.data, others))
 
 
+def _intact(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    """Read the bypass of as many blocks as there are, on the texts if there is one, and otherwise on the tasks."""
+    bypass, profiles = next((x for x in reader.interventions if x.name == BYPASS.name), BYPASS), reader.profiles
+    if profiles and bypass != reader.intervention:
+        profiles = read_most_blocks(reader.db, reader.trajectory, bypass, without=reader.excluded)
+    whole, vocabulary = [x for x in profiles if x.by_metric], vocabulary_of(reader.db, reader.trajectory)
+    texts = [x for x in whole if "accuracy" not in x.by_metric]
+    for stored in texts or whole:
+        data = IntactProfiles(stored.by_metric, vocabulary if texts else None)
+        yield Group(data, {"run": stored.run, "domain": stored.domain})
+
+
 def _update_sizes(reader: TrajectoryReader, _metric: str, options: Options) -> Iterator[Group]:
     if reader.profiles and reader.intervention.name != BYPASS.name:
         raise Unsupported("it is about whole blocks, so leave out --intervention")
@@ -95,21 +111,23 @@ def _tasks(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterato
         yield Group(data, {"run": task.run, "domain": task.domain}, task.left_out["accuracy"])
 
 
-def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+def _beside_bypass(names: Sequence[str], reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+    """Give the bypass with the interventions of these names, or else with all that have no analysis of their own."""
     if not reader.profiles:
         return
-    if reader.intervention != BYPASS:
+    if reader.intervention.name != BYPASS.name:
         raise Unsupported("it compares several interventions, so leave out --intervention")
-    chosen = [
-        x for x in reader.interventions if x != BYPASS and any(call.without for call in x.kind.calls) == of_sublayers
-    ]
+    measured = [replace(x, ends=False) for x in reader.interventions if x.name != BYPASS.name]
+    apart = {*PARTS, *GENTLER} - {x.name for x in measured if x.span}
+    chosen = [x for x in measured if (str(x) in names if names else x.name not in apart)]
     if not chosen:
-        flags = "--intervention attention --intervention mlp" if of_sublayers else "--intervention span:2, for example"
-        raise Unsupported(f"it needs bbp eval {flags}")
+        raise Unsupported(f"it needs bbp eval --intervention {' --intervention '.join(names) or 'span:2, for example'}")
+    with_ends = " with the first and last blocks" if reader.intervention.ends else ""
     others: dict[tuple[str, str], dict[str, ProfileSeries]] = defaultdict(dict)
     bypass = {(series.run, series.domain): series for series in reader.series(metric)}
     for intervention in chosen:
-        for stored in read_profiles(reader.db, reader.trajectory, intervention, without=reader.excluded):
+        wanted = replace(intervention, ends=reader.intervention.ends)
+        for stored in read_profiles(reader.db, reader.trajectory, wanted, without=reader.excluded):
             place = stored.run, stored.domain
             if place in bypass and metric in stored.by_metric:
                 series = stored.by_metric[metric].at({x.order for x in bypass[place].checkpoints})
@@ -119,7 +137,7 @@ def _beside_bypass(of_sublayers: bool, reader: TrajectoryReader, metric: str, op
         if by_intervention := others[stored.run, stored.domain]:
             yield replace(group, data={str(BYPASS): group.data, **by_intervention})
         else:
-            yield replace(group, data=None, left_out=[f"no whole profile of {listed(chosen)} is stored"])
+            yield replace(group, data=None, left_out=[f"no whole profile of {listed(chosen)}{with_ends} is stored"])
 
 
 def _across(kept: str, reader: TrajectoryReader, metric: str) -> Iterator[tuple[str, list[ProfileSeries], list[str]]]:
@@ -161,7 +179,8 @@ def _pairs(experiment: str | None, reader: TrajectoryReader, _metric: str, optio
         labels = {"run": _sole_run(reader), "domain": domain}
         if pairs:
             labels["note"] = f"{pairs[0].final.name} against {pairs[0].early.name}"
-        yield Group(pairs or None, labels, reasons)
+        where = f"on {domain}, " if len(contexts) > 1 else ""
+        yield Group(pairs or None, labels, [where + reason for reason in reasons])
 
 
 def _pairs_and_natural(reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
@@ -179,8 +198,10 @@ GROUPINGS: dict[Input, Callable[[TrajectoryReader, str, Options], Iterable[Group
     Input.SERIES_AND_PROXIES: _with_proxies,
     Input.UPDATE_SIZES: _update_sizes,
     Input.TASK: _tasks,
-    Input.SUBLAYERS: partial(_beside_bypass, True),
-    Input.OTHER_INTERVENTIONS: partial(_beside_bypass, False),
+    Input.INTACT: _intact,
+    Input.SUBLAYERS: partial(_beside_bypass, PARTS),
+    Input.GENTLER: partial(_beside_bypass, GENTLER),
+    Input.OTHER_INTERVENTIONS: partial(_beside_bypass, ()),
     Input.DOMAINS: _across_domains,
     Input.RUNS: _across_runs,
     Input.TOKENS: partial(_pairs, None),

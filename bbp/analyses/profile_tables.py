@@ -3,27 +3,37 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from bbp.analyses.runner import AnalysisRunner
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS
-from bbp.report.phrases import QUANTITIES
+from bbp.core.profiles import ProfileSeries
+from bbp.report.declaration import Unit
+from bbp.report.evidence import Evidence
+from bbp.report.phrases import QUANTITIES, capitalized
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced, side_by_side
 from bbp.report.table_formats import Table
+from bbp.report.tables import format_estimate
 from bbp.store import catalog
 from bbp.store.database import Database
-from bbp.store.profiles import StoredProfiles, measured_interventions, read_profiles
+from bbp.store.profiles import StoredProfiles, measured_interventions, read_most_blocks
 
 MOST_CHECKPOINTS, PER_TABLE = 16, 8  # in what eval prints
 
 
 def chosen_tables(
-    runner: AnalysisRunner, runs: Sequence[str], domains: Sequence[str], *, is_typical: bool, most: int | None
+    runner: AnalysisRunner,
+    runs: Sequence[str],
+    domains: Sequence[str],
+    *,
+    is_typical: bool,
+    most: int | None,
+    with_intervals: bool,
 ) -> list[Table]:
     """Make a table of blocks by checkpoints for each run and domain, or for their mean."""
+    if is_typical and with_intervals:
+        raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
     tables, what = [], _describe(runner.metric, runner.intervention)
     for name, reader in runner.readers.items():
         chosen = [
@@ -31,11 +41,21 @@ def chosen_tables(
             for x in reader.series(runner.metric)
             if x.run in (runs or [x.run]) and x.domain in (domains or [x.domain])
         ]
-        notes = [f"Left out: {note}." for note in reader.exclusion_notes]
+        notes = [*(f"Left out: {note}." for note in reader.exclusion_notes), *filter(None, [reader.trajectory.note])]
         for group in alike(chosen) if is_typical else [[series] for series in chosen]:
             series, place = combined(group)
-            table = by_checkpoint(evenly_spaced(series, most) if most else series, f"{name}, {place}: {what}")
-            tables.append(replace(table, footnotes=[*notes, *filter(None, [reader.trajectory.note])]))
+            series = evenly_spaced(series, most) if most else series
+            table = by_checkpoint(series, f"{name}, {place}: {what}")
+            if with_intervals:
+                table = _with_intervals(table, series, runner.evidence(name))
+            source = (
+                f"{name} on {series.domain}" if len({x.run for x in chosen}) == len(group) == 1 else f"{name}, {place}"
+            )
+            caption = (
+                f"{capitalized(what.replace('bbp ', 'the intervention '))}, by block and checkpoint, for {source}."
+            )
+            label = f"{name} {place} {runner.metric} {runner.intervention}"
+            tables.append(replace(table, footnotes=[*table.footnotes, *notes], caption=caption, label=label))
     if not tables:
         raise BbpError(
             f"That selection has no whole profile of {runner.intervention} in {runner.metric}. See bbp status."
@@ -43,14 +63,24 @@ def chosen_tables(
     return tables
 
 
+def _with_intervals(table: Table, series: ProfileSeries, evidence: Evidence) -> Table:
+    """Put the interval that `bbp stats bootstrap` gives beside each value of a `by_checkpoint` table."""
+    found = evidence.find("bootstrap", "response", run=series.run, domain=series.domain)
+    cells = {(row.block, row.checkpoint): row for row in found}
+    rows = [
+        [str(block), *(format_estimate(cells[block, x.name], Unit.METRIC) for x in series.checkpoints)]
+        for block in series.blocks
+    ]
+    note = f"Brackets: {found[0].method}." if found[0].method else f"There is {found[0].note}."
+    return replace(table, rows=rows, footnotes=[note])
+
+
 def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequence[str]) -> Iterator[Table]:
     """Make tables of all that is stored of these runs. Several runs are averaged, to keep them short."""
     [trajectory] = catalog.require_trajectories(db, name)
     for intervention in measured_interventions(db, trajectory):
-        stored = _read(db, trajectory, intervention, runs, domains)
-        if intervention.ends:  # unless only some checkpoints have them
-            interior = _read(db, trajectory, replace(intervention, ends=False), runs, domains)
-            stored = stored if _count_profiles(stored) == _count_profiles(interior) else interior
+        read = (one for run in runs for one in read_most_blocks(db, trajectory, intervention, run=run))
+        stored = [one for one in read if one.domain in domains and METRICS[0] in one.by_metric]
         by_place = {(one.run, one.domain): one for one in stored}
         series = [one.by_metric[METRICS[0]] for one in stored]
         tasks = {one.domain for one in stored if "accuracy" in one.by_metric}  # which are never averaged with others
@@ -59,29 +89,12 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
             yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
 
 
-def _read(
-    db: Database,
-    trajectory: catalog.Trajectory,
-    intervention: Intervention,
-    runs: Sequence[str],
-    domains: Sequence[str],
-) -> list[StoredProfiles]:
-    stored = [one for run in runs for one in read_profiles(db, trajectory, intervention, run=run)]
-    return [one for one in stored if one.domain in domains and METRICS[0] in one.by_metric]
-
-
-def _count_profiles(stored: Sequence[StoredProfiles]) -> int:
-    return sum(len(one.by_metric[METRICS[0]].checkpoints) for one in stored)
-
-
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
     is_task = "accuracy" in group[0].by_metric
     metrics = ("accuracy", *METRICS) if is_task else METRICS
     series, place = combined([stored.by_metric[metrics[0]] for stored in group])
-    if is_task:
-        label, levels = "intact accuracy", combined([x.intact_accuracy for x in group])[0].profiles[:, 0]
-    else:
-        label, levels = "intact NLL", np.mean([[x.intact_nll[y] for y in series.checkpoints] for x in group], axis=0)
+    label = "intact accuracy" if is_task else "intact NLL"
+    levels = combined([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group])[0].profiles[:, 0]
     form = ".1%" if is_task else ".3f" if len(series.checkpoints) > 1 or len(group) > 1 else ".4f"
     intact = {checkpoint: format(x, form) for checkpoint, x in zip(series.checkpoints, levels, strict=True)}
     if len(series.checkpoints) == 1 and len(group) == 1:
@@ -106,7 +119,7 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
 
 
 def _action(intervention: Intervention) -> str:
-    summary = intervention.kind.summary
+    summary = intervention.summary
     return summary if str(intervention) in summary.lower().split() else f"{summary} ({intervention})"
 
 

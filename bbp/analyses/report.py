@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bbp import __version__
-from bbp.analyses.answers import Answer, answers, scope, what_was_measured
+from bbp.analyses.answers import DOES_NOT_APPLY, Answer, answers, scope, what_was_measured
 from bbp.analyses.figures import FigureMaker
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
@@ -143,10 +143,10 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
         evidence = runner.evidence(trajectory)
         profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
         tables = profiles + tables if evidence.spans_training else profiles
-    if not analysis.figures:
+    if not analysis.figures or answer.verdict == DOES_NOT_APPLY:
         return Finding(answer, tables)
     plot = analysis.figures[0]
-    combinations = FigureMaker(runner).combinations(plot.name, trajectory, [], runner.metric)
+    combinations = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, [], runner.metric)
     description = f"{plot.title}, for {trajectory}. {answer.verdict}"
     if len(combinations) < 2:
         return Finding(answer, tables, _picture(plot, combinations, description, ONE_COLUMN))

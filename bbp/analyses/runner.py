@@ -13,7 +13,7 @@ from bbp.core.estimates import LEFT_OUT, Estimate, Options
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
 from bbp.core.profiles import Unsupported
-from bbp.report.declaration import Analysis
+from bbp.report.declaration import Analysis, Input
 from bbp.report.evidence import Evidence
 from bbp.stats.resampling import left_out
 from bbp.store import catalog, results
@@ -40,12 +40,16 @@ class Selection:
 
 
 def selections(
-    trajectory: str | None, metric: str | None, interventions: str | Iterable[str], exclude: str | Iterable[str]
+    trajectory: str | None,
+    metric: str | None,
+    interventions: str | Iterable[str],
+    exclude: str | Iterable[str],
+    ends: bool = False,
 ) -> list[Selection]:
-    """Make a selection for each of the interventions."""
+    """Make a selection for each of the interventions. `ends` adds the first and last blocks to all of them."""
     names = [interventions] if isinstance(interventions, str) else interventions
     patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-    chosen = dict.fromkeys(map(Intervention.parse, names)) or [BYPASS]
+    chosen = dict.fromkeys(replace(x, ends=x.ends or ends) for x in [*map(Intervention.parse, names)] or [BYPASS])
     return [Selection(trajectory, metric, intervention, patterns) for intervention in chosen]
 
 
@@ -66,7 +70,7 @@ class Result:
     def reason(self) -> str:
         """Why the data does not support the analysis."""
         reasons = dict.fromkeys(row.note or "" for row in self.rows)
-        flag = "" if self.intervention == str(BYPASS) else f" --intervention {self.intervention}"
+        flag = f" --intervention {self.intervention}".replace("+ends", " --ends").replace(" --intervention bypass", "")
         return "; ".join(reasons) or f"nothing is measured for {self.intervention} in this metric (bbp eval{flag})"
 
     def in_metric(self, metric: str | None) -> "Result":
@@ -118,7 +122,8 @@ class AnalysisRunner:
         if name or (not self.selection.trajectory and self._count_combinations(computed) > 1):
             computed += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
         computed = [result.in_metric(self.selection.metric) for result in computed]
-        if not any(result.is_supported for result in computed):
+        pruned = [] if name else [self.result("prune", trajectory) for trajectory in self.readers]
+        if not any(x.is_supported for x in (*computed, *pruned) if name or x.analysis.takes is not Input.INTACT):
             reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (computed if name else computed[:1]))
             raise BbpError(f"Cannot compute {name or 'any analysis'}. {'. '.join(reasons)}.")
         return computed
@@ -163,9 +168,8 @@ class AnalysisRunner:
         """Give what a trajectory's answers are made from. Its results fit its profiles, even while the run grows."""
         reader = self.readers[trajectory] if trajectory else None
         note, series = (reader.trajectory.note, reader.series(self.metric)) if reader else (None, [])
-        return Evidence(
-            trajectory or "", note, series, self.metric, self.intervention, lambda x: self.result(x, trajectory).rows
-        )
+        about = trajectory or "", note, series, self.metric, self.intervention
+        return Evidence(*about, lambda x: self.result(x, trajectory).rows, bool(reader and reader.has_unused_ends))
 
     def _stored(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
         """Read the rows that a command of their own has stored, and that only that command can renew."""

@@ -22,7 +22,8 @@ WIDEST = 120
 trajectory_option = click.option("--trajectory", metavar="NAME", help="Only this trajectory.")
 metric_option = click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]")
 domain_option = click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this text. Repeatable.")
-INTERVENTION_HELP = f"One of: {describe_kinds()}. Add +ends for the first and last blocks."
+ends_option = click.option("--ends", is_flag=True, help="Include the first and last blocks, from bbp eval --ends.")
+INTERVENTION_HELP = f"One of: {describe_kinds()}."
 
 selection_options = together(
     trajectory_option,
@@ -34,6 +35,7 @@ selection_options = together(
         metavar="NAME",
         help=f"{INTERVENTION_HELP} Repeatable.  [default: bypass]",
     ),
+    ends_option,
     click.option(
         "--exclude",
         multiple=True,
@@ -56,7 +58,7 @@ def take_selections(options: dict[str, Any]) -> list["Selection"]:
     """Remove the selection options from a command's, and return a selection for each intervention."""
     from bbp.analyses.runner import selections
 
-    return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude")))
+    return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude", "ends")))
 
 
 def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:

@@ -1,8 +1,8 @@
-"""What can be done to a block. A new intervention is one more entry in `KINDS`."""
+"""What can be done to a block. `KINDS` names the interventions, and `Condition.replacements` defines them."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bbp.core.errors import BbpError
 
@@ -21,31 +21,36 @@ class Call:
 
 @dataclass(frozen=True)
 class Kind:
-    """An intervention replaces `covers` consecutive blocks by `calls`, which count blocks from the first of those."""
+    """An intervention's name, and its words. One that has a `range_summary` can be given a length, as in span:3."""
 
     name: str
-    summary: str
+    summary: str  # empty if it must be given a length
     axis_label: str
-    calls: tuple[Call, ...]
-    covers: int | None = 1  # None: the user says how many, as in span:3
+    range_summary: str = ""
+    covers: int = 1  # blocks, unless it is given a length
 
 
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("bypass", "skips the block", "Block", ()),
-        Kind("attention", "skips the block's attention", "Block (attention bypassed)", (Call(0, "attention"),)),
-        Kind("mlp", "skips the block's MLP", "Block (MLP bypassed)", (Call(0, "mlp"),)),
-        Kind("span", "skips N blocks in a row", "First of {span} bypassed blocks", (), covers=None),
-        Kind("repeat", "runs the block twice", "Repeated block", (Call(0), Call(0))),
-        Kind("swap", "exchanges the block with the next", "First of two swapped blocks", (Call(1), Call(0)), covers=2),
+        Kind("bypass", "skips the block", "Block"),
+        Kind("attention", "skips the block's attention", "Block (attention bypassed)", "skips attention in N blocks"),
+        Kind("mlp", "skips the block's MLP", "Block (MLP bypassed)", "skips the MLP in N blocks"),
+        Kind("span", "", "", "skips N blocks in a row"),
+        Kind("repeat", "runs the block twice", "Repeated block", "runs N blocks, and then those again"),
+        Kind("swap", "exchanges the block with the next", "First of two swapped blocks", covers=2),
+        Kind("keep-first", "skips the block at every token but the first", "Block"),
+        Kind("mean", "adds the block's mean update in place of its own, at every token but the first", "Block"),
     )
 }
+PARTS = ("attention", "mlp")  # the sublayers of a block
+GENTLER = ("keep-first", "mean")  # than a bypass
 
 
 def describe_kinds() -> str:
     """List the interventions and what they do, for help texts and error messages."""
-    return ", ".join(f"{x.name if x.covers else f'{x.name}:N'} ({x.summary})" for x in KINDS.values())
+    forms = ((x.name + end, text) for x in KINDS.values() for end, text in (("", x.summary), (":N", x.range_summary)))
+    return ", ".join(f"{name} ({summary})" for name, summary in forms if summary)
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,24 @@ class Condition:
         return cls("prune", dropped[0], len(dropped), dropped)
 
     def replacements(self) -> dict[int, tuple[Call, ...]]:
-        """Give the calls to make in place of each block that is changed, in block order. A perturbation has none."""
+        """Give the calls to make in place of each block that is changed, in block order.
+
+        The `GENTLER` interventions make no calls, as a bypass does, and the engine then puts back what they keep.
+        """
         if self.dropped:
             return dict.fromkeys(self.dropped, ())
         if self.intervention == "identity":  # a check: this must change nothing
             return {self.block: (Call(self.block),)}
         if self.intervention not in KINDS:
             raise BbpError(f"Unknown intervention {self.intervention!r}. Use {describe_kinds()}.")
-        kind = KINDS[self.intervention]
-        last = self.block + (kind.covers or int(self.setting or 1)) - 1
-        # The calls wait for the last covered block, because only then are all their arguments known.
-        calls = tuple(replace(call, block=self.block + call.block) for call in kind.calls)
-        return {**dict.fromkeys(range(self.block, last), ()), last: calls}
+        name = self.intervention
+        blocks = range(self.block, self.block + int(self.setting or KINDS[name].covers))
+        # Calls of other blocks wait for the last covered one, because only then are all their arguments known.
+        if name == "repeat":
+            return {blocks[-1]: tuple(map(Call, (blocks[-1], *blocks)))}
+        if name == "swap":
+            return {blocks[0]: (), blocks[1]: tuple(map(Call, reversed(blocks)))}
+        return {block: (Call(block, name),) if name in PARTS else () for block in blocks}
 
 
 @dataclass(frozen=True)
@@ -87,8 +98,8 @@ class Intervention:
 
     @classmethod
     def parse(cls, text: str) -> "Intervention":
-        match = re.fullmatch(r"([a-z]+)(?::([2-9]|[1-9][0-9]{1,3}))?(\+ends)?", text)
-        if not match or match[1] not in KINDS or (KINDS[match[1]].covers is None) != bool(match[2]):
+        match = re.fullmatch(r"([a-z-]+)(?::([2-9]|[1-9][0-9]{1,3}))?(\+ends)?", text)
+        if not match or not (kind := KINDS.get(match[1])) or not (kind.range_summary if match[2] else kind.summary):
             raise BbpError(
                 f"Unknown intervention {text!r}. Use {describe_kinds()}. N is from 2 to 9,999."
                 " Add +ends to include the first and last blocks."
@@ -99,17 +110,19 @@ class Intervention:
         return self.name + (f":{self.span}" if self.span else "") + ("+ends" if self.ends else "")
 
     @property
-    def kind(self) -> Kind:
-        return KINDS[self.name]
+    def summary(self) -> str:
+        """What bbp does, as in "skips the block"."""
+        kind = KINDS[self.name]
+        return kind.range_summary.replace("N", str(self.span)) if self.span else kind.summary
 
     @property
     def axis_label(self) -> str:
-        return self.kind.axis_label.format(span=self.span)
+        return f"First of {self.span} blocks" if self.span else KINDS[self.name].axis_label
 
     def blocks(self, n_blocks: int) -> range:
         """Give the blocks of a profile. An intervention that covers several is numbered by the first."""
         margin = 0 if self.ends else 1
-        return range(margin, n_blocks - margin - (self.kind.covers or self.span or 1) + 1)
+        return range(margin, n_blocks - margin - (self.span or KINDS[self.name].covers) + 1)
 
     def conditions(self, n_blocks: int) -> list[Condition]:
         return [Condition(self.name, block, self.span) for block in self.blocks(n_blocks)]

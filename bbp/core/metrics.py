@@ -17,6 +17,7 @@ class Metric:
     is_share: bool = False  # stored from 0 to 1, and shown in per cent
     is_proxy: bool = False  # known from the residual alone, without running the later blocks
     is_per_item: bool = False  # of tasks only. Each item counts once, however many positions it has.
+    is_intact: bool = False  # it describes the intact model, and is no response
 
 
 DEFINITIONS = {
@@ -69,12 +70,24 @@ DEFINITIONS = {
         Metric(
             "accuracy", "accuracy", "% of items", "the share of items that are right", is_share=True, is_per_item=True
         ),
+        Metric("intact_nll", "loss", "nats", "the intact model's loss on the true next token", is_intact=True),
+        Metric("residual_rms", "residual size", "RMS", "the size of the residual after the block", is_intact=True),
+        Metric(
+            "top_token_share",
+            "share of the commonest prediction",
+            "% of positions",
+            "the share of a window's positions at which the intact model predicts its commonest token",
+            is_share=True,
+            is_intact=True,
+        ),
     )
 }
-METRICS = tuple(name for name, metric in DEFINITIONS.items() if not (metric.is_proxy or metric.is_per_item))
+METRICS = tuple(name for name, x in DEFINITIONS.items() if not (x.is_proxy or x.is_per_item or x.is_intact))
 PROXIES = tuple(name for name, metric in DEFINITIONS.items() if metric.is_proxy)
 RESPONSES = (*METRICS, *PROXIES, "accuracy_loss")  # the higher, the more a block matters
 # The columns that hold a mean over positions. Disagreement is stored as a count, so that ties stay exact.
-MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES)
+MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES, "residual_rms", "top_token_share")
 ITEM_COLUMNS = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm")  # means over items
 ALL_MEANS = (*MEAN_COLUMNS, *ITEM_COLUMNS)
+NEAR_CHANCE = 0.95  # of the loss of a uniform guess
+COLLAPSED_FROM = 0.9  # of top_token_share

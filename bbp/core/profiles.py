@@ -110,6 +110,14 @@ class ProfileSeries:
 
 
 @dataclass(frozen=True)
+class IntactProfiles:
+    """One run's series on one domain, by metric, and the number of tokens that the model chooses among, if known."""
+
+    by_metric: Mapping[str, ProfileSeries]
+    vocabulary: int | None
+
+
+@dataclass(frozen=True)
 class TaskProfiles:
     """One run's profiles on a task, and its KL profiles on each text. `chance` is unknown for an imported task."""
 

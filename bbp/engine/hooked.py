@@ -6,7 +6,7 @@ one window and one branch, except in a sharded model, where several share the ga
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from statistics import median
@@ -24,7 +24,7 @@ from bbp.engine import metrics, scoring
 from bbp.engine.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
 from bbp.engine.model import Entry, Model
 from bbp.engine.perturbations import Targets
-from bbp.engine.residual import Arguments
+from bbp.engine.residual import Arguments, position_axis
 from bbp.engine.scoring import Sample, Tile, Values
 
 LEAST_RESIDUAL_COSINE = 0.3  # between a typical block's input and output; a bare update's is near 0
@@ -72,10 +72,9 @@ class _Pass:
         """Lay a branch's residual out as [window, position, width]. Parallel streams (Gemma-3n) lie side by side."""
         if self._is_shared:
             return state[self._rows_of(copy)]
-        axes = [axis for axis, size in enumerate(state.shape[:-1]) if size == self._length]
-        if not axes:
+        if (axis := position_axis(state, self._length)) < 0:
             raise self._model.unsupported("their residual does not have one row for each token")
-        return state.movedim(axes[-1], 0).reshape(1, self._length, -1)
+        return state.movedim(axis, 0).reshape(1, self._length, -1)
 
     def _before(self, index: int, _block: nn.Module, *arguments: Any) -> None:
         if self._is_editing:
@@ -223,9 +222,17 @@ def _require_nothing_between_blocks(intact: _Pass) -> None:
     """Refuse to move blocks past a skip connection, which would then meet the wrong residual."""
     if not all(_handed_on_unchanged(intact)):
         raise BbpError(
-            "This model changes the residual between its blocks, so bbp cannot exchange two of them."
-            " Leave out the intervention swap."
+            "This model changes the residual between its blocks, so bbp cannot exchange two of them, or repeat several."
+            " Leave out the interventions swap and repeat:N."
         )
+
+
+def intact_steps(model: Model, batch: Batch) -> Iterator[tuple[int, Batch, Tensor, Tensor]]:
+    """Yield what `sweep.intact_steps` does. The batch must have one row for each window."""
+    for row in range(len(batch.windows)):
+        intact = _Pass(model, part := batch.part(rows := slice(row, row + 1)), rows, [INTACT], None, trace=False)
+        for block, states in enumerate(zip(intact.inputs, intact.outputs, strict=True)):
+            yield block, part, *states
 
 
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bbp.core.interventions import Call, Condition
+from bbp.core.interventions import GENTLER, Call, Condition
 from bbp.core.windows import Batch
 from bbp.engine.blocks import unwrapped
 from bbp.engine.model import Entry, Model
 from bbp.engine.prefixes import Prefixes
-from bbp.engine.residual import first_of, with_first
+from bbp.engine.residual import first_of, position_axis, with_first
 
 # What models call the module whose output is a sublayer's whole update.
 SUBLAYERS = {
@@ -79,13 +79,43 @@ class Replacement:
         return state, {}
 
 
+@dataclass(frozen=True)
+class KeepFirst:
+    """The edit that keeps the block's update at the first input position. Elsewhere it adds nothing, or the mean."""
+
+    adds_mean: bool
+
+    def __call__(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        axis, state = position_axis(step.h, step.chunk.batch.longest), step.h.clone()
+        by_position = state.movedim(axis, 0)
+        if self.adds_mean:
+            mean = step.model.mean_updates[step.block]
+            by_position += (
+                mean if len(mean) == state.shape[-1] else mean.view(by_position.shape[1:])
+            )  # parallel streams
+        by_position[0] = step.h_plus.select(axis, 0)
+        return state, {}
+
+
 def branch_of(condition: Condition) -> Branch:
     """Make the branch for any condition that is not a perturbation."""
+    if condition.intervention in GENTLER:
+        return ((condition.block, KeepFirst(condition.intervention == "mean")),)
     return tuple((block, Replacement(calls)) for block, calls in condition.replacements().items())
 
 
 def calls_of(edits: Iterable[Edit | None]) -> list[Call]:
     return [call for edit in edits if isinstance(edit, Replacement) for call in edit.calls]
+
+
+def sublayers_of(block: nn.Module) -> dict[str, nn.Module]:
+    """Find a block's attention and its MLP, as far as they have one of the usual names."""
+    children = dict(unwrapped(block).named_children())
+    return {name: children[x] for name, aliases in SUBLAYERS.items() for x in reversed(aliases) if x in children}
+
+
+def zeroed(output: Any) -> Any:
+    return with_first(output, torch.zeros_like(first_of(output)))
 
 
 @contextmanager
@@ -94,18 +124,16 @@ def silenceable(step: Step, calls: Iterable[Call]) -> Iterator[None]:
 
     def silence(name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
         if name in getattr(_silenced, "names", ()):
-            return with_first(output, torch.zeros_like(first_of(output)))
+            return zeroed(output)
         return None
 
     with ExitStack() as hooks:
         for block in sorted({call.block for call in calls if call.without}):
-            children = dict(unwrapped(step.model.blocks[block]).named_children())
-            sublayers = {name: [x for x in aliases if x in children] for name, aliases in SUBLAYERS.items()}
-            for name, aliases in sublayers.items():
-                if aliases:
-                    hooks.enter_context(children[aliases[0]].register_forward_hook(partial(silence, name)))
+            sublayers = sublayers_of(step.model.blocks[block])
+            for name, sublayer in sublayers.items():
+                hooks.enter_context(sublayer.register_forward_hook(partial(silence, name)))
             # With both silenced, nothing else may be left: no norm on the residual, no third update.
-            if step.h.isfinite().all() and not (all(sublayers.values()) and _is_unchanged(step, block)):
+            if step.h.isfinite().all() and not (len(sublayers) == len(SUBLAYERS) and _is_unchanged(step, block)):
                 raise step.model.unsupported(
                     f"block {block} is not its input plus an attention and an MLP update, so neither can"
                     " be bypassed alone. Leave out the interventions attention and mlp"

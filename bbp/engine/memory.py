@@ -87,7 +87,7 @@ def needs_on(
     """Give the needs of measuring these conditions, as a function of the rows in a tile. None is the usual number."""
     names = {condition.intervention for condition in conditions}
     copies = 3 if names & set(EXPERIMENTS["directions"]) else 1  # those branches keep their float32 injection
-    called = [len({call.block for call in KINDS[name].calls}) for name in names & KINDS.keys()]
+    called = [len(set(calls)) for x in conditions if x.intervention in KINDS for calls in x.replacements().values()]
     return partial(
         estimate_needs,
         shape,

@@ -96,6 +96,7 @@ class Model:
                 self.short_context = rope.get("original_max_position_embeddings")
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
         self.pass_rows = 1  # the windows, counted once for each branch, that share a hooked forward pass
+        self.mean_updates: dict[int, Tensor] = {}  # each block's [width], on the windows that are being measured
         self.residual = Residual(blocks[0])
         self.is_sharded = distributed.is_sharded(module)
         self.local = threading.local()

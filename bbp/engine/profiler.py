@@ -4,6 +4,7 @@ Everything that bbp does when memory runs out is here too.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ class Profiler:
         on_progress: Callable[[float], object] = lambda _: None,
     ) -> CheckedValues:
         """Measure any number of windows, a batch at a time, and join the results in the order of their numbers."""
+        self.prepare(windows, conditions)
         measure_batch = partial(self.measure_batch, conditions=conditions, on_progress=on_progress)
         parts = [measured for _, measured in self.in_batches(windows, measure_batch)]
         order = np.argsort(windows.windows)
@@ -74,6 +76,29 @@ class Profiler:
             for condition, arrays in parts[0].values.items()
         }
         return CheckedValues(values, [check for part in parts for check in part.checks])
+
+    def prepare(self, windows: Batch, conditions: Sequence[Condition]) -> None:
+        """Learn from all of a domain's windows what these conditions need, which is the mean update of each block.
+
+        That is over every input position but the first. Call this before `measure_batch` gets a part of the windows.
+        """
+        if all(condition.intervention != "mean" for condition in conditions):
+            return
+        self.measure(windows.part(slice(1)), [])  # which settles the method
+        rows, sums = windows.one_row_each(), defaultdict[int, Any](int)
+
+        def row_sums(batch: Batch) -> list[tuple[int, torch.Tensor]]:
+            return [
+                (block, (after[1 : window.longest].double() - before[1 : window.longest]).sum(0))
+                for block, part, h, h_plus in self._way.intact_steps(self.model, batch)
+                for window, before, after in zip(part.contents, h, h_plus, strict=True)
+            ]
+
+        for _, found in self.in_batches(rows, row_sums):
+            for block, total in found:  # row by row, so that the batches do not change the rounding
+                sums[block] += total
+        count = max(1, sum(window.longest - 1 for window in rows.contents))
+        self.model.mean_updates = {block: (total / count).float() for block, total in sums.items()}
 
     def measure_batch(
         self,

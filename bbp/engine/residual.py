@@ -23,6 +23,11 @@ def with_first(output: Any, state: Tensor) -> Any:
     return getattr(output, "_make", tuple)([state, *output[1:]])  # a named tuple keeps its names
 
 
+def position_axis(state: Tensor, length: int) -> int:
+    """Find the axis along which a residual of this many positions has them, or give -1."""
+    return max((axis for axis, size in enumerate(state.shape[:-1]) if size == length), default=-1)
+
+
 class Residual:
     """Reads and replaces the residual in a block's calls, where it is the first argument and the first output.
 

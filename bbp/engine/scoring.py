@@ -45,7 +45,7 @@ def keep_sizes(branch: Branch, block: int, state: Tensor, intact: Tensor, kept: 
         kept[f"r_after_{block}"] = metrics.relative_size(state, intact)
     elif "r_nat" not in kept:  # a perturbation has kept its own
         kept["r_nat"] = metrics.relative_size(state, intact)
-        kept.update(metrics.angle_proxies(state, intact))
+        kept.update(metrics.angle_proxies(state, intact), residual_rms=metrics.rms(intact))
 
 
 def score(model: Model, scorer: metrics.Scorer, logits: Tensor, kept: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -95,7 +95,12 @@ def _from_scores(intact: NDArray[np.float32], changed: NDArray[np.float32], dtyp
 
 
 def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
-    """Divide values [prediction] among the batch's windows, and mark the items of a task that are right."""
+    """Divide values [prediction] among the batch's windows, and add what is known only of a whole window."""
+    if "residual_rms" in values:
+        values = {**values, "residual_rms": _without_first_position(batch, values["residual_rms"])}
+    if batch.kind == "text":
+        most = [np.unique(tokens, return_counts=True)[1].max() for tokens in batch.by_window(values["intact_token"])]
+        values = {**values, "top_token_share": np.repeat(np.array(most, np.float32) / batch.room, batch.room)}
     if batch.kind == "task":
         sizes = np.array([len(scored) for window in batch.contents for scored in window.scored])  # of each sequence
         starts = sizes.cumsum() - sizes
@@ -105,6 +110,12 @@ def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
             is_right = np.logical_and.reduceat(values[f"{which}token"] == batch.targets, starts)
             values = {**values, f"{which}accuracy": is_right.repeat(sizes).astype(np.float32)}
     return {name: batch.by_window(x) for name, x in values.items()}
+
+
+def _without_first_position(batch: Batch, sizes: NDArray[Any]) -> NDArray[Any]:
+    """Put each window's mean over the others in the place of its first input position, where many models are huge."""
+    windows = zip(batch.by_window(sizes), batch.by_window(batch.scored[1] > 0), strict=True)
+    return np.concatenate([np.where(later, x, x[later].mean() if later.any() else np.nan) for x, later in windows])
 
 
 def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype: torch.dtype) -> Values:

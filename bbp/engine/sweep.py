@@ -5,7 +5,7 @@ after b, and each block's weights are needed once per batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.core.groups import grouped
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
 from bbp.engine import metrics, scoring
@@ -81,21 +82,23 @@ def measure(
     return {condition: values[branch] for condition, branch in branches.items()}
 
 
+def intact_steps(model: Model, batch: Batch) -> Iterator[tuple[int, Batch, Tensor, Tensor]]:
+    """Yield each block of the intact pass, with a part of the batch and its h and h+, each [row, position, width]."""
+    lanes = _enter(model, batch, [])
+    for block in range(len(model.blocks)):
+        before = [lane.states[INTACT] for lane in lanes]
+        _run_block(model, lanes, block)
+        for lane, h in zip(lanes, before, strict=True):
+            yield block, lane.chunk.batch, h, lane.states[INTACT]
+
+
 def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
-
-    def sizes(states: tuple[Tensor, Tensor]) -> Tensor:
-        return torch.stack([metrics.relative_size(*states), metrics.rms(states[1])], dim=1)
-
-    lanes = _enter(model, batch, [])
-    before = [lane.states[INTACT] for lane in lanes]
-    per_block = []
-    for block in range(len(model.blocks)):
-        _run_block(model, lanes, block)
-        after = [lane.states[INTACT] for lane in lanes]
-        per_block.append(torch.cat(model.workers.map(sizes, zip(before, after, strict=True))))
-        before = after
-    return torch.stack(per_block, dim=2).cpu().numpy()
+    per_block = grouped(
+        (block, torch.stack([metrics.relative_size(h, h_plus), metrics.rms(h_plus)], dim=1))
+        for block, _, h, h_plus in intact_steps(model, batch)
+    )
+    return torch.stack([torch.cat(parts) for parts in per_block.values()], dim=2).cpu().numpy()
 
 
 def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,10 +31,13 @@ from bbp.store.catalog import Origin
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _TOKENS = "tokens must be integers of shape [window, length + 1], or one long sequence of them"
-_LISTS = ("interventions", "text_field", "text_seeds")
+_LISTS = ("interventions", "text_field", "text_seeds", "numbers")
 _TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("windows_per_seed", "length", "text_seeds", "batch_size", "items"), (Integral, "whole numbers")),
+    **dict.fromkeys(
+        ("windows_per_seed", "length", "text_seeds", "batch_size", "items", "numbers"), (Integral, "whole numbers")
+    ),
     **dict.fromkeys(("interventions", "text_field", "trajectory", "domain"), (str, "strings")),
     **dict.fromkeys(("ends", "record_on_start", "answers_only"), (int | np.bool_, "True or False")),
     "db": (str | os.PathLike, "a path"),
@@ -205,20 +209,23 @@ def _as_array(tokens: Any) -> Any:
 
 @_naming_arguments()
 def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: Any, findings: Findings) -> Outcome:
-    """Measure a model that stays the caller's, and raise if a check fails.
+    """Measure a model that stays the caller's, and raise if a check fails."""
+    return with_autocast_if_needed(model, findings, partial(_measure, model, measurement, blocks, forward))
 
-    It runs in the precision of its weights if it can, and otherwise under autocast, which `findings` then remembers.
-    """
+
+def with_autocast_if_needed(model: Any, findings: Findings, work: Callable[[Findings], T]) -> T:
+    """Do the work in the precision of the weights if that runs, and else under autocast, which `findings` remembers."""
     try:
-        return _measure(model, measurement, blocks, forward, findings)
+        return work(findings)
     except ForwardError:
         if findings.autocast:
             raise
         trial = replace(findings, autocast=_autocast_dtype(model), takes_batches=True)
         with suppress(ForwardError):
-            outcome = _measure(model, measurement, blocks, forward, trial)
+            outcome = work(trial)
             vars(findings).update(vars(trial))
-            findings.warn(f"This model fails without autocast, so bbp measures it under autocast to {outcome.dtype}.")
+            dtype = str(findings.autocast).removeprefix("torch.")
+            findings.warn(f"This model fails without autocast, so bbp measures it under autocast to {dtype}.")
             return outcome
         raise
 

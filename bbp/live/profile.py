@@ -10,7 +10,7 @@ import numpy as np
 from bbp.analyses.questions.idle import idle_blocks
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention
-from bbp.core.metrics import ALL_MEANS, DEFINITIONS, METRICS
+from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
 from bbp.report.html import render_html
 from bbp.report.phrases import counted
@@ -140,9 +140,12 @@ class Profile:
                 scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
         bypass = self.of("bypass")
         scalars |= _by_block("bbp/update_size", bypass.blocks, bypass["r_nat"])
-        blocks, sizes = interior(self, "r_nat")
-        idle = idle_blocks(sizes)
-        return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", blocks, idle)
+        scalars |= _by_block("bbp/residual_rms", bypass.blocks, bypass["residual_rms"])
+        if self._kind == "text":
+            share = float(bypass["top_token_share"][0])
+            scalars |= {"bbp/top_token_share": share, "bbp/collapsed": float(share >= COLLAPSED_FROM)}
+        idle = idle_blocks(bypass["r_nat"])
+        return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", bypass.blocks, idle)
 
     def plot(self, metric: str = "disagreement") -> "Figure":
         """Draw a metric with a line for each intervention, and its 95% intervals as a band."""
@@ -187,7 +190,7 @@ class Profile:
             "answers": f"{self._sizes.sum():,.0f} answer tokens in {counted(windows, 'record')}",
             "task": counted(windows, "item"),
         }
-        above = f"How the predictions change when bbp {self._shown.kind.summary}, over {over[self._kind]}."
+        above = f"How the predictions change when bbp {self._shown.summary}, over {over[self._kind]}."
         header = ["block", "predictions changed", "95% interval", "KL", "NLL increase"]
         columns = zip(
             self.blocks,

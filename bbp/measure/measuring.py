@@ -41,6 +41,7 @@ class Measurer:
     def fill(self, task: Task, bar: ProgressBar) -> None:
         """Measure whatever the task still lacks, and save each batch as soon as it is done."""
         for conditions, windows in measurements.missing(self._db, task).items():
+            self.profiler.prepare(task.context.windows.batch(), conditions)
             on_progress = partial(bar.advance, times=len(conditions))
             measure = partial(self.profiler.measure_batch, conditions=conditions, on_progress=on_progress)
             for batch, measured in self.profiler.in_batches(task.context.windows.batch(windows), measure):

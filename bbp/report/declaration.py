@@ -14,9 +14,11 @@ class Input(Enum):
 
     SERIES = auto()  # one run on one domain: a ProfileSeries
     SERIES_AND_PROXIES = auto()  # that, and each proxy's series by name
+    INTACT = auto()  # what one run's bypass on one domain says of the intact model: an IntactProfiles
     UPDATE_SIZES = auto()  # that series in r_nat, whatever metric is chosen
     TASK = auto()  # one run on one task, beside its texts: a TaskProfiles
     SUBLAYERS = auto()  # that series by intervention: the bypass, attention and mlp
+    GENTLER = auto()  # the same for the bypass, keep-first and mean
     OTHER_INTERVENTIONS = auto()  # the same for the bypass and all the rest
     DOMAINS = auto()  # one run's series on every domain
     RUNS = auto()  # every run's series on one domain, for each metric in turn
@@ -82,6 +84,7 @@ class Analysis:
     method: str = ""  # for the report, in a few sentences
     main_place: int | None = None  # among the answers on the report's first screen
     needs_two_checkpoints: bool = True
+    is_in_terminal: bool = True
     shows_profiles: bool = False  # its numbers in the report begin with the table of blocks by checkpoints
     summarised: Sequence[str] = ()  # the statistics that the summary covers
 
@@ -96,7 +99,7 @@ class Analysis:
 
     @property
     def takes_metric(self) -> bool:
-        return self.takes not in (None, Input.RUNS, Input.UPDATE_SIZES, Input.TASK, *PAIRED_INPUTS)
+        return self.takes not in (None, Input.RUNS, Input.INTACT, Input.UPDATE_SIZES, Input.TASK, *PAIRED_INPUTS)
 
     @property
     def spans_trajectories(self) -> bool:

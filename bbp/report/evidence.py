@@ -1,7 +1,9 @@
 """What a sentence is made from."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,18 @@ class Evidence:
     metric: str
     intervention: Intervention
     rows: Callable[[str], Rows]  # by analysis
+    has_unused_ends: bool = False  # the first and last blocks are measured, and not in the profiles
+
+    def without(self, runs: Collection[str | None], domains: Collection[str | None]) -> "Evidence":
+        """Leave out these runs and domains. A statistic over all runs goes with any of them."""
+        if not runs and not domains:
+            return self
+        gone = {*runs, None} if runs else ()
+
+        def kept(members: Sequence[Any]) -> list[Any]:
+            return [x for x in members if x.run not in gone and x.domain not in domains]
+
+        return replace(self, series=kept(self.series), rows=cache(lambda analysis: kept(self.rows(analysis))))
 
     def find(self, analysis: str, name: str, **where: object) -> list[Estimate]:
         return select(self.rows(analysis), name, **where)

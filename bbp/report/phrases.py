@@ -62,7 +62,9 @@ class Quantity:
 
 
 QUANTITIES = {
-    name: Quantity(x.label, x.unit, 100 if x.is_share else 1, name == "accuracy_loss", unit_follows=not x.is_proxy)
+    name: Quantity(
+        x.label, x.unit, 100 if x.is_share else 1, name == "accuracy_loss", unit_follows=x.unit in ("nats", "logits")
+    )
     for name, x in DEFINITIONS.items()
 }
 RHO = Quantity("rank correlation", "Spearman", decimals=2)

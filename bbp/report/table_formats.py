@@ -33,6 +33,8 @@ class Table:
     left: int = 0  # columns of labels
     footnotes: Sequence[str] = ()
     title: str = ""
+    caption: str = ""  # for print, if not the title
+    label: str = ""  # the words of its LaTeX label, if not the title's
 
 
 def render(tables: Sequence[Table], layout: str = "text") -> Iterator[str]:
@@ -55,7 +57,9 @@ def _as_markdown(table: Table, footnotes: Sequence[str]) -> str:
 
 
 def _as_latex(table: Table, footnotes: Sequence[str]) -> str:
-    lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{latex_text(table.title)}}}"]
+    caption = latex_text(table.caption or table.title)
+    label = "-".join(re.findall(r"[a-z0-9]+", (table.label or table.title).lower()))
+    lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     if table.rows:
         lines.append(latex_table(table.header, table.rows, left=table.left))
     if footnotes:

@@ -53,7 +53,8 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
 def _to_format_3(connection: sqlite3.Connection) -> None:
     connection.execute("ALTER TABLE contexts ADD COLUMN kind TEXT NOT NULL DEFAULT 'text'")
     connection.execute("ALTER TABLE windows ADD COLUMN layout TEXT")
-    for column in ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm"):
+    accuracies = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm")
+    for column in (*accuracies, "residual_rms", "top_token_share"):
         connection.execute(f"ALTER TABLE measurements ADD COLUMN {column} REAL")
 
 

@@ -74,7 +74,7 @@ def read_pairs(
         else:
             others = " and ".join(f"--pair {a.name} {b.name}" for a, b in started if (a, b) != chosen)
             hint = f" (it was started on {others})" if others else ""
-            reasons.append(f"{job} has not covered {chosen[0].name} and {chosen[1].name}{hint}")
+            reasons.append(f"{job} has not been run for {chosen[0].name} and {chosen[1].name}{hint}")
     designs = [(pair.early.order, pair.final.order, frozenset(pair.values)) for pair in pairs]
     usual = max(Counter(designs).items(), key=lambda item: item[1], default=(None,))[0]
     odd = [pair.run for pair, design in zip(pairs, designs, strict=True) if design != usual]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from bbp.store.database import Database
 
 # What is summed over the windows. A task's columns follow the others, and are shares of `items`, not of `positions`.
 _SUMS = {"positions": "positions", METRICS[0]: "disagreements"}
-_SUMS |= {name: f"{name} * positions" for name in (*METRICS[1:], *PROXIES, "intact_nll")}
+_SUMS |= {
+    name: f"{name} * positions" for name in (*METRICS[1:], *PROXIES, "intact_nll", "residual_rms", "top_token_share")
+}
 _TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
 _PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
     AND block >= ? AND block < ?"""
@@ -29,7 +32,6 @@ class StoredProfiles:
     domain: str
     by_metric: dict[str, ProfileSeries] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    intact_nll: dict[CheckpointStep, float] = field(default_factory=dict)
 
     @property
     def intact_accuracy(self) -> ProfileSeries:
@@ -88,6 +90,28 @@ def read_profiles(
     return stored
 
 
+def read_most_blocks(
+    db: Database, trajectory: Trajectory, intervention: Intervention, **choice: Any
+) -> list[StoredProfiles]:
+    """Read as `read_profiles` does, but leave out the first and last blocks unless every checkpoint has them."""
+    choices = dict.fromkeys((intervention, replace(intervention, ends=False)))
+    return max(
+        (read_profiles(db, trajectory, x, **choice) for x in choices),
+        key=lambda stored: sum(len(x.by_metric[METRICS[0]].checkpoints) for x in stored if x.by_metric),
+    )
+
+
+def vocabulary_of(db: Database, trajectory: Trajectory) -> int | None:
+    """Give the size of the model's vocabulary, which imports and earlier releases did not store."""
+    size: int | None = db.execute(
+        """SELECT max(json_extract(environment, '$.vocabulary')) FROM executions WHERE id IN (
+            SELECT (SELECT execution_id FROM measurements WHERE checkpoint_id = k.id LIMIT 1)
+            FROM checkpoints k WHERE trajectory_id = ?)""",
+        [trajectory.id],
+    ).fetchone()[0]
+    return size
+
+
 def measured_interventions(db: Database, trajectory: Trajectory) -> list[Intervention]:
     """List the interventions with any measurement, in the order of `KINDS`. `ends` says that block 0 has one."""
     rows = db.execute(
@@ -123,10 +147,7 @@ def _by_metric(
     unit: str,
 ) -> StoredProfiles:
     """Join the checkpoints' profiles into a series for each metric. An unfinished profile is None."""
-    stored, nll = StoredProfiles(run, domain), columns.index("intact_nll")
-    for checkpoint, profile in profiles.items():
-        if profile is not None and np.isfinite(profile.pooled[0, nll]):
-            stored.intact_nll[checkpoint] = float(profile.pooled[0, nll] / profile.pooled[0, 0])
+    stored = StoredProfiles(run, domain)
     positions: dict[tuple[object, ...], Floats] = {}  # metrics at the same checkpoints share one array
     for column, metric in ((index, name) for index, name in enumerate(columns) if name in DEFINITIONS):
         whole, size = {}, columns.index("items") if DEFINITIONS[metric].is_per_item else 0

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from bbp.core.groups import grouped
+from bbp.core.metrics import NEAR_CHANCE
 from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
@@ -14,7 +15,6 @@ from bbp.store.measurements import work_query
 from bbp.store.reorder import order_warnings
 
 AMBIGUITY_WARNING = 0.05
-NEAR_CHANCE = 0.95  # of the loss of a uniform guess
 
 
 def progress(db: Database) -> list[dict[str, Any]]:

@@ -85,7 +85,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     tops = [max(rows, key=lambda row: row.estimate or 0) for rows in ranked]
     means = means_by_block([row for rows in ranked for row in rows])
     verdict = _in_one(ranked[0], tops[0]) if len(ranked) == 1 else _in_several(tops, means)
-    yield f"{verdict} {_size(evidence, tops, when)}"
+    ends = " This leaves out the first and last blocks, which are measured too: --ends adds them."
+    yield f"{verdict} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
     if len({row.block for row in tops}) > 1:
         yield f"The highest-ranked block is picked anew for each {' and '.join(varying(tops))}."
     least = [block for block, mean in means.items() if mean == min(means.values())]
@@ -152,9 +153,7 @@ def draw_profiles(data: FigureData, page: Page) -> None:
         if has_band and len(blocks) == 1:
             panel.axes.vlines(blocks, column(profile, "low"), column(profile, "high"), color=colour, alpha=0.5)
         elif has_band:
-            panel.axes.fill_between(
-                blocks, column(profile, "low"), column(profile, "high"), color=colour, alpha=0.2, lw=0
-            )
+            panel.band(blocks, profile, colour)
     panel.cite(rows, "Bands")
     if (count > MOST_BANDS and series.windows) or (count > 2 and data.mean_of):
         panel.remarks.append("Only the first and last checkpoints have bands.")

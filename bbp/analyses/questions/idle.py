@@ -73,7 +73,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if since:
         yield f"Yes. {capitalized(listed(_idle_blocks(since, counts), 4))}."
     else:
-        yield "No. Every block still adds to the residual stream at the last checkpoint."
+        blocks = f"from {sizes[0].block} to {sizes[-1].block}"
+        yield f"No. Every block {blocks} still adds to the residual stream at the last checkpoint."
     size = amount([smallest], RELATIVE)
     yield f"The smallest update is that of {_block(smallest, has_runs)}, at {size} of a busy block's."
     now = {(row.run, row.block) for row in since}
@@ -157,6 +158,6 @@ ANALYSIS = Analysis(
     method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"
     f" (r_nat) is below {IDLE_BELOW:.0%} of a busy block's, meaning the upper quartile of the other blocks' at the same"
     " checkpoint. This definition is bbp's own, not the paper's.",
-    main_place=7,
+    is_in_terminal=False,  # the answer on health has the idle blocks
     needs_two_checkpoints=False,
 )

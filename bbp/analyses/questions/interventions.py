@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from bbp.core.estimates import Estimate, Options, select
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
-from bbp.core.profiles import ProfileSeries
+from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, column
 from bbp.report.figures.data import FigureData
@@ -17,6 +18,13 @@ from bbp.stats.resampling import WindowBootstrap
 
 # One run on one domain, by the intervention's name. The bypass comes first.
 ByIntervention = Mapping[str, ProfileSeries]
+
+
+def at_last_common(measured: ByIntervention) -> ByIntervention:
+    """Keep only the last checkpoint at which all the interventions were measured."""
+    if not (common := set.intersection(*({x.order for x in series.checkpoints} for series in measured.values()))):
+        raise Unsupported(f"{listed(list(measured)[1:])} were measured at different checkpoints")
+    return {name: series.at([max(common)]) for name, series in measured.items()}
 
 
 def interventions(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
@@ -52,7 +60,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     for name in list(means)[1:]:
         blocks = means_by_block(evidence.find("interventions", "response", part=name))
         least, most = min(blocks, key=blocks.__getitem__), max(blocks, key=blocks.__getitem__)
-        summary = Intervention.parse(name).kind.summary
+        summary = Intervention.parse(name).summary
         yield f"“{name}” {summary}; its response is highest at block {most} and lowest at block {least}."
 
 
@@ -69,10 +77,28 @@ def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | 
     panel.measure("y", QUANTITIES[data.metric])
 
 
+def draw_ranges(data: FigureData, page: Page) -> None:
+    """Draw a map of first block against length, for each intervention that was measured at several lengths."""
+    measured = {x.part: Intervention.parse(x.part or "") for x in data.require("mean_response")}
+    kinds = grouped(("span" if x == BYPASS else x.name, part) for part, x in measured.items())
+    if not (kinds := {name: parts for name, parts in kinds.items() if len(parts) > 1}):
+        raise Unsupported("it needs several lengths, as in bbp eval --intervention span:2 --intervention span:3")
+    blocks = data.series.blocks
+    for name, parts in kinds.items():
+        cells = np.full((len(parts), len(blocks)), np.nan)
+        for line, part in zip(cells, parts, strict=True):
+            responses = column(data.find("response", part=part))
+            line[: len(responses)] = responses
+        panel = page.panel(data, f"{name}:N at {listed(data.one('mean_response', part=x).checkpoint for x in parts)}")
+        panel.heat(blocks, cells, QUANTITIES[data.metric], (min(0, np.nanmin(cells)), np.nanmax(cells)))
+        panel.whole_numbers("First block", blocks)
+        panel.categories("y", "Number of blocks, N", [str(measured[x].span or 1) for x in parts])
+
+
 ANALYSIS = Analysis(
     name="interventions",
     question="What do the other interventions do?",
-    version=1,
+    version=2,
     takes=Input.OTHER_INTERVENTIONS,
     compute=interventions,
     labels=LABELS,
@@ -83,6 +109,12 @@ ANALYSIS = Analysis(
             draw_interventions,
             "Other interventions beside the bypass",
             "Each line is one intervention. One that covers several blocks is drawn at the first of them.",
+        ),
+        Plot(
+            "ranges",
+            draw_ranges,
+            "The response to a range of blocks",
+            "Each cell is a range of blocks in a row, placed by its first block and its length.",
         ),
     ),
     method="Each intervention is shown at the last checkpoint at which it was measured."

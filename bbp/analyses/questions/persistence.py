@@ -16,7 +16,7 @@ from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, column
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS, GREY
+from bbp.report.figures.style import COLOURS, GREY, SIZE
 from bbp.report.phrases import (
     QUANTITIES,
     RHO,
@@ -29,6 +29,7 @@ from bbp.report.phrases import (
     defined,
     depending,
     estimates,
+    listed,
     mean_amount,
     on_average,
     sentence,
@@ -119,19 +120,52 @@ def _affine_fit(series: ProfileSeries, why: str) -> Iterator[Estimate]:
 HIGH = 0.7  # bbp's own threshold for a correlation between two orders
 NOISY = 0.5  # for the correlation between two halves of the windows
 FEW_BLOCKS = 5
+UNESTABLISHED = "Such a checkpoint is untrained or collapsed, or its blocks are too alike for this much text."
+
+
+def established(evidence: Evidence) -> dict[tuple[str, str], int | None]:
+    """Give each run and domain's first checkpoint before the last whose order of the blocks means something.
+
+    Its two halves of the windows agree on the order, it has not collapsed, and it is trained, unless the last is not.
+    """
+    starts = {}
+    for series, halves in evidence.by_series("persistence", "checkpoint_split_half_rho"):
+        health = [x for x in evidence.rows("health") if x.run == series.run and x.estimate]
+        untrained = {x.checkpoint for x in health if x.name == "at_chance"}
+        unfit = {x.checkpoint for x in health if x.name == "collapsed"}
+        unfit |= {x.checkpoint for x in halves if x.estimate is not None and x.estimate < NOISY}
+        unfit |= set() if series.checkpoints[-1].name in untrained else untrained
+        fit = (i for i, x in enumerate(series.checkpoints[:-1]) if x.name not in unfit and not series.is_flat[i])
+        starts[series.run, series.domain] = next(fit, None)
+    return starts
+
+
+def unestablished_start(evidence: Evidence) -> str:
+    """Write a sentence, with its leading space, that warns of a first checkpoint without an established order."""
+    starts = established(evidence)
+    names = [x.checkpoints[0].name for x in evidence.series if starts[x.run, x.domain] != 0 and x.checkpoints[1:]]
+    return f" This says little, because the order at {listed(names)} is not established." if names else ""
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    ends = [rows[0] for x, rows in evidence.by_series("bootstrap", "endpoint_rho") if rows and len(x.checkpoints) > 1]
+    starts, compared = established(evidence), evidence.by_series("bootstrap", "rho_to_last")
+    ends = [rows[starts[x.run, x.domain] or 0] for x, rows in compared if rows]
     if not ends or len(evidence.series[0].blocks) == 1:
         return
     if not defined(ends):
         yield f"The data cannot say, because {ends[0].note}. To leave a checkpoint out, use --exclude."
         return
-    noise = defined(evidence.find("persistence", "split_half_rho"))
-    yield f"{_verdict(defined(ends), noise, len(evidence.series[0].blocks))} {_correlations(evidence, defined(ends))}"
-    if undefined := [row for row in ends if row.estimate is None]:
-        yield f"They cannot be compared{among(len(undefined), ends)}, because {undefined[0].note}."
+    noise, blocks = defined(evidence.find("persistence", "split_half_rho")), len(evidence.series[0].blocks)
+    sound = [row for row in defined(ends) if starts[row.run or "", row.domain or ""] is not None]
+    if not sound and blocks >= FEW_BLOCKS:
+        yield f"The data cannot say, because no checkpoint before the last has an established order. {UNESTABLISHED}"
+        return
+    sound, is_later = sound or defined(ends), any(starts.values())
+    verdict = f"{_verdict(sound, noise, blocks)} {_correlations(evidence, sound, is_later)}"
+    yield verdict + (f" Earlier checkpoints have no established order. {UNESTABLISHED}" if is_later else "")
+    if rest := [row for row in ends if row not in sound]:
+        why = rest[0].note if rest[0].estimate is None else "no earlier checkpoint has an established order"
+        yield f"They cannot be compared{among(len(rest), ends)}, because {why}."
     adjacent = defined(evidence.find("bootstrap", "adjacent_rho"))
     if adjacent and any(len(series.checkpoints) > 2 for series in evidence.series):
         yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
@@ -155,12 +189,14 @@ def _verdict(ends: Rows, noise: Rows, blocks: int) -> str:
     return "The early order is not shown to last."
 
 
-def _correlations(evidence: Evidence, ends: Rows) -> str:
-    lead, values = "Early and final rankings correlate at", estimates(ends)
+def _correlations(evidence: Evidence, ends: Rows, is_later: bool) -> str:
+    """`is_later` says that some of these correlations begin after the first checkpoint."""
+    early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in ends))
+    lead, values = f"The rankings at {early} and at the last checkpoint correlate at", estimates(ends)
     if len(ends) == 1:
         return f"{lead} {amount(ends, RHO)}."
     of_mean = defined(evidence.find("replicates", "endpoint_rho", metric=evidence.metric))
-    if varying(ends) == ["run"] and len(of_mean) == 1 and min(values) > 0:
+    if varying(ends) == ["run"] and len(of_mean) == 1 and min(values) > 0 and not is_later:
         least = RHO.number(floor(min(values) * 100 + 1e-9) / 100)
         each = f"{least} or more in each of the {len(ends)} runs"
         return f"{lead} {amount(of_mean, RHO)} for the mean profile, and at {each}."
@@ -170,9 +206,10 @@ def _correlations(evidence: Evidence, ends: Rows) -> str:
 def settling(evidence: Evidence) -> Iterator[str]:
     """Say from which checkpoint on the order is clearly like the final one, if it is before the last."""
     tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and x.windows]
-    starts = []
+    starts, sound = [], established(evidence)
     for series, rows in tested:
-        unsettled = [index for index, row in enumerate(rows) if row.low is None or row.low <= HIGH]
+        first = len(rows) if (fit := sound[series.run, series.domain]) is None else fit
+        unsettled = [index for index, row in enumerate(rows) if index < first or row.low is None or row.low <= HIGH]
         if (start := max(unsettled, default=-1) + 1) < len(rows):
             starts.append(series.checkpoints[start])
     if starts:
@@ -192,14 +229,16 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     paired = [row for row in rows if row.versus == rows[0].versus]  # of a very long run, only some
     label, names = checkpoint_labels(data.checkpoints(paired))
     matrix = page.panel(data)
-    matrix.banded_heat(column(rows).reshape(len(names), -1), RHO, BANDS)
+    matrix.banded_heat(cells := column(rows).reshape(len(names), -1), RHO, BANDS)
+    matrix.number_cells(cells, RHO, cells < 0.8)
     matrix.remarks += [sentence(rows[0].note)] if rows[0].note else []
     matrix.categories("x", label, names, ordered=True)
     matrix.categories("y", label, names, ordered=True)
 
     panel, lags, split_half = page.panel(data, scale="rho"), range(1, len(by_lag) + 1), data.one("split_half_rho")
     panel.points(lags, by_lag, "mean over pairs", join=True)
-    panel.level(split_half, "two halves of one checkpoint's windows")
+    panel.level(split_half, "halves of one checkpoint")
+    panel.axes.legend(loc="best", fontsize=SIZE - 1)  # above the page, it would seem to be the map's
     panel.cite([split_half], "Dashed line")
     panel.zero()
     panel.whole_numbers("Checkpoints apart", lags)
@@ -271,7 +310,9 @@ ANALYSIS = Analysis(
         ),
     ),
     method="Blocks are ranked by their response at each checkpoint, and rankings are compared by Spearman's"
-    f" correlation. “Lasts” needs a median of {HIGH:g} or more, which is bbp's own threshold, and more than unrelated"
+    " correlation. The answer begins at the first checkpoint whose order is established: it is trained, it has not"
+    f" collapsed, and two halves of its windows correlate at {NOISY:g} or more."
+    f" “Lasts” needs a median of {HIGH:g} or more, which is bbp's own threshold, and more than unrelated"
     " orders would give. Half of the windows are noisier than all of them, so the dashed line overstates the noise."
     " The table's “line” is the least-squares fit of the blocks' last responses to their first.",
     main_place=4,

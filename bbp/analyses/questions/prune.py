@@ -113,6 +113,6 @@ ANALYSIS = Analysis(
         ),
     ),
     method="Blocks are chosen on one half of the text, and the cost is measured on the other.",
-    main_place=9,
+    main_place=10,
     needs_two_checkpoints=False,
 )

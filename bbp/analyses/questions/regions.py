@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
@@ -21,10 +22,13 @@ from bbp.stats.resampling import make_row
 REGIONS = ("shallow", "middle", "deep")
 
 
+def _region_of_each(count: int) -> NDArray[np.intp]:
+    return np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
+
+
 def regions(series: ProfileSeries, _options: Options) -> Iterator[Estimate]:
     """Compute each third's share of the absolute change, with and without the first interior block."""
-    count = len(series.blocks)
-    region = np.searchsorted([-(-count // 3), -(-2 * count // 3)], np.arange(count), side="right")
+    region = _region_of_each(len(series.blocks))
     for suffix, first in (("", 0), ("_without_first", 1)):
         why = series.why_undefined("no block after the first changed" if first else UNCHANGED)
         for index, name in enumerate(REGIONS):
@@ -47,8 +51,12 @@ def answer(evidence: Evidence) -> Iterator[str]:
     means = {name: fmean(estimates(of_region)) for name, of_region in shares.items()}
     largest = max(means, key=means.__getitem__)
     verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No one part dominates."
-    shallow, middle, deep = (written(mean, SHARE) for mean in means.values())
-    yield f"{verdict} The shallow, middle and deep thirds hold {shallow}, {middle} and {deep} of the change."
+    sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
+    held, even = (
+        "{}, {} and {}".format(*(written(x, SHARE) for x in xs)) for xs in (means.values(), sizes / sum(sizes))
+    )
+    blocks = "The {} shallow, {} middle and {} deep blocks".format(*sizes)
+    yield f"{verdict} {blocks} hold {held} of the change; even shares would be {even}."
     by_block = means_by_block(changes)
     block = max(by_block, key=lambda x: abs(by_block[x]))
     size = written(by_block[block], evidence.quantity.difference())

@@ -5,6 +5,7 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
 
 from collections.abc import Iterator
 
+from bbp.analyses.questions.persistence import unestablished_start
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
@@ -50,7 +51,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     yield (
         f"From the first checkpoint to the last, {mean_amount(high, SHARE)} of the top {k} and"
         f" {mean_amount(low, SHARE)} of the bottom {k} stay there{on_average(high)};"
-        f" chance would keep {written(chance, SHARE)}."
+        f" chance would keep {written(chance, SHARE)}.{unestablished_start(evidence)}"
     )
 
 

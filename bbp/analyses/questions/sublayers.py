@@ -2,10 +2,16 @@
 
 from collections.abc import Iterator
 
-from bbp.analyses.questions.interventions import LABELS, ByIntervention, draw_interventions, interventions
+from bbp.analyses.questions.interventions import (
+    LABELS,
+    ByIntervention,
+    at_last_common,
+    draw_interventions,
+    interventions,
+)
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
-from bbp.core.profiles import Floats, Unsupported
+from bbp.core.profiles import Floats
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData
@@ -16,10 +22,7 @@ from bbp.stats.resampling import WindowBootstrap
 
 def sublayers(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
     """Compare the sublayers at the last checkpoint that has them all, paired on the same windows."""
-    common = set.intersection(*({x.order for x in series.checkpoints} for series in measured.values()))
-    if not common:
-        raise Unsupported("attention and MLP were measured at different checkpoints")
-    measured = {name: series.at([max(common)]) for name, series in measured.items()}
+    measured = at_last_common(measured)
     if "attention" in measured and "mlp" in measured:
         attention, mlp = measured["attention"], measured["mlp"]
         draws = WindowBootstrap(min(attention, mlp, key=lambda series: series.windows is not None), options)
@@ -73,6 +76,6 @@ ANALYSIS = Analysis(
     ),
     method="A sublayer is skipped by setting its output to zero. All three are compared at the last checkpoint that"
     " has them, on the same windows.",
-    main_place=8,
+    main_place=9,
     needs_two_checkpoints=False,
 )

@@ -44,9 +44,10 @@ def answer(evidence: Evidence) -> Iterator[str]:
         defined(evidence.find("summary", x, part="trajectories")) for x in ("endpoint_rho", "adjacent_rho")
     )
     if ends and adjacent:
-        which = "In the median trajectory" if ends[0].low != ends[0].high else "On average over runs and texts"
+        covered = (ends[0].method or "").partition(" trajectories, of ")[2]
+        which = f"In the median of {covered}" if ends[0].low != ends[0].high else f"This covers only {covered}. There"
         yield (
-            f"{which}, early and final rankings correlate at {amount(ends, RHO)},"
+            f"{which}, the rankings at the first and last checkpoints correlate at {amount(ends, RHO)},"
             f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
         )
 

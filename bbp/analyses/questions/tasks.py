@@ -133,7 +133,7 @@ def draw_accuracy(data: FigureData, page: Page) -> None:
         panel.axes.plot(blocks, column(rows), color=colour, marker="o", markersize=2)
         panel.axes.axhline(level.estimate or 0, color=colour, linestyle=":", linewidth=0.9)
         if level is intact[-1]:
-            panel.axes.fill_between(blocks, column(rows, "low"), column(rows, "high"), color=colour, alpha=0.2, lw=0)
+            panel.band(blocks, rows, colour)
             panel.cite(rows, "Band, at the last checkpoint")
             panel.whole_numbers(data.intervention.axis_label, np.asarray(blocks, int).tolist())
     panel.axes.plot([], [], color=GREY, linestyle=":", label="intact")

@@ -44,14 +44,12 @@ def answer(evidence: Evidence) -> Iterator[str]:
     rhos, shares = (defined(evidence.find("transfer", name)) for name in ("change_rho", "leave_one_out_share"))
     if not rhos or not shares:
         return
-    yield f"The blocks' changes on two texts correlate at {mean_amount(rhos, RHO)} on average."
+    kinds = "texts or tasks" if evidence.find("tasks", "intact_accuracy") else "texts"
+    yield f"The blocks' changes on two {kinds} correlate at {mean_amount(rhos, RHO)} on average."
     yield (
         f"Top blocks picked on the other texts hold {mean_amount(shares, SHARE)} of a text's change;"
         f" an even share would be {mean_amount(evidence.find('transfer', 'chance'), SHARE)}."
     )
-
-
-MOST_NUMBERED = 5
 
 
 def draw_transfer(data: FigureData, page: Page) -> None:
@@ -78,11 +76,7 @@ def draw_transfer(data: FigureData, page: Page) -> None:
 
 def _matrix(panel: "Panel", cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
     panel.heat(range(cells.shape[1]), cells, quantity, limits)
-    for (y, x), value in np.ndenumerate(cells if max(cells.shape) <= MOST_NUMBERED else cells[:0]):
-        if np.isfinite(value):
-            is_dark = abs(value) > 0.6 if limits[0] else value < 0.55
-            text = quantity.number(round(value, 2))
-            panel.axes.text(x, y, text, ha="center", va="center", color="white" if is_dark else "black")
+    panel.number_cells(cells, quantity, abs(cells) > 0.6 if limits[0] else cells < 0.55)
 
 
 ANALYSIS = Analysis(

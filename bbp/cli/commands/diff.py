@@ -12,6 +12,7 @@ from bbp.cli.output import echo
 from bbp.cli.selection import (
     INTERVENTION_HELP,
     domain_option,
+    ends_option,
     metric_option,
     paper_options,
     print_json,
@@ -35,6 +36,7 @@ KINDS_OF_FILE = ("png", "pdf", "svg")
 @click.option(
     "--intervention", "interventions", multiple=True, metavar="NAME", help=f"{INTERVENTION_HELP}  [default: bypass]"
 )
+@ends_option
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -55,6 +57,7 @@ def command(
     domains: tuple[str, ...],
     metric: str | None,
     interventions: tuple[str, ...],
+    ends: bool,
     out: Path,
     paper: bool,
     width: float | None,
@@ -75,7 +78,7 @@ def command(
     from bbp.store import status
     from bbp.store.database import open_database
 
-    [selection, *others], kind = selections(trajectory, metric, interventions, ()), out.suffix[1:].lower()
+    [selection, *others], kind = selections(trajectory, metric, interventions, (), ends), out.suffix[1:].lower()
     if others:
         raise BbpError("bbp diff takes one --intervention. Run it once for each.")
     if kind not in KINDS_OF_FILE:

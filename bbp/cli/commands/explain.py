@@ -100,7 +100,7 @@ def _prompt_text(prompt: str, changes: Sequence["Change"], intervention: Interve
     ]
     return (
         f"After {_quoted(prompt)}, the intact model predicts {intact} with probability"
-        f" {changes[0].intact_probability:.1%}.\nIn each row, bbp {intervention.kind.summary}."
+        f" {changes[0].intact_probability:.1%}.\nIn each row, bbp {intervention.summary}."
         f" The prediction changes in {differing} of {len(changes)} rows.\n\n"
         + text_table(["block", "prediction", "its probability", f"probability of {intact}", "KL"], rows, left=2)
     )
@@ -118,7 +118,7 @@ def _places_text(places: Sequence["ChangedPosition"], share: float, block: int, 
         ]
         for place in places
     ]
-    lead = f"At block {block}, {share:.1%} of the predictions change when bbp {intervention.kind.summary}."
+    lead = f"At block {block}, {share:.1%} of the predictions change when bbp {intervention.summary}."
     if not places:
         return lead
     header = ["text so far", "true next token", "intact prediction", "changed prediction", "KL"]

@@ -87,6 +87,7 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
     else:
         for why, figures in maker.left_out.items():
             log.info(f"Left out of {', '.join(figures)}. {why}.")
-    for why, figures in skipped.items():
-        log.info(f"Skipped {', '.join(figures)}. {why}.")
+    if skipped:
+        count = sum(map(len, skipped.values()))
+        log.info(f"{count} other figures need other measurements. bbp figure NAME says which.")
     return None

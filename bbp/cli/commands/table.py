@@ -16,6 +16,7 @@ from bbp.report.table_formats import LAYOUTS, render
 @selection_options
 @panel_options
 @click.option("--count", type=click.IntRange(2), metavar="N", help="Only N evenly spaced checkpoints.")
+@click.option("--intervals", is_flag=True, help="Give each value's 95% interval.")
 @click.option("--format", "layout", type=click.Choice(LAYOUTS), default="text", help="How to print.")
 @db_option
 def command(
@@ -24,6 +25,7 @@ def command(
     domains: tuple[str, ...],
     typical: bool,
     count: int | None,
+    intervals: bool,
     layout: str,
     **options: Any,
 ) -> None:
@@ -36,7 +38,8 @@ def command(
     chosen, tables = take_selections(options), []
     with open_database(db) as database:
         for selection in chosen:
-            tables += chosen_tables(AnalysisRunner(database, selection), runs, domains, is_typical=typical, most=count)
+            runner = AnalysisRunner(database, selection)
+            tables += chosen_tables(runner, runs, domains, is_typical=typical, most=count, with_intervals=intervals)
         warnings = status.warnings(database, chosen[0].trajectory)
     echo("\n".join(render(tables, layout)))
     log_warnings(warnings)

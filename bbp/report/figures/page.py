@@ -118,7 +118,7 @@ class Page:
             if (data := self.drawn[index]).mean_of:
                 shown = f"Shown is the {data.combined_by} of {data.mean_of}."
                 if any(panel.has_ranges for panel in panels):
-                    shown += " A band or error bar spans their range."
+                    shown += " Dotted lines span their range, which is no confidence interval."
                 panels[0].legend.insert(0, shown)
                 panels[0].methods.insert(0, shown)
 
@@ -153,7 +153,7 @@ class Page:
         wide = self._layout.width or max(xs[-1], LEAST_WIDTH)
 
         entries = {}
-        for axes in self.figure.axes:
+        for axes in (x for x in self.figure.axes if not x.get_legend()):
             entries.update({label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)})
         fitting = max(1, int((wide - 2 * GAP) / (max(map(width, entries), default=0) + 0.42)))
         title, caption, title_end, caption_height = "", "", 0.0, 0.0

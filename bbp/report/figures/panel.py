@@ -123,14 +123,22 @@ class Panel:
             self.axes.bar(x, column(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
             for place, row in zip(x, rows, strict=True):
                 if row.estimate is not None:  # or a share of 0 would look like none
-                    top, text = max(row.estimate, row.high or 0) + 0.015, f"{100 * row.estimate:.0f}"
-                    self.axes.text(place, top, text, ha="center", va="bottom", size=SIZE - 1)
+                    box = {"facecolor": "white", "linewidth": 0, "pad": 0.8}  # at the foot, away from any whisker's end
+                    self.axes.text(place, 0.025, f"{100 * row.estimate:.0f}", ha="center", size=SIZE - 1, bbox=box)
             self._intervals(x, rows, "black", label.capitalize() or subject)
+
+    def band(self, x: Places, rows: Sequence[Estimate], colour: Any) -> None:
+        """Shade the rows' intervals. A range over runs or texts is only outlined, so that it cannot pass for one."""
+        look: dict[str, Any] = {"color": colour, "alpha": 0.2, "linewidth": 0}
+        if not any(row.resampled for row in rows):
+            look = {"facecolor": "none", "edgecolor": colour, "linestyle": ":", "linewidth": 0.7}
+        self.axes.fill_between(x, column(rows, "low"), column(rows, "high"), **look)
 
     def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:
         # Not errorbar: a percentile interval need not contain its estimate.
         if any(row.low is not None for row in rows):
-            self.axes.vlines(x, column(rows, "low"), column(rows, "high"), color=colour, linewidth=0.9)
+            style: Any = "-" if any(row.method for row in rows) else ":"  # a range over runs or texts has no method
+            self.axes.vlines(x, column(rows, "low"), column(rows, "high"), color=colour, linewidth=0.9, linestyle=style)
         if missing := [place for place, row in zip(x, rows, strict=True) if row.estimate is None]:
             where = self.axes.get_xaxis_transform()  # marked, so that nobody reads a gap as zero
             self.axes.plot(
@@ -159,6 +167,13 @@ class Panel:
         key = self._key(self._cells(range(cells.shape[1]), cells, colours, BoundaryNorm(bands, colours.N, clip=True)))
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
         self._label(key, quantity.label, "y")
+
+    def number_cells(self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_]) -> None:
+        """Write a map's values [y, x] into its cells, if they fit."""
+        for (y, x), value in np.ndenumerate(cells if self.size[0] / cells.shape[1] > 0.28 else cells[:0]):
+            if np.isfinite(value):
+                colour, text = "white" if is_dark[y, x] else "black", quantity.number(round(value, 2))
+                self.axes.text(x, y, text, ha="center", va="center", color=colour, size=SIZE - 1)
 
     def _cells(self, x: Places, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
         edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5
