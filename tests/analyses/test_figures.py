@@ -207,8 +207,8 @@ def test_all_skips_what_the_data_cannot_support_and_says_why(bbp):
     bbp("import", write_counts(checkpoints=1))
     result = bbp("figure", "all", "--metric", "kl")
     assert result.stdout.split() == ["figures/profiles-kl.png", "figures/field-kl.png"]
-    assert "only one checkpoint" in result.stderr
-    assert all(name in result.stderr for name in list(PLOTS)[2:])
+    assert result.stderr.startswith(f"{len(PLOTS) - 2} other figures need other measurements.")
+    assert "only one checkpoint" in bbp("figure", "change", fails=True).stderr
 
 
 @pytest.mark.parametrize(

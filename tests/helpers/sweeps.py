@@ -37,7 +37,7 @@ def measured(db="bbp.db"):
 def refusal(result):
     """The message of a command that failed with one line, and printed nothing else but what it read."""
     assert result.stdout == ""
-    (line,) = (x for x in result.stderr.strip().splitlines() if not x.startswith("Reading "))
+    (line,) = (x for x in result.stderr.strip().splitlines() if not x.startswith(("Reading ", "Every token of ")))
     assert line.startswith("Error: ")
     return line
 

@@ -25,7 +25,9 @@ def zipf(vocabulary, count=6000):
 
 
 def windows_of(source, vocabulary, tokenizer=None, **settings):
-    return windows_of_text(source, tokenizer, vocabulary, Evaluation(("any",), length=24, **settings))[0]
+    return windows_of_text(
+        source, tokenizer, vocabulary, None, Evaluation(("any",), length=24, **settings), is_task=False
+    )[0]
 
 
 def expected(ids):

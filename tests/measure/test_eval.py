@@ -207,7 +207,7 @@ DAMAGE = {
     "one of them is stale": add_shards,
     "lacks model-00002": lose_a_shard,
     "runs no pickled code": pickle_with_an_object,
-    "cannot apply": leave_an_adapter,
+    "holds an adapter and whole weights": leave_an_adapter,
     "has 4 blocks": lambda folder: save(tiny_model(blocks=4), folder),
     "does not load": lambda folder: cut_short(folder / "tokenizer.json"),
 }

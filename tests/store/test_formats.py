@@ -179,9 +179,8 @@ def test_commands_that_only_read_leave_an_old_file_as_it_is(bbp):
     bbp("forget", "--run", "0", "--db", old, input="n\n", fails=True)
     bbp("merge", old, twin)
     assert files("old") == before
-    assert sorted(query("SELECT * FROM responses"), key=repr) == sorted(
-        query("SELECT * FROM responses", db=old), key=repr
-    )
+    expected = sorted(query("SELECT * FROM responses", db=old), key=repr)
+    assert sorted((row[: len(expected[0])] for row in query("SELECT * FROM responses")), key=repr) == expected
 
 
 @pytest.mark.parametrize("version", [1, FORMAT_VERSION])
