@@ -20,7 +20,8 @@ from bbp.inputs.text.demo_text import held_out
 
 ROOT = Path(__file__).resolve().parents[1]
 TEXT = ["--length", "128", "--text"]
-OTHERS = [flag for name in ("attention", "mlp", "span:2", "repeat", "swap") for flag in ("--intervention", name)]
+NAMES = ("attention", "mlp", "span:2", "span:3", "span:4", "repeat", "swap", "keep-first", "mean")
+OTHERS = [flag for name in NAMES for flag in ("--intervention", name)]
 
 
 def bbp(folder: Path, *arguments: object) -> None:
@@ -56,7 +57,7 @@ def main(folder: Path) -> None:
         db.execute("UPDATE trajectories SET note = (SELECT note FROM trajectories WHERE name = 'demo')")
     bbp(folder, "figure", "all", "--typical", "--trajectory", "demo", "--out", demo)
     bbp(folder, "figure", "affine", "--trajectory", "demo", "--run", 1, "--domain", "general", "--out", demo)
-    for name in ("sublayers", "interventions"):
+    for name in ("sublayers", "interventions", "why", "ranges"):
         bbp(folder, "figure", name, "--run", 1, "--domain", "general", "--out", demo)
     bbp(folder, "figure", "prune", "--out", demo)
     bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")

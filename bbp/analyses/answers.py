@@ -100,6 +100,11 @@ def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
     rows = evidence.rows(analysis.name)
     if analysis.takes is Input.INTACT:  # which rests on no interval
         return
+    untrained = {(row.run, row.checkpoint) for row in evidence.find("health", "at_chance") if row.estimate}
+    starts = [x.checkpoints[0].name for x in evidence.series if (x.run, x.checkpoints[0].name) in untrained]
+    if starts and analysis.needs_two_checkpoints:
+        where = "where the model predicts hardly better than chance"
+        yield f"Changes are counted from {listed(starts)}, {where}. --exclude leaves a checkpoint out."
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."

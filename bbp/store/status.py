@@ -140,7 +140,8 @@ def _chance(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
                 yield (
                     f"{last.name}, the last checkpoint of run {last.run}, predicts {domain} no better than chance, or"
                     f" hardly: its loss is {loss:.2f} nats, and guessing gives {math.log(vocabulary):.2f}. Either the"
-                    " model is untrained, or the tokenizer, the ids or the weights are probably not the right ones."
+                    " model is untrained or has diverged, or the tokenizer, the ids or the weights are probably not"
+                    " the right ones."
                 )
 
 

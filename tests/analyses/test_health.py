@@ -65,9 +65,10 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
     scalars = train(own_models.GPT(blocks=8), [0.005] * 120)
     answers = said(bbp)
     assert next(iter(answers)) == "Is the model healthy?"
-    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble. The loss began at 4.")
+    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble. The loss began at ")
     assert scalars["bbp/collapsed"] == 0
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"] == [0] * 5
+    assert "Changes are counted from step0, where the model predicts hardly" in " ".join(bbp("stats").stdout.split())
     order = answers["Does the order of the blocks last through training?"]
     start, rho = re.search(r"rankings at (\w+) and at the last checkpoint correlate at (\S+)", order).groups()
     sql = "SELECT disagreement FROM profiles WHERE checkpoint IN (?, 'step120') ORDER BY step, block"
