@@ -246,7 +246,7 @@ def test_another_intervention_goes_in_the_file_name(bbp, with_experiments):
         db.execute(query_db)
     result = bbp("figure", "profiles", "--intervention", "span:2", "--format", "svg")
     assert result.stdout == "figures/profiles-span2.svg\n"
-    assert "First of 2 bypassed blocks" in Path("figures/profiles-span2.svg").read_text()
+    assert "First of 2 blocks" in Path("figures/profiles-span2.svg").read_text()
 
 
 def test_drawing_current_results_neither_writes_the_database_nor_imports_torch(with_experiments):
@@ -262,7 +262,7 @@ def test_the_typical_picture_is_the_mean_with_the_range(bbp):
     [axes], changes = page.figure.axes, stored("bootstrap", "change")[:, 0].reshape(6, -1)
     np.testing.assert_allclose(axes.lines[0].get_ydata(), changes.mean(0))
     np.testing.assert_array_equal(intervals(axes), np.c_[changes.min(0), changes.max(0)])
-    assert "mean of 3 runs and 2 texts. A band or error bar spans their range." in words(page)
+    assert "mean of 3 runs and 2 texts. Dotted lines span their range," in words(page)
     assert "spans their range" not in words(first_page("transfer", is_typical=True))
 
 

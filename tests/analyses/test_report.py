@@ -65,7 +65,9 @@ def test_a_planted_change_is_located(findings):
 def test_pure_noise_supports_no_claim(findings):
     said = findings(blocks=32, windows=18, share=lambda checkpoint, block: 0.3)
     assert said["bootstrap"].startswith("No block clearly matters most")
-    assert said["persistence"].startswith("The blocks are too alike")
+    assert said["persistence"].startswith(
+        "The data cannot say, because no checkpoint before the last has an established"
+    )
     assert said["replicates"].startswith("Not clearly.")
     assert "no place can be named" in said["regions"]
     assert said["concentration"].startswith("Not clearly.")
@@ -92,7 +94,9 @@ def test_the_published_results_are_stated_with_their_credit(bbp, findings):
     bbp("import", "--example")
     said = findings()
     assert "Blocks 3 and 4 matter most. Skipping a run's highest-ranked block changes 48% to 61%" in said["bootstrap"]
-    assert said["persistence"].startswith("The order lasts. Early and final rankings correlate at 0.87")
+    assert said["persistence"].startswith(
+        "The order lasts. The rankings at step14000 and at the last checkpoint correlate at 0.87"
+    )
     assert "0.68 or more in each of the 6 runs" in said["persistence"]
     assert "rises by 7.93 percentage points (95% interval: 6.77 to 8.85)" in said["replicates"]
     assert "Measurements published by Tao" in Path("report.html").read_text()
@@ -109,7 +113,7 @@ def test_the_terminal_gives_the_same_answers_in_few_lines(bbp, findings, tmp_pat
 
 
 def test_one_checkpoint_says_nothing_about_training(findings):
-    assert list(findings(checkpoints=1)) == ["bootstrap"]
+    assert list(findings(checkpoints=1)) == ["health", "bootstrap"]
     html = Path("report.html").read_text()
     assert all(f"<td class=n>{share:.1%}</td>" in html for (share,) in query("SELECT disagreement FROM profiles"))
     assert "undefined" not in html
@@ -147,7 +151,7 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     assert "dropping 2 blocks greedily" in html
     sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
     assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
-    assert len(sections) == 15
+    assert len(sections) == 16
     assert "Do the same blocks change on every text? Not answered: it needs two domains" in html
     assert Path("bbp.db").read_bytes() == before
 

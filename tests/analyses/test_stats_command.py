@@ -72,7 +72,7 @@ def test_json_api_and_results_view_hold_the_same_rows_and_a_rerun_writes_nothing
     load(bbp, COUNTS)
     load(bbp, drifting_counts(1, blocks=6, windows=5), domain="code")
     rows = stats(bbp)
-    assert {row["analysis"] for row in rows} == {*list(ANALYSES)[:6], "replicates", "summary"}
+    assert {row["analysis"] for row in rows} == {*list(ANALYSES)[:6], "health", "replicates", "summary"}
     assert [tuple(row.values()) for row in rows] == query("SELECT * FROM results")
     before = Path("bbp.db").read_bytes()
     assert analyse() == stats(bbp) == rows

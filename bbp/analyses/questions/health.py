@@ -90,7 +90,7 @@ def collapsed(evidence: Evidence) -> list[Estimate]:
 
 def answer(evidence: Evidence) -> Iterator[str]:
     rows = evidence.rows("health")
-    if not (places := _last(rows, "collapsed")):
+    if not (places := _last(rows, "collapsed")) or not evidence.series:
         return
     troubles = grouped(
         (trouble, place)
