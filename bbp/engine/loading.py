@@ -30,14 +30,17 @@ def is_constant(name: str) -> bool:
     return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids"))
 
 
-def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """Build the model that a config file, or a folder's config.json, describes, with no memory behind its weights."""
+def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool = False) -> Any:
+    """Build the model that a config file, or a folder's config.json, describes, with no memory behind its weights.
+
+    A vision-language model may be built without its vision tower, unless it is to be `whole`.
+    """
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             _require_plain_causal(config, folder)
             with torch.device("meta"):
-                return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+                return auto_class(config, whole=whole).from_config(config, trust_remote_code=trust_remote_code)
     except BbpError:
         raise
     except Exception as error:  # configurations raise every kind
@@ -55,9 +58,13 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False) -> Any:
         ) from error
 
 
-def auto_class(config: Any) -> Any:
-    """Choose the class that loads a model: that of language models, or else of vision-language models."""
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+def auto_class(config: Any, *, whole: bool) -> Any:
+    """Choose the class that loads a model: that of language models, or else of vision-language models.
+
+    Where both fit, `whole` takes the second, unless the model was saved from the first.
+    """
+    is_text_only = not whole or any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    is_causal = is_text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

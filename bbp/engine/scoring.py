@@ -77,11 +77,11 @@ def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch]) -> 
         values[branch][name] = part if name == "scores" else part[..., 0]
     intact_scores = values.pop(INTACT)["scores"]
     for arrays in values.values():
-        arrays.update(_from_scores(intact_scores, arrays.pop("scores"), model.dtype))
+        arrays.update(from_scores(intact_scores, arrays.pop("scores"), model.dtype))
     return values
 
 
-def _from_scores(intact: NDArray[np.float32], changed: NDArray[np.float32], dtype: torch.dtype) -> Values:
+def from_scores(intact: NDArray[np.float32], changed: NDArray[np.float32], dtype: torch.dtype) -> Values:
     """Give the metrics, and each pass's top token and its probability, from [prediction, score]."""
     with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
         below_top = changed[..., AT_BEST] - changed[..., TOP]
@@ -129,7 +129,7 @@ def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype:
     scores, characters = np.full((2, *is_choice.shape), -np.inf, np.float32), np.ones(is_choice.shape)
     scores[:, is_choice], characters[is_choice] = (-intact, -intact - change), [n for x in items for n in x.characters]
     scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor([item.gold[0] for item in items], device="cpu"))
-    of_items = _from_scores(scorer.intact_scores.numpy(), scorer(torch.from_numpy(scores[1])).numpy(), dtype)
+    of_items = from_scores(scorer.intact_scores.numpy(), scorer(torch.from_numpy(scores[1])).numpy(), dtype)
     for which, table in zip(("intact_", ""), scores, strict=True):
         for name, best in (("accuracy", table.argmax(1)), ("accuracy_norm", (table / characters).argmax(1))):
             of_items[which + name] = np.array([x in item.gold for x, item in zip(best, items, strict=True)], np.float32)

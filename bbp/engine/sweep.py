@@ -5,8 +5,8 @@ after b, and each block's weights are needed once per batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -101,19 +101,31 @@ def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
     return torch.stack([torch.cat(parts) for parts in per_block.values()], dim=2).cpu().numpy()
 
 
-def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
+def chunks_of(model: Model, batch: Batch) -> Iterator[Chunk]:
+    """Divide a batch into the tensors that go through the model, and take each up to the first block."""
     model.expect_any_shape(batch.kind != "text")
     if batch.kind != "text" and batch.longest > (model.short_context or batch.longest):
         raise Unsuited("its position encoding changes with the length, so items cannot share a tensor")
-    lanes, start = [], 0
+    start = 0
     for part in batch.parts(chunk_windows(batch.room, on_gpu=model.device.type == "cuda")):
-        entry, rows = (
-            model.enter(torch.from_numpy(part.inputs).to(model.device)),
+        rows, entry = (
             slice(start, start + len(part.windows)),
+            model.enter(torch.from_numpy(part.inputs).to(model.device)),
         )
-        chunk, start = Chunk(rows, part, entry, find_prefixes(part, model.device)), rows.stop
-        lanes.append(_Lane(chunk, branches, {INTACT: entry.state}, defaultdict(dict)))
-    return lanes
+        yield Chunk(rows, part, entry, find_prefixes(part, model.device))
+        start = rows.stop
+
+
+@contextmanager
+def accelerated(model: Model, block: int, chunks: Iterable[Chunk]) -> Iterator[None]:
+    """While this lasts, the block runs on bbp's kernels, and computes what these chunks' rows share only once."""
+    module, shares = model.blocks[block], any(chunk.prefixes for chunk in chunks)
+    with model.accelerated(module), once_per_prefix(module, model.local) if shares else nullcontext():
+        yield
+
+
+def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
+    return [_Lane(x, branches, {INTACT: x.entry.state}, defaultdict(dict)) for x in chunks_of(model, batch)]
 
 
 def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
@@ -123,9 +135,7 @@ def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
     with ExitStack() as stack:
         for needed in sorted({block, *(call.block for call in calls)}):
             stack.enter_context(model.resident(needed))
-        stack.enter_context(model.accelerated(model.blocks[block]))
-        if any(lane.chunk.prefixes for lane in lanes):
-            stack.enter_context(once_per_prefix(model.blocks[block], model.local))
+        stack.enter_context(accelerated(model, block, (lane.chunk for lane in lanes)))
         stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
         model.workers.map(partial(_advance, model, block), work)
 

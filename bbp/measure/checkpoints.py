@@ -46,12 +46,12 @@ def describe_checkpoint(
     return describe(address, commit, companions=companions, with_code=resources.trust_remote_code)
 
 
-def outline_at(snapshot: Snapshot, resources: Resources) -> Any:
+def outline_at(snapshot: Snapshot, resources: Resources, *, whole: bool = False) -> Any:
     """Build the checkpoint's model with no memory behind its weights. For an adapter, that is the base model."""
     from bbp.engine.loading import outline_model
 
     path = snapshot.folder if snapshot.config.name == "config.json" else snapshot.config
-    return outline_model(path, trust_remote_code=resources.trust_remote_code)
+    return outline_model(path, trust_remote_code=resources.trust_remote_code, whole=whole)
 
 
 def shape_at(snapshot: Snapshot, resources: Resources) -> Shape:

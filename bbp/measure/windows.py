@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from bbp.inputs.items.records import ItemTexts
 from bbp.inputs.items.tokenizing import tokenize_items
 from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
 from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts
+from bbp.inputs.text.reading import LoadedText, is_pipe
 from bbp.inputs.text.sampling import TextContent, piece_size
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure import format_1
@@ -29,7 +29,6 @@ from bbp.measure.texts import (
     TokenizerFinder,
     as_options,
     describe_reading,
-    domain_of,
     domains,
     read_as,
     text_options,
@@ -39,7 +38,7 @@ from bbp.store import catalog
 
 log = logging.getLogger(__name__)
 
-HALVES = ("selection", "report")
+ITEMS_PER_WINDOW = 4  # so many of a task's items choose the blocks to drop, for each window of a text
 NEW_NAME = "use a new name: NAME=FILE after --text or --task, --trajectory or --db."
 
 Cut = tuple[Windows, catalog.Origin]  # the windows, and the text and tokenizer that they came from
@@ -83,11 +82,7 @@ class WindowCutter:
 
     def windows(self) -> dict[str, Cut]:
         """Give the windows of each domain, by its name."""
-        return {domain.name: self._windows_of(domain, None) for domain in domains(self._plan)}
-
-    def halves(self) -> dict[str, Cut]:
-        """Give the windows for pruning: DOMAIN-selection from each text's first half, DOMAIN-report from its second."""
-        return {x.name: self._windows_of(x, half) for pair in self._halved.values() for half, x in enumerate(pair)}
+        return {domain.name: self.windows_of(domain, None) for domain in domains(self._plan)}
 
     def preview(self, domain: Domain) -> None:
         """Say how a text would be read, or why it cannot be, without tokenizing it all or drawing on a pipe."""
@@ -101,21 +96,23 @@ class WindowCutter:
         except BbpError as error:
             log.warning(str(error))
 
-    def first_half_ids(self, domain: str) -> Sequence[int]:
-        """Give the tokens that DOMAIN-selection was cut from, or an even sample of them if the file is huge."""
-        selection = self._halved[domain][0]
-        content, limit = self._content(selection, 0, self._plan.model[0].vocabulary), selection.settings.max_text
+    def first_half_ids(self, domain: Domain) -> Sequence[int]:
+        """Give the tokens of a text's first half, or an even sample of them if the file is huge.
+
+        Of a task, they are the first half of the items with their right answers, end to end.
+        """
+        shape, limit = self._plan.model[0], domain.settings.max_text
+        content = self._content(domain, None, shape.vocabulary).halves()[0]
         if isinstance(content, TokenIds):
             return [token for ids in content.spread(limit, piece_size(limit)) for token in ids.tolist()]
-        assert not isinstance(content, ItemTexts)
-        return tokenize(content, self._tokenizers.require(selection.settings.tokenizer))
+        tokenizer = self._tokenizers.require(domain.settings.tokenizer)
+        if isinstance(content, ItemTexts):
+            items = tokenize_items(content, tokenizer, shape.context, domain.settings).contents
+            return [token for item in items for token in item.sequences[(*item.gold, 0)[0]].tolist()]
+        return tokenize(content, tokenizer)
 
-    @cached_property
-    def _halved(self) -> dict[str, list[Domain]]:
-        texts = name_texts(self._plan.evaluation.texts).items()
-        return {name: [domain_of(self._plan, f"{name}-{x}", source) for x in HALVES] for name, source in texts}
-
-    def _windows_of(self, domain: Domain, half: int | None) -> Cut:
+    def windows_of(self, domain: Domain, half: int | None) -> Cut:
+        """Give a domain's windows, from all of its text or task, or for pruning from `half` 0 or 1 of it."""
         self._used[domain.name] = domain
         if stored := self._unchanged(domain, half):
             windows, origin = stored.windows, stored.origin
@@ -152,7 +149,11 @@ class WindowCutter:
             if domain.source and domain.stored and not read_as(domain.stored.origin):
                 raise BbpError(f"{error} Or leave out --text, to go on with what an earlier bbp read of it.") from None
             raise
-        return content if half is None else content.halves()[half]
+        content = content if half is None else content.halves()[half]
+        if half == 0 and isinstance(content, ItemTexts):
+            windows = domain.settings.windows_per_seed * len(domain.settings.text_seeds)
+            return replace(content, rows=content.rows[: ITEMS_PER_WINDOW * windows])
+        return content
 
     def _unchanged(self, domain: Domain, half: int | None) -> catalog.Context | None:
         """Give the stored context, if its text, its tokenizer and its settings are those asked for now."""

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
 from bbp.prune.folds import Repair, put_weights
+from bbp.prune.saving import save_with_all_tensors
 from bbp.prune.search import spans
 from bbp.prune.subject import Subject
 from bbp.prune.summary import model_card
@@ -42,7 +43,7 @@ from bbp.prune.terms import Blocks, Pruning, Request
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-CHECKED_POSITIONS, GENERATED_TOKENS = 32, 4
+CHECKED_LENGTH, CHECKED_POSITIONS, GENERATED_TOKENS = 256, 32, 4
 LOSS_POSITIONS = 2048  # whose logits exist at one time
 LOSS_TOLERANCE = 1e-3  # nats, so a thousandth of the perplexity
 # In lower case. A list of what to leave out would let an optimizer's state or a stale index of weights through.
@@ -69,13 +70,9 @@ class Exporter:
         self._subject, self._request, self._folder, self._tokenizer = subject, request, folder, tokenizer
         self._trust_remote_code = subject.loader.resources.trust_remote_code
 
-    @cached_property
-    def _outline(self) -> Any:
-        return self._subject.verified_files().outline
-
     def allows(self, dropped: Blocks) -> bool:
         """Say whether the model can be exported without these blocks."""
-        return keeps_other_blocks(self._outline, dropped)
+        return keeps_other_blocks(self._subject.outline, dropped)
 
     def require_possible(self) -> Blocks:
         """Return some choice of blocks that meets the request and can be exported, or raise if there is none."""
@@ -85,8 +82,8 @@ class Exporter:
         if allowed := next(filter(self.allows, sets), None):
             return allowed
         which = "those blocks" if request.blocks else f"{request.drop} of them" if request.drop else "any"
-        fault = f"its blocks depend on their own numbers, and dropping {which} would change the others"
-        raise _unfaithful(self._outline, fault)
+        fault = f"dropping {which} would change the other blocks, which depend on their numbers, or leave no attention"
+        raise _unfaithful(self._subject.outline, fault)
 
     def rehearse(self) -> None:
         """Try a whole export, which finds every obstacle, from a full disk to a cache that breaks, before a search."""
@@ -110,15 +107,16 @@ class Exporter:
         self, files: CheckpointFiles, draft: Path, dropped: Blocks, repairs: Mapping[int, Repair], losses: Losses
     ) -> None:
         """Write the pruned model and the tokenizer, load the model again, and check it in float32 on the CPU."""
-        if (needed := 4 * files.shape.weights) > available_memory(CPU):
+        if (needed := 4 * sum(weight.numel() for weight in self._subject.outline.parameters())) > available_memory(CPU):
             raise BbpError(
                 f"Checking the export needs {format_size(needed)} of main memory. Export on a larger machine."
             )
         dtype, tokenizer = files.stored_dtype, self._tokenizer.loaded if self._tokenizer else None
-        tokens = _checked_tokens(files.outline, self._subject.report[0].windows.batch([0]).inputs[0])
+        outline, window = self._subject.outline, self._subject.long.windows.batch([0]).inputs[0, :CHECKED_LENGTH]
+        tokens = _checked_tokens(outline, window)
         with ExitStack() as stack:
             with files.blaming_changes():
-                module = loading.load_weights(files.outline, files.weights, "float32", CPU, stream=False)
+                module = loading.load_weights(outline, files.weights, "float32", CPU, stream=False)
             stack.callback(loading.release_weights, module)
             files.contents.require_unchanged()
             blocks = find_blocks(module)
@@ -128,11 +126,13 @@ class Exporter:
                 expected = _checked_logits(model, tokens, dropped)
             try:
                 with quiet_transformers():
-                    _save_without(module, dropped, dtype, draft)
+                    _take_out(module, dropped, dtype)
+                    lacking = save_with_all_tensors(module, files.weights, dropped, repairs, draft)
                     if tokenizer is not None:
                         tokenizer.save_pretrained(draft)
                     loading.release_weights(module)
-                    fault = _fault_of(_reload(draft, self._trust_remote_code), tokens, expected, losses)
+                    fault = lacking and f"it would lack or change the tensor {lacking}"
+                    fault = fault or _fault_of(_reload(draft, self._trust_remote_code), tokens, expected, losses)
             except Exception as error:  # a configuration that no longer fits raises every kind
                 if is_out_of_memory(error):
                     raise BbpError(
@@ -146,7 +146,7 @@ class Exporter:
         # The reloaded weights may map their file, and Windows can neither rename nor delete a folder with one in use.
         gc.collect()
         if fault:
-            raise _unfaithful(files.outline, f"with blocks dropped, {fault}")
+            raise _unfaithful(outline, f"with blocks dropped, {fault}")
 
     def _copy_side_files(self, source: Snapshot, draft: Path) -> None:
         """Copy the licence, the generation settings and the like. An adapter's take the place of its base model's."""
@@ -192,8 +192,8 @@ def _unfaithful(outline: Any, fault: str) -> BbpError:
     )
 
 
-def _save_without(module: Any, dropped: Blocks, dtype: torch.dtype, folder: Path) -> None:
-    """Take the blocks out of the transformers model, and save what is left in `dtype`."""
+def _take_out(module: Any, dropped: Blocks, dtype: torch.dtype) -> None:
+    """Take the blocks out of the transformers model, and put what is left in `dtype`."""
     blocks = find_blocks(module)
     for block in sorted(dropped, reverse=True):
         del blocks[block]
@@ -201,7 +201,6 @@ def _save_without(module: Any, dropped: Blocks, dtype: torch.dtype, folder: Path
     for weight in module.parameters():
         weight.data = weight.data.to(dtype)
     module.config.dtype = module.config.get_text_config().dtype = dtype
-    module.save_pretrained(folder)
 
 
 def _config_without(original: Any, dropped: Blocks) -> Any:
@@ -237,8 +236,14 @@ def keeps_other_blocks(outline: Any, dropped: Blocks) -> bool:
         after = _describe_blocks(outline, tuple(sorted(dropped)))
     except Exception:  # a configuration that no longer fits raises every kind
         return False
+    if _has_attention(before) and not _has_attention(after):  # a hybrid's cache needs some
+        return False
     kept = [number for number in range(len(before)) if number not in dropped]
     return len(after) == len(kept) and all(_is_same(before[old], after[new], new - old) for new, old in enumerate(kept))
+
+
+def _has_attention(blocks: list[dict[str, Any]]) -> bool:
+    return any(isinstance(x, type) and x.__name__.endswith("Attention") for block in blocks for x in block.values())
 
 
 @cache
@@ -283,8 +288,8 @@ def _checked_logits(model: Model, tokens: Tensor, bypassed: Blocks) -> Tensor:
 
 def _reload(folder: Path, trust_remote_code: bool) -> Any:
     """Load the exported model as its user will."""
-    outline = loading.outline_model(folder, trust_remote_code=trust_remote_code)
-    loaded: Any = loading.auto_class(outline.config).from_pretrained(
+    outline = loading.outline_model(folder, trust_remote_code=trust_remote_code, whole=True)
+    loaded: Any = loading.auto_class(outline.config, whole=True).from_pretrained(
         folder,
         dtype=torch.float32,
         output_loading_info=True,

@@ -26,9 +26,9 @@ def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, 
     """Count the parameters, time a forward pass, and let both models continue the starts of some reporting windows."""
     measurer, speedup, continuations = subject.load(), None, []
     model, runs_block_by_block = measurer.profiler.model, measurer.profiler.method == "sweep"
-    before = sum(weight.numel() for weight in model.module.parameters())
+    before = sum(weight.numel() for weight in subject.outline.parameters())
     after = before - sum(weight.numel() for block in dropped for weight in model.blocks[block].parameters())
-    windows = np.concatenate([x.windows.batch().inputs for x in subject.report])
+    windows = next(x.windows.batch().inputs for x in (*subject.report, *subject.others) if x.windows.kind == "text")
     if runs_block_by_block:
         speedup = _speedup(model, windows[:1], dropped)
     if runs_block_by_block and tokenizer is not None:

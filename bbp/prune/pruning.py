@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bbp.analyses.questions import VERSIONS
+from bbp.analyses.questions.prune import BASELINES
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
-from bbp.core.settings import Evaluation, Resources
+from bbp.core.settings import USUAL_ITEMS, Evaluation, Resources
 from bbp.inputs.checkpoints.sources import default_trajectory, one_checkpoint
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.planning import Plan
-from bbp.measure.texts import TextReader
 from bbp.measure.windows import WindowCutter
 from bbp.prune.export import Exporter
 from bbp.prune.preview import measure_preview
-from bbp.prune.repairs import Repairs, fitting_text
+from bbp.prune.repairs import Repairs
+from bbp.prune.samples import Samples
 from bbp.prune.search import Search
 from bbp.prune.subject import Costs, Means, Subject
 from bbp.prune.terms import Blocks, Preview, Pruning, Request
-from bbp.stats.resampling import WINDOW_SEED, over_runs
+from bbp.stats.resampling import WINDOW_SEED, make_row, over_runs
 from bbp.store import catalog, results
 from bbp.store.catalog import Context
 from bbp.store.database import job_lock, open_database, transaction
@@ -41,23 +41,25 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
     With `preview`, the result also has the pruned model's size, speed and continuations.
     """
     plan = _plan(path, evaluation, resources)
-    cutter = WindowCutter(plan, TextReader())
-    windows = cutter.halves()
+    samples = Samples(plan, request)
     request.require_within(plan.blocks)
-    text = _fitting_text(plan, cutter, windows, request) if request.repair else None
+    texts, cutter = samples.fitting_texts() if request.repair else (), samples.cutter
     with open_database(path, create=True) as db, job_lock(path):
-        [source], (trajectory, contexts) = plan.sources, plan.register(db, windows, plan.sources)
+        [source], (trajectory, contexts) = plan.sources, plan.register(db, samples.cuts, plan.sources)
         [checkpoint] = [x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.name == source.name]
-        loader = CheckpointLoader(db, trajectory, resources, plan.evaluation)
-        subject = Subject(loader, source.address, contexts[0::2], contexts[1::2], checkpoint.id, request.repair)
+        loader, fit_length = (
+            CheckpointLoader(db, trajectory, resources, plan.evaluation),
+            samples.length if texts else None,
+        )
+        selection, report, others = (
+            [x for x in contexts if x.domain in names] for names in (samples.selection, samples.report, samples.others)
+        )
+        subject = Subject(loader, source.address, selection, report, others, contexts[-1], checkpoint.id, fit_length)
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
-        repairs = search_repairs = None
-        if text is not None:
-            repairs = Repairs(subject, path, text)
-            search_repairs = repairs.for_search(plan.model[0].width)
+        repairs, search_repairs = [Repairs(subject, path, ids) for ids in texts] or (None, None)
         with subject.at_work():
             choices = _choose(subject, request, exporter, repairs, search_repairs)
-            steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
+            steps = _measure_all(subject, choices, repairs)
             pruning = _store(subject, request, steps, repairs, cutter if preview else None)
             by_block = repairs.by_block(pruning.dropped) if repairs and exporter else {}
         if repairs and search_repairs and search_repairs.identity != repairs.identity:
@@ -71,13 +73,8 @@ def _plan(path: Path, evaluation: Evaluation, resources: Resources) -> Plan:
     source, alone = one_checkpoint(evaluation)
     # A trajectory holds one pruning's results, so each checkpoint gets its own.
     words = dict.fromkeys((default_trajectory(evaluation.sources[0]), source.name, "prune"))
-    return Plan(path, replace(alone, trajectory=evaluation.trajectory or "-".join(words)), resources)
-
-
-def _fitting_text(plan: Plan, cutter: WindowCutter, windows: Mapping[str, Any], request: Request) -> NDArray[np.int64]:
-    selection = list(windows.items())[0::2]
-    halves = [(cutter.first_half_ids(name.removesuffix("-selection")), cut) for name, (cut, _) in selection]
-    return fitting_text(halves, request.fit_tokens, plan.model[0].width)
+    name, items = evaluation.trajectory or "-".join(words), evaluation.items or 2 * USUAL_ITEMS  # for two halves
+    return Plan(path, replace(alone, trajectory=name, items=items), resources)
 
 
 def _choose(
@@ -102,9 +99,22 @@ def _choose(
     return {**choices, "unrepaired": next(iter(choices.values()))} if repairs else choices
 
 
+def _measure_all(subject: Subject, choices: Choices, repairs: Repairs | None) -> dict[str, Steps]:
+    """Measure every choice on the other halves, and the delivered one on the remaining windows too, by domain."""
+    final = {method: sets[-1:] for method, sets in choices.items() if method not in BASELINES}
+    steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
+    long, length = _measure(subject, subject.long, final, repairs), subject.long.windows.length
+    for start, end in ((0, length // 2), (length // 2, length)):
+        steps[f"{subject.long.domain.rpartition('-long-')[0]} at positions {start:,} to {end - 1:,}"] = {
+            method: [(blocks, {name: x[:, start:end].mean(1) for name, x in values.items()})]
+            for method, [(blocks, values)] in long.items()
+        }
+    return steps | {context.domain: _measure(subject, context, final, repairs) for context in subject.others}
+
+
 def _measure(subject: Subject, context: Context, choices: Choices, repairs: Repairs | None) -> Steps:
     """Measure every choice on one text's reporting windows. Only the delivered choice is repaired."""
-    stage, (delivered, *others) = "Measuring on the other half", choices
+    stage, (delivered, *others) = f"Measuring {context.domain.removesuffix('-report')}", choices
     costs: dict[str, Costs] = {}
     if repairs:
         costs[delivered] = repairs.costs([context], choices[delivered], stage)
@@ -138,17 +148,18 @@ def _store(
         options |= {"preview": asdict(preview), "preview_of": identity}
     with transaction(db):
         results.save(db, key, options, results.revision(db, trajectory.id), rows, VERSIONS["prune"])
+    about, pruned_on = (trajectory.name, subject.address, trajectory.blocks), [x.domain for x in subject.report]
     return Pruning(
-        trajectory.name, subject.address, trajectory.blocks, request, method, dropped, rows, fit_tokens, fits, preview
+        *about, request, method, dropped, rows, pruned_on, subject.long.windows.length, fit_tokens, fits, preview
     )
 
 
 def _cost_rows(steps: Steps) -> Iterator[Estimate]:
-    """Turn one text's measurements into result rows: the intact model's, and then every method's at each step."""
+    """Turn one domain's measurements into result rows: the intact model's, and then every method's at each step."""
     delivered = next(iter(steps))
-    intact_nll = steps[delivered][0][1]["intact_nll"]
-    unchanged = dict.fromkeys(("nll_change", "kl", "disagreement"), np.zeros_like(intact_nll))
-    yield from _estimates("intact", (), {**unchanged, "intact_nll": intact_nll}, None)
+    first = steps[delivered][0][1]
+    unchanged = dict.fromkeys(("nll_change", "kl", "disagreement"), np.zeros_like(first["kl"]))
+    yield from _estimates("intact", (), {**first, **unchanged}, None)
     for index, (_, delivered_means) in enumerate(steps[delivered]):
         for method, choices in steps.items():
             yield from _estimates(method, *choices[index], None if method == delivered else delivered_means["kl"])
@@ -159,25 +170,36 @@ def _estimates(method: str, dropped: Blocks, means: Means, delivered_kl: Floats 
 
     Given the delivered model's KL [window], also estimate by how much this model's exceeds it on the same windows.
     """
-    loss = means["intact_nll"] + means["nll_change"]
-    columns = {"perplexity": loss, "kl": means["kl"], "agreement": 1 - means["disagreement"]}
+    is_task = np.isfinite(means.get("accuracy", np.nan)).all()
+    size = means["positions"] if is_task else 1  # a task's perplexity is for each item, as in lm-evaluation-harness
+    rise, labels = size * means["nll_change"], dict[str, Any](part=method, dropped=json.dumps(dropped))
+    columns = {
+        "perplexity": size * means["intact_nll"] + rise,
+        "kl": means["kl"],
+        "agreement": 1 - means["disagreement"],
+    }
     if delivered_kl is not None:
         columns["kl_over_greedy"] = means["kl"] - delivered_kl
-    table = np.stack(list(columns.values()), axis=1)
+    columns["perplexity_ratio"] = rise
+    if is_task:
+        columns["accuracy"] = means["accuracy" if dropped else "intact_accuracy"]
+        columns["accuracy_change"] = change = columns["accuracy"] - means["intact_accuracy"]
+    table, is_logarithm = np.stack(list(columns.values()), axis=1), [name.startswith("perplexity") for name in columns]
 
     def statistic(weights: Floats) -> Floats:
         drawn: Floats = weights @ table / len(table)
-        drawn[:, 0] = np.exp(drawn[:, 0])
+        drawn[:, is_logarithm] = np.exp(drawn[:, is_logarithm])
         return drawn
 
     estimates = over_runs([statistic], len(table), Options(), WINDOW_SEED)
-    for index, name in enumerate(columns):
-        yield replace(estimates.row(index, name, "it overflows"), part=method, dropped=json.dumps(dropped))
+    yield from (replace(estimates.row(index, name, "it overflows"), **labels) for index, name in enumerate(columns))
+    for name, direction in (("answers_lost", -1), ("answers_gained", 1)) if is_task else ():
+        yield make_row(name, np.count_nonzero(change == direction), **labels)
 
 
 def _first_losses(subject: Subject, steps: Mapping[str, Steps], method: str) -> Iterator[tuple[Any, float]]:
     """Yield each text's first reporting window and the pruned model's loss on it, which the export must match."""
     if subject.loader.trajectory.dtype == "float32":  # the export is checked in float32
-        for context in subject.report:
+        for context in (x for x in subject.report if x.windows.kind == "text"):
             _, means = steps[context.domain][method][-1]
             yield context.windows.batch([0]), float(means["intact_nll"][0] + means["nll_change"][0])

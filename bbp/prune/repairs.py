@@ -1,8 +1,7 @@
-"""Repairing the gaps that dropped blocks leave: choosing text to fit on, and keeping each repair once it is fitted."""
+"""Repairing the gaps that dropped blocks leave: fitting each repair when it is needed, and keeping it."""
 
 import hashlib
 import json
-import logging
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -14,10 +13,9 @@ import safetensors
 import safetensors.torch
 from numpy.typing import NDArray
 
-from bbp.core.errors import BbpError
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
-from bbp.core.windows import Batch, Windows
+from bbp.core.windows import Batch
 from bbp.engine.checks import check_batch
 from bbp.engine.profiler import CheckedValues
 from bbp.engine.scoring import by_window
@@ -29,11 +27,7 @@ from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
 from bbp.store import measurements
 from bbp.store.catalog import Context
 
-log = logging.getLogger(__name__)
-
-VERSION = 1  # of the fit. Raising it sets aside stored rows and saved repairs.
-SEARCH_SHARE = 4  # the search only ranks, so it fits on a quarter of the default number of tokens
-MATCHED_TOKENS = 4  # in a row, by which two windows are taken to overlap
+VERSION = 2  # of the fit. Raising it sets aside stored rows and saved repairs.
 
 
 class Repairs:
@@ -48,10 +42,6 @@ class Repairs:
         text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
         digest = hashlib.sha256(f"{VERSION} {text_sha256}".encode()).hexdigest()
         self.identity = int(digest[:12], 16)  # 48 bits, which a row's `setting` holds exactly
-
-    def for_search(self, width: int) -> "Repairs":
-        """Return the cheaper repairs by which the search ranks its candidates, for a residual of this width."""
-        return Repairs(self._subject, self._database, search_text(self.ids, width))
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
@@ -139,65 +129,3 @@ class Repairs:
         with safetensors.safe_open(self._path(gap), "pt") as file:
             fold, fit = (json.loads(file.metadata()[key]) for key in ("fold", "fit"))
             return Repair(Fold(**fold), file.get_tensor("map")) if fold else None, RepairFit(**fit)
-
-
-def fitting_text(halves: Sequence[tuple[Sequence[int], Windows]], tokens: int | None, width: int) -> NDArray[np.int64]:
-    """Cut the input ids [window, position] that repairs are fitted on, apart from the windows that choose the blocks.
-
-    `halves` has the token ids of each text's first half, with its selection windows. The texts share the `tokens`
-    equally, as far as each lasts. The default number depends on the residual's `width`.
-    """
-    length, bos = halves[0][1].length, halves[0][1].bos
-    free = [_free_windows(ids, selection) for ids, selection in halves]
-    wanted = left = max(2, -(-(tokens or _default_tokens(width)) // length))
-    for done, index in enumerate(sorted(range(len(free)), key=lambda index: len(free[index]))):
-        free[index] = _spread(free[index], left // (len(free) - done))
-        left -= len(free[index])
-    ids = np.concatenate(free)
-    if len(ids) < 2:
-        raise BbpError(
-            "The first half of the text has no room, beside the selection windows, for text to fit the repair on."
-            " Give a longer text, or lower --windows-per-seed."
-        )
-    if len(ids) < wanted:
-        log.warning(
-            f"The repair is fitted on {ids.size:,} tokens, not {wanted * length:,}, because the first half of the"
-            " text has no more beside the selection windows. A longer text gives a better repair."
-        )
-    return ids if bos is None else np.insert(ids, 0, bos, axis=1)
-
-
-def search_text(ids: NDArray[np.int64], width: int) -> NDArray[np.int64]:
-    """Pick those of the fitting windows, ids [window, position], on which the search fits its candidates' repairs."""
-    return _spread(ids, max(fitting.HELD_OUT_EVERY, _default_tokens(width) // SEARCH_SHARE // ids.shape[1]))
-
-
-def _default_tokens(width: int) -> int:
-    # An MLP is about four times as wide as the residual, so this gives 16 tokens or more for each of its columns.
-    return max(65_536, 64 * width)
-
-
-def _free_windows(ids: Sequence[int], selection: Windows) -> NDArray[np.int64]:
-    """Cut every window that fits between the selection windows, as [window, position]."""
-    tokens, length = np.asarray(ids, np.int64), selection.length
-    placed = zip(selection.starts, selection.tokens, strict=True)
-    # Of a huge token file, `ids` are only a sample, in which the selection windows' places mean nothing.
-    is_sample = not all(np.array_equal(tokens[start : start + length + 1], window) for start, window in placed)
-    taken = [] if is_sample else sorted(selection.starts)
-    stretches = zip([0, *(start + length + 1 for start in taken)], [*taken, len(ids)], strict=True)
-    starts = [start for first, end in stretches for start in range(first, end - length + 1, length)]
-    windows: NDArray[np.int64] = tokens[np.array(starts, np.int64)[:, None] + np.arange(length)]
-    return _without_overlaps(windows, selection) if is_sample else windows
-
-
-def _without_overlaps(windows: NDArray[np.int64], selection: Windows) -> NDArray[np.int64]:
-    """Leave out the windows that begin or end with a phrase of a selection window, as any that overlaps one does."""
-    size = min(MATCHED_TOKENS, selection.length)
-    phrases = {tuple(ids[start : start + size]) for ids in selection.tokens.tolist() for start in range(len(ids))}
-    is_apart = [phrases.isdisjoint((tuple(ids[:size]), tuple(ids[-size:]))) for ids in windows]
-    return np.compress(is_apart, windows, axis=0)
-
-
-def _spread(windows: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-    """Keep at most `count` of the windows, evenly spaced."""
-    return windows if len(windows) <= count else windows[np.linspace(0, len(windows) - 1, count).astype(np.int64)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from bbp.prune.subject import Costs
+from bbp.prune.subject import Costs, overall
 from bbp.prune.terms import Blocks, Impossible
 
 CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
@@ -42,12 +42,12 @@ class Search:
         """
 
         def final_kl(blocks: Blocks) -> float:
-            return float(final([blocks], f"Checking {len(blocks)} blocks against the budget")[blocks]["kl"].mean())
+            return overall(final([blocks], f"Checking {len(blocks)} blocks against the budget")[blocks], "kl")
 
         steps: list[Blocks] = []
         for blocks in self._steps(""):
             steps.append(blocks)
-            if self._measured[blocks]["kl"].mean() > budget and final_kl(blocks) > budget:
+            if overall(self._measured[blocks], "kl") > budget and final_kl(blocks) > budget:
                 break
         first = steps[0]
         while steps and not (self.can_export(steps[-1]) and final_kl(steps[-1]) <= budget):
@@ -84,5 +84,4 @@ class Search:
             yield chosen
 
     def _ranked(self, sets: Sequence[Blocks], column: str) -> list[Blocks]:
-        counted = "disagreements" if column == "disagreement" else column  # whole numbers tie exactly
-        return sorted(sets, key=lambda blocks: self._measured[blocks][counted].sum())
+        return sorted(sets, key=lambda blocks: overall(self._measured[blocks], column))

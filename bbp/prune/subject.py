@@ -1,7 +1,7 @@
 """The checkpoint that is pruned. It is loaded only once something is missing, and then stays."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from bbp.core.interventions import BYPASS, Condition
-from bbp.core.metrics import MEAN_COLUMNS
+from bbp.core.metrics import ALL_MEANS
 from bbp.core.profiles import Floats
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.engine import devices
 from bbp.engine.blocks import find_blocks
-from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader
+from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader, outline_at
 from bbp.measure.measuring import Measurer, measuring, recording_failure
 from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune.fitting import FitMemory
@@ -28,7 +28,9 @@ from bbp.store.measurements import Task
 
 log = logging.getLogger(__name__)
 
-Means = dict[str, Floats]  # each [window]
+FOLD_TOKENS = 64  # on which a fold is proved
+
+Means = dict[str, Floats]  # each [window]. Those of long windows are [window, position].
 Costs = dict[Blocks, Means]
 
 
@@ -40,8 +42,10 @@ class Subject:
     address: str
     selection: list[Context]  # the windows that choose the blocks, one context for each text
     report: list[Context]  # the windows that the cost is reported on
+    others: list[Context]  # further ones, of texts and tasks that played no part
+    long: Context  # long windows, whose values are kept for each position
     checkpoint_id: int
-    is_repaired: bool
+    fit_length: int | None  # of the windows that repairs are fitted on, if there are any
     reserve: int = field(default=0, init=False)  # bytes on the device, for fitting repairs
     fit_memory: FitMemory = field(init=False)
     _measurer: Measurer | None = None
@@ -57,6 +61,11 @@ class Subject:
     @property
     def interior(self) -> range:
         return BYPASS.blocks(self.loader.trajectory.blocks)
+
+    @cached_property
+    def outline(self) -> Any:
+        """The model that the source's files hold, with any parts that text does not use, and no weights."""
+        return outline_at(self.verified_files().snapshot, self.loader.resources, whole=True)
 
     def verified_files(self) -> CheckpointFiles:
         return self.loader.verify(self.checkpoint, self.address)
@@ -77,11 +86,13 @@ class Subject:
             loader, checkpoint, enter = self.loader, self.checkpoint, self._stack.enter_context
             # The largest round has every candidate and every span, or the report's four sets a step.
             largest_round = BYPASS.conditions(loader.trajectory.blocks) * 4
-            contexts = [*self.selection, *self.report]
+            contexts = [*self.selection, *self.report, *self.others, self.long]
+            searched, longest = (max(x.windows.room for x in some) for some in (self.selection + self.report, contexts))
+            largest_round = largest_round[: -(-len(largest_round) * searched // longest)]  # long windows have one set
             enter(recording_failure(loader.db, "prune", checkpoint))
             files = enter(loader.fetched(checkpoint, self.address))
-            if self.is_repaired:
-                self._reserve_for_fits(files)
+            if self.fit_length:
+                self._reserve_for_fits(files, self.fit_length)
             self._measurer = enter(
                 measuring(loader, "prune", checkpoint, files, contexts, largest_round, reserve=self.reserve)
             )
@@ -94,7 +105,7 @@ class Subject:
         profiler = self.load().profiler
         model, folds = profiler.model, {}
         if profiler.method == "sweep":
-            folds = find_folds(model, self.selection[0].windows.batch([0]).inputs)
+            folds = find_folds(model, self.long.windows.batch([0]).inputs[:, :FOLD_TOKENS])
             why = "their MLP does not add straight into the residual, as where a norm follows it"
         else:
             why = "their blocks cannot be run one at a time"
@@ -104,11 +115,11 @@ class Subject:
             log.warning(f"No repair can be folded into block {', '.join(lacking)}, so a gap after it stays as it is.")
         return folds
 
-    def _reserve_for_fits(self, files: CheckpointFiles) -> None:
+    def _reserve_for_fits(self, files: CheckpointFiles, length: int) -> None:
         """Reserve enough memory to fit one gap. More saves passes over the text, and is taken where it is spare."""
         shape, resources = files.shape, self.loader.resources
         columns = most_columns(find_blocks(files.outline), shape.width)
-        self.fit_memory = memory = FitMemory(columns, shape.width, self.selection[0].windows.length + 1)
+        self.fit_memory = memory = FitMemory(columns, shape.width, length + 1)
         budget = resources.max_memory or devices.available_memory(devices.choose_device(resources.device))
         weights = shape.weights * DTYPE_BYTES[self.loader.trajectory.dtype or ""]
         spare = budget - weights if weights < budget else budget
@@ -127,8 +138,8 @@ class Subject:
         return self.stored_costs(tasks, conditions)
 
     def tasks(self, contexts: Sequence[Context], conditions: Mapping[Blocks, Condition]) -> list[Task]:
-        checkpoint = self.checkpoint
-        return [Task(checkpoint, context, tuple(dict.fromkeys(conditions.values()))) for context in contexts]
+        checkpoint, distinct = self.checkpoint, tuple(dict.fromkeys(conditions.values()))
+        return [Task(checkpoint, context, distinct, per_token=context is self.long) for context in contexts]
 
     def request(self, tasks: Sequence[Task]) -> int:
         """Enter the tasks as work to do, if anything of them is missing, and say how much is."""
@@ -142,12 +153,23 @@ class Subject:
     def stored_costs(self, tasks: Sequence[Task], conditions: Mapping[Blocks, Condition]) -> Costs:
         """Read each set's means on the windows of all these tasks."""
         stored = [measurements.stored_rows(self.loader.db, task) for task in tasks]
-        return {
-            blocks: _means([row for rows in stored for row in rows[condition].values()])
-            for blocks, condition in conditions.items()
-        }
+        if tasks[0].per_token:
+            return {blocks: self._by_position(stored[0][x].values()) for blocks, x in conditions.items()}
+        return {blocks: _means([list(rows[x].values()) for rows in stored]) for blocks, x in conditions.items()}
+
+    def _by_position(self, rows: Iterable[dict[str, Any]]) -> Means:
+        windows = [measurements.token_values(self.loader.db, row["id"]) for row in rows]
+        return {name: np.array([window[name] for window in windows], np.float64) for name in windows[0]}
 
 
-def _means(rows: Sequence[dict[str, Any]]) -> Means:
-    means = {name: np.array([row[name] for row in rows]) for name in (*MEAN_COLUMNS, "disagreements", "positions")}
-    return {**means, "disagreement": means["disagreements"] / means["positions"]}
+def _means(domains: Sequence[Sequence[dict[str, Any]]]) -> Means:
+    """Join each domain's rows. Under their `weight`, every domain counts alike, however many windows it has."""
+    names = (*ALL_MEANS, "disagreements", "positions")
+    means = {name: np.array([row[name] for rows in domains for row in rows], np.float64) for name in names}
+    weights = np.array([1 / len(rows) for rows in domains for _ in rows])
+    return {**means, "disagreement": means["disagreements"] / means["positions"], "weight": weights}
+
+
+def overall(means: Means, column: str) -> float:
+    """Average a column over all the domains. It is rounded, so that equal counts tie."""
+    return float(f"{np.average(means[column], weights=means['weight']):.12g}")

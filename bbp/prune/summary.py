@@ -7,54 +7,57 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
+from bbp.analyses.questions.prune import costs_in_words
 from bbp.core.estimates import Estimate
 from bbp.prune.terms import Pruning
-from bbp.report.table_formats import markdown_table, text_table
-from bbp.report.tables import format_estimate, format_number
+from bbp.report.table_formats import markdown_text, text_table
+from bbp.report.tables import format_estimate
 
 NUMBERING = "Block numbers are the original model's, counted from 0."
-COLUMNS = {"perplexity": "perplexity", "kl": "KL", "agreement": "top-1 agreement"}
+COLUMNS = {"perplexity_ratio": "perplexity ratio", "kl": "KL", "agreement": "top-1 agreement"}
 TASKS = "hellaswag,arc_easy,piqa,lambada_openai"
 CAUTION = "Perplexity understates the damage to tasks, above all to reasoning and recall."
 
 
-def _rows_by_model(pruning: Pruning) -> dict[tuple[str, str, str], dict[str, Estimate]]:
-    """Group the result rows by the text, the method and the dropped blocks (as JSON), and then by their names."""
+def _rows_by_model(pruning: Pruning, *, pruned_on: bool = True) -> dict[tuple[str, str, str], dict[str, Estimate]]:
+    """Group the result rows by the text, the method and the dropped blocks (as JSON), and then by their names.
+
+    They are those of the texts that the model was `pruned_on`, or else those of all the others.
+    """
     models: dict[tuple[str, str, str], dict[str, Estimate]] = {}
-    for row in pruning.rows:
+    for row in (x for x in pruning.rows if (x.domain in pruning.pruned_on) == pruned_on):
         text = (row.domain or "").removesuffix("-report")
         models.setdefault((text, row.part or "", row.dropped or "[]"), {})[row.name] = row
     return models
 
 
 def _is_mixture(pruning: Pruning) -> bool:
-    return len({row.domain for row in pruning.rows}) > 1
+    return len(pruning.pruned_on) > 1
 
 
-def _before_and_after(pruning: Pruning) -> Iterator[tuple[str, dict[str, Estimate], dict[str, Estimate]]]:
-    """Yield each text's name, the rows of the intact model on it, and those of the pruned model."""
-    models = _rows_by_model(pruning)
-    for text in dict.fromkeys(text for text, _, _ in models):
-        yield text, models[text, "intact", "[]"], models[text, pruning.method, json.dumps(pruning.dropped)]
+def _costs(pruning: Pruning) -> Iterator[str]:
+    yield from (f"- {line}" for line in costs_in_words(pruning.rows))
+    if any(row.domain in ("demo-code-report", "demo-general-report") for row in pruning.rows):
+        yield "demo-code is source code from Python's library, and demo-general is prose from its manual."
+    yield f"The longest windows that were checked have {pruning.longest:,} tokens."
 
 
 def _listed(pruning: Pruning) -> str:
     return ", ".join(map(str, pruning.dropped))
 
 
-def _value(row: Estimate) -> str:
-    return "undefined" if row.estimate is None else format_number(row.estimate)
-
-
 def as_json(pruning: Pruning) -> dict[str, Any]:
     """Return what `bbp prune --json` prints."""
     request = pruning.request
-    costs = [
-        ({"text": text} if _is_mixture(pruning) else {})
-        | {"method": method, "dropped": json.loads(blocks)}
-        | {name: {"estimate": row.estimate, "low": row.low, "high": row.high} for name, row in rows.items()}
-        for (text, method, blocks), rows in _rows_by_model(pruning).items()
-    ]
+    costs, other_costs = (
+        [
+            ({"text": text} if _is_mixture(pruning) or not pruned_on else {})
+            | {"method": method, "dropped": json.loads(blocks)}
+            | {name: {"estimate": row.estimate, "low": row.low, "high": row.high} for name, row in rows.items()}
+            for (text, method, blocks), rows in _rows_by_model(pruning, pruned_on=pruned_on).items()
+        ]
+        for pruned_on in (True, False)
+    )
     result = {
         "dropped": pruning.dropped,
         "numbering": NUMBERING,
@@ -64,6 +67,8 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
         "intervals": pruning.rows[0].method,
         "export": request.export and str(request.export),
         "costs": costs,
+        "other_costs": other_costs,
+        "longest_checked": pruning.longest,
     }
     if request.repair:
         gaps = [{**asdict(gap), "folded_into": gap.host, **asdict(fit)} for gap, fit in pruning.fits.items()]
@@ -73,7 +78,7 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
     return result
 
 
-def cost_table(pruning: Pruning) -> str:
+def _cost_table(pruning: Pruning) -> str:
     """Return the table of what each choice of blocks costs, with notes on how to read it."""
     columns = dict(COLUMNS)
     if any(row.name == "kl_over_greedy" for row in pruning.rows):
@@ -94,7 +99,7 @@ def cost_table(pruning: Pruning) -> str:
     if pruning.request.repair:
         notes.append(f"The {pruning.method} rows are with repair. The unrepaired rows drop the same blocks without it.")
     if method := pruning.rows[0].method:
-        notes.append(f"{method}.")
+        notes.append(f"{'For the first text: ' * _is_mixture(pruning)}{method}.")
     table = text_table(header[start:], [row[start:] for row in rows], left=4 - start)
     return "\n".join([table, *(f"  {note}" for note in notes)])
 
@@ -123,22 +128,15 @@ def _harness_command(folder: Path | str) -> str:
 
 
 def in_words(pruning: Pruning) -> str:
-    """Say in sentences what was dropped and repaired, what that gains and costs, and how to test the model."""
-    lines = []
+    """Say what was dropped and what that costs and gains. Then give the repairs, samples, the table and what to do."""
+    lines = [f"Blocks to drop: {_listed(pruning)}. {NUMBERING}", *_costs(pruning), *_size_and_speed(pruning), ""]
+    lines += [*_repairs(pruning), ""] if pruning.fits else []
     for continuation in pruning.preview.continuations if pruning.preview else []:
         lines += [f"{name:8}{text!r}" for name, text in continuation.items()] + [""]
-    lines.append(f"Blocks to drop: {_listed(pruning)}. {NUMBERING}")
-    lines += _repairs(pruning)
-    for text, intact, pruned in _before_and_after(pruning):
-        lines.append(
-            f"Perplexity on {text} goes from {_value(intact['perplexity'])} to {_value(pruned['perplexity'])}."
-        )
-    lines += _size_and_speed(pruning)
+    advice = "Measure yours with --report-task, and write the model with --export FOLDER."
     if export := pruning.request.export:
-        lines.append(f"\n{CAUTION} Test the export with lm-evaluation-harness:\n  {_harness_command(export)}")
-    else:
-        lines.append(f"\n{CAUTION} Add --export FOLDER, and test that model on tasks of your own.")
-    return "\n".join(lines)
+        advice = f"Test the export with lm-evaluation-harness:\n  {_harness_command(export)}"
+    return "\n".join([*lines, _cost_table(pruning), "", f"{CAUTION} {advice}"])
 
 
 def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
@@ -157,12 +155,8 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
         repair = (
             "Each gap was repaired with a linear map, folded into the MLP output of the block before it (the idea is"
             f" ReplaceMe's). The maps were fitted by ridge regression on {pruning.fit_tokens:,} tokens from the first"
-            " half of the text.\n\n" + "\n".join(f"- {line}" for line in _repairs(pruning))
+            " half of each text and task.\n\n" + "\n".join(f"- {line}" for line in _repairs(pruning))
         )
-    rows = [
-        [text, format_estimate(intact["perplexity"]), *(format_estimate(pruned[name]) for name in COLUMNS)]
-        for text, intact, pruned in _before_and_after(pruning)
-    ]
     paragraphs = [
         f"---\n{header}\n---",
         f"# {source}, with {pruning.blocks - len(pruning.dropped)} of its {pruning.blocks} blocks",
@@ -171,9 +165,8 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
         "## Repair",
         repair,
         "## Cost",
-        "Measured on the second half of the text. KL and top-1 agreement compare this model with the original.",
-        markdown_table(["text", "original perplexity", *COLUMNS.values()], rows, left=1),
-        *([f"Brackets: {method}."] if (method := pruning.rows[0].method) else []),
+        "This model is compared with the original, on text that played no part in the pruning.",
+        *map(markdown_text, _costs(pruning)),
         f"{CAUTION} To test it, run lm-evaluation-harness in this folder:",
         f"```sh\n{_harness_command('.')}\n```",
     ]

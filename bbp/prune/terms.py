@@ -7,8 +7,10 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
+from bbp.core.settings import LONGEST_WINDOW
 
 Blocks = tuple[int, ...]  # block numbers of the original model
+USUAL_LONG_LENGTH = 2048
 
 
 class Impossible(BbpError):
@@ -26,6 +28,9 @@ class Request:
     repair: bool = False
     fit_tokens: int | None = None
     export: Path | None = None
+    report_texts: tuple[str, ...] = ()
+    report_tasks: tuple[str, ...] = ()
+    long_length: int | None = None
 
     def __post_init__(self) -> None:
         if [self.drop, self.blocks, self.max_kl].count(None) != 2:
@@ -38,6 +43,8 @@ class Request:
             raise BbpError("--fit-tokens is for the repair. Add --repair, or leave it out.")
         if self.fit_tokens is not None and self.fit_tokens < 1:
             raise BbpError("--fit-tokens must be at least 1.")
+        if self.long_length is not None and not 2 <= self.long_length <= LONGEST_WINDOW:
+            raise BbpError(f"--long-length must be from 2 to {LONGEST_WINDOW:,}.")
         if self.export and (self.export.exists() or self.export.is_symlink()):
             raise BbpError(f"{self.export} exists, and bbp never writes over it. Name a new folder with --export.")
 
@@ -107,6 +114,8 @@ class Pruning:
     method: str  # greedy or given
     dropped: Blocks  # in the order chosen
     rows: list[Estimate]  # the costs. Those of the pruned model itself have `method` as their `part`.
+    pruned_on: list[str]  # the domains of those rows whose other halves chose the blocks and fitted the repairs
+    longest: int  # the predictions in the longest window that was checked
     fit_tokens: int | None  # how many the repairs were fitted on
     fits: dict[Gap, RepairFit]
     preview: Preview | None

@@ -16,15 +16,16 @@ from torch import Tensor
 
 from bbp.core.windows import Batch
 from bbp.engine import metrics
-from bbp.engine.memory import chunk_windows
-from bbp.engine.model import Entry, Model
+from bbp.engine.interventions import Chunk, Step
+from bbp.engine.model import Model
 from bbp.engine.readout import Readout, reading_out
-from bbp.engine.scoring import Values
+from bbp.engine.scoring import Values, from_scores
+from bbp.engine.sweep import accelerated, chunks_of
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.terms import Blocks, Gap, gaps_of
 
 Gaps = tuple[Gap, ...]  # names a model by its gaps, or the model's past by those whose host has already run
-PastStates = tuple[Entry, dict[Gaps, Tensor]]  # a few windows, and each past's residual [window, position, width]
+PastStates = tuple[Chunk, dict[Gaps, Tensor]]  # a few windows, and each past's residual [window, position, width]
 INTACT: Gaps = ()
 
 
@@ -41,14 +42,12 @@ def measure(
     Repaired weights are rounded to the dtype `stored`, as they will be in the export.
     """
     models = [tuple(gaps_of(dropped)) for dropped in sets]
-    size = chunk_windows(batch.room, on_gpu=model.device.type == "cuda")
-    entries = [model.enter(ids) for ids in torch.from_numpy(batch.inputs).to(model.device).split(size)]
-    lanes: list[PastStates] = [(entry, {INTACT: entry.state}) for entry in entries]
-    for block in range(len(model.blocks)):
+    lanes: list[PastStates] = [(chunk, {INTACT: chunk.entry.state}) for chunk in chunks_of(model, batch)]
+    for block, module in enumerate(model.blocks):
         with model.resident(block):
             for gap, pasts in _steps(block, [INTACT, *models]):
-                module = model.blocks[block]
-                with repaired(module, repair_of(gap) if gap else None, stored), model.accelerated(module):
+                repair = repair_of(gap) if gap else None
+                with repaired(module, repair, stored), accelerated(model, block, (chunk for chunk, _ in lanes)):
                     work = [(lane, past) for past in pasts for lane in lanes]
                     model.workers.map(partial(_advance, model, block, gap), work)
         needed = {_past(gaps, block + 1) for gaps in (INTACT, *models)}
@@ -56,10 +55,8 @@ def measure(
             for past in states.keys() - needed:
                 del states[past]
         on_block()
-    targets = torch.from_numpy(batch.by_window(batch.targets)).to(model.device).split(size)
-    intact, *changed = _scores(model, lanes, targets, batch.unscored, models)
-    with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-        return [metrics.position_metrics(intact, model_scores, model.dtype) for model_scores in changed]
+    intact, *changed = _scores(model, lanes, models)
+    return [from_scores(intact, scores, model.dtype) for scores in changed]
 
 
 def _past(gaps: Gaps, block: int) -> Gaps:
@@ -79,22 +76,20 @@ def _steps(block: int, models: Iterable[Gaps]) -> list[tuple[Gap | None, Collect
 
 
 def _advance(model: Model, block: int, gap: Gap | None, work: tuple[PastStates, Gaps]) -> None:
-    (entry, states), past = work
-    states[(*past, gap) if gap else past] = model.run_block(block, states[past], entry)
+    (chunk, states), past = work
+    states[(*past, gap) if gap else past] = Step(model, chunk, block, states[past]).h_plus
 
 
-def _scores(
-    model: Model, lanes: list[PastStates], targets: Sequence[Tensor], unscored: int, models: list[Gaps]
-) -> NDArray[np.float32]:
-    """Score each model's logits against the intact ones, as [model, position, score] with the intact model first."""
-    rows = model.tile_rows
-    tiles = []
-    for (_, states), next_tokens in zip(lanes, targets, strict=True):
-        for gaps, state in states.items():
-            states[gaps] = state[:, unscored:].flatten(0, 1)
-        for start in range(0, next_tokens.numel(), rows):
-            tile = slice(start, start + rows)
-            tiles.append(([states[gaps][tile] for gaps in (INTACT, *models)], next_tokens.flatten()[tile]))
+def _scores(model: Model, lanes: list[PastStates], models: list[Gaps]) -> NDArray[np.float32]:
+    """Score each model's logits against the intact ones, as [model, prediction, score] with the intact model first."""
+    places = [tuple(torch.from_numpy(chunk.batch.scored).to(model.device)) for chunk, _ in lanes]
+    scored = {
+        gaps: torch.cat([states.pop(gaps)[place] for (_, states), place in zip(lanes, places, strict=True)])
+        for gaps in {INTACT, *models}
+    }
+    targets = torch.from_numpy(np.concatenate([chunk.batch.targets for chunk, _ in lanes])).to(model.device)
+    spans = [slice(start, start + model.tile_rows) for start in range(0, len(targets), model.tile_rows)]
+    tiles = [([scored[gaps][span] for gaps in (INTACT, *models)], targets[span]) for span in spans]
     with reading_out(model, tiles[0][0][0][:4].nan_to_num()) as readout:
         return torch.cat(model.workers.map(partial(_score_tile, readout), tiles), dim=1).cpu().numpy()
 

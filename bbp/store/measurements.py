@@ -97,6 +97,13 @@ def stored_rows(db: Database, task: Task) -> dict[Condition, dict[int, dict[str,
     return {condition: {row["window"]: row for row in rows.get(condition, ())} for condition in task.conditions}
 
 
+def token_values(db: Database, measurement_id: int) -> dict[str, NDArray[np.float32]]:
+    """Return a measurement's stored values, each [position]."""
+    query = "SELECT fields, data FROM token_values WHERE measurement_id = ?"
+    fields, data = db.execute(query, [measurement_id]).fetchone()
+    return dict(zip(names := json.loads(fields), np.frombuffer(data, "<f4").reshape(len(names), -1), strict=True))
+
+
 def missing(db: Database, task: Task) -> dict[tuple[Condition, ...], list[int]]:
     """Return the task's unfinished windows, grouped by the conditions that they lack."""
     rows = _by_condition(db, task, f"{_CONDITION}, json_group_array(window) AS windows", f"GROUP BY {_CONDITION}")

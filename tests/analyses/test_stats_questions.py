@@ -50,7 +50,9 @@ def stored(intervention, step=40):
 
 
 def test_a_zeroed_block_is_idle_since_then_and_untrained_ones_raise_no_alarm(bbp, evaluated):
-    assert "Is any block idle? Yes. Block 3 has been idle since checkpoint-30." in bbp("stats").stdout
+    assert "Block 3 has been idle, adding almost nothing to the residual stream, since checkpoint-30." in " ".join(
+        bbp("stats").stdout.split()
+    )
     assert query("SELECT block, estimate FROM results WHERE analysis = 'idle' AND name = 'idle_since'") == [(3, 30)]
     assert faults(first_page("idle")) == []
     assert "Is any block idle? No." in bbp("stats", "--exclude", "checkpoint-[34]0").stdout

@@ -7,6 +7,7 @@ import torch
 import transformers
 from families import HOOKED
 from prunings import cost, mean_metrics, prune_fixture, shrink  # noqa: F401
+from task_items import choice_items, expected_item, write_jsonl
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
 from bbp.analyses.questions import VERSIONS
@@ -125,8 +126,17 @@ def test_results_are_stored_with_the_version_of_their_analysis(bbp, prune, monke
 def test_json_has_the_released_keys(prune):
     save(tiny_model(), "model")
     result = prune("--drop", 1)
-    assert list(result) == ["dropped", "numbering", "blocks", "metric", "trajectory", "intervals", "export", "costs"]
-    assert list(cost(result, "best_span", 1)) == [
+    assert list(result)[:8] == [
+        "dropped",
+        "numbering",
+        "blocks",
+        "metric",
+        "trajectory",
+        "intervals",
+        "export",
+        "costs",
+    ]
+    assert list(cost(result, "best_span", 1))[:6] == [
         "method",
         "dropped",
         "perplexity",
@@ -142,7 +152,7 @@ def test_given_blocks_are_measured_with_no_search(prune):
     assert [(x["method"], x["dropped"]) for x in result["costs"]] == [("intact", []), ("given", [4, 1])]
     expected = mean_metrics(model, model, bypassed=(1, 4))["kl"]
     assert cost(result, "given", 2)["kl"]["estimate"] == pytest.approx(expected, rel=1e-4)
-    assert query("SELECT DISTINCT domain, dropped FROM responses") == [("text-report", "[1, 4]")]
+    assert query("SELECT DISTINCT dropped, domain = 'text-selection' FROM responses") == [("[1, 4]", 0)]
 
 
 def test_budget_drops_as_many_blocks_as_it_allows_on_the_selection_windows(prune):
@@ -177,6 +187,46 @@ def test_mixture_chooses_on_all_texts_and_reports_on_each(prune):
     assert result["dropped"] == [best] != alone["dropped"]
     found = {x["text"]: x["kl"]["estimate"] for x in result["costs"] if x["method"] == "greedy"}
     assert found == pytest.approx({text: kl(f"{text}-report", best) for text in ("text", "digits")}, rel=1e-4)
+
+
+def test_costs_at_early_and_late_positions_and_on_unseen_text_are_those_of_the_export(bbp, prune):
+    save(model := tiny_model(), "model")
+    options = ["--blocks", 2, "--repair", "--fit-tokens", 900, "--report-text", write_text("other.txt", seed=1)]
+    result = prune(*options, "--export", "pruned")
+    found = {x["text"]: x["perplexity_ratio"]["estimate"] for x in result["other_costs"] if x["method"] == "given"}
+    pruned, long = plain.load("pruned"), plain.stored_windows("text-long-64")
+    rises = np.array(
+        [
+            plain.metrics(*(plain.forward(x, ids[:-1])[0] for x in (model, pruned)), ids[1:])["nll_change"]
+            for ids in long
+        ]
+    )
+    expected = {"text at positions 0 to 31": rises[:, :32].mean(), "text at positions 32 to 63": rises[:, 32:].mean()}
+    for text in ("other", "demo-code", "demo-general"):
+        expected[text] = mean_metrics(model, pruned, f"{text}-report")["nll_change"]
+    assert found == pytest.approx({text: np.exp(rise) for text, rise in expected.items()}, rel=1e-4)
+    assert "checked have 64 tokens" in Path("pruned/README.md").read_text()
+    assert prune(*options[:-2], "--db", "alone.db")["costs"] == result["costs"]
+    assert "bbp prune drops block 2 of model and repairs the gaps." in " ".join(bbp("stats").stdout.split())
+
+
+@pytest.mark.parametrize("options", [["--task"], ["--text", "text.txt", "--task"], ["--report-task"]])
+def test_task_is_reported_on_items_that_played_no_part(bbp, options):
+    write_text()
+    save(model := tiny_model(), "model")
+    items = choice_items(40)
+    command = ["prune", "model", *SMALL, "--drop", 1, "--repair", "--fit-tokens", 900, *options, write_jsonl(items)]
+    printed = bbp(*command, "--export", "pruned").stdout
+    sql = "SELECT token_start - 1 FROM windows JOIN contexts ON id = context_id WHERE domain = ?"
+    chosen, reported = ({line for (line,) in query(sql, f"task-{half}")} for half in ("selection", "report"))
+    assert (len(chosen), len(reported)) == ((20, 20) if "--task" in options else (0, 40)) and not chosen & reported
+    before, after = (
+        np.array([expected_item(x, items[line], {})["intact_accuracy"] for line in reported])
+        for x in (model, plain.load("pruned"))
+    )
+    assert f"On task, accuracy goes from {before.mean():.1%} to {after.mean():.1%}" in printed
+    assert f"it loses {(before > after).sum()} and gains {(before < after).sum()}." in printed
+    assert printed.index("On task") < printed.index("Parameters go") < printed.index("top-1 agreement")
 
 
 def test_search_runs_the_blocks_before_a_removal_only_once():

@@ -14,11 +14,11 @@ from families import FAMILIES
 from huggingface_hub import metadata_load
 from mock_hub import mock_hub
 from prunings import cost, prune_fixture, shrink  # noqa: F401
+from safetensors.torch import load_file, save_file
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
 
 from bbp.prune.export import keeps_other_blocks
-from bbp.report.tables import format_number
 
 
 def names(folder="."):
@@ -58,6 +58,35 @@ def test_any_blocks_of_a_tested_family_can_be_exported(name):
     assert all(keeps_other_blocks(model, dropped) for dropped in [(1,), (2,), (1, 3), (1, 2, 3)])
 
 
+def test_tensors_that_text_does_not_use_are_kept_and_a_changed_one_is_refused(prune, monkeypatch):
+    save(tiny_model(), "model")
+    head = {"mtp.layers.0.weight": torch.randn(3, 4)}
+    save_file(load_file("model/model.safetensors") | head, "model/model.safetensors", {"format": "pt"})
+    prune("--blocks", 2, "--export", "pruned")
+    assert torch.equal(load_file("pruned/model.safetensors")["mtp.layers.0.weight"], head["mtp.layers.0.weight"])
+    write = transformers.PreTrainedModel.save_pretrained
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "save_pretrained", lambda module, folder, **_: write(module, folder)
+    )
+    assert "lack or change the tensor mtp.layers.0.weight" in prune("--blocks", 2, "--export", "other", fails=True)
+
+
+def test_search_keeps_a_hybrids_only_attention_block(prune):
+    model = tiny_model("lfm2", blocks=6, layer_types=["conv"] * 2 + ["full_attention"] + ["conv"] * 3)
+    for layer in (model.model.layers[2].self_attn.out_proj, model.model.layers[2].feed_forward.w2):
+        torch.nn.init.zeros_(layer.weight)
+    save(model, "model")
+    assert prune("--drop", 1)["dropped"] == [2] != prune("--drop", 1, "--export", "pruned")["dropped"]
+    assert "leave no attention" in prune("--blocks", 2, "--export", "other", fails=True)
+
+
+def test_model_without_a_tokenizer_is_exported(bbp):
+    save(tiny_model(), "model", tokenizer=False)
+    np.save("ids.npy", np.random.default_rng(0).integers(256, size=3000))
+    bbp("prune", "model", "--text", "ids.npy", "--length", 24, "--blocks", 2, "--repair", "--export", "pruned")
+    assert len(plain.blocks_of(plain.load("pruned"))) == 4
+
+
 def test_search_avoids_blocks_that_cannot_be_exported(prune):
     """Every second block is a mixture of experts, so only neighbouring pairs can go."""
     model = tiny_model("qwen3_moe", blocks=7, decoder_sparse_step=2, **FAMILIES["Qwen3-MoE"].settings)
@@ -95,12 +124,12 @@ def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
     assert not left.keys() & set(names("pruned"))
     header, card = metadata_load("pruned/README.md"), Path("pruned/README.md").read_text()
     assert (header["license"], header["license_name"], "model-index" in header) == ("other", "kind: very", False)
-    perplexity = format_number(cost(result, "given", 2)["perplexity"]["estimate"])
+    ratio = cost(result, "given", 2)["perplexity_ratio"]["estimate"]
     for fact in (
         "3 of its 5 blocks",
         "Block 1 stands in for blocks 2 to 3",
         "960 tokens",
-        f"| {perplexity} [",
+        f"a ratio of {ratio:.2f} (95% interval",
         "lm_eval",
     ):
         assert fact in card

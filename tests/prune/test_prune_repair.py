@@ -10,12 +10,12 @@ import torch
 from families import FAMILIES, HOOKED
 from prunings import cost, force_streaming, mean_metrics, prune_fixture, shrink  # noqa: F401
 from sweeps import watch_loads
-from tiny import query, save, tiny_model, write_text
+from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.core.windows import cut_windows
 from bbp.engine.model import opened
 from bbp.prune import fitting, folds, walk
-from bbp.prune.repairs import fitting_text, search_text
+from bbp.prune.samples import mixture, outside
 from bbp.prune.terms import Gap
 
 REPAIR = ["--repair", "--fit-tokens", 1500]
@@ -142,32 +142,45 @@ def test_candidates_share_the_blocks_before_their_first_difference():
     assert np.bincount(calls)[1:].tolist() == [2, 1, 3, 2, 2, 3]
 
 
-def test_fitting_windows_overlap_neither_the_selection_windows_nor_one_another():
-    long, short = range(5000), range(10_000, 10_400)
-    halves = [(ids, cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, bos=7, name="")) for ids in (long, short)]
-    text = fitting_text(halves, 2000, width=32)
-    assert text.shape == (100, 21)
+def test_fitting_windows_mix_the_texts_and_overlap_neither_the_selection_windows_nor_one_another():
+    texts = range(50_000), range(100_000, 150_000), range(200_000, 201_000)
+    chosen = [cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, bos=7, name="") for ids in texts]
+    text = mixture(list(map(outside, texts, chosen)), 16_384, 1024, 7)
+    assert text.shape == (16, 1025)
     assert set(text[:, 0]) == {7}
-    fitted, held_out = (ids[:, 1:].ravel().tolist() for ids in fitting.split(text))
-    selected = {token for _, windows in halves for token in windows.tokens.ravel().tolist()}
-    assert len({*fitted, *held_out, *selected}) == 2000 + len(selected)
-    assert len(held_out) == 12 * 20
-    assert 100 <= sum(token in short for token in fitted) < 400
+    tokens, selected = text[:, 1:].ravel().tolist(), {x for windows in chosen for x in windows.tokens.ravel().tolist()}
+    assert len({*tokens, *selected}) == 16_384 + len(selected)
+    first, second, short = np.bincount(np.array(tokens) // 100_000)
+    assert short > 600 and abs(first - second) < 1000
+    assert {0, 1} <= set(text[:, -1] // 100_000)
 
 
 def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content():
     selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, bos=None, name="")
-    text = fitting_text([(range(503, 5000), selection)], 5000, width=32)
-    assert 200 <= len(text) < 224
-    assert max(np.isin(ids, selection.tokens).sum() for ids in text) < 4
+    stretches = outside(range(503, 5000), selection).reshape(-1, 20)
+    assert 200 <= len(stretches) < 224
+    assert max(np.isin(ids, selection.tokens).sum() for ids in stretches) < 4
 
 
-def test_default_fitting_budget_does_not_depend_on_the_windows():
-    ids = range(200_000)
-    for per_seed in (1, 30):
-        selection = cut_windows(ids, seeds=(1,), per_seed=per_seed, length=256, bos=None, name="")
-        text = fitting_text([(ids, selection)], None, width=576)
-        assert (text.size, search_text(text, 576).size) == (65_536, 16_384)
+def test_repair_is_fitted_on_long_windows_whatever_the_length(prune, monkeypatch):
+    save(tiny_model(), "model")
+    fit, shapes = fitting.fit, []
+    monkeypatch.setattr(fitting, "fit", lambda *x: shapes.append(x[3].shape[1]) or fit(*x))
+    assert prune("--blocks", 2, *REPAIR)["longest_checked"] == 64
+    assert prune("--blocks", 2, *REPAIR, "--long-length", 40)["longest_checked"] == 40
+    assert shapes == [64, 40]
+
+
+def test_repair_that_is_worse_than_none_is_flagged(bbp, monkeypatch):
+    save(tiny_model(), "model")
+    solve = fitting.solve
+    monkeypatch.setattr(fitting, "solve", lambda *x: (30 * (found := solve(*x))[0], found[1]))
+    printed = bbp("prune", "model", "--text", write_text(), *SMALL, "--blocks", 2, *REPAIR, "--export", "pruned").stdout
+    sql = "SELECT estimate FROM results WHERE name = 'perplexity' AND part = ? ORDER BY domain"
+    worse = (np.array(query(sql, "given")) > query(sql, "unrepaired")).sum()
+    assert (
+        printed.count("WORSE THAN NONE") == Path("pruned/README.md").read_text().count("WORSE THAN NONE") == worse > 0
+    )
 
 
 def test_fit_never_sees_the_reporting_half(prune):
@@ -183,7 +196,7 @@ def test_fit_never_sees_the_reporting_half(prune):
 def test_rows_of_another_fitting_text_are_not_reused(prune):
     save(tiny_model(), "model")
     few, many = (prune("--blocks", 2, "--repair", "--fit-tokens", tokens) for tokens in (200, 3000))
-    assert (few["repair"]["fit_tokens"], many["repair"]["fit_tokens"]) == (216, 3000)
+    assert (few["repair"]["fit_tokens"], many["repair"]["fit_tokens"]) == (256, 3008)
     assert cost(many, "given", 1) != cost(few, "given", 1)
     assert many["costs"] == prune("--blocks", 2, "--repair", "--fit-tokens", 3000, "--db", "fresh.db")["costs"]
 
@@ -227,7 +240,7 @@ def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune
 
 
 def test_budget_is_held_by_the_repair_that_is_delivered(prune, monkeypatch):
-    monkeypatch.setattr("bbp.prune.repairs.SEARCH_SHARE", 300)  # so that the search's fit is poorer
+    monkeypatch.setattr("bbp.prune.samples.SEARCH_SHARE", 300)  # so that the search's fit is poorer
     save(tiny_model(blocks=7), "model")
     order = prune(
         "--drop",

@@ -3,16 +3,20 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from math import inf
 
 import numpy as np
 
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import Estimate, Rows, select
+from bbp.core.groups import grouped
 from bbp.report.declaration import Analysis, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
+from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, Quantity, amount, counted, sign
+from bbp.report.figures.style import shorten
+from bbp.report.phrases import QUANTITIES, Quantity, amount, counted, named_blocks, sign
 
 BASELINES = {
     "lowest_blocks": "lowest single blocks",
@@ -20,37 +24,45 @@ BASELINES = {
     "block_influence": "lowest Block Influence",
 }
 METHODS = {"greedy": "greedy", "given": "blocks given", **BASELINES, "unrepaired": "the same without repair"}
-COSTS = {
-    "perplexity": Quantity("perplexity", "per token"),
-    "kl": QUANTITIES["kl"],
-    "agreement": Quantity("top-1 agreement", "% of positions", 100),
-}
+PERPLEXITY, RATIO = Quantity("perplexity"), Quantity("perplexity", "times the intact model's", decimals=2)
+ACCURACY = replace(QUANTITIES["accuracy"], decimals=1)
+
+
+def costs_in_words(rows: Rows) -> Iterator[str]:
+    """Say what the delivered model costs on each text and task, and warn wherever its repair is worse than none."""
+    for domain, of_domain in grouped((row.domain or "", row) for row in rows).items():
+        intact, pruned, unrepaired = (
+            {row.name: row for row in of_domain if row.part in parts}  # the last step's rows come last
+            for parts in (["intact"], ["greedy", "given"], ["unrepaired"])
+        )
+        name, quantity = ("accuracy", ACCURACY) if "accuracy" in pruned else ("perplexity", PERPLEXITY)
+        before, after = (amount([replace(x[name], resampled=None)], quantity) for x in (intact, pruned))
+        said = f"On {domain.removesuffix('-report')}, {name} goes from {before} to {after}"
+        if name == "accuracy":
+            lost, gained = (round(pruned[f"answers_{x}"].estimate or 0) for x in ("lost", "gained"))
+            change = amount([pruned["accuracy_change"]], replace(ACCURACY.difference(), decimals=1))
+            items = pruned[name].resampled_count or 1
+            said += f", a change of {change}. Of {counted(items, 'answer')}, it loses {lost} and gains {gained}"
+        elif ratio := pruned.get("perplexity_ratio"):  # which earlier releases did not store
+            said += f", a ratio of {amount([ratio], RATIO)}"
+        if unrepaired:
+            said += f". Without the repair it would be {amount([replace(unrepaired[name], resampled=None)], quantity)}"
+            plain, repaired = (inf if x[name].estimate is None else x[name].estimate or 0 for x in (unrepaired, pruned))
+            is_worse = repaired < plain if name == "accuracy" else repaired > plain
+            said += ", so here THE REPAIR IS WORSE THAN NONE" if is_worse else ""
+        yield f"{said}."
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    chosen = [row for row in evidence.find("prune", "perplexity") if row.part in ("greedy", "given")]
-    domains = list(dict.fromkeys(row.domain or "" for row in chosen))
-    for domain in domains:
-        text = f"the half of {domain.removesuffix('-report')}" if len(domains) > 1 else "text"
-        yield from _sentences(partial(evidence.find, "prune", domain=domain), text)
-
-
-def _sentences(find: Callable[..., list[Estimate]], text: str) -> Iterator[str]:
-    method = "greedy" if find("kl", part="greedy") else "given"
-    last = {name: find(name, part=method)[-1:] for name in COSTS}
-    dropped = json.loads(last["kl"][0].dropped or "[]")
-    before = amount(find("perplexity", part="intact"), COSTS["perplexity"])
-    perplexity, kl, agreement = (amount(last[name], quantity) for name, quantity in COSTS.items())
-    unrepaired = find("perplexity", part="unrepaired")[-1:]
-    action = f"dropping {counted(len(dropped), 'block')}" + (" greedily" if method == "greedy" else "")
-    action += f" ({', '.join(map(str, dropped))}, original numbers)" + (" with repair" if unrepaired else "")
-    yield (
-        f"At {last['kl'][0].checkpoint}, {action} takes perplexity from {before} to {perplexity} on {text} that"
-        f" played no part in the choice, with a KL divergence of {kl} and a top-1 agreement of {agreement}."
-    )
-    if unrepaired:
-        yield f"Without the repair, perplexity would be {amount(unrepaired, COSTS['perplexity'])}."
-    elif method == "greedy":
+    rows = [row for row in evidence.rows("prune") if row.part]
+    if not rows:
+        return
+    find = partial(select, rows, domain=rows[0].domain)
+    last = (find("kl", part="greedy") or find("kl", part="given"))[-1]
+    dropped, repair = json.loads(last.dropped or "[]"), " and repairs the gaps" if find("kl", part="unrepaired") else ""
+    lead = f"bbp prune drops {named_blocks(dropped, 99)} of {last.checkpoint}{repair}."
+    yield "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows)])
+    if find("kl", part="best_span"):
         yield _against_baselines(find, dropped)
 
 
@@ -67,25 +79,31 @@ def _against_baselines(find: Callable[..., list[Estimate]], dropped: list[int]) 
         is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
         compared["drops the same blocks" if is_same else outcomes[sign(row)]].append(label)
     verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
-    return f"Compared with that, {'; '.join(verdicts)}."
+    return f"On the first text or task, {'; '.join(verdicts)}."
 
 
 def draw_prune(data: FigureData, page: Page) -> None:
-    """Draw what dropping blocks costs, for the blocks chosen and for what they are compared with."""
-    most = max(len(json.loads(row.dropped or "[]")) for row in data.require("kl"))
-    methods = [method for method in METHODS if data.find("kl", part=method)]
-    for name, quantity in COSTS.items():
-        panel = page.panel(data)
-        for series, method in enumerate(methods):
-            rows = data.find(name, part="intact") + data.find(name, part=method)
-            counts = np.array([len(json.loads(row.dropped or "[]")) for row in rows])
-            offset = 0.08 * (series - (len(methods) - 1) / 2)  # methods often agree, and would hide one another
-            panel.points(np.where(counts > 0, counts + offset, 0), rows, METHODS[method], series, join=True)
-        panel.whole_numbers("Blocks dropped", range(most + 1))
+    """Draw the cost of each method against the blocks dropped, and that of the delivered model on every domain."""
+    name, quantity = ("perplexity_ratio", RATIO) if data.find("perplexity_ratio") else ("perplexity", PERPLEXITY)
+    rows = data.require(name)
+    methods = [method for method in METHODS if data.find(name, part=method)]
+    domains = [domain or "" for domain in dict.fromkeys(row.domain for row in rows)]
+    steps, final = page.panel(data, domains[0].removesuffix("-report")), page.panel(data, "with all the blocks dropped")
+    for series, method in enumerate(methods):
+        shift = series - (len(methods) - 1) / 2  # methods often agree, and would hide one another
+        own = [x for x in rows if x.domain == domains[0] and x.part in ("intact", method)]
+        counts = np.array([len(json.loads(row.dropped or "[]")) for row in own])
+        steps.points(np.where(counts > 0, counts + 0.08 * shift, 0), own, METHODS[method], series, join=True)
+        last = {row.domain or "": row for row in data.find(name, part=method)}
+        final.points([domains.index(x) + 0.12 * shift for x in last], list(last.values()), METHODS[method], series)
+    steps.whole_numbers("Blocks dropped", range(counts.max() + 1))
+    labels = [x.removesuffix("-report").rpartition(" at ")[2] for x in domains]
+    final.categories("x", "Text or task", shorten(labels, 26))
+    for panel in (steps, final):
         panel.measure("y", quantity)
-        if name == "perplexity" and np.nanmax(every := column(data.find(name))) > 20 * np.nanmin(every):
+        if panel.axes.dataLim.ymax > 20 * panel.axes.dataLim.ymin:
             panel.logarithmic()
-    page.explanation = "Blocks are chosen on one half of the text, and the cost is measured on the other."
+    page.explanation = "The costs are measured on text that played no part in the choice or the repair."
 
 
 ANALYSIS = Analysis(
@@ -99,6 +117,11 @@ ANALYSIS = Analysis(
         "kl": Label("KL divergence, in nats"),
         "agreement": Label("Top-1 agreement", Unit.SHARE),
         "kl_over_greedy": Label("KL divergence minus that of the chosen model"),
+        "perplexity_ratio": Label("Perplexity over the intact model's"),
+        "accuracy": Label("Accuracy", Unit.SHARE),
+        "accuracy_change": Label("Accuracy minus the intact model's", Unit.SHARE),
+        "answers_lost": Label("Right answers lost"),
+        "answers_gained": Label("Right answers gained"),
     },
     answer=answer,
     figures=(
@@ -106,10 +129,10 @@ ANALYSIS = Analysis(
             "prune",
             draw_prune,
             "Cost against blocks dropped",
-            "Each line is one way of choosing the blocks to drop. Lower perplexity and KL divergence, and higher"
-            " agreement with the intact model, are better.",
+            "Each line is one way of choosing the blocks to drop. The perplexity is compared with the intact model's"
+            " on the same windows, and lower is better. The second panel has the final models on each text and task.",
             by=(),
-            panels=3,
+            panels=2,
         ),
     ),
     method="Blocks are chosen on one half of the text, and the cost is measured on the other.",

@@ -20,8 +20,8 @@ from bbp.cli.options import (
 from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
 from bbp.core.metrics import METRICS
-from bbp.core.settings import Evaluation
-from bbp.prune.terms import Request
+from bbp.core.settings import USUAL_ITEMS, Evaluation
+from bbp.prune.terms import USUAL_LONG_LENGTH, Request
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,27 @@ def _blocks(context: click.Context, parameter: click.Parameter, text: str | None
     multiple=True,
     metavar="[DOMAIN=]TEXT",
     help="As for eval. One half chooses the blocks, and the other measures the cost. Repeat it for a mixture.",
+)
+@click.option(
+    "--task",
+    "tasks",
+    multiple=True,
+    metavar="[DOMAIN=]TASK",
+    help="As for eval. Half of its items join the mixture, and the other half measures the cost. Repeatable.",
+)
+@click.option(
+    "--report-text", "report_texts", multiple=True, metavar="[DOMAIN=]TEXT", help="Only report on this. Repeatable."
+)
+@click.option(
+    "--report-task", "report_tasks", multiple=True, metavar="[DOMAIN=]TASK", help="Only report on this. Repeatable."
+)
+@click.option("--items", type=int, metavar="N", help=f"How many items of a task to draw.  [default: {2 * USUAL_ITEMS}]")
+@click.option(
+    "--long-length",
+    type=int,
+    metavar="N",
+    help="The length of the windows that fit the repair, and that show the cost at late positions."
+    f"  [default: the model's context, up to {USUAL_LONG_LENGTH:,}]",
 )
 @click.option("--metric", type=click.Choice(METRICS), default="kl", help="What each removal keeps lowest.")
 @click.option(
@@ -79,7 +100,7 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
     if as_json:
         echo(json.dumps(summary.as_json(pruning), indent=2))
     else:
-        echo(f"{summary.cost_table(pruning)}\n\n{summary.in_words(pruning)}")
+        echo(summary.in_words(pruning))
     if request.export:
         log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
     with open_database(db) as database:

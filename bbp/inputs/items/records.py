@@ -43,7 +43,9 @@ class ItemTexts:
         return hashlib.sha256(json.dumps([row.values for row in self.rows]).encode()).hexdigest()
 
     def halves(self) -> tuple["ItemTexts", "ItemTexts"]:
-        first, second = (replace(self, source=f"one half of {self.source}", rows=self.rows[x::2]) for x in (0, 1))
+        if len(self.rows) < 2:
+            raise BbpError(f"{self.source} has too few items to divide into halves.")
+        first, second = (replace(self, description=f"half of {self.description}", rows=self.rows[x::2]) for x in (0, 1))
         return first, second
 
 
