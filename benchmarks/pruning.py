@@ -1,9 +1,9 @@
-"""bbp prune --repair beside the rules of ShortGPT, SLEB and ReplaceMe.
+"""bbp prune --repair beside the rules of ShortGPT, SLEB and ReplaceMe, with all four given the same mixture.
 
-    python benchmarks/pruning.py FOLDER [--corpora FOLDER] [--model NAME] [--drop N] [--time]
+    python benchmarks/pruning.py FOLDER CORPORA [--model NAME] [--time]
 
-The three rules are written here from their descriptions; their own code is not run. Every model is scored by a
-plain transformers forward, and bbp's is the exported folder. Finished work is kept in FOLDER, so a run resumes.
+CORPORA is a folder with the files that TEXTS and TASKS name. The three rules are written here from their descriptions,
+and their own code is not run. bbp's model is the exported folder. Finished work is kept in FOLDER, so a run resumes.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +23,22 @@ import transformers
 from torch import Tensor
 
 from bbp.core.interventions import Condition
-from bbp.core.windows import Windows, cut_windows
-from bbp.engine import sweep
+from bbp.core.settings import Evaluation, Resources
+from bbp.core.windows import Windows
+from bbp.engine import heap
 from bbp.engine.blocks import find_blocks
-from bbp.engine.model import opened
+from bbp.engine.profiler import profiling
 from bbp.inputs.text.reading import read_text
-from bbp.prune.repairs import fitting_text
+from bbp.measure.planning import Plan
+from bbp.prune.samples import Samples
+from bbp.prune.terms import Request
 from bbp.report.table_formats import markdown_table
 
-# How many blocks to drop: about 15% and 25%.
-MODELS = {"HuggingFaceTB/SmolLM2-135M": (4, 7), "EleutherAI/pythia-160m": (2, 3), "openai-community/gpt2": (2, 3)}
-# Each text's file in --corpora, its fields, and its reporting windows for each of three seeds.
-TEXTS = {
-    "wikitext-2": ("wikitext-2-valid.txt", (), 6),
-    "humaneval": ("HumanEval.jsonl.gz", ("prompt", "canonical_solution"), 2),
-    "gsm8k": ("gsm8k-test.jsonl", ("question", "answer"), 2),
-}
-SELECTION = ["--text-seeds", "11,23", "--windows-per-seed", "2"]  # every method chooses on these four windows
-RIVALS = ("ShortGPT", "SLEB", "ReplaceMe")
+MODELS = {"openai-community/gpt2": 2, "HuggingFaceTB/SmolLM2-135M": 4}  # with how many blocks to drop
+TEXTS = {"prose": ("wikitext-2-valid.txt", ()), "code": ("HumanEval.jsonl.gz", ("prompt", "canonical_solution"))}
+TASKS = {"LAMBADA": "lambada-test.jsonl", "ARC-Easy": "arc-easy-test.jsonl"}
+CHOOSING_WINDOWS, REPORTING_WINDOWS = 1, 4  # for each of three seeds
+Scores = dict[str, list[list[float]]]  # by domain, each window's loss, and whether it is a right answer
 
 
 def kept(path: Path, make: Callable[[], Any]) -> Any:
@@ -88,127 +86,117 @@ def residuals(model: Any, ids: Tensor, last: int) -> list[Tensor]:
     raise AssertionError
 
 
-def shortgpt_and_spans(model: Any, selection: Windows, counts: tuple[int, ...]) -> dict[str, Any]:
-    """Blocks by rising Block Influence, and for each count the span whose input and output are closest by cosine."""
+def closest_spans(model: Any, selection: list[Windows], count: int) -> list[list[int]]:
+    """The first blocks of all spans of one block, and of `count`, by falling cosine between their input and output."""
     blocks = len(find_blocks(model))
-    windows = torch.from_numpy(selection.batch(range(len(selection))).inputs)
-    states = torch.cat([torch.stack(residuals(model, ids, blocks - 1)) for ids in windows], dim=1)
+    domains = []
+    for windows in selection:
+        rows = [torch.from_numpy(row) for window in windows.batch().contents for row in window.rows[0]]
+        domains.append(torch.cat([torch.stack(residuals(model, ids, blocks - 1)) for ids in rows], dim=1))
 
-    def closest_first(count: int) -> list[int]:
-        starts = range(1, blocks - count)
-        return sorted(
-            starts, key=lambda x: -float(torch.cosine_similarity(states[x - 1], states[x + count - 1]).mean())
-        )
+    def closest_first(size: int) -> list[int]:
+        def cosine(start: int) -> float:
+            return sum(float(torch.cosine_similarity(x[start - 1], x[start + size - 1]).mean()) for x in domains)
 
-    return {"influence": closest_first(1), "spans": {str(count): closest_first(count)[0] for count in counts}}
+        return sorted(range(1, blocks - size), key=cosine, reverse=True)
 
-
-def sleb_step(module: Any, selection: Windows, chosen: list[int]) -> list[int]:
-    """Also drop the block that leaves the lowest perplexity."""
-    candidates = [[*chosen, block] for block in range(1, len(find_blocks(module)) - 1) if block not in chosen]
-    with opened(module) as model:
-        values = sweep.measure(model, selection.batch(range(len(selection))), list(map(Condition.dropping, candidates)))
-    return min(candidates, key=lambda blocks: float(values[Condition.dropping(blocks)]["nll_change"].mean()))
+    return [closest_first(1), closest_first(count)]
 
 
-def replaceme_maps(model: Any, windows: Tensor, spans: list[list[int]]) -> list[Tensor]:
-    """For each span, the least-squares map from the MLP output before it to what the span adds."""
-    blocks, outputs = find_blocks(model), {}
-    grams, crosses = (torch.zeros(len(spans), *[model.config.hidden_size] * 2, dtype=torch.float64) for _ in range(2))
-    with ExitStack() as hooks:
-        for span in spans:
-            keep = lambda _mlp, _args, output, host=span[0] - 1: outputs.update({host: output[0].double()})  # noqa: E731
-            hooks.enter_context(blocks[span[0] - 1].mlp.register_forward_hook(keep))
+def sleb_step(model: Any, selection: list[Windows], chosen: list[int]) -> list[int]:
+    """Also drop the block that leaves the lowest loss."""
+    candidates = [[*chosen, block] for block in range(1, len(find_blocks(model)) - 1) if block not in chosen]
+    with profiling(model) as profiler:
+        found = [profiler.measure(x.batch(), list(map(Condition.dropping, candidates))).values for x in selection]
+
+    def loss(blocks: list[int]) -> float:
+        return float(sum(np.mean([x.mean() for x in each[Condition.dropping(blocks)]["nll_change"]]) for each in found))
+
+    return min(candidates, key=loss)
+
+
+def replaceme_map(model: Any, windows: Tensor, span: list[int]) -> Tensor:
+    """The least-squares map from the MLP output before the span to what the span adds."""
+    outputs: list[Tensor] = []
+    gram, cross = torch.zeros(2, *[model.config.hidden_size] * 2, dtype=torch.float64)
+    with find_blocks(model)[span[0] - 1].mlp.register_forward_hook(lambda _mlp, _args, x: outputs.append(x[0])):
         for ids in windows:
-            states = residuals(model, ids, max(span[-1] for span in spans))
-            for index, span in enumerate(spans):
-                x = outputs[span[0] - 1]
-                grams[index] += x.T @ x
-                crosses[index] += x.T @ (states[span[-1]] - states[span[0] - 1]).double()
-    return list(torch.linalg.solve(grams, crosses).float())
+            states, x = residuals(model, ids, span[-1]), outputs.pop().double()
+            gram += x.T @ x
+            cross += x.T @ (states[span[-1]] - states[span[0] - 1]).double()
+    solution: Tensor = torch.linalg.solve(gram, cross).float()
+    return solution
 
 
-@contextmanager
-def without(model: Any, dropped: list[int], mlp_map: Tensor | None = None) -> Iterator[None]:
-    blocks = find_blocks(model)
-    with ExitStack() as undo:
-        for index in dropped:
-            blocks[index].forward = lambda state, *_, **__: state
-            undo.callback(delattr, blocks[index], "forward")
-        if mlp_map is not None:
-            undo.enter_context(blocks[dropped[0] - 1].mlp.register_forward_hook(lambda _m, _a, x: x + x @ mlp_map))
-        yield
+def scores(model: Any, report: dict[str, Windows], sets: list[list[int]]) -> list[Scores]:
+    """Score the model as it is, and then without each of these sets of blocks."""
+    conditions = list(map(Condition.dropping, sets)) or [Condition("identity", len(find_blocks(model)) - 1)]
+    found: list[Scores] = [{} for _ in range(1 + len(sets))]
+    with profiling(model) as profiler:
+        for domain, windows in report.items():
+            measured, total = profiler.measure(windows.batch(), conditions), np.sum if domain in TASKS else np.mean
+            assert all(check.passed for check in measured.checks)
+            for index, own in enumerate(found):
+                values = measured.values[conditions[max(0, index - 1)]]
+                losses = [
+                    total(x + bool(index) * y) for x, y in zip(values["intact_nll"], values["nll_change"], strict=True)
+                ]
+                right = values.get("accuracy" if index else "intact_accuracy", values["kl"] * 0)
+                own[domain] = [[float(loss), float(x[0])] for loss, x in zip(losses, right, strict=True)]
+    return found
 
 
-def compare(name: str, counts: tuple[int, ...], folder: Path, sources: dict[str, str]) -> dict[str, Any]:
-    """Each method's blocks, and each window's loss and KL divergence."""
-    tokenizer, own = transformers.AutoTokenizer.from_pretrained(name), folder / "-".join(map(str, counts))
-    common = [name, "--repair", "--text", sources["wikitext-2"], *SELECTION, "--db", folder / "bbp.db"]
-    ours = kept(own / "bbp.json", lambda: json.loads(bbp_prune(*common, "--drop", counts[-1], "--json")))["dropped"]
-    for count in counts:
-        if not (export := folder / f"without-{count}").exists():
-            bbp_prune(*common, "--blocks", ",".join(map(str, ours[:count])), "--export", export)
+def compare(name: str, folder: Path, texts: list[str], tasks: list[str]) -> dict[str, tuple[list[int], Scores]]:
+    """Each method's blocks and scores."""
+    count, export = MODELS[name], folder / "pruned"
+    folder.mkdir(exist_ok=True)
+    options = [*(f"--text={x}" for x in texts), *(f"--task={x}" for x in tasks), "--windows-per-seed", CHOOSING_WINDOWS]
+    command = [name, "--drop", count, "--repair", *options, "--export", export, "--db", folder / "bbp.db", "--json"]
+    ours = kept(folder / "bbp.json", lambda: json.loads(bbp_prune(*command)))["dropped"]
 
-    def halves(text: str) -> list[list[int]]:
-        fields = () if sources[text] == text else TEXTS[text][1]
-        content = read_text(sources[text], fields=fields, limit=8_000_000).content.content
-        parts = content[: len(content) // 2], content[len(content) // 2 :]
-        return [tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for part in parts]
+    def samples(per_seed: int) -> Samples:
+        settings = Evaluation((name,), tuple(texts), tasks=tuple(tasks), items=400, windows_per_seed=per_seed)
+        return Samples(Plan(folder / "unused.db", settings, Resources()), Request(drop=count))
 
-    def cut(ids: list[int], seeds: tuple[int, ...], per_seed: int) -> Windows:
-        return cut_windows(ids, seeds=seeds, per_seed=per_seed, length=256, bos=None, name="the text")
+    model, choosing = load(name), samples(CHOOSING_WINDOWS)
+    selection = [windows for windows, _ in choosing.selection.values()]
+    report = {x.removesuffix("-report"): windows for x, (windows, _) in samples(REPORTING_WINDOWS).report.items()}
+    singles, [start, *_] = kept(folder / "cosines.json", lambda: closest_spans(model, selection, count))
+    sleb, span = list[int](), list(range(start, start + count))
+    for step in range(count):
+        sleb = kept(folder / f"sleb-{step}.json", lambda: sleb_step(model, selection, sleb))  # noqa: B023
 
-    model, first_half = load(name), halves("wikitext-2")[0]
-    selection = cut(first_half, (11, 23), 2)
-    rules = kept(own / "cosines.json", lambda: shortgpt_and_spans(model, selection, counts))
-    sleb: list[int] = []
-    for count in range(1, counts[-1] + 1):
-        sleb = kept(folder / f"sleb-{count}.json", lambda: sleb_step(model, selection, sleb))  # noqa: B023
-    spans = [list(range(start := rules["spans"][str(count)], start + count)) for count in counts]
-    fitting = torch.from_numpy(fitting_text([(first_half, selection)], None, model.config.hidden_size))
-    maps = kept(own / "replaceme.json", lambda: [x.tolist() for x in replaceme_maps(model, fitting, spans)])
+    def replaced() -> Scores:
+        mlp_map = replaceme_map(model, torch.from_numpy(choosing.fitting_texts()[0]), span)
+        with find_blocks(model)[start - 1].mlp.register_forward_hook(lambda _mlp, _args, x: x + x @ mlp_map):
+            return scores(model, report, [span])[1]
 
-    variants: dict[str, tuple[Any, list[int], Tensor | None]] = {}
-    for count, span, mlp_map in zip(counts, spans, maps, strict=True):
-        variants[f"{count} bbp"] = load(folder / f"without-{count}"), [], None
-        variants[f"{count} ShortGPT"] = model, rules["influence"][:count], None
-        variants[f"{count} SLEB"] = model, sleb[:count], None
-        variants[f"{count} ReplaceMe"] = model, span, torch.tensor(mlp_map)
-
-    def score(text: str) -> dict[str, list[tuple[float, float]]]:
-        scores: dict[str, list[tuple[float, float]]] = {key: [] for key in ("intact", *variants)}
-        for tokens in torch.from_numpy(cut(halves(text)[1], (11, 23, 37), TEXTS[text][2]).tokens):
-            log_p = model(tokens[None, :-1], use_cache=False).logits[0].log_softmax(1)
-            scores["intact"].append((float(torch.nn.functional.nll_loss(log_p, tokens[1:])), 0))
-            for key, (module, dropped, mlp_map) in variants.items():
-                with without(module, dropped, mlp_map):
-                    log_q = module(tokens[None, :-1], use_cache=False).logits[0].log_softmax(1)
-                kl = (log_p.exp() * (log_p - log_q)).sum(1).mean()
-                scores[key].append((float(torch.nn.functional.nll_loss(log_q, tokens[1:])), float(kl)))
-        return scores
-
-    blocks = {key: dropped or ours[: int(key.split()[0])] for key, (_, dropped, _) in variants.items()}
-    return {"blocks": blocks, **{text: kept(own / f"{text}.json", lambda: score(text)) for text in TEXTS}}  # noqa: B023
+    intact, *plain = kept(folder / "unrepaired.json", lambda: scores(model, report, [singles[:count], sleb]))
+    return {
+        "intact": ([], intact),
+        "bbp": (ours, kept(folder / "ours.json", lambda: scores(load(export), report, [])[0])),
+        "ShortGPT": (singles[:count], plain[0]),
+        "SLEB": (sleb, plain[1]),
+        "ReplaceMe": (span, kept(folder / "replaceme.json", replaced)),
+    }
 
 
-def with_interval(values: Any, then: Callable[[Any], Any] = np.asarray) -> str:
-    """The mean over windows, with its 95% bootstrap interval."""
-    draws = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(1)
-    mean, low, high = then([np.mean(values), *np.percentile(draws, [2.5, 97.5])])
-    return f"{mean:.3f} [{low:.3f}, {high:.3f}]"
-
-
-def show(name: str, result: dict[str, Any]) -> None:
-    for text in TEXTS:
-        scores, rows = {key: np.array(own) for key, own in result[text].items()}, []
-        for key, blocks in result["blocks"].items():
-            count, method = key.split()
-            loss, kl = (scores[key] - scores["intact"]).T
-            paired = with_interval(kl - scores[f"{count} bbp"][:, 1]) if method in RIVALS else ""
-            listed = ", ".join(map(str, sorted(blocks)))
-            rows.append([count, method, listed, with_interval(loss, np.exp), f"{kl.mean():.3f}", paired])
-        print(f"\n{name} on {text}: intact perplexity {np.exp(scores['intact'][:, 0].mean()):.2f}\n")
-        print(markdown_table(["Dropped", "Method", "Blocks", "Perplexity ratio", "KL", "KL less bbp's"], rows, left=3))
+def rows_of(name: str, result: dict[str, tuple[list[int], Scores]]) -> Iterator[list[str]]:
+    """A row for each method. A mark says that it is clearly worse or better than bbp, on the same windows."""
+    for method, (blocks, own) in result.items():
+        cells = []
+        for domain, column in (("prose", 0), ("code", 0), ("LAMBADA", 0), ("LAMBADA", 1), ("ARC-Easy", 1)):
+            values, ours = (np.array(x[domain])[:, column] for x in (own, result["bbp"][1]))
+            loss = (ours - values) if column else (values - ours)
+            low, high = np.percentile(np.random.default_rng(0).choice(loss, (10_000, len(loss))).mean(1), [2.5, 97.5])
+            mark = "" if method == "intact" else " (worse)" if low > 0 else " (better)" if high < 0 else ""
+            cells.append((f"{values.mean():.1%}" if column else f"{np.exp(values.mean()):.2f}") + mark)
+        yield [
+            name.partition("/")[2] if method == "intact" else "",
+            method,
+            ", ".join(map(str, sorted(blocks))),
+            *cells,
+        ]
 
 
 def seconds(*arguments: Any) -> float:
@@ -222,21 +210,27 @@ def seconds(*arguments: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--corpora", type=Path, help="a folder with the texts, which are otherwise downloaded")
+    parser.add_argument("corpora", type=Path)
     parser.add_argument("--model", choices=MODELS, action="append")
-    parser.add_argument("--drop", type=int, action="append", help="how many blocks, if not about 15%% and 25%%")
-    parser.add_argument("--time", action="store_true", help="time the search with and without repair instead")
-    options = parser.parse_args()
-    sources = {text: str(options.corpora / file) if options.corpora else text for text, (file, *_) in TEXTS.items()}
+    parser.add_argument("--time", action="store_true", help="time the whole command with and without repair instead")
+    options, rows = parser.parse_args(), list[list[str]]()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for text, (file, fields) in TEXTS.items():
+        content: Any = read_text(str(options.corpora / file), fields=fields, limit=8_000_000).content
+        (options.folder / f"{text}.txt").write_text(content.content)
+    texts = [str(options.folder / f"{text}.txt") for text in TEXTS]
+    tasks = [f"{task}={options.corpora / file}" for task, file in TASKS.items()]
     torch.set_grad_enabled(False)
+    heap.keep_freed_memory()
     for name in options.model or MODELS:
-        folder = options.folder / name.partition("/")[2]
-        if not options.time:
-            show(name, compare(name, tuple(sorted(options.drop or MODELS[name])), folder, sources))
-            continue
-        search = [name, "--text", sources["wikitext-2"], "--drop", MODELS[name][0]]
-        plain, repair = seconds(*search), seconds(*search, "--repair")
-        print(f"{name}: {plain:.0f} s, and {repair:.0f} s with --repair ({repair / plain:.2f} times)")
+        if options.time:
+            search = [name, "--text", texts[0], "--drop", MODELS[name]]
+            plain, repair = seconds(*search), seconds(*search, "--repair")
+            print(f"{name}: {plain:.0f} s, and {repair:.0f} s with --repair ({repair / plain:.2f} times)")
+        else:
+            rows += rows_of(name, compare(name, options.folder / name.partition("/")[2], texts, tasks))
+    header = ["Model", "Method", "Blocks", "Prose", "Code", "LAMBADA", "LAMBADA accuracy", "ARC-Easy accuracy"]
+    print(markdown_table(header, rows, left=3) if rows else "")
 
 
 if __name__ == "__main__":
