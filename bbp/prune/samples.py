@@ -85,6 +85,12 @@ class Samples:
 
     def fitting_texts(self) -> tuple[Ids, Ids]:
         """Give the input ids [window, position] to fit the delivered repairs on, and the fewer for the search's."""
+        length = min(self._chosen[0].settings.length, self.length)
+        if sum(map(len, self._free)) < 2 * length:
+            raise BbpError(
+                "The first half of the text has no room, beside the selection windows, for text to fit the repair on."
+                " Give a longer text or more --items, or lower --windows-per-seed."
+            )
         usual = max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
         wanted = self._request.fit_tokens or max(usual, HELD_OUT_EVERY * self.length)
         ids = mixture(self._free, wanted, self.length, self.bos)
@@ -93,7 +99,6 @@ class Samples:
                 f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because the first half of the text or"
                 " task has no more to spare. A longer text, or more --items, gives a better repair."
             )
-        length = min(self._chosen[0].settings.length, self.length)
         return ids, mixture(
             self._free, min(wanted, max(usual // SEARCH_SHARE, HELD_OUT_EVERY * length)), length, self.bos
         )
@@ -105,11 +110,7 @@ def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> 
     The texts share the `tokens` equally, as far as each lasts. Their pieces are shuffled, so that each text is met at
     every position, and among the windows that are held out.
     """
-    if (length := min(length, sum(map(len, texts)) // 2)) < 2:
-        raise BbpError(
-            "The first half of the text has no room, beside the selection windows, for text to fit the repair on."
-            " Give a longer text, or lower --windows-per-seed."
-        )
+    length = min(length, sum(map(len, texts)) // 2)
     size, chosen = min(PIECE, length), list[Ids]()
     left = max(2, -(-tokens // length)) * length
     for done, ids in enumerate(sorted(texts, key=len)):

@@ -123,7 +123,8 @@ def _overlaps(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 
 def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     for context in catalog.contexts(db, trajectory).values():
-        if warning := padding_warning(context.windows, context.domain):
+        # The indentation of bbp's own code is no padding, and the user could not remove it.
+        if context.origin.text_source != "demo-code" and (warning := padding_warning(context.windows, context.domain)):
             yield warning
 
 

@@ -115,3 +115,16 @@ def test_adapter_on_either_class_or_under_older_names(family, trained_as, saved_
     save_file(tensors, "adapter/adapter_model.safetensors")
     np.testing.assert_allclose(logits(load("adapter"), range(20)), logits(tuned, range(20)), atol=1e-4)
     assert not np.allclose(logits(load("base"), range(20)), logits(tuned, range(20)), atol=0.01)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama4", "mllama", "qwen2_5_vl"])
+def test_pruned_export_keeps_the_class_and_the_vision_tower(bbp, family):
+    write_text()
+    model = with_vision(family)
+    bbp("prune", save(model, "model"), *ONE_WINDOW, "--blocks", 1, "--export", "pruned")
+    pruned = transformers.AutoModelForImageTextToText.from_pretrained("pruned")
+    assert pruned.config.architectures == [type(model).__name__]
+    outside = {name: x for name, x in model.state_dict().items() if "language" not in name}
+    assert len(outside) > 5
+    torch.testing.assert_close({name: pruned.state_dict()[name] for name in outside}, outside, rtol=0, atol=0)
+    np.testing.assert_allclose(logits(pruned, range(3, 20)), logits(model, range(3, 20), skipped=1), atol=1e-5)

@@ -216,7 +216,7 @@ def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monk
     prune("--drop", 2, *REPAIR, fails=True)
     resumed = prune("--drop", 2, *REPAIR)
     assert (resumed["costs"], resumed["repair"]) == (whole["costs"], whole["repair"])
-    assert len(solved) <= 4 + 1 + 2  # four single blocks, the interrupted one again, and two longer gaps
+    assert len(solved) <= 4 + 1 + 2 + 3  # four single blocks, one again, two longer gaps, and the final fits
     loads = watch_loads(monkeypatch)
     assert prune("--drop", 2, *REPAIR) == resumed
     assert loads == []
