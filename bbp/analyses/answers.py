@@ -62,7 +62,7 @@ def _tasks(evidence: Evidence) -> set[str | None]:
 def scope(evidence: Evidence) -> str:
     """Describe the runs, texts, checkpoints and blocks that a trajectory has, in words that follow its name."""
     if not evidence.series:
-        return "no whole profile is stored"
+        return "a pruning" if evidence.find("prune", "kl") else "no whole profile is stored"
     runs, domains = {x.run for x in evidence.series}, {x.domain for x in evidence.series}
     tasks = _tasks(evidence)
     kinds = [counted(len(names), noun) for names, noun in ((domains - tasks, "text"), (tasks, "task")) if names]
@@ -79,9 +79,10 @@ def what_was_measured(evidence: Evidence) -> str:
     intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
     answers = ", or the answers to a task," if _tasks(evidence) else ""
     but = "" if intervention.ends else " but the first and last"
+    ranges = " A range of blocks goes by the number of its first." if intervention.span else ""
     return (
         f"For each transformer block{but}, bbp {intervention.summary} (“{replace(intervention, ends=False)}”)"
-        f" and compares the next-token predictions{answers} with the intact model's."
+        f" and compares the next-token predictions{answers} with the intact model's.{ranges}"
         f" The block's response is the {metric.label}: {metric.meaning}."
     )
 
@@ -143,7 +144,9 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
             yield wrapped(evidence.note)
         if evidence.series and not evidence.spans_training and not is_brief:
             yield from render([sole_profile(evidence)])
-        yield from (wrapped(f"- {answer.analysis.question} {answer.verdict}") for answer in shown)
+        yield from (wrapped(f"- {x.analysis.question} {x.verdict}") for x in shown if x.verdict != DOES_NOT_APPLY)
+        if any(answer.verdict == DOES_NOT_APPLY for answer in shown):
+            yield "- The other questions do not apply to a collapsed model."
         yield from (wrapped(f"Note: {caveat}") for answer in shown for caveat in answer.caveats)
     more = "--trajectory NAME gives more answers" if is_brief else "ANALYSIS or --details gives the tables"
     yield wrapped(f"bbp stats {more}, and bbp report adds figures and explanations.")

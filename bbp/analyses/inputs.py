@@ -18,7 +18,14 @@ from bbp.report.phrases import listed
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.pairs import read_pairs
-from bbp.store.profiles import StoredProfiles, measured_interventions, read_most_blocks, read_profiles, vocabulary_of
+from bbp.store.profiles import (
+    StoredProfiles,
+    measured_interventions,
+    not_finite,
+    read_most_blocks,
+    read_profiles,
+    vocabulary_of,
+)
 
 
 class TrajectoryReader:
@@ -88,8 +95,9 @@ def _intact(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterat
     whole, vocabulary = [x for x in profiles if x.by_metric], vocabulary_of(reader.db, reader.trajectory)
     texts = [x for x in whole if "accuracy" not in x.by_metric]
     for stored in texts or whole:
-        data = IntactProfiles(stored.by_metric, vocabulary if texts else None)
-        yield Group(data, {"run": stored.run, "domain": stored.domain})
+        by_metric = {name: x for name, x in stored.by_metric.items() if texts or name != "intact_nll"}
+        broken = [x for x in not_finite(reader.db, reader.trajectory, stored.run) if x not in reader.excluded]
+        yield Group(IntactProfiles(by_metric, vocabulary, broken), {"run": stored.run, "domain": stored.domain})
 
 
 def _update_sizes(reader: TrajectoryReader, _metric: str, options: Options) -> Iterator[Group]:

@@ -11,7 +11,7 @@ from bbp.core.metrics import METRICS
 from bbp.core.profiles import ProfileSeries
 from bbp.report.declaration import Unit
 from bbp.report.evidence import Evidence
-from bbp.report.phrases import QUANTITIES, capitalized
+from bbp.report.phrases import QUANTITIES
 from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced, side_by_side
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_estimate
@@ -35,6 +35,8 @@ def chosen_tables(
     if is_typical and with_intervals:
         raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
     tables, what = [], _describe(runner.metric, runner.intervention)
+    action = f"The intervention {runner.intervention.summary}."
+    action += " A row is numbered by the first of those blocks." if runner.intervention.span else ""
     for name, reader in runner.readers.items():
         chosen = [
             x
@@ -49,11 +51,11 @@ def chosen_tables(
             if with_intervals:
                 table = _with_intervals(table, series, runner.evidence(name))
             source = (
-                f"{name} on {series.domain}" if len({x.run for x in chosen}) == len(group) == 1 else f"{name}, {place}"
+                f"{name}, measured on {series.domain}"
+                if len({x.run for x in chosen}) == len(group) == 1
+                else f"{name}, {place}"
             )
-            caption = (
-                f"{capitalized(what.replace('bbp ', 'the intervention '))}, by block and checkpoint, for {source}."
-            )
+            caption = f"{QUANTITIES[runner.metric].label} by block and checkpoint, for {source}. {action}"
             label = f"{name} {place} {runner.metric} {runner.intervention}"
             tables.append(replace(table, footnotes=[*table.footnotes, *notes], caption=caption, label=label))
     if not tables:

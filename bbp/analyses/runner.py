@@ -108,6 +108,10 @@ class AnalysisRunner:
         for pattern in selection.exclude:
             if not any(pattern in reader.exclusions for reader in self.readers.values()):
                 raise BbpError(f"--exclude {pattern} matches no checkpoint. bbp status lists their names.")
+        if self.intervention.ends and all(self.intervention not in x.interventions for x in self.readers.values()):
+            raise BbpError(
+                f"The first and last blocks are not measured for {self.intervention.name}. Run bbp eval --ends."
+            )
         results.mark_outdated(db, VERSIONS)
         self._results: dict[tuple[str, str | None, bool], Result] = {}
         self._used_options: dict[tuple[str, str | None], Options] = {}

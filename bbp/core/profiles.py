@@ -115,6 +115,7 @@ class IntactProfiles:
 
     by_metric: Mapping[str, ProfileSeries]
     vocabulary: int | None
+    not_finite: Sequence[str]  # the checkpoints that have no profile, because their logits were not finite
 
 
 @dataclass(frozen=True)

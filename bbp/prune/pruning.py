@@ -162,13 +162,13 @@ def _cost_rows(steps: Steps) -> Iterator[Estimate]:
     yield from _estimates("intact", (), {**first, **unchanged}, None)
     for index, (_, delivered_means) in enumerate(steps[delivered]):
         for method, choices in steps.items():
-            yield from _estimates(method, *choices[index], None if method == delivered else delivered_means["kl"])
+            yield from _estimates(method, *choices[index], None if method == delivered else delivered_means)
 
 
-def _estimates(method: str, dropped: Blocks, means: Means, delivered_kl: Floats | None) -> Iterator[Estimate]:
+def _estimates(method: str, dropped: Blocks, means: Means, delivered: Means | None) -> Iterator[Estimate]:
     """Estimate one model's costs from each window's means, with intervals from resampling the windows.
 
-    Given the delivered model's KL [window], also estimate by how much this model's exceeds it on the same windows.
+    Given the `delivered` model's means, also estimate how much more this model costs on the same windows.
     """
     is_task = np.isfinite(means.get("accuracy", np.nan)).all()
     size = means["positions"] if is_task else 1  # a task's perplexity is for each item, as in lm-evaluation-harness
@@ -178,8 +178,9 @@ def _estimates(method: str, dropped: Blocks, means: Means, delivered_kl: Floats 
         "kl": means["kl"],
         "agreement": 1 - means["disagreement"],
     }
-    if delivered_kl is not None:
-        columns["kl_over_greedy"] = means["kl"] - delivered_kl
+    if delivered:
+        columns["kl_over_greedy"] = means["kl"] - delivered["kl"]
+        columns["loss_over_greedy"] = rise - size * delivered["nll_change"]
     columns["perplexity_ratio"] = rise
     if is_task:
         columns["accuracy"] = means["accuracy" if dropped else "intact_accuracy"]
@@ -192,7 +193,9 @@ def _estimates(method: str, dropped: Blocks, means: Means, delivered_kl: Floats 
         return drawn
 
     estimates = over_runs([statistic], len(table), Options(), WINDOW_SEED)
-    yield from (replace(estimates.row(index, name, "it overflows"), **labels) for index, name in enumerate(columns))
+    length = float(means["positions"][0]) if "positions" in means and not is_task else None
+    for index, name in enumerate(columns):
+        yield estimates.row(index, name, "it overflows", **labels, scale=length if name == "perplexity_ratio" else None)
     for name, direction in (("answers_lost", -1), ("answers_gained", 1)) if is_task else ():
         yield make_row(name, np.count_nonzero(change == direction), **labels)
 

@@ -56,6 +56,8 @@ class Samples:
             for name, source in name_texts(arguments, ()).items():
                 if name in named:
                     raise BbpError(f"Two texts or tasks are both called {name!r}. Name one, as in NAME={source}.")
+                if source in {pruned_on.source for pruned_on in self._chosen}:
+                    raise BbpError(f"The model is pruned on {source}, whose other half is reported on anyway.")
                 named = named | {name: (source, is_task)}
                 domains.append(domain_of(self._plan, f"{name}-report", source, is_task))
         sources = {source for source, _ in named.values()}

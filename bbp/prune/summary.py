@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
+from bbp.analyses.answers import FEW_WINDOWS
 from bbp.analyses.questions.prune import costs_in_words
 from bbp.core.estimates import Estimate
 from bbp.prune.terms import Pruning
@@ -39,6 +40,8 @@ def _costs(pruning: Pruning) -> Iterator[str]:
     yield from (f"- {line}" for line in costs_in_words(pruning.rows))
     if any(row.domain in ("demo-code-report", "demo-general-report") for row in pruning.rows):
         yield "demo-code is source code from Python's library, and demo-general is prose from its manual."
+    if any((row.resampled_count or FEW_WINDOWS) < FEW_WINDOWS for row in pruning.rows):
+        yield f"An interval from fewer than {FEW_WINDOWS} windows or items is likely too narrow."
     yield f"The longest windows that were checked have {pruning.longest:,} tokens."
 
 
@@ -90,16 +93,17 @@ def _cost_table(pruning: Pruning) -> str:
         for (text, method, blocks), costs in _rows_by_model(pruning).items()
     ]
     start = 0 if _is_mixture(pruning) else 1  # one text needs no column
-    where = "Measured on the second half of the text."
+    where = "Measured on the second half of each text or task."
     if pruning.method == "greedy":
-        where = f"Chosen by {pruning.request.metric} on the first half of the text; measured on the second."
-    notes = [f"{where} Agreement is a share."]
+        where = (
+            f"Chosen by {pruning.request.metric} on the first half of each text or task, and measured on the second."
+        )
+    notes = [f"{where} Agreement is the share of predictions that stay the same."]
     if pruning.request.max_kl:
         notes.append(f"The KL budget of {pruning.request.max_kl:g} holds on the first half, so these may exceed it.")
     if pruning.request.repair:
-        notes.append(f"The {pruning.method} rows are with repair. The unrepaired rows drop the same blocks without it.")
-    if method := pruning.rows[0].method:
-        notes.append(f"{'For the first text: ' * _is_mixture(pruning)}{method}.")
+        notes.append(f"The method “{pruning.method}” includes the repair. “unrepaired” drops the same blocks.")
+    notes.append("Brackets are 95% intervals, from resampling the windows or items.")
     table = text_table(header[start:], [row[start:] for row in rows], left=4 - start)
     return "\n".join([table, *(f"  {note}" for note in notes)])
 
@@ -118,8 +122,8 @@ def _repairs(pruning: Pruning) -> Iterator[str]:
             yield f"The gap at {gap} is not repaired: no repair helped on text kept out of the fit."
         else:
             yield (
-                f"Block {gap.host} stands in for {gap}. On text kept out of the fit, it gives back"
-                f" {fit.recovered:.0%} of the missing update (ridge strength {fit.ridge:g})."
+                f"Block {gap.host} stands in for {gap}. On text kept out of the fit, it explains"
+                f" {fit.recovered:.0%} of the squared missing update (ridge strength {fit.ridge:g})."
             )
 
 
@@ -154,8 +158,9 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
     if pruning.request.repair:
         repair = (
             "Each gap was repaired with a linear map, folded into the MLP output of the block before it (the idea is"
-            f" ReplaceMe's). The maps were fitted by ridge regression on {pruning.fit_tokens:,} tokens from the first"
-            " half of each text and task.\n\n" + "\n".join(f"- {line}" for line in _repairs(pruning))
+            f" ReplaceMe's). The maps were fitted by ridge regression on {pruning.fit_tokens:,} tokens in all, from"
+            " the half of each text and task that is not reported on.\n\n"
+            + "\n".join(f"- {line}" for line in _repairs(pruning))
         )
     paragraphs = [
         f"---\n{header}\n---",

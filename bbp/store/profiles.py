@@ -112,6 +112,18 @@ def vocabulary_of(db: Database, trajectory: Trajectory) -> int | None:
     return size
 
 
+def not_finite(db: Database, trajectory: Trajectory, run: str) -> list[str]:
+    """Name a run's checkpoints that could not be measured because their logits were not finite, in training order."""
+    rows = db.execute(
+        """SELECT k.name FROM checkpoints k JOIN checks c ON checkpoint_id = k.id
+        JOIN failures USING (checkpoint_id, job)
+        WHERE trajectory_id = ? AND run = ? AND job = 'eval' AND c.name = 'finite_logits' AND NOT passed
+        ORDER BY stage, step""",
+        [trajectory.id, run],
+    )
+    return [name for (name,) in rows]
+
+
 def measured_interventions(db: Database, trajectory: Trajectory) -> list[Intervention]:
     """List the interventions with any measurement, in the order of `KINDS`. `ends` says that block 0 has one."""
     rows = db.execute(

@@ -65,7 +65,7 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
     scalars = train(own_models.GPT(blocks=8), [0.005] * 120)
     answers = said(bbp)
     assert next(iter(answers)) == "Is the model healthy?"
-    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble. The loss began at ")
+    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble up to step120.")
     assert scalars["bbp/collapsed"] == 0
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"] == [0] * 5
     assert "Changes are counted from step0, where the model predicts hardly" in " ".join(bbp("stats").stdout.split())
@@ -81,21 +81,25 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
 def test_far_too_high_a_learning_rate_shows_in_the_loss_and_the_residual(bbp):
     scalars = train(own_models.GPT(), [0.005] * 60 + [3.0] * 30)
     health = said(bbp)["Is the model healthy?"]
-    assert "loss has risen by" in health and "since step60" in health and "blown up since step0" in health
+    assert "loss has risen by" in health and "since step60" in health and "blown up by step90" in health
     assert scalars["bbp/residual_rms/block_03"] > 1000
 
 
 def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(bbp):
     scalars = train(PostNormGPT(blocks=12), [0.05] * 90)
-    health, *others = said(bbp).values()
+    [health] = said(bbp).values()
     assert health.startswith("No. Its predictions have collapsed: since step30,")
-    assert set(others) == {"This does not apply to a collapsed model."}
+    assert "The other questions do not apply to a collapsed model." in bbp("stats").stdout
     assert scalars["bbp/collapsed"] == 1
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"][1:] == [1, 1, 1]
     assert "step90 has collapsed" in bbp("diff", "step0", "step90").stdout
     bbp("report")
     page = html.unescape(Path("report.html").read_text())
-    assert "Its predictions have collapsed" in page and "still adds to the residual" not in page
+    assert (
+        "Its predictions have collapsed" in page
+        and "This does not apply" in page
+        and "still adds to the residual" not in page
+    )
 
     train(own_models.GPT(blocks=12), [0.005] * 90, run="1")
     answers = said(bbp)
@@ -118,7 +122,7 @@ def test_stored_sizes_and_shares_agree_with_a_plain_pass(bbp, has_bos):
     np.testing.assert_allclose(stored, [(size, share) for size in sizes], rtol=1e-5)
     health = said(bbp)["Is the model healthy?"]
     assert health.startswith("It is too early to say")
-    assert f"Over blocks 0 to 4, the residual stream grows {sizes[-1] / sizes[0]:.3g} times" in health
+    assert f"grows by a factor of {sizes[-1] / sizes[0]:.3g} over blocks 0 to 4" in health
 
 
 def test_measured_ends_are_pointed_out_and_an_idle_last_block_is_found(bbp):
@@ -135,6 +139,17 @@ def test_measured_ends_are_pointed_out_and_an_idle_last_block_is_found(bbp):
         rows = json.loads(bbp("stats", analysis, "--ends", "--json").stdout)
         assert {x["block"] for x in rows if x["name"] == "response"} == {0, 1, 2, 3, 4}
         assert rows == analyse(analysis, ends=True)
+
+
+def test_untrained_checkpoints_have_no_order_and_a_broken_one_is_not_called_healthy(bbp):
+    write_text()
+    bbp("eval", save_run("out", (1, 2), blocks=8), *TEXT)
+    assert said(bbp)["Does the order of the blocks last through training?"].startswith("The data cannot say")
+    assert "Run bbp eval --ends" in bbp("stats", "--ends", fails=True).stderr
+    model = tiny_model(blocks=8)
+    nn.init.constant_(model.model.norm.weight, torch.nan)
+    bbp("eval", save(model, "out/checkpoint-3").parent, fails=True)
+    assert said(bbp)["Is the model healthy?"].startswith("No. Its logits are not finite at checkpoint-3")
 
 
 def test_old_database_says_what_was_not_measured(bbp):

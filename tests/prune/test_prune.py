@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -224,8 +225,8 @@ def test_task_is_reported_on_items_that_played_no_part(bbp, options):
         np.array([expected_item(x, items[line], {})["intact_accuracy"] for line in reported])
         for x in (model, plain.load("pruned"))
     )
-    assert f"On task, accuracy goes from {before.mean():.1%} to {after.mean():.1%}" in printed
-    assert f"it loses {(before > after).sum()} and gains {(before < after).sum()}." in printed
+    assert f"On task ({len(reported)} items), accuracy goes from {before.mean():.1%} to {after.mean():.1%}" in printed
+    assert re.search(f"it loses {(before > after).sum()} right answers? and gains {(before < after).sum()}", printed)
     assert printed.index("On task") < printed.index("Parameters go") < printed.index("top-1 agreement")
 
 
@@ -282,4 +283,4 @@ def test_every_kind_of_pruning_has_its_figure_and_report(bbp, prune, choice):
     assert list(Path().rglob("*prune*.p*"))
     bbp("report")
     [report] = Path().rglob("*.html")
-    assert ("Without the repair" in report.read_text()) == ("--repair" in choice)
+    assert ("Unrepaired, its" in report.read_text()) == ("--repair" in choice)

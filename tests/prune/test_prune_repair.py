@@ -176,8 +176,10 @@ def test_repair_that_is_worse_than_none_is_flagged(bbp, monkeypatch):
     solve = fitting.solve
     monkeypatch.setattr(fitting, "solve", lambda *x: (30 * (found := solve(*x))[0], found[1]))
     printed = bbp("prune", "model", "--text", write_text(), *SMALL, "--blocks", 2, *REPAIR, "--export", "pruned").stdout
-    sql = "SELECT estimate FROM results WHERE name = 'perplexity' AND part = ? ORDER BY domain"
-    worse = (np.array(query(sql, "given")) > query(sql, "unrepaired")).sum()
+    [(worse,)] = query("SELECT count(*) FROM results WHERE name = 'loss_over_greedy' AND high < 0")
+    losses = dict(query("SELECT part, estimate FROM results WHERE name = 'perplexity' AND domain = 'text-report'"))
+    [(gap,)] = query("SELECT estimate FROM results WHERE name = 'loss_over_greedy' AND domain = 'text-report'")
+    assert gap == pytest.approx(np.log(losses["unrepaired"] / losses["given"]))
     assert (
         printed.count("WORSE THAN NONE") == Path("pruned/README.md").read_text().count("WORSE THAN NONE") == worse > 0
     )

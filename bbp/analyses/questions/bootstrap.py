@@ -124,7 +124,7 @@ def _size(evidence: Evidence, tops: Rows, when: str) -> str:
     is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
     if "run" in varying(tops):
         leader = "a run's highest-ranked block"
-    cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{evidence.intervention}”"
+    cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{replace(evidence.intervention, ends=False)}”"
     quantity = evidence.quantity
     if evidence.metric != "disagreement":
         return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."

@@ -58,7 +58,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     else:
         verdict = "Yes." if above == len(held_out) and fmean(estimates(held_out)) > 0.5 else "To a degree."
     share = f"{mean_amount(held_out, SHARE)} of the change{on_average(held_out)} on the other half"
-    yield f"{verdict} {top.replace('most', 'most on half of the windows')} {share}; {even}."
+    yield f"{verdict} {top.replace('most', 'most on one half of the text')} {share}; {even}."
     if len(held_out) > 1:
         yield f"The share is clearly above an even one{among(above, held_out)}."
 

@@ -10,7 +10,7 @@ from bbp.analyses.questions import idle
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.groups import grouped
 from bbp.core.metrics import COLLAPSED_FROM, NEAR_CHANCE
-from bbp.core.profiles import IntactProfiles, ProfileSeries
+from bbp.core.profiles import IntactProfiles, ProfileSeries, Unsupported
 from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, column
 from bbp.report.figures.data import FigureData
@@ -48,6 +48,7 @@ def health(intact: IntactProfiles, options: Options) -> Iterator[Estimate]:
         share = known.get(checkpoint)
         yield make_row("top_token_share", share, NOT_MEASURED, checkpoint=checkpoint.name)
         yield make_row("collapsed", share and share >= COLLAPSED_FROM, NOT_MEASURED, checkpoint=checkpoint.name)
+    yield from (make_row("not_finite", 1, checkpoint=name) for name in intact.not_finite)
     if sizes := intact.by_metric.get("residual_rms"):
         yield from _residual(sizes)
     if updates := intact.by_metric.get("r_nat"):
@@ -60,6 +61,8 @@ def _loss(loss: ProfileSeries, vocabulary: int | None, options: Options) -> Iter
         yield make_row("loss", level, checkpoint=name, metric=loss.metric)
         if vocabulary:
             yield make_row("at_chance", level >= NEAR_CHANCE * log(vocabulary), checkpoint=name)
+    if vocabulary:
+        yield make_row("guessing_loss", log(vocabulary), metric=loss.metric)
     if (best := int(levels.argmin())) < len(names) - 1:
         draws = WindowBootstrap(loss, options)
         rise = draws.sums(loss, -1).minus(draws.sums(loss, best))[:, 0]
@@ -99,15 +102,15 @@ def answer(evidence: Evidence) -> Iterator[str]:
     )
     said = [f"{capitalized(trouble)}{_where(found, places)}." for trouble, found in list(troubles.items())[:6]]
     untrained = [row for row in _last(rows, "at_chance") if row.estimate]
+    upto = f" up to {listed(row.checkpoint for row in places)}" if evidence.spans_training else ""
     if said:
-        lead = "No." if collapsed(evidence) else "Perhaps not."
+        lead = "No." if collapsed(evidence) or select(rows, "not_finite") else "Perhaps not."
     elif untrained:
         lead = f"It is too early to say: it predicts hardly better than chance{among(len(untrained), places)}."
-    elif _last(rows, "loss"):
-        lead = "bbp sees no sign of trouble."
+    elif select(rows, "loss"):
+        lead = f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}."
     else:
-        yield "bbp cannot say, because the loss, the predictions and the size of the residual were not measured."
-        return
+        lead = "bbp cannot say, because its loss and its predictions on a text were not measured."
     yield " ".join([lead, *said, *_course(rows, places)])
     if earlier := [x.checkpoint for x in select(rows, "collapsed") if x.estimate and not collapsed(evidence)]:
         yield f"It predicted one token nearly everywhere at {listed(earlier)}, as is common in the first steps."
@@ -122,16 +125,22 @@ def _where(found: Rows, places: Rows) -> str:
 
 def _troubles(rows: Rows) -> Iterator[str]:
     """Name what is wrong with one run on one text."""
-    history = select(rows, "collapsed")
+    history, losses = select(rows, "collapsed"), estimates(select(rows, "loss"))
+    if broken := select(rows, "not_finite"):
+        yield f"its logits are not finite at {listed(row.checkpoint for row in broken)}, which could not be measured"
     if history[-1].estimate:
         since = history[max((index + 1 for index, row in enumerate(history) if not row.estimate), default=0)]
-        yield f"its predictions have collapsed: since {since.checkpoint}, it predicts one token nearly everywhere"
+        when = f"{'at' if since is history[-1] else 'since'} {since.checkpoint}"
+        yield f"its predictions have collapsed: {when}, it predicts one token nearly everywhere"
+    if any(losses[-1] > 2 * guessing for guessing in estimates(select(rows, "guessing_loss"))):
+        yield "it predicts far worse than guessing"
     for rise in select(rows, "loss_rise"):
-        if sign(rise) != 0 and (rise.estimate or 0) > LOSS_RISE * min(estimates(select(rows, "loss"))):
+        if sign(rise) != 0 and (rise.estimate or 0) > LOSS_RISE * min(losses):
             yield f"its loss has risen by {amount([rise], LOSS)} since {rise.versus}"
-    for growth in select(rows, "training_growth"):
-        if (growth.estimate or 0) > BLOW_UP:
-            yield f"its residual stream has blown up since {growth.versus}"
+    if any(growth > BLOW_UP for growth in estimates(select(rows, "training_growth"))):
+        sizes = defined(select(rows, "residual_rms"))
+        limit = BLOW_UP * max(estimates(select(sizes, "residual_rms", checkpoint=sizes[0].checkpoint)))
+        yield f"its residual stream had blown up by {next(x.checkpoint for x in sizes if (x.estimate or 0) > limit)}"
     since_when = grouped((row.checkpoint, row.block) for row in select(rows, "idle_since"))
     for checkpoint, blocks in since_when.items():
         which = f"block {blocks[0]} has" if len(blocks) == 1 else f"blocks {listed(blocks, 8)} have"
@@ -142,23 +151,27 @@ def _course(rows: Rows, places: Rows) -> Iterator[str]:
     """Describe the loss and the residual, whatever they are."""
     first, last = _last(rows[::-1], "loss"), _last(rows, "loss")
     depend = f", depending on the {' and '.join(varying(last))}" if varying(last) else ""
+    if guessing := select(rows, "guessing_loss"):
+        depend += f", where guessing gives {amount(guessing, LOSS)}"
     if len(select(rows, "loss")) > len(last):
         yield f"The loss began at {amount(first, LOSS)} and ended at {amount(last, LOSS)}{depend}."
     elif last:
         yield f"The loss is {amount(last, LOSS)}{depend}."
-    if not (depth := defined(select(rows, "depth_growth"))):
-        yield "The size of the residual stream and any collapse were not measured. A new database would have them."
-    else:
+    if depth := defined(select(rows, "depth_growth")):
         size, times = amount(select(rows, "largest_residual"), TIMES), amount(depth, TIMES)
-        yield f"Over {depth[0].part}, the residual stream grows {times} times, to an RMS of up to {size}."
+        yield f"The residual stream reaches an RMS of {size}, and grows by a factor of {times} over {depth[0].part}."
         if growth := defined(select(rows, "training_growth")):
-            yield f"That is {amount(growth, TIMES)} times its size at {listed(row.versus for row in growth)}."
+            yield f"Since {listed(x.versus for x in growth)}, it has grown by a factor of {amount(growth, TIMES)}."
+    elif last:
+        yield "The size of the residual stream and any collapse were not measured. A new database would have them."
     if defined(select(rows, "idle_blocks")) and not select(rows, "idle_since") and not any(estimates(places)):
         yield "None of those blocks is idle." if depth else "No measured block is idle."
 
 
 def draw_residual(data: FigureData, page: Page) -> None:
     """Draw the size of the residual against depth, with a line for each checkpoint."""
+    if not data.find("residual_rms"):
+        raise Unsupported("the size of the residual was not measured")
     lines = list(grouped((row.checkpoint, row) for row in data.require("residual_rms")).values())
     panel = page.panel(data, (lines[0][0].checkpoint or "") if len(lines) == 1 else "")
     checkpoints = data.checkpoints([rows[0] for rows in lines])
@@ -179,7 +192,9 @@ ANALYSIS = Analysis(
     compute=health,
     labels={
         "loss": Label("Loss", Unit.METRIC, is_detail=True),
-        "at_chance": Label("Hardly better than chance", Unit.VERDICT, is_detail=lambda row: not row.estimate),
+        "at_chance": Label("No better than chance, or hardly", Unit.VERDICT, is_detail=lambda row: not row.estimate),
+        "guessing_loss": Label("Loss of guessing", Unit.METRIC),
+        "not_finite": Label("Logits that are not finite", Unit.VERDICT),
         "loss_rise": Label("Loss above its lowest", Unit.CHANGE),
         "top_token_share": Label("Share of the commonest prediction", Unit.SHARE, is_detail=True),
         "collapsed": Label("Collapsed", Unit.VERDICT, is_detail=lambda row: row.estimate == 0),

@@ -91,6 +91,7 @@ def draw_ranges(data: FigureData, page: Page) -> None:
             line[: len(responses)] = responses
         panel = page.panel(data, f"{name}:N at {listed(data.one('mean_response', part=x).checkpoint for x in parts)}")
         panel.heat(blocks, cells, QUANTITIES[data.metric], (min(0, np.nanmin(cells)), np.nanmax(cells)))
+        panel.number_cells(cells, QUANTITIES[data.metric], cells < 0.55 * np.nanmax(cells), blocks[0])
         panel.whole_numbers("First block", blocks)
         panel.categories("y", "Number of blocks, N", [str(measured[x].span or 1) for x in parts])
 

@@ -120,21 +120,19 @@ def _affine_fit(series: ProfileSeries, why: str) -> Iterator[Estimate]:
 HIGH = 0.7  # bbp's own threshold for a correlation between two orders
 NOISY = 0.5  # for the correlation between two halves of the windows
 FEW_BLOCKS = 5
-UNESTABLISHED = "Such a checkpoint is untrained or collapsed, or its blocks are too alike for this much text."
+UNESTABLISHED = "they are untrained or collapsed, or their blocks differ by little more than noise"
 
 
 def established(evidence: Evidence) -> dict[tuple[str, str], int | None]:
     """Give each run and domain's first checkpoint before the last whose order of the blocks means something.
 
-    Its two halves of the windows agree on the order, it has not collapsed, and it is trained, unless the last is not.
+    Its two halves of the windows agree on the order, it has not collapsed, and it predicts better than chance.
     """
     starts = {}
     for series, halves in evidence.by_series("persistence", "checkpoint_split_half_rho"):
-        health = [x for x in evidence.rows("health") if x.run == series.run and x.estimate]
-        untrained = {x.checkpoint for x in health if x.name == "at_chance"}
-        unfit = {x.checkpoint for x in health if x.name == "collapsed"}
+        signs = (x for x in evidence.rows("health") if x.name in ("at_chance", "collapsed") and x.estimate)
+        unfit = {x.checkpoint for x in signs if x.run == series.run}
         unfit |= {x.checkpoint for x in halves if x.estimate is not None and x.estimate < NOISY}
-        unfit |= set() if series.checkpoints[-1].name in untrained else untrained
         fit = (i for i, x in enumerate(series.checkpoints[:-1]) if x.name not in unfit and not series.is_flat[i])
         starts[series.run, series.domain] = next(fit, None)
     return starts
@@ -157,12 +155,12 @@ def answer(evidence: Evidence) -> Iterator[str]:
         return
     noise, blocks = defined(evidence.find("persistence", "split_half_rho")), len(evidence.series[0].blocks)
     sound = [row for row in defined(ends) if starts[row.run or "", row.domain or ""] is not None]
-    if not sound and blocks >= FEW_BLOCKS:
-        yield f"The data cannot say, because no checkpoint before the last has an established order. {UNESTABLISHED}"
+    if not sound:
+        yield f"The data cannot say, because no checkpoint before the last has an established order: {UNESTABLISHED}."
         return
-    sound, is_later = sound or defined(ends), any(starts.values())
+    is_later = any(starts.values())
     verdict = f"{_verdict(sound, noise, blocks)} {_correlations(evidence, sound, is_later)}"
-    yield verdict + (f" Earlier checkpoints have no established order. {UNESTABLISHED}" if is_later else "")
+    yield verdict + (f" Earlier checkpoints are not used, because {UNESTABLISHED}." if is_later else "")
     if rest := [row for row in ends if row not in sound]:
         why = rest[0].note if rest[0].estimate is None else "no earlier checkpoint has an established order"
         yield f"They cannot be compared{among(len(rest), ends)}, because {why}."

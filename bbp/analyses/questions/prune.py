@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from math import inf
 
 import numpy as np
 
@@ -37,19 +36,20 @@ def costs_in_words(rows: Rows) -> Iterator[str]:
         )
         name, quantity = ("accuracy", ACCURACY) if "accuracy" in pruned else ("perplexity", PERPLEXITY)
         before, after = (amount([replace(x[name], resampled=None)], quantity) for x in (intact, pruned))
-        said = f"On {domain.removesuffix('-report')}, {name} goes from {before} to {after}"
+        ratio = pruned.get("perplexity_ratio")  # which earlier releases did not store
+        count, unit = pruned[name].resampled_count or 1, "item" if name == "accuracy" else "window"
+        sample = counted(count, unit) + (f" of {ratio.scale:,.0f} tokens" if ratio and ratio.scale else "")
+        said = f"On {domain.removesuffix('-report')} ({sample}), {name} goes from {before} to {after}"
         if name == "accuracy":
             lost, gained = (round(pruned[f"answers_{x}"].estimate or 0) for x in ("lost", "gained"))
             change = amount([pruned["accuracy_change"]], replace(ACCURACY.difference(), decimals=1))
-            items = pruned[name].resampled_count or 1
-            said += f", a change of {change}. Of {counted(items, 'answer')}, it loses {lost} and gains {gained}"
-        elif ratio := pruned.get("perplexity_ratio"):  # which earlier releases did not store
+            said += f", a change of {change}: it loses {counted(lost, 'right answer')} and gains {gained}"
+        elif ratio:
             said += f", a ratio of {amount([ratio], RATIO)}"
         if unrepaired:
-            said += f". Without the repair it would be {amount([replace(unrepaired[name], resampled=None)], quantity)}"
-            plain, repaired = (inf if x[name].estimate is None else x[name].estimate or 0 for x in (unrepaired, pruned))
-            is_worse = repaired < plain if name == "accuracy" else repaired > plain
-            said += ", so here THE REPAIR IS WORSE THAN NONE" if is_worse else ""
+            said += f". Unrepaired, its {name} is {amount([replace(unrepaired[name], resampled=None)], quantity)}"
+            if "loss_over_greedy" in unrepaired and sign(unrepaired["loss_over_greedy"]) == -1:
+                said += ". By the loss, THE REPAIR IS WORSE THAN NONE here"
         yield f"{said}."
 
 
@@ -88,7 +88,7 @@ def draw_prune(data: FigureData, page: Page) -> None:
     rows = data.require(name)
     methods = [method for method in METHODS if data.find(name, part=method)]
     domains = [domain or "" for domain in dict.fromkeys(row.domain for row in rows)]
-    steps, final = page.panel(data, domains[0].removesuffix("-report")), page.panel(data, "with all the blocks dropped")
+    steps, final = page.panel(data, domains[0].removesuffix("-report")), page.panel(data, "the final models")
     for series, method in enumerate(methods):
         shift = series - (len(methods) - 1) / 2  # methods often agree, and would hide one another
         own = [x for x in rows if x.domain == domains[0] and x.part in ("intact", method)]
@@ -97,7 +97,7 @@ def draw_prune(data: FigureData, page: Page) -> None:
         last = {row.domain or "": row for row in data.find(name, part=method)}
         final.points([domains.index(x) + 0.12 * shift for x in last], list(last.values()), METHODS[method], series)
     steps.whole_numbers("Blocks dropped", range(counts.max() + 1))
-    labels = [x.removesuffix("-report").rpartition(" at ")[2] for x in domains]
+    labels = [x.removesuffix("-report").replace(" at positions", ",") for x in domains]
     final.categories("x", "Text or task", shorten(labels, 26))
     for panel in (steps, final):
         panel.measure("y", quantity)
@@ -117,6 +117,7 @@ ANALYSIS = Analysis(
         "kl": Label("KL divergence, in nats"),
         "agreement": Label("Top-1 agreement", Unit.SHARE),
         "kl_over_greedy": Label("KL divergence minus that of the chosen model"),
+        "loss_over_greedy": Label("Loss minus that of the chosen model, in nats"),
         "perplexity_ratio": Label("Perplexity over the intact model's"),
         "accuracy": Label("Accuracy", Unit.SHARE),
         "accuracy_change": Label("Accuracy minus the intact model's", Unit.SHARE),

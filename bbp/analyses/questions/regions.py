@@ -50,13 +50,14 @@ def answer(evidence: Evidence) -> Iterator[str]:
         return
     means = {name: fmean(estimates(of_region)) for name, of_region in shares.items()}
     largest = max(means, key=means.__getitem__)
-    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No one part dominates."
+    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No third holds most of it."
     sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
     held, even = (
         "{}, {} and {}".format(*(written(x, SHARE) for x in xs)) for xs in (means.values(), sizes / sum(sizes))
     )
     blocks = "The {} shallow, {} middle and {} deep blocks".format(*sizes)
-    yield f"{verdict} {blocks} hold {held} of the change; even shares would be {even}."
+    change = "the change from the first checkpoint to the last"
+    yield f"{verdict} {blocks} hold {held} of {change}; even shares would be {even}."
     by_block = means_by_block(changes)
     block = max(by_block, key=lambda x: abs(by_block[x]))
     size = written(by_block[block], evidence.quantity.difference())

@@ -33,6 +33,9 @@ def answer(evidence: Evidence) -> Iterator[str]:
     profiles = {name: x for name in WORDS if (x := means_by_block(evidence.find("why", "response", part=name)))}
     if not profiles:
         return
+    if len(set(profiles[BYPASS.name].values())) == 1:
+        yield "No block differs from another, so there is nothing to explain."
+        return
     tops, gentlest = {name: max(x, key=x.__getitem__) for name, x in profiles.items()}, list(profiles)[-1]
     top, rhos = tops[BYPASS.name], evidence.find("why", "rho_to_bypass", part=gentlest)
     sizes = listed(f"{written(x[top], evidence.quantity)} if {WORDS[name]}" for name, x in profiles.items())
@@ -43,7 +46,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     survives = "survives only in part" if median(estimates(rhos)) > 0.3 else "does not survive"
     if min(estimates(rhos)) >= HIGH:
         survives = "survives" if tops[gentlest] == top else "mostly survives"
-    leader = f"block {top} still leads" if tops[gentlest] == top else f"block {tops[gentlest]} leads"
+    leader = f"block {top} still leads" if tops[gentlest] == top else f"block {tops[gentlest]} now leads"
     yield (
         f"{response} The order of the blocks {survives} under “{gentlest}”: {leader}, and the ranking correlates with"
         f" the bypass's at {amount(rhos, RHO)}."

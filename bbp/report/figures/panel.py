@@ -63,7 +63,7 @@ class Panel:
     def logarithmic(self, factor: int = 1) -> None:
         """Make the y axis logarithmic. It must span more than a power of ten."""
         self.axes.set_yscale("log")
-        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,g}"))
+        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,.12g}"))
         self.axes.minorticks_off()
 
     def _numbers(self, axis: Axis, quantity: Quantity, side: str) -> None:
@@ -168,12 +168,12 @@ class Panel:
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
         self._label(key, quantity.label, "y")
 
-    def number_cells(self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_]) -> None:
-        """Write a map's values [y, x] into its cells, if they fit."""
+    def number_cells(self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_], first: int = 0) -> None:
+        """Write a map's values [y, x] into its cells, if they fit. `first` is the place of its first column."""
         for (y, x), value in np.ndenumerate(cells if self.size[0] / cells.shape[1] > 0.28 else cells[:0]):
             if np.isfinite(value):
                 colour, text = "white" if is_dark[y, x] else "black", quantity.number(round(value, 2))
-                self.axes.text(x, y, text, ha="center", va="center", color=colour, size=SIZE - 1)
+                self.axes.text(first + x, y, text, ha="center", va="center", color=colour, size=SIZE - 1)
 
     def _cells(self, x: Places, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
         edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5
