@@ -178,7 +178,7 @@ def test_table_gives_the_stored_intervals_and_a_label(bbp):
     latex = bbp("table", "--intervals", "--metric", "kl", "--format", "latex").stdout
     row = next(x for x in analyse("bootstrap", metric="kl") if x["name"] == "response")
     assert f"1 & {row['estimate']:.4g} [{row['low']:.4g}, {row['high']:.4g}] &" in latex
-    assert r"\label{tab:out-run-0-text-kl-bypass}" in latex and r"\caption{KL divergence (nats) when" in latex
+    assert r"\label{tab:out-run-0-text-kl-bypass}" in latex and r"\caption{KL divergence (nats) by block" in latex
 
 
 @pytest.mark.download

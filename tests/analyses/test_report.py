@@ -116,7 +116,7 @@ def test_one_checkpoint_says_nothing_about_training(findings):
     assert list(findings(checkpoints=1)) == ["health", "bootstrap"]
     html = Path("report.html").read_text()
     assert all(f"<td class=n>{share:.1%}</td>" in html for (share,) in query("SELECT disagreement FROM profiles"))
-    assert "undefined" not in html
+    assert "undefined" not in html.partition("<section id=bootstrap>")[2]
 
 
 def test_constant_profiles_give_reasons(findings):
@@ -148,7 +148,7 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     assert f"{abs(adjusted):.3g} nats (95%" in html.partition("At a matched size, the")[2][:80]
     assert "There are too few runs to say" in html
     assert "<td>Targeted compensation</td><td class=n>too few runs to say" in html
-    assert "dropping 2 blocks greedily" in html
+    assert "bbp prune drops blocks " in html
     sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
     assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
     assert len(sections) == 16

@@ -55,7 +55,7 @@ def test_a_zeroed_block_is_idle_since_then_and_untrained_ones_raise_no_alarm(bbp
     )
     assert query("SELECT block, estimate FROM results WHERE analysis = 'idle' AND name = 'idle_since'") == [(3, 30)]
     assert faults(first_page("idle")) == []
-    assert "Is any block idle? No." in bbp("stats", "--exclude", "checkpoint-[34]0").stdout
+    assert "None of those blocks is idle." in " ".join(bbp("stats", "--exclude", "checkpoint-[34]0").stdout.split())
 
 
 def test_one_figure_shows_attention_and_mlp_beside_the_whole_block(bbp, evaluated):

@@ -13,6 +13,7 @@ from sweeps import watch_loads
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.core.windows import cut_windows
+from bbp.engine.demo import byte_tokenizer
 from bbp.engine.model import opened
 from bbp.prune import fitting, folds, walk
 from bbp.prune.samples import mixture, outside
@@ -172,8 +173,14 @@ def test_repair_is_fitted_on_long_windows_whatever_the_length(prune, monkeypatch
 
 
 def test_repair_that_is_worse_than_none_is_flagged(bbp, monkeypatch):
-    save(tiny_model(), "model")
-    solve = fitting.solve
+    model, solve = tiny_model(), fitting.solve
+    ids = torch.tensor(byte_tokenizer().encode(write_text().read_text()[:1024])).view(16, 64)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(15):  # so that there is something to lose
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    save(model, "model")
     monkeypatch.setattr(fitting, "solve", lambda *x: (30 * (found := solve(*x))[0], found[1]))
     printed = bbp("prune", "model", "--text", write_text(), *SMALL, "--blocks", 2, *REPAIR, "--export", "pruned").stdout
     [(worse,)] = query("SELECT count(*) FROM results WHERE name = 'loss_over_greedy' AND high < 0")
