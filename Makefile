@@ -27,10 +27,13 @@ endif
 	@echo "Open $(REPORT). The figures are in $(FIGURES), and the numbers in $(DB)."
 endif
 
+# Shows a command's output only if it fails. The report already says what its figures leave out.
+quietly = { said=$$($(1) 2>&1) || { echo "$$said" >&2; false; }; }
+
 # A finished study does not touch its database, so nothing is drawn again.
 $(REPORT): $(DB) $(shell find bbp -name '*.py' -o -name '*.css' -o -name '*.jinja')
-	@$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)" >/dev/null & \
-	$(BIN)/bbp report --db "$(DB)" --out "$@" >/dev/null; status=$$?; wait $$! && exit $$status
+	@$(call quietly,$(BIN)/bbp figure all --typical --db "$(DB)" --out "$(FIGURES)") & \
+	$(call quietly,$(BIN)/bbp report --db "$(DB)" --out "$@"); status=$$?; wait $$! && exit $$status
 
 ifeq ($(wildcard $(FIGURES)/profiles.png),)
 .PHONY: $(REPORT)

@@ -123,8 +123,9 @@ def _overlaps(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 
 def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     for context in catalog.contexts(db, trajectory).values():
-        # The indentation of bbp's own code is no padding, and the user could not remove it.
-        if context.origin.text_source != "demo-code" and (warning := padding_warning(context.windows, context.domain)):
+        # The indentation and tables of bbp's own texts are no padding, and the user could not remove them.
+        is_own = context.origin.text_source in ("demo-code", "demo-general")
+        if not is_own and (warning := padding_warning(context.windows, context.domain)):
             yield warning
 
 

@@ -100,6 +100,16 @@ def test_padding_is_measured_with_a_warning_that_the_database_repeats(bbp):
     assert "windows of padded are mostly padding" in bbp("status").output
 
 
+@pytest.mark.parametrize("text", ["demo-code", "demo-general"])
+def test_bbps_own_texts_are_never_called_padded(bbp, monkeypatch, text):
+    monkeypatch.setattr("bbp.core.windows.MOSTLY_REPEATS", -1)
+    save(tiny_model(blocks=3), "model")
+    write_text()
+    warnings = bbp("eval", "model", "--text", text, *TEXT).stderr
+    assert "windows of text are mostly" in warnings
+    assert "windows of demo" not in warnings
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
