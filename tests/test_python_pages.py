@@ -44,7 +44,7 @@ def test_examples_of_the_python_page_run(capsys):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL):
         exec(example, names)
-    printed = tuple(map(float, capsys.readouterr().out.split()))
+    printed = tuple(map(float, capsys.readouterr().out.split()[-3:]))
     assert printed in query("SELECT estimate, low, high FROM results WHERE name = 'endpoint_rho' AND metric = 'kl'")
     assert names["kl"][-1] == pytest.approx(names["p"].per_window("kl"), rel=1e-6)
     assert Path("profile.png").exists() and Path("profiles.pdf").exists()

@@ -136,7 +136,7 @@ def test_the_experiments_show_the_stored_numbers_without_overlap(with_experiment
         ("scales", 0, 0, ("matched", "scale_change")),
         ("propagation", 0, 1, ("propagation", "size", "checkpoint = 'checkpoint-20'")),
         ("specificity", 1, 1, ("directions", "specificity", "checkpoint = 'checkpoint-20' AND part = 'permuted'")),
-        ("prune", 0, 2, ("prune", "perplexity", "part IN ('intact', 'best_span')")),
+        ("prune", 0, 2, ("prune", "perplexity_ratio", "part IN ('intact', 'best_span') AND domain = 'text-report'")),
         ("replicates", 2, 0, ("replicates", "run_response", "metric = 'js'")),
     ]:
         page = first_page(name)

@@ -68,7 +68,8 @@ def test_family_that_the_sweep_would_get_wrong_gets_a_forward_pass_for_each_bloc
 
 def test_hooks_give_the_sweeps_rows_for_every_intervention_and_experiment(bbp, monkeypatch):
     save_run("run", (1, 2), family="olmo3", **FAMILIES["OLMo-3"].settings)
-    kinds = [x for name, kind in KINDS.items() for x in ("--intervention", name if kind.covers else f"{name}:2")]
+    names = [x.name for x in KINDS.values() if x.summary] + [f"{x.name}:2" for x in KINDS.values() if x.range_summary]
+    kinds = [f"--intervention={name}" for name in names]
 
     def unsuited(*_):
         raise profiler.Unsuited("of this test")

@@ -16,8 +16,9 @@ from bbp.core.windows import window_starts
 from bbp.errors import BbpError
 from bbp.inputs.text import contents
 from bbp.measure.planning import Plan
-from bbp.measure.texts import TextReader
-from bbp.measure.windows import WindowCutter, windows_of_text
+from bbp.measure.windows import windows_of_text
+from bbp.prune.samples import Samples
+from bbp.prune.terms import Request
 
 
 def zipf(vocabulary, count=6000):
@@ -216,8 +217,9 @@ def test_halves_for_pruning_do_not_share_a_token():
     ids = zipf(261)
     np.save("val.npy", ids)
     evaluation = Evaluation((str(Path("model").absolute()),), ("val.npy",), length=24)
-    cutter = WindowCutter(Plan(Path("bbp.db"), evaluation, Resources()), TextReader())
-    halves = {name: windows.tokens.tolist() for name, (windows, _) in cutter.halves().items()}
+    samples = Samples(Plan(Path("bbp.db"), evaluation, Resources()), Request(drop=1))
+    halves = {name: windows.tokens.tolist() for name, (windows, _) in (samples.selection | samples.report).items()}
     assert halves == {"val-selection": expected(ids[:3000]), "val-report": expected(ids[3000:])}
-    assert cutter.first_half_ids("val") == ids[:3000].tolist()
-    assert cutter.optional_tokenizer is None
+    fitted = samples.fitting_texts()[0]
+    assert fitted.size > 1000 and set(fitted.ravel()) <= set(ids[:3000])
+    assert samples.cutter.optional_tokenizer is None

@@ -116,7 +116,7 @@ def test_random_directions_depend_on_neither_batch_size_nor_resumption(bbp, pert
 
     monkeypatch.setattr(measurements, "save_batch", interrupted)
     perturb("directions", "--batch-size", 1, fails=True)
-    assert "has not covered" in bbp("stats", "directions", fails=True).stderr
+    assert "has not been run for" in bbp("stats", "directions", fails=True).stderr
     perturb("directions", "--batch-size", 3)
     assert plain.all_rows("bbp.db") == plain.all_rows("whole.db")
     shutil.rmtree("run")

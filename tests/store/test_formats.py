@@ -21,7 +21,8 @@ from bbp.store.migrations import FORMAT_VERSION, schema_statements
 PRUNED = """INSERT INTO analyses (id, name, trajectory_id, metric, intervention, options, revision)
     SELECT 99, 'prune', id, '', 'bypass', '{"drop": 1}', revision FROM trajectories;
     INSERT INTO estimates (analysis_id, run, checkpoint, name, estimate, part, dropped, method)
-    VALUES (99, '0', 'checkpoint-2', 'kl', 0.25, 'greedy', '[2]', '95% interval, 18 windows resampled');"""
+    SELECT 99, '0', 'checkpoint-2', *, '95% interval, 18 windows resampled' FROM (VALUES
+        ('perplexity', 20.0, 'intact', '[]'), ('perplexity', 25.0, 'greedy', '[2]'), ('kl', 0.25, 'greedy', '[2]'));"""
 
 
 def tokens(sql):
@@ -116,10 +117,10 @@ def test_schemas_are_compared_by_structure(old, new, is_same):
 def test_pruning_results_and_a_users_own_views_survive(bbp):
     restore(1)
     execute(f"{PRUNED} CREATE VIEW mine AS SELECT dropped FROM results WHERE analysis = 'prune'")
-    bbp("stats")
+    assert "perplexity goes from 20 to 25." in " ".join(bbp("stats").output.split())
     found = query("SELECT estimate, stale, resampled, resampled_count FROM results WHERE analysis = 'prune'")
-    assert found == [(0.25, 0, "windows", 18)]
-    assert query("SELECT * FROM mine") == [("[2]",)]
+    assert sorted(found) == [(x, 0, "windows", 18) for x in (0.25, 20, 25)]
+    assert sorted(query("SELECT * FROM mine")) == [("[2]",), ("[2]",), ("[]",)]
 
 
 def test_results_of_an_analysis_that_has_changed_since_format_1_do_not_pass_as_fresh(bbp):
