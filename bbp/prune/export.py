@@ -299,6 +299,8 @@ def _reload(folder: Path, trust_remote_code: bool) -> Any:
     module, report = loaded
     loading.require_every_weight(module, report, folder)
     loading.run_every_block(module)
+    for weight in module.parameters():  # in a mapped file they are unaligned, which can change a product's last bits
+        weight.data = weight.data.clone()
     return module
 
 
