@@ -5,12 +5,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import chdir
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
 import click
 import numpy as np
-from commands import run
+from commands import query, run
 from growth import make_database
 
 from bbp.core.interventions import BYPASS
@@ -22,6 +23,19 @@ from bbp.store.database import open_database, transaction
 
 PAPER = [(16, 3), (32, 3), (40, 1), (24, 3), (24, 1)]  # blocks and domains: 1,290 measurements at five checkpoints
 GENERATOR = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    copies: int
+    checkpoints: int
+    blocks: int
+
+
+def show_analyses(path: str | Path) -> None:
+    """bbp stats passes over an analysis that the data does not allow, and would then only seem quick."""
+    names = [name for (name,) in query(path, "SELECT DISTINCT analysis FROM results ORDER BY 1")]
+    click.echo(f"  with results of {', '.join(names)}")
 
 
 def profiles(copies: int) -> None:
@@ -41,6 +55,7 @@ def profiles(copies: int) -> None:
         [sys.executable, "-m", "bbp", "import", path, "--db", f"{copies}.db"], check=True, capture_output=True
     )
     run(f"bbp stats, {1290 * copies:,} measurements of 18 windows", "stats", "--db", f"{copies}.db")
+    show_analyses(f"{copies}.db")
 
 
 def perturbations() -> None:
@@ -64,41 +79,47 @@ def perturbations() -> None:
                     values["disagreement"] = values["kl"].round()
                     measurements.save_batch(db, task, range(18), {condition: values}, execution)
     run("bbp stats, 6 runs with both experiments and strata", "stats")
+    show_analyses("bbp.db")
 
 
-def paper() -> None:
-    profiles(1)
-    profiles(10)
+def paper(sizes: Sizes) -> None:
+    for copies in sorted({1, sizes.copies}):
+        profiles(copies)
     perturbations()
 
 
-def large() -> None:
-    """154 checkpoints, 32 blocks, 3 texts, 3 runs and 90 windows."""
-    make_database(Path("bbp.db"))
+def large(sizes: Sizes) -> None:
+    """3 texts, 3 runs and 90 windows."""
+    make_database(Path("bbp.db"), checkpoints=sizes.checkpoints, blocks=sizes.blocks)
     run("bbp stats", "stats")
+    show_analyses("bbp.db")
     run("bbp stats again, with its results stored", "stats")
     run("bbp report", "report")
 
 
-def long() -> None:
-    """One run on one text, with 32 blocks and 18 windows."""
-    for checkpoints in (154, 1540):
+def long(sizes: Sizes) -> None:
+    """One run on one text, with 18 windows."""
+    for checkpoints in (sizes.checkpoints, 10 * sizes.checkpoints):
         path = Path(f"{checkpoints}.db")
-        make_database(path, checkpoints=checkpoints, domains=1, runs=1, windows=18)
+        make_database(path, checkpoints=checkpoints, blocks=sizes.blocks, domains=1, runs=1, windows=18)
         before = path.stat().st_size
         run(f"bbp stats persistence, {checkpoints:,} checkpoints", "stats", "persistence", "--db", path)
         click.echo(f"  which adds {(path.stat().st_size - before) / 1e6:.1f} MB to the database")
+        show_analyses(path)
 
 
 PARTS = {"paper": paper, "large": large, "long": long}
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(parts: list[str]) -> None:
+@click.option("--copies", default=10, help="For paper, which also runs on this many times the paper's measurements.")
+@click.option("--checkpoints", default=154, help="For large and long. long also runs on ten times as many.")
+@click.option("--blocks", default=32, help="For large and long.")
+def main(parts: list[str], **sizes: int) -> None:
     for part in parts or PARTS:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            PARTS[part]()
+            PARTS[part](Sizes(**sizes))
 
 
 if __name__ == "__main__":

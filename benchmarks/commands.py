@@ -8,8 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import chdir, closing
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
 
@@ -50,13 +52,24 @@ import sys, torch, transformers
 transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 """
 TINY_RUN = """
-import transformers
+import sys, transformers
 from bbp.engine.demo import byte_tokenizer
 sizes = dict(vocab_size=256, hidden_size=32, intermediate_size=48, num_hidden_layers=4, num_attention_heads=4)
-for step in range(1, 201):
+for step in range(1, int(sys.argv[1]) + 1):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(f"out/checkpoint-{step}")
 byte_tokenizer().save_pretrained("out")
 """
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line's. Where one is None, each part has its own default."""
+
+    text: str
+    model: str | None
+    repeats: int | None
+    max_memory: str
+    checkpoints: int
 
 
 def run(label: str, *arguments: object, repeats: int = 1, program: tuple[str, ...] = ("-m", "bbp")) -> float:
@@ -80,60 +93,80 @@ def downloaded(source: str) -> Path:
     return Contents.of(describe(address_of(source))).snapshot.folder
 
 
-def whole(text: str) -> None:
-    folder = downloaded("EleutherAI/pythia-160m")
-    evaluation, loading, outside = ["eval", folder, "--text", text], [], []
-    for _ in range(3):
+def query(path: str | Path, sql: str) -> list[Any]:
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute(sql).fetchall()
+
+
+def whole(options: Options) -> None:
+    model = options.model or "EleutherAI/pythia-160m"
+    name = Path(model).name
+    folder = downloaded(model)
+    rounds = options.repeats or 3
+    quick_repeats = options.repeats or 5
+    evaluation, loading, outside = ["eval", folder, "--text", options.text], [], []
+    for _ in range(rounds):
         Path("bbp.db").unlink(missing_ok=True)
-        loading.append(run("a script that only loads Pythia-160M", folder, repeats=3, program=("-c", ONLY_LOADING)))
-        seconds = run("Pythia-160M, 18 windows", *evaluation, program=("-c", TIMED_BBP))
+        loading.append(run(f"a script that only loads {name}", folder, repeats=rounds, program=("-c", ONLY_LOADING)))
+        seconds = run(f"{name}, 18 windows", *evaluation, program=("-c", TIMED_BBP))
         outside.append(seconds - float(Path("sweep-seconds").read_text()))
     ratio = median(outside) / median(loading)
     click.echo(f"outside its sweep: {median(outside):.2f} s, {ratio:.2f} times the script's {median(loading):.2f} s")
-    run("the same again, finished", *evaluation, repeats=5)
-    run("bbp status", "status", repeats=5)
-    run("bbp --help", "--help", repeats=5)
+    run("the same again, finished", *evaluation, repeats=quick_repeats)
+    run("bbp status", "status", repeats=quick_repeats)
+    run("bbp --help", "--help", repeats=quick_repeats)
 
 
-def scaling(text: str) -> None:
-    downloaded("EleutherAI/pythia-70m")
+def scaling(options: Options) -> None:
+    model = options.model or "EleutherAI/pythia-70m"
+    downloaded(model)
     for windows in (18, 180):
-        flags = ["--text", text, "--windows-per-seed", windows // 3, "--db", windows]
-        run(f"Pythia-70M, {windows} windows", "eval", "EleutherAI/pythia-70m", *flags)
+        path = f"{windows}.db"
+        flags = ["--text", options.text, "--windows-per-seed", windows // 3, "--db", path]
+        run(f"{Path(model).name}, {windows} windows", "eval", model, *flags)
+        [(rows,)] = query(path, "SELECT count(*) FROM window_counts")
+        click.echo(f"  which stores {rows:,} rows")
 
 
-def streaming(text: str) -> None:
-    downloaded("EleutherAI/pythia-1.4b")
-    evaluation = ["eval", "EleutherAI/pythia-1.4b", "--text", text, "--text-seeds", 11, "--windows-per-seed", 2]
-    in_memory = run("Pythia-1.4B, 2 windows, in memory", *evaluation, "--db", "whole.db")
-    streamed = run(
-        "Pythia-1.4B, 2 windows, --max-memory 2GB", *evaluation, "--db", "streamed.db", "--max-memory", "2GB"
-    )
-    rows = []
-    for path in ("whole.db", "streamed.db"):
-        with closing(sqlite3.connect(path)) as db:
-            rows.append(db.execute("SELECT * FROM window_counts ORDER BY block, window").fetchall())
+def streaming(options: Options) -> None:
+    model = options.model or "EleutherAI/pythia-1.4b"
+    downloaded(model)
+    label = f"{Path(model).name}, 2 windows"
+    evaluation = ["eval", model, "--text", options.text, "--text-seeds", 11, "--windows-per-seed", 2]
+    in_memory = run(f"{label}, in memory", *evaluation, "--db", "whole.db")
+    budget = ["--max-memory", options.max_memory]
+    streamed = run(f"{label}, {' '.join(budget)}", *evaluation, "--db", "streamed.db", *budget)
+    if not query("streamed.db", "SELECT 1 FROM executions WHERE json_extract(environment, '$.streamed')"):
+        raise click.ClickException(f"{model} fits into {options.max_memory} without streaming. Lower --max-memory.")
+    rows = [query(path, "SELECT * FROM window_counts ORDER BY block, window") for path in ("whole.db", "streamed.db")]
     click.echo(f"streamed: {streamed / in_memory - 1:+.0%} in time; identical rows: {rows[0] == rows[1]}")
 
 
-def watching(text: str) -> None:
-    run("saving 200 tiny checkpoints", program=("-c", TINY_RUN))
-    evaluation = ["eval", "out", "--text", text, "--length", 32]
+def watching(options: Options) -> None:
+    repeats = options.repeats or 5
+    run(f"saving {options.checkpoints} tiny checkpoints", options.checkpoints, program=("-c", TINY_RUN))
+    evaluation = ["eval", "out", "--text", options.text, "--length", 32]
     run("measuring them", *evaluation)
-    run("bbp eval, finished", *evaluation, repeats=5)
-    run("bbp eval --watch --idle 0s, finished", *evaluation, "--watch", "--idle", "0s", repeats=5)
+    [(rows,)] = query("bbp.db", "SELECT count(*) FROM window_counts")
+    click.echo(f"  which stores {rows:,} rows")
+    run("bbp eval, finished", *evaluation, repeats=repeats)
+    run("bbp eval --watch --idle 0s, finished", *evaluation, "--watch", "--idle", "0s", repeats=repeats)
 
 
-PARTS: dict[str, Callable[[str], None]] = {part.__name__: part for part in (whole, scaling, streaming, watching)}
+PARTS: dict[str, Callable[[Options], None]] = {part.__name__: part for part in (whole, scaling, streaming, watching)}
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--text", default="demo-general", help="An absolute path, or a corpus's name.")
-def main(parts: list[str], text: str) -> None:
+@click.option("--model", help="An absolute path, or a hub id.  [default: a Pythia model that suits the part]")
+@click.option("--repeats", type=int, help="Of whole and watching.  [default: 3, or 5 for a quick command]")
+@click.option("--max-memory", default="2GB", help="For streaming.")
+@click.option("--checkpoints", default=200, help="For watching.")
+def main(parts: list[str], **options: Any) -> None:
     for part in parts or PARTS:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            PARTS[part](text)
+            PARTS[part](Options(**options))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from commands import run
+from commands import query, run
 
 from bbp.core.metrics import MEAN_COLUMNS
 
@@ -63,6 +63,8 @@ def main(checkpoints: int) -> None:
         run("bbp export window_counts", "export", "window_counts", "--out", "out.csv")
         run("bbp merge, into a new database", "merge", "bbp.db", "--db", "copy.db")
         run("bbp merge, of rows that are all there", "merge", "bbp.db", "--db", "copy.db")
+        [(rows,)] = query("copy.db", "SELECT count(*) FROM measurements")
+        click.echo(f"  which leaves {rows:,} rows")
         run("bbp compare", "compare", "copy.db")
         plain_copy("bbp.db", "copy.db")
 

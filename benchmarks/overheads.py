@@ -39,7 +39,7 @@ for _ in range(6):
     start = time.perf_counter()
     model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
     with torch.inference_mode():
-        model(torch.randint(1000, (1, 256)))
+        model(torch.randint(model.config.vocab_size, (1, 256)))
     print(time.perf_counter() - start)
     del model
 """
@@ -103,7 +103,10 @@ def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
     for repeat in range(repeats):
         costs += costs_beside_sweep(text, f"{repeat}.db")
         plain += plain_seconds(folder)
-    click.echo(f"a further checkpoint, beside its sweep: {median(costs):.2f} s ({min(costs):.2f} to {max(costs):.2f})")
+    click.echo(
+        f"a further checkpoint, beside its sweep: {median(costs):.2f} s ({min(costs):.2f} to {max(costs):.2f}),"
+        f" the median of {len(costs)}"
+    )
     click.echo(
         f"from_pretrained and one forward: {median(plain):.2f} s ({min(plain):.2f} to {max(plain):.2f});"
         f" ratio {median(costs) / median(plain):.2f}"
@@ -112,7 +115,8 @@ def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
 
 def record(folder: Path, text: str, repeats: int) -> None:
     module, tokenizer = load(folder).train(), transformers.AutoTokenizer.from_pretrained(folder)
-    windows, _ = windows_of_text(text, tokenizer, None, Evaluation(("any",), **CHEAP_WINDOWS))  # type: ignore[arg-type]
+    settings = Evaluation(("any",), **CHEAP_WINDOWS)  # type: ignore[arg-type]
+    windows, _ = windows_of_text(text, tokenizer, None, None, settings, is_task=False)
     monitor, ids = bbp.Monitor(text=text, tokenizer=tokenizer), torch.randint(len(tokenizer), TRAINING_BATCH)
     cheap = monitor.record(module, 0)
     records, sweeps, steps = [], [], []

@@ -28,18 +28,28 @@ from bbp.report.table_formats import text_table
 
 HERE = Path(__file__).resolve().parent
 LENGTH = 256
-RANDOM_SHAPES = {
+RANDOM_SHAPES: dict[str, dict[str, Any]] = {
+    "random-tiny": {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "vocab_size": 272,
+        "eos_token_id": 0,
+    },
     "random-olmo2-1b": {
         "hidden_size": 2048,
         "intermediate_size": 8192,
         "num_hidden_layers": 16,
         "num_attention_heads": 16,
+        "vocab_size": 100_352,
     },
     "random-olmo2-7b": {
         "hidden_size": 4096,
         "intermediate_size": 11008,
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
+        "vocab_size": 100_352,
     },
 }
 
@@ -50,7 +60,7 @@ def model_folder(name: str, device: torch.device, stack: ExitStack) -> Path:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     torch.manual_seed(0)
     with device:
-        config = transformers.Olmo2Config(vocab_size=100_352, **RANDOM_SHAPES[name])
+        config = transformers.Olmo2Config(**RANDOM_SHAPES[name])
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     torch.cuda.empty_cache()

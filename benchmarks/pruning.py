@@ -1,6 +1,6 @@
 """bbp prune --repair beside the rules of ShortGPT, SLEB and ReplaceMe, with all four given the same mixture.
 
-    python benchmarks/pruning.py FOLDER CORPORA [--model NAME] [--time]
+    python benchmarks/pruning.py FOLDER CORPORA [--model NAME] [--drop N] [--time]
 
 CORPORA is a folder with the files that TEXTS and TASKS name. The three rules are written here from their descriptions,
 and their own code is not run. bbp's model is the exported folder. Finished work is kept in FOLDER, so a run resumes.
@@ -146,9 +146,11 @@ def scores(model: Any, report: dict[str, Windows], sets: list[list[int]]) -> lis
     return found
 
 
-def compare(name: str, folder: Path, texts: list[str], tasks: list[str]) -> dict[str, tuple[list[int], Scores]]:
+def compare(
+    name: str, count: int, folder: Path, texts: list[str], tasks: list[str]
+) -> dict[str, tuple[list[int], Scores]]:
     """Each method's blocks and scores."""
-    count, export = MODELS[name], folder / "pruned"
+    export = folder / "pruned"
     folder.mkdir(exist_ok=True)
     options = [*(f"--text={x}" for x in texts), *(f"--task={x}" for x in tasks), "--windows-per-seed", CHOOSING_WINDOWS]
     command = [name, "--drop", count, "--repair", *options, "--export", export, "--db", folder / "bbp.db", "--json"]
@@ -192,7 +194,7 @@ def rows_of(name: str, result: dict[str, tuple[list[int], Scores]]) -> Iterator[
             mark = "" if method == "intact" else " (worse)" if low > 0 else " (better)" if high < 0 else ""
             cells.append((f"{values.mean():.1%}" if column else f"{np.exp(values.mean()):.2f}") + mark)
         yield [
-            name.partition("/")[2] if method == "intact" else "",
+            Path(name).name if method == "intact" else "",
             method,
             ", ".join(map(str, sorted(blocks))),
             *cells,
@@ -211,9 +213,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("corpora", type=Path)
-    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--model", action="append", help=f"a hub id or a folder; by default {' and '.join(MODELS)}")
+    parser.add_argument("--drop", type=int, help="how many blocks; only the default models can do without")
     parser.add_argument("--time", action="store_true", help="time the whole command with and without repair instead")
     options, rows = parser.parse_args(), list[list[str]]()
+    counts = {name: options.drop or MODELS.get(name, 0) for name in options.model or MODELS}
+    if not all(counts.values()):
+        parser.error("say how many blocks to drop, with --drop")
     options.folder.mkdir(parents=True, exist_ok=True)
     for text, (file, fields) in TEXTS.items():
         content: Any = read_text(str(options.corpora / file), fields=fields, limit=8_000_000).content
@@ -222,13 +228,16 @@ def main() -> None:
     tasks = [f"{task}={options.corpora / file}" for task, file in TASKS.items()]
     torch.set_grad_enabled(False)
     heap.keep_freed_memory()
-    for name in options.model or MODELS:
+    for name, count in counts.items():
         if options.time:
-            search = [name, "--text", texts[0], "--drop", MODELS[name]]
+            search = [name, "--text", texts[0], "--drop", count]
             plain, repair = seconds(*search), seconds(*search, "--repair")
             print(f"{name}: {plain:.0f} s, and {repair:.0f} s with --repair ({repair / plain:.2f} times)")
         else:
-            rows += rows_of(name, compare(name, options.folder / name.partition("/")[2], texts, tasks))
+            # Work that is kept for one number of blocks must not pass for that of another.
+            suffix = "" if count == MODELS.get(name) else f"-drop-{count}"
+            folder = options.folder / f"{Path(name).name}{suffix}"
+            rows += rows_of(name, compare(name, count, folder, texts, tasks))
     header = ["Model", "Method", "Blocks", "Prose", "Code", "LAMBADA", "LAMBADA accuracy", "ARC-Easy accuracy"]
     print(markdown_table(header, rows, left=3) if rows else "")
 

@@ -7,7 +7,9 @@ Both get the same items and the same loaded model. The harness gets the batch si
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from bbp.core.settings import Evaluation
 from bbp.engine import heap
 from bbp.engine.blocks import find_blocks
 from bbp.engine.profiler import profiling
+from bbp.inputs.items.records import ItemTexts
 from bbp.inputs.items.tasks import read_task
 from bbp.inputs.items.tokenizing import tokenize_items
 from bbp.inputs.text.tokenizer import Tokenizer
@@ -25,21 +28,21 @@ from bbp.inputs.text.tokenizer import Tokenizer
 BATCH_SIZES = (1, 4, 16, 64)
 
 
-def timed(work):
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return work(), time.perf_counter() - start
 
 
-def with_bbp(model, tokenizer, texts):
+def with_bbp(model: Any, tokenizer: Any, texts: ItemTexts) -> list[float]:
     """Each block's accuracy, with tokenizing and bbp's own checks."""
     items = tokenize_items(texts, Tokenizer.in_memory(tokenizer), None, Evaluation(("model",)))
     with profiling(model) as profiler:
         measured = profiler.measure(items.batch(), BYPASS.conditions(len(profiler.model.blocks)))
     assert all(check.passed for check in measured.checks) and profiler.method == "sweep"
-    return [np.mean([x[0] for x in values["accuracy"]]) for values in measured.values.values()]
+    return [float(np.mean([x[0] for x in values["accuracy"]], dtype=np.float64)) for values in measured.values.values()]
 
 
-def harness_accuracy(model, tokenizer, texts, batch_size):
+def harness_accuracy(model: Any, tokenizer: Any, texts: ItemTexts, batch_size: int) -> float:
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
@@ -49,10 +52,10 @@ def harness_accuracy(model, tokenizer, texts, batch_size):
     for row in texts.rows:
         scores, are_greedy = zip(*(next(results) for _ in row.values["pairs"]), strict=True)
         right.append(np.argmax(scores) in row.values["gold"] if "gold" in row.values else are_greedy[0])
-    return np.mean(right)
+    return float(np.mean(right))
 
 
-def with_harness(model, accuracy):
+def with_harness(model: Any, accuracy: Callable[[], float]) -> list[float]:
     accuracy()
     accuracies = []
     for block in find_blocks(model)[1:-1]:
@@ -75,6 +78,7 @@ if __name__ == "__main__":
         texts = read_task(task, (), arguments.items, 11)
         ours, our_seconds = timed(partial(with_bbp, model, tokenizer, texts))
         print(f"{task}, {len(texts.rows)} items: bbp {our_seconds:.1f} s", flush=True)
+        print(f"  the accuracy without each block: {' '.join(f'{x:.3f}' for x in ours)}", flush=True)
         if not arguments.without_harness:
             passes = {size: partial(harness_accuracy, model, tokenizer, texts, size) for size in BATCH_SIZES}
             seconds = {size: round(timed(one_pass)[1], 1) for size, one_pass in passes.items()}

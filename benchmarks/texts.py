@@ -10,11 +10,13 @@ import tempfile
 from collections.abc import Callable
 from multiprocessing import Process
 from pathlib import Path
+from typing import Any
 
 import click
 
 SAMPLE = """
 import sys
+from bbp.inputs.text.contents import Conversations, Text
 from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.token_files import TokenFiles
 
@@ -23,6 +25,12 @@ if isinstance(content, TokenFiles):
     content = content.open(50_304)
     content.require_within(50_304)
 content.sha256
+if isinstance(content, Text):
+    print(f"{len(content.content):,} characters")
+elif isinstance(content, Conversations):
+    print(f"{len(content.items):,} conversations")
+else:
+    print(f"{len(content):,} ids")
 """
 
 _GENERATOR = random.Random(0)
@@ -33,18 +41,18 @@ TEXTS = [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
 CHATS = [{"messages": [{"role": "user", "content": x[:99]}, {"role": "assistant", "content": x}]} for x in DOCUMENTS]
 
 
-def lines(records: list[dict]) -> bytes:
+def lines(records: list[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def repeat(
-    path: Path, size: int, block: bytes, *, head: bytes = b"", tail: bytes = b"", pack: Callable = bytes
+    path: Path, size: int, block: bytes, *, head: bytes = b"", tail: bytes = b"", pack: Callable[[bytes], bytes] = bytes
 ) -> None:
-    """`size` counts the bytes before compression."""
+    """`size` counts the bytes before compression. The block is written at least once."""
     packed = pack(block)
     with path.open("wb") as file:
         file.write(head)
-        for _ in range(size // len(block)):
+        for _ in range(max(1, size // len(block))):
             file.write(packed)
         file.write(tail)
 
@@ -55,14 +63,14 @@ def zstd(block: bytes) -> bytes:
     return pyarrow.compress(block, "zstd", asbytes=True)
 
 
-def table(records: list[dict], size: int):
+def table(records: list[dict[str, Any]], size: int) -> Any:
     import pyarrow
 
     block = pyarrow.Table.from_pylist(records)
-    return pyarrow.concat_tables([block] * (size // block.nbytes))
+    return pyarrow.concat_tables([block] * max(1, size // block.nbytes))
 
 
-def one_row_group(path: Path, records: list[dict], size: int) -> None:
+def one_row_group(path: Path, records: list[dict[str, Any]], size: int) -> None:
     """The hardest case for a reader."""
     from pyarrow import parquet
 
@@ -130,11 +138,15 @@ def main(forms: tuple[str, ...], megabytes: int) -> None:
             writer = Process(target=write, args=(path, megabytes * 10**6))
             writer.start()
             writer.join()
-            _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", SAMPLE, path]).pid, 0)
+            said = Path(folder, "amount")
+            with said.open("w") as file:
+                reader = subprocess.Popen([sys.executable, "-c", SAMPLE, path], stdout=file)
+            _, status, usage = os.wait4(reader.pid, 0)
             if status or writer.exitcode:
                 raise click.ClickException(f"{form} failed.")
             peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            click.echo(f"{form:24} {usage.ru_utime + usage.ru_stime:6.1f} s of CPU {peak / 1e6:6.0f} MB")
+            seconds = usage.ru_utime + usage.ru_stime
+            click.echo(f"{form:24} {seconds:6.1f} s of CPU {peak / 1e6:6.0f} MB  {said.read_text().strip()}")
 
 
 if __name__ == "__main__":

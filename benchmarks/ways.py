@@ -126,11 +126,9 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
         raise RuntimeError("a numerical check failed")
     seconds = clock(device) - start
     counts = [batch.by_window(values["disagreement"]).sum(1).tolist() for values in measured]
-    return {
-        "seconds": seconds,
-        "counts": counts,
-        "means": [[float(x[name][0].mean()) for name in METRICS[1:]] for x in measured],
-    }
+    # Of the first window only, because that is the one that every peer measures.
+    means = [[float(batch.by_window(values[name])[0].mean()) for name in METRICS[1:]] for values in measured]
+    return {"seconds": seconds, "counts": counts, "means": means}
 
 
 def matrix_rate(model: Any, device: str) -> float:
