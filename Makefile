@@ -13,7 +13,7 @@ NAME := $(if $(filter bbp.db,$(DB)),,$(subst /,-,$(patsubst %.db,%,$(DB))))
 REPORT := report$(if $(NAME),-$(NAME)).html
 FIGURES := figures$(if $(NAME),/$(NAME))
 
-.PHONY: all install test test-cpu test-pretend-gpu test-gpu test-lowest test-models test-wheel lint bench docs
+.PHONY: all install test test-cpu test-pretend-gpu test-gpu test-benchmarks test-lowest test-models test-wheel lint bench docs
 .DELETE_ON_ERROR:
 
 all: $(VENV)/installed
@@ -64,7 +64,7 @@ GPU_TESTS := $(wildcard tests/*/test_*cuda.py) tests/engine/test_metrics.py test
 test: test-cpu test-pretend-gpu
 
 test-cpu: $(DEV)
-	$(BIN)/pytest -n 2 -m 'not download and not cuda and not triton'
+	$(BIN)/pytest -n 2 -m 'not download and not cuda and not triton and not benchmark'
 
 # The pretend GPU cannot be undone, and Triton chooses its interpreter on import, so each has its own process.
 test-pretend-gpu: $(DEV) .venv-triton/installed
@@ -80,6 +80,10 @@ test-gpu:
 	timeout -k 10 200 $(GPU_PYTHON) -m pytest -m 'cuda or triton' $(GPU_TESTS) || status=1; \
 	left=$$((end - $$(date +%s))); \
 	timeout -k 5 $$((left + 45)) $(GPU_PYTHON) benchmarks/gpu.py --seconds $$left $(ARGS) && exit $$status
+
+# Shows that the benchmarks still work. At these sizes their times mean nothing.
+test-benchmarks: $(DEV)
+	$(BIN)/pytest -n 2 -m benchmark tests/test_benchmarks.py
 
 # conda-forge has a small CPU build of the oldest torch. Without conda, pip brings one of several gigabytes.
 .venv-lowest/installed: tests/lowest.txt setup.cfg
