@@ -32,6 +32,7 @@ def analyse(
     intervention: Names = "bypass",
     ends: bool = False,
     exclude: Names = (),
+    untrained: bool = False,
     pair: tuple[str | int, str | int] | None = None,
     draws: int | None = None,
     seed: int | None = None,
@@ -51,6 +52,7 @@ def analyse(
         intervention: The intervention whose profiles are analysed, or several.
         ends: Whether to include the first and last blocks.
         exclude: Patterns for the names of checkpoints to leave out, such as "step1*".
+        untrained: Whether to keep the first checkpoints that predict no better than chance.
         pair: The early and the final checkpoint of strata and the perturbation analyses. The default is the only
             perturbed pair, or else the first and the last checkpoint.
         draws: The number of bootstrap draws, in place of each analysis's own.
@@ -72,7 +74,7 @@ def analyse(
     named = None if pair is None else (str(pair[0]), str(pair[1]))
     options = Options(draws, seed, splits, top, named, adequate_r2, min_specificity, min_gain)
     with open_database(Path(db)) as database:
-        chosen = selections(trajectory, metric, intervention, exclude, ends)
+        chosen = selections(trajectory, metric, intervention, exclude, ends, untrained)
         runners = [AnalysisRunner(database, selection, options) for selection in chosen]
         results = [result for runner in runners for result in runner.run(analysis)]
     return [record for result in results if result.is_supported for record in result.records()]
@@ -123,7 +125,7 @@ def read_run(
     [selection] = selections(trajectory, None, intervention, exclude, ends)
     with open_database(Path(db), read_only=True) as database:
         readers = AnalysisRunner(database, selection).readers
-        stored = [(name, x) for name, reader in readers.items() for x in reader.profiles if METRICS[0] in x.by_metric]
+        stored = [(name, x) for name, reader in readers.items() for x in reader.unscreened if METRICS[0] in x.by_metric]
     wanted = None if run is None else str(run)
     chosen = [(name, x) for name, x in stored if wanted in (None, x.run) and domain in (None, x.domain)]
     if len(chosen) != 1:
@@ -185,6 +187,7 @@ def figure(
     intervention: str = "bypass",
     ends: bool = False,
     exclude: Names = (),
+    untrained: bool = False,
     typical: bool = False,
     paper: bool = False,
     width: float | None = None,
@@ -203,6 +206,7 @@ def figure(
         intervention: The intervention whose profiles are drawn.
         ends: Whether to include the first and last blocks.
         exclude: Patterns for the names of checkpoints to leave out.
+        untrained: Whether to keep the first checkpoints that predict no better than chance.
         typical: Whether to draw the mean over runs and texts, in place of each one.
         paper: Whether to leave out the title and the footnotes, and fit a paper's column.
         width: The width in inches. With `paper` the default is 3.25.
@@ -213,15 +217,17 @@ def figure(
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")
-    [selection], layout = selections(trajectory, metric, intervention, exclude, ends), paper_layout(paper, width)
+    [selection] = selections(trajectory, metric, intervention, exclude, ends, untrained)
+    layout = paper_layout(paper, width)
     with open_database(Path(db)) as database:
         if compared:
-            if selection.exclude or _names(run) or typical:
-                raise BbpError("exclude, run and typical do not go with 'diff'. Name the two checkpoints themselves.")
+            if selection.exclude or untrained or _names(run) or typical:
+                raise BbpError("exclude, untrained, run and typical do not go with 'diff'. Name the two checkpoints.")
             changes = differences(database, compared[0], compared[1], selection, _names(domain), Options())
             return overlay(changes, selection.intervention, layout).figure
         runner = AnalysisRunner(database, selection)
         maker = FigureMaker(runner, _names(run), _names(domain), layout=layout, is_typical=typical)
+        maker.require_options_apply(name)
         try:
             drawn = next(islice(maker.pages(name), page - 1, None), None)
         except Unsupported as reason:

@@ -1,7 +1,9 @@
 """Profiling a model while transformers' Trainer trains it."""
 
+import hashlib
 import inspect
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from numbers import Integral
@@ -12,7 +14,7 @@ import transformers
 from transformers.trainer_callback import CallbackHandler
 
 from bbp.core.errors import BbpError, first_line
-from bbp.live.measuring import checked_options, half_precision
+from bbp.live.measuring import as_array, checked_options, half_precision
 from bbp.training import Monitor
 
 __all__ = ["TrainerCallback"]
@@ -47,7 +49,7 @@ class TrainerCallback(transformers.TrainerCallback):
         if self._every is None and args.save_strategy == "no":
             raise BbpError("The Trainer never saves, so bbp would never record. Pass every=N to the callback.")
         options = {"trajectory": _name_of(args.output_dir, self._options.get("db", "bbp.db")), **self._options}
-        if self._tokens is None and options.get("tokenizer") is None:
+        if options.get("tokenizer") is None and (self._tokens is None or as_array(self._tokens).ndim == 1):
             processor = trainer.get("processing_class")
             options["tokenizer"] = getattr(processor, "tokenizer", processor)
         self._monitor = Monitor(self._tokens, **options)
@@ -104,10 +106,12 @@ def _evaluated_weights(optimizer: Any) -> Iterator[None]:
 
 
 def _name_of(output: str, db: str | Path) -> str:
-    """Name a trajectory after its folder's whole path below the database's, so that a/out and b/out differ."""
+    """Name a trajectory after its folder. Unless that lies beside the database, a checksum tells a/out from b/out."""
     folder, home = Path(output).resolve(), Path(db).resolve().parent
-    parts = folder.relative_to(home).parts if folder.is_relative_to(home) else folder.parts[1:]
-    return "-".join([*(parts or [folder.name]), "live"])
+    if home in (folder, folder.parent):
+        return f"{folder.name}-live"
+    way = os.path.relpath(folder, home) if folder.anchor == home.anchor else folder
+    return f"{folder.name}-{hashlib.sha256(os.fsencode(way)).hexdigest()[:6]}-live"
 
 
 def _callbacks_of_caller() -> list[Any]:

@@ -44,6 +44,7 @@ def evaluate(
     text_seeds: Sequence[int] | None = None,
     text_field: str | Sequence[str] | None = None,
     token_dtype: str | None = None,
+    bos: int | str | None = None,
     max_text: str | float | None = None,
     per_token: bool | None = None,
     interventions: str | Sequence[str] | None = None,
@@ -87,6 +88,7 @@ def evaluate(
         text_seeds: The seeds that place the windows.
         text_field: The field or column that holds the text. Several are joined.
         token_dtype: "uint8", "uint16" or "uint32", for a file of token ids that has no header.
+        bos: The id of the token to put before each window of a text, or "none". By default the tokenizer says.
         max_text: The size, such as "8MB", down to which a longer text is sampled evenly.
         per_token: Whether to keep each position's values, which the strata analysis needs.
         interventions: What to measure beside the bypass, such as "mlp" or "span:3".
@@ -131,6 +133,7 @@ def evaluate(
         "text_seeds": _several(text_seeds),
         "text_field": _several(text_field),
         "token_dtype": token_dtype,
+        "bos": None if bos is None else str(bos),
         "max_text": None if max_text is None else parse_size(max_text),
         "per_token": per_token,
         "interventions": _several(interventions),

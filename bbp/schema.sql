@@ -8,7 +8,8 @@ CREATE TABLE trajectories (
     dtype TEXT,                          -- fixed within a trajectory; NULL if imported
     note TEXT,                           -- shown with every result: a credit, or "demo"
     revision INTEGER NOT NULL DEFAULT 0,  -- rises with every change to its measurements
-    was_moved INTEGER NOT NULL DEFAULT 0  -- 1 if it was named after a folder that has another name now
+    was_moved INTEGER NOT NULL DEFAULT 0,  -- 1 if it was named after a folder that has another name now
+    image_blocks TEXT NOT NULL DEFAULT '[]'  -- JSON array: those that never run on text, and are not measured
 ) STRICT;
 
 CREATE TABLE contexts (
@@ -59,6 +60,8 @@ CREATE TABLE checkpoints (
     companions TEXT,                   -- JSON object: the base model and config it was loaded with, if not its own
     placement TEXT NOT NULL DEFAULT 'name',  -- what decided stage and step: name; given (--order given);
                                              -- corrected (bbp reorder); base or final (a run's two ends)
+    weight_sample BLOB,                -- of a monitor's record: a few weights, as little-endian float32 [tensor, 64],
+                                       -- by which a resumed training is known again
     UNIQUE (trajectory_id, run, name),
     UNIQUE (trajectory_id, run, stage, step)
 ) STRICT;

@@ -34,6 +34,7 @@ def profile(
     text_seeds: Sequence[int] | None = None,
     text_field: str | Sequence[str] = (),
     batch_size: int | None = None,
+    bos: int | str | None = None,
 ) -> Profile:
     """Skip each block of `model` in turn, and return how its predictions change. The model is left as it was.
 
@@ -44,7 +45,7 @@ def profile(
         task: A file of items or a task of lm-evaluation-harness, as for `bbp eval`, in place of `tokens`.
         items: How many items of the task, or records with answers, to draw.
         answers_only: Whether to score only the assistant's turns, completions or labelled tokens of `text`.
-        tokenizer: The transformers tokenizer for `text` or `task`.
+        tokenizer: The transformers tokenizer for `text` or `task`. For one long sequence, it tells the BOS token.
         interventions: What to measure beside the bypass, such as "mlp" or "span:3".
         ends: Whether to measure the first and the last block too.
         blocks: The model's blocks in the order that they run, where bbp cannot find them.
@@ -55,6 +56,7 @@ def profile(
         text_field: The field or column that holds the text. Several are joined.
         batch_size: The windows in a batch. It is lowered if memory runs out. In a sharded model, each skipped
             block's copy of a window counts as one.
+        bos: The id of the token to put before each window, or "none". By default the tokenizer says.
 
     Raises:
         BbpError: For bad input, and if a numerical check fails.
@@ -71,6 +73,7 @@ def profile(
         "ends": ends,
         "text_field": text_field,
         "batch_size": batch_size,
+        "bos": None if bos is None else str(bos),
     }
     measurement = fitted(plan_measurement(tokens, text, tokenizer, model, given), model)
     return measure_model(model, measurement, blocks, forward, Findings()).profile
@@ -135,6 +138,7 @@ class Monitor:
         text_seeds: Sequence[int] | None = None,
         text_field: str | Sequence[str] = (),
         batch_size: int | None = None,
+        bos: int | str | None = None,
     ) -> None:
         if "db" not in checked_options({"db": db, "forward": forward}):
             raise BbpError("db takes a path, not None.")
@@ -150,6 +154,7 @@ class Monitor:
             "ends": ends,
             "text_field": text_field,
             "batch_size": batch_size,
+            "bos": None if bos is None else str(bos),
             "trajectory": trajectory,
             "run": str(run),
         }

@@ -13,6 +13,8 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+from bbp.measure.texts import TextReader
+
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in the command, before torch first allocates
 
 import click
@@ -116,7 +118,7 @@ def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
 def record(folder: Path, text: str, repeats: int) -> None:
     module, tokenizer = load(folder).train(), transformers.AutoTokenizer.from_pretrained(folder)
     settings = Evaluation(("any",), **CHEAP_WINDOWS)  # type: ignore[arg-type]
-    windows, _ = windows_of_text(text, tokenizer, None, None, settings, is_task=False)
+    windows, _ = windows_of_text(TextReader().read(text, settings), tokenizer, None, None, settings)
     monitor, ids = bbp.Monitor(text=text, tokenizer=tokenizer), torch.randint(len(tokenizer), TRAINING_BATCH)
     cheap = monitor.record(module, 0)
     records, sweeps, steps = [], [], []

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tiny import SMALL, query, save_run, write_text
+from tiny import query, save_run, write_text
 
 from bbp.analyses.questions import COMPUTED, PLOTS
 from bbp.cli import COMMANDS
@@ -59,7 +59,7 @@ def test_documented_queries_return_rows_and_every_result_is_defined_in_the_metho
     texts = ["--text", f"general={write_text('a.txt')}", "--text", f"code={write_text('b.txt', seed=1)}"]
     for run in (1, 2):
         names = ["--trajectory", "demo", "--run", run, "--text-seeds", 11, "--windows-per-seed", 3]
-        bbp("eval", save_run(f"run{run}", (40, 400), seed=run), *texts, *SMALL, *names, "--per-token")
+        bbp("eval", save_run(f"run{run}", (40, 400), seed=run), *texts, "--length", 24, *names, "--per-token")
     bbp("perturb", "matched", "--scales", "0.5,1", "--domain", "general")
     bbp("perturb", "directions", "--seeds", 1, "--domain", "general")
     bbp("import", "--example")

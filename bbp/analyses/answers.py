@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from bbp.analyses.questions import IN_READING_ORDER
 from bbp.analyses.questions.health import collapsed
-from bbp.core.estimates import FEW_RUNS, LEFT_OUT
+from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
 from bbp.report.declaration import Analysis, Input
@@ -15,7 +15,6 @@ from bbp.report.phrases import QUANTITIES, counted, listed
 from bbp.report.profile_tables import folded, side_by_side
 from bbp.report.table_formats import Table, render
 
-FEW_WINDOWS = 10
 DOES_NOT_APPLY = "This does not apply to a collapsed model."
 EARLIER = "To ask about any checkpoints before the collapse, leave out the later ones with --exclude."
 
@@ -71,7 +70,10 @@ def scope(evidence: Evidence) -> str:
     if any(len(x.checkpoints) < len(longest) for x in evidence.series):
         count = f"up to {count}"
     ends, blocks = " to ".join(dict.fromkeys((longest[0].name, longest[-1].name))), evidence.series[0].blocks
-    return f"{counted(len(runs), 'run')}, {' and '.join(kinds)}, {count} ({ends}), blocks {blocks[0]} to {blocks[-1]}"
+    which = f"blocks {blocks[0]} to {blocks[-1]}"
+    if gaps := set(range(blocks[0], blocks[-1])) - set(blocks):
+        which += f" without {listed(sorted(gaps), 99)}, for bbp measures no block that runs only on images"
+    return f"{counted(len(runs), 'run')}, {' and '.join(kinds)}, {count} ({ends}), {which}"
 
 
 def what_was_measured(evidence: Evidence) -> str:
@@ -105,15 +107,12 @@ def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
     starts = [x.checkpoints[0].name for x in evidence.series if (x.run, x.checkpoints[0].name) in untrained]
     if starts and analysis.needs_two_checkpoints:
         where = "where the model predicts hardly better than chance"
-        yield f"Changes are counted from {listed(starts)}, {where}. --exclude leaves a checkpoint out."
+        yield f"Changes are counted from {listed(starts)}, {where}."
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."
-    fewest = min((row.resampled_count or 0 for row in rows if row.resampled not in (None, "runs")), default=FEW_WINDOWS)
-    if fewest < FEW_WINDOWS:
-        yield f"With fewer than {FEW_WINDOWS} windows or items, the intervals are likely too narrow."
-    if any(row.rests_on_few_runs for row in rows):
-        yield f"With fewer than {FEW_RUNS} runs, intervals over runs are too narrow, so claims on them are tentative."
+    if any(row.resampled not in (None, "runs") and (row.resampled_count or 0) < FEW_WINDOWS for row in rows):
+        yield f"With fewer than {FEW_WINDOWS} windows or items, only means have intervals, and correlations have none."
 
 
 MOST_ROWS, MOST_COLUMNS = 20, 6

@@ -10,9 +10,11 @@ import numpy as np
 from bbp.analyses.runner import Selection
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.groups import grouped
 from bbp.core.interventions import PARTS, Intervention
 from bbp.core.metrics import COLLAPSED_FROM, METRICS
 from bbp.core.profiles import Floats, MetricSums, ProfileSeries
+from bbp.core.steps import step_in_name
 from bbp.report.declaration import Unit
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import LARGE, Layout, Page
@@ -20,8 +22,8 @@ from bbp.report.figures.style import shorten, styled
 from bbp.report.phrases import QUANTITIES, RHO, Quantity, amount, counted, estimates, listed, sign
 from bbp.report.table_formats import Table
 from bbp.report.tables import format_estimate, format_value
-from bbp.stats.ranks import CONSTANT, spearman
-from bbp.stats.resampling import WindowBootstrap
+from bbp.stats.ranks import CONSTANT, divide, spearman
+from bbp.stats.resampling import WindowBootstrap, t_reach
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.pairs import window_identities
@@ -55,21 +57,37 @@ def difference(a: Side, b: Side, options: Options, *, is_paired: bool) -> Iterat
     first = WindowBootstrap(a.series, options)
     draws = [first, first if is_paired else WindowBootstrap(b.series, options, "unpaired")]
     means = [drawn.sums(side.series, 0).means for drawn, side in zip(draws, (a, b), strict=True)]
-    grid, count = shallower(a, b), min(map(len, means))
-    one, other = (_at_depths(values[:count], side, grid) for values, side in zip(means, (a, b), strict=True))
-    joint = draws[0] if len(means[0]) == count else draws[1]
+    grid = shallower(a, b)
+    one, other = (_at_depths(values, side, grid) for values, side in zip(means, (a, b), strict=True))
+    poorer = min(draws, key=lambda x: len(x.draws.weights))  # which decides on the intervals
+    count = min(len(one), len(other))
+    change = other[:count] - one[:count]
     rows = [
-        joint.row("mean_difference", (other - one).mean(1)),
-        joint.row("rho", spearman(one, other), CONSTANT),
-        *joint.block_rows("difference", grid.series.blocks, other - one),
+        poorer.row("mean_difference", change.mean(1), is_mean=True),
+        poorer.row("rho", spearman(one[:count], other[:count]), CONSTANT, is_mean=False),
+        *poorer.block_rows("difference", grid.series.blocks, change, is_mean=True),
     ]
     if not is_paired and count > 1:
-        rows = [
-            replace(x, method=x.method and "95% interval, each side's windows resampled on their own") for x in rows
-        ]
+        method = "95% interval, each side's windows resampled on their own"
+        if poorer.draws.are_few:
+            method = "95% Welch's t interval, each side over its own windows"
+            reaches = _welch_reaches(draws, (one, other))
+            for index, reach in zip((0, *range(2, len(rows))), reaches.tolist(), strict=True):
+                middle = rows[index].estimate or 0
+                rows[index] = replace(rows[index], low=middle - reach, high=middle + reach)
+        rows = [replace(x, method=x.method and method) for x in rows]
     yield from (replace(row, metric=a.series.metric) for row in rows)
     for part, side, drawn, values in zip("AB", (a, b), draws, means, strict=True):
-        yield from drawn.block_rows("response", side.series.blocks, values, part=part)
+        yield from drawn.block_rows("response", side.series.blocks, values, is_mean=True, part=part)
+
+
+def _welch_reaches(draws: Sequence[WindowBootstrap], sides: Sequence[Floats]) -> Floats:
+    """Give half the width of Welch's interval, for the mean and then each block. `sides` are each [draw, block]."""
+    tables = (np.column_stack([means.mean(1), means])[1:] for means in sides)
+    variances = np.array([x.draws.variance(table) for x, table in zip(draws, tables, strict=True)])
+    freedoms = np.array([[x.draws.weights.shape[1] - 1] for x in draws])
+    freedom = divide(variances.sum(0) ** 2, (variances**2 / freedoms).sum(0))
+    return t_reach(variances.sum(0), np.nan_to_num(freedom, nan=1))
 
 
 def _at_depths(means: Floats, side: Side, grid: Side) -> Floats:
@@ -277,17 +295,20 @@ def _resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Traject
             runs | {f"{run}@{end}" for run in runs for end in ends},
             {checkpoint.run, *(f"{checkpoint.run}@{end}" for end in ends)},
             {checkpoint.name, text if checkpoint.source in (text, folder) else checkpoint.name},
-            {str(checkpoint.step)},
+            {str(checkpoint.step)} if checkpoint.source is None or step_in_name(checkpoint.name) is not None else set(),
         ]
 
+    meanings: list[tuple[tuple[catalog.Trajectory, str], list[catalog.Checkpoint]]] = []
     for level in zip(*(spellings(*place) for place in stored), strict=True):
         if matches := [place for place, names in zip(stored, level, strict=True) if text in names]:
-            runs = dict.fromkeys((trajectory, checkpoint.run) for trajectory, checkpoint in matches)
-            if len(runs) > 1:
-                end = f"@{matches[0][1].name}" if len(matches) == len(runs) else ""
-                choices = listed((f"{_run_name(db, *run)}{end}" for run in runs), 6)
-                raise BbpError(f"{text} could be several runs. Name one of {choices}.")
-            return matches[0][0], [checkpoint for _, checkpoint in matches]
+            meanings += grouped(((x, saved.run), saved) for x, saved in matches).items()
+    models = {found[-1].weights_sha256 or found[-1].id for _, found in meanings}
+    if len(models) > 1:
+        choices = listed((f"{_run_name(db, *run)}@{found[-1].name}" for run, found in meanings), 6)
+        raise BbpError(f"{text} could be several runs or checkpoints. Name one of {choices}.")
+    if meanings:
+        (trajectory, _), checkpoints = meanings[0]
+        return trajectory, checkpoints
     runs = dict.fromkeys((trajectory, checkpoint.run) for trajectory, checkpoint in stored)
     raise BbpError(
         f"No run or checkpoint {text!r} is stored. Name a run ({listed((_run_name(db, *run) for run in runs), 6)}),"

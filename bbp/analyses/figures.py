@@ -3,11 +3,12 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
 from bbp.analyses.questions import ANALYSES, PLOTS, PLOTTED
-from bbp.analyses.runner import AnalysisRunner, Result
+from bbp.analyses.runner import AnalysisRunner, Result, require_metric_applies
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
 from bbp.core.files import write_atomically
@@ -15,6 +16,7 @@ from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Unsupported
+from bbp.report.declaration import Input
 from bbp.report.figures.data import FigureData, typical
 from bbp.report.figures.page import Layout, Omission, Page, pages
 from bbp.report.phrases import listed
@@ -66,7 +68,8 @@ class FigureMaker:
         With `metric`, a figure with a panel for every metric keeps only that one.
         """
         plot, reader = PLOTS[name], self.runner.readers[trajectory]
-        series = reader.series(self.runner.metric) or reader.series(METRICS[0])  # first, in case the run is growing
+        read = partial(reader.series, screened=PLOTTED[name].takes is not Input.INTACT)
+        series = read(self.runner.metric) or read(METRICS[0])  # first, in case the run is growing
         result = self.runner.result(PLOTTED[name].name, trajectory)
         if not result.is_supported:
             omissions.append(Omission(trajectory, result.reason))
@@ -90,10 +93,16 @@ class FigureMaker:
         in_domain = not self._domains or row.domain in (None, *self._domains)
         return in_domain and (not self._runs or row.run in self._runs)
 
-    def pages(self, name: str) -> Iterator[Page]:
-        """Draw the pages of the named figure, or raise `Unsupported` if there is none."""
+    def require_options_apply(self, name: str) -> None:
+        """Refuse what would be ignored where only this one figure is drawn."""
         if name not in PLOTS:
             raise BbpError(f"Unknown figure {name!r}. Use one of {', '.join(PLOTS)}.")
+        require_metric_applies(PLOTTED[name], self.runner.selection.metric)
+        if self._is_typical and not PLOTS[name].has_typical:
+            raise BbpError(f"The figure {name} has no mean over runs and texts. Leave out --typical.")
+
+    def pages(self, name: str) -> Iterator[Page]:
+        """Draw the pages of the named figure, or raise `Unsupported` if there is none."""
         plot, omissions, combinations = PLOTS[name], list[Omission](), []
         for trajectory in self.runner.readers:
             each = self.combinations(name, trajectory, omissions, self.runner.selection.metric)
@@ -131,8 +140,9 @@ class FigureMaker:
                 write_output(path, page.encode(kind, 300 if self._layout.is_bare else 200))
                 yield path
         except Unsupported:
-            if (old := next(paths)).exists():
-                log.warning(f"{old} is from an earlier drawing, and does not show the current results.")
+            for old in takewhile(Path.is_file, paths):  # it would pass for a figure of the current results
+                renamed = old.replace(old.with_stem(f"{old.stem}-old"))
+                log.info(f"{old} is from an earlier drawing, so it is now called {renamed.name}.")
             raise
         for stale in takewhile(Path.is_file, paths):  # an earlier, longer figure's pages would pass for this one's
             if not is_database(stale):

@@ -26,15 +26,24 @@ from bbp.store.profiles import (
     read_profiles,
     vocabulary_of,
 )
+from bbp.store.reorder import order_faults
+from bbp.store.screening import Reasons, screened_out
 
 
 class TrajectoryReader:
     """One trajectory's measurements of one intervention, read once and only when needed."""
 
     def __init__(
-        self, db: Database, trajectory: catalog.Trajectory, intervention: Intervention, exclude: Sequence[str] = ()
+        self,
+        db: Database,
+        trajectory: catalog.Trajectory,
+        intervention: Intervention,
+        exclude: Sequence[str],
+        *,
+        keep_untrained: bool,
     ) -> None:
         self.db, self.trajectory, self.intervention = db, trajectory, intervention
+        self._keep_untrained = keep_untrained
         names = [checkpoint.name for checkpoint in catalog.checkpoints(db, trajectory)] if exclude else []
         matches = {pattern: [x for x in names if fnmatchcase(x, pattern)] for pattern in sorted(exclude)}
         self.exclusions = {pattern: matching for pattern, matching in matches.items() if matching}
@@ -42,10 +51,20 @@ class TrajectoryReader:
         self.has_grown = False  # since `trajectory.revision` was read, so that no stored result fits these profiles
 
     @cached_property
-    def profiles(self) -> list[StoredProfiles]:
+    def unscreened(self) -> list[StoredProfiles]:
+        """The profiles of every checkpoint that the user has not excluded."""
         profiles = read_profiles(self.db, self.trajectory, self.intervention, without=self.excluded)
         self.has_grown = results.revision(self.db, self.trajectory.id) != self.trajectory.revision
         return profiles
+
+    @cached_property
+    def screened_out(self) -> dict[str, Reasons]:
+        return screened_out(self.db, self.trajectory, self.unscreened, keep_untrained=self._keep_untrained)
+
+    @cached_property
+    def profiles(self) -> list[StoredProfiles]:
+        """The profiles that are evidence of what training does."""
+        return [stored.without(self.screened_out[stored.run]) for stored in self.unscreened]
 
     @cached_property
     def interventions(self) -> list[Intervention]:
@@ -56,8 +75,9 @@ class TrajectoryReader:
     def has_unused_ends(self) -> bool:
         return not self.intervention.ends and replace(self.intervention, ends=True) in self.interventions
 
-    def series(self, metric: str) -> list[ProfileSeries]:
-        return [stored.by_metric[metric] for stored in self.profiles if metric in stored.by_metric]
+    def series(self, metric: str, *, screened: bool = True) -> list[ProfileSeries]:
+        profiles = self.profiles if screened else self.unscreened
+        return [stored.by_metric[metric] for stored in profiles if metric in stored.by_metric]
 
     @property
     def exclusion_notes(self) -> list[str]:
@@ -89,10 +109,11 @@ def _with_proxies(reader: TrajectoryReader, metric: str, options: Options) -> It
 
 def _intact(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
     """Read the bypass of as many blocks as there are, on the texts if there is one, and otherwise on the tasks."""
-    bypass, profiles = next((x for x in reader.interventions if x.name == BYPASS.name), BYPASS), reader.profiles
+    bypass, profiles = next((x for x in reader.interventions if x.name == BYPASS.name), BYPASS), reader.unscreened
     if profiles and bypass != reader.intervention:
         profiles = read_most_blocks(reader.db, reader.trajectory, bypass, without=reader.excluded)
-    whole, vocabulary = [x for x in profiles if x.by_metric], vocabulary_of(reader.db, reader.trajectory)
+    disordered, vocabulary = order_faults(reader.db, reader.trajectory), vocabulary_of(reader.db, reader.trajectory)
+    whole = [x for x in profiles if x.by_metric and x.run not in disordered]
     texts = [x for x in whole if "accuracy" not in x.by_metric]
     for stored in texts or whole:
         by_metric = {name: x for name, x in stored.by_metric.items() if texts or name != "intact_nll"}
@@ -183,7 +204,8 @@ def _pairs(experiment: str | None, reader: TrajectoryReader, _metric: str, optio
             yield Group(None, {"domain": domain}, [f"{domain}, since this needs whole windows of text"])
             continue
         source = experiment or reader.intervention
-        pairs, reasons = read_pairs(reader.db, reader.trajectory, context, source, options.pair, reader.excluded)
+        unfit = {} if options.pair else reader.screened_out  # a pair that the user names is taken as it is
+        pairs, reasons = read_pairs(reader.db, reader.trajectory, context, source, options.pair, reader.excluded, unfit)
         labels = {"run": _sole_run(reader), "domain": domain}
         if pairs:
             labels["note"] = f"{pairs[0].final.name} against {pairs[0].early.name}"
@@ -193,7 +215,7 @@ def _pairs(experiment: str | None, reader: TrajectoryReader, _metric: str, optio
 
 def _pairs_and_natural(reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
     def natural(name: str, domain: str | None, pair: Pair) -> ProfileSeries:
-        series = next(x for x in reader.series(name) if (x.run, x.domain) == (pair.run, domain))
+        series = next(x for x in reader.series(name, screened=False) if (x.run, x.domain) == (pair.run, domain))
         return series.at([pair.early.order, pair.final.order])
 
     for group in _pairs("matched", reader, metric, options):

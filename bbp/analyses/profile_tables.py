@@ -34,6 +34,9 @@ def chosen_tables(
     """Make a table of blocks by checkpoints for each run and domain, or for their mean."""
     if is_typical and with_intervals:
         raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
+    for kind, wanted in (("run", runs), ("domain", domains)):
+        if unknown := set(wanted) - {getattr(x, kind) for reader in runner.readers.values() for x in reader.profiles}:
+            raise BbpError(f"No {kind} {min(unknown)!r} has a profile. See bbp status.")
     tables, what = [], _describe(runner.metric, runner.intervention)
     action = f"The intervention {runner.intervention.summary}."
     action += " A row is numbered by the first of those blocks." if runner.intervention.span else ""
@@ -43,7 +46,9 @@ def chosen_tables(
             for x in reader.series(runner.metric)
             if x.run in (runs or [x.run]) and x.domain in (domains or [x.domain])
         ]
-        notes = [*(f"Left out: {note}." for note in reader.exclusion_notes), *filter(None, [reader.trajectory.note])]
+        screened = (why for run, x in reader.screened_out.items() if run in (runs or [run]) for why in x.values())
+        notes = [f"Left out: {note}." for note in dict.fromkeys([*reader.exclusion_notes, *screened])]
+        notes += filter(None, [reader.trajectory.note])
         for group in alike(chosen) if is_typical else [[series] for series in chosen]:
             series, place = combined(group)
             series = evenly_spaced(series, most) if most else series

@@ -11,7 +11,6 @@ from bbp.analyses.figures import FigureMaker
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.core.errors import BbpError
-from bbp.core.estimates import FEW_RUNS
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
@@ -83,7 +82,8 @@ def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[
     provenance = {title: _of_trajectory(records, trajectory) for title, records in status.provenance(db).items()}
     warnings = [
         *_failed_checks(provenance["Checks"]),
-        *status.warnings(db, trajectory),
+        *status.warnings(db, trajectory, with_failures=False),
+        *_failures(_of_trajectory(status.failures(db), trajectory)),
         *_unfinished(_of_trajectory(status.progress(db), trajectory)),
     ]
     html = render_html(
@@ -95,7 +95,6 @@ def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[
         sections=[section for x in IN_READING_ORDER if (section := _section(x, chapters))["findings"]],
         provenance=[_records_table(title, records) for title, records in provenance.items() if records],
         version=__version__,
-        few_runs=FEW_RUNS,
         listed=listed,
     )
     return html, warnings
@@ -201,6 +200,14 @@ def _failed_checks(checks: Records) -> list[str]:
         f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {counted(x['failed'], 'checkpoint')}."
         for x in checks
         if x["failed"]
+    ]
+
+
+def _failures(failures: Records) -> list[str]:
+    """Name what has failed, but not the messages, which may hold anything of this machine."""
+    return [
+        f"{x['trajectory']}: {x['job']} of {x['checkpoint']} (run {x['run']}) failed. bbp status says why."
+        for x in failures
     ]
 
 

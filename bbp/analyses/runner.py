@@ -1,6 +1,7 @@
 """Computing and storing statistics: the work behind `bbp stats`. Never imports torch."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from bbp.analyses.inputs import GROUPINGS, Group, TrajectoryReader
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.core.errors import BbpError
 from bbp.core.estimates import LEFT_OUT, Estimate, Options
+from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
 from bbp.core.profiles import Unsupported
@@ -19,10 +21,25 @@ from bbp.stats.resampling import left_out
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.results import AnalysisKey
+from bbp.store.screening import copied_from
+
+log = logging.getLogger(__name__)
 
 DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
 _COLUMNS = ["run", "domain", "metric", *Estimate.__annotations__]
 _LAST_COLUMNS = ("resampled", "resampled_count")
+_ON_HALVES = {"persistence", "concentration", "retention"}
+_WITH_DRAWS = COMPUTED.keys() - _ON_HALVES - {"regions", "transfer", "proxies", "idle"}
+# The analyses that each option bears on.
+_USERS_OF_OPTIONS = {
+    "draws": _WITH_DRAWS,
+    "seed": _WITH_DRAWS | _ON_HALVES,
+    "splits": {*_ON_HALVES, "summary"},
+    "top": {"concentration", "retention", "transfer", "summary"},
+    "adequate_r2": {"prediction"},
+    "min_specificity": {"directions"},
+    "min_gain": {"directions"},
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Selection:
     metric: str | None = None
     intervention: Intervention = BYPASS
     exclude: tuple[str, ...] = ()  # patterns for checkpoints' names
+    untrained: bool = False  # keep the leading checkpoints that predict no better than chance
 
     def __post_init__(self) -> None:
         if self.metric not in (None, *RESPONSES):
@@ -45,12 +63,13 @@ def selections(
     interventions: str | Iterable[str],
     exclude: str | Iterable[str],
     ends: bool = False,
+    untrained: bool = False,
 ) -> list[Selection]:
     """Make a selection for each of the interventions. `ends` adds the first and last blocks to all of them."""
     names = [interventions] if isinstance(interventions, str) else interventions
     patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     chosen = dict.fromkeys(replace(x, ends=x.ends or ends) for x in [*map(Intervention.parse, names)] or [BYPASS])
-    return [Selection(trajectory, metric, intervention, patterns) for intervention in chosen]
+    return [Selection(trajectory, metric, intervention, patterns, untrained) for intervention in chosen]
 
 
 @dataclass(frozen=True)
@@ -95,14 +114,20 @@ class Result:
 class AnalysisRunner:
     """Gives current results: the stored ones where they still hold, else new ones, which it stores.
 
-    With `options` None, each analysis keeps the options that it was last computed with.
+    With `options` None, each analysis keeps the options that it was last computed with. With `stores` false, the
+    database is only read.
     """
 
-    def __init__(self, db: Database, selection: Selection, options: Options | None = None) -> None:
+    def __init__(
+        self, db: Database, selection: Selection, options: Options | None = None, *, stores: bool = True
+    ) -> None:
         self.db, self.selection, self._options = db, selection, options
+        self._stores = stores
         self.metric, self.intervention = selection.metric or METRICS[0], selection.intervention
         self.readers = {
-            trajectory.name: TrajectoryReader(db, trajectory, self.intervention, selection.exclude)
+            trajectory.name: TrajectoryReader(
+                db, trajectory, self.intervention, selection.exclude, keep_untrained=selection.untrained
+            )
             for trajectory in catalog.require_trajectories(db, selection.trajectory)
         }
         for pattern in selection.exclude:
@@ -112,7 +137,8 @@ class AnalysisRunner:
             raise BbpError(
                 f"The first and last blocks are not measured for {self.intervention.name}. Run bbp eval --ends."
             )
-        results.mark_outdated(db, VERSIONS)
+        if stores:
+            results.mark_outdated(db, VERSIONS)
         self._results: dict[tuple[str, str | None, bool], Result] = {}
         self._used_options: dict[tuple[str, str | None], Options] = {}
 
@@ -137,13 +163,18 @@ class AnalysisRunner:
             raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(COMPUTED)}.")
         if name and COMPUTED[name].spans_trajectories and self.selection.trajectory:
             raise BbpError(f"The {name} is over every trajectory. Leave out --trajectory.")
+        if name:
+            require_metric_applies(COMPUTED[name], self.selection.metric)
         if not self._options:
             return
+        for option, users in _USERS_OF_OPTIONS.items():
+            if name not in (None, *users) and getattr(self._options, option) != getattr(Options, option):
+                raise BbpError(f"--{option.replace('_', '-')} has no effect on {name}. Leave it out.")
         paired = [x.name for x in COMPUTED.values() if x.takes_pair]
         if self._options.pair and name not in paired:
             raise BbpError(f"--pair goes with {', '.join(paired)}. The others use the first and last checkpoint.")
         for trajectory, reader in self.readers.items():
-            blocks = len(self.intervention.blocks(reader.trajectory.blocks))
+            blocks = len(self.intervention.blocks(reader.trajectory.blocks, reader.trajectory.image_blocks))
             if (self._options.top or 0) > blocks > 0:
                 raise BbpError(f"--top is more than the {blocks} blocks in a profile of {trajectory}. Choose fewer.")
 
@@ -198,6 +229,8 @@ class AnalysisRunner:
         described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
         if patterns := sorted({pattern for reader in readers for pattern in reader.exclusions}):
             described["exclude"] = patterns
+        if self.selection.untrained:
+            described["untrained"] = True
 
         def holds(earlier: results.StoredAnalysis) -> bool:
             is_same = earlier.revision == read_at and earlier.version == analysis.version
@@ -216,7 +249,7 @@ class AnalysisRunner:
             is_due = not (stored and holds(stored) and stored.rows == rows)
         else:  # a result that other options gave may stay, but not a stale one
             is_due = stored is not None and not (stored.is_current and stored.version == analysis.version)
-        if is_due:
+        if is_due and self._stores:
             with results.unless_read_only("The database is read-only, so new results are not stored."):
                 results.save(self.db, key, described, read_at, rows if is_supported else [], analysis.version)
         return rows or list(map(left_out, notes))
@@ -225,7 +258,11 @@ class AnalysisRunner:
         if trajectory and analysis.takes:
             return GROUPINGS[analysis.takes](self.readers[trajectory], self.metric, options)
         real = [name for name, x in self.readers.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
-        parts, covered = [x for x in COMPUTED.values() if x.summarised], real or list(self.readers)
+        omitted = {name: "a demo" for name in self.readers if real and name not in real}
+        for name, reader in self.readers.items():
+            if originals := [x for x in copied_from(self.db, reader.trajectory) if x not in omitted]:
+                omitted[name] = f"which has the weights of {originals[0]}"
+        parts, covered = [x for x in COMPUTED.values() if x.summarised], [x for x in self.readers if x not in omitted]
         rows = {
             member: [row for x in parts for row in self.result(x.name, member).rows if row.name in x.summarised]
             for member in covered
@@ -233,9 +270,27 @@ class AnalysisRunner:
         if any(len({self._used_options[part.name, member].top for member in covered}) > 1 for part in parts):
             raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
         names = [name for part in parts for name in part.summarised]
-        return [
-            Group((names, rows), {"metric": self.metric}, [f"{x}, a demo" for x in self.readers if x not in covered])
-        ]
+        return [Group((names, rows), {"metric": self.metric}, [f"{x}, {why}" for x, why in omitted.items()])]
+
+
+def require_metric_applies(analysis: Analysis, metric: str | None) -> None:
+    if metric and not (analysis.takes_metric or analysis.covers_every_metric):
+        raise BbpError(f"--metric has no effect on {analysis.name}, which has metrics of its own. Leave it out.")
+
+
+def current_results(db: Database) -> Iterator[dict[str, Any]]:
+    """Yield the rows of every analysis that is stored, as they are for all the measurements now. Nothing is written."""
+    for (trajectory, metric, intervention), names in grouped(results.stored_analyses(db)).items():
+        try:
+            selection = Selection(trajectory, metric or None, Intervention.parse(intervention))
+            runner = AnalysisRunner(db, selection, stores=False)
+        except BbpError:  # its measurements have been forgotten since
+            continue
+        for result in (runner.result(name, trajectory) for name in names):
+            if result.is_supported:
+                yield from result.records()
+            else:
+                log.info(f"Leaving out {result.analysis.name} of {trajectory or 'all trajectories'}: {result.reason}.")
 
 
 def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequence[str]) -> Iterator[Estimate]:

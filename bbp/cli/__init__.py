@@ -68,6 +68,16 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"bbp.cli.commands.{COMMANDS[cmd_name]}").command
         return command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """Refuse an option that takes one value and is given twice, of which click would keep only the last."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            given = command.make_parser(click.Context(command, ctx, name)).parse_args(list(rest))[2]
+            for option in (x for x in given if isinstance(x, click.Option) and not (x.multiple or x.is_flag)):
+                if given.count(option) > 1:
+                    raise click.UsageError(f"{option.opts[0]} is given twice, and bbp {name} takes only one.")
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)

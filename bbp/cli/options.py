@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,14 @@ def given_options() -> frozenset[str]:
     """Name the running command's parameters that the user typed."""
     context = click.get_current_context()
     return frozenset(x for x in context.params if context.get_parameter_source(x) is ParameterSource.COMMANDLINE)
+
+
+def refuse_options(names: Iterable[str], where: str) -> None:
+    """Refuse any of these parameters that the user typed, because it has no effect `where`."""
+    unused = given_options().intersection(names)
+    for parameter in click.get_current_context().command.params:
+        if parameter.name in unused:
+            raise click.UsageError(f"{parameter.opts[0]} has no effect {where}. Leave it out.")
 
 
 model_options = together(
@@ -166,5 +174,8 @@ window_options = together(
         "--token-dtype",
         type=click.Choice(TOKEN_DTYPES),
         help="Read a binary file of any name as token ids of this type.  [default: from the values in a .bin]",
+    ),
+    click.option(
+        "--bos", metavar="ID|none", help="The token to put before each window of a text.  [default: the tokenizer's]"
     ),
 )

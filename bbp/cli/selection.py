@@ -42,6 +42,7 @@ selection_options = together(
         metavar="PATTERN",
         help="Leave out checkpoints named so, as in 'step1*'. Repeatable.",
     ),
+    click.option("--untrained", is_flag=True, help="Keep the first checkpoints that predict no better than chance."),
 )
 panel_options = together(
     click.option("--run", "runs", multiple=True, metavar="NAME", help="Only this run. Repeatable."),
@@ -58,7 +59,9 @@ def take_selections(options: dict[str, Any]) -> list["Selection"]:
     """Remove the selection options from a command's, and return a selection for each intervention."""
     from bbp.analyses.runner import selections
 
-    return selections(*(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude", "ends")))
+    return selections(
+        *(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude", "ends", "untrained"))
+    )
 
 
 def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:
@@ -70,6 +73,13 @@ def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.
                 formatter.write_dl(list(entries().items()))
 
     return Command
+
+
+def chosen_layout(layout: str, as_json: bool) -> str:
+    """Give the one way of printing that --format and --json ask for."""
+    if as_json and layout not in ("text", "json"):
+        raise click.UsageError(f"Give --json or --format {layout}, not both.")
+    return "json" if as_json else layout
 
 
 def text_width() -> int:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from bbp.core.errors import BbpError
 
-FEW_RUNS = 5  # an interval lies within the runs' range, which misses their median 2 / 2^runs of the time
+# With fewer, a percentile bootstrap is too narrow: over three windows it covers about 75% of the time.
+FEW_RUNS, FEW_WINDOWS = 5, 10
+MOST_OVERLAP = 0.1  # the share of their positions that windows may have in common, and still count as independent
 LEFT_OUT = "left_out"  # the name of a row whose note says what an analysis could not use
 
 
@@ -32,10 +34,6 @@ class Estimate:
     note: str | None = None
     resampled: str | None = None  # the unit behind the interval: runs or windows
     resampled_count: int | None = None
-
-    @property
-    def rests_on_few_runs(self) -> bool:
-        return self.resampled == "runs" and (self.resampled_count or 0) < FEW_RUNS
 
 
 MOST_DRAWS = 200_000

@@ -1,7 +1,7 @@
 """What can be done to a block. `KINDS` names the interventions, and `Condition.replacements` defines them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from bbp.core.errors import BbpError
@@ -119,23 +119,29 @@ class Intervention:
     def axis_label(self) -> str:
         return f"First of {self.span} blocks" if self.span else KINDS[self.name].axis_label
 
-    def blocks(self, n_blocks: int) -> range:
-        """Give the blocks of a profile. An intervention that covers several is numbered by the first."""
-        margin = 0 if self.ends else 1
-        return range(margin, n_blocks - margin - (self.span or KINDS[self.name].covers) + 1)
+    def blocks(self, n_blocks: int, image_blocks: Collection[int] = ()) -> list[int]:
+        """Give the blocks of a profile. An intervention that covers several is numbered by the first.
 
-    def conditions(self, n_blocks: int) -> list[Condition]:
-        return [Condition(self.name, block, self.span) for block in self.blocks(n_blocks)]
+        The `image_blocks` never run on text, so nothing can be done to them.
+        """
+        margin, covers = 0 if self.ends else 1, KINDS[self.name].covers
+        every = range(margin, n_blocks - margin - (self.span or covers) + 1)
+        return [block for block in every if not any(block + offset in image_blocks for offset in range(covers))]
+
+    def conditions(self, n_blocks: int, image_blocks: Collection[int] = ()) -> list[Condition]:
+        return [Condition(self.name, block, self.span) for block in self.blocks(n_blocks, image_blocks)]
 
 
 BYPASS = Intervention()
 
 
-def conditions_of(interventions: Iterable[Intervention], n_blocks: int) -> tuple[Condition, ...]:
+def conditions_of(
+    interventions: Iterable[Intervention], n_blocks: int, image_blocks: Collection[int] = ()
+) -> tuple[Condition, ...]:
     """List the conditions that make up these interventions' profiles, each once."""
     conditions = []
     for intervention in interventions:
-        if not intervention.blocks(n_blocks):
+        if not intervention.blocks(n_blocks, image_blocks):
             raise BbpError(f"The intervention {intervention} does not fit into {n_blocks} blocks. Leave it out.")
-        conditions += intervention.conditions(n_blocks)
+        conditions += intervention.conditions(n_blocks, image_blocks)
     return tuple(dict.fromkeys(conditions))

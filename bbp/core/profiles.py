@@ -73,8 +73,8 @@ class ProfileSeries:
     checkpoints: tuple[CheckpointStep, ...]
     blocks: tuple[int, ...]
     pooled: MetricSums  # [checkpoint, block]
-    windows: MetricSums | None  # [checkpoint, block, window]; None if they cannot be resampled
-    no_windows: str = ""  # and then, why
+    windows: MetricSums | None  # [checkpoint, block, window]; None if they are not stored, or there is only one
+    no_windows: str = ""  # why they cannot be resampled, if they cannot
     unit: str = "windows"  # what its windows are called: "items" in a task, or with answers only
 
     @property
@@ -139,6 +139,7 @@ class Pair:
     n_blocks: int
     seed_index: NDArray[np.int64]  # [window]: its number within its text seed
     values: Mapping[Condition, Tokens]
+    no_windows: str = ""  # why its windows cannot be resampled, if they cannot
 
     def depth_terms(self, block: int) -> list[float]:
         """Give a block's depth and its square for a regression, or fewer terms if few blocks were measured."""

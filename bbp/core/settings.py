@@ -1,5 +1,6 @@
 """What to evaluate, and with which resources. The CLI, study files and Python all fill these in."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -58,6 +59,7 @@ class Evaluation:
     tasks: tuple[str, ...] = ()
     items: int | None = None
     answers_only: bool = False
+    bos: str | None = None  # the id of the token before each window, or "none"; by default the tokenizer says
     explicit: frozenset[str] = field(default=frozenset(), compare=False)  # the other settings give way to stored ones
 
     def __post_init__(self) -> None:
@@ -88,6 +90,7 @@ class Evaluation:
             ("order", self.order in ("names", "given"), "must be names or given"),
             ("token_dtype", self.token_dtype in (None, *TOKEN_DTYPES), "must be uint8, uint16 or uint32"),
             ("beside_adapter", self.beside_adapter in (None, "base", "merged"), "must be base or merged"),
+            ("bos", self.bos is None or bool(re.fullmatch("none|[0-9]{1,9}", self.bos)), "must be a token id or none"),
             ("run", _is_name(self.run), _NAME_RULE),
             ("trajectory", self.trajectory is None or _is_name(self.trajectory), _NAME_RULE),
         ]
@@ -102,6 +105,12 @@ class Evaluation:
         return replace(
             self, answers_only=self.answers_only and not is_task, length=RECORD_LENGTH if is_longer else self.length
         )
+
+    def opening_token(self, usual: int | None) -> int | None:
+        """Give the token to put before each window of a text, where the tokenizer's is `usual`."""
+        if self.bos is None:
+            return usual
+        return None if self.bos == "none" else int(self.bos)
 
     def chosen_interventions(self) -> list[Intervention]:
         parsed = map(Intervention.parse, ("bypass", *self.interventions))
@@ -135,11 +144,11 @@ class Experiment:
         if not 0 < self.shift < 2**32:
             raise SettingError("shift", "must be from 1 to 2^32 - 1")
 
-    def conditions(self, n_blocks: int) -> tuple[Condition, ...]:
-        blocks: Sequence[int] = BYPASS.blocks(n_blocks)
+    def conditions(self, n_blocks: int, image_blocks: Sequence[int] = ()) -> tuple[Condition, ...]:
+        blocks = BYPASS.blocks(n_blocks, image_blocks)
         settings: list[tuple[str, float]] = [("matched", scale) for scale in self.scales]
         if self.name == "directions":
-            blocks = sorted({1, max(1, (n_blocks - 2) // 2), n_blocks - 2})
+            blocks = sorted({blocks[0], blocks[max(1, len(blocks) // 2) - 1], blocks[-1]})
             settings = [("natural", 1), *(("random", seed) for seed in self.seeds), ("permuted", self.shift)]
         return tuple(Condition(name, block, setting) for block in blocks for name, setting in dict.fromkeys(settings))
 

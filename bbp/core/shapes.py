@@ -19,3 +19,5 @@ class Shape:
     heads: int = 0
     grouped_queries: bool = False  # it has fewer key heads than query heads
     eager_attention: bool = False
+    possible_bos: int | None = None  # the token that the model may expect before a text
+    image_blocks: tuple[int, ...] = ()  # those that never run on text

@@ -24,7 +24,10 @@ _ALONGSIDE = re.compile(r"(?<![a-z])(?:epoch|tokens?|samples?)[-_=]?([0-9]+(?:\.
 _INCIDENTAL = re.compile(r"(?:val[-_]?)?loss[-_=]?[0-9.]+|20[0-9]{2}-?[01][0-9]-?[0-3][0-9](?:[-_t][-_0-9]{4,8})?")
 _REPLICATE = re.compile(r"(?<![a-z])(?:seed|run|ingredient)[-_=]?[0-9]+")
 ROLES = ("base", "final")  # placements that no name decides
-LATE_WORDS = frozenset({"final", "last", "latest", "best"})
+LAST_WORDS = frozenset({"final", "last", "latest"})
+LATE_WORDS = LAST_WORDS | {"best"}
+_FIRST_WORDS = frozenset({"base", "init", "initial", "pretrained", "untrained"})
+_TUNED_WORDS = frozenset({"tuned", "finetuned", "ft", "sft", "dpo", "rl", "instruct", "chat", "merged"})
 
 
 class Place(NamedTuple):
@@ -93,6 +96,20 @@ def step_in_name(name: str) -> int | None:
     return parse_name(name).step
 
 
+def words_of(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
+
+
+def sounds_trained(name: str) -> bool:
+    """Say whether a name is like those of models that training has ended with, such as best or llama-sft."""
+    return not words_of(name).isdisjoint(LATE_WORDS | _TUNED_WORDS)
+
+
+def sounds_first(name: str) -> bool:
+    """Say whether a name is like those of models that training begins from, such as base."""
+    return not words_of(name).isdisjoint(_FIRST_WORDS) and not sounds_trained(name)
+
+
 def are_of_one_series(first: str, second: str) -> bool:
     one, other = parse_name(first), parse_name(second)
     return None not in (one.step, other.step) and (one.stage, one.series) == (other.stage, other.series)
@@ -124,11 +141,16 @@ def _is_certain(early: ParsedName, late: ParsedName) -> bool:
 
 def contradicted_pair(names: Sequence[str]) -> tuple[str, str] | None:
     """Find two names that are listed the other way round than they themselves say, if there are any."""
+    for earlier, name in pairwise(names):
+        # Only the bare word is certain: pretraining ends with a model such as SmolLM3-3B-Base.
+        if re.sub("[-_]?model", "", name.lower()) in _FIRST_WORDS and not sounds_first(earlier):
+            return earlier, name
     stepped = [name for name in names if step_in_name(name) is not None]
-    is_certain = doubtful_pair(stepped) is None
-    for first, second in pairwise(stepped):
-        if parse_name(first).order > parse_name(second).order and (is_certain or are_of_one_series(first, second)):
-            return first, second
+    by_series = grouped(((parse_name(name).stage, parse_name(name).series), name) for name in stepped)
+    for listed in (stepped, *by_series.values()):
+        for first, second in pairwise(listed):
+            if parse_name(first).order > parse_name(second).order and not doubtful_pair((first, second)):
+                return first, second
     return None
 
 

@@ -23,6 +23,7 @@ DTYPES = {
     "U8": ("uint8", 1),
     "BOOL": ("bool", 1),
 }
+HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight")
 _WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _CHUNK = 2**22
 _ALIGNMENT = 64  # as torch's own, since matrix kernels choose their path by it
@@ -100,6 +101,12 @@ class StoredTensor:
             box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))
             whole[box] = np.ndarray(piece.shape, whole.dtype, numbers, strides=strides)
         return data
+
+    def as_float32(self) -> NDArray[np.float32]:
+        """Read the numbers. numpy has no bfloat16, which is the upper half of a float32."""
+        if self.dtype == "BF16":
+            return (self.read().view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
+        return self.read().view(DTYPES[self.dtype][0]).astype(np.float32).reshape(self.shape)
 
     def chunks(self) -> Iterator[Bytes]:
         """Read the same bytes, a few megabytes at a time. Each chunk overwrites the one before."""

@@ -6,14 +6,18 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.estimates import MOST_OVERLAP
 
 MOSTLY_REPEATS = 0.5  # prose has almost none, and indented code in single bytes about a quarter
+PADDED_RUN = 8  # equal tokens in a row
+MOST_PADDING = 0.02  # the share of positions at which such a run may begin
 LEAST_ROOM = 512  # positions. Short items are packed into tensors of this size.
 
 Integers = NDArray[np.int64]
@@ -145,6 +149,10 @@ class Windows:
         return self.length
 
     @property
+    def dependence(self) -> str:
+        return why_dependent(self.starts, self.length) if self.kind == "text" else ""
+
+    @property
     def per_seed(self) -> int:
         return len(self) // len(self.seeds)
 
@@ -220,6 +228,14 @@ def require_fit(
         )
 
 
+def why_dependent(starts: Sequence[int], length: int) -> str:
+    """Say why windows at these starts can give no interval, or give an empty string if they can."""
+    repeated = sum(max(0, first + length - second) for first, second in pairwise(sorted(starts)))
+    if (share := repeated / (length * len(starts))) <= MOST_OVERLAP:
+        return ""
+    return f"the windows overlap in {share:.0%} of their positions, which a longer text would avoid"
+
+
 def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int) -> list[int]:
     """Place the windows as Tao, Cheng and Xie do (arXiv:2610.01165), which reproduces their starts.
 
@@ -265,3 +281,29 @@ def padding_warning(windows: Windows, name: str) -> str | None:
         f"{is_padded.sum()} of the {len(windows)} windows of {name} are mostly padding or one repeated token (most"
         f" often id {ids[counts.argmax()]}), and say little about real text. Remove the padding."
     )
+
+
+def require_no_padding(windows: Windows, name: str, tokenizer: Any, *, are_ids: bool) -> None:
+    """Refuse windows with long runs of a special token. Among ids that have no tokenizer, any token may be one."""
+    if windows.length < PADDED_RUN:
+        return
+    stretches = np.lib.stride_tricks.sliding_window_view(windows.tokens, PADDED_RUN, axis=1)
+    ids, counts = np.unique(stretches[(stretches == stretches[..., :1]).all(-1), 0], return_counts=True)
+    for token in ids[counts > MOST_PADDING * stretches[..., 0].size].tolist():
+        is_special = tokenizer is not None and token in tokenizer.all_special_ids
+        is_space = tokenizer.decode([token]).isspace() if tokenizer is not None else token == ord(" ")
+        if is_special or (are_ids and not is_space):
+            raise BbpError(
+                f"The windows of {name} hold long runs of token {token}, which must be padding, and bbp scores every"
+                " position. Remove the padding, or save records with input_ids and an attention_mask."
+            )
+
+
+def require_no_bos(possible_bos: int | None, name: str) -> None:
+    """Refuse ids that have no tokenizer, if the model may expect a token before them. Its config cannot tell."""
+    if possible_bos is not None:
+        raise BbpError(
+            f"Only a tokenizer can tell whether the windows of {name} must begin with the model's BOS token, without"
+            f" which Llama and Gemma predict badly. Give it with --tokenizer, or say --bos {possible_bos} or"
+            " --bos none."
+        )

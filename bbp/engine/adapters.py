@@ -1,6 +1,5 @@
-"""Merging a LoRA adapter into a model's weights as peft does, but each weight only when it is read."""
+"""Merging a LoRA adapter into a model's weights, each only when it is read. The result is the model as trained."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from bbp.core.errors import CheckpointError, log_once
+from bbp.core.errors import CheckpointError
 from bbp.core.weights import Adapter, LowRank, StoredTensor, bare_name
 from bbp.engine.weights import Deferred, read_tensor, value_of
 
@@ -70,9 +69,8 @@ def apply_adapter(model: Any, adapter: Adapter) -> None:
         merger.put(name, stored, with_tied=adapter.keeps_ties)
     for name, (tokens, stored) in adapter.rows.items():
         merger.put_rows(name, tokens, stored)
-    order = {name: index for index, (name, _) in enumerate(model.named_modules())}  # peft's, which tied weights show
-    for name in sorted(adapter.low_rank, key=lambda name: order.get(name, -1)):
-        merger.add(name, adapter.low_rank[name])
+    for name, change in adapter.low_rank.items():
+        merger.add(name, change)
     merger.update_config()
 
 
@@ -113,13 +111,8 @@ class _AdapterMerger:
         outputs, inputs = reversed(weight.shape) if is_transposed else weight.shape
         self._require((change.up.shape[0], change.down.shape[1]) == (outputs, inputs), name)
         self._require(all(x is None or x.shape == (outputs,) for x in (change.bias, change.magnitude)), name)
-        if module in self._embeddings and self._is_tied():
-            log_once(
-                logging.WARNING,
-                "The adapter changes an embedding that is tied to the output head. As in peft's merged model, both"
-                " change, which may differ from the unmerged model that was trained.",
-            )
-        self._change(module, weight, partial(self._merged, change, is_transposed))
+        # In training, the adapter adds to what this module gives, and leaves alone any that shares its weight.
+        self._change(module, weight, partial(self._merged, change, is_transposed), with_tied=False)
         if bias := change.bias:
             self._change(*self._find(name, "bias"), lambda value: value + self._float(bias) * change.scale)
 
@@ -145,11 +138,13 @@ class _AdapterMerger:
     def _float(self, stored: StoredTensor) -> Tensor:
         return read_tensor(stored).float()
 
-    def _change(self, module: nn.Module, old: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+    def _change(
+        self, module: nn.Module, old: Tensor, change: Callable[[Tensor], Tensor], *, with_tied: bool = True
+    ) -> None:
         """Replace a weight by `change` of it, which works in float32 and must leave its argument as it is."""
         outline = torch.empty(old.shape, dtype=old.dtype, device="meta")
         new = Deferred(outline, lambda: change(value_of(old).detach().float()).to(outline.dtype))
-        self._swap(old, new, self._embeddings if module in self._embeddings else [module])
+        self._swap(old, new, self._embeddings if with_tied and module in self._embeddings else [module])
 
     @staticmethod
     def _swap(old: Tensor, new: Tensor, modules: list[Any]) -> None:

@@ -10,6 +10,7 @@ from bbp.core.errors import BbpError, CheckpointError
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.model import Model
 
+CLEAR_LEAK = 0.1  # of the effect that earlier tokens have
 EACH_SIDE = 4  # positions that are compared before the middle of a window, and after it
 
 
@@ -43,10 +44,15 @@ def check_behaviour(model: Model, window: Tensor, width: int) -> None:
             "In this model the windows of a batch affect each other, so bbp runs them one at a time. If that is not"
             " meant, check that the model takes token ids as [batch, position]."
         )
+    elif by_future > max(rounding, CLEAR_LEAK * by_past):
+        raise BbpError(
+            "In this model a token affects the logits before it, so the model can see what it is to predict. bbp"
+            " measures causal models: check the causal mask, or pass a forward= that applies one."
+        )
     elif by_future > rounding:
         findings.warn(
-            "In this model a token affects the logits before it, so the model can see what it is to predict. bbp's"
-            " numbers assume that it cannot. If that is not meant, check the causal mask."
+            "In this model a token slightly affects the logits before it, as rounding can in a mixture of experts."
+            " If that is not meant, check the causal mask."
         )
     elif by_past == 0 and not torch.equal(early, ids):
         findings.warn(
@@ -75,7 +81,9 @@ def _require_logits(model: Model, outputs: Tensor, width: int) -> None:
             "This model returns probabilities, and bbp needs logits. Pass forward=lambda ids: model(ids).log()."
         )
     if outputs.shape[-1] == width != model.vocabulary:
+        doubt = f"This model returns {width:,} numbers for each token, which is the width of its residual"
+        if model.vocabulary:
+            raise BbpError(f"{doubt}, and not its vocabulary. Pass a forward= that applies the head.")
         model.findings.warn(
-            f"This model returns {width:,} numbers for each token, which is the width of its residual. If they are"
-            " hidden states and not logits, pass a forward= that applies the head."
+            f"{doubt}. If they are hidden states and not logits, pass a forward= that applies the head."
         )

@@ -15,6 +15,7 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _CONTEXT_NAMES = ("block_size", "max_seq_len", "sequence_len", "context_length", "n_positions", "n_ctx")
+_WITHOUT_BOS = ("gpt2", "gpt_neo", "gptj", "gpt_bigcode", "qwen", "olmo", "bloom")
 _CURE = "Pass them in the order that they run, as in blocks=model.layers."
 
 
@@ -49,6 +50,20 @@ def limits_of(model: Any) -> tuple[int, int | None]:
     contexts = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     rows = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]  # a sharded weight may be empty
     return rows, next((context for context in contexts if context and context > 0), None)
+
+
+def possible_bos(model: Any) -> int | None:
+    """Give the BOS token of a transformers model, unless its family is known to put none before a text.
+
+    Families cannot tell the opposite: SmolLM2 is a Llama that names a BOS token, and was trained without it.
+    """
+    config = model.config.get_text_config()
+    return None if config.model_type.startswith(_WITHOUT_BOS) else getattr(config, "bos_token_id", None)
+
+
+def image_blocks(model: Any) -> tuple[int, ...]:
+    """List the blocks of a transformers model that attend to images and do not run on text, as some of Mllama's do."""
+    return tuple(getattr(model.config.get_text_config(), "cross_attention_layers", None) or ())
 
 
 def context_of(module: nn.Module) -> int | None:

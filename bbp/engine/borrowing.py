@@ -1,10 +1,10 @@
 """Borrowing a model from a training loop, and handing it back as it was."""
 
-import logging
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bbp.core.errors import log_once
+from bbp.core.errors import BbpError
 from bbp.engine.blocks import DATA_PARALLEL
 from bbp.engine.devices import full_precision
-from bbp.engine.snapshot import state_kept
+from bbp.engine.snapshot import is_plain, is_users, rewrite, state_kept
+
+MOST_COPIED = 2**30  # bytes of weights, in case a forward pass writes to some
+
+_claims: dict[nn.Module, int] = {}  # the thread in which bbp has changed each module
+_one_at_a_time = threading.RLock()  # torch's precision settings and random state are the whole process's
+
+
+@contextmanager
+def claimed(module: nn.Module) -> Iterator[None]:
+    """Refuse a model that bbp has changed in another thread, because hooks act in all of them."""
+    thread, parts = threading.get_ident(), [part for part in module.modules() if part not in _claims]
+    try:
+        if any(_claims.setdefault(part, thread) != thread for part in module.modules()):
+            raise BbpError("bbp is using this model in another thread. Wait for that, or give each thread a copy.")
+        yield
+    finally:
+        for part in (part for part in parts if _claims.get(part) == thread):
+            del _claims[part]
 
 
 @contextmanager
@@ -34,15 +52,21 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 @contextmanager
-def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run a model in eval mode and in its weights' own precision, uncompiled and without gradients, for a while."""
+def borrowed(module: nn.Module, device: torch.device, written: dict[str, bool] | None) -> Iterator[None]:
+    """Run a model in eval mode and in its weights' own precision, uncompiled and without gradients, for a while.
+
+    `written` remembers from one time to the next whether the forward pass writes to each weight. It is None for a
+    model that bbp has loaded itself, and for a sharded one, whose weights are gathered anew for each pass.
+    """
     devices = {device, *(weight.device for weight in module.parameters() if not weight.is_meta)}
     with ExitStack() as stack:
+        stack.enter_context(_one_at_a_time)
+        stack.enter_context(claimed(module))
         stack.enter_context(torch.no_grad())
         stack.enter_context(_random_state_kept(devices))
         uncopied = stack.enter_context(state_kept(module))
         stack.enter_context(_in_eval_mode(module))
-        stack.enter_context(_changes_reported(module, uncopied))
+        stack.enter_context(_weights_kept(module, uncopied, written))
         stack.enter_context(full_precision())
         for kind in {x.type for x in devices}:
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -94,29 +118,41 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _changes_reported(module: nn.Module, uncopied: list[Tensor]) -> Iterator[None]:
-    """Warn if the passes write to a weight, or to another tensor that bbp has no copy of."""
+def _weights_kept(module: nn.Module, uncopied: list[Tensor], written: dict[str, bool] | None) -> Iterator[None]:
+    """Afterwards, restore the weights that the passes write to, and raise if they wrote to one without a copy.
 
-    def versions() -> dict[str, int]:
-        found: dict[str, int] = {}
-        for name, tensor in (*module.named_parameters(), *(("a large or unusual tensor", x) for x in uncopied)):
-            with suppress(RuntimeError):  # a tensor made in inference mode counts no writes
-                found[name] = found.get(name, 0) + tensor._version
-        return found
-
+    Library code does so only in an embedding with `max_norm`. A user's own may anywhere, so the first time that bbp
+    meets such a model it copies every weight, up to a limit, and later only those that changed.
+    """
+    tensors: dict[str, Tensor] = {} if written is None else dict(module.named_parameters())
+    tensors |= {f"a large tensor ({number})": x for number, x in enumerate(uncopied if tensors else ())}
+    plain = {name: x for name, x in tensors.items() if is_plain(x.data) and not x.is_inference()}
+    written = {} if written is None else written
+    renormed = {id(part._parameters.get("weight")) for part in module.modules() if getattr(part, "max_norm", None)}
+    is_unknown = not written and any(is_users(type(part)) for part in module.modules())
+    copies_all = is_unknown and sum(x.nbytes for x in plain.values()) < MOST_COPIED
+    copies = {
+        name: (x.data, x.data.to("cpu", copy=True))
+        for name, x in plain.items()
+        if copies_all or written.get(name) or id(x) in renormed
+    }
+    versions = {name: x._version for name, x in plain.items()}
     # In eval mode RWKV halves some weights. A pass in training mode doubles them again, which is exact.
     unscaled: list[Any] = [part for part in module.modules() if vars(part).get("layers_are_rescaled") is False]
-    before = versions()
     try:
         yield
     finally:
         for part in unscaled:
             part.training = True
             part._rescale_layers()
-        changed = [name for name, version in versions().items() if version > before.get(name, version)]
-        if changed and not unscaled:
-            log_once(
-                logging.WARNING,
-                f"The model writes to {changed[0]} even in eval mode, and bbp keeps no copy to restore."
-                " So each measurement changes the model, as any evaluation would.",
-            )
+        for name, (data, before) in copies.items():
+            was_replaced = plain[name].data_ptr() != data.data_ptr()
+            plain[name].data = data
+            written[name] = rewrite(data, before.to(data.device)) or was_replaced or written.get(name, False)
+    lost = [name for name, x in plain.items() if x._version > versions[name] and name not in copies]
+    if lost and not unscaled:
+        written |= dict.fromkeys(lost, True)
+        raise BbpError(
+            f"The model has written to {lost[0]} even in eval mode, and bbp had no copy to restore. Make it do so only"
+            " in training, or measure a copy of the model."
+        )

@@ -14,6 +14,7 @@ from bbp.core.metrics import METRICS
 from bbp.core.windows import Batch
 from bbp.engine import metrics, reference
 from bbp.engine.interventions import INTACT, Branch, branch_of
+from bbp.engine.memory import CHECKED_POSITIONS
 from bbp.engine.model import Model
 from bbp.engine.scoring import Sample, Values
 
@@ -46,7 +47,7 @@ def check_batch(batch: Batch, measured: Collection[Values]) -> list[Check]:
     return checks
 
 
-CHECKED_POSITIONS = 32
+SCORED_AT_ONCE = 4  # of the checked positions, so that the check needs little memory
 # How far, relative to a response, another matrix kernel may move it.
 RELATIVE_TOLERANCE = {torch.float64: 0.01, torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}
 # Noise of a tenth of the spread between positions adds 1% to the variance of a mean.
@@ -118,10 +119,12 @@ class SelfCheck:
         intact, logits = passes[INTACT].logits, passes[branch].logits
         expected = {name: x.numpy() for name, x in reference.plain_metrics(intact, logits, targets).items()}
         # On the very same logits, every metric must agree at every position.
-        scorer = metrics.Scorer(intact.clone(), targets.to(intact.device))  # another thread is reading them
-        measured = metrics.position_metrics(
-            scorer.intact_scores.cpu().numpy(), scorer(logits).cpu().numpy(), model.dtype
-        )
+        scores = []
+        for before, after, true in zip(*(x.split(SCORED_AT_ONCE) for x in (intact, logits, targets)), strict=True):
+            scorer = metrics.Scorer(before.clone(), true.to(intact.device))  # another thread is reading them
+            scores.append(torch.stack([scorer.intact_scores, scorer(after)]))
+        intact_scores, changed_scores = torch.cat(scores, dim=1).cpu().numpy()
+        measured = metrics.position_metrics(intact_scores, changed_scores, model.dtype)
         errors = [(abs(measured[name] - x) / (1e-4 + 1e-3 * abs(x))).max() for name, x in expected.items()]
         # Across two passes these two can jump, where rounding decides a near tie.
         del expected["disagreement"], expected["margin_loss"]

@@ -111,7 +111,11 @@ def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
         try:  # this is usually the first use of the GPU
             torch.cuda.empty_cache()
-            return int(0.9 * torch.cuda.mem_get_info(device)[0])
+            free = torch.cuda.mem_get_info(device)[0]
+            # A GPU that shares main memory counts the page cache as used, although the system would give that up.
+            if getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
+                return available_memory(torch.device("cpu"))
+            return int(0.9 * free)
         except RuntimeError as error:
             raise BbpError(
                 f"bbp cannot use {device} ({first_line(error)}). If another program holds it, wait for that"

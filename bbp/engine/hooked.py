@@ -174,7 +174,7 @@ def _measure_windows(
 
     def scorer(span: tuple[Tensor, ...]) -> metrics.Scorer:
         """Make the scorer of a tile. Each branch gets a new one, because it keeps arrays as large as its logits."""
-        return metrics.Scorer(logits[span[:2]], span[2])
+        return metrics.Scorer(logits[span[:2]], span[2], model.local)
 
     tiles: list[Tile] = [{INTACT: {"scores": scorer(span).intact_scores}} for span in spans]
     for group in groups:

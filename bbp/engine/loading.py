@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,21 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from bbp.core.errors import BbpError, CheckpointError, first_line, log_once
 from bbp.core.shapes import DTYPE_BYTES, Shape
-from bbp.core.weights import Adapter, Weights, bare_name
+from bbp.core.weights import HEADS, Adapter, StoredTensor, Weights, bare_name
 from bbp.engine.adapters import apply_adapter, can_merge, embedding_rows, with_names_of
-from bbp.engine.blocks import find_blocks, limits_of
+from bbp.engine.blocks import find_blocks, image_blocks, limits_of, possible_bos
 from bbp.engine.devices import is_out_of_memory
 from bbp.engine.peft_merge import merge_with_peft, require_peft
-from bbp.engine.weights import Deferred, deferred_weights, torch_dtype, value_of, value_on
+from bbp.engine.weights import Deferred, deferred_weights, read_tensor, torch_dtype, value_of, value_on
 
-log = logging.getLogger(__name__)
+# What may be saved beside a language model, and plays no part in its predictions of text.
+_BESIDE = re.compile(r"vis(ion|ual)|image|audio|modal|mm_|projector|mtp|head|score|value|reward|classifier|loss|metric")
 
 
 def is_constant(name: str) -> bool:
     """Say whether a tensor is one of the masks and tables that old releases of transformers saved with the weights."""
-    return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids"))
+    masks = (".masked_bias", ".attn.bias", ".attention.bias", ".causal_mask")
+    return name.endswith((*masks, ".inv_freq", ".position_ids", ".cos_cached", ".sin_cached", "._extra_state"))
 
 
 def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool = False) -> Any:
@@ -103,6 +105,8 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
         heads=heads,
         grouped_queries=isinstance(shared_heads, int) and shared_heads < heads,
         eager_attention="eager" in (load_options(module).get("attn_implementation"), config._attn_implementation),
+        possible_bos=possible_bos(module),
+        image_blocks=image_blocks(module),
     )
 
 
@@ -115,10 +119,14 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
         merge = merge_with_peft
         require_peft(adapter, stream=stream)
         deferred = {key: value_of(x) for key, x in deferred.items()}  # peft changes them in place
-    if stream and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces):
-        log.warning(
-            f"{where} is in torch's format from before release 1.6, which is read whole, so the weights stay in main"
-            " memory while they are streamed. To avoid that, load the file with torch and save it again."
+    if (
+        stream
+        and device.type == "cpu"
+        and any(piece.content is not None for x in weights.tensors.values() for piece in x.pieces)
+    ):
+        raise CheckpointError(
+            f"{where} is in torch's format from before release 1.6, which can only be read whole, and so cannot"
+            " be streamed. Give it more memory, or load the file with torch and save it again."
         )
     try:
         module, report = _from_weights(outline, deferred, dtype)
@@ -136,6 +144,8 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
     _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
     require_every_weight(module, report, where)
+    _require_all_used(module, report["unexpected_keys"], weights)
+    _require_tied_alike(module, weights)
     if adapter:
         merge(module, adapter)
     run_every_block(module)
@@ -147,15 +157,9 @@ def run_every_block(module: Any) -> None:
     """Make the blocks that a model leaves out without an image hand their input on, so that all keep their numbers."""
     blocks = find_blocks(module)
     decoder = next(part for part in module.modules() if blocks in part._modules.values())
-    if idle := getattr(decoder, "cross_attention_layers", None):  # as in Mllama
+    for block in image_blocks(module):
         decoder.cross_attention_layers = []
-        for block in idle:
-            blocks[block].forward = lambda hidden_states, *_, **__: hidden_states
-        log_once(
-            logging.WARNING,
-            f"Blocks {', '.join(map(str, idle))} attend to images, and do not run on text. Their responses are zero,"
-            " which flatters the persistence of the order, and says nothing of what images need.",
-        )
+        blocks[block].forward = lambda hidden_states, *_, **__: hidden_states
 
 
 def load_options(outline: Any) -> dict[str, Any]:
@@ -188,7 +192,7 @@ def _require_known_names(outline: Any, missing: Collection[str], unexpected: Col
 
 
 def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> None:
-    """Refuse missing and misshapen tensors, and further blocks. Name any other tensors that the model does not use."""
+    """Refuse missing and misshapen tensors, and further blocks."""
     blocks, unused = find_blocks(module), sorted(x for x in report["unexpected_keys"] if not is_constant(x))
     path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
     numbered = {key: re.match(rf"{re.escape(path)}\.([0-9]+)\.", bare_name(key)) for key in unused}
@@ -202,15 +206,42 @@ def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) ->
             f"The weights in {where} do not match its config.json: {'; '.join(described)}."
             " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
         )
-    parts = {bare_name(name) for name, _ in module.named_modules()}
-    names = (x if (top := bare_name(x).partition(".")[0]) in parts else top for x in unused)  # a vision tower, say
-    if kinds := list(dict.fromkeys(re.sub(r"\.[0-9]+\.", ".N.", name) for name in names)):
-        log_once(
-            logging.WARNING,
-            f"The {module.config.model_type} model does not use {len(unused):,} of the saved tensors:"
-            f" {', '.join(kinds[:8])}{' and others' if kinds[8:] else ''}. If they took part in its predictions"
-            " of text, check the config, or pass your own model to bbp.profile.",
-        )
+
+
+def _require_all_used(module: Any, unexpected: Iterable[str], weights: Weights) -> None:
+    """Refuse saved tensors that the config gives no place, unless they cannot have changed a prediction of text."""
+    parts, beside = {bare_name(name) for name, _ in module.named_modules()}, set()
+    for name in sorted(x for x in unexpected if not is_constant(x)):
+        top, stored = bare_name(name).partition(".")[0], weights.tensors.get(name)
+        if top not in parts and _BESIDE.search(top):
+            beside.add(top)
+        elif not (stored and _is_untrained(name, stored)):
+            raise CheckpointError(
+                f"{weights.where} holds {name}, which a {module.config.model_type} model with this config does not"
+                " use, so bbp would not measure the model that was trained. Give the config that it was trained with,"
+                " or pass your own model to bbp.profile. If the tensor plays no part, save the weights without it."
+            )
+    if beside:
+        log_once(logging.INFO, f"Leaving out {', '.join(sorted(beside))}, which predictions of text do not use.")
+
+
+def _is_untrained(name: str, stored: StoredTensor) -> bool:
+    """Say whether a tensor is a counter or a mask, or a bias that adds nothing."""
+    return not torch_dtype(stored).is_floating_point or (name.endswith(".bias") and not read_tensor(stored).any())
+
+
+def _require_tied_alike(module: Any, weights: Weights) -> None:
+    """Refuse a saved output head that the config has tied to another embedding. transformers 5 unties it itself."""
+    head = module.get_output_embeddings()
+    if head is None or head.weight is not module.get_input_embeddings().weight:
+        return
+    alike = {name: x for name, x in weights.tensors.items() if x.shape == tuple(head.weight.shape)}
+    for name in alike.keys() & set(HEADS) if len(alike) > 1 else ():
+        if not any(alike[name].equals(x) for other, x in alike.items() if other != name):
+            raise CheckpointError(
+                f"{name} in {weights.where} differs from the embedding, to which the config ties it."
+                " Give the config that it was trained with, in which tie_word_embeddings is false."
+            )
 
 
 def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) -> None:

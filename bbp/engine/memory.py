@@ -20,6 +20,8 @@ CPU_BATCH = 6  # windows; little is lost to an interruption, and more would be n
 LARGEST_BATCH = 36  # on a GPU, or where every batch reads the weights again
 GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
 FEWEST_TILE_ROWS = 16
+CHECKED_POSITIONS = 32  # whose logits the self-check compares
+SLACK = 2**29  # bytes of freed memory that may wait to be used again, where there is room
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Needs:
     def least(self) -> int:
         return min(self.in_memory, self.streamed) + self.per_window
 
+    def at(self, batch_size: int, *, stream: bool) -> int:
+        return (self.streamed if stream else self.in_memory) + batch_size * self.per_window
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -42,6 +47,8 @@ class Fit:
     stream: bool
     batch_size: int
     tile_rows: int
+    allowance: int = 0  # the bytes that the process may grow by
+    spare: int | None = None  # of --max-memory, beside the sweep with its smallest tiles
 
 
 def fit_model(
@@ -63,7 +70,23 @@ def fit_model(
         log.info("Streaming the weights, a block at a time.")
     # Whole chunks keep every window's matrix shapes the same, whatever memory is free on resuming.
     chunk = chunk_windows(length, on_gpu=on_gpu)
-    return replace(fit, batch_size=resources.batch_size or fit.batch_size // chunk * chunk or fit.batch_size)
+    batch_size = resources.batch_size or fit.batch_size // chunk * chunk or fit.batch_size
+    usual, smallest = (needs_of(rows).at(batch_size, stream=fit.stream) for rows in (fit.tile_rows, FEWEST_TILE_ROWS))
+    if resources.max_memory and resources.batch_size and smallest > resources.max_memory:
+        raise BbpError(
+            f"--batch-size {batch_size} needs {format_size(smallest)}, which is over --max-memory. Lower it."
+        )
+    spare = resources.max_memory and resources.max_memory - smallest
+    return replace(fit, batch_size=batch_size, allowance=min(budget, 2 * usual + SLACK), spare=spare)
+
+
+def hooks_bytes(blocks: int, width: int, vocabulary: int, length: int, size: int) -> int:
+    """Estimate what whole forward passes hold beyond the sweep, where a number takes `size` bytes.
+
+    That is one window's logits, intact and changed, twice more where the model scales or caps them, and each block's
+    input and output.
+    """
+    return length * size * (4 * vocabulary + 2 * blocks * width)
 
 
 def fit_budget(needs_of: Callable[[int], Needs], usual_rows: int, budget: int, *, on_gpu: bool) -> Fit:
@@ -119,7 +142,10 @@ def estimate_needs(
     packed_block, packed_head = (block, head) if dtype == "float32" and not on_gpu else (0, 0)
     chunk = chunk_windows(length, on_gpu=on_gpu)
     rows = min(rows or tile_rows(shape.vocabulary, on_gpu=on_gpu), chunk * length)
-    logits = 4 * shape.vocabulary * rows * (10 if on_gpu else 3 * workers)
+    # A worker has the intact and the changed logits, and the probabilities. A cap on the logits or torch's own
+    # reductions take two more, and half precision one. The self-check's three passes come on top.
+    tiles = 12 if on_gpu else (5 if dtype == "float32" else 6) * workers
+    logits = 4 * shape.vocabulary * (rows * tiles + 5 * CHECKED_POSITIONS)
     inside_block = 24 * 4 * shape.width * length + _attention_bytes(shape, dtype, length, on_gpu=on_gpu)
     fixed = reserve + logits + inside_block * (chunk if on_gpu else workers)
     at_a_block = (blocks_at_once + 1) * block + packed_block  # the next block is being read

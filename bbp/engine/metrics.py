@@ -3,12 +3,16 @@
 The metrics are those of Tao, Cheng and Xie (arXiv:2610.01165). `reference.plain_metrics` has them as plain formulas.
 """
 
+import threading
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.engine import heap
 from bbp.engine.kernels import native, scores, triton_probe
+from bbp.engine.kernels.buffers import reused
 from bbp.engine.kernels.scores import (
     AT_BEST,
     AT_RUNNER_UP,
@@ -39,26 +43,29 @@ def kernel_name(device: torch.device) -> str:
 class Scorer:
     """Scores one tile's logits, [row, vocabulary], against its intact ones. Use it within `full_precision`.
 
-    It may change logits for a moment, so no other thread may read them meanwhile.
+    It may change logits for a moment, so no other thread may read them meanwhile. With `local`, it works in the
+    thread's buffers there, and so lasts only until the thread's next scorer.
     """
 
-    def __init__(self, intact: Tensor, targets: Tensor) -> None:
-        intact = _laid_out(intact)
-        self._intact = Intact(intact, _reduce(intact, None))
+    def __init__(self, intact: Tensor, targets: Tensor, local: threading.local | None = None) -> None:
+        self._local = local
+        intact = _laid_out(intact, local, "wide_intact")
+        self._intact = Intact(intact, _reduce(intact, None), local)
         self._tokens = torch.cat([targets[:, None], self._intact.scores[:, BEST : RUNNER_UP + 1].long()], dim=1)
         self.intact_scores = torch.cat([self._intact.scores, intact.gather(1, self._tokens)], dim=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Score changed logits [row, vocabulary], which gives float32 [row, score]."""
-        logits = _laid_out(logits)
+        heap.shrink_if_over()
+        logits = _laid_out(logits, self._local, "wide_changed")
         return torch.cat([_reduce(logits, self._intact), logits.gather(1, self._tokens)], dim=1)
 
 
-def _laid_out(logits: Tensor) -> Tensor:
+def _laid_out(logits: Tensor, local: threading.local | None, buffer: str) -> Tensor:
     """Make logits contiguous, and float32 unless they are half precision on a GPU, which reads them as they are."""
-    if logits.is_cpu or logits.dtype == torch.float64:
-        logits = logits.float()
-    return logits.contiguous()
+    if logits.is_cpu and logits.dtype != torch.float32:
+        return reused(local, buffer, len(logits), logits.shape[1], torch.float32).copy_(logits)
+    return (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
 
 
 def _reduce(logits: Tensor, intact: Intact | None) -> Tensor:

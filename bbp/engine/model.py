@@ -21,7 +21,7 @@ from bbp.engine import devices, distributed, heap, metrics
 from bbp.engine.blocks import blocks_of, limits_of, transformers_model, unwrapped
 from bbp.engine.borrowing import borrowed, replaced_forwards
 from bbp.engine.kernels import linear
-from bbp.engine.kernels.packing import Packer
+from bbp.engine.kernels.packing import Packer, buffered_head
 from bbp.engine.memory import tile_rows
 from bbp.engine.residual import Arguments, Residual
 from bbp.engine.streaming import Stream, can_stream
@@ -53,6 +53,7 @@ class Findings:
     is_as_assumed: bool = False  # `behaviour.check_behaviour` has nothing more to learn
     takes_batches: bool = True
     most_pass_rows: int | None = None  # since memory ran out
+    written: dict[str, bool] = field(default_factory=dict)  # by weight, whether the forward pass writes to it
     said: set[str] = field(default_factory=set)
 
     def warn(self, message: str) -> None:
@@ -197,11 +198,12 @@ class Model:
         return replaced_forwards(self._packer.block_forwards(block) if self._packer else {})
 
     def accelerated_head(self) -> AbstractContextManager[None]:
-        """While this lasts, the head runs on bbp's kernels.
+        """While this lasts, the head runs on bbp's kernels, if those are in use.
 
         Its logits last until the thread's next ones of the same `local.buffer_name`.
         """
-        return replaced_forwards(self._packer.head_forwards(self.head) if self._packer else {})
+        packed = self._packer.head_forwards(self.head) if self._packer else {}
+        return replaced_forwards(packed or buffered_head(self.head, self.local))
 
     def learn_block_output(self, ids: Tensor) -> None:
         """Run the model up to its second block, to learn the form in which stubs must answer, such as a tuple."""
@@ -256,6 +258,7 @@ class Model:
 
     def close(self) -> None:
         self._packer = None
+        vars(self.local).pop("buffers", None)
         if self._stream:
             self._stream.close()
 
@@ -333,7 +336,7 @@ def opened(
     with ExitStack() as stack:
         if is_sharded:
             ranks = stack.enter_context(distributed.ranks_in_step(module, blocks, device))
-        stack.enter_context(borrowed(module, device))
+        stack.enter_context(borrowed(module, device, findings.written if findings and not is_sharded else None))
         if transformers_model(module) is not None:
             from bbp.engine.loading import quiet_transformers
 

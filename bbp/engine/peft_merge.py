@@ -51,6 +51,7 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
             unloaded = [name for name in report.missing_keys if ".default" in name and "ranknum" not in name]
             if report.unexpected_keys or unloaded:
                 raise ValueError(f"{min(report.unexpected_keys or unloaded)} is on one side only")
+            _untie_if_adapted(model)
             tuned.merge_and_unload().eval()
     except Exception as error:  # each kind of adapter raises its own
         if is_out_of_memory(error):
@@ -58,3 +59,12 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
         raise CheckpointError(
             f"peft cannot merge the adapter in {adapter.where} ({first_line(error)}). {_CURE}"
         ) from error
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """Give the output head its own weight, or merging would add to both what training added to only one."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_adapted = hasattr(embedding, "base_layer") or hasattr(head, "base_layer")
+    if is_adapted and head.weight is embedding.weight:
+        getattr(head, "base_layer", head).weight = type(head.weight)(head.weight.detach().clone(), False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

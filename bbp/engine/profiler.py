@@ -6,7 +6,7 @@ Everything that bbp does when memory runs out is here too.
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 from bbp.core.checks import Check
 from bbp.core.errors import BbpError, ForwardError, first_line
 from bbp.core.interventions import Condition
+from bbp.core.sizes import format_size
 from bbp.core.weights import Weights
 from bbp.core.windows import Batch, require_fit
-from bbp.engine import devices, hooked, metrics, sweep
+from bbp.engine import devices, heap, hooked, metrics, sweep
 from bbp.engine.checks import FINITENESS, SelfCheck, check_batch
-from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit
+from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit, hooks_bytes
 from bbp.engine.model import Findings, Forward, Model, opened
 from bbp.engine.perturbations import Targets
 from bbp.engine.probing import Unsuited, probe
@@ -57,6 +58,7 @@ class Profiler:
         self.why_hooks: str | None = None
         self.batch_size = batch_size or (CPU_BATCH if model.device.type == "cpu" else LARGEST_BATCH)
         self.checked_length = 0  # of the longest window on which the method has passed its self-check
+        self.spare_memory: int | None = None  # the bytes that a budget leaves for whole forward passes
         self._is_probed, self._given_batch_size = False, batch_size
 
     def measure(
@@ -123,6 +125,8 @@ class Profiler:
                 probe(model, torch.from_numpy(batch.inputs[:1]).to(model.device), self._given_batch_size)
                 self._is_probed = True
                 require_fit(batch, model.vocabulary, model.context, "the model", BbpError)  # which the probe may find
+            if self.method == "hooks":
+                self._require_room_for_hooks(length)
             sample = selfcheck.sample if selfcheck else None
             values = self._way.measure(
                 model, batch, conditions, targets=targets, sample=sample, on_progress=on_progress
@@ -144,6 +148,19 @@ class Profiler:
             self.why_hooks = "the sweep did not pass its checks"
         self.method, self.checked_length, self._is_probed = "hooks", 0, True
         return self.measure_batch(batch, conditions, pair_sizes=pair_sizes, on_progress=on_progress)
+
+    def _require_room_for_hooks(self, length: int) -> None:
+        if self.spare_memory is None:
+            return
+        model = self.model
+        width = model.known.config.get_text_config().hidden_size
+        needed = hooks_bytes(len(model.blocks), width, model.vocabulary, length, model.dtype.itemsize)
+        if needed > self.spare_memory:
+            raise BbpError(
+                f"This model needs a whole forward pass for each block, because {self.why_hooks}. That takes"
+                f" {format_size(needed - self.spare_memory)} more than --max-memory. Allow it, or lower --length."
+            )
+        model.most_tile_rows = FEWEST_TILE_ROWS  # as the budget assumed
 
     def update_sizes(self, batch: Batch) -> UpdateSizes:
         """Measure the size of each block's update in the intact pass. The method must have been settled before."""
@@ -240,7 +257,7 @@ def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.de
     """Load a saved model as `fit` says, measure it, and free it. `outline` is from `loading.outline_model`."""
     from bbp.engine import loading  # a model of another kind need not cost the import of transformers
 
-    with _naming_device_failures(device):
+    with _naming_device_failures(device), heap.kept_within(fit.allowance) if device.type == "cpu" else nullcontext():
         module, stream = None, fit.stream
         while module is None:
             try:
@@ -253,6 +270,7 @@ def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.de
         try:
             with profiling(module, batch_size=fit.batch_size, stream=stream) as profiler:
                 profiler.model.most_tile_rows = fit.tile_rows
+                profiler.spare_memory = fit.spare
                 yield profiler
         finally:
             loading.release_weights(module)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bbp.engine import heap
 from bbp.engine.model import Model
 
 
@@ -59,6 +60,7 @@ def plain_metrics(intact: Tensor, changed: Tensor, targets: Tensor) -> dict[str,
 
 
 def _metrics_at_position(intact: Tensor, changed: Tensor, target: int) -> dict[str, Tensor]:
+    heap.shrink_if_over()
     intact, changed = intact.double(), changed.double()
     log_p, log_q = intact.log_softmax(0), changed.log_softmax(0)
     p, q = log_p.exp(), log_q.exp()

@@ -42,7 +42,7 @@ def state_kept(module: nn.Module) -> Iterator[list[Tensor]]:
             log.take(part._buffers, 0)
             for name in vars(part).keys() - _TORCH_ATTRIBUTES:
                 log.take(vars(part)[name])
-        for kind in {type(part) for part in parts if _is_users(type(part))}:
+        for kind in {type(part) for part in parts if is_users(type(part))}:
             forward = inspect.unwrap(kind.forward)
             named = map(forward.__globals__.get, forward.__code__.co_names) if inspect.isfunction(forward) else ()
             for value in (kind, *named):
@@ -74,7 +74,7 @@ class _UndoLog:
         elif kind in _CONTAINERS:
             self._undo.callback(_refill, value, value.copy())
             inside = value.values() if isinstance(value, dict) else value
-        elif _is_users(value if kind is type else kind) and hasattr(value, "__dict__"):
+        elif is_users(value if kind is type else kind) and hasattr(value, "__dict__"):
             self.take(vars(value), 0)
             inside = vars(value).values()
         if inside and depth and len(inside) <= LONGEST_SEARCHED:
@@ -83,20 +83,21 @@ class _UndoLog:
 
     def take_tensor(self, tensor: Tensor, *, is_wanted: bool) -> None:
         self.seen.add(id(tensor))
-        if is_wanted and _is_plain(tensor):
-            self._undo.callback(_rewrite, tensor, tensor.clone())
+        if is_wanted and is_plain(tensor):
+            self._undo.callback(rewrite, tensor, tensor.clone())
         else:
             self.uncopied.append(tensor)
 
 
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     """Say whether a class is the user's own. A library's objects, such as loggers and FSDP's state, must move on."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_library = kind.__module__.partition(".")[0] in sys.stdlib_module_names or re.search("(site|dist)-packages", file)
     return kind is SimpleNamespace or not is_library
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
+    """Say whether a tensor is of the ordinary kind, which can be copied and written back."""
     is_dense = type(x) is Tensor and x.layout == torch.strided
     return is_dense and not (x.is_meta or x.is_quantized or x.is_nested or x.is_inference())
 
@@ -112,9 +113,14 @@ def _refill(container: Any, before: Any) -> None:
         (container.extend if isinstance(container, list | deque) else container.update)(before)
 
 
-def _rewrite(tensor: Tensor, before: Tensor) -> None:
-    """Write only what has changed, since any write would upset a pending backward pass. As bytes, NaN equals NaN."""
+def rewrite(tensor: Tensor, before: Tensor) -> bool:
+    """Restore a tensor if it has changed, and say so. Any other write would upset a pending backward pass."""
     if tensor.shape != before.shape:
         tensor.data = before
-    elif not torch.equal(*(x.resolve_conj().flatten().contiguous().view(torch.uint8) for x in (tensor, before))):
+        return True
+    as_bytes = (
+        x.resolve_conj().flatten().contiguous().view(torch.uint8) for x in (tensor, before)
+    )  # so NaN equals NaN
+    if has_changed := not torch.equal(*as_bytes):
         tensor.copy_(before)
+    return has_changed

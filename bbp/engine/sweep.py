@@ -189,7 +189,7 @@ def _read_out(model: Model, joined: list[tuple[_Lane, Tensor]], trace: bool) -> 
 def _score_tile(model: Model, readout: Readout, trace: bool, work: tuple[_Lane, Tensor, slice]) -> Tile:
     lane, next_tokens, rows = work
     intact_normed, intact_logits = readout(lane.states[INTACT][rows], intact=True)
-    scorer = metrics.Scorer(intact_logits, next_tokens[rows])
+    scorer = metrics.Scorer(intact_logits, next_tokens[rows], model.local)
     tile = {INTACT: {"scores": scorer.intact_scores}}
     for branch in lane.branches:
         normed, logits = readout(lane.states[branch][rows])

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from bbp.engine import heap
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -23,6 +25,7 @@ class Workers:
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
         def run(item: T) -> U:
+            heap.shrink_if_over()
             with self._mode():
                 return function(item)
 

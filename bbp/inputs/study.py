@@ -11,6 +11,7 @@ from typing import Any
 from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation, SettingError
 from bbp.core.sizes import parse_size
+from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.text.corpora import is_corpus
 from bbp.inputs.text.reading import DEFAULT_TEXT
 from bbp.inputs.text_files import read_small_text
@@ -34,6 +35,7 @@ SETTINGS: dict[str, Any] = {
     "beside_adapter": str,
     "token_dtype": str,
     "tokenizer": str,
+    "bos": str,
     "dtype": str,
     "windows_per_seed": int,
     "length": int,
@@ -58,6 +60,8 @@ def shipped_studies() -> list[str]:
 
 def read_study(name: str, *, within: tuple[Path, ...] = ()) -> list[Evaluation]:
     """Read the evaluations of a shipped study or a TOML file. `within` holds the files that include it."""
+    if name in shipped_studies() and (own := (within[-1].parent if within else Path()) / name).is_file():
+        raise BbpError(f"{name} could be bbp's study of that name, or your file. Write ./{name}, or rename {own}.")
     path = SHIPPED / f"{name}.toml" if name in shipped_studies() else Path(name).expanduser()
     if within and not path.is_absolute():
         path = within[-1].parent / path
@@ -129,6 +133,10 @@ def _runs(table: dict[str, Any], folder: Path) -> list[Evaluation]:
     for key in ("revisions", "texts", "tasks"):
         if key in table and not table[key]:
             raise SettingError(key, "must not be empty")
+    texts, tasks = (
+        [f"{number}={x}" for number, x in enumerate(table.get(key, {}).values()) if x] for key in ("texts", "tasks")
+    )
+    require_one_meaning(texts, tasks, folder)
     for key, is_name in (("texts", is_corpus), ("tasks", lambda task: not Path(task).suffix and near(task) == task)):
         named = table.pop(key, {})
         if any(not domain.strip() or not text or {"=", "/"} & set(domain) for domain, text in named.items()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from bbp.core.errors import BbpError
 from bbp.core.interventions import PARTS, Condition
 from bbp.core.windows import Windows
 from bbp.engine.blocks import blocks_of
+from bbp.engine.borrowing import claimed
 from bbp.engine.interventions import sublayers_of, zeroed
 from bbp.engine.model import Findings
 from bbp.engine.profiler import profiling
@@ -39,15 +41,17 @@ def skipping(model: Any, numbers: Sequence[int], part: str | None, blocks: Any, 
             profiler.measure(_TRIAL.batch(), [Condition(part, number) for number in numbers] if part else [])
             return profiler.model.residual
 
-    residual, inputs = with_autocast_if_needed(model, Findings(), trial), dict[nn.Module, Tensor]()
+    inputs: dict[tuple[int, nn.Module], Tensor] = {}  # by thread, since several may be inside a block at once
 
     def before(block: nn.Module, *arguments: Any) -> None:
-        inputs[block] = residual.read(arguments).clone()  # the block may add to it in place
+        inputs[get_ident(), block] = residual.read(arguments).clone()  # the block may add to it in place
 
     def after(block: nn.Module, _args: Any, output: Any) -> Any:
-        return residual.replace(output, inputs.pop(block).to(residual.of(output)))
+        return residual.replace(output, inputs.pop((get_ident(), block)).to(residual.of(output)))
 
     with ExitStack() as stack:
+        stack.enter_context(claimed(model))
+        residual = with_autocast_if_needed(model, Findings(), trial)
         stack.enter_context(
             torch.compiler.set_stance("force_eager")
         )  # compiled code would miss the hooks, or keep them

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -15,23 +16,28 @@ import numpy as np
 import torch
 
 from bbp.core.checks import Check, require_passed
-from bbp.core.errors import BbpError, ForwardError
+from bbp.core.errors import BbpError, CheckpointError, ForwardError
 from bbp.core.interventions import Condition, conditions_of
 from bbp.core.metrics import ALL_MEANS
 from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources, SettingError
-from bbp.core.windows import Windows, cut_windows, padding_warning
-from bbp.engine.blocks import context_of
+from bbp.core.windows import Windows, cut_windows, require_no_bos, require_no_padding
+from bbp.engine.blocks import context_of, possible_bos, transformers_model
 from bbp.engine.devices import device_name
 from bbp.engine.model import Findings
 from bbp.engine.profiler import profiling
+from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.text.reading import name_texts
+from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.live.profile import Profile, WindowMeans
+from bbp.measure.texts import TextReader, Usage
+from bbp.measure.unused import refuse_unused, unused_by_domains
 from bbp.measure.windows import windows_of_text
 from bbp.store.catalog import Origin
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+LEAST_OVERLAP = 8  # tokens, which two windows do not share by chance
 _TOKENS = "tokens must be integers of shape [window, length + 1], or one long sequence of them"
 _LISTS = ("interventions", "text_field", "text_seeds", "numbers")
 _TYPES: dict[str, tuple[Any, str]] = {
@@ -56,6 +62,7 @@ class Measurement:
     windows: Windows
     origin: Origin
     for_context: Callable[[int], "Measurement"] | None  # cuts the windows again, unless the user chose their length
+    is_bos_unknown: bool  # the windows were cut from token ids, and nothing says what should come before them
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,14 @@ class Outcome:
     dtype: str
     device: str
     environment: dict[str, Any]
+
+
+class ChecksFailed(CheckpointError):
+    """A numerical check has failed, as when training has diverged. `outcome` has the checks, for a monitor to store."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.profile.error)
+        self.outcome = outcome
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,8 +108,11 @@ def _naming_arguments() -> Iterator[None]:
     try:
         yield
     except BbpError as error:
-        flag = r"(?<=[ (])--(length|items|answers-only|windows-per-seed|text-\w+|tokenizer)\b( on the command line)?"
-        error.args = (re.sub(flag, lambda match: match[1].replace("-", "_") + "=", str(error)),)
+        flag = (
+            r"(?<=[ (])--(length|items|answers-only|windows-per-seed|text-\w+|tokenizer|bos)\b( on the command line)?"
+        )
+        message = re.sub(flag, lambda match: match[1].replace("-", "_") + "=", str(error))
+        error.args = (re.sub(r"bos= (\w+)", r"bos=\1", message).replace("bos=none", 'bos="none"'),)
         raise
 
 
@@ -124,18 +142,26 @@ def plan_measurement(
         settings, resources = settings.for_domain(is_task=task is not None), Resources(batch_size=batch_size)
     except SettingError as error:
         raise BbpError(f"{error.key} {error.problem}.") from None
+    if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise BbpError("tokenizer must be a loaded transformers tokenizer. With any other, pass its ids as tokens.")
     if tokens is not None:
-        tokens, placing = _as_array(tokens), given.keys() & {"windows_per_seed", "length", "text_seeds"}
-        name, (windows, origin) = "tokens", _windows_of_tokens(tokens, settings, placing)
+        tokens, placing = as_array(tokens), given.keys() & {"windows_per_seed", "length", "text_seeds"}
+        name, (windows, origin) = "tokens", _windows_of_tokens(tokens, tokenizer, settings, placing)
+        usage = Usage("text", may_have_fields=False)
     else:
         path = text if task is None else task
         if not isinstance(path, str | os.PathLike) or "\n" in os.fspath(path) or len(os.fspath(path)) > 1000:
             raise BbpError("text names a file or folder. For text in memory, tokenize it and pass the ids as tokens.")
-        if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
-            raise BbpError("tokenizer must be a loaded transformers tokenizer. With any other, pass its ids as tokens.")
-        [(name, source)] = name_texts([os.fspath(path)]).items()
+        named = [os.fspath(path)]
+        require_one_meaning(named if task is None else (), () if task is None else named)
+        [(name, source)] = name_texts(named).items()
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-        windows, origin = windows_of_text(source, tokenizer, vocabulary, context, settings, is_task=task is not None)
+        reading = TextReader().read(source, settings, task is not None)
+        windows, origin = windows_of_text(reading, tokenizer, vocabulary, context, settings)
+        usage = Usage.of(reading)
+    refuse_unused(unused_by_domains(replace(settings, answers_only=given.get("answers_only", False)), [usage]))
+    is_cut = windows.kind == "text" and (tokens is None or tokens.ndim == 1)
+    is_bos_unknown = is_cut and tokenizer is None and settings.bos is None
 
     def for_context(context: int) -> Measurement:
         if windows.kind != "text":
@@ -146,31 +172,43 @@ def plan_measurement(
 
     is_chosen = windows.kind == "text" and ("length" in given or (tokens is not None and tokens.ndim == 2))
     return Measurement(
-        settings, resources.batch_size, domain or name, windows, origin, None if is_chosen else for_context
+        settings,
+        resources.batch_size,
+        domain or name,
+        windows,
+        origin,
+        None if is_chosen else for_context,
+        is_bos_unknown,
     )
 
 
+@_naming_arguments()
 def fitted(measurement: Measurement, model: Any) -> Measurement:
     """Settle the windows' length. A default one is shortened to the model's context, where the model states that."""
     if not isinstance(model, torch.nn.Module):
         raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
+    if measurement.is_bos_unknown and (known := transformers_model(model)) is not None:
+        require_no_bos(possible_bos(known), "these tokens")
     if measurement.for_context and (context := context_of(model)) and measurement.windows.batch().longest > context:
         measurement = measurement.for_context(context)
     return replace(measurement, for_context=None)
 
 
-def _windows_of_tokens(ids: Any, settings: Evaluation, placing: set[str]) -> tuple[Windows, Origin]:
+def _windows_of_tokens(ids: Any, tokenizer: Any, settings: Evaluation, placing: set[str]) -> tuple[Windows, Origin]:
+    bos = settings.opening_token(None if tokenizer is None else Tokenizer.in_memory(tokenizer).bos)
     if ids.ndim == 1:
         windows = cut_windows(
             ids,
             seeds=settings.text_seeds,
             per_seed=settings.windows_per_seed,
             length=settings.length,
-            bos=None,
+            bos=bos,
             name="The sequence of tokens",
         )
     elif placing:
         raise BbpError(f"{min(placing)} says how to cut windows, and these tokens are already cut. Leave it out.")
+    elif tokenizer is not None:
+        raise BbpError("These tokens are already cut, and are used as they are. Leave out tokenizer=, or pass bos=.")
     elif len(ids) > MOST_WINDOWS or ids.shape[1] > LONGEST_WINDOW + 1 or ids[:, 1:].size > MOST_POSITIONS:
         raise BbpError(
             f"These tokens are {len(ids):,} windows of {ids.shape[1] - 1:,} predictions. bbp takes up to"
@@ -180,19 +218,28 @@ def _windows_of_tokens(ids: Any, settings: Evaluation, placing: set[str]) -> tup
     elif ids.shape[1] < 3:
         raise BbpError(f"A window needs at least three tokens, and these have {ids.shape[1]}.")
     else:
-        windows = Windows((0,), tuple(range(0, ids.size, ids.shape[1])), ids.astype(np.int64), None)
+        windows = Windows((0,), _starts(ids), ids.astype(np.int64), bos)
     if not 0 <= windows.tokens.min() <= windows.tokens.max() < 2**31:
         raise BbpError("Token ids must be from 0 to 2^31 - 1. Pass input ids, not labels that mark padding with -100.")
-    if warning := padding_warning(windows, "the tokens"):
-        log.warning(warning)
+    require_no_padding(windows, "these tokens", tokenizer, are_ids=True)
     return windows, Origin("token ids given in Python", windows.sha256, ids.size, "", "")
+
+
+def _starts(ids: Any) -> tuple[int, ...]:
+    """Lay windows [window, token] end to end, but overlapping where each goes on from within the one before."""
+    starts, width = [0], ids.shape[1]
+    for earlier, later in pairwise(ids):
+        shifts = np.flatnonzero(earlier[: max(0, width - LEAST_OVERLAP)] == later[0]).tolist()
+        shift = next((x for x in shifts if np.array_equal(earlier[x:], later[: width - x])), width)
+        starts.append(starts[-1] + shift)
+    return tuple(starts)
 
 
 def _on_host(values: Any) -> Any:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
-def _as_array(tokens: Any) -> Any:
+def as_array(tokens: Any) -> Any:
     if isinstance(tokens, Mapping) and "input_ids" in tokens:  # a tokenizer's output
         if "attention_mask" in tokens and not all(np.ravel(_on_host(tokens["attention_mask"]))):
             raise BbpError("These tokens are padded, and bbp scores every position. Give windows without padding.")
@@ -249,8 +296,12 @@ def _measure(model: Any, measurement: Measurement, blocks: Any, forward: Any, fi
         count, interventions = len(profiler.model.blocks), measurement.settings.chosen_interventions()
         measured = profiler.measure(windows.batch(), conditions_of(interventions, count))
         dtype = str(profiler.model.dtype).removeprefix("torch.")
-        require_passed(measured.checks, dtype, is_saved=False)  # in here, so that other ranks learn of it
         environment, device = profiler.environment(), device_name(profiler.model.device)
+        about = measured.values, measured.checks, count, dtype, device, environment
+        try:
+            require_passed(measured.checks, dtype, is_saved=False)  # in here, so that other ranks learn of it
+        except CheckpointError as error:
+            raise ChecksFailed(Outcome(Profile.failed(str(error)), *about)) from None
     if profiler.why_hooks:
         log.info(f"Using one forward pass for each block, which is slower, because {profiler.why_hooks}.")
     first = next(iter(measured.values.values()))
@@ -270,5 +321,6 @@ def _measure(model: Any, measurement: Measurement, blocks: Any, forward: Any, fi
         for intervention in interventions
     }
     sizes = np.array(list(map(len, first["kl"])), np.float64)
-    profile = Profile(means, measurement.domain, sizes, windows.kind, profiler.method, time.perf_counter() - start)
-    return Outcome(profile, measured.values, measured.checks, count, dtype, device, environment)
+    seconds = time.perf_counter() - start
+    profile = Profile(means, measurement.domain, sizes, windows.kind, profiler.method, seconds, windows.dependence)
+    return Outcome(profile, *about)

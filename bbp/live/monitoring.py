@@ -3,11 +3,13 @@
 import atexit
 import logging
 import operator
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.profiles import Floats
 from bbp.engine.distributed import is_first_rank
 from bbp.engine.model import Findings
-from bbp.live.measuring import Measurement, Outcome, fitted, measure_model
+from bbp.live.identity import WeightSample, distance_to, is_same_training, sample_weights
+from bbp.live.measuring import ChecksFailed, Measurement, Outcome, fitted, measure_model
 from bbp.live.profile import Profile, interior
 from bbp.stats.ranks import spearman
 from bbp.store import catalog, live, measurements
@@ -30,14 +33,17 @@ CHEAP_WINDOWS = {"windows_per_seed": 1, "length": 128}
 SET_UP_PATIENCE, RECORD_PATIENCE = 30, 2  # seconds to wait for a locked database
 MOST_UNSTORED = 1000
 
+_written_here: set[int] = set()  # hashes of the samples that this process has stored, with any of its monitors
+
 
 @dataclass(frozen=True)
 class _Write:
-    """Set aside the records from `step` on, and then store the outcome there, if there is one."""
+    """The training is at `step`: set aside any records that it has gone back on, and store the outcome, if any."""
 
     step: int
+    sample: WeightSample
     outcome: Outcome | None = None
-    is_repeat: bool = False  # of this monitor's last record, with the same values
+    is_resuming: bool = False  # training goes on from a checkpoint of this step
 
 
 class Recorder:
@@ -46,7 +52,10 @@ class Recorder:
     def __init__(self, path: Path, measurement: Measurement, blocks: Any, forward: Any) -> None:
         self._path, self._measurement, self._blocks, self._forward = path, measurement, blocks, forward
         settings = measurement.settings
-        self._names = live.RecordedSeries(settings.trajectory or "", settings.run, measurement.domain)
+        self._asked = self._names = live.RecordedSeries(settings.trajectory or "", settings.run, measurement.domain)
+        self._others: set[str] = set()  # the trajectories that have turned out to hold another training
+        self._seen: set[bytes | None] | None = None  # the run's samples at the last write, once this one has joined it
+        self._first_writes: list[_Write] = []  # of its first two records
         self._is_set_up, self._findings = False, Findings()
         self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()
@@ -56,7 +65,6 @@ class Recorder:
                 live.require_room(db, self._names)
                 may_shorten = measurement.for_context is not None
                 live.require_same_tokens(db, self._names, measurement.windows, may_shorten=may_shorten)
-                self._history = live.disagreements(db, self._names)
 
     def start(self, model: Any, step: int | None) -> None:
         step = None if step is None else _whole_step(step)
@@ -69,7 +77,9 @@ class Recorder:
         self._is_set_up = True
         if step is not None:
             self._history = {earlier: x for earlier, x in self._history.items() if earlier <= step}
-            self._store(_Write(step + 1 if step else 0))  # at step 0 a new run begins
+            self._seen = None
+            with self._forgiving("could not look for earlier records"):
+                self._store(_Write(step, sample_weights(model), is_resuming=True))
 
     def record(self, model: Any, step: int) -> Profile:
         start, outcome, profile = time.perf_counter(), None, None
@@ -78,12 +88,14 @@ class Recorder:
             last = self._last if self._last is not None and self._last.step == step else None
             try:
                 outcome = self._measure(model)
+            except ChecksFailed as failure:
+                outcome = failure.outcome if last is None else None
+                raise
             finally:
                 # Neither a wrong set-up nor a failed repeat may touch the records.
                 if outcome or (self._is_set_up and last is None):
                     self._history = {earlier: x for earlier, x in self._history.items() if earlier < step}
-                    is_repeat = outcome and last is not None and np.array_equal(last["kl"], outcome.profile["kl"])
-                    self._store(_Write(step, outcome, bool(is_repeat)))
+                    self._store(_Write(step, sample_weights(model), outcome))
             profile = self._last = outcome.profile
             self._compare(profile, step)
         self._is_set_up = True
@@ -154,30 +166,84 @@ class Recorder:
                 self._unstored.popleft()
 
     def _write(self, db: Database, write: _Write) -> None:
-        names, measurement, outcome = self._names, self._measurement, write.outcome
         with transaction(db):
-            if outcome:
-                self._require_same_series(db, outcome)
+            if write.outcome:
+                self._require_same_series(db, write.outcome)
+            names, has_joined = self._names_for(db, write), self._seen is not None
+            # Trainings from one start share their first record, which the one that leaves takes along.
+            if has_joined and names != self._names and len(self._first_writes) == 1:
+                for first in (x for x in self._first_writes if x.step == 0 < write.step):
+                    self._save(db, names, first)
+            stored = live.weight_samples(db, names)
+            is_stored = write.is_resuming or stored.get(write.step) == write.sample.tobytes()
             aside = self._path.with_name(f"{self._path.stem}.abandoned{self._path.suffix}")
-            abandoned = live.set_aside(db, names, write.step, None if write.is_repeat else aside)
-            if outcome:
-                trajectory = catalog.register_trajectory(db, names.trajectory, outcome.blocks, outcome.dtype, None)
-                context = catalog.register_context(
-                    db, trajectory, names.domain, measurement.windows, measurement.origin
-                )
-                checkpoint = catalog.register_checkpoint(
-                    db, trajectory, names.run, f"step{write.step}", (0, write.step), None
-                )
-                task = measurements.Task(checkpoint, context, tuple(outcome.values))
-                execution = measurements.save_execution(db, outcome.device, outcome.environment)
-                measurements.request(db, task)
-                measurements.save_checks(db, checkpoint, "eval", outcome.checks)
-                measurements.save_batch(db, task, range(len(context.windows)), outcome.values, execution)
-        if abandoned and not write.is_repeat:
+            abandoned = live.set_aside(db, names, write.step + is_stored, aside)
+            self._save(db, names, write)
+            if not has_joined or names != self._names:
+                self._history = {
+                    at: x for at, x in live.disagreements(db, names).items() if at < write.step + write.is_resuming
+                }
+            stored = live.weight_samples(db, names)
+        if names != self._names:
+            log.warning(
+                f"{self._names.trajectory} holds the records of what seems to be another training, so bbp stores this"
+                f" one as {names.trajectory}. To choose the name, pass trajectory=, or run= for another seed."
+            )
+        if abandoned:
             log.warning(
                 f"Training has gone back, so bbp moved the records of {names.trajectory} from step {abandoned[0]} on"
-                f" to {aside}. If this is another run or model, give the monitor another trajectory= or run=."
+                f" to {aside}."
             )
+        self._names, self._seen = names, set(stored.values()) if stored else None
+        self._first_writes = [*self._first_writes, write][:2] if write.outcome else self._first_writes
+
+    def _names_for(self, db: Database, write: _Write) -> live.RecordedSeries:
+        """Find the stored run that this training continues, such as training-2, or else a name that is free."""
+        is_own = self._is_own_run(db, self._names, write)
+        if is_own and self._seen is not None:
+            return self._names
+        taken, asked = {trajectory.name for trajectory in catalog.trajectories(db)}, self._asked.trajectory
+        numbered = (x for x in taken - self._others if re.fullmatch(f"{re.escape(asked)}-[0-9]+", x))
+        rivals = [replace(self._asked, trajectory=name) for name in sorted(numbered) if name != self._names.trajectory]
+        fitting = [x for x in rivals if any(live.weight_samples(db, x).values()) and self._is_own_run(db, x, write)]
+        fitting = [self._names, *fitting] if is_own else fitting
+        self._others |= {x.trajectory for x in (self._names, *rivals) if x not in fitting}
+        if fitting:
+            return min(fitting, key=lambda x: distance_to(live.weight_samples(db, x), write.step, write.sample))
+        free = next(name for number in count(2) if (name := f"{asked}-{number}") not in taken)
+        return replace(self._asked, trajectory=free)
+
+    def _is_own_run(self, db: Database, names: live.RecordedSeries, write: _Write) -> bool:
+        stored = live.weight_samples(db, names)
+        if write.step == 0 and max(live.disagreements(db, names), default=0) > 0:  # it begins anew
+            return False
+        if stored.get(write.step) == write.sample.tobytes():
+            return True
+        if self._seen is not None and names == self._names:
+            if any(hash(x) not in _written_here for x in set(stored.values()) - self._seen):
+                return False  # another process is writing there
+            if write.step > max(stored, default=-1):
+                return True
+        return is_same_training(stored, write.step, write.sample, is_resuming=write.is_resuming)
+
+    def _save(self, db: Database, names: live.RecordedSeries, write: _Write) -> None:
+        """Store a record's checks, and its values or else its failure."""
+        if not (outcome := write.outcome):
+            return
+        trajectory = catalog.register_trajectory(db, names.trajectory, outcome.blocks, outcome.dtype, None)
+        windows, origin = self._measurement.windows, self._measurement.origin
+        context = catalog.register_context(db, trajectory, names.domain, windows, origin)
+        checkpoint = catalog.register_checkpoint(db, trajectory, names.run, f"step{write.step}", (0, write.step), None)
+        live.save_weight_sample(db, checkpoint, write.sample.tobytes())
+        _written_here.add(hash(write.sample.tobytes()))
+        task = measurements.Task(checkpoint, context, tuple(outcome.values))
+        measurements.request(db, task)
+        measurements.save_checks(db, checkpoint, "eval", outcome.checks)
+        if outcome.profile.error:
+            measurements.save_failure(db, checkpoint, "eval", outcome.profile.error)
+        else:
+            execution = measurements.save_execution(db, outcome.device, outcome.environment)
+            measurements.save_batch(db, task, range(len(windows)), outcome.values, execution)
 
 
 def _whole_step(step: Any) -> int:

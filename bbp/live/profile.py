@@ -9,18 +9,17 @@ import numpy as np
 
 from bbp.analyses.questions.idle import idle_blocks
 from bbp.core.errors import BbpError
+from bbp.core.estimates import Options
 from bbp.core.interventions import Intervention
 from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
 from bbp.report.html import render_html
 from bbp.report.phrases import counted
 from bbp.report.table_formats import text_table
-from bbp.stats.resampling import PROFILE_DRAWS, PROFILE_SEED, domain_generator, multiplicities
+from bbp.stats.resampling import draw_windows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-FEW_WINDOWS = 10
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,12 @@ class Profile:
         kind: str,
         method: str | None,
         seconds: float,
+        dependence: str = "",
     ) -> None:
-        """`sizes` has the number of predictions in each window, and `kind` is that of the windows."""
+        """`sizes` has the number of predictions in each window, and `kind` and `dependence` are the windows'."""
         self._means, self._domain, self._sizes, self._kind = means, domain, sizes, kind
         self._shown = next(iter(means))
+        self._dependence = dependence
         self.method, self.seconds = method, seconds
         self.step: int | None = None
         self.error: str | None = None
@@ -102,14 +103,15 @@ class Profile:
     def interval(self, metric: str) -> tuple[Floats, Floats]:
         """Give the low and high ends of a metric's 95% interval, each [block].
 
-        It comes from resampling windows, and is NaN with only one.
+        It comes from resampling the windows, or is Student's t interval if there are fewer than ten. It is NaN for
+        one window, and for windows that overlap.
         """
         means = self.per_window(metric)
-        if (windows := means.shape[1]) < 2:
-            return np.full(len(means), np.nan), np.full(len(means), np.nan)
-        weights = multiplicities(domain_generator(PROFILE_SEED, self._domain), PROFILE_DRAWS, windows)
-        weights *= self._weights(metric)
-        low, high = np.percentile(weights @ means.T / weights.sum(1, keepdims=True), (2.5, 97.5), axis=0)
+        draws = draw_windows("windows", means.shape[1], self._domain, Options(), self._dependence)
+        weights = draws.weights * self._weights(metric)
+        drawn = weights @ means.T / weights.sum(1, keepdims=True)
+        rows = [draws.columns(value, x, is_mean=True) for value, x in zip(self[metric], drawn.T, strict=True)]
+        low, high = (np.array([row.get(end, np.nan) for row in rows]) for end in ("low", "high"))
         return low, high
 
     def records(self) -> list[dict[str, Any]]:
@@ -201,7 +203,13 @@ class Profile:
             strict=True,
         )
         rows = [
-            [str(block), f"{share:.1%}", f"{low:.1%} to {high:.1%}" if windows > 1 else "", f"{kl:.4f}", f"{nll:.4f}"]
+            [
+                str(block),
+                f"{share:.1%}",
+                f"{low:.1%} to {high:.1%}" if np.isfinite(low) else "",
+                f"{kl:.4f}",
+                f"{nll:.4f}",
+            ]
             for block, share, low, high, kl, nll in columns
         ]
         if self._kind == "task":
@@ -209,7 +217,7 @@ class Profile:
             header.insert(1, "accuracy")
             for row, accuracy in zip(rows, self["accuracy"], strict=True):
                 row.insert(1, f"{accuracy:.1%}")
-        below = ["With so few windows the intervals are too narrow."] if 1 < windows < FEW_WINDOWS else []
+        below = [f"There are no intervals, because {self._dependence}."] if self._dependence else []
         if others := [_name(x) for x in self._means if x != self._shown]:
             below.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')
         return above, header, rows, " ".join(below)

@@ -1,6 +1,5 @@
 """Getting a checkpoint's files onto the disk, and verifying that they hold the weights that were measured before."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -8,9 +7,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from bbp.core.errors import BbpError, CheckpointError, log_once
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import Shape
+from bbp.core.steps import step_in_name
 from bbp.core.threads import in_background
 from bbp.core.weights import Weights
 from bbp.inputs.checkpoints.addresses import Companions
@@ -18,6 +18,7 @@ from bbp.inputs.checkpoints.checksums import Hasher
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.snapshots import Snapshot, describe, naming_read_errors
+from bbp.inputs.checkpoints.stale import require_one_model
 from bbp.measure import format_1
 from bbp.store import catalog
 from bbp.store.catalog import Checkpoint
@@ -78,6 +79,8 @@ class CheckpointFiles:
     def weights(self) -> Weights:
         """Where each tensor lies in the files."""
         with naming_read_errors(self.snapshot.address):
+            model = self.contents.base or self.contents
+            require_one_model(model.snapshot, model.tensors)
             return self.contents.weights()
 
     @cached_property
@@ -112,13 +115,18 @@ class CheckpointLoader:
     """Fetches and verifies the checkpoints of one trajectory. `evaluation` may name a base model and a config."""
 
     def __init__(
-        self, db: Database, trajectory: catalog.Trajectory, resources: Resources, evaluation: Evaluation | None = None
+        self,
+        db: Database,
+        trajectory: catalog.Trajectory,
+        resources: Resources,
+        evaluation: Evaluation | None = None,
+        announced: set[tuple[str, ...]] | None = None,
     ) -> None:
+        self.announced = set() if announced is None else announced  # the ways of reading that the user was told of
         self.db, self.trajectory, self.resources, self._evaluation = db, trajectory, resources, evaluation
         self.fetcher = Fetcher(delete=resources.delete_downloads)
         self._checksums = catalog.cached_checksums(db)
         self._downloads_ahead: list[Future[Contents]] = []
-        self.announced: set[tuple[str, ...]] = set()  # the ways of reading that the user has been told of
         self._runs: dict[str, list[Checkpoint]] = {}
 
     def fetch(self, checkpoint: Checkpoint, address: str) -> CheckpointFiles:
@@ -171,16 +179,39 @@ class CheckpointLoader:
         finally:
             hasher.cancel()
         files.contents.require_unchanged()
-        measured = [Companions().with_stored(x.companions, []) for x in self._run_of(checkpoint) if x.is_measured]
-        key = None if checkpoint.is_measured else snapshot.companions.weights_key  # else its checksum tells
-        if key and measured and all(x.weights_key != key for x in measured):
-            log_once(
-                logging.WARNING, f"This run was measured without --weights-key {key} so far. Do not mix two kinds."
-            )
+        if not checkpoint.is_measured:  # else its checksum tells
+            companions = replace(snapshot.companions, kind=self._settle_kind(checkpoint, files))
+            fingerprint = replace(fingerprint, companions=companions.to_json())
         format_1.require_same_reading(snapshot, fingerprint, checkpoint)
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._checksums))
             catalog.bind_weights(self.db, checkpoint, fingerprint, snapshot.address, snapshot.commit)
+
+    def _settle_kind(self, checkpoint: Checkpoint, files: CheckpointFiles) -> str | None:
+        """Give the kind of the checkpoint's weights, which must be the one that was asked for and that its run has.
+
+        The model that a run begins from has only one kind, which serves for all.
+        """
+        snapshot, tensors = files.snapshot, files.contents.tensors
+        key, kind = snapshot.companions.weights_key, snapshot.kind(tensors)
+        run = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
+        start = run[0].name if run[1:] and (run[0].placement == "base" or step_in_name(run[0].name) is None) else None
+        if checkpoint.name == start:
+            return kind
+        if key and not any(tensor.keys[:1] == (key,) for tensor in tensors.values()):
+            raise CheckpointError(
+                f"{snapshot.address} holds one set of weights, under no key, so --weights-key {key} does not apply."
+                " Leave out that option, with another --run if this one has used it, or else this checkpoint."
+            )
+        for other in (x for x in run if x.is_measured and x.source and x.name != start):
+            stored = Companions().with_stored(other.companions, [])
+            if stored.kind != kind and not (key and stored.weights_key == key):
+                raise CheckpointError(
+                    f"bbp would take {kind or 'the trained weights'} of {checkpoint.name}, and took"
+                    f" {stored.kind or stored.weights_key or 'the trained weights'} of {other.name}. A run has one"
+                    " kind: choose it with --weights-key, under another --run."
+                )
+        return kind
 
     def _run_of(self, checkpoint: Checkpoint) -> list[Checkpoint]:
         """Give the records of the checkpoint's run, as they were before this loader's first checkpoint of it."""

@@ -13,6 +13,7 @@ from bbp.core.settings import Evaluation, Resources
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
+from bbp.inputs.checkpoints.stale import with_own_weights
 from bbp.inputs.launchers import Shard
 from bbp.measure.planning import Plan
 from bbp.measure.texts import Domain, TextReader, domains, named_sources, require_source
@@ -58,12 +59,13 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
             errors: list[CheckpointError] = []
             for first, *_ in grouped((x.reading({}), x) for x in plan.snapshots(errors)).values():
                 with suppress(CheckpointError):  # measuring it will say what is wrong
-                    log.info(first.announcement(first.reading({} if first.listing else first.tensors())))
+                    own = with_own_weights(first, may_download=False)
+                    log.info(own.announcement(own.reading({} if own.listing else own.tensors())))
             log_warnings(map(str, errors))
             cutter = WindowCutter(plan, reader)
             for domain in texts:
                 cutter.preview(domain)
-        conditions = plan.conditions(blocks)
+        conditions = plan.conditions(blocks, shape.image_blocks if shape else ())
         done = [_done(path, plan, source, texts, conditions) for source in share]
         pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]
         dtype = plan.evaluation.dtype
@@ -108,7 +110,7 @@ def _download(plan: Plan, source: Source, weights: int, *, ask: bool) -> int:
     if is_local(source.address):
         return 0
     try:
-        size = plan.describe(source).bytes_to_fetch() if ask else None
+        size = with_own_weights(plan.describe(source), may_download=False).bytes_to_fetch() if ask else None
     except CheckpointError:
         size = None
     return 4 * weights if size is None else size

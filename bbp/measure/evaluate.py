@@ -18,6 +18,7 @@ from bbp.measure.perturb import perturb_trajectory
 from bbp.measure.planning import Plan
 from bbp.measure.progress import Failures, ProgressBar, amount_missing
 from bbp.measure.texts import TextReader
+from bbp.measure.unused import Unused, refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
 from bbp.store import catalog, measurements
 from bbp.store.database import Database, job_lock, open_database, transaction
@@ -52,7 +53,7 @@ class _Run:
         self.label = label  # what its failures begin with
         self.cutter = WindowCutter(plan, reader)
         self.windows = self.cutter.windows()
-        self.conditions = plan.conditions(plan.blocks)
+        self.conditions = plan.conditions(plan.blocks, plan.image_blocks)
 
     def register(self, path: Path) -> None:
         """Enter the run and its work into the database."""
@@ -106,6 +107,8 @@ def run_evaluations(
     """
     outcome, reader, stopped = Evaluated(), reader or TextReader(), set()
     runs: list[_Run] = []
+    unused: Unused = {}
+    announced: set[tuple[str, ...]] = set()
     with job_lock(path):
         for evaluation in evaluations:
             reader.check(evaluation)
@@ -120,6 +123,10 @@ def run_evaluations(
                 for earlier in runs:
                     if earlier.plan.name == plan.name:
                         run.require_agreement(earlier)
+                if arrived is None:  # else the checkpoint that an option is for may be yet to come
+                    own = unused_options(plan, run.cutter)
+                    unused = {x: own[x] for x in own if number == 0 or x in unused}  # by every run of a study
+                    refuse_unused(unused if number == len(evaluations) - 1 else {})
                 run.register(path)
                 runs.append(run)
             except BbpError as error:
@@ -132,13 +139,13 @@ def run_evaluations(
             domains, names = list(run.windows), [source.name for source in run.sources]
             outcome.profiles.append(RequestedProfiles(plan.name, plan.evaluation.run, domains, names))
             with open_database(path) as db:
-                loader = CheckpointLoader(db, run.trajectory, plan.resources, plan.evaluation)
+                loader = CheckpointLoader(db, run.trajectory, plan.resources, plan.evaluation, announced)
                 try:
                     _measure_run(loader, run, outcome, is_training=arrived is not None)
                     if shard.count == 1 and len(outcome.failures) == failures_before:
                         for name in plan.evaluation.perturbations:
                             experiment = Experiment(name, run=plan.evaluation.run, domains=tuple(domains))
-                            perturb_trajectory(db, run.trajectory, experiment, plan.resources, outcome)
+                            perturb_trajectory(loader, experiment, outcome)
                 except BbpError as error:
                     loader.fetcher.abandon()
                     outcome.note(run.label, error)

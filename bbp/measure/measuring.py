@@ -106,12 +106,20 @@ def measuring(
             f"{checkpoint.name} has {shape.blocks} blocks and {trajectory.name} has {trajectory.blocks}."
             " Give it its own --trajectory."
         )
+    if shape.image_blocks != trajectory.image_blocks:
+        raise CheckpointError(
+            f"{checkpoint.name} differs from what is stored of {trajectory.name} in which blocks run only on images."
+            " Releases up to 0.2 ranked those too. Measure all the checkpoints under a new --trajectory."
+        )
     for context in contexts:
         require_fit(context.windows.batch(), shape.vocabulary, shape.context, checkpoint.name)
-    way = (Path(files.snapshot.weight_names()[0]).suffix, files.reading)
+    way = (trajectory.name, Path(files.snapshot.weight_names()[0]).suffix, files.reading)
     if way not in loader.announced:
         loader.announced.add(way)
         log.info(files.snapshot.announcement(files.reading))
+    if shape.image_blocks:
+        numbers = ", ".join(map(str, shape.image_blocks))
+        log_once(logging.INFO, f"Leaving out blocks {numbers}, which attend to images and never run on text.")
     device, dtype = devices.choose_device(resources.device), trajectory.dtype or ""
     if resources.device == "auto":
         log_once(logging.INFO, devices.explain_choice("auto"))

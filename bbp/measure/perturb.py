@@ -11,7 +11,7 @@ import numpy as np
 
 from bbp.core.checks import Check
 from bbp.core.errors import BbpError, CheckpointError, log_once
-from bbp.core.interventions import Condition
+from bbp.core.interventions import BYPASS, Condition
 from bbp.core.settings import Experiment, Resources
 from bbp.core.windows import Batch
 from bbp.inputs.checkpoints.addresses import is_local
@@ -22,6 +22,8 @@ from bbp.store import catalog, measurements
 from bbp.store.database import Database, job_lock, open_database, transaction
 from bbp.store.measurements import Task
 from bbp.store.pairs import choose_pair, evaluated_checkpoints
+from bbp.store.profiles import read_profiles
+from bbp.store.screening import screened_out
 
 if TYPE_CHECKING:
     from bbp.engine.profiler import CheckedValues
@@ -46,13 +48,15 @@ def perturb(
     """Run the experiment on the named trajectory, or on each that has two evaluated checkpoints."""
     with open_database(path) as db, job_lock(path):
         trajectories = catalog.require_trajectories(db, name)
+        if unknown := set(experiment.domains) - {name for x in trajectories for name in catalog.contexts(db, x)}:
+            raise BbpError(f"No domain {min(unknown)!r}. Check the name in --domain.")
         coverage = [
             x
             for trajectory in trajectories
-            for x in perturb_trajectory(db, trajectory, experiment, resources, failures)
+            for x in perturb_trajectory(CheckpointLoader(db, trajectory, resources), experiment, failures)
         ]
     if not coverage and not failures.failures:
-        wanted = " and ".join(experiment.pair) if experiment.pair else "two checkpoints"
+        wanted = " and ".join(experiment.pair) if experiment.pair else "two different checkpoints"
         raise BbpError(
             f"Nothing to perturb: no chosen run has {wanted} evaluated here on a chosen text."
             " Run bbp eval first; bbp status lists the names."
@@ -60,15 +64,15 @@ def perturb(
     return coverage
 
 
-def perturb_trajectory(
-    db: Database, trajectory: catalog.Trajectory, experiment: Experiment, resources: Resources, failures: Failures
-) -> list[Coverage]:
+def perturb_trajectory(loader: CheckpointLoader, experiment: Experiment, failures: Failures) -> list[Coverage]:
     """Run the experiment on one pair of checkpoints of each run. A failure stops only its own pair."""
-    conditions = experiment.conditions(trajectory.blocks)
+    db, trajectory = loader.db, loader.trajectory
+    conditions = experiment.conditions(trajectory.blocks, trajectory.image_blocks)
     pairs: dict[tuple[catalog.Checkpoint, catalog.Checkpoint], list[catalog.Context]] = {}
+    unfit = {} if experiment.pair else screened_out(db, trajectory, read_profiles(db, trajectory, BYPASS))
     for domain, context in catalog.contexts(db, trajectory).items():
         for run, evaluated in evaluated_checkpoints(db, trajectory, domain).items():
-            pair = choose_pair(evaluated, experiment.pair)
+            pair = choose_pair([x for x in evaluated if x.name not in unfit.get(run, ())], experiment.pair)
             if pair and experiment.run in (None, run) and domain in (experiment.domains or [domain]):
                 if context.windows.kind != "text":
                     log_once(logging.INFO, f"Leaving out {domain}, because the experiments need whole windows of text.")
@@ -86,7 +90,7 @@ def perturb_trajectory(
             for checkpoint, partner in ((early, final), (final, early))
         )
         try:
-            _measure_pair(CheckpointLoader(db, trajectory, resources), experiment.name, early_tasks, final_tasks)
+            _measure_pair(loader, experiment.name, early_tasks, final_tasks)
         except BbpError as error:
             failures.note(f"{trajectory.name}, run {early.run}: ", error)
             continue

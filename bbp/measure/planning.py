@@ -15,6 +15,7 @@ from bbp.core.windows import Windows
 from bbp.inputs.checkpoints.addresses import address_of, is_local
 from bbp.inputs.checkpoints.checksums import Hasher
 from bbp.inputs.checkpoints.contents import Contents
+from bbp.inputs.checkpoints.formats.weight_files import weight_sets
 from bbp.inputs.checkpoints.order import Source, choose_checkpoints, matching
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.checkpoints.sources import default_trajectory, demo_seed, find_checkpoints
@@ -68,6 +69,7 @@ class Plan:
         self.checksums: dict[str, tuple[str, str]] = {}  # of the files that planning has read
         is_choosing = evaluation.match is not None or evaluation.count is not None or bool(evaluation.exclude)
         sources = find_checkpoints(evaluation.sources, with_branches=is_choosing, evaluation=evaluation)
+        self.found = [source.name for source in sources]  # before --match and --exclude
         sources = matching(sources, evaluation.match, evaluation.exclude)
         self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
         self.stored = _read_stored(path, self.name, evaluation.run)
@@ -149,7 +151,8 @@ class Plan:
         for listed in self.snapshots(errors):
             try:
                 shape = shape_at(listed, self.resources)
-                listed.weight_names()
+                if not listed.listing or not weight_sets(listed.files):  # else fetching chooses among them
+                    listed.weight_names()
             except CheckpointError as error:
                 errors.append(error)
                 continue
@@ -164,14 +167,22 @@ class Plan:
             return self.stored.trajectory.blocks  # each checkpoint is held to this as it loads
         return self.model[0].blocks
 
-    def conditions(self, blocks: int) -> tuple[Condition, ...]:
-        return conditions_of(self.evaluation.chosen_interventions(), blocks)
+    @property
+    def image_blocks(self) -> tuple[int, ...]:
+        """The blocks that never run on text."""
+        if self.stored.trajectory and self.stored.is_measured:
+            return self.stored.trajectory.image_blocks
+        return self.model[0].image_blocks
+
+    def conditions(self, blocks: int, image_blocks: Sequence[int]) -> tuple[Condition, ...]:
+        return conditions_of(self.evaluation.chosen_interventions(), blocks, image_blocks)
 
     def register(
         self, db: Database, windows: Mapping[str, tuple[Windows, catalog.Origin]], sources: Sequence[Source]
     ) -> tuple[catalog.Trajectory, list[catalog.Context]]:
         """Enter the run, these sources and each domain's windows, unless something that was measured has changed."""
         evaluation, run, blocks = self.evaluation, self.evaluation.run, self.blocks
+        image_blocks = self.image_blocks
         if self.checksums:
             with transaction(db):
                 catalog.cache_checksums(db, self.checksums)
@@ -182,7 +193,9 @@ class Plan:
                 if source.name in measured:
                     _verify_measured(loader, measured[source.name], source.address)
         with transaction(db):
-            trajectory = catalog.register_trajectory(db, self.name, blocks, evaluation.dtype, evaluation.note)
+            trajectory = catalog.register_trajectory(
+                db, self.name, blocks, evaluation.dtype, evaluation.note, image_blocks
+            )
             contexts = [catalog.register_context(db, trajectory, domain, *cut) for domain, cut in windows.items()]
             if self.was_moved:
                 catalog.mark_moved(db, trajectory)

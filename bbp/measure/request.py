@@ -9,6 +9,7 @@ from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation, Resources
+from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.launchers import Shard, parse_shard
 from bbp.inputs.study import read_study, with_changes
 from bbp.measure import watching
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def evaluations_of(sources: tuple[str, ...], study: str | None, given: Mapping[str, Any]) -> list[Evaluation]:
     """Make the evaluations of some sources or of a study. `given` holds only the settings that the user named."""
+    require_one_meaning(given.get("texts", ()), given.get("tasks", ()))
     if study is None:
         if not sources:
             raise BbpError("Give a SOURCE, as in bbp eval EleutherAI/pythia-70m, or a --study.")

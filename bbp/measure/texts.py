@@ -20,9 +20,11 @@ from bbp.inputs.items.harness import is_harness_task, read_harness_task
 from bbp.inputs.items.records import ItemTexts
 from bbp.inputs.items.tasks import read_task
 from bbp.inputs.text.contents import MappedIds, Text, TokenIds
+from bbp.inputs.text.corpora import is_corpus
 from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text, require_text
 from bbp.inputs.text.records import FieldError
 from bbp.inputs.text.sampling import TextContent
+from bbp.inputs.text.token_files import TokenFiles
 from bbp.inputs.text.tokenizer import CHAT_TEMPLATE, Tokenizer, has_tokenizer
 from bbp.inputs.text_files import BinaryFile
 from bbp.measure.planning import Plan
@@ -63,6 +65,22 @@ class Domain:
         """The stored value of each setting that differs now. The tokenizer is compared by its files instead."""
         stored = stored_settings(self.stored) if self.stored else {}
         return {key: old for key, old in stored.items() if key != "tokenizer" and old != getattr(self.settings, key)}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a domain makes use of, which tells the options that bear on it."""
+
+    kind: str  # of its windows
+    may_have_fields: bool = True
+    may_be_bare_ids: bool = True
+
+    @classmethod
+    def of(cls, reading: LoadedText) -> "Usage":
+        if isinstance(content := reading.content, ItemTexts):
+            return cls(content.kind, not is_harness_task(content.source), False)
+        has_fields = bool(reading.fields) and not is_corpus(content.source)
+        return cls("text", has_fields, isinstance(content, TokenFiles))
 
 
 def stored_settings(context: catalog.Context) -> dict[str, Any]:

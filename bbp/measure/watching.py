@@ -99,9 +99,15 @@ class _Watcher:
         return bool(ready) or self._seen != before
 
     def _listed(self) -> list[Source]:
+        self._failures.pop("", None)
         try:
-            sources = matching(checkpoints_in(self.folder), self._evaluation.match, self._evaluation.exclude)
-        except (BbpError, OSError):  # nothing is there yet, or it is being moved
+            found = checkpoints_in(self.folder)
+        except (BbpError, OSError) as error:  # it may be half-written, so this counts only if it lasts
+            self._failures[""] = str(error)
+            return []
+        try:
+            sources = matching(found, self._evaluation.match, self._evaluation.exclude)
+        except BbpError:  # nothing that matches is there yet
             return []
         return [source for source in sources if source.step is not None or is_complete(source.address)]
 

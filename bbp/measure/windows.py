@@ -10,7 +10,14 @@ import numpy as np
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
-from bbp.core.windows import TokenSequence, Windows, cut_windows, padding_warning, require_fit
+from bbp.core.windows import (
+    TokenSequence,
+    Windows,
+    cut_windows,
+    require_fit,
+    require_no_bos,
+    require_no_padding,
+)
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.items.harness import is_harness_task
 from bbp.inputs.items.records import ItemTexts
@@ -27,6 +34,7 @@ from bbp.measure.texts import (
     Domain,
     TextReader,
     TokenizerFinder,
+    Usage,
     as_options,
     describe_reading,
     domains,
@@ -45,19 +53,15 @@ Cut = tuple[Windows, catalog.Origin]  # the windows, and the text and tokenizer 
 
 
 def windows_of_text(
-    source: str, tokenizer: Any, vocabulary: int | None, context: int | None, settings: Evaluation, *, is_task: bool
+    reading: LoadedText, tokenizer: Any, vocabulary: int | None, context: int | None, settings: Evaluation
 ) -> Cut:
     """Cut the windows that `bbp eval` would, for a model in memory and its transformers tokenizer.
 
     `tokenizer`, and the model's `vocabulary` and `context`, are None where the caller has none.
     """
-    reading = TextReader().read(source, settings, is_task)
     reading.announce()
     content, wrapped = reading.opened(vocabulary), None if tokenizer is None else Tokenizer.in_memory(tokenizer)
-    windows, origin = cut(content, reading.fields, wrapped, vocabulary, context, settings)
-    if warning := padding_warning(windows, content.source):
-        log.warning(warning)
-    return windows, origin
+    return cut(content, reading.fields, wrapped, vocabulary, context, settings)
 
 
 class WindowCutter:
@@ -83,6 +87,13 @@ class WindowCutter:
     def windows(self) -> dict[str, Cut]:
         """Give the windows of each domain, by its name."""
         return {domain.name: self.windows_of(domain, None) for domain in domains(self._plan)}
+
+    def usage(self) -> list[Usage]:
+        """Say what each domain that was cut makes use of. Stored windows go on without their text being read."""
+        return [
+            Usage(x.stored.windows.kind) if x.source is None and x.stored else Usage.of(self._reading(x))
+            for x in self._used.values()
+        ]
 
     def preview(self, domain: Domain) -> None:
         """Say how a text would be read, or why it cannot be, without tokenizing it all or drawing on a pipe."""
@@ -159,6 +170,8 @@ class WindowCutter:
         """Give the stored context, if its text, its tokenizer and its settings are those asked for now."""
         if not (stored := domain.placed_alike):
             return None
+        if stored.windows.kind == "text" and domain.settings.opening_token(stored.windows.bos) != stored.windows.bos:
+            return None
         if domain.source is None:
             # Where a setting was not stored, only reading the text again shows whether it changed.
             unknown = set(READING) & domain.settings.explicit if format_1.lacks_text_settings(stored) else set()
@@ -197,6 +210,8 @@ class WindowCutter:
         windows, origin = cut(
             content, self._reading(domain).fields, tokenizer, shape.vocabulary, shape.context, domain.settings
         )
+        if windows.kind == "text" and tokenizer is None and domain.settings.bos is None:
+            require_no_bos(shape.possible_bos, content.source)
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         return windows, origin
 
@@ -300,12 +315,8 @@ def _cut_text(
         raise BbpError("A text needs a tokenizer. Pass tokenizer=, or give token ids.")
     else:
         ids = tokenize(content, tokenizer)
-    windows = place_windows(ids, settings, tokenizer.bos if tokenizer else None, content.source)
+    windows = place_windows(ids, settings, settings.opening_token(tokenizer.bos if tokenizer else None), content.source)
     if isinstance(content, TokenIds):  # of a huge file, only parts were checked
         require_in_vocabulary(windows.tokens, vocabulary, content.source)
-    if tokenizer is None:
-        log.info(
-            f"There is no tokenizer, so the windows of {content.source} get no BOS token."
-            " If the model expects one, as Llama and Gemma do, name its tokenizer."
-        )
+    require_no_padding(windows, content.source, tokenizer and tokenizer.loaded, are_ids=isinstance(content, TokenIds))
     return windows, len(ids)

@@ -24,9 +24,9 @@ from bbp.core.errors import BbpError, first_line
 from bbp.core.files import whole_folder
 from bbp.core.sizes import format_size
 from bbp.core.windows import Batch
-from bbp.engine import loading
+from bbp.engine import heap, loading
 from bbp.engine.blocks import find_blocks
-from bbp.engine.devices import available_memory, is_out_of_memory
+from bbp.engine.devices import available_memory, choose_device, is_out_of_memory
 from bbp.engine.loading import quiet_transformers
 from bbp.engine.model import Model, opened
 from bbp.engine.reference import hooked_forward
@@ -38,13 +38,13 @@ from bbp.prune.saving import save_with_all_tensors
 from bbp.prune.search import spans
 from bbp.prune.subject import Subject
 from bbp.prune.summary import model_card
-from bbp.prune.terms import Blocks, Pruning, Request
+from bbp.prune.terms import Blocks, Impossible, Pruning, Request
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 CHECKED_LENGTH, CHECKED_POSITIONS, GENERATED_TOKENS = 256, 32, 4
-LOSS_POSITIONS = 2048  # whose logits exist at one time
+LOSS_POSITIONS = 512  # whose logits exist at one time
 LOSS_TOLERANCE = 1e-3  # nats, so a thousandth of the perplexity
 # In lower case. A list of what to leave out would let an optimizer's state or a stale index of weights through.
 SIDE_FILES = (
@@ -111,10 +111,22 @@ class Exporter:
             raise BbpError(
                 f"Checking the export needs {format_size(needed)} of main memory. Export on a larger machine."
             )
+        resources = self._subject.loader.resources
+        if resources.max_memory and choose_device(resources.device) == CPU:
+            # Saving and reloading hold the weights up to two and a half times. Then come some logits and their softmax.
+            needed += (
+                needed + 2 * 4 * min(LOSS_POSITIONS, self._subject.report[0].windows.length) * files.shape.vocabulary
+            )
+            if needed > resources.max_memory:
+                raise Impossible(
+                    f"Checking the export needs {format_size(needed)}, which is over --max-memory. Prune without"
+                    " --export, and then add it with a higher --max-memory, which measures nothing again."
+                )
         dtype, tokenizer = files.stored_dtype, self._tokenizer.loaded if self._tokenizer else None
         outline, window = self._subject.outline, self._subject.long.windows.batch([0]).inputs[0, :CHECKED_LENGTH]
         tokens = _checked_tokens(outline, window)
         with ExitStack() as stack:
+            stack.enter_context(heap.kept_within(needed))
             with files.blaming_changes():
                 module = loading.load_weights(outline, files.weights, "float32", CPU, stream=False)
             stack.callback(loading.release_weights, module)
@@ -131,6 +143,7 @@ class Exporter:
                     if tokenizer is not None:
                         tokenizer.save_pretrained(draft)
                     loading.release_weights(module)
+                    heap.return_freed_memory()
                     fault = lacking and f"it would lack or change the tensor {lacking}"
                     fault = fault or _fault_of(_reload(draft, self._trust_remote_code), tokens, expected, losses)
             except Exception as error:  # a configuration that no longer fits raises every kind

@@ -42,7 +42,7 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
     """
     plan = _plan(path, evaluation, resources)
     samples = Samples(plan, request)
-    request.require_within(plan.blocks)
+    request.require_within(plan.blocks, plan.image_blocks)
     texts, cutter = samples.fitting_texts() if request.repair else (), samples.cutter
     with open_database(path, create=True) as db, job_lock(path):
         [source], (trajectory, contexts) = plan.sources, plan.register(db, samples.cuts, plan.sources)
@@ -134,7 +134,12 @@ def _store(
     method, delivered = next(iter(steps[subject.report[0].domain].items()))
     dropped, _ = delivered[-1]
     labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
-    rows = [replace(row, domain=domain, **labels) for domain in steps for row in _cost_rows(steps[domain])]
+    obstacles = {x.domain: x.windows.dependence for x in (*subject.report, *subject.others)}  # else it is the long one
+    rows = [
+        replace(row, domain=domain, **labels)
+        for domain in steps
+        for row in _cost_rows(steps[domain], obstacles.get(domain, subject.long.windows.dependence))
+    ]
     key = results.AnalysisKey("prune", trajectory.id, "", str(BYPASS))
     windows = [context.windows.sha256 for context in subject.report]
     identity = [checkpoint.weights_sha256, sorted(dropped), repairs and repairs.identity, windows]
@@ -154,18 +159,23 @@ def _store(
     )
 
 
-def _cost_rows(steps: Steps) -> Iterator[Estimate]:
-    """Turn one domain's measurements into result rows: the intact model's, and then every method's at each step."""
+def _cost_rows(steps: Steps, obstacle: str) -> Iterator[Estimate]:
+    """Turn one domain's measurements into result rows: the intact model's, and then every method's at each step.
+
+    `obstacle` says why its windows allow no interval, if they do not.
+    """
     delivered = next(iter(steps))
     first = steps[delivered][0][1]
     unchanged = dict.fromkeys(("nll_change", "kl", "disagreement"), np.zeros_like(first["kl"]))
-    yield from _estimates("intact", (), {**first, **unchanged}, None)
+    yield from _estimates("intact", (), {**first, **unchanged}, None, obstacle)
     for index, (_, delivered_means) in enumerate(steps[delivered]):
         for method, choices in steps.items():
-            yield from _estimates(method, *choices[index], None if method == delivered else delivered_means)
+            yield from _estimates(method, *choices[index], None if method == delivered else delivered_means, obstacle)
 
 
-def _estimates(method: str, dropped: Blocks, means: Means, delivered: Means | None) -> Iterator[Estimate]:
+def _estimates(
+    method: str, dropped: Blocks, means: Means, delivered: Means | None, obstacle: str
+) -> Iterator[Estimate]:
     """Estimate one model's costs from each window's means, with intervals from resampling the windows.
 
     Given the `delivered` model's means, also estimate how much more this model costs on the same windows.
@@ -185,19 +195,28 @@ def _estimates(method: str, dropped: Blocks, means: Means, delivered: Means | No
     if is_task:
         columns["accuracy"] = means["accuracy" if dropped else "intact_accuracy"]
         columns["accuracy_change"] = change = columns["accuracy"] - means["intact_accuracy"]
-    table, is_logarithm = np.stack(list(columns.values()), axis=1), [name.startswith("perplexity") for name in columns]
+    table = np.stack(list(columns.values()), axis=1)
 
     def statistic(weights: Floats) -> Floats:
-        drawn: Floats = weights @ table / len(table)
-        drawn[:, is_logarithm] = np.exp(drawn[:, is_logarithm])
-        return drawn
+        return np.asarray(weights @ table / weights[0].sum())
 
-    estimates = over_runs([statistic], len(table), Options(), WINDOW_SEED)
+    estimates = over_runs(
+        [statistic], len(table), Options(), WINDOW_SEED, obstacle, unit="items" if is_task else "windows"
+    )
     length = float(means["positions"][0]) if "positions" in means and not is_task else None
     for index, name in enumerate(columns):
-        yield estimates.row(index, name, "it overflows", **labels, scale=length if name == "perplexity_ratio" else None)
+        row = estimates.row(index, name, "it overflows", **labels, scale=length if name == "perplexity_ratio" else None)
+        yield _exponentiated(row) if name.startswith("perplexity") else row
     for name, direction in (("answers_lost", -1), ("answers_gained", 1)) if is_task else ():
         yield make_row(name, np.count_nonzero(change == direction), **labels)
+
+
+def _exponentiated(row: Estimate) -> Estimate:
+    """Turn the row of a mean loss into that of a perplexity."""
+    with np.errstate(over="ignore"):
+        ends = np.exp(np.array([row.estimate, row.low, row.high], np.float64)).tolist()
+    estimate, low, high = (x if np.isfinite(x) else None for x in ends)
+    return replace(row, estimate=estimate, low=high and low, high=high, note=row.note if estimate else "it overflows")
 
 
 def _first_losses(subject: Subject, steps: Mapping[str, Steps], method: str) -> Iterator[tuple[Any, float]]:

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
 from bbp.core.windows import Windows
+from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.text.reading import name_texts
 from bbp.measure.planning import Plan
 from bbp.measure.texts import Domain, TextReader, domain_of, named_sources
+from bbp.measure.unused import refuse_unused, unused_options
 from bbp.measure.windows import Cut, WindowCutter
 from bbp.prune.fitting import HELD_OUT_EVERY
 from bbp.prune.terms import USUAL_LONG_LENGTH, Request
@@ -37,6 +39,8 @@ class Samples:
 
     def __init__(self, plan: Plan, request: Request) -> None:
         self.cutter, self._plan, self._request = WindowCutter(plan, TextReader()), plan, request
+        require_one_meaning(plan.evaluation.texts, plan.evaluation.tasks)
+        require_one_meaning(request.report_texts, request.report_tasks)
         named = named_sources(plan.evaluation)
         self._chosen = [domain_of(plan, f"{name}-selection", *x) for name, x in named.items()]
         reported: list[tuple[Domain, int | None]] = [(domain_of(plan, f"{x}-report", *named[x]), 1) for x in named]
@@ -45,6 +49,7 @@ class Samples:
         others = [(domain, None) for domain in self._other_domains(named)]
         self.others = {domain.name: self.cutter.windows_of(domain, None) for domain, _ in others}
         self.long = self._long(*next(x for x in (*reported, *others) if not x[0].is_task))
+        refuse_unused(unused_options(plan, self.cutter))
 
     @property
     def cuts(self) -> dict[str, Cut]:
@@ -74,6 +79,10 @@ class Samples:
         self.bos, context = windows.bos, self._plan.model[0].context
         self.length = max(self._request.long_length or USUAL_LONG_LENGTH, windows.length)
         self.length = min(self.length, context - (self.bos is not None)) if context else self.length
+        if self._request.long_length not in (None, self.length):
+            raise BbpError(
+                f"--long-length must lie between --length and the model's context. The nearest is {self.length}."
+            )
         length = min(self.length, max(2, origin.text_tokens - LONG_WINDOWS - 1))
         settings = replace(domain.settings, length=length, windows_per_seed=LONG_WINDOWS, text_seeds=(0,))
         long = domain_of(self._plan, f"{domain.name.removesuffix('-report')}-long-{length}", domain.source)

@@ -10,7 +10,7 @@ from bbp.prune.terms import Blocks, Impossible
 CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
 
 
-def spans(interior: range, count: int) -> list[Blocks]:
+def spans(interior: Sequence[int], count: int) -> list[Blocks]:
     """List every run of `count` consecutive interior blocks."""
     return [tuple(interior[start : start + count]) for start in range(len(interior) - count + 1)]
 
@@ -19,7 +19,7 @@ def spans(interior: range, count: int) -> list[Blocks]:
 class Search:
     """Drops one block at a time, each time the one that leaves `metric` lowest. Ties go to the lower block."""
 
-    interior: range
+    interior: Sequence[int]
     metric: str
     measure: CostsOf  # on the selection windows
     can_export: Callable[[Blocks], bool]

@@ -59,8 +59,9 @@ class Subject:
         )
 
     @property
-    def interior(self) -> range:
-        return BYPASS.blocks(self.loader.trajectory.blocks)
+    def interior(self) -> list[int]:
+        """The blocks that may be dropped."""
+        return BYPASS.blocks(self.loader.trajectory.blocks, self.loader.trajectory.image_blocks)
 
     @cached_property
     def outline(self) -> Any:

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from bbp.analyses.answers import FEW_WINDOWS
 from bbp.analyses.questions.prune import costs_in_words
 from bbp.core.estimates import Estimate
 from bbp.prune.terms import Pruning
@@ -40,8 +39,8 @@ def _costs(pruning: Pruning) -> Iterator[str]:
     yield from (f"- {line}" for line in costs_in_words(pruning.rows))
     if any(row.domain in ("demo-code-report", "demo-general-report") for row in pruning.rows):
         yield "demo-code is source code from Python's library, and demo-general is prose from its manual."
-    if any((row.resampled_count or FEW_WINDOWS) < FEW_WINDOWS for row in pruning.rows):
-        yield f"An interval from fewer than {FEW_WINDOWS} windows or items is likely too narrow."
+    if reasons := [row.note for row in pruning.rows if row.name == "perplexity_ratio" and row.low is None]:
+        yield f"Some costs have {reasons[0]}."
     yield f"The longest windows that were checked have {pruning.longest:,} tokens."
 
 

@@ -48,9 +48,16 @@ class Request:
         if self.export and (self.export.exists() or self.export.is_symlink()):
             raise BbpError(f"{self.export} exists, and bbp never writes over it. Name a new folder with --export.")
 
-    def require_within(self, blocks: int) -> None:
+    def require_within(self, blocks: int, image_blocks: Blocks) -> None:
         """Refuse a request that does not suit a model with this many blocks."""
         limits = f"from 1 to {blocks - 2}: of {blocks} blocks, the first and last stay"
+        if set(self.blocks or ()) & set(image_blocks) or (
+            image_blocks and (self.drop or 0) > blocks - 2 - len(image_blocks)
+        ):
+            raise BbpError(
+                f"Blocks {', '.join(map(str, image_blocks))} run only on images, so bbp cannot measure what dropping"
+                " them costs. Drop others, or fewer."
+            )
         if self.drop is not None and not 1 <= self.drop <= blocks - 2:
             raise BbpError(f"--drop must be {limits}.")
         if self.blocks is not None and not all(1 <= block <= blocks - 2 for block in self.blocks):

@@ -91,10 +91,10 @@ def _scores(model: Model, lanes: list[PastStates], models: list[Gaps]) -> NDArra
     spans = [slice(start, start + model.tile_rows) for start in range(0, len(targets), model.tile_rows)]
     tiles = [([scored[gaps][span] for gaps in (INTACT, *models)], targets[span]) for span in spans]
     with reading_out(model, tiles[0][0][0][:4].nan_to_num()) as readout:
-        return torch.cat(model.workers.map(partial(_score_tile, readout), tiles), dim=1).cpu().numpy()
+        return torch.cat(model.workers.map(partial(_score_tile, model, readout), tiles), dim=1).cpu().numpy()
 
 
-def _score_tile(readout: Readout, tile: tuple[list[Tensor], Tensor]) -> Tensor:
+def _score_tile(model: Model, readout: Readout, tile: tuple[list[Tensor], Tensor]) -> Tensor:
     (intact, *changed), targets = tile
-    scorer = metrics.Scorer(readout(intact, intact=True)[1], targets)
+    scorer = metrics.Scorer(readout(intact, intact=True)[1], targets, model.local)
     return torch.stack([scorer.intact_scores, *(scorer(readout(state)[1]) for state in changed)])

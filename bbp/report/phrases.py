@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from bbp.core.estimates import Estimate, Rows
+from bbp.core.estimates import FEW_RUNS, Estimate, Rows
 from bbp.core.groups import grouped
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import CheckpointStep
@@ -195,15 +195,6 @@ def common_sign(rows: Rows) -> int | None:
     return signs.pop() if len(signs) == 1 else MIXED
 
 
-def is_tentative(rows: Rows) -> bool:
-    return any(row.rests_on_few_runs for row in rows)
-
-
-def tentatively(rows: Rows) -> str:
-    """Write the end of a claim that rests on these rows' intervals: " (tentative)" if there are few runs."""
-    return " (tentative)" if is_tentative(rows) else ""
-
-
 def trend(rows: Rows, quantity: Quantity) -> str:
     """Write a predicate about changes in the quantity, such as "rises by 3 nats"."""
     change, agreed = quantity.difference(), common_sign(rows)
@@ -228,4 +219,4 @@ def _negated(row: Estimate) -> Estimate:
 
 def has_few_runs(rows: Rows) -> bool:
     """Say whether one domain's rows have too few runs for a verdict that needs the runs to agree."""
-    return not any(row.resampled == "runs" and not row.rests_on_few_runs for row in rows)
+    return not any(row.resampled == "runs" and (row.resampled_count or 0) >= FEW_RUNS for row in rows)

@@ -79,13 +79,14 @@ class HeldOut:
 
     sums: Floats
     is_test: NDArray[np.bool_]  # [window]
+    no_windows: str = ""  # why one run's windows cannot be resampled, if they cannot
 
     @classmethod
     def of(cls, pairs: Sequence[Pair], sums: Sequence[Floats]) -> "HeldOut":
         is_test = np.isin(pairs[0].seed_index, HELD_OUT_WINDOWS)
         if not is_test.any():
             raise Unsupported("held-out R² needs --windows-per-seed 3 or more")
-        return cls(np.array(sums), is_test)
+        return cls(np.array(sums), is_test, pairs[0].no_windows)
 
     def r2(self, models: Sequence[Sequence[int]], options: Options) -> Estimates:
         """Compute each model's held-out R². A model is a list of its columns, beside the constant and the run."""
@@ -100,7 +101,7 @@ class HeldOut:
             draws = run_draws(len(means), options.draws or RUN_DRAWS, options.seed_or(EXPERIMENT_SEED))
             train, test, target = train.sum(1), test.sum(1), target.sum(1)
         else:
-            draws = window_draws(options, self.is_test.astype(np.int64))
+            draws = window_draws(options, self.is_test.astype(np.int64), self.no_windows)
             train, test, target = train[0], test[0], target[0]
         raw = self.sums.sum((0, 1)).diagonal()
         # Centring leaves rounding errors in a constant column, which would pass for a signal.
@@ -117,7 +118,7 @@ class HeldOut:
             error = np.einsum("di,dij,dj->d", residual, test[:, columns[:, None], columns], residual)
             scores.append(np.where(is_constant[list(model)].any(), np.nan, 1 - error / spread))
         table = np.stack(scores, axis=1)
-        return Estimates(table[0], table[:1], table[1:], draws)
+        return Estimates(table[0], table[:1], table[1:], draws, are_means=False)
 
 
 def log_size(x: NDArray[np.float32]) -> Floats:

@@ -1,7 +1,7 @@
 """Trajectories, contexts and checkpoints. A name is bound to its identity once it has measurements."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Trajectory:
     note: str | None
     revision: int
     was_moved: bool = False
+    image_blocks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Checkpoint:
 
 def trajectories(db: Database, name: str | None = None) -> list[Trajectory]:
     rows = db.query("SELECT * FROM trajectories WHERE name = coalesce(?, name) ORDER BY name", [name])
-    return [Trajectory(**row) for row in rows]
+    return [Trajectory(image_blocks=tuple(json.loads(row.pop("image_blocks"))), **row) for row in rows]
 
 
 def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
@@ -149,17 +150,20 @@ def measured_domains(db: Database, trajectory: Trajectory) -> set[str]:
     return {domain for (domain,) in db.execute(query, [trajectory.id])}
 
 
-def register_trajectory(db: Database, name: str, blocks: int, dtype: str | None, note: str | None) -> Trajectory:
+def register_trajectory(
+    db: Database, name: str, blocks: int, dtype: str | None, note: str | None, image_blocks: Sequence[int] = ()
+) -> Trajectory:
     """Find or add a trajectory. `dtype` is None for imported measurements, which never mix with bbp's own."""
     for stored in trajectories(db, name):
-        if (stored.blocks, stored.dtype) != (blocks, dtype):
+        if (stored.blocks, stored.dtype, stored.image_blocks) != (blocks, dtype, tuple(image_blocks)):
             if is_measured(db, stored):
                 raise BbpError(trajectory_conflict(stored, blocks, dtype))
             db.execute("DELETE FROM trajectories WHERE id = ?", [stored.id])
         elif note and note != stored.note:
             db.execute("UPDATE trajectories SET note = ? WHERE id = ?", [note, stored.id])
     if not trajectories(db, name):
-        insert(db, "trajectories", {"name": name, "blocks": blocks, "dtype": dtype, "note": note})
+        about = {"name": name, "blocks": blocks, "dtype": dtype, "note": note}
+        insert(db, "trajectories", about | {"image_blocks": json.dumps(image_blocks)})
     return trajectories(db, name)[0]
 
 
@@ -214,6 +218,7 @@ def _difference(stored: Context, windows: Windows, origin: Origin) -> str:
         (are_texts and old.length != windows.length, f"--length {old.length}"),
         (are_texts and old.per_seed != windows.per_seed, f"--windows-per-seed {old.per_seed}"),
         (are_texts and old.seeds != windows.seeds, f"--text-seeds {','.join(map(str, old.seeds))}"),
+        (are_texts and old.bos != windows.bos, f"--bos {'none' if old.bos is None else old.bos}"),
         (was.tokenizer_sha256 != origin.tokenizer_sha256, f"another tokenizer ({was.tokenizer_source})"),
     ]
     return " and ".join(text for differs, text in differences if differs) or "other token ids"

@@ -48,7 +48,7 @@ def compare(path: Path, other: Path) -> dict[str, Any]:
         raise BbpError(f"{other} would be compared with itself. Name the second database with --db.")
     blocks, unlike = [], {}
     differences: list[str] = []
-    with private_copy(path, "responses") as db, private_copy(other, "responses") as other_db:
+    with private_copy(path) as db, private_copy(other) as other_db:
         for place, ours, theirs in _shared_responses([db, other_db], differences):
             pairs = _like_with_like(ours, theirs)
             sizes = [[count.positions + count.excluded for count in pair] for pair in pairs.values()]

@@ -42,6 +42,7 @@ def open_database(
         raise StoreError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
     with connected(path, create=create, patience=patience) as db:
         db.execute("PRAGMA foreign_keys = ON")
+        db.execute("PRAGMA secure_delete = ON")  # or deleted rows stay readable in the file
         if create and _is_blank(db):
             create_schema(db)
         if _is_blank(db):
@@ -122,13 +123,12 @@ def reading(path: Path) -> Iterator[Database]:
 
 
 @contextmanager
-def private_copy(path: Path, view: str) -> Iterator[Database]:
-    """Yield a copy of the tables that `view` needs, so that no writer has to wait however long it is read.
+def private_copy(path: Path) -> Iterator[Database]:
+    """Yield a copy of the tables of measurements, so that no writer has to wait however long it is read.
 
     Temporary tables hide the file's own, lie on disk, and go with the connection.
     """
-    needed = ("analyses", "estimates") if view == "results" else ("contexts", "checkpoints", "measurements")
-    tables = ("trajectories", *needed)
+    tables = ("trajectories", "contexts", "checkpoints", "measurements")
     with open_database(path, read_only=True) as db:
         db.execute("PRAGMA query_only = OFF")
         db.execute("PRAGMA foreign_keys = OFF")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -37,12 +38,24 @@ def forget_checkpoints(
             chosen = _choose(db, [trajectory], run, patterns)
             phrases = list(_describe(db, trajectory, chosen))
         confirm(phrases)
-        with open_database(path) as db, transaction(db):
+        with _erasing(path) as db:
             db.execute(f"DELETE {_PRUNING}", _ids(chosen))
             db.execute(f"DELETE {_MEASUREMENTS}", _ids(chosen))  # the cascade would make a pass for each checkpoint
             db.execute(f"DELETE FROM checkpoints WHERE id IN {_CHOSEN}", _ids(chosen))
             if not catalog.checkpoints(db, trajectory):
                 db.execute("DELETE FROM trajectories WHERE id = ?", [trajectory.id])
+            # Statistics name the checkpoints, and are computed again when they are needed.
+            db.execute(
+                "DELETE FROM analyses WHERE trajectory_id IS NULL OR (trajectory_id = ? AND name <> 'prune')",
+                [trajectory.id],
+            )
+            db.execute(
+                """DELETE FROM contexts WHERE trajectory_id = ?
+                AND id NOT IN (SELECT context_id FROM measurements UNION SELECT context_id FROM requests)""",
+                [trajectory.id],
+            )
+            db.execute("DELETE FROM executions WHERE id NOT IN (SELECT coalesce(execution_id, 0) FROM measurements)")
+            db.execute("DELETE FROM file_checksums")  # only a cache, whose keys are paths
 
 
 def forget_failures(path: Path, name: str | None, run: str | None, patterns: Sequence[str], confirm: Confirm) -> bool:
@@ -57,7 +70,7 @@ def forget_failures(path: Path, name: str | None, run: str | None, patterns: Seq
         if not failures:
             return False
         confirm(["the failure of {} at {} ({}, run {})".format(*failure[1:]) for failure in failures])
-        with open_database(path) as db, transaction(db):
+        with _erasing(path) as db:
             for checkpoint_id, job, *_ in failures:
                 db.execute("DELETE FROM failures WHERE checkpoint_id = ? AND job = ?", [checkpoint_id, job])
                 db.execute(
@@ -65,6 +78,15 @@ def forget_failures(path: Path, name: str | None, run: str | None, patterns: Seq
                 )
                 withdraw_unfinished(db, checkpoint_id, job)
     return True
+
+
+@contextmanager
+def _erasing(path: Path) -> Iterator[Database]:
+    """Open a transaction, and then write the file anew, so that nothing deleted now or earlier stays in free pages."""
+    with open_database(path) as db:
+        with transaction(db):
+            yield db
+        db.execute("VACUUM")
 
 
 def _choose(

@@ -72,22 +72,34 @@ def disagreements(db: Database, names: RecordedSeries) -> dict[int, Floats]:
     return {step: np.array(shares) for step, shares in grouped(rows).items()}
 
 
-def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Path | None) -> list[int]:
+def weight_samples(db: Database, names: RecordedSeries) -> dict[int, bytes | None]:
+    """Read the sample of weights that each of the run's records has, on whatever domain, by step."""
+    query = """SELECT step, weight_sample FROM checkpoints JOIN trajectories t ON t.id = trajectory_id
+        WHERE t.name = :trajectory AND run = :run"""
+    return dict(db.execute(query, vars(names)).fetchall())
+
+
+def save_weight_sample(db: Database, checkpoint: catalog.Checkpoint, sample: bytes) -> None:
+    db.execute("UPDATE checkpoints SET weight_sample = ? WHERE id = ?", [sample, checkpoint.id])
+
+
+def set_aside(db: Database, names: RecordedSeries, first_step: int, archive: Path) -> list[int]:
     """Move the domain's records from this step on into another database, and return their steps.
 
     Other domains are left to their own monitors. Call this in a transaction.
     """
     records = db.execute(
         f"""SELECT step, k.id, c.id FROM {_RUN} WHERE step >= :step AND k.source IS NULL
-        AND EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id) ORDER BY step""",
+        AND EXISTS (SELECT 1 FROM requests WHERE checkpoint_id = k.id AND context_id = c.id) ORDER BY step""",
         {**vars(names), "step": first_step},
     ).fetchall()
-    if records and archive:
+    if records:
         with open_database(archive, create=True, patience=2) as other, transaction(other):
             _copy(db, other, names, [checkpoint_id for _, checkpoint_id, _ in records])
     for _, checkpoint_id, context_id in records:
         for table in ("measurements", "requests"):
             db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ? AND context_id = ?", [checkpoint_id, context_id])
+        db.execute("DELETE FROM failures WHERE checkpoint_id = ?", [checkpoint_id])
         db.execute(
             """DELETE FROM checkpoints WHERE id = ?
             AND NOT EXISTS (SELECT 1 FROM measurements WHERE checkpoint_id = checkpoints.id)""",
@@ -117,6 +129,7 @@ def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids
     context_id = catalog.register_context(archive, trajectory, names.domain, context.windows, context.origin).id
     for old_id in checkpoint_ids:
         new_id = copy_rows("checkpoints", "id = ?", [old_id], trajectory_id=trajectory.id)
-        copy_rows("checks", "checkpoint_id = ?", [old_id], checkpoint_id=new_id)
+        for table in ("checks", "failures"):
+            copy_rows(table, "checkpoint_id = ?", [old_id], checkpoint_id=new_id)
         of_context = "checkpoint_id = ? AND context_id = ?"
         copy_rows("measurements", of_context, [old_id, context.id], checkpoint_id=new_id, context_id=context_id)

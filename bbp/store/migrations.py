@@ -58,8 +58,13 @@ def _to_format_3(connection: sqlite3.Connection) -> None:
         connection.execute(f"ALTER TABLE measurements ADD COLUMN {column} REAL")
 
 
+def _to_format_4(connection: sqlite3.Connection) -> None:
+    connection.execute("ALTER TABLE trajectories ADD COLUMN image_blocks TEXT NOT NULL DEFAULT '[]'")
+    connection.execute("ALTER TABLE checkpoints ADD COLUMN weight_sample BLOB")
+
+
 # The entry at index i leads from format i + 1 to the next. A released one never changes.
-MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_2, _to_format_3]
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_2, _to_format_3, _to_format_4]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

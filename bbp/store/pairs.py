@@ -9,7 +9,7 @@ import numpy as np
 
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
-from bbp.core.interventions import EXPERIMENTS, Condition, Intervention
+from bbp.core.interventions import BYPASS, EXPERIMENTS, Condition, Intervention
 from bbp.core.profiles import CheckpointStep, Pair, Tokens
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
 from bbp.store.database import Database
@@ -18,14 +18,15 @@ from bbp.store.measurements import work_query
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
     """Return each run's checkpoints that have a whole profile on the domain, in training order."""
+    interior = BYPASS.blocks(trajectory.blocks, trajectory.image_blocks)
     work = work_query(
         """checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = :id)
         AND context_id = (SELECT id FROM contexts WHERE trajectory_id = :id AND domain = :domain)
-        AND intervention = 'bypass' AND block BETWEEN 1 AND :interior"""
+        AND intervention = 'bypass' AND block BETWEEN 1 AND :last"""
     )
     whole = db.execute(
         f"SELECT checkpoint_id FROM ({work}) WHERE NOT lacking GROUP BY checkpoint_id HAVING count(*) = :interior",
-        {"id": trajectory.id, "domain": domain, "interior": trajectory.blocks - 2},
+        {"id": trajectory.id, "domain": domain, "last": trajectory.blocks - 2, "interior": len(interior)},
     ).fetchall()
     whole_ids = {checkpoint_id for (checkpoint_id,) in whole}
     return grouped((x.run, x) for x in checkpoints(db, trajectory) if x.id in whole_ids)
@@ -51,26 +52,29 @@ def read_pairs(
     context: Context,
     source: Intervention | str,
     named: Sequence[str] | None,
-    without: Collection[str] = (),
+    without: Collection[str],
+    unfit: Mapping[str, Collection[str]],
 ) -> tuple[list[Pair], list[str]]:
     """Read the pairs of the runs that can be analysed together, and say why the other runs cannot.
 
     `source` is an experiment's name, or the intervention whose per-token values are wanted.
-    `without` names checkpoints to leave out.
+    `without` names checkpoints to leave out, and `unfit` further ones of each run.
     """
     job = f"bbp perturb {source}" if isinstance(source, str) else "bbp eval --per-token"
     pairs, reasons = [], []
     for run, evaluated in evaluated_checkpoints(db, trajectory, context.domain).items():
         evaluated = [x for x in evaluated if x.name not in without]
         started = _started_pairs(db, context, source, evaluated) if isinstance(source, str) else []
-        chosen = started[0] if len(started) == 1 and not named else choose_pair(evaluated, named)
+        evaluated = [x for x in evaluated if x.name not in unfit.get(run, ())]
+        usable = [pair for pair in started if set(pair) <= set(evaluated)]
+        chosen = usable[0] if len(usable) == 1 and not named else choose_pair(evaluated, named)
         if chosen is None:
             has = f"has no pair {' and '.join(named)}; bbp status lists its checkpoints" if named else ""
             reasons.append(f"run {run} {has or 'has only one checkpoint'}")
         elif values := _read_both(db, trajectory, context, source, *chosen):
             early, final = (CheckpointStep(x.name, x.stage, x.step) for x in chosen)
             seed_index = np.arange(len(context.windows)) % context.windows.per_seed
-            pairs.append(Pair(run, early, final, trajectory.blocks, seed_index, values))
+            pairs.append(Pair(run, early, final, trajectory.blocks, seed_index, values, context.windows.dependence))
         else:
             others = " and ".join(f"--pair {a.name} {b.name}" for a, b in started if (a, b) != chosen)
             hint = f" (it was started on {others})" if others else ""
@@ -112,7 +116,7 @@ def _read_both(
         ).fetchall()
         conditions = [Condition(*row) for row in asked if row[0] in EXPERIMENTS[source]]
     else:
-        conditions = source.conditions(trajectory.blocks)
+        conditions = source.conditions(trajectory.blocks, trajectory.image_blocks)
     values = {}
     for condition in conditions:
         stored = []

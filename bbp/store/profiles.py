@@ -1,7 +1,8 @@
 """Reading a trajectory's profiles as arrays."""
 
+import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from bbp.core.groups import grouped
 from bbp.core.interventions import KINDS, Intervention
 from bbp.core.metrics import DEFINITIONS, METRICS, PROXIES
 from bbp.core.profiles import CheckpointStep, Floats, MetricSums, ProfileSeries
+from bbp.core.windows import why_dependent
 from bbp.store.catalog import Trajectory
 from bbp.store.database import Database
 
@@ -21,7 +23,7 @@ _SUMS |= {
 }
 _TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
 _PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
-    AND block >= ? AND block < ?"""
+    AND block IN (SELECT value FROM json_each(?))"""
 
 
 @dataclass
@@ -32,6 +34,17 @@ class StoredProfiles:
     domain: str
     by_metric: dict[str, ProfileSeries] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def without(self, reasons: Mapping[str, str]) -> "StoredProfiles":
+        """Leave out the checkpoints of these names, each for its reason."""
+        kept = StoredProfiles(self.run, self.domain)
+        for metric in self.left_out:
+            kept.left_out[metric] += self.left_out[metric]
+        for metric, series in self.by_metric.items():
+            kept.left_out[metric] += dict.fromkeys(reasons[x.name] for x in series.checkpoints if x.name in reasons)
+            if orders := {x.order for x in series.checkpoints if x.name not in reasons}:
+                kept.by_metric[metric] = series if len(orders) == len(series.checkpoints) else series.at(orders)
+        return kept
 
     @property
     def intact_accuracy(self) -> ProfileSeries:
@@ -61,7 +74,7 @@ def read_profiles(
 
     Each profile is a read of its own, so that a job that adds measurements never waits long.
     """
-    blocks, stored = intervention.blocks(trajectory.blocks), []
+    blocks, stored = intervention.blocks(trajectory.blocks, trajectory.image_blocks), []
     places = db.execute(
         """SELECT run, domain, k.name, stage, step, k.id, c.id, windows, c.kind,
             (SELECT accuracy NOT NULL FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id LIMIT 1)
@@ -75,7 +88,7 @@ def read_profiles(
         for name, stage, step, checkpoint_id, context_id, windows, *_ in checkpoints:
             if name in without:
                 continue
-            key = [checkpoint_id, context_id, intervention.name, intervention.span or -1, blocks.start, blocks.stop]
+            key = [checkpoint_id, context_id, intervention.name, intervention.span or -1, json.dumps(blocks)]
             rows = db.execute(
                 f"""SELECT window IS NULL, {", ".join(sums.values())} FROM measurements
                 WHERE {_PLACE} ORDER BY block, window""",
@@ -86,8 +99,16 @@ def read_profiles(
             elif db.execute(f"SELECT 1 FROM requests WHERE {_PLACE}", key).fetchall():
                 profiles[CheckpointStep(name, stage, step)] = None
         if profiles:
-            stored.append(_by_metric(run_name, domain, profiles, tuple(blocks), list(sums), unit))
+            stored.append(
+                _by_metric(run_name, domain, profiles, tuple(blocks), list(sums), unit, _dependence(db, context_id))
+            )
     return stored
+
+
+def _dependence(db: Database, context_id: int) -> str:
+    query = "SELECT token_start, length FROM windows JOIN contexts ON id = context_id WHERE id = ? AND length NOT NULL"
+    rows = db.execute(query, [context_id]).fetchall()
+    return why_dependent([start for start, _ in rows], rows[0][1]) if rows else ""
 
 
 def read_most_blocks(
@@ -157,6 +178,7 @@ def _by_metric(
     blocks: tuple[int, ...],
     columns: list[str],
     unit: str,
+    dependence: str,
 ) -> StoredProfiles:
     """Join the checkpoints' profiles into a series for each metric. An unfinished profile is None."""
     stored = StoredProfiles(run, domain)
@@ -178,7 +200,7 @@ def _by_metric(
             for x, p in whole.items()
             if p.windows is not None and not np.isnan(p.windows[..., column]).any()
         }
-        windows, reason = None, ""
+        windows, reason = None, dependence
         if len(covered) < len(whole):
             lacking = ", ".join(checkpoint.name for checkpoint in whole if checkpoint.name not in covered)
             reason = f"window counts are missing at {lacking}" if covered else "there are no window counts"

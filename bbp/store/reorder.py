@@ -1,7 +1,7 @@
 """Correcting the stored order of a run: the work behind `bbp reorder`."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import groupby
@@ -113,21 +113,24 @@ def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> l
     ).fetchall()
 
 
-def order_warnings(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
-    """Warn of runs whose stored order is doubtful or wrong.
+def order_faults(db: Database, trajectory: catalog.Trajectory) -> dict[str, str]:
+    """Say for each run whose stored order is doubtful or wrong what is the matter, and how to cure it.
 
-    Format 1 sorted names that it had misread, and merging can bring together names that no one has sorted.
+    Earlier releases misread some names and took any order, and merging can bring together names that no one has sorted.
     """
-    for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
-        names = [x.name for x in checkpoints if x.is_measured and x.place.placement == "name"]
+    faults = {}
+    for run, stored in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
+        measured = [x for x in stored if x.is_measured and x.source]
+        names = [x.name for x in measured if x.placement == "name"]
         if pair := doubtful_pair(names):
             first, second = sorted(pair, key=names.index)
-            yield (
+            faults[run] = (
                 f"run {run} has {first} before {second}, but their names do not say which came first in training."
-                " Confirm or correct the order with bbp reorder NAME..., which measures nothing again."
+                " Confirm or correct the order with bbp reorder NAME..., which measures nothing again"
             )
-        elif pair := contradicted_pair(names):
-            yield (
+        elif pair := contradicted_pair([x.name for x in measured if x.placement in ("name", "given")]):
+            faults[run] = (
                 f"run {run} is in the WRONG ORDER: it has {pair[0]} before {pair[1]}."
-                " Correct it with bbp reorder, which measures nothing again."
+                " Correct it with bbp reorder, which measures nothing again"
             )
+    return faults

@@ -47,6 +47,15 @@ def revision(db: Database, trajectory_id: int | None) -> int:
     return int(db.execute(query, [trajectory_id]).fetchone()[0])
 
 
+def stored_analyses(db: Database) -> list[tuple[tuple[str | None, str, str], str]]:
+    """List the trajectory, metric and intervention of each stored analysis, beside its name."""
+    rows = db.execute(
+        """SELECT t.name, metric, intervention, a.name FROM analyses a LEFT JOIN trajectories t ON t.id = trajectory_id
+        WHERE trajectory_id IS NULL OR t.id IS NOT NULL ORDER BY a.id"""
+    )
+    return [((trajectory, metric, intervention), name) for trajectory, metric, intervention, name in rows]
+
+
 def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
     with snapshot(db):
         stored = db.execute(f"SELECT id, options, revision, version FROM analyses WHERE {_WHERE}", vars(key)).fetchone()

@@ -2,8 +2,8 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 from bbp.core.groups import grouped
@@ -12,7 +12,7 @@ from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.measurements import work_query
-from bbp.store.reorder import order_warnings
+from bbp.store.reorder import order_faults
 
 AMBIGUITY_WARNING = 0.05
 
@@ -46,8 +46,8 @@ def notes(db: Database) -> dict[str, str]:
 
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
-    """List what a reader must know about the data of one trajectory, or of all."""
-    finders = [order_warnings, _duplicates, _copies, _ambiguity, _overlaps, _padding, _chance]
+    """List what a reader must know about the data of one trajectory, or of all. Failures may name folders."""
+    finders = [_order, _duplicates, _ambiguity, _padding, _chance]
     if with_failures:
         finders.append(_failed)
     return [
@@ -56,6 +56,11 @@ def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool
         for finder in finders
         for warning in finder(db, stored)
     ]
+
+
+def _order(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    for fault in order_faults(db, trajectory).values():
+        yield f"{fault}. Until then, the analyses leave the run out."
 
 
 def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
@@ -72,27 +77,10 @@ def _duplicates(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     )
     for labels in same_weights.values():
         if len(labels) > 1:
-            yield f"{' and '.join(labels)} have IDENTICAL WEIGHTS, which fakes persistence. Check their source."
+            yield f"{' and '.join(labels)} have IDENTICAL WEIGHTS. Within a run, the analyses use only the first."
     sharing = (tuple(x for x, _ in group) for group in same_shard.values() if len({x for _, x in group}) > 1)
     for group in dict.fromkeys(sharing):
         yield f"{' and '.join(group)} SHARE A WEIGHT SHARD. Unless those weights were frozen, one is mislabelled."
-
-
-def _copies(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
-    """Warn of trajectories that share weights. One shared checkpoint is ordinary: a base model, or a pruned one."""
-    rows = db.execute(
-        """SELECT t.name, count(DISTINCT own.weights_sha256) AS shared
-        FROM checkpoints own JOIN checkpoints other USING (weights_sha256)
-        JOIN trajectories t ON t.id = other.trajectory_id
-        WHERE own.trajectory_id = ? AND t.id < own.trajectory_id AND t.dtype = ?
-        GROUP BY t.id HAVING shared > 1 ORDER BY t.name""",
-        [trajectory.id, trajectory.dtype],
-    )
-    for name, shared in rows.fetchall():
-        yield (
-            f"{shared} of its checkpoints have the same weights as those of {name}, so a summary over trajectories"
-            " counts them twice. If one is a copy, remove it with bbp forget --trajectory NAME."
-        )
 
 
 def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
@@ -108,17 +96,6 @@ def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
             f"up to {rows[0][0]:.0%} of positions are ambiguous ({rows[0][1]}): their top two logits lie within"
             " rounding, so disagreement depends on the hardware. float32 resolves more of them."
         )
-
-
-def _overlaps(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
-    query = "SELECT id, domain, length FROM contexts WHERE trajectory_id = ? AND length IS NOT NULL ORDER BY id"
-    for context_id, domain, length in db.execute(query, [trajectory.id]).fetchall():
-        starts = sorted(x for (x,) in db.execute("SELECT token_start FROM windows WHERE context_id = ?", [context_id]))
-        if repeated := sum(max(0, first + length - second) for first, second in pairwise(starts)):
-            yield (
-                f"windows of {domain} overlap: {repeated:,} of {length * len(starts):,} positions repeat another"
-                " window's. Resampling treats windows as independent; a longer text avoids this."
-            )
 
 
 def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
@@ -157,7 +134,7 @@ def _failed(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 
 
 def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
-    """Give tables that say where the numbers came from, by title."""
+    """Give tables that say where the numbers came from, by title. They are for sharing, and name no folder."""
     queries = {
         "Checkpoints": """SELECT t.name AS trajectory, run, k.name AS checkpoint, step, dtype, source,
                 substr(hub_commit, 1, 12) AS "commit", substr(weights_sha256, 1, 12) AS weights
@@ -172,4 +149,16 @@ def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
         "Environments": """SELECT min(started) AS first_use, device, environment FROM executions
             WHERE id IN (SELECT execution_id FROM measurements) GROUP BY device, environment ORDER BY 1""",
     }
-    return {title: list(db.query(query)) for title, query in queries.items()}
+    tables = {title: list(db.query(query)) for title, query in queries.items()}
+    for row in (*tables["Checkpoints"], *tables["Texts"]):
+        row |= {name: without_folders(row[name]) for name in ("source", "text") if row.get(name)}
+    for row in tables["Environments"]:
+        environment = json.loads(row["environment"])
+        environment |= {"weights": without_folders(environment["weights"])} if "weights" in environment else {}
+        row["environment"] = json.dumps(environment)
+    return tables
+
+
+def without_folders(text: str) -> str:
+    """Cut a path down to its last name. It must be the only one, and end the text, since it may hold spaces."""
+    return re.sub(r"(?<!\S)(?:[A-Za-z]:)?[/\\](?:.*[/\\])?", "", text, count=1, flags=re.DOTALL)

@@ -151,12 +151,12 @@ def test_captions_say_what_was_resampled_and_carry_the_note(bbp):
     bbp("import", "--example")
     bbp("import", write_counts(runs="12"))
     profiles, replicates = words(first_page("profiles")), words(first_page("replicates"))
-    assert "6 windows resampled" in profiles
+    assert "Student's t interval over 6 windows" in profiles
     assert "no interval: there are no window counts (pythia-160m-published)" in profiles
     assert "Tao, Cheng and Xie" in profiles
     assert "change 7.93 points [6.77, 8.85] rises in 6 of 6 runs" in replicates
     assert "6 runs resampled" in replicates
-    assert "too narrow (model)" in replicates
+    assert "Student's t interval over 2 runs (model)" in replicates
 
 
 def test_an_undefined_value_is_marked_and_explained(bbp):
@@ -263,7 +263,7 @@ def test_the_typical_picture_is_the_mean_with_the_range(bbp):
     np.testing.assert_allclose(axes.lines[0].get_ydata(), changes.mean(0))
     np.testing.assert_array_equal(intervals(axes), np.c_[changes.min(0), changes.max(0)])
     assert "mean of 3 runs and 2 texts. Dotted lines span their range," in words(page)
-    assert "spans their range" not in words(first_page("transfer", is_typical=True))
+    assert "span their range" not in words(first_page("transfer", is_typical=True))
 
 
 def test_a_run_with_other_checkpoints_stays_out_of_the_typical_picture(bbp):

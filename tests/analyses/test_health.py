@@ -68,14 +68,16 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
     assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble up to step120.")
     assert scalars["bbp/collapsed"] == 0
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"] == [0] * 5
-    assert "Changes are counted from step0, where the model predicts hardly" in " ".join(bbp("stats").stdout.split())
+    assert "Left out: step0, which predicts no better than chance" in " ".join(bbp("stats").stdout.split())
     order = answers["Does the order of the blocks last through training?"]
     start, rho = re.search(r"rankings at (\w+) and at the last checkpoint correlate at (\S+)", order).groups()
     sql = "SELECT disagreement FROM profiles WHERE checkpoint IN (?, 'step120') ORDER BY step, block"
     profiles = np.reshape(query(sql, start), (2, -1))
     assert start != "step0"
     assert float(rho.replace("\N{MINUS SIGN}", "-")) == pytest.approx(spearmanr(*profiles).statistic, abs=0.005)
-    assert "the order at step0 is not established" in answers["Do the top and bottom blocks stay the same?"]
+    said_of_all = " ".join(bbp("stats", "--untrained").stdout.split())
+    assert "Changes are counted from step0, where the model predicts hardly" in said_of_all
+    assert "the order at step0 is not established" in said_of_all
 
 
 def test_far_too_high_a_learning_rate_shows_in_the_loss_and_the_residual(bbp):
@@ -105,7 +107,7 @@ def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(
     answers = said(bbp)
     assert "nearly everywhere in run 0." in answers["Is the model healthy?"]
     assert "does not apply" not in answers["Which blocks matter most?"]
-    assert "Left out: run 0, which has collapsed" in bbp("stats").stdout
+    assert "run 0, which has collapsed" in " ".join(bbp("stats").stdout.split())
 
 
 @pytest.mark.parametrize("has_bos", [False, True])

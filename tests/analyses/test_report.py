@@ -33,7 +33,7 @@ def findings(bbp, monkeypatch):
 
 
 def test_a_clear_trajectory_is_described(findings):
-    said = findings()
+    said = findings(windows=12)
     assert said["bootstrap"].startswith("Block 6 matters most. Skipping the highest-ranked block changes")
     assert "at block 1" in said["bootstrap"]
     assert said["persistence"].startswith("The order lasts.")
@@ -42,7 +42,9 @@ def test_a_clear_trajectory_is_described(findings):
 
 
 def test_the_order_is_settled_only_from_after_its_last_upset(findings):
-    said = findings(checkpoints=5, share=lambda checkpoint, block: 0.1 + 0.7 * abs((checkpoint == 0.25) - block))
+    said = findings(
+        windows=12, checkpoints=5, share=lambda checkpoint, block: 0.1 + 0.7 * abs((checkpoint == 0.25) - block)
+    )
     assert "From step3000 on" in said["persistence"]
 
 
@@ -57,7 +59,7 @@ def test_a_reversed_order_and_a_fall_are_called_so(findings):
 
 
 def test_a_planted_change_is_located(findings):
-    said = findings(blocks=12, share=lambda checkpoint, block: 0.2 + 0.5 * checkpoint * (block > 0.85))
+    said = findings(windows=12, blocks=12, share=lambda checkpoint, block: 0.2 + 0.5 * checkpoint * (block > 0.85))
     assert said["regions"].startswith("Mostly in the deep blocks.")
     assert said["concentration"].startswith("Yes. The 2 blocks that change most")
 
@@ -85,9 +87,10 @@ def test_without_intervals_no_direction_is_claimed(findings):
     assert said["concentration"].startswith("That cannot be tested")
 
 
-def test_an_interval_over_few_runs_is_tentative_and_that_is_said_once(findings):
-    assert findings(runs="123", domains="ab")["replicates"].startswith("Probably.")
-    assert Path("report.html").read_text().count("claims on them are tentative") == 1
+def test_that_few_windows_give_only_means_an_interval_is_said_once(findings):
+    said = findings(runs="123", domains="ab")
+    assert said["replicates"].startswith("Yes.") and "From step" not in said["persistence"]
+    assert Path("report.html").read_text().count("only means have intervals") == 1
 
 
 def test_the_published_results_are_stated_with_their_credit(bbp, findings):

@@ -94,9 +94,9 @@ def test_new_measurements_make_results_stale_until_they_are_computed_again(bbp):
 
 
 def test_other_options_are_not_served_from_stored_results(bbp):
-    load(bbp, COUNTS)
+    load(bbp, np.tile(COUNTS, 2))
     assert stats(bbp, "bootstrap")[0]["low"] != stats(bbp, "bootstrap", "--seed", 5, "--draws", 300)[0]["low"]
-    assert query("SELECT DISTINCT method FROM results") == [("95% interval, 5 windows resampled (300 draws, seed 5)",)]
+    assert query("SELECT DISTINCT method FROM results") == [("95% interval, 10 windows resampled (300 draws, seed 5)",)]
     assert "--draws must be" in bbp("stats", "--draws", 10**9, fails=True).stderr
 
 
@@ -209,7 +209,7 @@ def test_every_statistic_has_a_label_and_every_interval_its_unit(bbp, tmp_path_f
     rows = [x for x in stats(bbp, "--draws", 200) if x["name"] != "left_out" and x["trajectory"]]
     assert {(x["analysis"], x["name"]) for x in rows if x["name"] not in ANALYSES[x["analysis"]].labels} == set()
     with_interval = [x for x in rows if x["low"] is not None and x["name"] != "heldout_concentration"]
-    assert all(f"{x['resampled_count']} {x['resampled']} resampled" in x["method"] for x in with_interval)
+    assert all(f"{x['resampled_count']} {x['resampled']}" in x["method"] for x in with_interval)
     assert {x["resampled"] for x in with_interval} == {"runs", "windows"}
 
 

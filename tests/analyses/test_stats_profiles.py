@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import statsmodels.api as sm
+from scipy.stats import ttest_1samp
 from simulated import drifting_counts, one, series_of
 
 from bbp.analyses.questions.bootstrap import bootstrap
@@ -150,8 +151,8 @@ def test_replicates_compare_runs_only_on_steps_that_all_have():
     rows = list(replicates(runs, QUICK))
     changes = [(x[2] - x[0]).mean() / 256 for x in counts[:2]]
     result = one(rows, "endpoint_change")
-    assert [result.low, result.estimate, result.high] == pytest.approx([min(changes), np.mean(changes), max(changes)])
-    assert "2 runs resampled" in result.method
+    assert [result.low, result.high] == pytest.approx(list(ttest_1samp(changes, 0).confidence_interval()))
+    assert "over 2 runs" in result.method
     assert one(rows, "leave_one_out_change", part="a").estimate == pytest.approx(changes[1])
     assert [row.note.split()[:3] for row in rows if row.name == "left_out"] == [
         ["step3", "of", "run"],

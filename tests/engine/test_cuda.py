@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -20,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bbp as package
-from bbp.engine import distributed, metrics, sweep
-from bbp.engine.kernels import triton_probe
+from bbp.engine import devices, distributed, metrics, sweep
+from bbp.engine.kernels import scores, triton_probe
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -356,3 +357,18 @@ def test_task_agrees_with_the_cpu(bbp):
             db,
         )
     assert_same_profiles()
+
+
+def test_gpu_that_shares_main_memory_does_not_count_the_page_cache_as_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (1000, 10**11))
+    for is_integrated in (False, True):
+        properties = SimpleNamespace(is_integrated=is_integrated)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, properties=properties: properties)
+        assert (devices.available_memory(torch.device("cuda", 0)) > 10**6) == is_integrated
+
+
+def test_sums_over_a_large_vocabulary_keep_their_digits():
+    generator = torch.Generator().manual_seed(0)
+    values, weights = torch.rand(2, 4, 2, 246_000, generator=generator)
+    found = scores._weighted_sums(values.cuda(), weights.cuda()).cpu()
+    torch.testing.assert_close(found.double(), values.double() @ weights.double().mT, rtol=5e-7, atol=0)

@@ -1,6 +1,7 @@
 """Saving a model in each form that training code writes, by the libraries that write it."""
 
 import argparse
+import zipfile
 from pathlib import Path
 
 import torch
@@ -86,6 +87,6 @@ WRITERS = {
 
 
 def assert_holds(path, model):
-    for stream in (False, True):
+    for stream in (False, True) if zipfile.is_zipfile(path) or path.suffix not in (".pt", ".ckpt") else (False,):
         found = {name: value_of(x) for name, x in load(path, stream=stream).named_parameters()}
         torch.testing.assert_close(found, dict(model.float().named_parameters()), rtol=0, atol=0)

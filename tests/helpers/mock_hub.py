@@ -42,6 +42,7 @@ class MockHub:
         self.drops = {}  # commit: how many downloads of its weights break off halfway
         self.stalls = set()  # commits whose weights arrive halfway, and go on when `answering` is set
         self.lists_branches = True
+        self.has_checksums = True  # a mirror's tags may say nothing of a file's content
         self.tags = set()  # the names among `branches` that are listed as tags
         self.limits = {}  # a word in the path: the headers of each 429 that such requests get first
         self.answering = threading.Event()  # listings wait for it
@@ -102,7 +103,8 @@ class MockHub:
             self.drops[commit] -= 1
         elif request.command == "GET":
             self.downloads.append((commit, name))
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        tag = hashlib.sha256(content) if self.has_checksums else hashlib.md5(f"{commit}{name}".encode())
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{tag.hexdigest()}"'}
         stalls = request.command == "GET" and name == "model.safetensors" and commit in self.stalls
         request.reply(200, content, headers, cut=cut or stalls)
         return stalls and self.answering.wait()

@@ -240,3 +240,12 @@ def train_step(model, optimizer, ids):
     nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def drifted(model, steps, seed=0):
+    """Move the weights as so many steps of one training would, each at random."""
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(steps):
+        for weight in model.parameters():
+            weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
+    return model

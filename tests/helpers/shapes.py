@@ -78,7 +78,7 @@ def experiments(tmp_path_factory):
         folder.mkdir()
         run, text = save_run(folder / "tiny", (10, 20), blocks=6), ["--text", write_text(folder / "text.txt")]
         for command in (
-            ["eval", run, *text, *SMALL, "--windows-per-seed", 3, "--per-token", "--device", "cpu"],
+            ["eval", run, *text, "--length", 24, "--windows-per-seed", 4, "--per-token", "--device", "cpu"],
             ["perturb", "matched", "--scales", "0.5,1", "--device", "cpu"],
             ["perturb", "directions", "--seeds", 1, "--device", "cpu"],
             ["prune", run / "checkpoint-20", "--drop", 2, "--trajectory", "cut", *text, *SMALL, "--device", "cpu"],

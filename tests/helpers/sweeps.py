@@ -115,3 +115,10 @@ def other_tokenizer():
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["e"], vocabulary["t"] = vocabulary["t"], vocabulary["e"]
     Path("tokens/tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def windows_of_text(source, tokenizer, vocabulary, context, settings, *, is_task):
+    from bbp.measure import texts, windows
+
+    reading = texts.TextReader().read(source, settings, is_task)
+    return windows.windows_of_text(reading, tokenizer, vocabulary, context, settings)

@@ -88,9 +88,6 @@ CASES = {
     "transposed dora": ({"family": "gpt2"}, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "embeddings": ({}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "dora embeddings": ({}, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
-    "tied embedding": (TIED, {"target_modules": ["embed_tokens"]}),
-    "both tied embeddings": (TIED, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
-    "embeddings kept tied": (TIED, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
     "saved modules": ({}, {"modules_to_save": ["lm_head", "input_layernorm", "layers.1.self_attn.o_proj"]}),
     "saved tied head": (TIED, {"modules_to_save": ["lm_head"]}),
     "saved tied embedding": (TIED, {"modules_to_save": ["embed_tokens"]}),
@@ -125,6 +122,27 @@ def test_weights_equal_those_that_peft_merges(case):
     assert not torch.allclose(model(ids).logits[..., :261], pretrained(base)(ids).logits, atol=0.01)
     for setting in ("vocab_size", "tie_word_embeddings"):
         assert getattr(model.config, setting) == getattr(expected.config, setting)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["embed_tokens"]),
+        peft.LoraConfig(target_modules=["lm_head", "q_proj"]),
+        peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], use_dora=True),
+        peft.LoraConfig(target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True),
+        peft.LoHaConfig(target_modules=["lm_head", "q_proj"]),
+    ],
+    ids=["embedding", "head", "both", "kept tied", "merged by peft"],
+)
+def test_adapter_on_tied_weights_gives_the_model_as_it_was_trained(config):
+    base = save(tiny_model(blocks=3, **TIED), "base").absolute()
+    trained = peft.get_peft_model(pretrained(base), config).eval()
+    for weight in (x for x in trained.parameters() if x.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    trained.save_pretrained("adapter")
+    ids = torch.arange(20)[None]
+    torch.testing.assert_close(load("adapter", stream=False)(ids).logits, trained(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from itertools import permutations
 from pathlib import Path
@@ -84,8 +83,8 @@ def test_certain_names_give_the_order_however_they_are_listed(names):
 @pytest.mark.parametrize(
     "names",
     [
-        LONG_CONTEXT,
-        ["lc-4k-to-32k-step-4000", "lc-4k-to-32k-step-8000", "lc-32k-to-64k-step-4000"],
+        LONG_CONTEXT[1:],
+        ["lc-4k-to-32k-step-8000", "lc-32k-to-64k-step-4000"],
         ["step0750000", "extension_step0000250"],
         ["stage2-step47684", "stage2-step47000-mix-round5-from-2T-ckpt"],
         ["stage1-step900", "longctx-step125"],
@@ -94,7 +93,11 @@ def test_certain_names_give_the_order_however_they_are_listed(names):
         ["step900-tokens4B", "step100-tokens5T"],
         ["step900", "epoch2"],
         ["step900-seed1", "step100-seed2"],
-        ["checkpoint-100", "mid", "checkpoint-20"],
+        ["checkpoint-100", "mid"],
+        ["checkpoint-100", "llama"],
+        ["annealed", "checkpoint-100"],
+        ["dpo", "sft"],
+        ["tuned", "llama"],
         ["best", "checkpoint-100"],
     ],
 )
@@ -139,9 +142,10 @@ def test_count_spreads_over_the_given_order_and_can_be_raised_later():
 
 def test_any_stored_share_of_a_given_list_gives_the_same_places():
     generator = random.Random(0)
-    pool = [f"{series}step{step}" for series in ("", "long-", "stage2-") for step in (0, 1, 50)] + ["base", "tuned"]
+    pool = [f"{series}-step" for series in ("short", "long", "sft") for _ in range(3)] + ["llama", "tuned"]
     for _ in range(300):
-        names = generator.sample(pool, 6)
+        drawn = generator.sample(pool, 6)  # the series interleave, and the steps of each rise
+        names = [f"{x}{(0, 1, 50)[drawn[:i].count(x)]}" if "step" in x else x for i, x in enumerate(drawn)]
         whole = places(names, order="given")
         part = generator.sample(names, 3)
         assert list(whole) == names
@@ -149,9 +153,40 @@ def test_any_stored_share_of_a_given_list_gives_the_same_places():
         assert places(names, places([x for x in names if x in part], order="given"), order="given") == whole
 
 
-def test_a_given_order_that_the_names_contradict_is_kept_with_a_warning(caplog):
-    assert list(places(["step1000", "step200"], order="given")) == ["step1000", "step200"]
-    assert "sorted them by the alphabet" in caplog.text
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["step1000", "step200"],
+        ["checkpoint-100", "mid", "checkpoint-20"],
+        ["step1000", "longctx-step5", "step200"],
+        ["longctx-step5", "stage2-step5", "stage1-step900"],
+        ["final", "step100", "step200"],
+        ["checkpoint-10", "base"],
+        ["tuned", "base_model"],
+    ],
+)
+def test_a_given_order_that_the_names_contradict_is_refused(names):
+    with pytest.raises(BbpError, match="the other way round"):
+        places(names, order="given")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["base", "tuned"],
+        ["base", "sft", "dpo"],
+        ["base", "checkpoint-10", "aligned"],
+        ["llama", "checkpoint-10"],
+        ["checkpoint-10", "last"],
+    ],
+)
+def test_names_without_steps_need_no_option_where_their_place_is_known(names):
+    assert list(places(names)) == names
+
+
+def test_a_pattern_behind_a_base_model_is_not_taken_for_an_order():
+    with pytest.raises(BbpError, match="whether dpo or sft"):
+        places(["base", "dpo", "sft"])
 
 
 @pytest.mark.parametrize("order", ["names", "given"])
@@ -163,11 +198,12 @@ def test_base_stays_first_and_the_final_model_last(order):
 
 
 def test_a_model_listed_after_a_run_follows_its_final_model_as_the_run_grows():
-    stored = places(["checkpoint-10", FINAL, "aligned"])
-    grown = places(["checkpoint-10", "checkpoint-20", FINAL, "aligned"], stored)
+    stored = places(["checkpoint-10", FINAL, "aligned"], order="given")
+    grown = places(["checkpoint-10", "checkpoint-20", FINAL, "aligned"], stored, order="given")
     assert list(grown) == ["checkpoint-10", "checkpoint-20", "final", "aligned"]
+    assert list(places(["checkpoint-30"], grown))[2:] == ["checkpoint-30", "final", "aligned"]
     with pytest.raises(BbpError, match="whether aligned or checkpoint-30"):
-        places(["checkpoint-30"], grown)
+        places(["checkpoint-30"], places(["checkpoint-10", "aligned"], order="given"))
 
 
 def test_new_checkpoints_are_not_placed_beside_misread_ones():
@@ -195,7 +231,8 @@ def test_exclude_takes_several_patterns_and_must_leave_something(bbp):
     save_series(["step1", "step2", "step30", "step4"])
     assert "leaves no checkpoint" in refusal(bbp("eval", "run", "--exclude", "*", *TEXT, fails=True))
     patterns = ["--exclude", "step3*", "--exclude", "step1", "--exclude", "stpe4"]
-    assert "--exclude 'stpe4' fits no checkpoint" in bbp("eval", "run", *patterns, "--count", 2, *TEXT).stderr
+    assert "--exclude 'stpe4' has no effect" in bbp("eval", "run", *patterns, *TEXT, fails=True).stderr
+    bbp("eval", "run", *patterns[:4], "--count", 2, *TEXT)
     assert query("SELECT name FROM checkpoints ORDER BY step") == [("step2",), ("step4",)]
 
 
@@ -213,28 +250,28 @@ def test_an_order_stored_by_format_1_is_flagged_and_corrected(bbp, monkeypatch, 
     loads = watch_loads(monkeypatch)
     assert measured()[0] == names[-1]
     assert warning in bbp("status").stderr and warning in bbp("eval", "run", *TEXT).stderr
-    assert json.loads(bbp("stats", "persistence", "--json").stdout) != right[1]
+    assert warning in refusal(bbp("stats", "persistence", fails=True))
     bbp("reorder", *arguments)
-    assert query("SELECT DISTINCT stale FROM results") == [(1,)]
+    assert query("SELECT 1 FROM results WHERE NOT stale") == []
     assert "reorder" not in bbp("eval", "run", *TEXT).stderr
     assert (rows(), json.loads(bbp("stats", "persistence", "--json").stdout)) == right
     assert loads == []
 
 
 def test_reordered_run_equals_one_given_rightly_even_after_the_wrong_command_again(bbp):
-    base, tuned = save_series(["base", "tuned"])
-    for db, sources in (("bbp.db", (tuned, base)), ("right.db", (base, tuned))):
-        bbp("eval", *sources, "--trajectory", "t", *TEXT, "--db", db)
+    early, late = save_series(["early", "late"])
+    for db, sources in (("bbp.db", (late, early)), ("right.db", (early, late))):
+        bbp("eval", *sources, *GIVEN, "--trajectory", "t", *TEXT, "--db", db)
         bbp("perturb", "matched", "--scales", "1", "--db", db)
-    assert "bbp reorder" in refusal(bbp("eval", base, tuned, "--trajectory", "t", *TEXT, fails=True))
-    bbp("reorder", "base", "tuned")
+    assert "bbp reorder" in refusal(bbp("eval", early, late, "--trajectory", "t", *TEXT, fails=True))
+    bbp("reorder", "early", "late")
     for order in ([], GIVEN):
-        bbp("eval", tuned, base, "--trajectory", "t", *order, *TEXT)
+        bbp("eval", late, early, "--trajectory", "t", *order, *TEXT)
     assert rows() == rows("right.db")
     assert bbp("stats", "matched", "--json").stdout == bbp("stats", "matched", "--json", "--db", "right.db").stdout
-    assert "not its ends" not in bbp("reorder", "tuned", "base").stderr
-    bbp("eval", shutil.copytree(base, "run/aligned"), "--trajectory", "t", *TEXT)
-    assert "--pair base tuned" in bbp("reorder", "base", "tuned", "aligned").stderr
+    assert "not its ends" not in bbp("reorder", "late", "early").stderr
+    bbp("eval", shutil.copytree(early, "run/aligned"), *GIVEN, "--trajectory", "t", *TEXT)
+    assert "--pair early late" in bbp("reorder", "early", "late", "aligned").stderr
 
 
 def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
@@ -256,9 +293,11 @@ def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
     ]
 
 
-def test_model_without_a_step_that_joins_a_numbered_run_is_told_where_it_went(bbp):
+def test_base_model_joins_a_stored_run_only_in_front(bbp):
     write_text()
     bbp("eval", save_run("out", (1, 2), blocks=3), *TEXT)
-    command = ["eval", save(tiny_model(blocks=3), "base"), "--trajectory", "out"]
-    assert re.search("base .* placed after checkpoint-2.* bbp reorder", bbp(*command).stderr)
-    assert "placed after" not in bbp(*command).stderr
+    base = save(tiny_model(blocks=3), "llama")
+    for sources in ([base], ["out", base]):
+        assert "--order given" in refusal(bbp("eval", *sources, "--trajectory", "out", fails=True))
+    bbp("eval", base, "out", "--trajectory", "out")
+    assert measured() == ["llama", "checkpoint-1", "checkpoint-2"]

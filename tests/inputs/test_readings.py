@@ -71,19 +71,27 @@ def test_trained_weights_beside_their_average_are_named_and_can_be_taken(bbp):
     bbp("eval", "out")
     assert numbers() == 2 * profile(bbp, "trained", db="trained.db")
     later = ["eval", "out/step=6.ckpt", *command[2:], "--weights-key", "current_model_state", "--db", "usual.db"]
-    assert "Do not mix two kinds" in bbp(*later).stderr
+    assert "A run has one kind" in bbp(*later, fails=True).stderr
 
 
-def test_unused_tensors_are_named_and_further_blocks_refused(bbp):
+def test_tensors_beside_the_model_are_named_and_those_inside_it_refused(bbp):
     expected = profile(bbp, save(tiny_model(blocks=3), "model"), db="plain.db")
     weights = load_file("model/model.safetensors")
     save_file(
-        weights | {"v_head.summary.weight": torch.ones(1, 32), "model.layers.1.mlp.gain": torch.ones(1)},
+        weights | {"v_head.summary.weight": torch.ones(1, 32), "model.layers.1.mlp.up_proj.bias": torch.zeros(48)},
         "model/model.safetensors",
         {"format": "pt"},
     )
-    assert "does not use 2 of the saved tensors: model.layers.N.mlp.gain, v_head." in bbp("eval", "model", *TEXT).stderr
+    assert "Leaving out v_head" in bbp("eval", "model", *TEXT).stderr
     assert numbers() == expected
+    for name in (
+        "model.layers.1.mlp.gain",
+        "model.layers.0.self_attn.q_norm.weight",
+        "lm_head.bias",
+        "model.wpe.weight",
+    ):
+        save_file(weights | {name: torch.ones(8)}, "model/model.safetensors", {"format": "pt"})
+        assert f"holds {name}, which" in refusal(bbp("eval", "model", *TEXT, "--db", "inside.db", fails=True))
     shutil.copy(save(tiny_model(blocks=4), "deeper") / "model.safetensors", "model")
     assert "unexpected, such as model.layers.3." in refusal(bbp("eval", "model", *TEXT, "--db", "x.db", fails=True))
 
@@ -115,20 +123,20 @@ def test_model_below_its_steps_folder_takes_that_name_however_it_is_given(bbp, w
     assert numbers() == expected
 
 
-def test_one_of_a_steps_two_models_takes_the_steps_name_and_a_mixture_is_pointed_out(bbp):
+def test_one_of_a_steps_two_models_takes_the_steps_name_and_a_mixture_is_refused(bbp):
     for step in (5, 20):
         for role in ("actor", "critic"):
             save(tiny_model(blocks=3, seed=step + len(role)), f"run/step_{step}/{role}")
     bbp("eval", "run/step_20/actor", "run/step_5/actor", *TEXT)
     assert measured() == ["step_5", "step_20"]
     shutil.rmtree("run/step_5/actor"), shutil.rmtree("run/step_20/critic")
-    assert "may be different models" in bbp("eval", "run", *TEXT, "--db", "mixed.db").stderr
+    assert "may be different models" in refusal(bbp("eval", "run", *TEXT, "--db", "mixed.db", fails=True))
 
 
 def test_folders_of_numbered_jobs_are_not_steps(bbp):
     for job in (4711, 4712):
         save(tiny_model(blocks=3, seed=job), f"jobs/{job}/final")
-    refusal(bbp("eval", "jobs", *TEXT, fails=True))
+    assert "jobs has no config.json" in refusal(bbp("eval", "jobs", *TEXT, fails=True))
 
 
 def test_model_that_an_earlier_release_named_after_its_own_folder_keeps_that_name(bbp):
@@ -205,7 +213,7 @@ def test_mask_among_token_files_is_refused_by_name(dtype, options):
     Path("sft").mkdir()
     ZIPF.astype("u2").tofile("sft/ids.npy")
     (np.arange(len(ZIPF)) % 500 > 120).astype(dtype).tofile("sft/mask.npy")
-    with pytest.raises(BbpError, match=r"sft/mask\.npy (has far fewer|seems to hold single bytes)"):
+    with pytest.raises(BbpError, match=r"sft/mask\.npy (has far fewer|seems to hold single bytes|holds uint32)"):
         ids_in("sft", **options)
 
 
@@ -236,10 +244,14 @@ def test_bytes_are_not_taken_for_wider_ids():
     ],
     ids=["none", "numbers", "short", "words"],
 )
-def test_unknown_header_is_noticed(header, dtype, caplog):
+def test_unknown_header_is_refused(header, dtype):
     Path("val.bin").write_bytes(header + ZIPF.astype(dtype).tobytes())
-    is_no_token = max(ids_in("val.bin", token_dtype=np.dtype(dtype).name)) >= 50_304  # which is refused
-    assert ("unlike the rest" in caplog.text or (is_no_token and len(header) == 24)) == bool(header)
+    try:
+        ids = ids_in("val.bin", token_dtype=np.dtype(dtype).name)
+    except BbpError as error:
+        assert header and "unlike the rest" in str(error)
+    else:
+        assert max(ids) >= 50_304 if header else list(ids) == list(ZIPF)  # an id that is no token is refused later
 
 
 def test_last_checkpoint_that_is_no_better_than_chance_gets_a_warning(bbp):

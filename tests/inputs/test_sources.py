@@ -67,17 +67,17 @@ def test_match_and_count_also_choose_among_sources_listed_one_by_one():
     models(*folders, "a", "b", "c")
     assert steps(*folders, count=3) == [20, 60, 100]
     assert steps(*folders, match="*-?0") == [20, 40, 60, 80]
-    assert ordered("c", "a", "b", count=2) == [("c", 0), ("b", 1)]
+    assert ordered("c", "a", "b", count=2, order="given") == [("c", 0), ("b", 1)]
     with pytest.raises(BbpError, match="No checkpoint matches 'step"):
         ordered("out", match="step*")
 
 
-def test_names_without_steps_keep_the_order_given():
+def test_names_without_steps_follow_a_base_model_as_they_are_listed():
     models("base", "tuned", "aligned")
-    everything = [("tuned", 0), ("base", 1), ("aligned", 2)]
-    assert ordered("tuned", "base", "aligned") == everything
-    assert ordered("tuned", "base", "aligned", stored={"base": (0, 1)}) == everything  # a shard's rerun
-    assert ordered("aligned", stored={"tuned": (0, 0), "base": (0, 1)}) == [("aligned", 2)]
+    everything = [("base", 0), ("tuned", 1), ("aligned", 2)]
+    assert ordered("base", "tuned", "aligned") == everything
+    assert ordered("base", "tuned", "aligned", stored={"tuned": (0, 1)}) == everything  # a shard's rerun
+    assert ordered("aligned", stored={"base": (0, 0), "tuned": (0, 1)}, order="given") == [("aligned", 2)]
 
 
 def test_order_that_contradicts_the_stored_one_is_refused():

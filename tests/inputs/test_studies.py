@@ -160,8 +160,13 @@ def test_paths_are_relative_to_the_study_file(tmp_path):
 
 def test_command_line_overrides_the_table_which_overrides_the_top():
     evaluations = study('length = 8\ndtype = "float16"\ncount = 2\n' + ONE + "length = 9\ncount = 3")
-    (changed,) = with_changes(evaluations, {"count": 4, "texts": ("general=mine.txt",)})
-    assert (changed.dtype, changed.length, changed.count, changed.texts) == ("float16", 9, 4, ("general=mine.txt",))
+    (changed,) = with_changes(evaluations, {"count": 4, "texts": ("demo-general=mine.txt",)})
+    assert (changed.dtype, changed.length, changed.count, changed.texts) == (
+        "float16",
+        9,
+        4,
+        ("demo-general=mine.txt",),
+    )
 
 
 def test_dry_run_counts_what_is_done(bbp, runs):

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from sweeps import refusal
+from sweeps import refusal, windows_of_text
 from task_items import write_jsonl
 from tiny import save, tiny_model, tokenizer_with
 
 from bbp import BbpError
 from bbp.core.settings import Evaluation
 from bbp.inputs.items.tasks import read_task
-from bbp.measure.windows import windows_of_text
 
 QUESTIONS = [("Sky?", ["red", "blue, or so", "7"], 1), ("Two?", ["one", "it's two"], 1), ("A?", ["yes", "no", "é"], 0)]
 

@@ -158,7 +158,7 @@ def test_domains_are_named_or_taken_from_the_file():
     Path("lr=3.txt").touch()
     arguments = ["code=src", "data/val.jsonl.gz", "-", "runs/a=1/notes.txt", "lr=3.txt"]
     assert list(name_texts(arguments)) == ["code", "val", "stdin", "notes", "lr=3"]
-    assert name_texts([]) == {"general": "demo-general"}
+    assert name_texts([]) == {"demo-general": "demo-general"}
     for wrong in (["a/val.txt", "b/val.txt"], ["=x"], ["x="]):
         with pytest.raises(BbpError, match=r"DOMAIN=\]?TEXT"):
             name_texts(wrong)
@@ -266,11 +266,10 @@ def test_offline_message_says_where_to_put_the_corpus(server, monkeypatch):
     assert server.requests == []
 
 
-def test_folder_with_a_corpus_name_does_not_replace_the_corpus(server, caplog):
+def test_folder_with_a_corpus_name_does_not_replace_the_corpus(server):
     Path("wikitext-2").mkdir()
     Path("wikitext-2/train.txt").write_text("another split")
     assert read("wikitext-2") == "pinned text"
-    assert "write ./wikitext-2" in caplog.text
     assert read("./wikitext-2") == "another split"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
-from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal, stored_files
+from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal, stored_files, windows_of_text
 from tiny import SMALL, query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.core.settings import Evaluation, Resources
@@ -16,7 +16,6 @@ from bbp.core.windows import window_starts
 from bbp.errors import BbpError
 from bbp.inputs.text import contents
 from bbp.measure.planning import Plan
-from bbp.measure.windows import windows_of_text
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request
 
@@ -106,7 +105,7 @@ def test_width_is_worked_out_with_or_without_the_vocabulary(vocabulary, dtype, c
     assert windows_of("val.bin", None).tokens.tolist() == expected(ids)
 
 
-@pytest.mark.parametrize(("ids", "vocabulary"), [(np.zeros(6000, int), 256), (zipf(50_304), 128_256)])
+@pytest.mark.parametrize(("ids", "vocabulary"), [(np.arange(6000) % 2, 256), (zipf(50_304), 128_256)])
 def test_doubt_asks_for_the_flag_which_settles_it(ids, vocabulary):
     ids.astype(np.uint16).tofile("val.bin")
     with pytest.raises(BbpError, match="--token-dtype uint16"):
@@ -114,10 +113,12 @@ def test_doubt_asks_for_the_flag_which_settles_it(ids, vocabulary):
     assert windows_of("val.bin", vocabulary, token_dtype="uint16").tokens.tolist() == expected(ids)
 
 
-def test_flag_against_the_evidence_is_obeyed_with_a_warning(caplog):
+def test_flag_against_certain_evidence_is_refused():
     zipf(256).astype(np.uint32).tofile("val.bin")
-    assert (windows_of("val.bin", 256, token_dtype="uint16").tokens == 0).mean() > 0.45
-    assert "look like uint32" in caplog.text
+    np.save("val.npy", zipf(256).astype(np.uint32))
+    for name in ("val.bin", "val.npy"):
+        with pytest.raises(BbpError, match=r"uint32.* --token-dtype says uint16"):
+            windows_of(name, 256, token_dtype="uint16")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -204,7 +205,7 @@ def test_eval_needs_no_tokenizer_and_a_rerun_no_torch(bbp):
     assert stored_files() == []
     zipf(261).astype(np.uint16).tofile("val.bin")
     first = bbp(*command)
-    assert "get no BOS" in first.stderr
+    assert query("SELECT bos FROM contexts") == [(None,)]
     tokenizer_with("<s> $A").save_pretrained("model")  # as a trainer does when it ends
     rerun = in_new_process(WITHOUT_TORCH, *command)
     assert (rerun.returncode, rerun.stdout) == (0, first.stdout), rerun.stderr

@@ -82,12 +82,11 @@ def test_file_that_torch_refuses_is_refused():
         load(path)
 
 
-def test_streaming_says_that_the_old_format_stays_in_memory(caplog):
+def test_the_old_format_cannot_be_streamed_since_it_stays_in_memory():
     model = tiny_model(blocks=3)
-    for name, is_warned in (("plain.pt", False), ("old.pt", True)):
-        WRITERS[name](model, path := run_folder(model) / name)
+    WRITERS["old.pt"](model, path := run_folder(model) / "old.pt")
+    with pytest.raises(BbpError, match="cannot be streamed"):
         load(path, stream=True)
-        assert ("stay in main memory" in caplog.text) == is_warned
 
 
 def test_no_pickled_code_runs():

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from sweeps import load
-from tiny import SIZES, save, write_text
+from tiny import SIZES, query, save, write_text
 
 pytestmark = pytest.mark.skipif(transformers.__version__ < "5", reason="the tiny configs are those of release 5")
 
@@ -79,11 +79,14 @@ def test_profile_agrees_with_hooks_on_the_whole_model_in_memory_and_streamed(bbp
     write_text()
     save(model := with_vision(family), "model")
     said = bbp("eval", "model", *ONE_WINDOW, "--per-token").stderr
-    assert ("Blocks 2 attend to images" in said) == (family == "mllama")
+    assert ("Leaving out blocks 2, which attend to images" in said) == (family == "mllama")
     [tokens] = plain.stored_windows()
     for block in (1, 2, 3):
         expected = plain.metrics(logits(model, tokens[:-1]), logits(model, tokens[:-1], block), tokens[1:])
         assert (expected["kl"].mean() > 1e-4) != ((family, block) == ("mllama", 2))
+        if (family, block) == ("mllama", 2):
+            assert query("SELECT DISTINCT block FROM responses") == [(1,), (3,)]
+            continue
         stored = plain.stored_tokens("model", "bypass", block, 0)
         for metric in ("disagreement", "kl", "intact_nll"):
             np.testing.assert_allclose(stored[metric], expected[metric], rtol=1e-3, atol=3e-5)

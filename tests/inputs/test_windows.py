@@ -57,23 +57,24 @@ def test_stored_windows_are_spans_of_the_text_and_bos_is_recorded(bbp):
     tokenizer = tokenizer_with("<s> $A")
     tokenizer.save_pretrained(save(tiny_model(blocks=3), "model", tokenizer=False))
     text = write_text(words=40_000).read_text()
-    assert "overlap" not in bbp("eval", "model", *TEXT).stderr
+    bbp("eval", "model", *TEXT)
     stored = query("SELECT text_seed, seed_index, token_start, token_ids FROM windows ORDER BY window")
     assert [row[:2] for row in stored] == [(seed, index) for seed in (11, 23, 37) for index in (0, 1)]
     for *_, start, ids in stored:
         assert tokenizer.decode(np.frombuffer(ids, "<i4").tolist()) == text[start : start + 25]
     assert query("SELECT bos, text_tokens FROM contexts") == [(256, len(text))]
     assert query("SELECT positions FROM profiles") == [(6 * 24,)]
-    longest = refusal(bbp("eval", "model", *TEXT, "--length", 64, "--db", "other.db", fails=True))
+    longest = refusal(bbp("eval", "model", "--text", "text.txt", "--length", 64, "--db", "other.db", fails=True))
     assert "Use a length of 63 or less" in longest  # BOS takes a place
 
 
-def test_overlapping_windows_get_a_warning_that_counts_the_repeats(bbp):
-    save(tiny_model(blocks=3), "model")
+def test_overlapping_windows_give_no_interval_and_the_reason_counts_the_repeats(bbp):
+    save(tiny_model(blocks=4), "model")
     write_text(words=30)
-    result = bbp("eval", "model", *TEXT)
+    bbp("eval", "model", *TEXT)
     distinct = {start + i for (start,) in query("SELECT token_start FROM windows") for i in range(24)}
-    assert f"windows of text overlap: {144 - len(distinct)} of 144 positions" in result.stderr
+    assert f"overlap in {1 - len(distinct) / 144:.0%} of their positions" in " ".join(bbp("stats").stdout.split())
+    assert query("SELECT count(*), count(low) FROM results WHERE name = 'response'") == [(2, 0)]
 
 
 @pytest.mark.parametrize(

@@ -51,15 +51,17 @@ class NoHead(GPT):
         return self.norm(self.body(self.embed(ids)))
 
 
-@pytest.mark.parametrize(
-    ("kind", "warning"),
-    [(SeesAhead, "affects the logits before it"), (MixesWindows, "affect each other"), (NoHead, "hidden states")],
-)
-def test_what_may_be_meant_gets_one_warning(caplog, kind, warning):
-    monitor, model = Monitor(tokens() % own.WIDTH), kind()
+def test_windows_that_affect_each_other_get_one_warning(caplog):
+    monitor, model = Monitor(tokens() % own.WIDTH), MixesWindows()
     for step in range(2):
         assert monitor.record(model, step).error is None
-    assert [warning in message for message in caplog.messages] == [True]
+    assert ["affect each other" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(("kind", "cure"), [(SeesAhead, "check the causal mask"), (NoHead, "applies the head")])
+def test_what_is_no_causal_language_model_is_refused(kind, cure):
+    with pytest.raises(BbpError, match=cure):
+        Monitor(tokens() % own.WIDTH).record(kind(), 0)
 
 
 @pytest.mark.parametrize("kind", [MixesWindows, own.OneWindowOnly])

@@ -1,6 +1,8 @@
 """`bbp.bypassed`, against models that really lack the blocks."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import own_models
 import plain
@@ -68,3 +70,34 @@ def test_part_of_a_post_norm_block_is_refused():
     model = tiny_model("opt", do_layer_norm_before=False, ffn_dim=32, word_embed_proj_dim=32)
     with pytest.raises(bbp.BbpError, match="not its input plus"), bbp.bypassed(model, [1], part="mlp"):
         pass
+
+
+def test_threads_inside_one_block_keep_their_own_inputs():
+    model, both = tiny_model(), threading.Barrier(2, timeout=20)
+    inputs = torch.arange(48).view(2, 1, 24)
+
+    def logits(ids):
+        return model(ids).logits.detach()
+
+    def meet(*_):
+        both.wait()
+
+    with bbp.bypassed(model, 2):
+        alone = list(map(logits, inputs))
+        with model.model.layers[2].mlp.register_forward_hook(meet), ThreadPoolExecutor(2) as pool:
+            assert all(map(torch.equal, pool.map(logits, inputs), alone))
+
+
+def test_another_thread_cannot_skip_other_blocks_of_the_same_model_meanwhile():
+    model = tiny_model()
+
+    def skip(block):
+        with bbp.bypassed(model, block):
+            return True
+
+    with ThreadPoolExecutor(1) as pool:
+        with bbp.bypassed(model, 2):
+            assert skip(3)
+            with pytest.raises(bbp.BbpError, match="in another thread"):
+                pool.submit(skip, 1).result()
+        assert pool.submit(skip, 1).result()

@@ -1,5 +1,6 @@
 """`bbp.Monitor` and `bbp.TrainerCallback`, during real training."""
 
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,7 @@ import own_models as own
 import pytest
 import scipy.stats
 import torch
-from own_models import GPT, tokens
+from own_models import GPT, drifted, tokens
 from tiny import SMALL, query, save, tiny_model, write_text
 from trainers import trainer_for
 
@@ -49,7 +50,7 @@ def test_commands_work_on_a_run_that_is_still_training(bbp):
 
 
 def test_scalars_correlate_with_the_previous_and_first_record_also_after_a_restart():
-    monitor, wide = Monitor(tokens(8)), lambda seed: tiny_model(blocks=9, seed=seed)
+    monitor, wide = Monitor(tokens(8)), lambda steps: drifted(tiny_model(blocks=9), steps)
     found = [monitor.record(wide(step), step) for step in (0, 1)] + [Monitor(tokens(8)).record(wide(2), 2)]
     assert "bbp/rho_first" not in found[0].scalars()
     scalars, profiles = found[2].scalars(), [x["disagreement"].round(9) for x in found]
@@ -130,20 +131,20 @@ def test_full_disk_gives_a_warning_and_the_record_is_stored_later(monkeypatch, c
 def test_abandoned_records_move_to_another_database(says_start, caplog):
     first, other_text = Monitor(tokens()), Monitor(tokens(seed=1), domain="other")
     for step in (10, 20, 30, 40):
-        first.record(GPT(step), step)
-        other_text.record(GPT(step), step)
+        first.record(drifted(GPT(), step), step)
+        other_text.record(drifted(GPT(), step), step)
     sql = "SELECT step, block, window, kl FROM window_counts WHERE domain = 'tokens' AND step > 20 ORDER BY 1, 2, 3"
     old, resumed = query(sql), Monitor(tokens())
     if says_start:
-        resumed.start(GPT(20), 20)
-    new = resumed.record(GPT(99), 35 if says_start else 30)
+        resumed.start(drifted(GPT(), 20), 20)
+    new = resumed.record(drifted(drifted(GPT(), 20), 10, seed=1), 35 if says_start else 30)
     assert [row[3] for row in query(sql)] == pytest.approx(list(new.per_window("kl").ravel()))
     assert query(sql, db="bbp.abandoned.db") == old
     assert query("SELECT count(DISTINCT step) FROM profiles WHERE domain = 'other'") == [(4,)]
     assert "bbp.abandoned.db" in caplog.text
 
 
-def test_same_step_twice_keeps_the_later_record_and_loses_none():
+def test_same_step_twice_loses_no_record():
     monitor, broken = Monitor(tokens()), GPT()
     diverged(broken, None)
     for model in (GPT(0), GPT(0), broken):
@@ -151,8 +152,8 @@ def test_same_step_twice_keeps_the_later_record_and_loses_none():
     assert steps() == [5]
     assert not Path("bbp.abandoned.db").exists()
     later = monitor.record(GPT(1), torch.tensor(5))
-    assert np.ravel(query("SELECT kl FROM profiles ORDER BY block")) == pytest.approx(later["kl"])
-    assert steps("bbp.abandoned.db") == [5]
+    stored = np.reshape(query("SELECT kl FROM profiles ORDER BY trajectory, block"), (2, -1))
+    np.testing.assert_allclose(stored, [profile(GPT(0), tokens())["kl"], later["kl"]], rtol=1e-6)
 
 
 def test_start_without_a_step_keeps_every_record():
@@ -175,7 +176,8 @@ def test_last_record_that_met_a_lock_is_stored_at_exit(monkeypatch):
 def test_callbacks_in_two_folders_of_one_name_keep_apart():
     for folder in ("a/out", "b/out"):
         (trainer := trainer_for([TrainerCallback(tokens())], output_dir=folder, logging_steps=3)).train()
-    assert query("SELECT name FROM trajectories ORDER BY 1") == [("a-out-live",), ("b-out-live",)]
+    names = [name for (name,) in query("SELECT name FROM trajectories")]
+    assert len(names) == 2 and all(re.fullmatch("out-[0-9a-f]{6}-live", name) for name in names)
     assert [(x["step"], "loss" in x, "bbp/seconds" in x) for x in trainer.state.log_history[:2]] == [
         (3, False, True),
         (3, True, False),

@@ -9,9 +9,10 @@ import own_models as own
 import pytest
 import torch
 from own_models import GPT, assert_matches, expected, tokens
+from tiny import tiny_model
 from torch import nn
 
-from bbp import profile
+from bbp import BbpError, Monitor, profile
 
 
 class Losses:
@@ -80,12 +81,38 @@ def test_unusual_buffer_costs_nothing(caplog, make):
     assert model.unusual is buffer and caplog.messages == []
 
 
-def test_write_that_cannot_be_undone_gets_one_warning(caplog):
-    model = GPT()
-    model.tokens.max_norm = 1.0
-    for _ in range(2):
-        profile(model, tokens())
-    assert ["writes to tokens.weight" in message for message in caplog.messages] == [True]
+class Clamps(GPT):
+    def forward(self, *arguments):
+        self.tokens.weight.data.clamp_(-0.5, 0.5)
+        return super().forward(*arguments)
+
+
+def with_max_norm(model):
+    next(x for x in model.modules() if isinstance(x, torch.nn.Embedding)).max_norm = 0.1
+    return model
+
+
+@pytest.mark.parametrize("make", [Clamps, lambda: with_max_norm(GPT()), lambda: with_max_norm(tiny_model())])
+def test_weights_that_the_forward_pass_writes_to_are_restored(make):
+    model, monitor = make(), Monitor(tokens())
+    before = {name: (x.data_ptr(), x.clone()) for name, x in model.named_parameters()}
+    records = [monitor.record(model, step) for step in (0, 1)]
+    for name, weight in model.named_parameters():
+        assert weight.data_ptr() == before[name][0] and torch.equal(weight, before[name][1])
+    model(tokens()[:, :-1])
+    assert not all(torch.equal(x, before[name][1]) for name, x in model.named_parameters())
+    assert records[1]["kl"] == pytest.approx(profile(model, tokens())["kl"], rel=1e-3)
+
+
+def test_write_that_cannot_be_undone_is_refused(monkeypatch):
+    class Decays(GPT):
+        def forward(self, *arguments):
+            self.tokens.weight.clamp_(-0.5, 0.5)
+            return super().forward(*arguments)
+
+    monkeypatch.setattr("bbp.engine.borrowing.MOST_COPIED", 0)
+    with pytest.raises(BbpError, match=r"has written to tokens\.weight"):
+        profile(Decays(), tokens())
 
 
 class OwnModes(GPT):

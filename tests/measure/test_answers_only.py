@@ -3,14 +3,13 @@
 import numpy as np
 import plain
 import pytest
-from sweeps import refusal
+from sweeps import refusal, windows_of_text
 from task_items import write_jsonl
 from tiny import query, save, tiny_model, tokenizer_with, write_text
 
 import bbp as package
 from bbp.core.settings import Evaluation
 from bbp.engine.demo import byte_tokenizer
-from bbp.measure.windows import windows_of_text
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -94,9 +94,11 @@ def test_beta_0_and_1_give_the_intact_and_bypassed_state_bit_for_bit(dtype):
 def test_checkpoint_paired_with_its_copy_gives_exactly_zero_and_the_natural_bypass(bbp, perturb, dtype):
     shutil.copytree(f"run/{EARLY}", f"run/{FINAL}", dirs_exist_ok=True)
     bbp(*EVAL, *SMALL, "--dtype", dtype)
-    perturb("matched")
-    rows = [x for name in ("matched", "propagation") for x in json.loads(bbp("stats", name, "--json").stdout)]
-    contrasts = [(x["estimate"], x["low"], x["high"]) for x in rows if x["name"].endswith("_change")]
+    pair = ["--pair", EARLY, FINAL]
+    assert "two different checkpoints" in perturb("matched", fails=True).stderr
+    perturb("matched", *pair)
+    rows = [x for name in ("matched", "propagation") for x in json.loads(bbp("stats", name, *pair, "--json").stdout)]
+    contrasts = [(x["estimate"], x["low"] or 0, x["high"] or 0) for x in rows if x["name"].endswith("_change")]
     assert contrasts == [(0, 0, 0)] * 13
     sql = "SELECT checkpoint, block, disagreements, kl, js, margin_loss FROM responses WHERE {} ORDER BY 1, 2"
     assert query(sql.format("intervention = 'matched' AND setting = 1")) == query(sql.format("intervention = 'bypass'"))
@@ -164,7 +166,7 @@ def test_perturbation_that_misses_its_target_stops_the_run(bbp, perturb, monkeyp
 
 def test_refusals(bbp, perturb):
     bbp("eval", f"run/{EARLY}", *EVAL[2:], *SMALL)
-    assert "two checkpoints" in perturb("matched", fails=True).stderr
+    assert "two different checkpoints" in perturb("matched", fails=True).stderr
     bbp(*EVAL, *SMALL)
     assert "its own direction back" in perturb("directions", "--shift", 48, fails=True).stderr
     assert "early checkpoint first" in perturb("matched", "--pair", FINAL, EARLY, fails=True).stderr

@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 
 import pytest
-from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, other_tokenizer, refusal, rows, watch_loads
+from sweeps import TEXT, WITHOUT_TORCH, in_new_process, measured, other_tokenizer, rows, watch_loads
 from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.inputs.checkpoints import checksums
@@ -153,7 +153,7 @@ def test_change_under_a_measured_name_is_refused_by_name(bbp, change, options, n
     before = Path("bbp.db").read_bytes()
     if change:
         change()
-    message = refusal(bbp(*COMMAND, *options, fails=True))
+    message = bbp("eval", "out", "--text", "text.txt", *options, fails=True).stderr.splitlines()[-1]
     assert named in message
     assert "--trajectory or --db" in message
     assert Path("bbp.db").read_bytes() == before

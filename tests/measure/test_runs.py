@@ -70,12 +70,19 @@ def test_other_weights_under_the_same_checkpoint_names_are_another_trajectory(bb
     assert "same weights" not in bbp("status").stderr
 
 
-def test_a_copy_or_a_named_trajectory_stays_apart_with_a_warning(bbp):
+def test_a_copy_or_a_named_trajectory_stays_apart_and_counts_once(bbp):
     bbp("eval", save_run("out", (10, 20), blocks=3), *TEXT)
     bbp("eval", shutil.copytree("out", "copy"), *TEXT)
     bbp("eval", Path("out").rename("moved"), "--trajectory", "mine", *TEXT)
     assert trajectories() == ["copy", "mine", "out"]
-    assert "copy: 2 of its checkpoints have the same weights as those of out" in bbp("status").stderr
+    bbp("stats", "summary")
+    sql = "SELECT coalesce(note, method) FROM results WHERE analysis = 'summary' AND name IN (?, ?)"
+    assert set(query(sql, "left_out", "endpoint_change")) == {
+        ("copy, which has the weights of out",),
+        ("mine, which has the weights of out",),
+        ("median and range over 1 combinations, of out",),
+        ("median and range over 1 trajectories, of out",),
+    }
 
 
 def test_a_run_goes_on_in_its_stored_dtype_unless_another_is_asked_for(bbp):

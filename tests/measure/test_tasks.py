@@ -130,7 +130,10 @@ def measured_run(bbp):
 def test_answers_lead_with_the_task_and_every_command_takes_it(bbp, measured_run):
     said = " ".join(bbp("stats").stdout.split())
     assert "1 text and 1 task" in said and said.index("each task need") < said.index("matter most")
-    assert "beats guessing: of 60 items, it gets 100.0%" in said and "than the text text does" in said
+    assert (
+        "beats guessing: of 60 items, it gets 100.0%" in said
+        and "ranking correlates with that on the text text" in said
+    )
     rows = analyse("tasks")
     [chance] = [x["estimate"] for x in rows if x["name"] == "chance"]
     assert chance == pytest.approx(np.mean([1 / len(x["choices"]) for x in measured_run]))
@@ -247,12 +250,12 @@ def test_generative_and_unknown_tasks_are_refused_by_name(bbp, harness):
 @pytest.mark.parametrize("task", ["arc-easy", "lambada"])
 def test_pythia_gives_the_harnesss_scores_for_every_item(shared, reference, task):
     import transformers
+    from sweeps import windows_of_text
 
     from bbp.core.interventions import BYPASS
     from bbp.core.settings import Evaluation
     from bbp.engine import sweep
     from bbp.engine.model import opened
-    from bbp.measure.windows import windows_of_text
 
     with (shared / f"corpora/{task}-test.jsonl").open() as lines:
         Path("first.jsonl").write_text("".join(islice(lines, 60)))

@@ -12,7 +12,6 @@ import pytest
 from databases import files
 from tiny import query
 
-from bbp.analyses.questions import VERSIONS
 from bbp.core.metrics import MEAN_COLUMNS
 from bbp.inputs.csv.cells import protect, unprotect
 from bbp.store import VIEWS
@@ -95,18 +94,24 @@ def test_any_name_survives_protection():
     assert unprotect("'tis") == "'tis"  # typed by hand, so the apostrophe is the name's own
 
 
-def test_stale_results_are_exported_with_a_warning(bbp, filled):
-    assert "bbp stats" in bbp("export", "results").stderr
-    execute(
-        "INSERT INTO analyses SELECT 1, 'persistence', id, '', 'bypass', '{}', revision, ? FROM trajectories",
-        VERSIONS["persistence"],
-    )
-    execute("INSERT INTO estimates (analysis_id, name, estimate) VALUES (1, 'endpoint_rho', -0.5)")
-    assert not bbp("export", "results").stderr
-    execute("DELETE FROM measurements WHERE window IS NULL")
-    result = bbp("export", "results")
-    assert "stale" in result.stderr
-    assert [(row["estimate"], row["stale"]) for row in table(result)] == [("-0.5", "1")]
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["reorder", "step143000", "step72000", "step14000"],
+        ["stats", "persistence", "--exclude", "step14000"],
+        ["figure", "correlation", "--exclude", "step14000"],
+    ],
+)
+def test_exported_results_are_those_of_all_the_stored_measurements(bbp, command):
+    bbp("import", "--example")
+    assert "Run bbp stats" in bbp("export", "results").stderr
+    bbp("stats", "persistence")
+    bbp(*command)
+    assert query("SELECT 1 FROM results WHERE stale OR note LIKE '%--exclude%'")
+    before = Path("bbp.db").read_bytes()
+    exported = json.loads(bbp("export", "results", "--format", "json").stdout)
+    assert Path("bbp.db").read_bytes() == before
+    assert exported == json.loads(bbp("stats", "persistence", "--json").stdout)
 
 
 @pytest.mark.parametrize("out", ["bbp.db", "link.csv", "other.sqlite", "bbp.db-journal"])

@@ -15,7 +15,7 @@ from databases import execute, files, restore
 from tiny import query
 
 from bbp.store import VIEWS
-from bbp.store.database import open_database
+from bbp.store.database import open_database, view_rows
 from bbp.store.migrations import FORMAT_VERSION, schema_statements
 
 PRUNED = """INSERT INTO analyses (id, name, trajectory_id, metric, intervention, options, revision)
@@ -76,7 +76,11 @@ def test_each_format_opens_whole_and_as_todays_schema(bbp, version):
         db.row_factory = sqlite3.Row
         released = {view: list(map(dict, db.execute(f"SELECT * FROM {view}"))) for view in VIEWS}
     for view, rows in released.items():
-        today = json.loads(bbp("export", view, "--format", "json").stdout)
+        if view == "results":  # which an export computes again
+            with open_database(Path("bbp.db"), read_only=True) as db:
+                today = list(view_rows(db, view))
+        else:
+            today = json.loads(bbp("export", view, "--format", "json").stdout)
         assert len(today) == len(rows) > 0
         for row in rows:
             row.pop("stale", None)  # an analysis may have changed since
@@ -128,8 +132,8 @@ def test_results_of_an_analysis_that_has_changed_since_format_1_do_not_pass_as_f
     execute(f"UPDATE estimates SET estimate = 123; {PRUNED}")
     before = files()
     exported = bbp("export", "results", "--format", "json")
-    assert {(x["analysis"], x["stale"]) for x in json.loads(exported.stdout)} == {("persistence", 1), ("prune", 0)}
-    assert "Run bbp stats again" in exported.stderr and files() == before
+    assert {(x["analysis"], x["stale"]) for x in json.loads(exported.stdout)} == {("persistence", 0), ("prune", 0)}
+    assert 123 not in [x["estimate"] for x in json.loads(exported.stdout)] and files() == before
     bbp("stats", "persistence")
     assert query("SELECT * FROM results WHERE estimate = 123") == []
 

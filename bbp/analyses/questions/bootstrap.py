@@ -49,21 +49,27 @@ def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
         for index, checkpoint in enumerate(series.checkpoints):
             means = draws.sums(series, index).means
             ranks = unit_ranks(means)
-            responses.extend(draws.block_rows("response", series.blocks, means, checkpoint=checkpoint.name))
+            responses.extend(
+                draws.block_rows("response", series.blocks, means, is_mean=True, checkpoint=checkpoint.name)
+            )
             if index < count - 1:
                 why = why_unranked(series, (index, -1))
-                to_last.append(draws.row("rho_to_last", correlate(ranks, last_ranks), why, checkpoint=checkpoint.name))
+                to_last.append(
+                    draws.row(
+                        "rho_to_last", correlate(ranks, last_ranks), why, is_mean=False, checkpoint=checkpoint.name
+                    )
+                )
             yield ranks
 
     statistics = change_and_order(series, delta, rank_each_checkpoint())
     for name, (values, why) in statistics.items():
-        yield draws.row(name, values, why)
+        yield draws.row(name, values, why, is_mean=name == "endpoint_change")
     (adjacent_rho, anywhere), (endpoint_rho, at_ends) = statistics["adjacent_rho"], statistics["endpoint_rho"]
     if count == 2:
         yield make_row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
     else:
-        yield draws.row("rho_gap", adjacent_rho - endpoint_rho, anywhere)
-    yield from draws.block_rows("change", series.blocks, delta, at_ends)
+        yield draws.row("rho_gap", adjacent_rho - endpoint_rho, anywhere, is_mean=False)
+    yield from draws.block_rows("change", series.blocks, delta, at_ends, is_mean=True)
     yield from responses
     yield from to_last
 
@@ -155,7 +161,7 @@ def draw_profiles(data: FigureData, page: Page) -> None:
         elif has_band:
             panel.band(blocks, profile, colour)
     panel.cite(rows, "Bands")
-    if (count > MOST_BANDS and series.windows) or (count > 2 and data.mean_of):
+    if (count > MOST_BANDS and not series.no_windows) or (count > 2 and data.mean_of):
         panel.remarks.append("Only the first and last checkpoints have bands.")
     panel.zero()
     panel.whole_numbers(data.intervention.axis_label, blocks)
@@ -176,7 +182,7 @@ def draw_field(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="bootstrap",
     question="Which blocks matter most?",
-    version=2,
+    version=3,
     takes=Input.SERIES,
     compute=bootstrap,
     labels={

@@ -48,7 +48,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     k = round(chance * len(evidence.series[0].blocks))
     top = "The block that changes most holds" if k == 1 else f"The {k} blocks that change most hold"
     even = f"an even share would be {written(chance, SHARE)}"
-    if not (held_out := defined(evidence.find("concentration", "heldout_concentration"))):
+    if not (held_out := [x for x in evidence.find("concentration", "heldout_concentration") if x.low is not None]):
         yield f"That cannot be tested here. {top} {mean_amount(same, SHARE)} of the change{on_average(same)}; {even}."
         yield "Even pure noise beats an even share, when the blocks are picked and measured on the same windows."
         return
@@ -81,7 +81,7 @@ def draw_concentration(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="concentration",
     question="Do a few blocks hold most of the change?",
-    version=1,
+    version=2,
     takes=Input.SERIES,
     compute=concentration,
     labels={

@@ -35,7 +35,9 @@ def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     first = pairs[0]
     blocks = sorted({condition.block for condition in first.values})
     statistics = [_specificity(pair, blocks) for pair in pairs]
-    estimates = over_runs(statistics, len(first.seed_index), options, EXPERIMENT_SEED)
+    estimates = over_runs(
+        statistics, len(first.seed_index), options, EXPERIMENT_SEED, first.no_windows, are_means=False
+    )
     cells = product([first.early.name, first.final.name, None], FAMILIES, [*blocks, None], PLACES)
     rows, per_run = {}, {}
     for index, cell in enumerate(cells):
@@ -212,7 +214,7 @@ def draw_specificity(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="directions",
     question="Do later blocks undo a missing update better than other changes of its size?",
-    version=1,
+    version=2,
     takes=Input.DIRECTIONS,
     compute=directions,
     labels={

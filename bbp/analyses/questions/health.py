@@ -66,7 +66,7 @@ def _loss(loss: ProfileSeries, vocabulary: int | None, options: Options) -> Iter
     if (best := int(levels.argmin())) < len(names) - 1:
         draws = WindowBootstrap(loss, options)
         rise = draws.sums(loss, -1).minus(draws.sums(loss, best))[:, 0]
-        yield draws.row("loss_rise", rise, checkpoint=names[-1], versus=names[best], metric=loss.metric)
+        yield draws.row("loss_rise", rise, is_mean=True, checkpoint=names[-1], versus=names[best], metric=loss.metric)
 
 
 def _residual(sizes: ProfileSeries) -> Iterator[Estimate]:
@@ -187,7 +187,7 @@ def draw_residual(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="health",
     question="Is the model healthy?",
-    version=1,
+    version=2,
     takes=Input.INTACT,
     compute=health,
     labels={

@@ -135,7 +135,7 @@ def draw_idle(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="idle",
     question="Is any block idle?",
-    version=1,
+    version=2,
     takes=Input.UPDATE_SIZES,
     compute=idle,
     labels={

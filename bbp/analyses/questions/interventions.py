@@ -35,12 +35,12 @@ def interventions(measured: ByIntervention, options: Options) -> Iterator[Estima
         shown = series.at([latest]) if series is bypass else series
         checkpoint = shown.checkpoints[-1]
         means, labels = draws.sums(shown, -1).means, {"part": name, "checkpoint": checkpoint.name}
-        yield draws.row("mean_response", means.mean(1), **labels)
+        yield draws.row("mean_response", means.mean(1), is_mean=True, **labels)
         if series is not bypass:
             whole = draws.sums(bypass, bypass.checkpoints.index(checkpoint)).means[: len(means)]
             whole = whole[:, [bypass.blocks.index(block) for block in shown.blocks]]
-            yield draws.row("rho_to_bypass", spearman(means, whole), CONSTANT, **labels)
-        yield from draws.block_rows("response", shown.blocks, means, **labels)
+            yield draws.row("rho_to_bypass", spearman(means, whole), CONSTANT, is_mean=False, **labels)
+        yield from draws.block_rows("response", shown.blocks, means, is_mean=True, **labels)
 
 
 LABELS = {
@@ -91,7 +91,7 @@ def draw_ranges(data: FigureData, page: Page) -> None:
             line[: len(responses)] = responses
         panel = page.panel(data, f"{name}:N at {listed(data.one('mean_response', part=x).checkpoint for x in parts)}")
         panel.heat(blocks, cells, QUANTITIES[data.metric], (min(0, np.nanmin(cells)), np.nanmax(cells)))
-        panel.number_cells(cells, QUANTITIES[data.metric], cells < 0.55 * np.nanmax(cells), blocks[0])
+        panel.number_cells(cells, QUANTITIES[data.metric], cells < 0.55 * np.nanmax(cells), blocks)
         panel.whole_numbers("First block", blocks)
         panel.categories("y", "Number of blocks, N", [str(measured[x].span or 1) for x in parts])
 
@@ -99,7 +99,7 @@ def draw_ranges(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="interventions",
     question="What do the other interventions do?",
-    version=2,
+    version=3,
     takes=Input.OTHER_INTERVENTIONS,
     compute=interventions,
     labels=LABELS,

@@ -22,7 +22,6 @@ from bbp.report.phrases import (
     common_sign,
     defined,
     listed,
-    tentatively,
     trend,
 )
 from bbp.stats.ranks import divide
@@ -40,8 +39,9 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
     pairs, natural = data
     scales = sorted({condition.setting or 0 for condition in pairs[0].values})
 
-    def estimate(statistics: Sequence[Statistic]) -> Estimates:
-        return over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED)
+    def estimate(statistics: Sequence[Statistic], *, are_means: bool = True) -> Estimates:
+        windows, obstacle = len(pairs[0].seed_index), pairs[0].no_windows
+        return over_runs(statistics, windows, options, EXPERIMENT_SEED, obstacle, are_means=are_means)
 
     def levels(estimates: Estimates, index: int, name: str, metric: str) -> Iterator[Estimate]:
         count = len(estimates.values) // 3
@@ -53,7 +53,8 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
         estimates = estimate([mean_statistic(_natural(*run)) for run in zip(runs, pairs, strict=True)])
         yield estimates.row(0, "natural_change", ALL_EXCLUDED, metric=metric)
         details += levels(estimates, 0, "natural_level", metric)
-    yield estimate([_adjusted(pair, scales) for pair in pairs]).row(0, "adjusted_change", COLLINEAR, metric="js")
+    adjusted = estimate([_adjusted(pair, scales) for pair in pairs], are_means=False)
+    yield adjusted.row(0, "adjusted_change", COLLINEAR, metric="js")
     estimates = estimate([mean_statistic(_by_scale(pair, scales)) for pair in pairs])
     yield estimates.row(0, "unadjusted_change", ALL_EXCLUDED, metric="js")
     for index, scale in enumerate(scales, 1):
@@ -115,12 +116,15 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not defined(adjusted):
         yield f"The data cannot say, because {adjusted[0].note}."
         return
+    if common_sign(adjusted) is None:
+        yield f"The data cannot say, because there is {adjusted[0].note}."
+        return
     natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
     updates = {1: "grew", -1: "shrank", MIXED: "changed differently from text to text"}
     later = {1: "became more sensitive", -1: "became less sensitive", MIXED: "changed differently from text to text"}
     yield (
         f"The updates {updates.get(common_sign(size) or UNCLEAR, 'did not clearly change in size')}, and the later"
-        f" blocks {later.get(common_sign(adjusted) or UNCLEAR, 'did not clearly change')}{tentatively(adjusted)}."
+        f" blocks {later.get(common_sign(adjusted) or UNCLEAR, 'did not clearly change')}."
     )
     pair, js = listed(row.note for row in evidence.find("matched", "perturbed")), QUANTITIES["js"]
     yield f"For {pair}, the JS divergence of a full bypass {trend(natural, js)}."
@@ -168,7 +172,7 @@ def draw_scales(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="matched",
     question="Did the updates grow, or the later blocks' sensitivity?",
-    version=2,
+    version=3,
     takes=Input.MATCHED_AND_NATURAL,
     compute=matched,
     labels={

@@ -203,7 +203,7 @@ def _correlations(evidence: Evidence, ends: Rows, is_later: bool) -> str:
 
 def settling(evidence: Evidence) -> Iterator[str]:
     """Say from which checkpoint on the order is clearly like the final one, if it is before the last."""
-    tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and x.windows]
+    tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and not x.no_windows]
     starts, sound = [], established(evidence)
     for series, rows in tested:
         first = len(rows) if (fit := sound[series.run, series.domain]) is None else fit
@@ -273,7 +273,7 @@ def draw_affine(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="persistence",
     question="Does the order of the blocks last through training?",
-    version=2,
+    version=3,
     takes=Input.SERIES,
     compute=persistence,
     labels={

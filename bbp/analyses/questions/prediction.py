@@ -82,7 +82,7 @@ def draw_prediction(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="prediction",
     question="Do a perturbation's size and growth predict the response?",
-    version=1,
+    version=2,
     takes=Input.MATCHED,
     compute=prediction,
     labels={

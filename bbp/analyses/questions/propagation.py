@@ -13,7 +13,7 @@ from bbp.report.declaration import Analysis, Input, Label, Plot
 from bbp.report.evidence import Evidence
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
-from bbp.report.phrases import Quantity, defined, tentatively, trend
+from bbp.report.phrases import Quantity, defined, trend
 from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
 
 PLACES = ("injection", "first_third", "middle_third", "last_third", "final_norm")
@@ -23,7 +23,7 @@ EMPTY = "no perturbed position has a block in this stretch"
 def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     """Compute the perturbation's relative size at each place, and its change between the two checkpoints."""
     statistics = [mean_statistic(_sums(pair)) for pair in pairs]
-    estimates = over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED)
+    estimates = over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED, pairs[0].no_windows)
     for index, place in enumerate(PLACES):
         yield estimates.row(index, "size_change", EMPTY, part=place)
     for offset, checkpoint in ((len(PLACES), pairs[0].early), (2 * len(PLACES), pairs[0].final)):
@@ -50,7 +50,7 @@ def _sums(pair: Pair) -> MetricSums:
 def answer(evidence: Evidence) -> Iterator[str]:
     if rows := defined(evidence.find("propagation", "size_change", part="final_norm")):
         change = trend(rows, Quantity("size"))
-        yield f"Over training, the perturbation's relative size at the output {change}{tentatively(rows)}."
+        yield f"Over training, the perturbation's relative size at the output {change}."
         yield "The perturbation removes part of a block's update. A size of 1 is as large as the residual stream."
 
 
@@ -80,7 +80,7 @@ def draw_propagation(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="propagation",
     question="Does more of a perturbation reach the output?",
-    version=1,
+    version=2,
     takes=Input.MATCHED,
     compute=propagation,
     labels={

@@ -64,7 +64,7 @@ def draw_proxies(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="proxies",
     question="Do cheap proxies rank the blocks the same way?",
-    version=2,
+    version=3,
     takes=Input.SERIES_AND_PROXIES,
     compute=proxies,
     labels={

@@ -92,7 +92,7 @@ def draw_regions(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="regions",
     question="Where does training change the responses?",
-    version=1,
+    version=2,
     takes=Input.SERIES,
     compute=regions,
     labels={

@@ -24,7 +24,6 @@ from bbp.report.phrases import (
     common_sign,
     defined,
     estimates,
-    is_tentative,
     listed,
     trend,
 )
@@ -69,7 +68,9 @@ def replicates(members: Sequence[ProfileSeries], options: Options) -> Iterator[E
         def change(weights: Floats) -> Floats:
             return np.asarray(windows[-1].weighted(weights).minus(windows[0].weighted(weights)).mean(1, keepdims=True))
 
-        estimates = over_runs([change], windows.totals.shape[-1], options, REPLICATE_SEED)
+        estimates = over_runs(
+            [change], windows.totals.shape[-1], options, REPLICATE_SEED, first.no_windows, unit=first.unit
+        )
         yield replace(estimates.row(0, "endpoint_change", ""), estimate=float(changes[0]))
     else:
         yield make_row("endpoint_change", changes[0], note=f"no interval: {first.no_windows}")
@@ -103,8 +104,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     rows = over_runs or sole_run or defined(evidence.find("bootstrap", "endpoint_change"))
     if not rows:
         return
-    yes, no = ("Probably.", "Probably not.") if is_tentative(rows) else ("Yes.", "No.")
-    verdicts = {1: yes, -1: no, UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "The data cannot say."}
+    verdicts = {1: "Yes.", -1: "No.", UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "The data cannot say."}
     change = f"The mean {evidence.quantity.name} {trend(rows, evidence.quantity)}"
     yield f"{verdicts[common_sign(rows)]} {change}."
     if not over_runs:
@@ -140,7 +140,7 @@ def draw_replicates(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="replicates",
     question="Do the blocks matter more as training goes on?",
-    version=2,
+    version=3,
     takes=Input.RUNS,
     compute=replicates,
     labels={
@@ -168,6 +168,7 @@ ANALYSIS = Analysis(
         ),
     ),
     method="With several runs, the interval comes from drawing whole runs again with replacement, on the steps that"
-    " all of them have. With one run it comes from drawing windows of text.",
+    " all of them have. With one run it comes from drawing windows of text. Few runs or windows give Student's t"
+    " interval.",
     main_place=5,
 )

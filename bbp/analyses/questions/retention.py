@@ -78,7 +78,7 @@ def draw_retention(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="retention",
     question="Do the top and bottom blocks stay the same?",
-    version=2,
+    version=3,
     takes=Input.SERIES,
     compute=retention,
     labels={

@@ -15,7 +15,7 @@ from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.report.evidence import Evidence, column
 from bbp.report.figures.data import FigureData
 from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, defined, sign, tentatively, varying
+from bbp.report.phrases import QUANTITIES, defined, sign, varying
 from bbp.stats.regression import logistic
 from bbp.stats.resampling import REPLICATE_SEED, make_row, mean_statistic, over_runs
 
@@ -30,7 +30,7 @@ def strata(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     for stratum, cutpoint in enumerate(cutpoints, 1):
         yield make_row("margin_cutpoint", cutpoint, stratum=stratum)
     statistics = [mean_statistic(_sums(pair, cutpoints)) for pair in pairs]
-    estimates = over_runs(statistics, len(pairs[0].seed_index), options, REPLICATE_SEED)
+    estimates = over_runs(statistics, len(pairs[0].seed_index), options, REPLICATE_SEED, pairs[0].no_windows)
     for index, (metric, stratum) in enumerate((x, s) for x in METRICS for s in range(1, STRATA + 1)):
         yield estimates.row(index, "stratum_change", "the stratum is empty", metric=metric, stratum=stratum)
     yield from _log_odds(pairs)
@@ -80,10 +80,13 @@ def answer(evidence: Evidence) -> Iterator[str]:
     if not (rows := defined(evidence.find("strata", "stratum_change", metric=evidence.metric))):
         return
     signs = [sign(row) for row in rows]
+    if set(signs) == {None}:
+        yield "The data cannot say, because there is no interval to tell a change from noise."
+        return
     groups = f"{len(rows)} groups, five for each text" if varying(rows) else f"{len(rows)} groups"
     yield (
         f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {signs.count(1)} and"
-        f" falls in {signs.count(-1)} of {groups}{tentatively(rows)}."
+        f" falls in {signs.count(-1)} of {groups}."
     )
 
 
@@ -102,7 +105,7 @@ def draw_strata(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="strata",
     question="Is there still a change at equal confidence?",
-    version=1,
+    version=2,
     takes=Input.TOKENS,
     compute=strata,
     labels={

@@ -28,8 +28,8 @@ def sublayers(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
         draws = WindowBootstrap(min(attention, mlp, key=lambda series: series.windows is not None), options)
         gap: Floats = draws.sums(mlp, 0).minus(draws.sums(attention, 0))
         checkpoint = mlp.checkpoints[0].name
-        yield draws.row("mean_mlp_minus_attention", gap.mean(1), checkpoint=checkpoint)
-        yield from draws.block_rows("mlp_minus_attention", mlp.blocks, gap, checkpoint=checkpoint)
+        yield draws.row("mean_mlp_minus_attention", gap.mean(1), is_mean=True, checkpoint=checkpoint)
+        yield from draws.block_rows("mlp_minus_attention", mlp.blocks, gap, is_mean=True, checkpoint=checkpoint)
     yield from interventions(measured, options)
 
 
@@ -56,7 +56,7 @@ def draw_sublayers(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="sublayers",
     question="Which matters more, attention or the MLP?",
-    version=1,
+    version=2,
     takes=Input.SUBLAYERS,
     compute=sublayers,
     labels={

@@ -55,7 +55,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
 ANALYSIS = Analysis(
     name="summary",
     question="What is typical over all trajectories and texts?",
-    version=2,
+    version=3,
     takes=Input.RESULTS,
     compute=summary,
     labels={name: x.labels[name] for x in PARTS for name in x.summarised},

@@ -22,6 +22,7 @@ from bbp.report.phrases import (
     amount,
     checkpoint_labels,
     counted,
+    defined,
     listed,
     named_blocks,
     sign,
@@ -41,9 +42,9 @@ def tasks(task: TaskProfiles, options: Options) -> Iterator[Estimate]:
     for index, checkpoint in enumerate(task.accuracy.checkpoints):
         intact, changed = draws.sums(task.intact, index), draws.sums(task.accuracy, index)
         labels = {"metric": "accuracy", "checkpoint": checkpoint.name}
-        yield _with_wilson_interval(draws.row("intact_accuracy", intact.means[:, 0], **labels))
-        yield from draws.block_rows("accuracy", blocks, changed.means, **labels)
-        yield from draws.block_rows("accuracy_loss", blocks, intact.minus(changed), **labels)
+        yield _with_wilson_interval(draws.row("intact_accuracy", intact.means[:, 0], is_mean=True, **labels))
+        yield from draws.block_rows("accuracy", blocks, changed.means, is_mean=True, **labels)
+        yield from draws.block_rows("accuracy_loss", blocks, intact.minus(changed), is_mean=True, **labels)
     for text in task.texts:
         if task.kl and task.kl.checkpoints[-1] in text.checkpoints:
             yield from _against_text(task.kl, draws, text.at([task.kl.checkpoints[-1].order]), options)
@@ -63,12 +64,16 @@ def _against_text(
     kl: ProfileSeries, draws: WindowBootstrap, text: ProfileSeries, options: Options
 ) -> Iterator[Estimate]:
     """Compare the last KL profiles by their order, and by each block's share of their sum."""
-    on_task, on_text = draws.sums(kl, -1).means, WindowBootstrap(text, options).sums(text, 0).means
+    of_text = WindowBootstrap(text, options)
+    on_task, on_text = draws.sums(kl, -1).means, of_text.sums(text, 0).means
+    draws = of_text if of_text.draws.are_few or text.no_windows else draws  # the poorer decides on the interval
     on_task, on_text = (x[: min(len(on_task), len(on_text))] for x in (on_task, on_text))
     shares = [divide(x, x.sum(1, keepdims=True)) for x in (on_task, on_text)]
     labels = {"versus": text.domain, "checkpoint": text.checkpoints[0].name}
-    yield draws.row("rho_to_text", spearman(on_task, on_text), CONSTANT, **labels)
-    yield from draws.block_rows("extra_share", kl.blocks, shares[0] - shares[1], "no block has an effect", **labels)
+    yield draws.row("rho_to_text", spearman(on_task, on_text), CONSTANT, is_mean=False, **labels)
+    yield from draws.block_rows(
+        "extra_share", kl.blocks, shares[0] - shares[1], "no block has an effect", is_mean=False, **labels
+    )
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
@@ -115,7 +120,10 @@ def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
 def _beside_texts(rows: Rows) -> Iterator[str]:
     if not (rhos := select(rows, "rho_to_text")):
         yield "To compare that with a text, measure one with --text."
-    for rho in (x for x in rhos[:MOST_TASKS] if x.low is not None):
+    for rho in defined(rhos[:MOST_TASKS]):
+        if rho.low is None:
+            yield f"Its ranking correlates with that on the text {rho.versus} at {amount([rho], RHO)}."
+            continue
         shares = select(rows, "extra_share", versus=rho.versus)
         more = [x.block for x in shares if (x.estimate or 0) > CLEAR * ((x.high or 0) - (x.low or 0)) / 2 > 0]
         lead = f"leans clearly more on {named_blocks(more)}" if more else "leans on no block clearly more"
@@ -149,7 +157,7 @@ def _is_detail(row: Estimate) -> bool:
 ANALYSIS = Analysis(
     name="tasks",
     question="Which blocks does each task need?",
-    version=1,
+    version=2,
     takes=Input.TASK,
     compute=tasks,
     labels={

@@ -82,7 +82,7 @@ def _matrix(panel: "Panel", cells: Floats, quantity: Quantity, limits: tuple[flo
 ANALYSIS = Analysis(
     name="transfer",
     question="Do the same blocks change on every text?",
-    version=1,
+    version=2,
     takes=Input.DOMAINS,
     compute=transfer,
     labels={

@@ -66,7 +66,7 @@ def draw_why(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="why",
     question="Why does a block matter?",
-    version=1,
+    version=2,
     takes=Input.GENTLER,
     compute=why,
     labels=LABELS,

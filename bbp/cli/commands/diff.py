@@ -11,6 +11,7 @@ from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
 from bbp.cli.selection import (
     INTERVENTION_HELP,
+    chosen_layout,
     domain_option,
     ends_option,
     metric_option,
@@ -83,12 +84,12 @@ def command(
         raise BbpError("bbp diff takes one --intervention. Run it once for each.")
     if kind not in KINDS_OF_FILE:
         raise BbpError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
-    look = paper_layout(paper, width)
+    look, layout = paper_layout(paper, width), chosen_layout(layout, as_json)
     with open_database(db) as database:
         compared = differences(database, a, b, selection, domains, Options(draws, seed))
         names = dict.fromkeys((compared[0].a.trajectory, compared[0].b.trajectory))
         warnings = [warning for name in names for warning in status.warnings(database, name)]
-    if as_json:
+    if layout == "json":
         print_json(record for difference in compared for record in difference.records())
     elif layout == "text":
         for difference in compared:

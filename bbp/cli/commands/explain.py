@@ -14,6 +14,7 @@ from bbp.cli.options import (
     items_option,
     json_option,
     model_options,
+    refuse_options,
     resource_options,
     take_resources,
     window_options,
@@ -66,6 +67,11 @@ def command(
         raise BbpError("Give either --prompt TEXT, or --block N with a --text or a --task.")
     if len(names) > 1:
         raise BbpError("bbp explain shows one --intervention at a time.")
+    if prompt is None:
+        refuse_options(["ends"], "with --block")
+    else:
+        reading = ["text_field", "max_text", "token_dtype", "answers_only", "bos"]
+        refuse_options(["top", "items", "length", "windows_per_seed", "text_seeds", *reading], "with --prompt")
     parsed = Intervention.parse(names[0] if names else "bypass")
     intervention = Intervention(parsed.name, parsed.span, parsed.ends or ends)
     resources = take_resources(options)

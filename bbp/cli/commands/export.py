@@ -4,10 +4,10 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,9 +16,6 @@ from bbp.core.errors import printable
 from bbp.core.files import whole_file
 from bbp.inputs.csv.cells import protect
 from bbp.store import VIEWS
-
-if TYPE_CHECKING:
-    from bbp.store.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +30,14 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
-    from bbp.store.database import private_copy, refuse_database, view_columns, view_rows
+    from bbp.store.database import refuse_database
 
     out = None if out == Path("-") else out
     if out:
         refuse_database(out)
     as_json = kind == "json" or (kind is None and out is not None and out.suffix.lower() == ".json")
-    with private_copy(db, view) as database:
-        if view == "results":
-            _warn_of_stale_results(database)
-        rows = view_rows(database, view)
-        lines = _json_lines(rows) if as_json else _csv_lines(view_columns(database, view), rows)
+    with _rows_of(db, view) as (columns, rows):
+        lines = _json_lines(rows) if as_json else _csv_lines(columns, rows)
         if not out and sys.stdout.isatty():  # a file or a pipe gets the names exactly
             lines = map(printable, lines)
         with whole_file(out) if out else nullcontext(sys.stdout.buffer) as file:
@@ -51,20 +45,16 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
             file.flush()
 
 
-def _warn_of_stale_results(database: "Database") -> None:
-    from bbp.analyses.questions import VERSIONS
-    from bbp.store.database import snapshot, view_rows
-    from bbp.store.results import mark_outdated
+@contextmanager
+def _rows_of(path: Path, view: str) -> Iterator[tuple[list[str], Iterable[dict[str, Any]]]]:
+    """Give a view's columns and rows. Stored results may be stale or cover a part, so those are computed again."""
+    from bbp.analyses.runner import current_results
+    from bbp.store.database import open_database, private_copy, view_columns, view_rows
 
-    with snapshot(database):  # only the copy is marked, so the file's write lock must not be asked for
-        mark_outdated(database, VERSIONS)
-    if stale := sum(1 for _ in view_rows(database, "results", stale=1)):
-        log.warning(
-            f"{stale:,} of these rows are stale: the measurements or bbp's analyses have changed since they were"
-            " computed. Run bbp stats again."
-        )
-    if not any(view_rows(database, "results")):
-        log.warning("There are no results yet. Run bbp stats first.")
+    with open_database(path, read_only=True) if view == "results" else private_copy(path) as db:
+        if view == "results" and not any(view_rows(db, view)):
+            log.warning("There are no results yet. Run bbp stats first.")
+        yield view_columns(db, view), current_results(db) if view == "results" else view_rows(db, view)
 
 
 def _json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

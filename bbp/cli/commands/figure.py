@@ -60,6 +60,8 @@ def command(
     with open_database(db) as database:
         for selection in chosen:
             maker = FigureMaker(AnalysisRunner(database, selection), runs, domains, layout=layout, is_typical=typical)
+            if name != "all":
+                maker.require_options_apply(name)
             if reason := _draw(maker, list(_titles()) if name == "all" else [name], out, kind):
                 refusals.append(reason)
         warnings = status.warnings(database, chosen[0].trajectory)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bbp.cli.options import db_option, listed, numbers, resource_options, take_resources
+from bbp.cli.options import db_option, listed, numbers, refuse_options, resource_options, take_resources
 from bbp.cli.output import echo
 from bbp.core.interventions import EXPERIMENTS
 from bbp.core.settings import Experiment
@@ -46,6 +46,7 @@ def command(db: Path, trajectory: str | None, **options: Any) -> None:
 
     resources = take_resources(options)
     experiment = Experiment(**options)
+    refuse_options(["seeds", "shift"] if experiment.name == "matched" else ["scales"], f"on {experiment.name}")
     failures = Failures()
     rows = [
         [x.trajectory, x.run, x.domain, x.early, x.final, f"{x.positions:,}", f"{x.excluded:,}"]

@@ -13,6 +13,7 @@ from bbp.cli.options import (
     json_option,
     model_options,
     numbers,
+    refuse_options,
     resource_options,
     take_resources,
     window_options,
@@ -87,6 +88,8 @@ def command(db: Path, source: str, as_json: bool, **options: Any) -> None:
     """
     resources = take_resources(options)
     request = Request(**{name: options.pop(name) for name in Request.__annotations__})
+    if request.blocks:
+        refuse_options(["metric"], "with --blocks, since nothing is searched for")
     evaluation = Evaluation((source,), **options, explicit=given_options() | {"texts"})
 
     # Only now, so that a mistake in the options is reported before torch has loaded.

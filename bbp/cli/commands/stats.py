@@ -10,7 +10,7 @@ import click
 
 from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
-from bbp.cli.selection import listing, print_json, selection_options, take_selections, text_width
+from bbp.cli.selection import chosen_layout, listing, print_json, selection_options, take_selections, text_width
 from bbp.core.errors import log_warnings
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
@@ -62,7 +62,7 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
     from bbp.store import status
     from bbp.store.database import open_database
 
-    chosen, layout = take_selections(options), "json" if as_json else layout
+    chosen, layout = take_selections(options), chosen_layout(layout, as_json)
     in_words = layout == "text" and not analysis and not details
     with open_database(db) as database:
         runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bbp.engine.kernels import linear
+from bbp.engine.kernels.buffers import reused
 from bbp.engine.workers import Workers
 
 WIDEST_PROBE = 1024  # outputs; a whole head would take seconds, and as much memory again
@@ -34,7 +35,8 @@ class Packer:
         forwards = self._head
         if not forwards and type(head) is nn.Linear and _can_pack(head):
             buffer = partial(_logit_buffer, self._local, head.out_features)
-            forwards = {head: _packed_forward(self, head, buffer, self._workers.map)}
+            plain = buffered_head(head, self._local).get(head)
+            forwards = {head: _packed_forward(self, head, buffer, self._workers.map, plain)}
         if self._keeps_head:  # where memory is short, it is packed again for each batch
             self._head = forwards
         return forwards
@@ -54,25 +56,48 @@ def _can_pack(layer: Any) -> bool:
 
 
 def _packed_forward(
-    packer: Packer, layer: Any, buffer: Callable[[int], Tensor] | None = None, each: Callable[..., Any] = map
+    packer: Packer,
+    layer: Any,
+    buffer: Callable[[int], Tensor] | None = None,
+    each: Callable[..., Any] = map,
+    plain: Callable[[Tensor], Tensor] | None = None,
 ) -> Callable[[Tensor], Tensor]:
-    """Make a layer's forward that runs on the C kernel. It writes into `buffer(rows)`, if that is given."""
+    """Make a layer's forward that runs on the C kernel. It writes into `buffer(rows)`, if that is given.
+
+    Where the kernel would round otherwise than torch does, `plain` runs, or else the layer's own forward.
+    """
     weight = layer.weight.T if _is_conv1d(layer) else layer.weight
-    packed, plain, inputs = linear.PackedLinear(weight, layer.bias, each), layer.forward, weight.shape[1]
+    packed, usual, inputs = linear.PackedLinear(weight, layer.bias, each), plain or layer.forward, weight.shape[1]
     kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
 
     def forward(x: Tensor) -> Tensor:
         rows = x.numel() // inputs
         if (depth := linear.linear_depth(packer.probed_rows or rows, inputs, *kind)) is None:
-            return plain(x)  # type: ignore[no-any-return]
+            return usual(x)
         return packed(x, depth, buffer(rows) if buffer else None)
 
     return forward
 
 
 def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
-    """Give the thread's buffer for logits, since a new one for each tile would cost page faults."""
-    buffers: dict[str, Tensor] = vars(local)
-    if local.buffer_name not in buffers or len(buffers[local.buffer_name]) < rows:
-        buffers[local.buffer_name] = torch.empty(rows, columns, dtype=torch.float32)
-    return buffers[local.buffer_name][:rows]
+    return reused(local, local.buffer_name, rows, columns, torch.float32)
+
+
+def buffered_head(head: Any, local: threading.local) -> Forwards:
+    """Make a forward for a plain head on the CPU that runs on torch's kernel, and writes into the thread's buffer."""
+    if (
+        type(head) is not nn.Linear
+        or "forward" in vars(head)
+        or type(head.weight) is not nn.Parameter
+        or not head.weight.is_cpu
+    ):
+        return {}
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        out = reused(local, local.buffer_name, len(rows), head.out_features, x.dtype)
+        product = torch.mm if head.bias is None else partial(torch.addmm, head.bias)
+        product(rows, head.weight.T, out=out)
+        return out.view(*x.shape[:-1], -1)
+
+    return {head: forward}

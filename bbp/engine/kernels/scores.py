@@ -4,12 +4,15 @@ Every way of doing so takes logits [row, vocabulary] and the `Intact` pass, or N
 the intact ones, and returns float32 [row, MASS + 1]. A logit of minus infinity masks its token.
 """
 
+import threading
 from ctypes import CDLL
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from bbp.engine.kernels.buffers import reused
 
 # The columns of a row of scores. The kernels fill the first eight, and the rest are single logits.
 # LOG_TOTAL is NaN if a logit is NaN or plus infinity, or if every token is masked.
@@ -27,13 +30,18 @@ class Intact:
 
     logits: Tensor  # [row, vocabulary]
     scores: Tensor  # [row, MASS + 1]
+    local: threading.local | None = None  # where the thread keeps its buffers
     padded_p: Tensor | None = None  # [row, vocabulary + PADDING], once the C kernel has needed it
 
     @cached_property
     def distribution(self) -> tuple[Tensor, Tensor]:
         """A finite log p, and [row, 2, vocabulary] with p and room for q. Only torch's operators need them."""
         log_p = log_probabilities(self.logits)
-        shares = log_p.new_empty(len(log_p), 2, log_p.shape[1])
+        rows, vocabulary = log_p.shape
+        if log_p.is_cpu:
+            shares = reused(self.local, "shares", rows, 2 * vocabulary, log_p.dtype).view(rows, 2, vocabulary)
+        else:
+            shares = log_p.new_empty(rows, 2, vocabulary)
         torch.exp(log_p, out=shares[:, 0])
         return log_p.clamp_(min=LOWEST), shares
 
@@ -46,7 +54,7 @@ def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
     if intact is not None:
         known = [intact.logits.data_ptr(), intact.scores.data_ptr()]
         if intact.padded_p is None:
-            intact.padded_p = logits.new_empty(rows, vocabulary + PADDING)
+            intact.padded_p = reused(intact.local, "p", rows, vocabulary + PADDING, torch.float32)
             library.probabilities(*known, rows, vocabulary, intact.padded_p.data_ptr())
         known.append(intact.padded_p.data_ptr())
     library.score(logits.data_ptr(), *known, rows, vocabulary, scratch.data_ptr(), out.data_ptr())
@@ -99,11 +107,9 @@ def _divergences(log_p: Tensor, log_q: Tensor, shares: Tensor) -> tuple[Tensor, 
 def _weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
     """Multiply [row, j, vocabulary] and [row, k, vocabulary] into [row, j, k].
 
-    On a CPU, bmm would add in one long chain.
+    bmm would add in one long chain, on any device, which over a large vocabulary fails the self-check.
     """
-    if values.is_cpu:
-        return (values[:, :, None] * weights[:, None]).sum(3)
-    return torch.bmm(values, weights.mT)
+    return torch.stack([(values * column[:, None]).sum(2) for column in weights.unbind(1)], dim=2)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:

@@ -10,9 +10,15 @@ from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
+from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.formats import lora, weight_files
 
+_HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 _OPTIONS = ("base", "config", "weights_key", "beside_adapter")  # those of `Companions` that hold for a whole run
+
+
+class AmbiguousName(CheckpointError):
+    """A name could be that of a folder, or of a model on the hub."""
 
 
 def is_local(address: str) -> bool:
@@ -28,6 +34,11 @@ def address_of(argument: str) -> str:
     """Turn what the user typed into an address. A mistyped folder or file is refused, not looked up on the hub."""
     path = Path(argument).expanduser()
     if argument and path.is_dir():
+        if re.fullmatch(_HUB_ID, argument) and hub.is_cached(argument):
+            raise AmbiguousName(
+                f"{argument} could be the folder here, or the hub's model that is in your cache."
+                f" Write ./{argument} for the folder, or {argument}@main for the hub's."
+            )
         return absolute(path)
     if path.is_file():
         if path.name in lora.FILES:
@@ -43,7 +54,7 @@ def address_of(argument: str) -> str:
     repository, _, revision = argument.partition("@")
     owner, slash, _ = repository.partition("/")
     is_in_a_folder = slash and not revision and Path(owner).is_dir()
-    if is_in_a_folder or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
+    if is_in_a_folder or not re.fullmatch(_HUB_ID, repository):
         raise BbpError(f"No folder {argument}. Give a model folder, a folder of checkpoints or a hub id.")
     return f"{repository}@{revision or 'main'}"
 
@@ -68,6 +79,7 @@ class Companions:
     weights_key: str | None = None  # from --weights-key
     beside_adapter: str | None = None  # from --beside-adapter
     found_beside: str | None = None  # the same, as a comparison with the named base showed it
+    kind: str | None = None  # of the weights that were measured, unless they are the trained ones
 
     @classmethod
     def given(cls, evaluation: Evaluation | None) -> "Companions":
@@ -79,7 +91,7 @@ class Companions:
     def with_stored(self, record: str | None, others: Iterable[str | None]) -> "Companions":
         """Fill in what was not given from the checkpoint's own record, or else from another's of its run."""
         own = Companions(**json.loads(record or "{}"))
-        filled = replace(self, named_base=own.named_base, found_beside=own.found_beside)
+        filled = replace(self, named_base=own.named_base, found_beside=own.found_beside, kind=own.kind)
         for stored in (Companions(**json.loads(text)) for text in (record, *others) if text):
             options = {x: getattr(filled, x) or getattr(stored, x) for x in _OPTIONS}
             filled = replace(filled, **options, commits=stored.commits | filled.commits)
@@ -96,6 +108,8 @@ class Companions:
             raise CheckpointError(f"The adapter in {where} does not name its base model. Give it with --base.")
         try:
             address = address_of(str(name))
+        except AmbiguousName as error:
+            raise CheckpointError(f"Give the base of the adapter in {where} with --base. {error}") from None
         except BbpError:
             raise CheckpointError(
                 f"The adapter in {where} was trained on {name}, which is not here. Give that model with --base."
@@ -111,6 +125,8 @@ def _given(option: str, argument: str | None) -> str | None:
     try:
         if not argument.endswith(".json"):
             return address_of(argument)
+    except AmbiguousName:
+        raise
     except BbpError:
         pass
     wanted = "a model" if option == "--base" else "a config.json, a folder that holds one"

@@ -9,11 +9,10 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from bbp.core.weights import Fingerprint, StoredTensor
+from bbp.core.weights import HEADS, Fingerprint, StoredTensor
 from bbp.inputs.checkpoints.contents import Contents, StoredGroup, tensors_in
 from bbp.inputs.checkpoints.formats import lora
 from bbp.inputs.checkpoints.formats.files import read_json
-from bbp.inputs.checkpoints.formats.state_dicts import HEADS
 
 # A path's signature and checksum.
 ChecksumCache = MutableMapping[str, tuple[str, str]]
@@ -41,6 +40,9 @@ class Hasher:
             both = (
                 f"{self.fingerprint(contents.base).weights} {add_checksums(files.values())} {lora.arithmetic(adapter)}"
             )
+            # Releases up to 0.2 changed both of two tied weights, so what they measured is another model.
+            is_tied = read_json(snapshot.config).get("tie_word_embeddings", True)
+            both += " untied" if is_tied and lora.changes_an_embedding(adapter.tensors) else ""
             weights = hashlib.sha256(both.encode()).hexdigest()
         else:
             correction = self._cached(

@@ -11,6 +11,7 @@ from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import Snapshot
+from bbp.inputs.checkpoints.stale import with_own_weights
 
 SPARE_DISK = 1_000_000_000  # what fetching ahead must leave, for the database among others
 
@@ -33,9 +34,11 @@ class Fetcher:
         self._is_abandoned = False
 
     def fetch(self, snapshot: Snapshot, *, spare: int = 0) -> Contents:
-        base = Contents(snapshot.base, _download(snapshot.base, None, spare)) if snapshot.base else None
+        of_base = snapshot.base and with_own_weights(snapshot.base)
+        base = Contents(of_base, _download(of_base, None, spare)) if of_base else None
         folder = self._own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
-        return Contents(snapshot, _download(snapshot, folder, spare), base)
+        own = with_own_weights(snapshot, folder)
+        return Contents(own, _download(own, folder, spare), base)
 
     def fetch_ahead(self, snapshot: Snapshot) -> Contents:
         """Fetch from another thread, while an earlier checkpoint is measured."""

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = (1, 4)
 TIMEOUT_SECONDS = 30
+_SHA256 = re.compile("[0-9a-f]{64}")
 LONGEST_RATE_LIMIT = 1800  # seconds of waiting, in all, for one request
 UNSTATED_RATE_LIMIT = 60  # seconds
 
@@ -217,24 +219,59 @@ def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
     """Download one file, into the hub's cache or a folder of its own."""
     from huggingface_hub import hf_hub_download
 
-    return cached_file(listing, name) or Path(
-        _ask(
-            lambda: hf_hub_download(listing.repository, name, revision=listing.commit, local_dir=into),
-            f"{name} of {listing.repository}",
-        )
-    )
+    if cached := cached_file(listing, name):
+        return cached
+    request = partial(hf_hub_download, listing.repository, name, revision=listing.commit, local_dir=into)
+    clean_up = atexit.register(partial(_remove_partial_download, into or _repository_folder(listing.repository)))
+    try:
+        return Path(_ask(request, f"{name} of {listing.repository}"))
+    finally:
+        atexit.unregister(clean_up)
 
 
-@atexit.register
-def _remove_partial_downloads() -> None:
-    """Delete the files that a background download still has open, which the hub's client never resumes.
+def _remove_partial_download(folder: Path) -> None:
+    """Delete the files in this folder that a background download has open, which the hub's client never resumes.
 
     The client does so itself when it is interrupted, but a thread is simply stopped. Only Linux lists open files.
     """
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
-            if (path := link.readlink()).suffix == ".incomplete":
+            if (path := link.readlink()).suffix == ".incomplete" and path.is_relative_to(folder.resolve()):
                 path.unlink()
+
+
+def checksum(listing: Listing, name: str) -> str | None:
+    """Give a file's sha256 without downloading it, or None where a mirror or an offline cache does not say."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    key = f"{listing.repository}@{listing.commit}/{name}"
+    if known := _recall(key):
+        return str(known)
+    tag = (cached_file(listing, name) or Path()).resolve().name  # the cache names a file after its tag
+    if not _SHA256.fullmatch(tag):
+        with suppress(CheckpointError):
+            address = hf_hub_url(listing.repository, name, revision=listing.commit)
+            tag = _ask(lambda: get_hf_file_metadata(address), name, retry=False).etag or ""
+    if not _SHA256.fullmatch(tag):
+        return None
+    _remember(key, tag)
+    return tag
+
+
+def downloaded_checksum(listing: Listing, name: str, into: Path | None) -> str:
+    """Compute a file's sha256 from the file itself, and remember it."""
+    with download(listing, name, into=into).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    _remember(f"{listing.repository}@{listing.commit}/{name}", digest)
+    return digest
+
+
+def is_cached(repository: str) -> bool:
+    return any(_repository_folder(repository).glob("snapshots/*/config.json"))
+
+
+def _repository_folder(repository: str) -> Path:
+    return cache_root() / f"models--{repository.replace('/', '--')}"
 
 
 def cache_root() -> Path:

@@ -1,6 +1,5 @@
 """Putting the checkpoints of one run in training order."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
 from bbp.core.settings import Evaluation
 from bbp.core.steps import (
-    LATE_WORDS,
+    LAST_WORDS,
     ROLES,
     ParsedName,
     Place,
@@ -25,11 +24,12 @@ from bbp.core.steps import (
     numbered_names,
     parse_name,
     places_in_sequence,
+    sounds_first,
+    sounds_trained,
     step_in_name,
     with_final_last,
+    words_of,
 )
-
-log = logging.getLogger(__name__)
 
 DEEPEST_MODEL = 2  # folders below that of its step
 _HOW_TO_GIVE = "List the checkpoints in training order and add --order given, or leave one out with --exclude."
@@ -82,6 +82,8 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
     else:
         places = _by_names(sources, stored)
     ordered = names_in_order(places)
+    if places.keys() - stored.keys():
+        _require_as_named([x for x in ordered if places[x].placement in ("name", "given")], sources)
     for first, second in pairwise(ordered):
         if places[first].order == places[second].order:
             raise BbpError(
@@ -89,6 +91,21 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
                 " Give one of them another --run, or list them in training order and add --order given."
             )
     return {name: places[name] for name in ordered}
+
+
+def _require_as_named(names: Sequence[str], sources: Sequence[Source]) -> None:
+    """Refuse an order that the names contradict. That includes a run's `final` before one of its own steps."""
+    early_ends = (
+        (one.name, other.name)
+        for one, other in pairwise(sources)
+        if one.name in LAST_WORDS and other.is_numbered and _is_like_a_pattern(one, other)
+    )
+    if pair := contradicted_pair(names) or next(early_ends, None):
+        raise BbpError(
+            f"This would put {pair[0]} before {pair[1]}, and their names say that the order is the other way round."
+            " List the checkpoints from the earliest to the latest, and not by a shell pattern, which sorts by the"
+            " alphabet. If the names mislead, measure in their order, and then state the true one with bbp reorder."
+        )
 
 
 def _is_unnumbered(source: Source) -> bool:
@@ -115,7 +132,6 @@ def _is_corrected(stored: Mapping[str, Place]) -> bool:
 def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
     new = [source for source in sources if source.is_numbered and source.name not in stored]
     places = dict(stored) | _place_numbered(new, stored)
-    _require_place_beside_unnumbered(new, sources, stored, places)
     # One without a step follows those listed before it, or else those stored. A shard has stored only its share.
     is_repeated = any(source.name in stored for source in sources)
     latest = (0, -1) if is_repeated or not stored else max(place.order for place in stored.values())
@@ -129,8 +145,9 @@ def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
             places[source.name] = Place(stage, step, source.role or "name")
         has_grown = has_grown or is_new
         latest = max(latest, places[source.name].order)
-    _require_unnumbered_in_line(sources, stored, places)
-    return with_final_last(places)
+    places = with_final_last(places)
+    _require_known_places(sources, stored, places)
+    return places
 
 
 def _may_move(place: Place, latest: tuple[int, int]) -> bool:
@@ -161,34 +178,47 @@ def _place_numbered(new: Sequence[Source], stored: Mapping[str, Place]) -> dict[
     return places
 
 
-def _require_place_beside_unnumbered(
-    new: Sequence[Source], sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
-) -> None:
-    """Refuse a new checkpoint-200 where a stored `tuned` followed checkpoint-100, since either may come first."""
-    listed, numbered = {source.name for source in sources}, numbered_names(stored)
-    if not new or not numbered:
-        return
-    newest = max(new, key=lambda source: places[source.name].order).name
-    for name, place in stored.items():
-        is_fixed = name in numbered or place.placement in ROLES or (name in listed and place.placement != "corrected")
-        if not is_fixed and stored[numbered[-1]].order < place.order <= places[newest].order:
-            raise _doubt(name, newest)
-
-
-def _require_unnumbered_in_line(
-    sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]
-) -> None:
-    """Refuse lists such as a shell's out/*, whose order is the alphabet's."""
-    for index, source in enumerate(sources):
-        if source.name in stored or not _is_unnumbered(source):
+def _require_known_places(sources: Sequence[Source], stored: Mapping[str, Place], places: Mapping[str, Place]) -> None:
+    """Refuse to guess where a name without a step belongs. That is known at an end, or from the user."""
+    ordered = names_in_order(places)
+    unnumbered = {x for x in ordered if step_in_name(x) is None and places[x].placement not in ROLES}
+    # A list that begins with the base model was typed in training order, wherever a pattern cannot have sorted it.
+    has_base = sounds_first(sources[0].name) or sources[0].role == "base"
+    listed = pairwise(sources if has_base else ())
+    typed = {(x.name, y.name) for x, y in listed if x == sources[0] or not _is_like_a_pattern(x, y)}
+    for first, second in pairwise(ordered):
+        if (first in stored and second in stored) or (first, second) in typed:
             continue
-        repository, _, revision = source.address.partition("@")
-        sounds_late = not LATE_WORDS.isdisjoint(re.findall("[a-z]+", source.name.lower()))
-        for later in sources[index + 1 :]:
-            is_main_branch = revision == "main" and later.address.startswith(f"{repository}@")
-            is_earlier = places[later.name].order < places[source.name].order
-            if later.is_numbered and (sounds_late or is_main_branch or is_earlier):
-                raise _doubt(source.name, later.name)
+        is_start = first == ordered[0] and _is_start(first, sources, stored)
+        if first in unnumbered and not is_start:
+            raise _doubt(first, second)
+
+        is_stated = second in stored and stored[second].placement != "name"
+        is_only_other = is_start and step_in_name(first) is None and (sounds_first(first) or not sounds_first(second))
+        is_end = second == ordered[-1] and (is_only_other or _is_end(second, sources))
+        if second in unnumbered and not is_end and not is_stated:
+            raise _doubt(first, second)
+
+
+def _is_start(name: str, sources: Sequence[Source], stored: Mapping[str, Place]) -> bool:
+    """Say whether training is known to begin from this model: by its name, or because the user has put it first."""
+    if sounds_first(name) or (name in stored and (len(stored) > 1 or stored[name].placement == "base")):
+        return True
+    if len(sources) < 2 or sources[0].name != name or _is_end(name, sources):
+        return False
+    return sources[0].role == "base" or not (_is_like_a_pattern(*sources[:2]) or sounds_trained(name))
+
+
+def _is_like_a_pattern(first: Source, second: Source) -> bool:
+    """Say whether a shell pattern could have put two sources in this order: they share a folder, and are sorted."""
+    one, other = PurePath(first.address), PurePath(second.address)
+    return one.is_absolute() and one.parent == other.parent and one.name < other.name
+
+
+def _is_end(name: str, sources: Sequence[Source]) -> bool:
+    """Say whether training is known to end with this model: by its name, or as the main branch beside its steps."""
+    mains = {f"{home_of(source.address)}@main" for source in sources if source.is_numbered}
+    return bool(words_of(name) & LAST_WORDS) or any(x.name == name and x.address in mains for x in sources)
 
 
 def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
@@ -228,14 +258,6 @@ def _places_for(sequence: Sequence[str], placements: Mapping[str, str]) -> dict[
     return {name: Place(*order, placements[name]) for name, order in zip(sequence, orders, strict=True)}
 
 
-def warn_of_contradiction(places: Mapping[str, Place]) -> None:
-    if pair := contradicted_pair(numbered_names(places)):
-        log.warning(
-            f"As given, {pair[0]} comes before {pair[1]}, although their names say otherwise. If a shell pattern"
-            " sorted them by the alphabet, correct the order with bbp reorder."
-        )
-
-
 def placed(sources: Iterable[Source], places: Mapping[str, Place]) -> list[Source]:
     """Give the sources their stages and steps, and sort them into training order."""
     moved = (replace(x, stage=places[x.name].stage, step=places[x.name].step) for x in sources)
@@ -258,9 +280,6 @@ def matching(candidates: Sequence[Source], match: str | None, exclude: Sequence[
     sources = [source for source in candidates if match is None or fnmatchcase(source.name, match)]
     if not sources:
         raise BbpError(f"No checkpoint matches {match!r}. The {len(candidates)} names are like {candidates[-1].name}.")
-    for pattern in exclude:
-        if not any(fnmatchcase(source.name, pattern) for source in candidates):
-            log.warning(f"--exclude {pattern!r} fits no checkpoint. The names are like {candidates[-1].name}.")
     sources = [source for source in sources if not any(fnmatchcase(source.name, x) for x in exclude)]
     if not sources:
         raise BbpError(f"--exclude {' and '.join(map(repr, exclude))} leaves no checkpoint. Use a narrower pattern.")
@@ -294,27 +313,13 @@ def choose_checkpoints(
     if given and has_new:
         _require_listed(sources, typed)
     places = place_run(sources, stored, given=given)
-    if given and has_new:
-        warn_of_contradiction(places)
     has_steps = all(source.step is not None or source.role for source in sources)
     chosen = _spread(placed(sources, places), evaluation.count, by_steps=has_steps)
     if len(chosen) < len(sources):  # those left out take up no place
         names = {source.name for source in chosen} | stored.keys()
         kept = [replace(x, step=places[x.name].step) if x.role else x for x in sources if x.name in names]
         places = place_run(kept, stored, given=given)
-    for source in filter(_is_unnumbered, sources):
-        if source.name in places.keys() - stored.keys() and not given and numbered_names(stored):
-            _say_where(source.name, names_in_order(places))
     return placed(chosen, places), places
-
-
-def _say_where(name: str, ordered: list[str]) -> None:
-    """Tell where a name without a step has joined a numbered run. A base model put last flips every change's sign."""
-    if index := ordered.index(name):
-        log.warning(
-            f"{name} has no step in its name, so it is placed after {ordered[index - 1]}. If it came earlier in"
-            " training, as a base model does, correct the order with bbp reorder, which measures nothing again."
-        )
 
 
 def _require_listed(sources: Sequence[Source], typed: Collection[str]) -> None:

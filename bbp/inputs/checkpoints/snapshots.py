@@ -1,5 +1,6 @@
 """From an address to a checkpoint's small files, and the names of those that hold its weights."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,12 @@ from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import Companions, are_same, is_local
 from bbp.inputs.checkpoints.formats import find_weights, lora, require_weights, weight_files
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json
+from bbp.inputs.checkpoints.formats.state_dicts import USUAL_KEYS
 from bbp.inputs.text.tokenizer import TOKENIZER_FILES
 
 CONFIG = "config.json"
 COMPARED_TENSORS = 16
+LIGHTNING_TRAINED = "current_model_state"  # with weight averaging, its usual key holds the average
 _SMALL_FILES = (CONFIG, "generation_config.json", lora.CONFIG, *TOKENIZER_FILES)
 
 
@@ -67,6 +70,16 @@ class Snapshot:
             return f"{words}, as an adapter on {base}"
         return f"{words}, which include the adapter beside them" if lora.is_in(self.files.names) else words
 
+    def kind(self, tensors: Mapping[str, StoredTensor]) -> str | None:
+        """Name the kind of these weights of its own, such as a moving average. None stands for the trained ones."""
+        key, *others = next((tensor.keys for tensor in tensors.values()), ()) or ("",)
+        if key == "state_dict" and LIGHTNING_TRAINED in others:
+            return "Lightning's averaged weights"
+        if not set(key.split(".")) <= {"", LIGHTNING_TRAINED, *USUAL_KEYS}:
+            return f"the weights under the key {key}"
+        is_average = re.search("(?<![a-z])(ema|swa|avg|average)", self.weight_names()[0].lower())
+        return "a file of averaged weights" if is_average else None
+
     def announcement(self, reading: str) -> str:
         first, *others = self.weight_names()
         files = (
@@ -109,7 +122,9 @@ def describe(
             return snapshot
         given = companions or Companions()
         found = (_with_base if lora.is_in(snapshot.files.names) else _with_config)(snapshot, given, with_code)
-        used = replace(found.companions, weights_key=given.weights_key, beside_adapter=given.beside_adapter)
+        used = replace(
+            found.companions, weights_key=given.weights_key, beside_adapter=given.beside_adapter, kind=given.kind
+        )
         return replace(found, companions=used)
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bbp.core.errors import BbpError, CheckpointError, log_once
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.settings import Evaluation
 from bbp.core.steps import step_in_name
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FINAL = "final"  # the name of the model at the top of a training folder
 DEMO_STEPS = (40, 100, 200, 300, 400)
+_LIST = "List the models to measure."
 _COMMON_FILE_NAMES = ("model", "pytorch_model", "mp_rank_00_model_states")  # the last is DeepSpeed's
 
 
@@ -83,6 +84,8 @@ def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
 
 def _expand(argument: str) -> list[Source]:
     if (seed := demo_seed(argument)) is not None:
+        if Path(argument).exists():
+            raise BbpError(f"{argument} could be bbp's demo model, or your folder. Write ./{argument}, or rename it.")
         return [named_source(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
     if not is_local(address := address_of(argument)):
         repository, _, revision = address.partition("@")
@@ -121,8 +124,8 @@ def _model_of_step(folder: Path) -> Path:
         loose = [(folder / name).stat().st_size for name in weight_files.whole_models(_names(folder))]
         models = [x for x in _models_below(folder) if sum(y.stat().st_size for y in x.iterdir()) > 10 * sum(loose)]
         if len(models) > 1:
-            log_once(logging.WARNING, f"{models[0]} and {models[1]} both hold a model. List those to measure.")
-        return models[0] if len(models) == 1 else folder
+            raise BbpError(f"{models[0]} and {models[1]} both hold a model. {_LIST}")
+        return models[0] if models else folder
     return folder
 
 
@@ -185,13 +188,16 @@ def checkpoints_in(folder: Path) -> list[Source]:
         below = {Path(x.address).relative_to(folder).parts[1:]: x.address for x in members if x.step is not None}
         if len(below) > 1:
             one, other, *_ = below.values()
-            log_once(logging.WARNING, f"{one} and {other} may be different models. If so, list those to measure.")
+            raise BbpError(f"{one} and {other} lie in different places, and so may be different models. {_LIST}")
         return [*stepped, _final(folder, stepped[-1])] if _has_saved_model(folder) else stepped
     names = _names(folder)
     if not members or _has_saved_model(folder) or distributed.is_in(names) or _is_one_model(folder, members):
         return [source_at(folder)]
     if len(members) > 1:
-        raise BbpError(f"The checkpoints in {folder} have no steps in their names. List them in training order.")
+        raise BbpError(
+            f"The checkpoints in {folder} have no steps in their names. List them in training order, and add"
+            " --order given."
+        )
     return members
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import redirect_stderr
+from importlib import import_module
+from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,11 @@ def is_harness_task(source: str) -> bool:
     return path.suffix in (".yaml", ".yml") or not (
         source == "-" or path.exists() or "/" in source or path.suffix[1:].isalpha()
     )
+
+
+def has_task(name: str) -> bool:
+    """Say whether the harness is installed, and has a task or a group of this name."""
+    return bool(find_spec("lm_eval")) and name in import_module("lm_eval.tasks").TaskManager().all_tasks
 
 
 def read_harness_task(source: str, count: int, seed: int) -> ItemTexts:

@@ -20,7 +20,7 @@ from bbp.inputs.text_files import without_compression
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TEXT = "general=demo-general"
+DEFAULT_TEXT = "demo-general=demo-general"
 STANDARD_INPUT = "standard input"
 SEEK_BEYOND = 16  # times the limit: larger uncompressed texts are not read through
 HELLA_SHA256 = "ef75b67a0f3a316b6d465295e2dd58314738fd0e38bcf01790dba7022c35468e"
@@ -53,6 +53,8 @@ def name_texts(arguments: Sequence[str], default: Sequence[str] = (DEFAULT_TEXT,
     sources: dict[str, str] = {}
     for argument in arguments or default:
         domain, equals, source = argument.partition("=")
+        if equals and source and "/" not in domain and Path(argument).exists() and _is_a_text(source):
+            raise BbpError(f"{argument} could be the file of that name, or {source}. Write ./{argument} for the file.")
         if not equals or "/" in domain or Path(argument).exists():
             source = argument
             name = "stdin" if source == "-" else without_compression(Path(source).absolute().name)
@@ -65,8 +67,12 @@ def name_texts(arguments: Sequence[str], default: Sequence[str] = (DEFAULT_TEXT,
     return sources
 
 
+def _is_a_text(source: str) -> bool:
+    return source == "-" or corpora.is_corpus(source) or Path(source).expanduser().exists()
+
+
 def require_text(source: str) -> None:
-    if not (source == "-" or corpora.is_corpus(source) or Path(source).expanduser().exists()):
+    if not _is_a_text(source):
         raise BbpError(f"No text at {source}. Give a file, a folder, - or one of {', '.join(corpora.CORPORA)}.")
 
 
@@ -88,14 +94,8 @@ def read_text(source: str, *, fields: Sequence[str] = (), limit: int, token_dtyp
         name = source if is_pipe(source) else str(path.resolve())
         return _read_files(name, files_of(path), fields, limit, token_dtype)
     if source in demo_text.NAMES:
-        reading = _finished(*sample([demo_text.held_out(source)], source, limit), FormReader(RecipeChooser(())), limit)
-    else:
-        reading = _read_files(source, [corpora.fetch(source)], (), limit, None)
-    if path.exists():  # a study must not depend on the working folder
-        reading.warnings.append(
-            f"Using the built-in text {source}. For the file or folder of that name, write ./{source}."
-        )
-    return reading
+        return _finished(*sample([demo_text.held_out(source)], source, limit), FormReader(RecipeChooser(())), limit)
+    return _read_files(source, [corpora.fetch(source)], (), limit, None)
 
 
 def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int, dtype: str | None) -> LoadedText:

@@ -67,21 +67,24 @@ def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
     with path.open("rb") as file:
         head = file.read(12)
     if head.startswith(NPY):
-        return _open_npy(path)
+        return _as_named(_open_npy(path), named)
     magic, count = int.from_bytes(head[:4], "little"), int.from_bytes(head[8:], "little")
     if magic in LLM_C_TYPES:
         dtype = np.dtype(LLM_C_TYPES[magic])
         if size != LLM_C_HEADER + count * dtype.itemsize:
             raise BbpError(f"{path} does not hold the {count:,} token ids that its header promises. Write it again.")
-        return MappedIds(path, LLM_C_HEADER, count, dtype)
+        return _as_named(MappedIds(path, LLM_C_HEADER, count, dtype), named)
     halves = _sample(path, size)
     evident = _evident_dtype(halves)
     if _starts_unlike_the_rest(halves):
-        log_once(
-            logging.WARNING,
-            f"The start of {path.resolve()} is unlike the rest, so it may be a header, which bbp would read as ids."
-            " If so, save the ids without it, as in np.save('ids.npy', np.fromfile(FILE, DTYPE, offset=BYTES)).",
+        raise BbpError(
+            f"The start of {path} is unlike the rest, so it may be a header, which bbp would read as ids. If so, save"
+            " the ids without it, as in np.save('ids.npy', np.fromfile(FILE, DTYPE, offset=BYTES)). If it holds only"
+            " ids, do that with an offset of 0."
         )
+    # Wide ids are certain, since their upper halves are small. Narrow ones can be mistaken for each other.
+    if named and evident in ("uint32", "int64") and evident != named:
+        raise BbpError(f"{path} holds {evident} values, and --token-dtype says {named}. Leave that option out.")
     if named and evident not in (None, named):
         doubt = f"Reading {path.resolve()} as {named}, as --token-dtype says, although its values look like {evident}."
         log_once(logging.WARNING, doubt)
@@ -92,6 +95,12 @@ def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
             " If it was cut short, write it again. Otherwise check --token-dtype."
         )
     return MappedIds(path, 0, size // dtype.itemsize, dtype)
+
+
+def _as_named(ids: MappedIds, named: str | None) -> MappedIds:
+    if named not in (None, ids.dtype.name):
+        raise BbpError(f"The header of {ids.path} says {ids.dtype.name}, and --token-dtype says {named}. Leave it out.")
+    return ids
 
 
 def _open_npy(path: Path) -> MappedIds:

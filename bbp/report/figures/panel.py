@@ -159,7 +159,10 @@ class Panel:
         reach = max(-low, high)
         norm = Normalize(-reach, reach) if low < 0 < high else Normalize(low, high)
         colours = colormaps[DIVERGING if low < 0 < high else SEQUENTIAL].with_extremes(bad=NO_VALUE)
-        self._numbers(self._key(self._cells(x, cells, colours, norm)), quantity, "y")
+        places = range(int(x[0]), int(x[-1]) + 1)
+        spread = np.full((len(cells), len(places)), np.nan)  # blocks that were not measured keep their columns
+        spread[:, np.subtract(x, x[0])] = cells
+        self._numbers(self._key(self._cells(places, spread, colours, norm)), quantity, "y")
 
     def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
         """Draw a map with one colour for each band of values, however wide the band is."""
@@ -168,12 +171,16 @@ class Panel:
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
         self._label(key, quantity.label, "y")
 
-    def number_cells(self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_], first: int = 0) -> None:
-        """Write a map's values [y, x] into its cells, if they fit. `first` is the place of its first column."""
+    def number_cells(
+        self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_], places: Sequence[int] = ()
+    ) -> None:
+        """Write a map's values [y, x] into its cells, if they fit. `places` are those of its columns."""
         for (y, x), value in np.ndenumerate(cells if self.size[0] / cells.shape[1] > 0.28 else cells[:0]):
             if np.isfinite(value):
                 colour, text = "white" if is_dark[y, x] else "black", quantity.number(round(value, 2))
-                self.axes.text(first + x, y, text, ha="center", va="center", color=colour, size=SIZE - 1)
+                self.axes.text(
+                    places[x] if places else x, y, text, ha="center", va="center", color=colour, size=SIZE - 1
+                )
 
     def _cells(self, x: Places, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
         edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5

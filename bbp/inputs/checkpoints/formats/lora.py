@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bbp.core.errors import CheckpointError
-from bbp.core.weights import DTYPES, Adapter, LowRank, StoredTensor
+from bbp.core.weights import Adapter, LowRank, StoredTensor
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
 
@@ -99,17 +101,12 @@ def explains_change(
     adapter: Mapping[str, StoredTensor], pairs: Mapping[str, tuple[StoredTensor, StoredTensor]]
 ) -> bool:
     """Say whether weights, given by name before and after, have changed along the adapter's first low-rank product."""
-    import torch
-
-    def value(stored: StoredTensor) -> torch.Tensor:
-        return torch.from_numpy(stored.read()).view(getattr(torch, DTYPES[stored.dtype][0])).view(stored.shape).float()
-
     for down in (name for name in adapter if name.endswith(".lora_A.weight") and ".experts." not in name):
         for name in (x for x in changed_among(pairs, [down]) if x.endswith(".weight")):
-            product = value(adapter[down.replace(".lora_A.", ".lora_B.")]) @ value(adapter[down])
-            change = value(pairs[name][1]) - value(pairs[name][0])
-            fitting = [x.flatten() for x in (product, product.T) if x.shape == change.shape]
-            return any(torch.cosine_similarity(x, change.flatten(), dim=0) > 0.9 for x in fitting)
+            product = adapter[down.replace(".lora_A.", ".lora_B.")].as_float32() @ adapter[down].as_float32()
+            change = pairs[name][1].as_float32() - pairs[name][0].as_float32()
+            fitting = [x for x in (product, product.T) if x.shape == change.shape]
+            return any(np.vdot(x, change) > 0.9 * np.linalg.norm(x) * np.linalg.norm(change) for x in fitting)
     return False
 
 
@@ -187,3 +184,8 @@ def arithmetic(adapter: Adapter) -> str:
     scales = {module: change.scale for module, change in adapter.low_rank.items()}
     tokens = {module: ids for module, (ids, _) in adapter.rows.items()}
     return json.dumps([scales, tokens, sorted(adapter.replaced), adapter.keeps_ties], sort_keys=True)
+
+
+def changes_an_embedding(tensors: Iterable[str]) -> bool:
+    """Say whether an adapter with tensors of these names adds to the token embedding or to the output head."""
+    return any("lora_embedding" in name or re.search(r"(lm_head|embed_out)\.lora_", name) for name in tensors)

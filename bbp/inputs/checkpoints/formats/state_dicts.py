@@ -10,10 +10,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from bbp.core.errors import CheckpointError
-from bbp.core.weights import DTYPES, StoredTensor, TensorPiece, plain_name
+from bbp.core.weights import DTYPES, HEADS, StoredTensor, TensorPiece, plain_name
 from bbp.inputs.checkpoints.formats.files import SkippedObject, damaged
 
-HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight")
 USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights", "app", "state")
 _DEEPEST = 4
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,17 +73,35 @@ def _named_by_config(folder: Folder) -> list[str]:
 
 
 def _usual_files(folder: Folder) -> list[str]:
+    first, *others = weight_sets(folder) or [[]]
+    if first[:1] in ([name] for name in _PRETRAINED) and others and Path(others[0][0]).suffix == Path(first[0]).suffix:
+        raise CheckpointError(
+            f"{folder.address} has both {first[0]} and shards, so one of them is stale. Remove it, from a download of"
+            " your own if it is on the hub."
+        )
+    if missing := [shard for shard in first if shard not in folder.names]:
+        raise Incomplete(f"{folder.address} lacks {missing[0]}. Is it still being written?")
+    return first
+
+
+def weight_sets(folder: Folder) -> list[list[str]]:
+    """List each set of files from `save_pretrained` that holds the whole model, in order of preference."""
+    sets = []
     for single in _PRETRAINED:
-        index = single + _INDEX
-        if single in folder.names:  # an index without its shards is only a leftover
-            if index in folder.names and set(_indexed_files(folder.path_of(index))) & set(folder.names) - {single}:
-                raise CheckpointError(
-                    f"{folder.address} has both {single} and shards, so one of them is stale. Remove it."
-                )
-            return [single]
-        if index in folder.names:
-            return _shards(folder, index)
-    return []
+        sets += [[single]] if single in folder.names else []
+        if single + _INDEX in folder.names:
+            shards = _indexed_files(folder.path_of(single + _INDEX))
+            if not sets or set(shards) & set(folder.names) - {single}:  # else the index is only a leftover
+                sets.append(shards)
+    return sets
+
+
+def narrowed(folder: Folder, chosen: Sequence[str]) -> Folder:
+    """Hide from a folder every set of weights but this one."""
+    entry = next(x for x in _PRETRAINED if Path(x).suffix == Path(chosen[0]).suffix)
+    entry += "" if list(chosen) == [entry] else _INDEX
+    hidden = {name + end for name in _PRETRAINED for end in ("", _INDEX)} - {entry}
+    return replace(folder, names=[name for name in folder.names if name not in hidden])
 
 
 def _shards(folder: Folder, index: str) -> list[str]:

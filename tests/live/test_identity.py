@@ -1,0 +1,128 @@
+"""Which stored run a monitor continues, tried on tiny models that really train."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from databases import execute
+from own_models import GPT, tokens
+from tiny import query
+
+from bbp import Monitor
+from bbp.live import monitoring
+
+STREAM = torch.tensor(list("".join(f"{a} + {b} = {a + b}. " for a in range(30) for b in range(30)).encode()))
+
+
+class Training:
+    def __init__(self, seed=0, data=0, rate=3e-3):
+        self.model, self.step = GPT(seed), 0
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)
+        self.generator = torch.Generator().manual_seed(data)
+
+    def to(self, step):
+        windows = (STREAM % self.model.tokens.num_embeddings).unfold(0, 17, 1)
+        while self.step < step:
+            ids = windows[torch.randint(len(windows), (4,), generator=self.generator)]
+            torch.nn.functional.cross_entropy(self.model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.step += 1
+        return self
+
+    def record(self, *steps, monitor=None):
+        monitor = monitor or Monitor(tokens())
+        for step in steps:
+            monitor.record(self.to(step).model, step)
+        return self
+
+
+def stored(db="bbp.db"):
+    runs = {}
+    for name, step in query("SELECT DISTINCT trajectory, step FROM profiles ORDER BY 1, 2", db=db):
+        runs.setdefault(name, []).append(step)
+    return runs
+
+
+@pytest.mark.parametrize("steps", [(0, 20, 40), (20, 40), (10, 20)])
+@pytest.mark.parametrize("other", [{"seed": 1}, {"data": 1}, {"rate": 6e-3}], ids=str)
+def test_another_training_is_kept_apart(other, steps):
+    Training().record(0, 20, 40)
+    before = query("SELECT * FROM window_counts")
+    Training(**other).record(*steps)
+    assert stored() == {"training": [0, 20, 40], "training-2": list(steps)}
+    assert query("SELECT * FROM window_counts WHERE trajectory = 'training'") == before
+
+
+def test_another_seed_is_kept_apart_even_if_it_records_only_later():
+    Training().record(0, 20)
+    Training(seed=1).record(40, 60)
+    assert stored() == {"training": [0, 20], "training-2": [40, 60]}
+
+
+@pytest.mark.parametrize("same_data", [True, False])
+@pytest.mark.parametrize("says_start", [True, False])
+@pytest.mark.parametrize(("before", "saved"), [((0, 20, 40, 60), 20), ((0, 20, 40), 40), ((20, 40), 30), ((0,), 10)])
+def test_a_resumed_training_goes_on(before, saved, says_start, same_data):
+    Training().record(*before)
+    resumed, monitor = Training().to(saved), Monitor(tokens())
+    if not same_data:
+        resumed.generator.manual_seed(7)
+    if says_start:
+        monitor.start(resumed.model, saved)
+    resumed.record(*(step for step in (20, 40, 60, 80) if step > saved), monitor=monitor)
+    assert stored() == {"training": sorted({*before, 20, 40, 60, 80})}
+
+
+def test_each_of_two_trainings_resumes_into_its_own_records():
+    first, second = Training().record(0, 20), Training(data=1).record(0, 20)
+    second.record(40), first.record(40, 60)
+    assert stored() == {"training": [0, 20, 40, 60], "training-2": [0, 20, 40]}
+
+
+def test_two_processes_that_start_alike_part_when_they_differ():
+    one, other = (Training(), Monitor(tokens())), (Training(data=1), Monitor(tokens()))
+    for (training, monitor), step in ((one, 0), (other, 0), (one, 20), (other, 30), (one, 40), (other, 60)):
+        monitoring._written_here.clear()  # each has a process of its own
+        training.record(step, monitor=monitor)
+    assert stored() == {"training": [0, 20, 40], "training-2": [0, 30, 60]}
+
+
+def test_monitors_of_two_texts_share_a_run_at_any_intervals():
+    training, often, seldom = Training(), Monitor(tokens()), Monitor(tokens(seed=1), domain="other")
+    for step in range(0, 61, 10):
+        for monitor in (often, seldom) if step % 20 == 0 else (often,):
+            training.record(step, monitor=monitor)
+    assert query("SELECT DISTINCT trajectory FROM profiles") == [("training",)]
+
+
+def test_records_of_an_earlier_release_are_continued_but_not_displaced():
+    training = Training().record(0, 20)
+    execute("UPDATE checkpoints SET weight_sample = NULL")
+    Training(seed=1).record(20)
+    training.record(40)
+    assert stored() == {"training": [0, 20, 40], "training-2": [20]}
+
+
+def test_a_run_that_diverged_is_not_healthy_until_it_is_resumed_from_before(bbp):
+    monitor = Monitor(tokens())
+    training = Training().record(0, 20, monitor=monitor)
+    broken = copy.deepcopy(training.model)
+    broken.tokens.weight.data[:] = torch.nan
+    assert "not finite" in monitor.record(broken, 40).error
+    assert "No. Its logits are not finite at step40" in " ".join(bbp("stats").stdout.split())
+    training.record(40)
+    assert "not finite" not in bbp("stats").output
+    assert stored() == {"training": [0, 20, 40]}
+    assert query("SELECT count(*) FROM failures", db="bbp.abandoned.db") == [(1,)]
+
+
+def test_using_bbp_installs_no_exit_hook():
+    program = """import atexit, torch, transformers
+registered, atexit.register = [], lambda function, *_: registered.append(function.__module__) or function
+import bbp
+bbp.profile, bbp.TrainerCallback
+assert not [name for name in registered if name.startswith("bbp")], registered"""
+    subprocess.run([sys.executable, "-c", program], check=True)
