@@ -94,7 +94,8 @@ def _new_caveats(analysis: Analysis, evidence: Evidence, sick: set[str | None], 
     caveats = [x for x in _limits(analysis, evidence) if x not in said]
     left_out = [x.note or "" for x in rows if x.name == LEFT_OUT and x.metric in (None, evidence.metric)]
     left_out += [f"run {run}, which has collapsed" for run in sorted(map(str, sick))]
-    unsaid = [note for note in left_out if note not in said]
+    # The analyses that span runs or texts repeat a note behind the run's or text's name.
+    unsaid = [note for note in left_out if not {note, note.partition(": ")[2]} & said]
     said.update(caveats, unsaid)
     return [*caveats, f"Left out: {listed(unsaid, 3)}."] if unsaid else caveats
 

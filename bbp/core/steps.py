@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import combinations, pairwise
+from pathlib import PurePath
 from typing import NamedTuple
 
 from bbp.core.groups import grouped
@@ -23,6 +24,8 @@ _STAGE = re.compile(r"(stage|phase)[-_=]?([0-9]{1,3})(?![0-9]|\.[0-9])")
 _ALONGSIDE = re.compile(r"(?<![a-z])(?:epoch|tokens?|samples?)[-_=]?([0-9]+(?:\.[0-9]+)?[kmbt]?)(?![a-z0-9])")
 _INCIDENTAL = re.compile(r"(?:val[-_]?)?loss[-_=]?[0-9.]+|20[0-9]{2}-?[01][0-9]-?[0-3][0-9](?:[-_t][-_0-9]{4,8})?")
 _REPLICATE = re.compile(r"(?<![a-z])(?:seed|run|ingredient)[-_=]?[0-9]+")
+_AMOUNT = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:[kmbt](?![a-z]))?")
+DEEPEST_MODEL = 2  # folders below that of its step
 ROLES = ("base", "final")  # placements that no name decides
 LAST_WORDS = frozenset({"final", "last", "latest"})
 LATE_WORDS = LAST_WORDS | {"best"}
@@ -139,19 +142,52 @@ def _is_certain(early: ParsedName, late: ParsedName) -> bool:
     return early.stage_word == late.stage_word and early.stage != late.stage
 
 
-def contradicted_pair(names: Sequence[str]) -> tuple[str, str] | None:
-    """Find two names that are listed the other way round than they themselves say, if there are any."""
+def home_of(address: str) -> str:
+    """Find the run's folder or hub repository that holds a checkpoint. A model without a step is its own."""
+    path = PurePath(address)
+    if not path.is_absolute():
+        path = PurePath(address.partition("@")[0])
+    for inner in (path, *path.parents[:DEEPEST_MODEL]):  # the others for layouts such as step100/hf
+        if step_in_name(inner.name) is not None:
+            return str(inner.parent)
+    return str(path)
+
+
+def contradicted_pair(addresses: Mapping[str, str]) -> tuple[str, str] | None:
+    """Find two checkpoints that are listed the other way round than their names say, if there are any.
+
+    `addresses` are by name. Steps are compared only within a folder, since a later phase may count anew in another.
+    """
+    names = list(addresses)
     for earlier, name in pairwise(names):
         # Only the bare word is certain: pretraining ends with a model such as SmolLM3-3B-Base.
-        if re.sub("[-_]?model", "", name.lower()) in _FIRST_WORDS and not sounds_first(earlier):
+        if _bare_word(name) in _FIRST_WORDS and not sounds_first(earlier):
             return earlier, name
-    stepped = [name for name in names if step_in_name(name) is not None]
-    by_series = grouped(((parse_name(name).stage, parse_name(name).series), name) for name in stepped)
-    for listed in (stepped, *by_series.values()):
+        if step_in_name(name) is None and _is_sorted_as_text(earlier.lower(), name.lower()):
+            return earlier, name
+    homes = {name: home_of(addresses[name]) for name in names if step_in_name(name) is not None}
+    for place, (earlier, name) in enumerate(pairwise(names)):
+        may_be_between = _bare_word(earlier) == "best" and place > 0 and names[place - 1] in homes
+        is_beside = homes.get(name) == str(PurePath(addresses[earlier]).parent)
+        if _bare_word(earlier) in LATE_WORDS and is_beside and not may_be_between:
+            return earlier, name
+    by_home = grouped((home, name) for name, home in homes.items())
+    by_series = grouped(((home, parse_name(x).stage, parse_name(x).series), x) for x, home in homes.items())
+    for listed in (*by_home.values(), *by_series.values()):
         for first, second in pairwise(listed):
             if parse_name(first).order > parse_name(second).order and not doubtful_pair((first, second)):
                 return first, second
     return None
+
+
+def _bare_word(name: str) -> str:
+    return re.sub(r"[-_]?(?:model|checkpoint)[-_]?|\.[a-z]+$", "", name.lower())
+
+
+def _is_sorted_as_text(first: str, second: str) -> bool:
+    """Say whether two names differ only in numbers, and stand as a shell sorts them: ep10 before ep2."""
+    one, other = (list(map(_value, _AMOUNT.findall(name))) for name in (first, second))
+    return _AMOUNT.split(first) == _AMOUNT.split(second) and first < second and one > other
 
 
 def places_in_sequence(names: Sequence[ParsedName]) -> list[tuple[int, int]]:

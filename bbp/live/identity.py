@@ -16,6 +16,7 @@ LEAST_CORRELATION = 0.15  # five standard errors above that of unrelated weights
 ROUNDING = 0.01  # the share of a move between two records that counts as no difference
 LEAST_PROGRESS = 0.8  # the share of its stored move that a resumed training's typical tensor still has
 LONGEST_MOVE = 1.5  # times the stored training's own move over the same steps
+MOST_ALIGNED = 0.35  # the cosine between a resumed training's deviation and the move that it shares
 
 WeightSample = NDArray[np.float32]  # [tensor * number]
 
@@ -34,7 +35,8 @@ def sample_weights(model: Any) -> WeightSample:
 def is_same_training(stored: Mapping[int, bytes | None], step: int, sample: WeightSample, *, is_resuming: bool) -> bool:
     """Say whether there is reason to think that these weights go on from a run's records, which are given by step.
 
-    `is_resuming` says that the weights were just loaded from a checkpoint of this step.
+    `is_resuming` says that the weights were just loaded from a checkpoint of this step, or that the monitor which
+    made the records has gone back itself.
     """
     if not any(stored.values()):  # releases up to 0.2 kept no sample
         return not stored or step > max(stored) or (is_resuming and step > 0)
@@ -53,6 +55,11 @@ def is_same_training(stored: Mapping[int, bytes | None], step: int, sample: Weig
     stored_move = _distance(known[later[0]], previous)
     if earlier == [0]:  # which every training from the same start shares
         return is_resuming and step not in known and _distance(sample, known[later[0]]) < stored_move
+    if step in known and not is_resuming:
+        # Another learning rate would have stretched the earlier move too, which a resumed training has as it was.
+        deviation, shared = sample - known[step], previous - known[earlier[0]]
+        if abs(deviation @ shared) > MOST_ALIGNED * np.linalg.norm(deviation) * np.linalg.norm(shared):
+            return False
     return _distance(sample, previous) <= LONGEST_MOVE * stored_move
 
 

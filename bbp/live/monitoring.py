@@ -83,7 +83,7 @@ class Recorder:
 
     def record(self, model: Any, step: int) -> Profile:
         start, outcome, profile = time.perf_counter(), None, None
-        with self._forgiving(f"recorded nothing at step {step}") as errors:
+        with self._forgiving(f"has no profile of step {step}") as errors:
             step = _whole_step(step)
             last = self._last if self._last is not None and self._last.step == step else None
             try:
@@ -170,6 +170,8 @@ class Recorder:
             if write.outcome:
                 self._require_same_series(db, write.outcome)
             names, has_joined = self._names_for(db, write), self._seen is not None
+            if write.is_resuming and write.step > 0 and not live.weight_samples(db, names):
+                return  # no run fits yet, but the first record may tell
             # Trainings from one start share their first record, which the one that leaves takes along.
             if has_joined and names != self._names and len(self._first_writes) == 1:
                 for first in (x for x in self._first_writes if x.step == 0 < write.step):
@@ -207,7 +209,8 @@ class Recorder:
         rivals = [replace(self._asked, trajectory=name) for name in sorted(numbered) if name != self._names.trajectory]
         fitting = [x for x in rivals if any(live.weight_samples(db, x).values()) and self._is_own_run(db, x, write)]
         fitting = [self._names, *fitting] if is_own else fitting
-        self._others |= {x.trajectory for x in (self._names, *rivals) if x not in fitting}
+        if not write.is_resuming or write.step == 0:
+            self._others |= {x.trajectory for x in (self._names, *rivals) if x not in fitting}
         if fitting:
             return min(fitting, key=lambda x: distance_to(live.weight_samples(db, x), write.step, write.sample))
         free = next(name for number in count(2) if (name := f"{asked}-{number}") not in taken)
@@ -219,12 +222,14 @@ class Recorder:
             return False
         if stored.get(write.step) == write.sample.tobytes():
             return True
+        is_resuming = write.is_resuming
         if self._seen is not None and names == self._names:
+            is_resuming = True
             if any(hash(x) not in _written_here for x in set(stored.values()) - self._seen):
                 return False  # another process is writing there
-            if write.step > max(stored, default=-1):
+            if write.step > max(stored, default=-1) or not any(stored.values()):
                 return True
-        return is_same_training(stored, write.step, write.sample, is_resuming=write.is_resuming)
+        return is_same_training(stored, write.step, write.sample, is_resuming=is_resuming)
 
     def _save(self, db: Database, names: live.RecordedSeries, write: _Write) -> None:
         """Store a record's checks, and its values or else its failure."""

@@ -101,6 +101,14 @@ class CheckpointFiles:
 
         return stored_dtype(self.weights)
 
+    def require_key_applies(self) -> None:
+        key = self.snapshot.companions.weights_key
+        if key and not any(tensor.keys[:1] == (key,) for tensor in self.contents.tensors.values()):
+            raise CheckpointError(
+                f"{self.snapshot.address} holds one set of weights, under no key, so --weights-key {key} does not"
+                " apply. Leave out that option, with another --run if this one has used it, or else this checkpoint."
+            )
+
     @contextmanager
     def blaming_changes(self) -> Iterator[None]:
         """If the files seem damaged, and have been replaced or deleted meanwhile, report that instead."""
@@ -198,11 +206,7 @@ class CheckpointLoader:
         start = run[0].name if run[1:] and (run[0].placement == "base" or step_in_name(run[0].name) is None) else None
         if checkpoint.name == start:
             return kind
-        if key and not any(tensor.keys[:1] == (key,) for tensor in tensors.values()):
-            raise CheckpointError(
-                f"{snapshot.address} holds one set of weights, under no key, so --weights-key {key} does not apply."
-                " Leave out that option, with another --run if this one has used it, or else this checkpoint."
-            )
+        files.require_key_applies()
         for other in (x for x in run if x.is_measured and x.source and x.name != start):
             stored = Companions().with_stored(other.companions, [])
             if stored.kind != kind and not (key and stored.weights_key == key):

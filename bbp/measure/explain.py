@@ -145,6 +145,7 @@ class Explainer:
         device, fetcher = devices.choose_device(resources.device), Fetcher(delete=resources.delete_downloads)
         try:
             files = CheckpointFiles(fetcher.fetch(self._plan.describe(source)), resources)
+            files.require_key_applies()
             fit = memory.fit_model(files.shape, dtype, windows.room, conditions, resources)
             with (
                 files.blaming_changes(),

@@ -109,7 +109,7 @@ def measuring(
     if shape.image_blocks != trajectory.image_blocks:
         raise CheckpointError(
             f"{checkpoint.name} differs from what is stored of {trajectory.name} in which blocks run only on images."
-            " Releases up to 0.2 ranked those too. Measure all the checkpoints under a new --trajectory."
+            " Releases up to 0.2 ranked those too. Remove the trajectory with bbp forget, and measure it again."
         )
     for context in contexts:
         require_fit(context.windows.batch(), shape.vocabulary, shape.context, checkpoint.name)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.steps import ROLES
+from bbp.core.steps import ROLES, home_of
 from bbp.inputs.checkpoints.addresses import is_local
-from bbp.inputs.checkpoints.order import Source, home_of
+from bbp.inputs.checkpoints.order import Source
 from bbp.store.catalog import Checkpoint, Trajectory
 
 log = logging.getLogger(__name__)

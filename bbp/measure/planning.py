@@ -81,7 +81,9 @@ class Plan:
             sources = self._settle_name(path, sources)
         self._settle_dtype()
         typed = {address_of(argument) for argument in evaluation.sources if demo_seed(argument) is None}
-        self.sources, self.places = choose_checkpoints(sources, self._places_taken(sources), evaluation, typed)
+        addresses = {name: x.source for name, x in self.stored.checkpoints.items() if x.source}
+        taken = self._places_taken(sources)
+        self.sources, self.places = choose_checkpoints(sources, taken, addresses, evaluation, typed)
 
     def _settle_name(self, path: Path, sources: list[Source]) -> list[Source]:
         """Check that the default name stands for this run, or find the name that it had before it was moved."""

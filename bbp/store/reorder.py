@@ -1,7 +1,7 @@
 """Correcting the stored order of a run: the work behind `bbp reorder`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import groupby
@@ -81,7 +81,14 @@ def _by_names(stored: Sequence[Checkpoint]) -> list[Checkpoint]:
     end = start + len(numbered)
     if between := [checkpoint.name for checkpoint in stored[start:end] if checkpoint not in numbered]:
         raise BbpError(f"{between[0]} has no step in its name. {cure}")
-    return [*stored[:start], *sorted(numbered, key=lambda checkpoint: _parsed(checkpoint).order), *stored[end:]]
+    ordered = [*stored[:start], *sorted(numbered, key=lambda checkpoint: _parsed(checkpoint).order), *stored[end:]]
+    if pair := contradicted_pair(_addresses(x for x in ordered if x.source and x.placement not in ROLES)):
+        raise BbpError(f"{pair[0]} would stay before {pair[1]}, although their names say otherwise. {cure}")
+    return ordered
+
+
+def _addresses(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
+    return {checkpoint.name: checkpoint.source or "" for checkpoint in checkpoints}
 
 
 def _as_listed(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Checkpoint]:
@@ -128,7 +135,7 @@ def order_faults(db: Database, trajectory: catalog.Trajectory) -> dict[str, str]
                 f"run {run} has {first} before {second}, but their names do not say which came first in training."
                 " Confirm or correct the order with bbp reorder NAME..., which measures nothing again"
             )
-        elif pair := contradicted_pair([x.name for x in measured if x.placement in ("name", "given")]):
+        elif pair := contradicted_pair(_addresses(x for x in measured if x.placement in ("name", "given"))):
             faults[run] = (
                 f"run {run} is in the WRONG ORDER: it has {pair[0]} before {pair[1]}."
                 " Correct it with bbp reorder, which measures nothing again"

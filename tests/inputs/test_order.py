@@ -23,7 +23,10 @@ GIVEN = ["--order", "given"]
 
 def places(names, stored=None, **choice):
     sources = [named_source(x, f"/run/{x}") if isinstance(x, str) else x for x in names]
-    return choose_checkpoints(sources, stored or {}, Evaluation(("/run",), **choice), [x.address for x in sources])[1]
+    addresses = {name: f"/run/{name}" for name in stored or {}}
+    return choose_checkpoints(
+        sources, stored or {}, addresses, Evaluation(("/run",), **choice), [x.address for x in sources]
+    )[1]
 
 
 def save_series(names, folder="run"):
@@ -98,7 +101,7 @@ def test_certain_names_give_the_order_however_they_are_listed(names):
         ["annealed", "checkpoint-100"],
         ["dpo", "sft"],
         ["tuned", "llama"],
-        ["best", "checkpoint-100"],
+        ["ep1", "ep2"],
     ],
 )
 def test_uncertain_names_are_refused_until_the_order_is_given(names):
@@ -163,6 +166,11 @@ def test_any_stored_share_of_a_given_list_gives_the_same_places():
         ["final", "step100", "step200"],
         ["checkpoint-10", "base"],
         ["tuned", "base_model"],
+        ["best", "checkpoint-10", "checkpoint-20"],
+        ["last.ckpt", "step=5.ckpt"],
+        ["model-1000", "model-200"],
+        ["ep1", "ep10", "ep2"],
+        ["tokens1T", "tokens500B"],
     ],
 )
 def test_a_given_order_that_the_names_contradict_is_refused(names):
@@ -178,6 +186,7 @@ def test_a_given_order_that_the_names_contradict_is_refused(names):
         ["base", "checkpoint-10", "aligned"],
         ["llama", "checkpoint-10"],
         ["checkpoint-10", "last"],
+        ["Qwen2.5-0.5B", "Qwen2.5-0.5B-Instruct"],
     ],
 )
 def test_names_without_steps_need_no_option_where_their_place_is_known(names):
@@ -225,6 +234,29 @@ def test_eval_refuses_a_doubtful_folder_and_honours_the_order_given(bbp):
         bbp("eval", *folders, *GIVEN, *TEXT, "--shard", shard)
     bbp("merge", *Path().glob("bbp.shard*.db"), "--db", "merged.db")
     assert rows("parts.db") == rows("merged.db") == rows()
+
+
+def test_folders_that_each_count_their_own_steps_are_not_interleaved(bbp):
+    sft, dpo = ["checkpoint-10", "checkpoint-30"], ["checkpoint-5", "checkpoint-20"]
+    for seed, folder in enumerate([*(f"sft/{x}" for x in sft), *(f"dpo/{x}" for x in dpo), "more/checkpoint-40"]):
+        save(tiny_model(blocks=3, seed=seed), folder)
+    write_text()
+    assert "--order given" in refusal(bbp("eval", "sft", "dpo", *TEXT, fails=True))
+    bbp("eval", "sft", *TEXT)
+    assert "--order given" in refusal(bbp("eval", "dpo", "--trajectory", "sft", *TEXT, fails=True))
+    bbp("eval", "sft", "dpo", *GIVEN, *TEXT)
+    assert measured() == sft + dpo
+    assert "checkpoint-10 to checkpoint-20" in bbp("stats").stdout
+    bbp("eval", "sft", "more", *TEXT, "--db", "resumed.db")
+    assert [x for (x,) in query("SELECT step FROM checkpoints ORDER BY stage, step", db="resumed.db")] == [10, 30, 40]
+
+
+def test_reorder_without_names_does_not_confirm_a_base_model_at_the_end(bbp):
+    bbp("eval", *save_series(["checkpoint-10", "last"]), *TEXT)
+    execute("UPDATE checkpoints SET name = 'base' WHERE name = 'last'")
+    assert "List the checkpoints" in refusal(bbp("reorder", fails=True))
+    bbp("reorder", "base", "checkpoint-*")
+    assert measured() == ["base", "checkpoint-10"]
 
 
 def test_exclude_takes_several_patterns_and_must_leave_something(bbp):

@@ -19,7 +19,10 @@ def models(*folders):
 def ordered(*arguments, stored=None, **choice):
     evaluation, places = Evaluation(arguments, **choice), {name: Place(*x) for name, x in (stored or {}).items()}
     found = matching(find_checkpoints(arguments), evaluation.match, evaluation.exclude)
-    return [(x.name, x.step) for x in choose_checkpoints(found, places, evaluation, ())[0]]
+    return [
+        (x.name, x.step)
+        for x in choose_checkpoints(found, places, {x.name: x.address for x in found}, evaluation, ())[0]
+    ]
 
 
 def steps(*arguments, **choice):

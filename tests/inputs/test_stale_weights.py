@@ -48,7 +48,9 @@ def test_branch_gives_its_own_weights_and_not_those_that_it_inherited(bbp, hub, 
     assert profile(bbp, "lab/run@step5", db="offline.db") == numbers()
 
 
-def test_only_the_last_step_may_hold_nothing_but_the_weights_of_main(bbp, hub):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_only_the_last_step_may_hold_nothing_but_the_weights_of_main(bbp, hub, has_checksums):
+    hub.has_checksums = has_checksums
     hub.publish("lab/run", "step1", save(tiny_model(blocks=3), "early"))
     for branch in ("step5", "step9"):
         hub.publish("lab/run", branch, "final")

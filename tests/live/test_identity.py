@@ -56,6 +56,21 @@ def test_another_training_is_kept_apart(other, steps):
     assert query("SELECT * FROM window_counts WHERE trajectory = 'training'") == before
 
 
+@pytest.mark.parametrize("rate", [2e-3, 3.6e-3])
+def test_a_sweep_of_learning_rates_is_no_resume(rate):
+    Training().record(0, 20, 40, 60)
+    Training(rate=rate).record(40, 80)
+    assert stored() == {"training": [0, 20, 40, 60], "training-2": [40, 80]}
+
+
+def test_a_resume_from_before_the_first_record_goes_on():
+    Training().record(10, 20)
+    resumed, monitor = Training().to(5), Monitor(tokens())
+    monitor.start(resumed.model, 5)
+    resumed.record(10, 20, 30, monitor=monitor)
+    assert stored() == {"training": [10, 20, 30]}
+
+
 def test_another_seed_is_kept_apart_even_if_it_records_only_later():
     Training().record(0, 20)
     Training(seed=1).record(40, 60)
@@ -104,6 +119,22 @@ def test_records_of_an_earlier_release_are_continued_but_not_displaced():
     Training(seed=1).record(20)
     training.record(40)
     assert stored() == {"training": [0, 20, 40], "training-2": [20]}
+
+
+def test_a_resume_may_record_its_first_step_again_beside_records_of_an_earlier_release():
+    Training().record(0, 20, 40)
+    execute("UPDATE checkpoints SET weight_sample = NULL")
+    resumed, monitor = Training().to(20), Monitor(tokens())
+    monitor.start(resumed.model, 20)
+    resumed.record(20, 40, 60, monitor=monitor)
+    assert stored() == {"training": [0, 20, 40, 60]}
+
+
+def test_stats_names_the_failure_if_that_is_all_there_is(bbp):
+    model = GPT(0)
+    model.tokens.weight.data[:] = torch.nan
+    Monitor(tokens()).record(model, 5)
+    assert "not finite" in bbp("stats", fails=True).stderr
 
 
 def test_a_run_that_diverged_is_not_healthy_until_it_is_resumed_from_before(bbp):

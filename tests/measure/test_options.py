@@ -38,6 +38,7 @@ def _files():
         ("eval", TASK, ["--bos", 1]),
         ("explain", ["--prompt", "a"], ["--top", 3]),
         ("explain", ["--prompt", "a"], ["--config", "model"]),
+        ("explain", ["--prompt", "a"], ["--weights-key", "ema"]),
         ("explain", ["--block", 1, *TEXT], ["--ends"]),
         ("explain", ["--block", 1, *TEXT], ["--items", 5]),
         ("prune", ["--blocks", 1, *TEXT], ["--metric", "js"]),

@@ -11,7 +11,7 @@ import click
 from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
 from bbp.cli.selection import chosen_layout, listing, print_json, selection_options, take_selections, text_width
-from bbp.core.errors import log_warnings
+from bbp.core.errors import BbpError, log_warnings
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
 from bbp.report.table_formats import LAYOUTS, Table, render
@@ -66,7 +66,13 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
     in_words = layout == "text" and not analysis and not details
     with open_database(db) as database:
         runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]
-        results = [runner.run(analysis) for runner in runners]
+        try:
+            results = [runner.run(analysis) for runner in runners]
+        except BbpError:  # a failure may be why there is nothing to analyse
+            log_warnings(
+                "{checkpoint} of {trajectory} failed: {message}".format(**x) for x in status.failures(database)
+            )
+            raise
         if layout == "json":
             print_json(record for part in results for x in part if x.is_supported for record in x.records())
         elif in_words:

@@ -52,5 +52,7 @@ def command(db: Path, as_json: bool) -> None:
     for failure in failures:
         echo("{trajectory}, run {run}, {checkpoint}: {job} failed at {time}. {message}".format(**failure))
     if failures:
-        log.info("The same command tries these again. bbp forget --failures clears them and keeps all measurements.")
+        log.info(
+            "bbp eval and bbp perturb try theirs again. bbp forget --failures clears these, and keeps all measurements."
+        )
     log_warnings(warnings)

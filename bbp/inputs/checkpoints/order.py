@@ -1,5 +1,6 @@
 """Putting the checkpoints of one run in training order."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from bbp.core.steps import (
     are_of_one_series,
     contradicted_pair,
     doubtful_pair,
+    home_of,
     names_in_order,
     numbered_names,
     parse_name,
@@ -31,7 +33,6 @@ from bbp.core.steps import (
     words_of,
 )
 
-DEEPEST_MODEL = 2  # folders below that of its step
 _HOW_TO_GIVE = "List the checkpoints in training order and add --order given, or leave one out with --exclude."
 
 
@@ -69,10 +70,13 @@ def _doubt(first: str, second: str, cure: str = _HOW_TO_GIVE) -> BbpError:
     return BbpError(f"The names do not say whether {first} or {second} comes first in training. {cure}")
 
 
-def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: bool = False) -> dict[str, Place]:
+def place_run(
+    sources: Sequence[Source], stored: Mapping[str, Place], addresses: Mapping[str, str], *, given: bool
+) -> dict[str, Place]:
     """Place the sources and the run's stored checkpoints, and return their places by name in training order.
 
     Stored checkpoints keep their order among themselves, though they may get other numbers to make room.
+    `addresses` says where they lie, by name.
     """
     _require_stored_order([x.name for x in sources if x.name in stored and (given or _is_unnumbered(x))], stored)
     if all(source.name in stored for source in sources):
@@ -83,7 +87,12 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
         places = _by_names(sources, stored)
     ordered = names_in_order(places)
     if places.keys() - stored.keys():
-        _require_as_named([x for x in ordered if places[x].placement in ("name", "given")], sources)
+        addresses = {**addresses, **{source.name: source.address for source in sources}}
+        _require_as_named({x: addresses.get(x, "") for x in ordered if places[x].placement in ("name", "given")})
+        if not given:
+            _require_known_places(sources, stored, places)
+            homes = {name: home_of(addresses.get(name, "")) for name in numbered_names(places)}
+            _require_folders_in_turn(sources, stored, homes)
     for first, second in pairwise(ordered):
         if places[first].order == places[second].order:
             raise BbpError(
@@ -93,19 +102,27 @@ def place_run(sources: Sequence[Source], stored: Mapping[str, Place], *, given: 
     return {name: places[name] for name in ordered}
 
 
-def _require_as_named(names: Sequence[str], sources: Sequence[Source]) -> None:
-    """Refuse an order that the names contradict. That includes a run's `final` before one of its own steps."""
-    early_ends = (
-        (one.name, other.name)
-        for one, other in pairwise(sources)
-        if one.name in LAST_WORDS and other.is_numbered and _is_like_a_pattern(one, other)
-    )
-    if pair := contradicted_pair(names) or next(early_ends, None):
+def _require_as_named(addresses: Mapping[str, str]) -> None:
+    if pair := contradicted_pair(addresses):
         raise BbpError(
             f"This would put {pair[0]} before {pair[1]}, and their names say that the order is the other way round."
             " List the checkpoints from the earliest to the latest, and not by a shell pattern, which sorts by the"
             " alphabet. If the names mislead, measure in their order, and then state the true one with bbp reorder."
         )
+
+
+def _require_folders_in_turn(sources: Sequence[Source], stored: Mapping[str, Place], homes: Mapping[str, str]) -> None:
+    """Refuse to sort by steps that each folder may count on its own, as sft/ and dpo/ do.
+
+    `homes` are those of the numbered checkpoints, as their steps sort them.
+    """
+    homes = {name: os.path.realpath(home) if os.path.isabs(home) else home for name, home in homes.items()}
+    listed = [homes[source.name] for source in sources if source.name in homes]
+    turns = [*(home for home in homes.values() if home not in listed), *listed]
+    for first, second in pairwise(homes):
+        is_new = first not in stored or second not in stored
+        if is_new and are_of_one_series(first, second) and turns.index(homes[first]) > turns.index(homes[second]):
+            raise _doubt(f"{first} in {homes[first]}", f"{second} in {homes[second]}")
 
 
 def _is_unnumbered(source: Source) -> bool:
@@ -145,9 +162,7 @@ def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
             places[source.name] = Place(stage, step, source.role or "name")
         has_grown = has_grown or is_new
         latest = max(latest, places[source.name].order)
-    places = with_final_last(places)
-    _require_known_places(sources, stored, places)
-    return places
+    return with_final_last(places)
 
 
 def _may_move(place: Place, latest: tuple[int, int]) -> bool:
@@ -206,6 +221,8 @@ def _is_start(name: str, sources: Sequence[Source], stored: Mapping[str, Place])
         return True
     if len(sources) < 2 or sources[0].name != name or _is_end(name, sources):
         return False
+    if sources[1].name.startswith(name) and sounds_trained(sources[1].name.removeprefix(name)):  # as NAME-Instruct is
+        return True
     return sources[0].role == "base" or not (_is_like_a_pattern(*sources[:2]) or sounds_trained(name))
 
 
@@ -264,17 +281,6 @@ def placed(sources: Iterable[Source], places: Mapping[str, Place]) -> list[Sourc
     return sorted(moved, key=lambda source: source.order)
 
 
-def home_of(address: str) -> str:
-    """Find the run's folder or hub repository that holds a checkpoint. A model without a step is its own."""
-    path = PurePath(address)
-    if not path.is_absolute():
-        return address.partition("@")[0]
-    for inner in (path, *path.parents[:DEEPEST_MODEL]):  # the others for layouts such as step100/hf
-        if step_in_name(inner.name) is not None:
-            return str(inner.parent)
-    return address
-
-
 def matching(candidates: Sequence[Source], match: str | None, exclude: Sequence[str]) -> list[Source]:
     """Keep the sources that `--match` and `--exclude` allow, which must make one run."""
     sources = [source for source in candidates if match is None or fnmatchcase(source.name, match)]
@@ -303,22 +309,26 @@ def _require_one_run(names: list[str]) -> None:
 
 
 def choose_checkpoints(
-    sources: Sequence[Source], stored: Mapping[str, Place], evaluation: Evaluation, typed: Collection[str]
+    sources: Sequence[Source],
+    stored: Mapping[str, Place],
+    addresses: Mapping[str, str],
+    evaluation: Evaluation,
+    typed: Collection[str],
 ) -> tuple[list[Source], dict[str, Place]]:
     """Choose the sources to measure, in training order, and give their places and the stored checkpoints'.
 
-    `typed` are the addresses that the user listed one by one.
+    `addresses` are those of the stored checkpoints, by name, and `typed` those that the user listed one by one.
     """
     given, has_new = evaluation.order == "given", any(source.name not in stored for source in sources)
     if given and has_new:
         _require_listed(sources, typed)
-    places = place_run(sources, stored, given=given)
+    places = place_run(sources, stored, addresses, given=given)
     has_steps = all(source.step is not None or source.role for source in sources)
     chosen = _spread(placed(sources, places), evaluation.count, by_steps=has_steps)
     if len(chosen) < len(sources):  # those left out take up no place
         names = {source.name for source in chosen} | stored.keys()
         kept = [replace(x, step=places[x.name].step) if x.role else x for x in sources if x.name in names]
-        places = place_run(kept, stored, given=given)
+        places = place_run(kept, stored, addresses, given=given)
     return placed(chosen, places), places
 
 

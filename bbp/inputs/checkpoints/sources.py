@@ -13,13 +13,13 @@ from pathlib import Path
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.settings import Evaluation
-from bbp.core.steps import step_in_name
+from bbp.core.steps import DEEPEST_MODEL, step_in_name
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import Companions, address_of, are_same, is_local
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.checkpoints.formats import distributed, lora, weight_files
 from bbp.inputs.checkpoints.formats.files import Folder, read_json
-from bbp.inputs.checkpoints.order import DEEPEST_MODEL, Source, named_source
+from bbp.inputs.checkpoints.order import Source, named_source
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ _COMMON_FILE_NAMES = ("model", "pytorch_model", "mp_rank_00_model_states")  # th
 def demo_seed(argument: str) -> int | None:
     """Read the seed N of `demo:N`, which stands for the demo model's checkpoints. Anything else gives None."""
     match = re.fullmatch(r"demo:([0-9]{1,9})", argument)
+    if match and Path(argument).exists():
+        raise BbpError(f"{argument} could be bbp's demo model, or your folder. Write ./{argument}, or rename it.")
     return int(match[1]) if match else None
 
 
@@ -84,8 +86,6 @@ def one_checkpoint(evaluation: Evaluation) -> tuple[Source, Evaluation]:
 
 def _expand(argument: str) -> list[Source]:
     if (seed := demo_seed(argument)) is not None:
-        if Path(argument).exists():
-            raise BbpError(f"{argument} could be bbp's demo model, or your folder. Write ./{argument}, or rename it.")
         return [named_source(name, str(demo_folder(seed) / name)) for name in (f"step{x}" for x in DEMO_STEPS)]
     if not is_local(address := address_of(argument)):
         repository, _, revision = address.partition("@")

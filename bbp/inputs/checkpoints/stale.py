@@ -39,7 +39,8 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
         if name not in main.files:
             return False
         ours, theirs = hub.checksum(listing, name), hub.checksum(main, name)
-        if not (ours and theirs) and may_download and sets[1:] and _may_be_equal(listing, main, name):
+        matters = not (ours and theirs) and may_download and (sets[1:] or _has_later_step(listing.repository, revision))
+        if matters and _may_be_equal(listing, main, name):
             ours = ours or hub.downloaded_checksum(listing, name, into)
             theirs = theirs or hub.downloaded_checksum(main, name, into and into / "main")
         return ours is not None and ours == theirs
