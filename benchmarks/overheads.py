@@ -80,8 +80,8 @@ def costs_beside_sweep(text: str, db: str) -> list[float]:
             ends.append(time.perf_counter())
         return values
 
-    def checked_conditions(plan: Plan, blocks: int) -> Any:
-        first, *_, last = all_conditions(plan, blocks)
+    def checked_conditions(plan: Plan, *shape: Any) -> Any:
+        first, *_, last = all_conditions(plan, *shape)
         return first, last
 
     with patch.object(sweep, "measure", measure_twice), patch.object(Plan, "conditions", checked_conditions):

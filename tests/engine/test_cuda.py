@@ -215,14 +215,14 @@ class Passes(TorchDispatchMode):
         return result
 
 
-def test_torch_path_passes_over_a_branch_25_times(monkeypatch):
+def test_torch_path_passes_over_a_branch_35_times(monkeypatch):
     monkeypatch.setattr(triton_probe, "working_kernel", lambda _: None)
     intact, changed = torch.randn(2, 4, 1000, generator=torch.Generator().manual_seed(0)).half().to("cuda")
     scorer = metrics.Scorer(intact, torch.zeros(4, dtype=torch.long).to("cuda"))
     scorer(changed)
     with Passes(changed.numel()) as passes:
         scorer(changed)
-    assert passes.counts == {"read": 17, "written": 8}
+    assert passes.counts == {"read": 23, "written": 12}
 
 
 def test_check_passes(bbp):

@@ -116,7 +116,7 @@ def _require_folders_in_turn(sources: Sequence[Source], stored: Mapping[str, Pla
 
     `homes` are those of the numbered checkpoints, as their steps sort them.
     """
-    homes = {name: os.path.realpath(home) if os.path.isabs(home) else home for name, home in homes.items()}
+    homes = {name: os.path.realpath(home) if PurePath(home).is_absolute() else home for name, home in homes.items()}
     listed = [homes[source.name] for source in sources if source.name in homes]
     turns = [*(home for home in homes.values() if home not in listed), *listed]
     for first, second in pairwise(homes):
