@@ -61,7 +61,7 @@ def score(request, monkeypatch):
             pytest.skip("no GPU, and TRITON_INTERPRET is not set")
         way = Way(monkeypatch, triton_scores, "reduce", "cpu" if interpreted else "cuda", interpreted)
         monkeypatch.setattr(metrics, "_reduce", way.reduce)
-        monkeypatch.setattr(metrics, "_laid_out", lambda logits: logits)
+        monkeypatch.setattr(metrics, "_laid_out", lambda logits, *_: logits)
         return way
     if not torch.cuda.is_available():
         pytest.skip("no GPU")
