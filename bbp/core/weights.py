@@ -179,6 +179,7 @@ class Weights:
     where: Path
     tensors: Mapping[str, StoredTensor]
     adapter: Adapter | None = None
+    rounds_adapter: bool = False  # the merged weights are rounded to the base model's dtype, as an export's are
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """From a checkpoint's files to a transformers model, refusing whatever would load wrongly."""
 
 import logging
+import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,10 @@ from bbp.engine.weights import Deferred, deferred_weights, read_tensor, torch_dt
 # What may be saved beside a language model, and plays no part in its predictions of text.
 _BESIDE = re.compile(r"vis(ion|ual)|image|audio|modal|mm_|projector|mtp|head|score|value|reward|classifier|loss|metric")
 
+FURTHER_BLOCKS = "num_nextn_predict_layers"  # a head for further tokens may be stored as so many more blocks
+# These say how the weights once were stored. The tensors show how they are now.
+_STORAGE_SETTINGS = ("quantization_config", "compression_config", "distributed_config", "transformers_weights")
+
 
 def is_constant(name: str) -> bool:
     """Say whether a tensor is one of the masks and tables that old releases of transformers saved with the weights."""
@@ -40,7 +47,9 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool 
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            _require_plain_causal(config, folder)
+            _require_causal(config, folder)
+            for part, name in product((config, config.get_text_config()), _STORAGE_SETTINGS):
+                vars(part).pop(name, None)
             with torch.device("meta"):
                 return auto_class(config, whole=whole).from_config(config, trust_remote_code=trust_remote_code)
     except BbpError:
@@ -77,12 +86,10 @@ def _first_sentence(error: Exception) -> str:
     return first_line(error).partition(". ")[0]
 
 
-def _require_plain_causal(config: Any, folder: Path) -> None:
+def _require_causal(config: Any, folder: Path) -> None:
     bidirectional = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if bidirectional or config.is_encoder_decoder:
         raise CheckpointError(f"{folder} holds a {config.model_type} model. bbp measures causal decoders.")
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{folder} is quantized. Give the unquantized model; for an adapter, with --base.")
 
 
 def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
@@ -114,6 +121,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     """Load the outlined model onto the device. With `stream`, its blocks' weights stay `Deferred`."""
     deferred: Mapping[str, Tensor] = deferred_weights(weights)
     where, adapter = weights.where, weights.adapter and with_names_of(outline, weights.adapter, weights.tensors)
+    _require_unquantized(outline, weights)
     merge = apply_adapter
     if adapter and not can_merge(outline, adapter):
         merge = merge_with_peft
@@ -143,14 +151,35 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
                 raise
             raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
     _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
-    require_every_weight(module, report, where)
-    _require_all_used(module, report["unexpected_keys"], weights)
+    unexpected = _require_every_weight(module, report, where)
+    _require_all_used(module, unexpected, weights)
     _require_tied_alike(module, weights)
     if adapter:
         merge(module, adapter)
+        if weights.rounds_adapter and len(stored := _sizes_by_dtype(weights)) == 1:
+            _round_weights(module, *stored)
     run_every_block(module)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
+
+
+def _require_unquantized(outline: Any, weights: Weights) -> None:
+    """Refuse weights that are packed into integers. Floats of one byte were refused when the files were read."""
+    tables = {bare_name(name) for name, _ in outline.named_buffers()}
+    for name, stored in weights.tensors.items():
+        is_packed = len(stored.shape) > 1 and not torch_dtype(stored).is_floating_point
+        if is_packed and re.search("weight|proj", name) and not is_constant(name) and bare_name(name) not in tables:
+            raise CheckpointError(
+                f"{weights.where} is quantized. Give the unquantized model; for an adapter, with --base."
+            )
+
+
+def _round_weights(module: nn.Module, dtype: torch.dtype) -> None:
+    rounded: dict[Tensor, Any] = {}  # tied weights stay tied
+    for table in (part._parameters for part in module.modules()):
+        for name, weight in table.items():
+            if weight is not None:
+                table[name] = rounded.setdefault(weight, weight.detach().to(dtype).to(weight.dtype))
 
 
 def run_every_block(module: Any) -> None:
@@ -191,14 +220,16 @@ def _require_known_names(outline: Any, missing: Collection[str], unexpected: Col
         )
 
 
-def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> None:
-    """Refuse missing and misshapen tensors, and further blocks."""
+def _require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> list[str]:
+    """Refuse missing and misshapen tensors and further blocks. List the other unused ones, but for a further head's."""
     blocks, unused = find_blocks(module), sorted(x for x in report["unexpected_keys"] if not is_constant(x))
     path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
     numbered = {key: re.match(rf"{re.escape(path)}\.([0-9]+)\.", bare_name(key)) for key in unused}
+    further = {key: int(match[1]) for key, match in numbered.items() if match and int(match[1]) >= len(blocks)}
+    beyond = len(blocks) + (getattr(module.config.get_text_config(), FURTHER_BLOCKS, None) or 0)
     faults = {
         "missing": report["missing_keys"],
-        "unexpected": [key for key, match in numbered.items() if match and int(match[1]) >= len(blocks)],
+        "unexpected": [key for key, block in further.items() if block >= beyond],
         "misshapen": [key for key, *_ in report["mismatched_keys"]],
     }
     if described := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
@@ -206,12 +237,13 @@ def require_every_weight(module: Any, report: Mapping[str, Any], where: Path) ->
             f"The weights in {where} do not match its config.json: {'; '.join(described)}."
             " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
         )
+    return [key for key in unused if key not in further]
 
 
 def _require_all_used(module: Any, unexpected: Iterable[str], weights: Weights) -> None:
     """Refuse saved tensors that the config gives no place, unless they cannot have changed a prediction of text."""
     parts, beside = {bare_name(name) for name, _ in module.named_modules()}, set()
-    for name in sorted(x for x in unexpected if not is_constant(x)):
+    for name in unexpected:
         top, stored = bare_name(name).partition(".")[0], weights.tensors.get(name)
         if top not in parts and _BESIDE.search(top):
             beside.add(top)
@@ -268,12 +300,17 @@ def release_weights(module: nn.Module) -> None:
 
 
 def stored_dtype(weights: Weights) -> torch.dtype:
-    """Give the precision that the weights were saved in. Mixed ones and merged adapters give float32."""
-    stored = {torch_dtype(x) for name, x in weights.tensors.items() if not is_constant(name)}
-    dtypes = {dtype for dtype in stored if dtype.is_floating_point}
-    if weights.adapter is None and len(dtypes) == 1 and dtypes <= {getattr(torch, x) for x in DTYPE_BYTES}:
-        return dtypes.pop()
-    return torch.float32
+    """Give the precision that most of the weights were saved in. For an adapter, that is its base model's."""
+    [(usual, _)] = _sizes_by_dtype(weights).most_common(1)
+    return usual if usual in {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32
+
+
+def _sizes_by_dtype(weights: Weights) -> Counter[torch.dtype]:
+    sizes: Counter[torch.dtype] = Counter()
+    for name, stored in weights.tensors.items():
+        if torch_dtype(stored).is_floating_point and not is_constant(name):
+            sizes[torch_dtype(stored)] += math.prod(stored.shape)
+    return sizes
 
 
 @contextmanager

@@ -107,10 +107,10 @@ class WindowCutter:
         except BbpError as error:
             log.warning(str(error))
 
-    def first_half_ids(self, domain: Domain) -> Sequence[int]:
-        """Give the tokens of a text's first half, or an even sample of them if the file is huge.
+    def selection_ids(self, domain: Domain) -> Sequence[int]:
+        """Give the tokens of the half of a text that pruning chooses on, or an even sample of them if the file is huge.
 
-        Of a task, they are the first half of the items with their right answers, end to end.
+        Of a task, they are that half of the items with their right answers, end to end.
         """
         shape, limit = self._plan.model[0], domain.settings.max_text
         content = self._content(domain, None, shape.vocabulary).halves()[0]

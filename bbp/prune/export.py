@@ -1,28 +1,24 @@
 """Exporting the pruned model to a folder, and proving that the folder holds the model that was measured."""
 
-import copy
 import gc
-import json
 import logging
 import os
 import re
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from fnmatch import fnmatchcase
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import metadata_load
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from bbp.core.errors import BbpError, first_line
 from bbp.core.files import whole_folder
 from bbp.core.sizes import format_size
+from bbp.core.weights import Weights
 from bbp.core.windows import Batch
 from bbp.engine import heap, loading
 from bbp.engine.blocks import find_blocks
@@ -30,12 +26,14 @@ from bbp.engine.devices import available_memory, choose_device, is_out_of_memory
 from bbp.engine.loading import quiet_transformers
 from bbp.engine.model import Model, opened
 from bbp.engine.reference import hooked_forward
-from bbp.inputs.checkpoints.snapshots import Snapshot
+from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
+from bbp.prune.configs import Pattern, pruned_config
 from bbp.prune.folds import Repair, put_weights
-from bbp.prune.saving import save_with_all_tensors
+from bbp.prune.saving import PrunedTensors, Unfaithful, write_shards
 from bbp.prune.search import spans
+from bbp.prune.side_files import SideFiles
 from bbp.prune.subject import Subject
 from bbp.prune.summary import model_card
 from bbp.prune.terms import Blocks, Impossible, Pruning, Request
@@ -44,17 +42,8 @@ log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 CHECKED_LENGTH, CHECKED_POSITIONS, GENERATED_TOKENS = 256, 32, 4
-LOSS_POSITIONS = 512  # whose logits exist at one time
 LOSS_TOLERANCE = 1e-3  # nats, so a thousandth of the perplexity
-# In lower case. A list of what to leave out would let an optimizer's state or a stale index of weights through.
-SIDE_FILES = (
-    *("generation_config.json", "*processor*.json", "chat_template*"),
-    *("licen[cs]e*", "*[-_]licen[cs]e*", "copying*", "notice*", "*use_policy*", "*terms*"),
-)
-# Lists in a configuration that name blocks, as against those with an entry for each block.
-BLOCK_NUMBER_LISTS = ("mlp_only_layers", "attn_layer_indices", "full_attn_idxs", "moe_layers", "cross_attention_layers")
-# Settings that count the leading blocks of some kind.
-LEADING_COUNTS = ("first_k_dense_replace", "max_window_layers")
+LARGEST_SHARD = 5 * 10**9  # bytes
 
 Losses = Sequence[tuple[Batch, float]]  # single windows, each with the mean loss that was measured on it
 
@@ -68,226 +57,165 @@ class Exporter:
 
     def __init__(self, subject: Subject, request: Request, folder: Path, tokenizer: Tokenizer | None) -> None:
         self._subject, self._request, self._folder, self._tokenizer = subject, request, folder, tokenizer
-        self._trust_remote_code = subject.loader.resources.trust_remote_code
+        self._resources = subject.loader.resources
+        self._config_without = cache(lambda dropped: pruned_config(subject.outline, dropped))
 
-    def allows(self, dropped: Blocks) -> bool:
-        """Say whether the model can be exported without these blocks."""
-        return keeps_other_blocks(self._subject.outline, dropped)
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return Pattern(self._subject.outline)
+
+    def can_build(self, dropped: Blocks) -> bool:
+        """Say whether transformers can build the model without these blocks."""
+        return self._config_without(tuple(sorted(dropped))) is not None
+
+    def can_lead_to(self, dropped: Blocks, count: int) -> bool:
+        """Say whether these can be among `count` dropped blocks, as far as the pattern of the blocks' kinds goes."""
+        return self._request.any_pattern or self._pattern.completed(dropped, count) is not None
 
     def require_possible(self) -> Blocks:
         """Return some choice of blocks that meets the request and can be exported, or raise if there is none."""
         request, interior = self._request, self._subject.interior
         counts = [request.drop] if request.drop else range(1, len(interior) + 1)
         sets = [request.blocks] if request.blocks else [span for count in counts for span in spans(interior, count)]
-        if allowed := next(filter(self.allows, sets), None):
+        which = "those blocks" if request.blocks else f"{request.drop} of its blocks" if request.drop else "any block"
+        if allowed := next((x for x in sets if self.can_lead_to(x, len(x)) and self.can_build(x)), None):
             return allowed
-        which = "those blocks" if request.blocks else f"{request.drop} of them" if request.drop else "any"
-        fault = f"dropping {which} would change the other blocks, which depend on their numbers, or leave no attention"
-        raise _unfaithful(self._subject.outline, fault)
+        if not any(map(self.can_build, sets)):
+            why = "would change the other blocks, which depend on their numbers, or leave no attention"
+            raise self._refusal(f"dropping {which} {why}")
+        possible = [str(count) for count in self._pattern.possible_counts()][:6]
+        cure = f"Let bbp choose with --drop N, for N among {', '.join(possible)}, or add" if possible else "Add"
+        raise Impossible(
+            f"Dropping {which} would break the pattern in which this model repeats its kinds of block. llama.cpp and"
+            f" vLLM assume that pattern for some families, and would run such an export wrongly. {cure} --any-pattern"
+            " if you will run it only with transformers."
+        )
 
     def rehearse(self) -> None:
         """Try a whole export, which finds every obstacle, from a full disk to a cache that breaks, before a search."""
         log.info("Trying an export first, so that nothing stops it after the measurements.")
-        files = self._subject.verified_files()
         with suppress(_Rehearsed), whole_folder(self._folder) as draft:
-            self._write_model(files, draft, self.require_possible(), {}, [])
-            self._copy_side_files(files.snapshot, draft)
+            self._write(draft, self.require_possible(), {}, [])
             raise _Rehearsed
 
-    def export(self, pruning: Pruning, repairs: Mapping[int, Repair], losses: Losses) -> None:
-        """Write the folder, which appears only if every check passes. `repairs` are by the block that they change."""
-        files = self._subject.verified_files()
+    def export(self, pruning: Pruning, repairs: Mapping[int, Repair], losses: Losses) -> list[str]:
+        """Write the folder, which appears only if every check passes, and list the files that are copies.
+
+        `repairs` are by the block that they change.
+        """
         with whole_folder(self._folder) as draft:
-            self._write_model(files, draft, pruning.dropped, repairs, losses)
-            self._copy_side_files(files.snapshot, draft)
-            (draft / "README.md").write_text(model_card(pruning, self._licence(files.snapshot)), encoding="utf-8")
+            copied, licence = self._write(draft, pruning.dropped, repairs, losses)
+            card = model_card(pruning, licence, keeps_pattern=self._pattern.is_kept(pruning.dropped))
+            (draft / "README.md").write_text(card, encoding="utf-8")
         self._subject.loader.fetcher.release(self._subject.address)
+        return copied
 
-    def _write_model(
-        self, files: CheckpointFiles, draft: Path, dropped: Blocks, repairs: Mapping[int, Repair], losses: Losses
-    ) -> None:
-        """Write the pruned model and the tokenizer, load the model again, and check it in float32 on the CPU."""
-        if (needed := 4 * sum(weight.numel() for weight in self._subject.outline.parameters())) > available_memory(CPU):
-            raise BbpError(
-                f"Checking the export needs {format_size(needed)} of main memory. Export on a larger machine."
-            )
-        resources = self._subject.loader.resources
-        if resources.max_memory and choose_device(resources.device) == CPU:
-            # Saving and reloading hold the weights up to two and a half times. Then come some logits and their softmax.
-            needed += (
-                needed + 2 * 4 * min(LOSS_POSITIONS, self._subject.report[0].windows.length) * files.shape.vocabulary
-            )
-            if needed > resources.max_memory:
-                raise Impossible(
-                    f"Checking the export needs {format_size(needed)}, which is over --max-memory. Prune without"
-                    " --export, and then add it with a higher --max-memory, which measures nothing again."
-                )
-        dtype, tokenizer = files.stored_dtype, self._tokenizer.loaded if self._tokenizer else None
-        outline, window = self._subject.outline, self._subject.long.windows.batch([0]).inputs[0, :CHECKED_LENGTH]
-        tokens = _checked_tokens(outline, window)
-        with ExitStack() as stack:
-            stack.enter_context(heap.kept_within(needed))
-            with files.blaming_changes():
-                module = loading.load_weights(outline, files.weights, "float32", CPU, stream=False)
-            stack.callback(loading.release_weights, module)
+    def _write(
+        self, draft: Path, dropped: Blocks, repairs: Mapping[int, Repair], losses: Losses
+    ) -> tuple[list[str], dict[str, Any]]:
+        """Write all but the model card, and check the model in float32 on the CPU. Give the copies and the licence."""
+        files = self._subject.verified_files()
+        budget = self._budget(files)
+        stream = 3 * 4 * sum(weight.numel() for weight in self._subject.outline.parameters()) > budget
+        tokens = _checked_tokens(self._subject.outline, self._subject.long.windows.batch([0]).inputs[0])
+        side_files = SideFiles(files.snapshot, self._tokenizer)
+        with heap.kept_within(budget):
+            with files.blaming_changes(), _loaded(self._subject.outline, files.weights, stream=stream) as module:
+                blocks = find_blocks(module)
+                for block, repair in repairs.items():
+                    put_weights(blocks[block], repair.weights(blocks[block], files.stored_dtype))
+                with opened(module, stream=stream) as model:
+                    expected = _checked_logits(model, tokens, dropped)
+                with self._refusing_faults():
+                    self._save(module, files, dropped, repairs, draft, min(LARGEST_SHARD, budget // 8))
             files.contents.require_unchanged()
-            blocks = find_blocks(module)
-            for block, repair in repairs.items():
-                put_weights(blocks[block], repair.weights(blocks[block], dtype))
-            with opened(module) as model:
-                expected = _checked_logits(model, tokens, dropped)
-            try:
-                with quiet_transformers():
-                    _take_out(module, dropped, dtype)
-                    lacking = save_with_all_tensors(module, files.weights, dropped, repairs, draft)
-                    if tokenizer is not None:
-                        tokenizer.save_pretrained(draft)
-                    loading.release_weights(module)
-                    heap.return_freed_memory()
-                    fault = lacking and f"it would lack or change the tensor {lacking}"
-                    fault = fault or _fault_of(_reload(draft, self._trust_remote_code), tokens, expected, losses)
-            except Exception as error:  # a configuration that no longer fits raises every kind
-                if is_out_of_memory(error):
-                    raise BbpError(
-                        "Out of main memory while checking the export. Export on a larger machine."
-                    ) from None
-                if isinstance(error, OSError) and error.errno:
-                    raise
-                if code := re.search(r"os error ([0-9]+)", str(error)):  # safetensors and tokenizers say it in words
-                    raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-                fault = f"it cannot be saved and loaded again ({first_line(error)})"
-        # The reloaded weights may map their file, and Windows can neither rename nor delete a folder with one in use.
-        gc.collect()
-        if fault:
-            raise _unfaithful(outline, f"with blocks dropped, {fault}")
+            copied = side_files.copy(draft, with_code=self._resources.trust_remote_code)
+            with self._refusing_faults():
+                outline = loading.outline_model(draft, trust_remote_code=self._resources.trust_remote_code, whole=True)
+                weights = Weights(draft, tensors_in(groups_on_disk(draft)))
+                with _loaded(outline, weights, stream=stream) as module, opened(module, stream=stream) as model:
+                    _require_same_model(model, tokens, expected, losses, budget // 8)
+        gc.collect()  # Windows can neither rename nor delete a folder in which a file is mapped
+        return copied, side_files.licence
 
-    def _copy_side_files(self, source: Snapshot, draft: Path) -> None:
-        """Copy the licence, the generation settings and the like. An adapter's take the place of its base model's."""
-        patterns = (*SIDE_FILES, "*.py") if self._trust_remote_code else SIDE_FILES
-        for name, fetch in {**(self._files_of(source.base) if source.base else {}), **self._files_of(source)}.items():
-            # bbp loads weights without the source's generation settings, so what it wrote for those is a default.
-            is_lacking = name == "generation_config.json" or not (draft / name).exists()
-            if is_lacking and any(fnmatchcase(name.lower(), pattern) for pattern in patterns):
-                shutil.copyfile(fetch(name), draft / name)
-        if self._tokenizer:  # transformers no longer writes these, which other tools read
-            for path in (*self._tokenizer.folder.glob("*.model"), *self._tokenizer.folder.glob("*.tiktoken")):
-                shutil.copyfile(path, draft / path.name)
+    def _budget(self, files: CheckpointFiles) -> int:
+        """Give the main memory to work in. It must hold the weights outside the blocks, and a few blocks."""
+        is_limited = self._resources.max_memory and choose_device(self._resources.device) == CPU
+        budget = (self._resources.max_memory if is_limited else 0) or available_memory(CPU)
+        blocks = find_blocks(self._subject.outline)
+        outer = sum(x.numel() for x in self._subject.outline.parameters()) - sum(x.numel() for x in blocks.parameters())
+        copy = files.stored_dtype.itemsize * max(outer, files.shape.block_weights)
+        if (needed := 4 * (outer + 2 * files.shape.block_weights) + 2 * copy) > budget:
+            cure = "Raise --max-memory" if is_limited else "Export on a larger machine"
+            raise Impossible(f"Writing and checking the export needs {format_size(needed)} of main memory. {cure}.")
+        return budget
 
-    def _licence(self, source: Snapshot) -> dict[str, Any]:
-        """Read the licence from the header of the source's model card, where alone many models on the hub state it."""
-        for snapshot in filter(None, (source.base, source)):
-            if fetch := self._files_of(snapshot).get("README.md"):
-                card = fetch("README.md")
-                try:
-                    header = metadata_load(card) or {}
-                except Exception:  # YAML raises its own kinds
-                    log.warning(f"The header of {card} cannot be read. Add its licence to the export's README.md.")
-                    continue
-                if licence := {name: value for name, value in header.items() if str(name).startswith("license")}:
-                    return licence
-        return {}
+    def _save(
+        self,
+        module: Any,
+        files: CheckpointFiles,
+        dropped: Blocks,
+        repairs: Mapping[int, Repair],
+        draft: Path,
+        most: int,
+    ) -> None:
+        """Write the weights, in files of about `most` bytes, with their config and the tokenizer."""
+        tensors = PrunedTensors(module, files.weights, dropped, repairs)
+        write_shards(tensors.by_block(files.stored_dtype, draft), draft, most)
+        # An adapter may have changed the config. The source's may also describe an earlier state of the weights.
+        config = pruned_config(module, dropped)
+        text, head = config.get_text_config(), module.get_output_embeddings()
+        config.architectures = [type(module).__name__]
+        for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
+            part.dtype = files.stored_dtype
+        if head is not None and head.weight is not module.get_input_embeddings().weight:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+        if not tensors.has_further_head and getattr(text, loading.FURTHER_BLOCKS, None):
+            setattr(text, loading.FURTHER_BLOCKS, 0)
+        config.save_pretrained(draft)
+        if module.can_generate():
+            module.generation_config.save_pretrained(draft)
+        if self._tokenizer:
+            self._tokenizer.loaded.save_pretrained(draft)
 
-    def _files_of(self, source: Snapshot) -> dict[str, Callable[[str], Path]]:
-        """List the source's files by name, each with the function that fetches it, given that name."""
-        folders = [source.folder]  # of the config, which may lie elsewhere
-        if not source.listing:
-            checkpoint, above = (folder for _, folder in source.tokenizer_places[:2])
-            # A Trainer keeps some files only in the folder above its checkpoints, with the tokenizer.
-            folders += [above, checkpoint] if self._tokenizer and self._tokenizer.folder == above else [checkpoint]
-        local = {path.name: folder.joinpath for folder in folders for path in folder.iterdir() if path.is_file()}
-        return {**local, **dict.fromkeys(source.listing.files if source.listing else (), source.files.path_of)}
+    @contextmanager
+    def _refusing_faults(self) -> Iterator[None]:
+        """Turn whatever goes wrong in saving and loading into one sentence, unless the machine is at fault."""
+        try:
+            with quiet_transformers():
+                yield
+        except Unfaithful as fault:
+            raise self._refusal(f"with blocks dropped, {fault}") from None
+        except Exception as error:  # a configuration that no longer fits raises every kind
+            if is_out_of_memory(error):
+                raise BbpError("Out of main memory while checking the export. Export on a larger machine.") from None
+            if isinstance(error, OSError) and error.errno:
+                raise
+            if code := re.search(r"os error ([0-9]+)", str(error)):  # safetensors and tokenizers say it in words
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+            cause = re.sub(r"^The weights in .* do not match its config.json: (.*?)\. Is .*", r"\1", first_line(error))
+            raise self._refusal(f"with blocks dropped, it does not load or run ({cause})") from error
 
-
-def _unfaithful(outline: Any, fault: str) -> BbpError:
-    return BbpError(
-        f"This {outline.config.model_type} model cannot be exported faithfully: {fault}. Nothing was written."
-        " Run without --export for the measurements."
-    )
-
-
-def _take_out(module: Any, dropped: Blocks, dtype: torch.dtype) -> None:
-    """Take the blocks out of the transformers model, and put what is left in `dtype`."""
-    blocks = find_blocks(module)
-    for block in sorted(dropped, reverse=True):
-        del blocks[block]
-    module.config = _config_without(module.config, dropped)
-    for weight in module.parameters():
-        weight.data = weight.data.to(dtype)
-    module.config.dtype = module.config.get_text_config().dtype = dtype
+    def _refusal(self, fault: str) -> BbpError:
+        return BbpError(
+            f"This {self._subject.outline.config.model_type} model cannot be exported faithfully: {fault}."
+            " Nothing was written. Run without --export for the measurements."
+        )
 
 
-def _config_without(original: Any, dropped: Blocks) -> Any:
-    """Return a copy of a transformers configuration that describes the model without these blocks."""
-    pruned = copy.deepcopy(original)
-    config = pruned.get_text_config()
-    count = config.num_hidden_layers
-    kept = [block for block in range(count) if block not in dropped]
-    for name, value in list(vars(config).items()):
-        if name in BLOCK_NUMBER_LISTS and value:
-            setattr(config, name, [kept.index(block) for block in value if block in kept])
-        elif (
-            isinstance(value, list | tuple)
-            and len(value) == count
-            and not name.endswith(("_id", "_ids", "architectures"))
-        ):
-            setattr(config, name, [value[block] for block in kept])
-        elif name in LEADING_COUNTS and isinstance(value, int):
-            setattr(config, name, sum(block < value for block in kept))
-    if hasattr(config, "attention_types"):  # GPT-Neo makes its list of layers from this pattern as it loads
-        config.attention_types = [[list(config.attention_layers), 1]]
-    config.num_hidden_layers = len(kept)
-    return pruned
-
-
-def keeps_other_blocks(outline: Any, dropped: Blocks) -> bool:
-    """Say whether transformers would build the kept blocks as they are now, from the pruned configuration.
-
-    It would not where, say, every second block is a mixture of experts and one block is dropped. No weights are needed.
-    """
-    before = _describe_blocks(outline, ())
+@contextmanager
+def _loaded(outline: Any, weights: Weights, *, stream: bool) -> Iterator[Any]:
+    module = loading.load_weights(outline, weights, "float32", CPU, stream=stream)
     try:
-        after = _describe_blocks(outline, tuple(sorted(dropped)))
-    except Exception:  # a configuration that no longer fits raises every kind
-        return False
-    if _has_attention(before) and not _has_attention(after):  # a hybrid's cache needs some
-        return False
-    kept = [number for number in range(len(before)) if number not in dropped]
-    return len(after) == len(kept) and all(_is_same(before[old], after[new], new - old) for new, old in enumerate(kept))
-
-
-def _has_attention(blocks: list[dict[str, Any]]) -> bool:
-    return any(isinstance(x, type) and x.__name__.endswith("Attention") for block in blocks for x in block.values())
-
-
-@cache
-def _describe_blocks(outline: Any, dropped: Blocks) -> list[dict[str, Any]]:
-    """Build the pruned model without weights, and describe each of its blocks."""
-    config = _config_without(outline.config, dropped)
-    with quiet_transformers(), torch.device("meta"):
-        reloaded = type(config).from_dict(json.loads(config.to_json_string(use_diff=False)))
-        return [_describe(block) for block in find_blocks(type(outline)(reloaded))]
-
-
-def _describe(block: nn.Module) -> dict[str, Any]:
-    """Describe a block by each part's class and simple settings, and each weight's shape."""
-    facts: dict[str, Any] = {name: tuple(weight.shape) for name, weight in block.named_parameters()}
-    for name, part in block.named_modules():
-        facts[name] = type(part)
-        settings = {key: x for key, x in vars(part).items() if isinstance(x, int | float | str | None)}
-        facts |= {f"{name}:{key}": x for key, x in settings.items() if not key.endswith("num_hidden_layers")}
-    return facts
-
-
-def _is_same(old: dict[str, Any], new: dict[str, Any], shift: int) -> bool:
-    """Say whether two descriptions are of the same block, whose number may have moved by `shift`."""
-    return old.keys() == new.keys() and all(
-        new[key] == value or (type(value) is int and new[key] == value + shift) for key, value in old.items()
-    )
+        yield module
+    finally:
+        loading.release_weights(module)
+        heap.return_freed_memory()
 
 
 def _checked_tokens(outline: Any, ids: NDArray[np.int64]) -> Tensor:
     """Repeat ids [position] into a [1, position] beyond any sliding window, where alone a shifted layer type shows."""
-    config = outline.config.get_text_config()
+    config, ids = outline.config.get_text_config(), ids[:CHECKED_LENGTH]
     window = max(getattr(config, name, None) or 0 for name in ("sliding_window", "window_size", "attention_chunk_size"))
     context = loading.shape_of(outline).context or 2**31
     length = max(len(ids), window + 64) if window < context - 1 else len(ids)
@@ -299,34 +227,16 @@ def _checked_logits(model: Model, tokens: Tensor, bypassed: Blocks) -> Tensor:
     return hooked_forward(model, tokens, bypassed, torch.linspace(0, tokens.shape[1] - 1, CHECKED_POSITIONS).long())[1]
 
 
-def _reload(folder: Path, trust_remote_code: bool) -> Any:
-    """Load the exported model as its user will."""
-    outline = loading.outline_model(folder, trust_remote_code=trust_remote_code, whole=True)
-    loaded: Any = loading.auto_class(outline.config, whole=True).from_pretrained(
-        folder,
-        dtype=torch.float32,
-        output_loading_info=True,
-        trust_remote_code=trust_remote_code,
-        **loading.load_options(outline),
-    )
-    module, report = loaded
-    loading.require_every_weight(module, report, folder)
-    loading.run_every_block(module)
-    for weight in module.parameters():  # in a mapped file they are unaligned, which can change a product's last bits
-        weight.data = weight.data.clone()
-    return module
-
-
-def _fault_of(module: Any, tokens: Tensor, expected_logits: Tensor, losses: Losses) -> str | None:
-    """Say how the reloaded model differs from the one that was measured, or return None if it does not."""
-    with opened(module) as model:
-        if not torch.equal(_checked_logits(model, tokens, ()), expected_logits):
-            return "its logits differ from the bypassed model's, so its blocks depend on their own numbers"
-        for window, measured in losses:
-            if not abs((loss := _mean_loss(model, window)) - measured) <= LOSS_TOLERANCE * max(1, measured / 10):
-                return f"its loss on a reporting window is {loss:.5g}, where {measured:.5g} was measured"
-        prompt = tokens[:, : min(16, tokens.shape[1] // 2)]
-        generated = module.generate(
+def _require_same_model(model: Model, tokens: Tensor, expected_logits: Tensor, losses: Losses, room: int) -> None:
+    """Check the reloaded model against the one that was measured. Logits may take `room` bytes at a time."""
+    if not torch.equal(_checked_logits(model, tokens, ()), expected_logits):
+        raise Unfaithful("its logits differ from the bypassed model's, so its blocks depend on their own numbers")
+    for window, measured in losses:
+        if not abs((loss := _mean_loss(model, window, room)) - measured) <= LOSS_TOLERANCE * max(1, measured / 10):
+            raise Unfaithful(f"its loss on a reporting window is {loss:.5g}, where {measured:.5g} was measured")
+    prompt = tokens[:, : min(16, tokens.shape[1] // 2)]
+    with model.weights_on_demand():
+        generated = model.module.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=GENERATED_TOKENS,
@@ -339,14 +249,14 @@ def _fault_of(module: Any, tokens: Tensor, expected_logits: Tensor, losses: Loss
         cached = torch.cat(generated.logits)
         uncached = model.logits(generated.sequences[:, :-1])[0, -len(cached) :]
     if not (cached.log_softmax(1) - uncached.log_softmax(1)).abs().mean() < 0.01:
-        return "generation with a cache differs from generation without one"
-    return None
+        raise Unfaithful("generation with a cache differs from generation without one")
 
 
-def _mean_loss(model: Model, window: Batch) -> float:
+def _mean_loss(model: Model, window: Batch, room: int) -> float:
     ids, targets = torch.from_numpy(window.inputs), torch.from_numpy(window.targets)
     total = 0.0
-    for positions in torch.arange(len(targets)).split(LOSS_POSITIONS):
-        _, logits = hooked_forward(model, ids, [], positions + window.unscored)
+    for positions in torch.arange(len(targets)).split(max(CHECKED_POSITIONS, room // (4 * model.vocabulary))):
+        heap.shrink_if_over()
+        logits = hooked_forward(model, ids, [], positions + window.unscored).logits
         total += float(torch.nn.functional.cross_entropy(logits, targets[positions], reduction="sum"))
     return total / len(targets)

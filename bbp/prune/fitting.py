@@ -2,8 +2,12 @@
 
 The idea is ReplaceMe's. X [token, column] is what the fold of the block before a gap reads (see `Fold`), and
 Y [token, width] is what the gap's blocks add to the residual. The map T [column, width] makes X T close to Y.
+
+The search only has to rank candidates, so it fits on a sketch of X: its columns, with random signs, are added up into
+about as many as the residual has. That makes the sums several times smaller, and each solve far cheaper.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -23,6 +27,7 @@ from bbp.prune.terms import Gap, RepairFit
 
 BATCH_TOKENS = 4096  # fixed, so that no sum depends on the memory that is free
 CHUNK_TOKENS = 256  # shorter windows go through the model together
+FEWEST_SKETCHED = 256  # columns
 PANEL = 384  # columns of X whose products one worker makes
 HELD_OUT_EVERY = 8  # windows
 # The ridge strengths to try, as multiples of the mean of the diagonal of X'X.
@@ -37,14 +42,20 @@ class FitMemory:
     columns: int
     width: int
     length: int
+    is_sketched: bool = False
+
+    @property
+    def fitted_columns(self) -> int:
+        return min(self.columns, max(self.width, FEWEST_SKETCHED)) if self.is_sketched else self.columns
 
     def bytes_for(self, gaps: Collection[Gap]) -> int:
         """Return the bytes on the device that it takes to fit these gaps in one pass over the text."""
-        columns, width, tokens = self.columns, self.width, max(BATCH_TOKENS, self.length)
+        columns, width, tokens = self.fitted_columns, self.width, max(BATCH_TOKENS, self.length)
         hosts = len({gap.host for gap in gaps})
         sums = 2 * 8 * columns * (hosts * columns + len(gaps) * width)  # the fitted and the held-out, in float64
-        waiting = 4 * tokens * hosts * (columns + width)  # each host's X and residual, until its gaps have run
-        solving, running = 8 * columns * (columns + 5 * width), 4 * tokens * (columns + 5 * width)
+        at_once = max(len({x.host for x in gaps if x.host <= gap.host <= x.last}) for gap in gaps)
+        waiting = 4 * tokens * at_once * (columns + width)  # each host's X and residual, until its gaps have run
+        solving, running = 8 * columns * (columns + 5 * width), 4 * tokens * (self.columns + 5 * width)
         return sums + waiting + max(solving, running)
 
     def passes(self, gaps: Iterable[Gap], room: int) -> list[list[Gap]]:
@@ -114,16 +125,42 @@ def fit(
     fitted: NDArray[np.int64],
     held_out: NDArray[np.int64],
     on_block: Callable[[int], object] = lambda windows: None,
+    most_columns: int = sys.maxsize,
 ) -> Iterator[tuple[Gap, Repair | None, RepairFit]]:
     """Fit a repair for each of the sorted `gaps` in one pass over the text. It is None where it would not help.
 
     `fitted` and `held_out` are input ids [window, position], and the ridge strength is chosen on the second.
-    `on_block` is told how many windows have gone through another block.
+    `on_block` is told how many windows have gone through another block. An X with over `most_columns` is sketched.
     """
-    fitted_sums, held_out_sums = (_gather_sums(model, folds, gaps, ids, on_block) for ids in (fitted, held_out))
+    sketches: dict[int, _Sketch] = defaultdict(lambda: _Sketch(most_columns))
+    fitted_sums, held_out_sums = (
+        _gather_sums(model, folds, gaps, ids, on_block, sketches) for ids in (fitted, held_out)
+    )
     for gap in gaps:
         solution, outcome = solve(fitted_sums[gap.host], held_out_sums[gap.host], gap)
-        yield gap, None if solution is None else Repair(folds[gap.host], solution.cpu()), outcome
+        whole = None if solution is None else sketches[gap.host].widen(solution.cpu())
+        yield gap, None if whole is None else Repair(folds[gap.host], whole), outcome
+
+
+class _Sketch:
+    """Adds the columns of one block's X into at most `size`, and turns a map from those into one from X."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._signs = size, torch.empty(0)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        if x.shape[1] <= self._size:
+            return x
+        self._signs = 2.0 * torch.randint(2, x.shape[1:], generator=torch.Generator().manual_seed(0)) - 1
+        first, *others = x.mul_(self._signs.to(x.device)).split(self._size, dim=1)
+        for part in others:
+            first[:, : part.shape[1]] += part
+        return torch.clone(first, memory_format=torch.contiguous_format)
+
+    def widen(self, narrow: Tensor) -> Tensor:
+        if not len(self._signs):
+            return narrow
+        return narrow[torch.arange(len(self._signs)) % self._size].mul_(self._signs[:, None])
 
 
 def _gather_sums(
@@ -132,17 +169,21 @@ def _gather_sums(
     gaps: Sequence[Gap],
     ids: NDArray[np.int64],
     on_block: Callable[[int], object],
+    sketches: Mapping[int, _Sketch],
 ) -> dict[int, RidgeSums]:
     """Run the intact model over ids [window, position], and return the sums of each block that a gap follows."""
     longest = {gap.host: gap for gap in gaps}
     sums: dict[int, RidgeSums] = {}
     for batch in torch.from_numpy(ids).split(max(1, BATCH_TOKENS // ids.shape[1])):
         waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        for block, residual, x in _intact_pass(model, batch, {host: folds[host] for host in longest}, depth(gaps)):
+        for block, residual, whole_x in _intact_pass(
+            model, batch, {host: folds[host] for host in longest}, depth(gaps)
+        ):
             for gap in (gap for gap in gaps if gap.last == block):
                 host_x, host_residual, weight = waiting.pop(gap.host) if gap == longest[gap.host] else waiting[gap.host]
                 sums[gap.host].add_target(gap, host_x, (residual - host_residual) * weight, model.workers)
-            if x is not None:
+            if whole_x is not None:
+                x = sketches[block].narrow(whole_x)
                 # Unweighted, a few tokens with very large activations would decide the fit.
                 weight = 1 / residual.norm(dim=1, keepdim=True).clamp(min=1e-12)
                 if block not in sums:

@@ -1,7 +1,8 @@
 """Choosing blocks to drop and measuring what that costs: the work behind `bbp prune`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bbp.analyses.questions import VERSIONS
-from bbp.analyses.questions.prune import BASELINES
+from bbp.analyses.questions.prune import BASELINES, harmed_domains
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
@@ -24,8 +25,8 @@ from bbp.prune.preview import measure_preview
 from bbp.prune.repairs import Repairs
 from bbp.prune.samples import Samples
 from bbp.prune.search import Search
-from bbp.prune.subject import Costs, Means, Subject
-from bbp.prune.terms import Blocks, Preview, Pruning, Request
+from bbp.prune.subject import Costs, Means, Subject, overall
+from bbp.prune.terms import Blocks, Impossible, Preview, Pruning, Request
 from bbp.stats.resampling import WINDOW_SEED, make_row, over_runs
 from bbp.store import catalog, results
 from bbp.store.catalog import Context
@@ -56,16 +57,19 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         )
         subject = Subject(loader, source.address, selection, report, others, contexts[-1], checkpoint.id, fit_length)
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
-        repairs, search_repairs = [Repairs(subject, path, ids) for ids in texts] or (None, None)
+        repairs = Repairs(subject, path, texts[0], is_sketched=False) if texts else None
+        search_repairs = Repairs(subject, path, texts[1], is_sketched=True) if texts else None
         with subject.at_work():
-            choices = _choose(subject, request, exporter, repairs, search_repairs)
+            choices, repairs = _choose(subject, request, exporter, repairs, search_repairs)
             steps = _measure_all(subject, choices, repairs)
             pruning = _store(subject, request, steps, repairs, cutter if preview else None)
             by_block = repairs.by_block(pruning.dropped) if repairs and exporter else {}
-        if repairs and search_repairs and search_repairs.identity != repairs.identity:
+        if search_repairs:
             search_repairs.discard()
         if exporter:
-            exporter.export(pruning, by_block, list(_first_losses(subject, steps, pruning.method)))
+            _require_no_harm(pruning, samples.named)
+            copied = exporter.export(pruning, by_block, list(_first_losses(subject, steps, pruning.method)))
+            pruning = replace(pruning, copied=copied)
     return pruning
 
 
@@ -79,24 +83,46 @@ def _plan(path: Path, evaluation: Evaluation, resources: Resources) -> Plan:
 
 def _choose(
     subject: Subject, request: Request, exporter: Exporter | None, repairs: Repairs | None, for_search: Repairs | None
-) -> Choices:
-    """Choose the blocks to drop, on the first half of the text, along with the choices to compare them with."""
+) -> tuple[Choices, Repairs | None]:
+    """Choose the blocks to drop and the repairs to keep, on the selection windows, with the choices to compare."""
     if exporter:
         exporter.require_possible()
         if not subject.checkpoint.is_measured:
             exporter.rehearse()
-    if request.blocks:
-        choices = {"given": [request.blocks]}
-    else:
-        measure = partial((for_search or subject).costs, subject.selection)
-        can_export = exporter.allows if exporter else lambda blocks: True
-        search = Search(subject.interior, request.metric, measure, can_export, with_spans=repairs is None)
-        if request.max_kl:
-            greedy = search.within(request.max_kl, partial((repairs or subject).costs, subject.selection))
-        else:
-            greedy = search.dropping(request.drop or 0)
-        choices = {"greedy": greedy} if repairs else {"greedy": greedy, **search.baselines(len(greedy))}
-    return {**choices, "unrepaired": next(iter(choices.values()))} if repairs else choices
+
+    def delivered(blocks: Blocks) -> Means:
+        measure = repairs.harmless(blocks) if repairs else subject
+        return measure.costs(subject.selection, [blocks], f"Checking {len(blocks)} blocks")[blocks]
+
+    def searched(ranking: Repairs | Subject) -> Choices:
+        limits = (exporter.can_build, exporter.can_lead_to) if exporter else (lambda *_: True,) * 2
+        measure = partial(ranking.costs, subject.selection)
+        search = Search(subject.interior, request.metric, measure, limits[0], limits[1], with_spans=repairs is None)
+        greedy = search.within(request.max_kl, delivered) if request.max_kl else search.dropping(request.drop or 0)
+        return {"greedy": greedy} if repairs else {"greedy": greedy, **search.baselines(len(greedy))}
+
+    choices = {"given": [request.blocks]} if request.blocks else searched(for_search or subject)
+    [(method, sets), *_] = choices.items()
+    if not repairs:
+        return choices, None
+    if not request.blocks and repairs.harmless(sets[-1]).harmful:  # those blocks were chosen for their repair
+        with suppress(Impossible):
+            rivals = sets, searched(subject)[method]
+            sets = min(rivals, key=lambda x: (-len(x), overall(delivered(x[-1]), request.metric)))
+    return {method: sets, "unrepaired": sets}, repairs.harmless(sets[-1])
+
+
+def _require_no_harm(pruning: Pruning, named: Collection[str]) -> None:
+    """Refuse to export a repair that the reported costs show to be worse than none, on a text that the user named.
+
+    Leaving it out would be a choice made on those costs, which would then be too good.
+    """
+    for domain in harmed_domains(pruning.rows):
+        if (name := domain.partition(" at positions ")[0].removesuffix("-report")) in named:
+            raise Impossible(
+                f"The repair makes the model worse on {domain.removesuffix('-report')}, so nothing was exported. Leave"
+                f" out --repair, or fit the repair on more of {name}, by giving it with --text or --task."
+            )
 
 
 def _measure_all(subject: Subject, choices: Choices, repairs: Repairs | None) -> dict[str, Steps]:

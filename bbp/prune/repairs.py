@@ -1,5 +1,6 @@
 """Repairing the gaps that dropped blocks leave: fitting each repair when it is needed, and keeping it."""
 
+import copy
 import hashlib
 import json
 import shutil
@@ -13,6 +14,7 @@ import safetensors
 import safetensors.torch
 from numpy.typing import NDArray
 
+from bbp.core.estimates import Options
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
@@ -24,6 +26,7 @@ from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
 from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
+from bbp.stats.resampling import window_draws
 from bbp.store import measurements
 from bbp.store.catalog import Context
 
@@ -34,18 +37,62 @@ class Repairs:
     """The repairs that are fitted on one text, given as input ids [window, position].
 
     A gap's repair does not depend on what else is dropped. Each is fitted when it is first needed, and saved as a file
-    in the cache, where it takes no memory and outlasts an interruption.
+    in the cache, where it takes no memory and outlasts an interruption. Sketched ones are cheaper, and
+    serve only to rank the candidates of a search.
     """
 
-    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64]) -> None:
-        self._subject, self._database, self.ids = subject, database, ids
+    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_sketched: bool) -> None:
+        self._subject, self._database, self.ids, self._is_sketched = subject, database, ids, is_sketched
         text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
-        digest = hashlib.sha256(f"{VERSION} {text_sha256}".encode()).hexdigest()
-        self.identity = int(digest[:12], 16)  # 48 bits, which a row's `setting` holds exactly
+        self._fit_identity = f"{VERSION} {text_sha256}{' sketched' * is_sketched}"
+        self.harmful: dict[Gap, str] = {}  # the gaps whose repair is left out, each with a domain that it harms
+
+    @property
+    def identity(self) -> int:
+        """A number for the text and for what is left out. It has 48 bits, which a row's `setting` holds exactly."""
+        words = " ".join([self._fit_identity, *map(str, sorted(self.harmful))])
+        return int(hashlib.sha256(words.encode()).hexdigest()[:12], 16)
+
+    def harmless(self, dropped: Blocks) -> "Repairs":
+        """Give these repairs without any that make the model worse on a text or task that it is pruned on.
+
+        That is judged on the selection windows, which are neither fitted on nor reported on.
+        """
+        chosen = self
+        while harm := chosen._harm(dropped):
+            others = [chosen._without(gap, max(harm, key=harm.__getitem__)) for gap in chosen._repaired(dropped)]
+            chosen = min(others, key=lambda other: sum(other._harm(dropped).values()))
+        return chosen
+
+    def _without(self, gap: Gap, harmed: str) -> "Repairs":
+        fewer = copy.copy(self)
+        fewer.harmful = self.harmful | {gap: harmed}
+        return fewer
+
+    def _repaired(self, dropped: Blocks) -> list[Gap]:
+        return [gap for gap, fit in self.fits(dropped).items() if fit.ridge is not None]
+
+    def _harm(self, dropped: Blocks) -> dict[str, float]:
+        """Give the rise in the loss that these repairs cause, on each domain that they harm.
+
+        A rise must be clear to count, unless the loss of the whole mixture rises too.
+        """
+        rises, clear = {}, {}
+        for context in self._subject.selection:
+            ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self._subject))
+            name, change = context.domain.removesuffix("-selection"), ours["nll_change"] - plain["nll_change"]
+            rises[name] = float(change.mean())
+            draws = window_draws(Options(), np.zeros(len(change), np.int64), context.windows.dependence)
+            interval = draws.columns(rises[name], draws.weights @ change / draws.weights.sum(1), is_mean=True)
+            clear[name] = interval.get("low", rises[name]) > 0
+        return {name: rise for name, rise in rises.items() if rise > 0 and (clear[name] or sum(rises.values()) > 0)}
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
         subject, db = self._subject, self._subject.loader.db
+        if not self._is_sketched and not any(map(self._repaired, reversed(sets))):
+            # These are the unrepaired models, from which not even rounding may differ.
+            return subject.costs(contexts, sets, stage)
         conditions = {x: replace(Condition.dropping(x), intervention="repair", setting=self.identity) for x in sets}
         tasks = subject.tasks(contexts, conditions)
         if amount_missing(db, tasks):
@@ -91,11 +138,13 @@ class Repairs:
         for gap in missing:
             if gap.host not in folds:
                 self._save(gap, None, RepairFit(None, 0.0))
-        passes = self._subject.fit_memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
+        memory = replace(self._subject.fit_memory, is_sketched=self._is_sketched)
+        passes = memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
         amount = len(self.ids) * sum(map(fitting.depth, passes))
         with ProgressBar(amount, f"Fitting repairs on {self.ids.size:,} tokens") as bar:
             for gaps in passes:
-                for gap, repair, fit in fitting.fit(model, folds, gaps, *fitting.split(self.ids), bar.advance):
+                fits = fitting.fit(model, folds, gaps, *fitting.split(self.ids), bar.advance, memory.fitted_columns)
+                for gap, repair, fit in fits:
                     measurer.require_same_files()
                     self._save(gap, repair, fit)
 
@@ -107,7 +156,7 @@ class Repairs:
         checkpoint, dtype = subject.checkpoint, subject.loader.trajectory.dtype
         # Each database has its own, so that one command never deletes what another is using.
         key = (str(self._database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
-        return cache_folder() / "repairs" / hashlib.sha256(f"{key} {self.identity}".encode()).hexdigest()[:32]
+        return cache_folder() / "repairs" / hashlib.sha256(f"{key} {self._fit_identity}".encode()).hexdigest()[:32]
 
     def _path(self, gap: Gap) -> Path:
         return self._folder / f"{gap.first}-{gap.last}.safetensors"
@@ -126,6 +175,8 @@ class Repairs:
 
     def _load(self, gap: Gap) -> tuple[Repair | None, RepairFit]:
         """Read a gap's repair, which is None where it was left out, and how well it fits."""
+        if gap in self.harmful:
+            return None, RepairFit(None, 0.0, self.harmful[gap])
         with safetensors.safe_open(self._path(gap), "pt") as file:
             fold, fit = (json.loads(file.metadata()[key]) for key in ("fold", "fit"))
             return Repair(Fold(**fold), file.get_tensor("map")) if fold else None, RepairFit(**fit)

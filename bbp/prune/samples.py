@@ -34,14 +34,20 @@ class Samples:
     """Each text and task's windows, by their domain's name.
 
     `selection` and `report` are the two halves of what the user gave to prune on. `others` played no part in that.
-    `long` has one text's long windows, which show the cost at late positions.
+    `long` has one text's long windows, which show the cost at late positions. `named` are the user's own names.
     """
 
     def __init__(self, plan: Plan, request: Request) -> None:
         self.cutter, self._plan, self._request = WindowCutter(plan, TextReader()), plan, request
         require_one_meaning(plan.evaluation.texts, plan.evaluation.tasks)
         require_one_meaning(request.report_texts, request.report_tasks)
+        if any(x.origin.text_source.startswith("the first half of") for x in plan.stored.contexts.values()):
+            raise BbpError(
+                f"{plan.name} was pruned by an earlier bbp, which divided a text into its first and second half. Give"
+                f" another --trajectory, or remove that one with bbp forget --trajectory {plan.name}."
+            )
         named = named_sources(plan.evaluation)
+        self.named = {*named, *name_texts(request.report_texts, ()), *name_texts(request.report_tasks, ())}
         self._chosen = [domain_of(plan, f"{name}-selection", *x) for name, x in named.items()]
         reported: list[tuple[Domain, int | None]] = [(domain_of(plan, f"{x}-report", *named[x]), 1) for x in named]
         self.selection = {domain.name: self.cutter.windows_of(domain, 0) for domain in self._chosen}
@@ -90,8 +96,8 @@ class Samples:
 
     @cached_property
     def _free(self) -> list[Ids]:
-        """The tokens of each first half that a repair may be fitted on."""
-        halves = ((self.cutter.first_half_ids(x), self.selection[x.name][0]) for x in self._chosen)
+        """The tokens of each selection half that a repair may be fitted on."""
+        halves = ((self.cutter.selection_ids(x), self.selection[x.name][0]) for x in self._chosen)
         return [outside(ids, windows) if windows.kind == "text" else np.array(ids) for ids, windows in halves]
 
     def fitting_texts(self) -> tuple[Ids, Ids]:
@@ -99,7 +105,7 @@ class Samples:
         length = min(self._chosen[0].settings.length, self.length)
         if sum(map(len, self._free)) < 2 * length:
             raise BbpError(
-                "The first half of the text has no room, beside the selection windows, for text to fit the repair on."
+                "Half of the text has no room, beside the selection windows, for text to fit the repair on."
                 " Give a longer text or more --items, or lower --windows-per-seed."
             )
         usual = max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
@@ -107,7 +113,7 @@ class Samples:
         ids = mixture(self._free, wanted, self.length, self.bos)
         if ids.size <= wanted - self.length:
             log.warning(
-                f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because the first half of the text or"
+                f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because its half of the text or"
                 " task has no more to spare. A longer text, or more --items, gives a better repair."
             )
         return ids, mixture(

@@ -1,76 +1,139 @@
-"""Saving a pruned model so that its files hold all that the source's did, less the dropped blocks."""
+"""Saving a pruned model a block at a time. Its files hold all that the source's did, less the dropped blocks."""
 
+import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from bbp.core.groups import grouped
 from bbp.core.weights import Weights, bare_name
+from bbp.engine import heap
 from bbp.engine.blocks import find_blocks
 from bbp.engine.loading import is_constant
-from bbp.engine.weights import read_tensor
+from bbp.engine.weights import read_tensor, value_of
 from bbp.prune.terms import Blocks
 
-Checksum = tuple[int, int]
+SINGLE_FILE = "model.safetensors"
+Tensors = dict[str, Tensor]
 
 
-def save_with_all_tensors(
-    module: Any, source: Weights, dropped: Blocks, repaired: Collection[int], folder: Path
-) -> str | None:
-    """Save a transformers model that has lost the `dropped` blocks, and compare the files with the source's.
+class Unfaithful(Exception):
+    """The export would not be the model that was measured. The message says how, as the end of a sentence."""
 
-    Tensors that the model does not use, such as a head for several tokens, are carried over. Return the name of any
-    that is then still missing or changed. An adapter changes tensors by design, so there is no comparison with one.
+
+class PrunedTensors:
+    """The tensors of a transformers model without its `dropped` blocks, under the names that files give them.
+
+    Those of the `source` that the model does not use, such as a head for further tokens, are carried over.
     """
-    module.save_pretrained(folder)
-    if source.adapter or not (lacking := _lacking(module, source, dropped, repaired, folder)):
-        return None
-    unused = {name: read_tensor(source.tensors[name]) for name in lacking}
-    module.save_pretrained(folder, state_dict=unused | module.state_dict())
-    return min(_lacking(module, source, dropped, repaired, folder), default=None)
+
+    def __init__(self, module: Any, source: Weights, dropped: Blocks, repaired: Collection[int]) -> None:
+        self._module, self._source, self._dropped, self._repaired = module, source, dropped, repaired
+        blocks = find_blocks(module)
+        self._path = "." + bare_name(next(name for name, part in module.named_modules() if part is blocks))
+        self.has_further_head = any(
+            re.search("mtp|nextn", name) or (self._block_of(name) or 0) >= len(blocks) for name in source.tensors
+        )
+
+    def by_block(self, dtype: torch.dtype, scratch: Path) -> Iterator[Tensors]:
+        """Yield each block's tensors, and those outside the blocks. Each is in `dtype`, unless that would round it."""
+        state = self._module.state_dict()
+        own = grouped((self._block_of(name), name) for name in state)
+        stored = grouped((self._block_of(name), name) for name in self._source.tensors if not is_constant(name))
+        for block in (x for x in {**own, **stored} if x not in self._dropped):
+            saved = self._as_saved({name: state[name] for name in own.get(block, ())}, dtype, scratch)
+            saved |= self._lacking(stored.get(block, []), saved, may_differ=block in self._repaired)
+            yield {self._renumbered(name): tensor for name, tensor in saved.items()}
+
+    def _as_saved(self, state: Tensors, dtype: torch.dtype, scratch: Path) -> Tensors:
+        """Pass tensors through transformers' own saving, which renames, unties, splits and fuses them."""
+        if not state:
+            return {}
+        narrowed: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied weights stay tied
+        state = {name: value_of(tensor) for name, tensor in state.items()}
+        state = {name: narrowed.setdefault((x.data_ptr(), x.shape), _narrowed(x, dtype)) for name, x in state.items()}
+        with TemporaryDirectory(dir=scratch) as folder:
+            self._module.save_pretrained(folder, state_dict=state, max_shard_size=2**62)
+            del state, narrowed
+            heap.return_freed_memory()
+            return {name: x.clone() for name, x in safetensors.torch.load_file(Path(folder, SINGLE_FILE)).items()}
+
+    def _lacking(self, names: list[str], saved: Tensors, *, may_differ: bool) -> Tensors:
+        """Read those of the source's tensors with these names that are not among the `saved`.
+
+        Names and layouts can differ, so tensors are matched by their numbers, one by one or all together.
+        """
+        may_differ = may_differ or self._source.adapter is not None
+        old = {name: _checksum(read_tensor(self._source.tensors[name])) for name in names}
+        new = list(map(_checksum, saved.values()))
+        old_size, new_size = (sum(size for size, _ in side) for side in (old.values(), new))
+        is_block = bool(names) and self._block_of(names[0]) is not None
+        has_same_sum = sum(x for _, x in old.values()) == sum(x for _, x in new)
+        if old_size == new_size and (has_same_sum or (may_differ and is_block)):
+            return {}
+        known = {self._own_name(name) for name in saved}
+        differing = [name for name, checksum in old.items() if checksum not in new]
+        if not may_differ and (changed := [name for name in differing if self._own_name(name) in known]):
+            raise Unfaithful(f"it would change the tensor {changed[0]}")
+        return {x: read_tensor(self._source.tensors[x]) for x in differing if self._own_name(x) not in known}
+
+    def _own_name(self, name: str) -> str:
+        """Give a tensor's name without the prefixes that differ between the ways of saving a model."""
+        return bare_name(name) if self._block_of(name) is None else re.split(r"\.[0-9]+\.", name, maxsplit=1)[1]
+
+    def _block_of(self, name: str) -> int | None:
+        match = re.match(r"(.*?)\.([0-9]+)\.", bare_name(name))
+        return int(match[2]) if match and self._path.endswith(f".{match[1]}") else None
+
+    def _renumbered(self, name: str) -> str:
+        if (block := self._block_of(name)) is None:
+            return name
+        return name.replace(f".{block}.", f".{block - sum(x < block for x in self._dropped)}.", 1)
 
 
-def _lacking(module: Any, source: Weights, dropped: Blocks, repaired: Collection[int], folder: Path) -> list[str]:
-    """List the source's tensors that the folder should hold and does not.
-
-    transformers renames, ties, splits and fuses tensors as it saves. So they are matched by their numbers alone, and a
-    block's are taken together.
-    """
-    blocks = find_blocks(module)
-    path = "." + bare_name(next(name for name, part in module.named_modules() if part is blocks))
-    kept = [block for block in range(len(blocks) + len(dropped)) if block not in dropped]
-
-    def checksums(tensors: Iterable[tuple[str, Tensor]], count: int) -> dict[int | None, list[tuple[str, Checksum]]]:
-        """Give each tensor's name and checksum, by the number of its block. None stands for all outside them."""
-        found = []
-        for name, tensor in (x for x in tensors if not is_constant(x[0])):
-            match = re.match(r"(.*?)\.([0-9]+)\.", bare_name(name))
-            is_in_block = match and path.endswith(f".{match[1]}") and int(match[2]) < count
-            found.append((int(match[2]) if match and is_in_block else None, (name, _checksum(tensor))))
-        return grouped(found)
-
-    old = checksums(((name, read_tensor(x)) for name, x in source.tensors.items()), len(kept) + len(dropped))
-    new = checksums(_saved(folder), len(kept))
-    present = {checksum for _, checksum in new[None]}
-    lacking = [name for name, checksum in old[None] if checksum not in present]
-    for number, block in enumerate(kept):
-        totals = [[sum(x[part] for _, x in side) for part in (0, 1)] for side in (old[block], new[number])]
-        if block not in repaired and totals[0] != totals[1]:
-            lacking += [name for name, x in old[block] if x not in {checksum for _, checksum in new[number]}]
-    return lacking
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    narrow = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return narrow if torch.equal(narrow, tensor) else tensor
 
 
-def _checksum(tensor: Tensor) -> Checksum:
+def _checksum(tensor: Tensor) -> tuple[int, int]:
     """Count a tensor's numbers, and add up their bits in float32, which no change of layout affects."""
-    return tensor.numel(), int(tensor.float().view(torch.int32).sum(dtype=torch.int64))
+    pieces = tensor.flatten().split(2**22)
+    return tensor.numel(), sum(int(x.float().view(torch.int32).sum(dtype=torch.int64)) for x in pieces)
 
 
-def _saved(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in folder.glob("*.safetensors"):
-        with safetensors.safe_open(path, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118 (it is no dict)
+def write_shards(groups: Iterable[Tensors], folder: Path, most: int) -> None:
+    """Write groups of tensors as transformers reads them, in files of up to `most` bytes, or of one larger group."""
+    shards: list[list[str]] = []
+    pending: Tensors = {}
+    total = 0
+
+    def write() -> None:
+        safetensors.torch.save_file(pending, folder / f"{len(shards)}.part", {"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for group in groups:
+        if pending and _size(pending) + _size(group) > most:
+            write()
+        pending |= group
+        total += _size(group)
+        group.clear()
+    write()
+    files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    for number, file in enumerate(files):
+        (folder / f"{number}.part").rename(folder / (file if files[1:] else SINGLE_FILE))
+    if files[1:]:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / f"{SINGLE_FILE}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _size(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())

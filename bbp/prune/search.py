@@ -1,11 +1,11 @@
 """The greedy search for the blocks to drop, and the simpler rules that it is compared with."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
-from bbp.prune.subject import Costs, overall
+from bbp.prune.subject import Costs, Means, overall
 from bbp.prune.terms import Blocks, Impossible
+from bbp.report.phrases import named_blocks
 
 CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
 
@@ -22,43 +22,52 @@ class Search:
     interior: Sequence[int]
     metric: str
     measure: CostsOf  # on the selection windows
-    can_export: Callable[[Blocks], bool]
+    can_build: Callable[[Blocks], bool]  # whether a model without these blocks can be exported
+    can_lead_to: Callable[[Blocks, int], bool]  # whether they can be among so many whose loss keeps the pattern
     with_spans: bool  # also measure the runs of consecutive blocks, for `baselines`
     _measured: Costs = field(default_factory=dict)
 
     def dropping(self, count: int) -> list[Blocks]:
-        """Return the greedy choices of 1, 2, ... and `count` blocks. The last is one that can be exported."""
-        steps = list(islice(self._steps(f" of {count}"), count))
-        if not self.can_export(steps[-1]):
-            allowed = [span for span in spans(self.interior, count) if self.can_export(span)]
-            self._measured |= self.measure(allowed, "Choosing blocks that can be exported")
-            steps[-1] = self._ranked(allowed, self.metric)[0]
-        return steps
+        """Return the greedy choices of 1, 2, ... and `count` blocks, or none if so many cannot be exported."""
+        steps: list[Blocks] = []
+        chosen: Blocks = ()
+        was_free = True
+        for size in range(1, count + 1):
+            every = [(*chosen, block) for block in self.interior if block not in chosen]
+            if not (candidates := [blocks for blocks in every if self.can_lead_to(blocks, count)]):
+                return []
+            others = spans(self.interior, size) if self.with_spans else []
+            self._measure(candidates + others, f"Choosing block {size}")
+            ranked = self._ranked(candidates, self.metric)
+            # Where none can be built, a later step's may: blocks of two alternating kinds go in pairs.
+            chosen = next(filter(self.can_build, ranked), ranked[0])
+            steps.append(chosen)
+            was_free = was_free and candidates == every and self.can_build(chosen)
+        if was_free:
+            return steps
+        # A cheap first block may have forced dear ones on the search, so whole runs of blocks compete with its choice.
+        rivals = [x for x in (chosen, *spans(self.interior, count)) if self.can_lead_to(x, count)]
+        rivals = list(filter(self.can_build, rivals))
+        self._measure(rivals, "Choosing blocks that can be exported")
+        return [*steps[:-1], self._ranked(rivals, self.metric)[0]] if rivals else []
 
-    def within(self, budget: float, final: CostsOf) -> list[Blocks]:
+    def within(self, budget: float, final: Callable[[Blocks], Means]) -> list[Blocks]:
         """Return the greedy choices of 1, 2, ... blocks, for as long as the KL divergence stays within the budget.
 
         `final` measures a set as it will be delivered, which with repair is a little better than the search has it.
         """
-
-        def final_kl(blocks: Blocks) -> float:
-            return overall(final([blocks], f"Checking {len(blocks)} blocks against the budget")[blocks], "kl")
-
-        steps: list[Blocks] = []
-        for blocks in self._steps(""):
-            steps.append(blocks)
-            if overall(self._measured[blocks], "kl") > budget and final_kl(blocks) > budget:
+        choices = []
+        for steps in filter(None, map(self.dropping, range(1, len(self.interior) + 1))):
+            choices.append(steps)
+            if overall(self._measured[steps[-1]], "kl") > budget and overall(final(steps[-1]), "kl") > budget:
                 break
-        first = steps[0]
-        while steps and not (self.can_export(steps[-1]) and final_kl(steps[-1]) <= budget):
-            steps.pop()
-        if steps:
-            return steps
-        if final_kl(first) <= budget:
-            raise Impossible(f"No choice within --max-kl {budget:g} can be exported. Raise it, or use --drop.")
+        for steps in reversed(choices):
+            if overall(final(steps[-1]), "kl") <= budget:
+                return steps
+        first = choices[0][-1]
         raise Impossible(
-            f"No block can be dropped within --max-kl {budget:g}: the first choice, block {first[0]}, costs a KL of"
-            f" {final_kl(first):.3g}. Raise the budget."
+            f"No block can be dropped within --max-kl {budget:g}: the first choice, {named_blocks(first, 99)}, costs a"
+            f" KL of {overall(final(first), 'kl'):.3g}. Raise the budget."
         )
 
     def baselines(self, count: int) -> dict[str, list[Blocks]]:
@@ -71,17 +80,9 @@ class Search:
             "block_influence": [least_influence[:size] for size in counts],
         }
 
-    def _steps(self, out_of: str) -> Iterator[Blocks]:
-        """Yield the blocks that are chosen so far, with one more each time."""
-        chosen: Blocks = ()
-        for count in range(1, len(self.interior) + 1):
-            candidates = [(*chosen, block) for block in self.interior if block not in chosen]
-            others = spans(self.interior, count) if self.with_spans else []
-            self._measured |= self.measure(candidates + others, f"Choosing block {count}{out_of}")
-            ranked = self._ranked(candidates, self.metric)
-            # Where none can be exported, a later step may still: blocks of two alternating kinds go in pairs.
-            chosen = next(filter(self.can_export, ranked), ranked[0])
-            yield chosen
+    def _measure(self, sets: Sequence[Blocks], stage: str) -> None:
+        if new := [blocks for blocks in sets if blocks not in self._measured]:
+            self._measured |= self.measure(new, stage)
 
     def _ranked(self, sets: Sequence[Blocks], column: str) -> list[Blocks]:
         return sorted(sets, key=lambda blocks: overall(self._measured[blocks], column))

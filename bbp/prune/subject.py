@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -69,7 +69,7 @@ class Subject:
         return outline_at(self.verified_files().snapshot, self.loader.resources, whole=True)
 
     def verified_files(self) -> CheckpointFiles:
-        return self.loader.verify(self.checkpoint, self.address)
+        return _as_exported(self.loader.verify(self.checkpoint, self.address))
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
@@ -91,7 +91,7 @@ class Subject:
             searched, longest = (max(x.windows.room for x in some) for some in (self.selection + self.report, contexts))
             largest_round = largest_round[: -(-len(largest_round) * searched // longest)]  # long windows have one set
             enter(recording_failure(loader.db, "prune", checkpoint))
-            files = enter(loader.fetched(checkpoint, self.address))
+            files = _as_exported(enter(loader.fetched(checkpoint, self.address)))
             if self.fit_length:
                 self._reserve_for_fits(files, self.fit_length)
             self._measurer = enter(
@@ -161,6 +161,11 @@ class Subject:
     def _by_position(self, rows: Iterable[dict[str, Any]]) -> Means:
         windows = [measurements.token_values(self.loader.db, row["id"]) for row in rows]
         return {name: np.array([window[name] for window in windows], np.float64) for name in windows[0]}
+
+
+def _as_exported(files: CheckpointFiles) -> CheckpointFiles:
+    files.weights = replace(files.weights, rounds_adapter=True)
+    return files
 
 
 def _means(domains: Sequence[Sequence[dict[str, Any]]]) -> Means:

@@ -17,6 +17,11 @@ NUMBERING = "Block numbers are the original model's, counted from 0."
 COLUMNS = {"perplexity_ratio": "perplexity ratio", "kl": "KL", "agreement": "top-1 agreement"}
 TASKS = "hellaswag,arc_easy,piqa,lambada_openai"
 CAUTION = "Perplexity understates the damage to tasks, above all to reasoning and recall."
+BROKEN_PATTERN = (
+    "**Run this model only with transformers.** It was pruned with `--any-pattern`, and its kinds of block no longer"
+    " follow the original's pattern. llama.cpp and vLLM assume that pattern for some families, and would give other"
+    " predictions with no error."
+)
 
 
 def _rows_by_model(pruning: Pruning, *, pruned_on: bool = True) -> dict[tuple[str, str, str], dict[str, Estimate]]:
@@ -68,6 +73,7 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
         "trajectory": pruning.trajectory,
         "intervals": pruning.rows[0].method,
         "export": request.export and str(request.export),
+        "copied": list(pruning.copied),
         "costs": costs,
         "other_costs": other_costs,
         "longest_checked": pruning.longest,
@@ -82,7 +88,8 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
 
 def _cost_table(pruning: Pruning) -> str:
     """Return the table of what each choice of blocks costs, with notes on how to read it."""
-    columns = dict(COLUMNS)
+    has_task = any(row.name == "accuracy" and row.domain in pruning.pruned_on for row in pruning.rows)
+    columns = ({"accuracy": "accuracy"} if has_task else {}) | COLUMNS
     if any(row.name == "kl_over_greedy" for row in pruning.rows):
         columns["kl_over_greedy"] = "extra KL without repair" if pruning.request.repair else "extra KL over greedy"
     header = ["text", "dropped", "method", "blocks", *columns.values()]
@@ -92,14 +99,12 @@ def _cost_table(pruning: Pruning) -> str:
         for (text, method, blocks), costs in _rows_by_model(pruning).items()
     ]
     start = 0 if _is_mixture(pruning) else 1  # one text needs no column
-    where = "Measured on the second half of each text or task."
+    where = "Measured on one half of each text or task."
     if pruning.method == "greedy":
-        where = (
-            f"Chosen by {pruning.request.metric} on the first half of each text or task, and measured on the second."
-        )
+        where = f"Chosen by {pruning.request.metric} on half of each text or task, and measured on the rest."
     notes = [f"{where} Agreement is the share of predictions that stay the same."]
     if pruning.request.max_kl:
-        notes.append(f"The KL budget of {pruning.request.max_kl:g} holds on the first half, so these may exceed it.")
+        notes.append(f"The KL budget of {pruning.request.max_kl:g} holds on the other half, so these may exceed it.")
     if pruning.request.repair:
         notes.append(f"The method “{pruning.method}” includes the repair. “unrepaired” drops the same blocks.")
     notes.append("Brackets are 95% intervals, from resampling the windows or items.")
@@ -117,7 +122,9 @@ def _size_and_speed(pruning: Pruning) -> Iterator[str]:
 
 def _repairs(pruning: Pruning) -> Iterator[str]:
     for gap, fit in pruning.fits.items():
-        if fit.ridge is None:
+        if fit.harms:
+            yield f"The gap at {gap} is not repaired: bbp left out a repair that raised the loss on {fit.harms}."
+        elif fit.ridge is None:
             yield f"The gap at {gap} is not repaired: no repair helped on text kept out of the fit."
         else:
             yield (
@@ -138,11 +145,12 @@ def in_words(pruning: Pruning) -> str:
         lines += [f"{name:8}{text!r}" for name, text in continuation.items()] + [""]
     advice = "Measure yours with --report-task, and write the model with --export FOLDER."
     if export := pruning.request.export:
+        lines += [f"Files copied from the source into the export: {', '.join(pruning.copied) or 'none'}.", ""]
         advice = f"Test the export with lm-evaluation-harness:\n  {_harness_command(export)}"
     return "\n".join([*lines, _cost_table(pruning), "", f"{CAUTION} {advice}"])
 
 
-def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
+def model_card(pruning: Pruning, licence: Mapping[str, Any], *, keeps_pattern: bool) -> str:
     """Return the exported model's README.md. `licence` has the fields that state it in the source's model card."""
     is_local = PurePath(pruning.source).is_absolute()
     source = PurePath(pruning.source).name if is_local else pruning.source  # a card gets published, a path must not
@@ -152,22 +160,23 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any]) -> str:
     header = "\n".join(f"{name}: {json.dumps(value, default=str)}" for name, value in fields.items())
     how = "They were named with `--blocks`."
     if pruning.method == "greedy":
-        how = f"They were chosen one at a time, by lowest {pruning.request.metric}, on the first half of the text."
+        how = f"They were chosen one at a time, by lowest {pruning.request.metric}, on one half of the text."
     repair = "Nothing was repaired or retrained: the other weights are the original ones."
-    if pruning.request.repair:
+    if any(fit.ridge for fit in pruning.fits.values()):
         repair = (
-            "Each gap was repaired with a linear map, folded into the MLP output of the block before it (the idea is"
+            "A gap is repaired with a linear map, folded into the MLP output of the block before it (the idea is"
             f" ReplaceMe's). The maps were fitted by ridge regression on {pruning.fit_tokens:,} tokens in all, from"
-            " the half of each text and task that is not reported on.\n\n"
-            + "\n".join(f"- {line}" for line in _repairs(pruning))
+            " the half of each text and task that is not reported on."
         )
     paragraphs = [
         f"---\n{header}\n---",
-        f"# {source}, with {pruning.blocks - len(pruning.dropped)} of its {pruning.blocks} blocks",
+        f"# {markdown_text(source)}, with {pruning.blocks - len(pruning.dropped)} of its {pruning.blocks} blocks",
         f"`bbp prune` dropped these blocks: {_listed(pruning)}. {NUMBERING} {how}",
         " ".join([*_size_and_speed(pruning), "The original model's licence applies."]),
+        *([] if keeps_pattern else [BROKEN_PATTERN]),
         "## Repair",
         repair,
+        *(f"- {markdown_text(line)}" for line in _repairs(pruning)),
         "## Cost",
         "This model is compared with the original, on text that played no part in the pruning.",
         *map(markdown_text, _costs(pruning)),

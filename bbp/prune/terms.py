@@ -1,7 +1,7 @@
 """The terms of pruning: what is asked for, the gaps that dropped blocks leave, and what their repair came to."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Request:
     report_texts: tuple[str, ...] = ()
     report_tasks: tuple[str, ...] = ()
     long_length: int | None = None
+    any_pattern: bool = False
 
     def __post_init__(self) -> None:
         if [self.drop, self.blocks, self.max_kl].count(None) != 2:
@@ -97,6 +98,7 @@ class RepairFit:
 
     ridge: float | None  # the ridge strength, or None where the repair is left out
     recovered: float  # the share of the gap's squared update that it gives back, on tokens kept out of the fit
+    harms: str | None = None  # the text or task for whose sake it is left out
 
 
 @dataclass(frozen=True)
@@ -126,3 +128,4 @@ class Pruning:
     fit_tokens: int | None  # how many the repairs were fitted on
     fits: dict[Gap, RepairFit]
     preview: Preview | None
+    copied: Sequence[str] = ()  # the source's files that the export has taken along

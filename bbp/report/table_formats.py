@@ -86,6 +86,7 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left
 
 
 def markdown_text(text: str) -> str:
+    text = re.sub(r"[\r\n]+", " ", text)  # or what follows could begin a heading or a list
     return re.sub(r"([\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\()", r"\\\1", text)
 
 

@@ -101,7 +101,7 @@ def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
 def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
     for context in catalog.contexts(db, trajectory).values():
         # The indentation and tables of bbp's own texts are no padding, and the user could not remove them.
-        is_own = context.origin.text_source.endswith(("demo-code", "demo-general"))  # also "the first half of" one
+        is_own = context.origin.text_source.endswith(("demo-code", "demo-general"))  # also "one half of" one
         if not is_own and (warning := padding_warning(context.windows, context.domain)):
             yield warning
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
 
-from bbp.prune.export import keeps_other_blocks
+from bbp.prune.configs import pruned_config
 
 
 def names(folder="."):
@@ -31,7 +31,7 @@ def names(folder="."):
 def test_export_is_a_plain_model_with_the_bypassed_logits(prune, name):
     family = FAMILIES[name]
     save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
-    dropped = prune("--drop", 2, "--export", "pruned")["dropped"]
+    dropped = prune("--drop", 2, "--any-pattern", "--export", "pruned")["dropped"]
     original, pruned, ids = plain.load("model"), plain.load("pruned"), plain.stored_windows()[0]
     assert len(plain.blocks_of(pruned)) == 3
     assert json.loads(Path("pruned/config.json").read_text())["dtype"] == "bfloat16"
@@ -55,7 +55,7 @@ def test_model_whose_blocks_depend_on_their_number_is_not_exported(prune):
 def test_any_blocks_of_a_tested_family_can_be_exported(name):
     family = FAMILIES[name]
     model = tiny_model(family.model_type, **family.settings)
-    assert all(keeps_other_blocks(model, dropped) for dropped in [(1,), (2,), (1, 3), (1, 2, 3)])
+    assert all(pruned_config(model, dropped) for dropped in [(1,), (2,), (1, 3), (1, 2, 3)])
 
 
 def test_tensors_that_text_does_not_use_are_kept_and_a_changed_one_is_refused(prune, monkeypatch):

@@ -48,9 +48,15 @@ def costs_in_words(rows: Rows) -> Iterator[str]:
             said += f", a ratio of {amount([ratio], RATIO)}"
         if unrepaired:
             said += f". Unrepaired, its {name} is {amount([replace(unrepaired[name], resampled=None)], quantity)}"
-            if "loss_over_greedy" in unrepaired and sign(unrepaired["loss_over_greedy"]) == -1:
+            if harmed_domains(of_domain):
                 said += ". By the loss, THE REPAIR IS WORSE THAN NONE here"
         yield f"{said}."
+
+
+def harmed_domains(rows: Rows) -> list[str]:
+    """Name the domains on which the delivered model's loss is clearly higher than without its repair."""
+    last = {row.domain or "": row for row in select(rows, "loss_over_greedy", part="unrepaired")}
+    return [domain for domain, row in last.items() if sign(row) == -1]
 
 
 def answer(evidence: Evidence) -> Iterator[str]:

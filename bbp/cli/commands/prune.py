@@ -75,6 +75,11 @@ def _blocks(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option(
     "--export", type=click.Path(path_type=Path), metavar="FOLDER", help="Write the pruned model to this new folder."
 )
+@click.option(
+    "--any-pattern",
+    is_flag=True,
+    help="Let the export break the pattern of the blocks' kinds. It may then be right only in transformers.",
+)
 @click.option("--trajectory", metavar="NAME", help="The name to store under.  [default: the checkpoint's, with -prune]")
 @model_options
 @window_options

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from bbp.core.errors import BbpError
 
 SEPARATOR = "\n\n"  # between records, files and sampled pieces
 CHUNK = 2**20  # token ids that are looked at together
+STRETCH = 8192  # tokens in a row that go to one half of a text, so that most long windows cross no seam
+FEWEST_STRETCHES, MOST_STRETCHES = 4, 32  # in each half
 CHECKED_WHOLE = 2**27  # token ids; of more than these, evenly spaced stretches are checked
 
 
@@ -29,9 +32,11 @@ class Text:
         return hashlib.sha256(self.content.encode()).hexdigest()
 
     def halves(self) -> tuple["Text", "Text"]:
-        middle = len(self.content) // 2
-        first, second = _half_names(self.source)
-        return Text(first, self.content[:middle]), Text(second, self.content[middle:])
+        first, second = (
+            Text(name, SEPARATOR.join(self.content[start:stop] for start, stop in stretches))
+            for name, stretches in _interleaved(self.source, len(self.content), 4 * STRETCH)
+        )
+        return first, second
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,8 @@ class Conversations:
         return hashlib.sha256("\n".join(item.json for item in self.items).encode()).hexdigest()
 
     def halves(self) -> tuple["Conversations", "Conversations"]:
-        middle = len(self.items) // 2
         first, second = _half_names(self.source)
-        return Conversations(first, self.items[:middle]), Conversations(second, self.items[middle:])
+        return Conversations(first, self.items[::2]), Conversations(second, self.items[1::2])
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class TokenIds:
     """Token ids: the positions `start` to `stop` of some files or arrays, laid end to end."""
 
     source: str
-    parts: tuple[MappedIds | NDArray[np.int64], ...]
+    parts: tuple["MappedIds | NDArray[np.int64] | TokenIds", ...]
     start: int
     stop: int
 
@@ -116,9 +120,11 @@ class TokenIds:
         return digest.hexdigest()
 
     def halves(self) -> tuple["TokenIds", "TokenIds"]:
-        middle = self.start + len(self) // 2
-        first, second = _half_names(self.source)
-        return replace(self, source=first, stop=middle), replace(self, source=second, start=middle)
+        halves = []
+        for name, stretches in _interleaved(self.source, len(self), STRETCH):
+            parts = tuple(replace(self, start=self.start + start, stop=self.start + stop) for start, stop in stretches)
+            halves.append(TokenIds(name, parts, 0, sum(map(len, parts))))
+        return halves[0], halves[1]
 
     def require_within(self, vocabulary: int | None) -> None:
         for ids in self.spread(CHECKED_WHOLE, CHUNK):
@@ -138,4 +144,14 @@ def require_in_vocabulary(ids: NDArray[np.int64], vocabulary: int | None, name: 
 
 
 def _half_names(source: str) -> tuple[str, str]:
-    return f"the first half of {source}", f"the second half of {source}"
+    return f"one half of {source}", f"the other half of {source}"
+
+
+def _interleaved(source: str, length: int, size: int) -> list[tuple[str, list[tuple[int, int]]]]:
+    """Deal stretches of about `size` to two halves in turn, since files are often sorted by their source.
+
+    Give each half's name, and the start and stop of each of its stretches.
+    """
+    count = 2 * min(max(length // (2 * size), FEWEST_STRETCHES), MOST_STRETCHES)
+    stretches = list(pairwise(number * length // count for number in range(count + 1)))
+    return [(name, stretches[half::2]) for half, name in enumerate(_half_names(source))]

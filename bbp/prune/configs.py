@@ -1,0 +1,160 @@
+"""The config of a model that has lost some blocks, and which blocks can go without changing the others.
+
+No family's keys are listed here. A setting's shape suggests how it changes, and building the model again proves it.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import islice, product
+from typing import Any
+
+import torch
+from torch import nn
+
+from bbp.engine.blocks import find_blocks
+from bbp.engine.loading import quiet_transformers
+from bbp.prune.terms import Blocks
+
+Settings = dict[str, Any]  # a config, as it is in JSON
+MOST_TRIED = 27  # readings of the settings that count blocks
+
+_ABOUT_BLOCKS = re.compile("layer|block|idx|dense|pattern")
+_COUNTS_OTHER_THINGS = re.compile("size|dim|freq|period|interval|offset|step|every|pattern|nextn|mtp")
+# llama.cpp knows these models' attention scale only by their number of blocks.
+_SCALED_BY_DEPTH = {("gemma2", 46), ("gemma3_text", 62)}
+
+
+def pruned_config(model: Any, dropped: Blocks) -> Any:
+    """Give a config from which transformers builds the model's other blocks just as they are, or None if there is none.
+
+    There is none where, say, every second block is a mixture of experts and one block is dropped.
+    """
+    whole, settings = _settings(model.config)
+    before = _describe_blocks(model)
+    kept = [block for block in range(len(before)) if block not in dropped]
+    readings = {name: _readings(name, value, kept, len(before)) for name, value in settings.items()}
+    for values in islice(product(*readings.values()), MOST_TRIED):
+        settings.update(zip(readings, values, strict=True))
+        if "attention_types" in settings:  # GPT-Neo makes its list of layers from this as it loads
+            settings["attention_types"] = [[settings["attention_layers"], 1]]
+        with suppress(Exception), quiet_transformers():  # a config that no longer fits raises every kind
+            config = type(model.config).from_dict(json.loads(json.dumps(whole)))
+            if _are_same(before, _describe_built(model, config), kept):
+                return config
+    return None
+
+
+def _settings(config: Any) -> tuple[Settings, Settings]:
+    """Give all of a config's settings, and the part of them that describes its language model."""
+    whole = json.loads(config.to_json_string(use_diff=False))
+    inner = (name for name, value in vars(config).items() if value is config.get_text_config())
+    return whole, whole.get(next(inner, None), whole)
+
+
+def _readings(name: str, value: Any, kept: list[int], count: int) -> list[Any]:
+    """List what a setting may become when only the `kept` of `count` blocks remain, the likeliest first."""
+    is_about_blocks = bool(_ABOUT_BLOCKS.search(name))
+    if isinstance(value, list) and is_about_blocks and _are_block_numbers(value, count):
+        return [[kept.index(block) for block in value if block in kept]]
+    if isinstance(value, dict) and is_about_blocks and all(key.isdecimal() for key in value):
+        return [{str(kept.index(int(key))): x for key, x in value.items() if int(key) in kept}]
+    if _has_entry_for_each(name, value, count):
+        entries = [*(value[block] for block in kept), *value[count:]]
+        return ["".join(entries) if isinstance(value, str) else entries]
+    if type(value) is int and is_about_blocks and 0 < value <= count and not _COUNTS_OTHER_THINGS.search(name):
+        leading, trailing = sum(block < value for block in kept), sum(block >= count - value for block in kept)
+        return list(dict.fromkeys((leading, trailing, value)))
+    return [value]
+
+
+def _are_block_numbers(values: list[Any], count: int) -> bool:
+    return all(type(x) is int and 0 <= x < count for x in values) and values == sorted(set(values))
+
+
+def _has_entry_for_each(name: str, value: Any, count: int) -> bool:
+    """Say whether a setting lists something for each block. Further entries are those of a head for more tokens."""
+    if isinstance(value, str):
+        return "pattern" in name and len(value) == count
+    if not isinstance(value, list) or name.endswith(("_id", "_ids", "architectures")):
+        return False
+    return len(value) == count or (len(value) > count and "layer" in name)
+
+
+@cache
+def _describe_blocks(model: Any) -> list[Settings]:
+    with quiet_transformers():
+        return _describe_built(model, type(model.config).from_dict(_settings(model.config)[0]))
+
+
+def _describe_built(model: Any, config: Any) -> list[Settings]:
+    """Build the model from this config, without weights, and describe each of its blocks."""
+    with torch.device("meta"):
+        return [_describe(block) for block in find_blocks(type(model)(config))]
+
+
+def _describe(block: nn.Module) -> Settings:
+    """Describe a block by each part's class and simple settings, and each weight's shape."""
+    facts: Settings = {name: tuple(weight.shape) for name, weight in block.named_parameters()}
+    for name, part in block.named_modules():
+        facts[name] = type(part)
+        facts |= {f"{name}:{key}": x for key, x in vars(part).items() if isinstance(x, int | float | str | None)}
+    return facts
+
+
+def _are_same(before: list[Settings], after: list[Settings], kept: list[int]) -> bool:
+    """Say whether the `kept` blocks are built as before, apart from numbers that name or count blocks."""
+
+    def is_same(old: Any, new: Any) -> bool:
+        return bool(new == old or (type(old) is int and old <= len(before) and new == sum(x < old for x in kept)))
+
+    if _has_attention(before) and not _has_attention(after):  # a hybrid's cache needs some
+        return False
+    return len(after) == len(kept) and all(
+        before[block].keys() == new.keys() and all(is_same(old, new[key]) for key, old in before[block].items())
+        for block, new in zip(kept, after, strict=True)
+    )
+
+
+def _has_attention(blocks: list[Settings]) -> bool:
+    return any(isinstance(x, type) and x.__name__.endswith("Attention") for block in blocks for x in block.values())
+
+
+class Pattern:
+    """The kinds of block that a model repeats with a fixed period.
+
+    llama.cpp and vLLM assume that period for some families, whatever the config lists. A pruned model is right there
+    only if its blocks are of the kinds that the source's first ones are.
+    """
+
+    def __init__(self, model: Any) -> None:
+        settings, self._count = _settings(model.config)[1], len(find_blocks(model))
+        lists = (x[: self._count] for name, x in settings.items() if _has_entry_for_each(name, x, self._count))
+        periodic = list(filter(_is_periodic, lists))
+        self._kinds = [[entries[block] for entries in periodic] for block in range(self._count)]
+        self._needs_all = (settings.get("model_type"), self._count) in _SCALED_BY_DEPTH
+
+    def completed(self, dropped: Blocks, count: int) -> Blocks | None:
+        """Give `count` interior blocks, these among them, whose loss keeps the pattern. None means that none do."""
+        *wanted, last = self._kinds[: self._count - count]
+        gone: list[int] = []
+        for block, kind in enumerate(self._kinds[:-1]):
+            place = block - len(gone)
+            if block in dropped or place >= len(wanted) or kind != wanted[place]:
+                gone.append(block)
+        return tuple(gone) if len(gone) == count and self._kinds[-1] == last and not self._needs_all else None
+
+    def is_kept(self, dropped: Blocks) -> bool:
+        return self.completed(dropped, len(dropped)) is not None
+
+    def possible_counts(self) -> Iterator[int]:
+        return (count for count in range(1, self._count - 1) if self.completed((), count))
+
+
+def _is_periodic(entries: Sequence[Any]) -> bool:
+    """Say whether entries repeat twice over, or with a period that ends at the first odd one."""
+    odd = next((place for place, entry in enumerate(entries) if entry != entries[0]), None)
+    periods = () if odd is None else (odd + 1, *range(2, len(entries) // 2 + 1))
+    return any(entries[period:] == entries[: len(entries) - period] for period in periods)

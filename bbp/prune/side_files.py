@@ -1,0 +1,93 @@
+"""The source's small files that an export takes along: what the model needs in order to load and run, and its licence.
+
+An export gets uploaded, and a model's folder may hold anything. So a file is taken only by its whole name, or because a
+config refers to it.
+"""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import metadata_load
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from bbp.inputs.checkpoints.snapshots import Snapshot
+from bbp.inputs.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+GENERATION = "generation_config.json"
+SETTINGS = (
+    GENERATION,
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+# transformers no longer writes these, which other programs read.
+VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json")
+_COVERED = "model|code|weights|data|apache|mit"  # what a licence is for, or which it is
+_LICENCE = re.compile(
+    rf"((({_COVERED})[-_])?licen[cs]e([-_.]({_COVERED})(-?[0-9.]+)?)?|copying|notice"
+    r"|(acceptable[-_]|prohibited[-_])?us(e|age)[-_]policy|(gemma[-_])?terms[-_]of[-_]use)(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
+
+
+class SideFiles:
+    """The files beside a source's weights. An adapter's take the place of its base model's."""
+
+    def __init__(self, source: Snapshot, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._folders = [self._files_of(snapshot) for snapshot in (source.base, source) if snapshot]
+        self._fetchers = {name: fetch for folder in self._folders for name, fetch in folder.items()}
+        self.licence = self._licence()
+
+    def copy(self, draft: Path, *, with_code: bool) -> list[str]:
+        """Copy them into a folder that already has the config and the tokenizer, and list their names."""
+        link = str(self.licence.get("license_link", "")).removeprefix("./")
+        wanted = (x for x in self._fetchers if x in (*SETTINGS, link) or _LICENCE.fullmatch(x))
+        # bbp loads weights without the source's generation settings, so what it wrote for those is a default.
+        paths = [self._fetchers[x](x) for x in wanted if x == GENERATION or not (draft / x).exists()]
+        if self._tokenizer:
+            own = getattr(self._tokenizer.loaded, "vocab_files_names", {}).values()
+            vocabularies = (self._tokenizer.folder / x for x in (*VOCABULARIES, *own) if not (draft / x).exists())
+            paths += filter(Path.is_file, vocabularies)
+        for path in paths:
+            shutil.copyfile(path, draft / path.name)
+        for path in list(self._code_named_in(draft)) if with_code else ():
+            paths.append(Path(shutil.copyfile(path, draft / path.name)))
+        return sorted({path.name for path in paths})
+
+    def _code_named_in(self, draft: Path) -> Iterator[Path]:
+        """Yield the modules of the classes that the folder's configs name, and those that they import."""
+        for config in draft.glob("*config.json"):
+            classes = json.dumps(json.loads(config.read_bytes()).get("auto_map"))
+            for name in {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', classes)} & self._fetchers.keys():
+                yield (module := self._fetchers[name](name))
+                yield from map(Path, get_relative_import_files(module))
+
+    def _licence(self) -> dict[str, Any]:
+        """Read the licence from the header of the source's model card, where alone many models on the hub state it."""
+        for fetch in filter(None, (folder.get("README.md") for folder in self._folders)):
+            card = fetch("README.md")
+            try:
+                header = metadata_load(card) or {}
+            except Exception:  # YAML raises its own kinds
+                log.warning(f"The header of {card} cannot be read. Add its licence to the export's README.md.")
+                continue
+            if licence := {x: header[x] for x in ("license", "license_name", "license_link") if x in header}:
+                return licence
+        return {}
+
+    def _files_of(self, source: Snapshot) -> dict[str, Callable[[str], Path]]:
+        """List the source's files by name, each with the function that fetches it, given that name."""
+        folders = [source.folder]  # of the config, which may lie elsewhere
+        if not source.listing:
+            checkpoint, above = (folder for _, folder in source.tokenizer_places[:2])
+            # A Trainer keeps some files only in the folder above its checkpoints, with the tokenizer.
+            folders += [above, checkpoint] if self._tokenizer and self._tokenizer.folder == above else [checkpoint]
+        local = {path.name: folder.joinpath for folder in folders for path in folder.iterdir() if path.is_file()}
+        return {**local, **dict.fromkeys(source.listing.files if source.listing else (), source.files.path_of)}
