@@ -156,6 +156,11 @@ def test_pruning_timed(model, corpora):
     assert abs(ratio * without - repaired) <= 1 + ratio  # the seconds are rounded
 
 
+def test_families():
+    output = run("families.py", "llama", "rwkv")
+    assert re.search(r"llama +exported.*\nrwkv +refused.*\n1 exported, 1 refused, 0 wrong", output)
+
+
 def test_overheads(model, text):
     output = run("overheads.py", "--model", model, "--text", text, "--repeats", 1)
     # Another number would mean that the script's wrapper misses a checkpoint's sweep, or counts it twice.

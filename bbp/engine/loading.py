@@ -99,7 +99,8 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
     weights = sum(weight.numel() for weight in module.parameters())
     rows, context = limits_of(module)
     adapted_rows = adapter and embedding_rows(module, with_names_of(module, adapter, ()))
-    heads, shared_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    names = (config.attribute_map.get(name, name) for name in ("num_attention_heads", "num_key_value_heads"))
+    heads, shared_heads = map(vars(config).get, names)  # a config raises for an attribute that differs between blocks
     heads = heads if isinstance(heads, int) else 0
     return Shape(
         blocks=len(per_block),

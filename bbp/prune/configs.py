@@ -3,7 +3,7 @@
 No family's keys are listed here. A setting's shape suggests how it changes, and building the model again proves it.
 """
 
-import json
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from bbp.engine.blocks import find_blocks
 from bbp.engine.loading import quiet_transformers
 from bbp.prune.terms import Blocks
 
-Settings = dict[str, Any]  # a config, as it is in JSON
+Settings = dict[str, Any]  # a config, by its keys
 MOST_TRIED = 27  # readings of the settings that count blocks
 
 _ABOUT_BLOCKS = re.compile("layer|block|idx|dense|pattern")
@@ -41,7 +41,7 @@ def pruned_config(model: Any, dropped: Blocks) -> Any:
         if "attention_types" in settings:  # GPT-Neo makes its list of layers from this as it loads
             settings["attention_types"] = [[settings["attention_layers"], 1]]
         with suppress(Exception), quiet_transformers():  # a config that no longer fits raises every kind
-            config = type(model.config).from_dict(json.loads(json.dumps(whole)))
+            config = type(model.config).from_dict(copy.deepcopy(whole))
             if _are_same(before, _describe_built(model, config), kept):
                 return config
     return None
@@ -49,7 +49,7 @@ def pruned_config(model: Any, dropped: Blocks) -> Any:
 
 def _settings(config: Any) -> tuple[Settings, Settings]:
     """Give all of a config's settings, and the part of them that describes its language model."""
-    whole = json.loads(config.to_json_string(use_diff=False))
+    whole = config.to_dict()
     inner = (name for name, value in vars(config).items() if value is config.get_text_config())
     return whole, whole.get(next(inner, None), whole)
 
@@ -57,10 +57,10 @@ def _settings(config: Any) -> tuple[Settings, Settings]:
 def _readings(name: str, value: Any, kept: list[int], count: int) -> list[Any]:
     """List what a setting may become when only the `kept` of `count` blocks remain, the likeliest first."""
     is_about_blocks = bool(_ABOUT_BLOCKS.search(name))
-    if isinstance(value, list) and is_about_blocks and _are_block_numbers(value, count):
+    if isinstance(value, list | tuple) and is_about_blocks and _are_block_numbers(value, count):
         return [[kept.index(block) for block in value if block in kept]]
-    if isinstance(value, dict) and is_about_blocks and all(key.isdecimal() for key in value):
-        return [{str(kept.index(int(key))): x for key, x in value.items() if int(key) in kept}]
+    if isinstance(value, dict) and is_about_blocks and all(str(key).isdecimal() for key in value):
+        return [{type(key)(kept.index(int(key))): x for key, x in value.items() if int(key) in kept}]
     if _has_entry_for_each(name, value, count):
         entries = [*(value[block] for block in kept), *value[count:]]
         return ["".join(entries) if isinstance(value, str) else entries]
@@ -70,15 +70,15 @@ def _readings(name: str, value: Any, kept: list[int], count: int) -> list[Any]:
     return [value]
 
 
-def _are_block_numbers(values: list[Any], count: int) -> bool:
-    return all(type(x) is int and 0 <= x < count for x in values) and values == sorted(set(values))
+def _are_block_numbers(values: Sequence[Any], count: int) -> bool:
+    return all(type(x) is int and 0 <= x < count for x in values) and list(values) == sorted(set(values))
 
 
 def _has_entry_for_each(name: str, value: Any, count: int) -> bool:
     """Say whether a setting lists something for each block. Further entries are those of a head for more tokens."""
     if isinstance(value, str):
         return "pattern" in name and len(value) == count
-    if not isinstance(value, list) or name.endswith(("_id", "_ids", "architectures")):
+    if not isinstance(value, list | tuple) or name.endswith(("_id", "_ids", "architectures")):
         return False
     return len(value) == count or (len(value) > count and "layer" in name)
 
@@ -86,13 +86,17 @@ def _has_entry_for_each(name: str, value: Any, count: int) -> bool:
 @cache
 def _describe_blocks(model: Any) -> list[Settings]:
     with quiet_transformers():
-        return _describe_built(model, type(model.config).from_dict(_settings(model.config)[0]))
+        return _describe_built(model, model.config)
+
+
+def outline_of(model: Any, config: Any) -> Any:
+    """Build a model of the same class from this config, without weights."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(config))
 
 
 def _describe_built(model: Any, config: Any) -> list[Settings]:
-    """Build the model from this config, without weights, and describe each of its blocks."""
-    with torch.device("meta"):
-        return [_describe(block) for block in find_blocks(type(model)(config))]
+    return [_describe(block) for block in find_blocks(outline_of(model, config))]
 
 
 def _describe(block: nn.Module) -> Settings:

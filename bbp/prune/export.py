@@ -29,7 +29,7 @@ from bbp.engine.reference import hooked_forward
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
-from bbp.prune.configs import Pattern, pruned_config
+from bbp.prune.configs import Pattern, outline_of, pruned_config
 from bbp.prune.folds import Repair, put_weights
 from bbp.prune.saving import PrunedTensors, Unfaithful, write_shards
 from bbp.prune.search import spans
@@ -160,10 +160,10 @@ class Exporter:
         most: int,
     ) -> None:
         """Write the weights, in files of about `most` bytes, with their config and the tokenizer."""
-        tensors = PrunedTensors(module, files.weights, dropped, repairs)
+        config = pruned_config(module, dropped)  # of the loaded model, since an adapter may have changed it
+        tensors = PrunedTensors(module, outline_of(module, config), files.weights, dropped, repairs)
         write_shards(tensors.by_block(files.stored_dtype, draft), draft, most)
-        # An adapter may have changed the config. The source's may also describe an earlier state of the weights.
-        config = pruned_config(module, dropped)
+        # The source's config may still describe an earlier state of the weights.
         text, head = config.get_text_config(), module.get_output_embeddings()
         config.architectures = [type(module).__name__]
         for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
@@ -216,7 +216,7 @@ def _loaded(outline: Any, weights: Weights, *, stream: bool) -> Iterator[Any]:
 def _checked_tokens(outline: Any, ids: NDArray[np.int64]) -> Tensor:
     """Repeat ids [position] into a [1, position] beyond any sliding window, where alone a shifted layer type shows."""
     config, ids = outline.config.get_text_config(), ids[:CHECKED_LENGTH]
-    window = max(getattr(config, name, None) or 0 for name in ("sliding_window", "window_size", "attention_chunk_size"))
+    window = max(vars(config).get(name) or 0 for name in ("sliding_window", "window_size", "attention_chunk_size"))
     context = loading.shape_of(outline).context or 2**31
     length = max(len(ids), window + 64) if window < context - 1 else len(ids)
     return torch.from_numpy(np.resize(ids, min(length, context)))[None]

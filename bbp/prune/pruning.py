@@ -121,7 +121,7 @@ def _require_no_harm(pruning: Pruning, named: Collection[str]) -> None:
         if (name := domain.partition(" at positions ")[0].removesuffix("-report")) in named:
             raise Impossible(
                 f"The repair makes the model worse on {domain.removesuffix('-report')}, so nothing was exported. Leave"
-                f" out --repair, or fit the repair on more of {name}, by giving it with --text or --task."
+                f" out --repair, or give more data like {name} to fit it on, with --text or --task."
             )
 
 

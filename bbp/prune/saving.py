@@ -33,9 +33,12 @@ class PrunedTensors:
     Those of the `source` that the model does not use, such as a head for further tokens, are carried over.
     """
 
-    def __init__(self, module: Any, source: Weights, dropped: Blocks, repaired: Collection[int]) -> None:
+    def __init__(self, module: Any, outline: Any, source: Weights, dropped: Blocks, repaired: Collection[int]) -> None:
+        """`outline` is the model as it will be, without weights."""
+        self._shapes = {name: tensor.shape for name, tensor in outline.state_dict().items()}
         self._module, self._source, self._dropped, self._repaired = module, source, dropped, repaired
         blocks = find_blocks(module)
+        self._kept = [block for block in range(len(blocks)) if block not in dropped]
         self._path = "." + bare_name(next(name for name, part in module.named_modules() if part is blocks))
         self.has_further_head = any(
             re.search("mtp|nextn", name) or (self._block_of(name) or 0) >= len(blocks) for name in source.tensors
@@ -46,10 +49,19 @@ class PrunedTensors:
         state = self._module.state_dict()
         own = grouped((self._block_of(name), name) for name in state)
         stored = grouped((self._block_of(name), name) for name in self._source.tensors if not is_constant(name))
+        shrunk = [x for x in own[None] if self._shapes.get(x, state[x].shape) != state[x].shape]
+        state |= {name: self._kept_slices(state[name], self._shapes[name]) for name in shrunk}
+        changed: list[int | None] = [*self._repaired, *([None] if shrunk else [])]
         for block in (x for x in {**own, **stored} if x not in self._dropped):
             saved = self._as_saved({name: state[name] for name in own.get(block, ())}, dtype, scratch)
-            saved |= self._lacking(stored.get(block, []), saved, may_differ=block in self._repaired)
+            saved |= self._lacking(stored.get(block, []), saved, may_differ=block in changed)
             yield {self._renumbered(name): tensor for name, tensor in saved.items()}
+
+    def _kept_slices(self, tensor: Tensor, shape: torch.Size) -> Tensor:
+        """Cut a tensor that has a slice for each block, as Gemma-4's second embedding has, down to this shape."""
+        axis = next(axis for axis, size in enumerate(shape) if size != tensor.shape[axis])
+        by_block = tensor.unflatten(axis, (len(self._kept) + len(self._dropped), -1))
+        return by_block.index_select(axis, torch.tensor(self._kept)).flatten(axis, axis + 1)
 
     def _as_saved(self, state: Tensors, dtype: torch.dtype, scratch: Path) -> Tensors:
         """Pass tensors through transformers' own saving, which renames, unties, splits and fuses them."""

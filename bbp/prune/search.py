@@ -56,11 +56,14 @@ class Search:
 
         `final` measures a set as it will be delivered, which with repair is a little better than the search has it.
         """
-        choices = []
+        choices, was_over = [], False
+        is_free = all(self.can_lead_to((block,), 1) for block in self.interior)
         for steps in filter(None, map(self.dropping, range(1, len(self.interior) + 1))):
             choices.append(steps)
-            if overall(self._measured[steps[-1]], "kl") > budget and overall(final(steps[-1]), "kl") > budget:
+            is_over = all(overall(costs(steps[-1]), "kl") > budget for costs in (self._measured.__getitem__, final))
+            if is_over and (is_free or was_over):  # under a pattern, a whole period can cost less than one block
                 break
+            was_over = is_over
         for steps in reversed(choices):
             if overall(final(steps[-1]), "kl") <= budget:
                 return steps

@@ -73,10 +73,10 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
         "trajectory": pruning.trajectory,
         "intervals": pruning.rows[0].method,
         "export": request.export and str(request.export),
-        "copied": list(pruning.copied),
         "costs": costs,
         "other_costs": other_costs,
         "longest_checked": pruning.longest,
+        "copied": list(pruning.copied),
     }
     if request.repair:
         gaps = [{**asdict(gap), "folded_into": gap.host, **asdict(fit)} for gap, fit in pruning.fits.items()]

@@ -32,6 +32,10 @@ def test_the_budget_holds_with_a_large_vocabulary():
         model = save(tiny_model(family, **LARGE), family)
         assert peak("eval", model, *work, "--dtype", "bfloat16", "--ends") - libraries < 400
     assert peak("prune", "llama", *work, "--blocks", 1, "--repair", "--fit-tokens", 2048) - libraries < 400
+    deep = save(tiny_model(blocks=24, hidden_size=512, intermediate_size=2048).bfloat16(), "deep")  # 390 MB in float32
+    for model in ("llama", deep):
+        work = ["--length", 32, "--windows-per-seed", 1, "--max-memory", "250MB", "--export", f"{model}-pruned"]
+        assert peak("prune", model, *work, "--blocks", 1, "--long-length", 64) - libraries < 250
 
 
 def test_whole_forward_passes_that_the_budget_cannot_hold_are_refused(bbp):

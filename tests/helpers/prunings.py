@@ -23,6 +23,19 @@ def prune_fixture(bbp):
     return run
 
 
+@pytest.fixture(name="every_repair")
+def every_repair_fixture(monkeypatch):
+    """Keeps repairs whatever they do to the loss, which in a model with random weights is a matter of chance."""
+    monkeypatch.setattr("bbp.prune.repairs.Repairs.harmless", lambda repairs, _: repairs)
+    monkeypatch.setattr("bbp.prune.pruning.harmed_domains", lambda _: [])
+
+
+def halves(sequence):
+    """Of a short text: eight stretches, dealt in turn."""
+    stretches = [sequence[n * len(sequence) // 8 : (n + 1) * len(sequence) // 8] for n in range(8)]
+    return stretches[::2], stretches[1::2]
+
+
 def force_streaming(monkeypatch):
     """A tiny model's weights are too small a part of its needs for any budget to do that reliably."""
     fit = memory.fit_model

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pytest
+from prunings import halves
 from pyarrow import parquet
 from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal, stored_files, windows_of_text
 from tiny import SMALL, query, save, tiny_model, tokenizer_with, write_text
@@ -219,8 +220,9 @@ def test_halves_for_pruning_do_not_share_a_token():
     np.save("val.npy", ids)
     evaluation = Evaluation((str(Path("model").absolute()),), ("val.npy",), length=24)
     samples = Samples(Plan(Path("bbp.db"), evaluation, Resources()), Request(drop=1))
-    halves = {name: windows.tokens.tolist() for name, (windows, _) in (samples.selection | samples.report).items()}
-    assert halves == {"val-selection": expected(ids[:3000]), "val-report": expected(ids[3000:])}
+    cut = {name: windows.tokens.tolist() for name, (windows, _) in (samples.selection | samples.report).items()}
+    first, second = map(np.concatenate, halves(ids))
+    assert cut == {"val-selection": expected(first), "val-report": expected(second)}
     fitted = samples.fitting_texts()[0]
     assert fitted.size > 1000 and set(fitted.ravel()) <= set(ids[:3000])
     assert samples.cutter.optional_tokenizer is None

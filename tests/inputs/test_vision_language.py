@@ -124,7 +124,7 @@ def test_adapter_on_either_class_or_under_older_names(family, trained_as, saved_
 def test_pruned_export_keeps_the_class_and_the_vision_tower(bbp, family):
     write_text()
     model = with_vision(family)
-    bbp("prune", save(model, "model"), *ONE_WINDOW, "--blocks", 1, "--export", "pruned")
+    bbp("prune", save(model, "model"), *ONE_WINDOW, "--blocks", 1, "--any-pattern", "--export", "pruned")
     pruned = transformers.AutoModelForImageTextToText.from_pretrained("pruned")
     assert pruned.config.architectures == [type(model).__name__]
     outside = {name: x for name, x in model.state_dict().items() if "language" not in name}

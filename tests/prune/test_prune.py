@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from families import HOOKED
-from prunings import cost, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import cost, every_repair_fixture, halves, mean_metrics, prune_fixture, shrink  # noqa: F401
 from task_items import choice_items, expected_item, write_jsonl
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
@@ -28,8 +28,8 @@ def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_
     assert cost(result, "best_span", 2)["kl_over_greedy"]["low"] > 0
 
     text, tokenizer = Path("text.txt").read_text(), transformers.AutoTokenizer.from_pretrained("model")
-    halves = {"text-selection": text[: len(text) // 2], "text-report": text[len(text) // 2 :]}
-    assert all(tokenizer.decode(x) in half for name, half in halves.items() for x in plain.stored_windows(name))
+    parts = dict(zip(("text-selection", "text-report"), map("\n\n".join, halves(text)), strict=True))
+    assert all(tokenizer.decode(x) in half for name, half in parts.items() for x in plain.stored_windows(name))
     mean = mean_metrics(model, model, bypassed=(2, 4))
     found = cost(result, "greedy", 2)
     assert found["kl"]["estimate"] == pytest.approx(mean["kl"], rel=1e-3)
@@ -211,6 +211,7 @@ def test_costs_at_early_and_late_positions_and_on_unseen_text_are_those_of_the_e
     assert "bbp prune drops block 2 of model and repairs the gaps." in " ".join(bbp("stats").stdout.split())
 
 
+@pytest.mark.usefixtures("every_repair")
 @pytest.mark.parametrize("options", [["--task"], ["--text", "text.txt", "--task"], ["--report-task"]])
 def test_task_is_reported_on_items_that_played_no_part(bbp, options):
     write_text()
@@ -227,6 +228,7 @@ def test_task_is_reported_on_items_that_played_no_part(bbp, options):
     )
     assert f"On task ({len(reported)} items), accuracy goes from {before.mean():.1%} to {after.mean():.1%}" in printed
     assert re.search(f"it loses {(before > after).sum()} right answers? and gains {(before < after).sum()}", printed)
+    assert bool(re.search(rf"greedy +[0-9] +{100 * after.mean():.4g}(\.0+)?%? \[", printed)) == ("--task" in options)
     assert printed.index("On task") < printed.index("Parameters go") < printed.index("top-1 agreement")
 
 

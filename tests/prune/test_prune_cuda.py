@@ -5,13 +5,14 @@ import plain
 import pytest
 import torch
 from families import FAMILIES
-from prunings import force_streaming, prune_fixture  # noqa: F401
+from prunings import every_repair_fixture, force_streaming, prune_fixture  # noqa: F401
 from tiny import query, save, tiny_model
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
 @pytest.mark.parametrize(("name", "is_streamed"), [("GPT-2", False), ("Llama (SmolLM2)", True), ("Mixtral", False)])
+@pytest.mark.usefixtures("every_repair")
 def test_repair_agrees_with_the_cpu_and_exports(prune, monkeypatch, name, is_streamed):
     save(tiny_model(FAMILIES[name].model_type, **FAMILIES[name].settings), "model")
     command = ["--drop", 2, "--repair", "--fit-tokens", 480]

@@ -1,9 +1,13 @@
 import errno
 import json
+import os
+import runpy
 import sqlite3
 import sys
 from contextlib import closing
+from itertools import chain, combinations
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import plain
@@ -13,12 +17,12 @@ import transformers
 from families import FAMILIES
 from huggingface_hub import metadata_load
 from mock_hub import mock_hub
-from prunings import cost, prune_fixture, shrink  # noqa: F401
+from prunings import cost, every_repair_fixture, mean_metrics, prune_fixture, shrink  # noqa: F401
 from safetensors.torch import load_file, save_file
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
 
-from bbp.prune.configs import pruned_config
+from bbp.prune.configs import Pattern, pruned_config
 
 
 def names(folder="."):
@@ -64,11 +68,8 @@ def test_tensors_that_text_does_not_use_are_kept_and_a_changed_one_is_refused(pr
     save_file(load_file("model/model.safetensors") | head, "model/model.safetensors", {"format": "pt"})
     prune("--blocks", 2, "--export", "pruned")
     assert torch.equal(load_file("pruned/model.safetensors")["mtp.layers.0.weight"], head["mtp.layers.0.weight"])
-    write = transformers.PreTrainedModel.save_pretrained
-    monkeypatch.setattr(
-        transformers.PreTrainedModel, "save_pretrained", lambda module, folder, **_: write(module, folder)
-    )
-    assert "lack or change the tensor mtp.layers.0.weight" in prune("--blocks", 2, "--export", "other", fails=True)
+    monkeypatch.setattr("bbp.prune.saving._narrowed", lambda tensor, _: tensor.half())
+    assert "it would change the tensor" in prune("--blocks", 2, "--export", "other", fails=True)
 
 
 def test_search_keeps_a_hybrids_only_attention_block(prune):
@@ -80,6 +81,7 @@ def test_search_keeps_a_hybrids_only_attention_block(prune):
     assert "leave no attention" in prune("--blocks", 2, "--export", "other", fails=True)
 
 
+@pytest.mark.usefixtures("every_repair")
 def test_model_without_a_tokenizer_is_exported(bbp):
     save(tiny_model(), "model", tokenizer=False)
     np.save("ids.npy", np.random.default_rng(0).integers(256, size=3000))
@@ -105,6 +107,7 @@ def test_search_avoids_blocks_that_cannot_be_exported(prune):
     assert len(prune("--max-kl", 1000, "--export", "smallest")["dropped"]) == 4
 
 
+@pytest.mark.usefixtures("every_repair")
 def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
     save(tiny_model(), "model")
     kept = {
@@ -114,13 +117,20 @@ def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
         "generation_config.json": '{"max_length": 77}',
         "LICENSE.txt": "Do as you like.",
         "USE_POLICY.md": "Be kind.",
+        "LICENSE-MODEL": "And the weights.",
+        "Notice.txt": "Made by us.",
+        "small print.md": "The card links to this.",
     }
-    left = {"optimizer.pt": "", "trainer_state.json": "{}", "notes.py": ""}
-    card = "---\nlicense: other\nlicense_name: 'kind: very'\nmodel-index: [1]\n---\nIt scores 99."
+    private = "search_terms.csv notice_to_staff.txt license_keys.txt driver_license.txt my_preprocessor_config.json"
+    private += " chat_template_notes.txt churn.model optimizer.pt trainer_state.json notes.py"
+    left = dict.fromkeys(private.split(), "{}")
+    card = "---\nlicense: other\nlicense_name: 'kind: very'\nlicense_link: small print.md\n"
+    card += "model-index: [1]\n---\nIt scores 99."
     for name, content in {**kept, **left, "README.md": card}.items():
         Path("model", name).write_text(content)
     result = prune("--blocks", "2,3", "--repair", "--fit-tokens", 960, "--export", "pruned")
     assert {name: Path("pruned", name).read_text() for name in kept} == kept
+    assert result["copied"] == sorted(kept)
     assert not left.keys() & set(names("pruned"))
     header, card = metadata_load("pruned/README.md"), Path("pruned/README.md").read_text()
     assert (header["license"], header["license_name"], "model-index" in header) == ("other", "kind: very", False)
@@ -181,8 +191,8 @@ def test_disk_that_fills_up_during_the_search_blames_no_model_and_loses_nothing(
     save(tiny_model(), "model")
     write = transformers.PreTrainedModel.save_pretrained
 
-    def filling_up(module, folder):
-        write(module, folder)
+    def filling_up(module, folder, **options):
+        write(module, folder, **options)
         if query("SELECT count(*) FROM measurements") != [(0,)]:
             raise error
 
@@ -210,4 +220,162 @@ def test_folder_is_renamed_as_windows_requires(prune, monkeypatch):
 
     monkeypatch.setattr(Path, "rename", watched)
     prune("--blocks", 2, "--export", "pruned")
-    assert seen == [("pruned", False, False)]
+    assert seen[-1] == ("pruned", False, False)
+
+
+def test_only_the_code_that_the_config_names_is_exported(prune):
+    save(tiny_model(), "model")
+    imports = "import transformers\nfrom .parts import Base\n"
+    classes = (
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+    classes += "class Own(Base):\n    config_class = Config\n"
+    )
+    Path("model/own.py").write_text(imports + classes)
+    Path("model/parts.py").write_text("from transformers import LlamaForCausalLM as Base\n")
+    Path("model/train.py").write_text("PASSWORD = 'secret'\n")
+    edit_config(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"})
+    prune("--blocks", 2, "--trust-remote-code", "--export", "pruned")
+    assert [name for name in names("pruned") if name.endswith(".py")] == ["own.py", "parts.py"]
+    assert str(Path.cwd()) not in Path("pruned/config.json").read_text()
+    assert len(transformers.AutoModelForCausalLM.from_pretrained("pruned", trust_remote_code=True).model.layers) == 4
+
+
+def test_names_in_the_card_are_text(bbp):
+    save(tiny_model(), name := "<b>*x*\n# y")
+    bbp(
+        "prune",
+        name,
+        "--text",
+        f"[a](b)={write_text()}",
+        *TEXT[2:],
+        "--blocks",
+        2,
+        "--trajectory",
+        "t",
+        "--export",
+        "out",
+    )
+    card = Path("out/README.md").read_text()
+    assert r"# \<b\>\*x\* # y, with" in card and "[a](b)" not in card
+
+
+def edit_config(**changes):
+    Path("model/config.json").write_text(json.dumps(json.loads(Path("model/config.json").read_text()) | changes))
+
+
+def assert_is_the_bypassed_model(dropped, source="model"):
+    ids = plain.stored_windows()[0]
+    expected = plain.forward(plain.load(source), ids, plain.bypassing(*dropped))[0]
+    np.testing.assert_array_equal(plain.forward(plain.load("pruned"), ids)[0], expected)
+
+
+def test_config_of_an_earlier_state_of_the_weights_does_not_reach_the_export(prune):
+    save(tiny_model().bfloat16(), "model")
+    save(tiny_model().bfloat16(), "plain")
+    Path("model/model.safetensors").rename("model/weights.safetensors")
+    stale = {"quantization_config": {"quant_method": "fp8"}, "transformers_weights": "weights.safetensors"}
+    edit_config(**stale, dtype="float16", num_nextn_predict_layers=1)
+    prune("--blocks", 2, "--export", "pruned")
+    config = json.loads(Path("pruned/config.json").read_text())
+    assert (stale.keys() & config.keys(), config["dtype"], config["num_nextn_predict_layers"]) == (set(), "bfloat16", 0)
+    assert_is_the_bypassed_model([2], "plain")
+
+
+def test_weights_that_really_are_quantized_are_refused(prune):
+    tensors = load_file(save(tiny_model(), "model") / "model.safetensors")
+    packed = {name: x.to(torch.int8) for name, x in tensors.items() if "proj" in name}
+    save_file(tensors | packed, "model/model.safetensors", {"format": "pt"})
+    assert "is quantized" in prune("--blocks", 2, fails=True)
+
+
+def test_a_further_head_follows_the_last_block_and_the_export_can_be_pruned_again(bbp, prune):
+    source = load_file(save(tiny_model(blocks=7), "model") / "model.safetensors")
+    edit_config(num_hidden_layers=6, num_nextn_predict_layers=1)
+    prune("--blocks", 2, "--export", "once")
+    bbp("prune", "once", *TEXT, "--blocks", 1, "--export", "twice")
+    exported = load_file("twice/model.safetensors")
+    assert {int(name.split(".")[2]) for name in exported if ".layers." in name} == set(range(5))
+    assert torch.equal(exported["model.layers.4.mlp.up_proj.weight"], source["model.layers.6.mlp.up_proj.weight"])
+
+
+def test_an_adapters_export_has_the_bases_dtype_and_other_tensors_and_costs_what_was_reported(prune):
+    peft = pytest.importorskip("peft")
+    base = save(tiny_model().bfloat16(), Path("base").absolute())
+    head = {"mtp.layers.0.self_attn.q_proj.weight": torch.randn(3, 4).bfloat16()}
+    save_file(load_file(base / "model.safetensors") | head, base / "model.safetensors", {"format": "pt"})
+    tuned = peft.get_peft_model(plain.load(base), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained("model")
+    result = prune("--blocks", 2, "--export", "pruned")
+    exported = load_file("pruned/model.safetensors")
+    assert {x.dtype for x in exported.values()} == {torch.bfloat16} and head.keys() < exported.keys()
+    merged = tuned.merge_and_unload().bfloat16().state_dict()
+    name = "model.layers.1.self_attn.q_proj.weight"
+    torch.testing.assert_close(exported[name], merged[name])
+    mean = mean_metrics(plain.load("pruned"), plain.load("pruned"))
+    assert cost(result, "given", 1)["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"]), rel=1e-5)
+
+
+def test_a_few_float32_tensors_among_narrower_ones_stay_as_they_are(prune):
+    model = tiny_model().bfloat16()
+    model.model.norm.weight.data = torch.rand(model.config.hidden_size)
+    source = load_file(save(model, "model") / "model.safetensors")
+    prune("--blocks", 3, "--export", "pruned")
+    exported = load_file("pruned/model.safetensors")
+    for name in ("model.norm.weight", "model.layers.1.mlp.up_proj.weight"):
+        torch.testing.assert_close(exported[name], source[name], rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("every_repair")
+@pytest.mark.parametrize("name", ["GPT-2", "Mixtral"])
+def test_export_that_is_streamed_in_shards_equals_one_made_in_memory(prune, monkeypatch, name):
+    family = FAMILIES[name]
+    save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
+    command = ["--blocks", 2, "--repair", "--fit-tokens", 900, "--export"]
+    prune(*command, "whole")
+    monkeypatch.setattr("bbp.prune.export.Exporter._budget", lambda *_: 100_000)
+    prune(*command, "pruned")
+    assert len(list(Path("pruned").glob("*.safetensors"))) > 1
+    torch.testing.assert_close(plain.load("pruned").state_dict(), plain.load("whole").state_dict(), rtol=0, atol=0)
+
+
+def gemma(blocks=11):
+    kinds = (["sliding_attention"] * 2 + ["full_attention"]) * 4
+    settings = FAMILIES["Gemma-3"].settings | {"layer_types": kinds[:blocks]}
+    return tiny_model("gemma3_text", blocks=blocks, **settings).requires_grad_(False), kinds
+
+
+def test_search_keeps_the_pattern_of_the_blocks_kinds_unless_told_not_to(prune):
+    model, kinds = gemma()
+    for block in (3, 5, 7):  # they are of three kinds, and do nothing
+        model.model.layers[block].post_attention_layernorm.weight.fill_(-1)
+        model.model.layers[block].post_feedforward_layernorm.weight.fill_(-1)
+    save(model, "model")
+    for arguments in (["--blocks", 3], ["--drop", 2]):
+        assert "N among 1, 3, 4, 6, 7, 9, or add --any-pattern" in prune(*arguments, "--export", "pruned", fails=True)
+    assert prune("--drop", 3, "--export", "pruned")["dropped"] == [3, 5, 7]
+    assert json.loads(Path("pruned/config.json").read_text())["layer_types"] == kinds[:8]
+    assert prune("--drop", 1, "--export", "one")["dropped"] == [9]
+    assert len(prune("--max-kl", 1e-6, "--export", "budget")["dropped"]) == 3
+    assert prune("--drop", 1, "--any-pattern", "--export", "any")["dropped"] == [3]
+    assert ["--any-pattern" in Path(x, "README.md").read_text() for x in ("one", "any")] == [False, True]
+
+
+def test_pattern_allows_exactly_the_choices_that_can_still_give_the_sources_first_kinds():
+    model, kinds = gemma(9)
+    pattern, interior = Pattern(model), range(1, 8)
+    for count in range(1, 7):
+        sets = combinations(interior, count)
+        right = [x for x in sets if [kinds[n] for n in range(9) if n not in x] == kinds[: 9 - count]]
+        for some in chain(combinations(interior, 1), combinations(interior, min(2, count))):
+            found = pattern.completed(some, count)
+            assert found in right if any(set(some) <= set(x) for x in right) else found is None
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it lacks these families")
+@pytest.mark.parametrize("family", ["nemotron_h", "gemma4_text", "deepseek_v3", "lfm2_moe", "zamba2"])
+def test_unusual_configs_are_exported_by_their_shape(family, tmp_path):
+    with patch.dict(os.environ):  # the script switches the hub off
+        script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/families.py"))
+    (tmp_path / family).mkdir()
+    outcome, detail = script["outcome"](family, tmp_path / family)
+    assert outcome == "exported", detail

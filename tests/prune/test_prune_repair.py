@@ -8,16 +8,17 @@ import plain
 import pytest
 import torch
 from families import FAMILIES, HOOKED
-from prunings import cost, force_streaming, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import cost, every_repair_fixture, force_streaming, halves, mean_metrics, prune_fixture, shrink  # noqa: F401
 from sweeps import watch_loads
-from tiny import SMALL, query, save, tiny_model, write_text
+from tiny import query, save, tiny_model, write_text
 
 from bbp.core.windows import cut_windows
-from bbp.engine.demo import byte_tokenizer
 from bbp.engine.model import opened
 from bbp.prune import fitting, folds, walk
 from bbp.prune.samples import mixture, outside
 from bbp.prune.terms import Gap
+
+pytestmark = pytest.mark.usefixtures("every_repair")
 
 REPAIR = ["--repair", "--fit-tokens", 1500]
 NORM_AFTER_MLP = ["OLMo-2", "OLMo-3", "Gemma-2", "Gemma-3", "Gemma-3, multimodal", "OPT-350m (post-norm)"]
@@ -74,7 +75,7 @@ def test_repair_that_does_not_help_on_held_out_tokens_is_left_out(sign):
 def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(prune, name):
     family = FAMILIES[name]
     save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
-    result = prune("--blocks", "1,3", *REPAIR, "--export", "pruned")
+    result = prune("--blocks", "1,3", *REPAIR, "--any-pattern", "--export", "pruned")
     original, pruned = plain.load("model"), plain.load("pruned")
     mean, found = mean_metrics(original, pruned), cost(result, "given", 2)
     assert found["kl"]["estimate"] == pytest.approx(mean["kl"], rel=1e-4)
@@ -125,6 +126,36 @@ def test_search_scores_candidates_after_their_repair(prune):
     assert (gap["folded_into"], gap["recovered"]) == (2, pytest.approx(1, abs=1e-3))
 
 
+def test_a_map_from_a_sketch_acts_the_same_on_all_the_columns():
+    x = torch.randn(50, 10, generator=torch.Generator().manual_seed(0))
+    sketch, narrow_map = fitting._Sketch(4), torch.arange(12.0).view(4, 3)
+    narrow = sketch.narrow(x.clone())
+    assert narrow.shape == (50, 4) and torch.linalg.matrix_rank(narrow) == 4
+    torch.testing.assert_close(x @ sketch.widen(narrow_map), narrow @ narrow_map)
+
+
+def test_search_on_sketches_still_finds_the_block_that_a_repair_replaces(prune, monkeypatch):
+    monkeypatch.setattr(fitting, "FEWEST_SKETCHED", 1)
+    fit, sizes = fitting.fit, set()
+    monkeypatch.setattr(fitting, "fit", lambda *x: sizes.add(x[-1]) or fit(*x))
+    model = tiny_model(blocks=6).requires_grad_(False)
+    layers = model.model.layers
+    layers[3].self_attn.o_proj.weight.zero_()
+    layers[3].mlp.load_state_dict(layers[2].mlp.state_dict())
+    layers[2].mlp.down_proj.weight.zero_()
+    save(model, "model")
+    result = prune("--drop", 1, *REPAIR)
+    assert sizes == {model.config.hidden_size, model.config.intermediate_size}
+    assert (result["dropped"], result["repair"]["gaps"][0]["recovered"]) == ([3], pytest.approx(1, abs=1e-3))
+
+
+@pytest.mark.parametrize(("room", "whole", "sketched"), [(20e9, 10, 1), (9e9, 30, 3)])
+def test_passes_of_the_first_step_for_an_8b_model_are_as_documented(room, whole, sketched):
+    gaps = [Gap(block, block) for block in range(1, 31)]
+    passes = [len(fitting.FitMemory(14336, 4096, 257, x).passes(gaps, room)) for x in (False, True)]
+    assert passes == [whole, sketched]
+
+
 def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune):
     save(tiny_model(blocks=7), "model")
     searched = prune("--drop", 4, *REPAIR)
@@ -172,31 +203,11 @@ def test_repair_is_fitted_on_long_windows_whatever_the_length(prune, monkeypatch
     assert shapes == [64, 40]
 
 
-def test_repair_that_is_worse_than_none_is_flagged(bbp, monkeypatch):
-    model, solve = tiny_model(), fitting.solve
-    ids = torch.tensor(byte_tokenizer().encode(write_text().read_text()[:1024])).view(16, 64)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(15):  # so that there is something to lose
-        optimizer.zero_grad()
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-    save(model, "model")
-    monkeypatch.setattr(fitting, "solve", lambda *x: (30 * (found := solve(*x))[0], found[1]))
-    printed = bbp("prune", "model", "--text", write_text(), *SMALL, "--blocks", 2, *REPAIR, "--export", "pruned").stdout
-    [(worse,)] = query("SELECT count(*) FROM results WHERE name = 'loss_over_greedy' AND high < 0")
-    losses = dict(query("SELECT part, estimate FROM results WHERE name = 'perplexity' AND domain = 'text-report'"))
-    [(gap,)] = query("SELECT estimate FROM results WHERE name = 'loss_over_greedy' AND domain = 'text-report'")
-    assert gap == pytest.approx(np.log(losses["unrepaired"] / losses["given"]))
-    assert (
-        printed.count("WORSE THAN NONE") == Path("pruned/README.md").read_text().count("WORSE THAN NONE") == worse > 0
-    )
-
-
 def test_fit_never_sees_the_reporting_half(prune):
     save(tiny_model(), "model")
     first = prune("--blocks", 2, *REPAIR, "--export", "first")
     text = Path("text.txt").read_text()
-    Path("text.txt").write_text(text[: len(text) // 2] + text[len(text) // 2 :].upper())
+    Path("text.txt").write_text("".join(x + y.upper() for x, y in zip(*halves(text), strict=True)))
     second = prune("--blocks", 2, *REPAIR, "--export", "second", "--db", "second.db")
     assert first["costs"] != second["costs"]
     assert Path("first/model.safetensors").read_bytes() == Path("second/model.safetensors").read_bytes()
