@@ -126,11 +126,11 @@ class Exporter:
                     put_weights(blocks[block], repair.weights(blocks[block], files.stored_dtype))
                 with opened(module, stream=stream) as model:
                     expected = _checked_logits(model, tokens, dropped)
-                with self._refusing_faults():
+                with self._refusing_faults(draft):
                     self._save(module, files, dropped, repairs, draft, min(LARGEST_SHARD, budget // 8))
             files.contents.require_unchanged()
             copied = side_files.copy(draft, with_code=self._resources.trust_remote_code)
-            with self._refusing_faults():
+            with self._refusing_faults(draft):
                 outline = loading.outline_model(draft, trust_remote_code=self._resources.trust_remote_code, whole=True)
                 weights = Weights(draft, tensors_in(groups_on_disk(draft)))
                 with _loaded(outline, weights, stream=stream) as module, opened(module, stream=stream) as model:
@@ -179,7 +179,7 @@ class Exporter:
             self._tokenizer.loaded.save_pretrained(draft)
 
     @contextmanager
-    def _refusing_faults(self) -> Iterator[None]:
+    def _refusing_faults(self, draft: Path) -> Iterator[None]:
         """Turn whatever goes wrong in saving and loading into one sentence, unless the machine is at fault."""
         try:
             with quiet_transformers():
@@ -193,7 +193,7 @@ class Exporter:
                 raise
             if code := re.search(r"os error ([0-9]+)", str(error)):  # safetensors and tokenizers say it in words
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-            cause = re.sub(r"^The weights in .* do not match its config.json: (.*?)\. Is .*", r"\1", first_line(error))
+            cause = first_line(error).replace(str(draft), "the export").partition(". ")[0]
             raise self._refusal(f"with blocks dropped, it does not load or run ({cause})") from error
 
     def _refusal(self, fault: str) -> BbpError:

@@ -39,15 +39,20 @@ class PrunedTensors:
         self._module, self._source, self._dropped, self._repaired = module, source, dropped, repaired
         blocks = find_blocks(module)
         self._kept = [block for block in range(len(blocks)) if block not in dropped]
-        self._path = "." + bare_name(next(name for name, part in module.named_modules() if part is blocks))
-        self.has_further_head = any(
-            re.search("mtp|nextn", name) or (self._block_of(name) or 0) >= len(blocks) for name in source.tensors
-        )
+        self._paths = {bare_name(next(name for name, part in module.named_modules() if part is blocks))}
+
+    @property
+    def has_further_head(self) -> bool:
+        count = len(self._kept) + len(self._dropped)
+        return any(re.search("mtp|nextn", x) or (self._block_of(x) or 0) >= count for x in self._source.tensors)
 
     def by_block(self, dtype: torch.dtype, scratch: Path) -> Iterator[Tensors]:
         """Yield each block's tensors, and those outside the blocks. Each is in `dtype`, unless that would round it."""
         state = self._module.state_dict()
         own = grouped((self._block_of(name), name) for name in state)
+        # Files may call the blocks otherwise than the model does, as Nemotron-H's do.
+        first = list(self._as_saved({name: state[name] for name in own[0]}, dtype, scratch))
+        self._paths |= {bare_name(name).partition(".0.")[0] for name in first}
         stored = grouped((self._block_of(name), name) for name in self._source.tensors if not is_constant(name))
         shrunk = [x for x in own[None] if self._shapes.get(x, state[x].shape) != state[x].shape]
         state |= {name: self._kept_slices(state[name], self._shapes[name]) for name in shrunk}
@@ -60,7 +65,7 @@ class PrunedTensors:
     def _kept_slices(self, tensor: Tensor, shape: torch.Size) -> Tensor:
         """Cut a tensor that has a slice for each block, as Gemma-4's second embedding has, down to this shape."""
         axis = next(axis for axis, size in enumerate(shape) if size != tensor.shape[axis])
-        by_block = tensor.unflatten(axis, (len(self._kept) + len(self._dropped), -1))
+        by_block: Tensor = tensor.unflatten(axis, (len(self._kept) + len(self._dropped), -1))
         return by_block.index_select(axis, torch.tensor(self._kept)).flatten(axis, axis + 1)
 
     def _as_saved(self, state: Tensors, dtype: torch.dtype, scratch: Path) -> Tensors:
@@ -101,7 +106,7 @@ class PrunedTensors:
 
     def _block_of(self, name: str) -> int | None:
         match = re.match(r"(.*?)\.([0-9]+)\.", bare_name(name))
-        return int(match[2]) if match and self._path.endswith(f".{match[1]}") else None
+        return int(match[2]) if match and any(f".{x}".endswith(f".{match[1]}") for x in self._paths) else None
 
     def _renumbered(self, name: str) -> str:
         if (block := self._block_of(name)) is None:

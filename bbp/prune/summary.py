@@ -10,11 +10,13 @@ from typing import Any
 from bbp.analyses.questions.prune import costs_in_words
 from bbp.core.estimates import Estimate
 from bbp.prune.terms import Pruning
+from bbp.report.declaration import Unit
 from bbp.report.table_formats import markdown_text, text_table
 from bbp.report.tables import format_estimate
 
 NUMBERING = "Block numbers are the original model's, counted from 0."
 COLUMNS = {"perplexity_ratio": "perplexity ratio", "kl": "KL", "agreement": "top-1 agreement"}
+UNITS = {"accuracy": Unit.SHARE}
 TASKS = "hellaswag,arc_easy,piqa,lambada_openai"
 CAUTION = "Perplexity understates the damage to tasks, above all to reasoning and recall."
 BROKEN_PATTERN = (
@@ -89,13 +91,13 @@ def as_json(pruning: Pruning) -> dict[str, Any]:
 def _cost_table(pruning: Pruning) -> str:
     """Return the table of what each choice of blocks costs, with notes on how to read it."""
     has_task = any(row.name == "accuracy" and row.domain in pruning.pruned_on for row in pruning.rows)
-    columns = ({"accuracy": "accuracy"} if has_task else {}) | COLUMNS
+    columns = ({"accuracy": "accuracy (%)"} if has_task else {}) | COLUMNS
     if any(row.name == "kl_over_greedy" for row in pruning.rows):
         columns["kl_over_greedy"] = "extra KL without repair" if pruning.request.repair else "extra KL over greedy"
     header = ["text", "dropped", "method", "blocks", *columns.values()]
     rows = [
         [text, str(len(json.loads(blocks))), method, blocks.strip("[]")]
-        + [format_estimate(costs[name]) if name in costs else "" for name in columns]
+        + [format_estimate(costs[name], UNITS.get(name, Unit.PLAIN)) if name in costs else "" for name in columns]
         for (text, method, blocks), costs in _rows_by_model(pruning).items()
     ]
     start = 0 if _is_mixture(pruning) else 1  # one text needs no column

@@ -226,10 +226,8 @@ def test_folder_is_renamed_as_windows_requires(prune, monkeypatch):
 def test_only_the_code_that_the_config_names_is_exported(prune):
     save(tiny_model(), "model")
     imports = "import transformers\nfrom .parts import Base\n"
-    classes = (
-        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+    classes = "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
     classes += "class Own(Base):\n    config_class = Config\n"
-    )
     Path("model/own.py").write_text(imports + classes)
     Path("model/parts.py").write_text("from transformers import LlamaForCausalLM as Base\n")
     Path("model/train.py").write_text("PASSWORD = 'secret'\n")
@@ -283,7 +281,7 @@ def test_config_of_an_earlier_state_of_the_weights_does_not_reach_the_export(pru
 
 def test_weights_that_really_are_quantized_are_refused(prune):
     tensors = load_file(save(tiny_model(), "model") / "model.safetensors")
-    packed = {name: x.to(torch.int8) for name, x in tensors.items() if "proj" in name}
+    packed = {name: x.to(torch.uint8) for name, x in tensors.items() if "proj" in name}
     save_file(tensors | packed, "model/model.safetensors", {"format": "pt"})
     assert "is quantized" in prune("--blocks", 2, fails=True)
 
