@@ -1,4 +1,4 @@
-"""Whether a search that ranks with sketched repairs chooses as well as one that ranks with whole ones.
+"""Whether a search that ranks with narrow repairs chooses as well as one that ranks with whole ones.
 
     python benchmarks/ranking.py MODEL TEXT [--drop N] [OPTIONS OF bbp prune]
 
@@ -20,8 +20,8 @@ from bbp.report.table_formats import markdown_table
 
 
 def search(arguments: list[str], fewest_columns: int) -> list[str]:
-    """The blocks, the KL divergence and the perplexity ratio, where a sketch has at least so many columns."""
-    with tempfile.TemporaryDirectory() as folder, patch.object(fitting, "FEWEST_SKETCHED", fewest_columns):
+    """The blocks, the KL divergence and the perplexity ratio, where a narrow fit has at least so many columns."""
+    with tempfile.TemporaryDirectory() as folder, patch.object(fitting, "FEWEST_COLUMNS", fewest_columns):
         command = ["prune", *arguments, "--repair", "--json", "--db", str(Path(folder, "bbp.db"))]
         result = CliRunner().invoke(cli.main, command, env={"BBP_CACHE": folder})
     if result.exit_code:
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--drop", default="3")
     given, options = parser.parse_known_args()
     arguments = [given.model, "--text", given.text, "--drop", given.drop, *options]
-    sizes = {"sketched": fitting.FEWEST_SKETCHED, "whole": sys.maxsize}
+    sizes = {"narrow": fitting.FEWEST_COLUMNS, "whole": sys.maxsize}
     rows = [[name, *search(arguments, size)] for name, size in sizes.items()]
     print(markdown_table(["Ranked with", "Blocks", "KL", "Perplexity ratio"], rows))
 

@@ -161,10 +161,10 @@ def test_families():
     assert re.search(r"llama +exported.*\nrwkv +refused.*\n1 exported, 1 refused, 0 wrong", output)
 
 
-def test_ranking_is_the_same_where_a_sketch_holds_every_column(model, text):
+def test_ranking_is_the_same_where_a_narrow_fit_has_every_column(model, text):
     options = ["--drop", 1, "--length", 32, "--long-length", 32, "--fit-tokens", 900]
-    sketched, whole = (line.split("|")[2:] for line in run("ranking.py", model, text, *options).splitlines()[2:4])
-    assert sketched == whole and int(sketched[0]) in INTERIOR
+    narrow, whole = (line.split("|")[2:] for line in run("ranking.py", model, text, *options).splitlines()[2:4])
+    assert narrow == whole and int(narrow[0]) in INTERIOR
 
 
 def test_overheads(model, text):

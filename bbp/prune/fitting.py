@@ -3,8 +3,9 @@
 The idea is ReplaceMe's. X [token, column] is what the fold of the block before a gap reads (see `Fold`), and
 Y [token, width] is what the gap's blocks add to the residual. The map T [column, width] makes X T close to Y.
 
-The search only has to rank candidates, so it fits on a sketch of X: its columns, with random signs, are added up into
-about as many as the residual has. That makes the sums several times smaller, and each solve far cheaper.
+The search only has to rank candidates, so its fit is narrow: it uses only X's largest columns, about as many as the
+residual has. That makes the sums several times smaller, and each solve far cheaper. A random projection of X to the same
+size ranks much worse.
 """
 
 import sys
@@ -27,7 +28,7 @@ from bbp.prune.terms import Gap, RepairFit
 
 BATCH_TOKENS = 4096  # fixed, so that no sum depends on the memory that is free
 CHUNK_TOKENS = 256  # shorter windows go through the model together
-FEWEST_SKETCHED = 256  # columns
+FEWEST_COLUMNS = 256  # in a narrow fit
 PANEL = 384  # columns of X whose products one worker makes
 HELD_OUT_EVERY = 8  # windows
 # The ridge strengths to try, as multiples of the mean of the diagonal of X'X.
@@ -42,11 +43,11 @@ class FitMemory:
     columns: int
     width: int
     length: int
-    is_sketched: bool = False
+    is_narrow: bool = False
 
     @property
     def fitted_columns(self) -> int:
-        return min(self.columns, max(self.width, FEWEST_SKETCHED)) if self.is_sketched else self.columns
+        return min(self.columns, max(self.width, FEWEST_COLUMNS)) if self.is_narrow else self.columns
 
     def bytes_for(self, gaps: Collection[Gap]) -> int:
         """Return the bytes on the device that it takes to fit these gaps in one pass over the text."""
@@ -130,37 +131,37 @@ def fit(
     """Fit a repair for each of the sorted `gaps` in one pass over the text. It is None where it would not help.
 
     `fitted` and `held_out` are input ids [window, position], and the ridge strength is chosen on the second.
-    `on_block` is told how many windows have gone through another block. An X with over `most_columns` is sketched.
+    `on_block` is told how many windows have gone through another block. Only the `most_columns` largest of X are used.
     """
-    sketches: dict[int, _Sketch] = defaultdict(lambda: _Sketch(most_columns))
+    columns: dict[int, _Columns] = defaultdict(lambda: _Columns(most_columns))
     fitted_sums, held_out_sums = (
-        _gather_sums(model, folds, gaps, ids, on_block, sketches) for ids in (fitted, held_out)
+        _gather_sums(model, folds, gaps, ids, on_block, columns) for ids in (fitted, held_out)
     )
     for gap in gaps:
         solution, outcome = solve(fitted_sums[gap.host], held_out_sums[gap.host], gap)
-        whole = None if solution is None else sketches[gap.host].widen(solution.cpu())
+        whole = None if solution is None else columns[gap.host].widen(solution.cpu())
         yield gap, None if whole is None else Repair(folds[gap.host], whole), outcome
 
 
-class _Sketch:
-    """Adds the columns of one block's X into at most `size`, and turns a map from those into one from X."""
+class _Columns:
+    """At most `size` columns of one block's X: those that are largest in the first batch."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._signs = size, torch.empty(0)
+        self._size, self._all = size, 0
+        self._chosen: Tensor | None = None
 
     def narrow(self, x: Tensor) -> Tensor:
         if x.shape[1] <= self._size:
             return x
-        self._signs = 2.0 * torch.randint(2, x.shape[1:], generator=torch.Generator().manual_seed(0)) - 1
-        first, *others = x.mul_(self._signs.to(x.device)).split(self._size, dim=1)
-        for part in others:
-            first[:, : part.shape[1]] += part
-        return torch.clone(first, memory_format=torch.contiguous_format)
+        if self._chosen is None:
+            self._all, self._chosen = x.shape[1], x.norm(dim=0).topk(self._size).indices
+        return x.index_select(1, self._chosen)
 
     def widen(self, narrow: Tensor) -> Tensor:
-        if not len(self._signs):
+        """Turn a map from the chosen columns into one from all of them."""
+        if self._chosen is None:
             return narrow
-        return narrow[torch.arange(len(self._signs)) % self._size].mul_(self._signs[:, None])
+        return narrow.new_zeros(self._all, narrow.shape[1]).index_copy_(0, self._chosen.cpu(), narrow)
 
 
 def _gather_sums(
@@ -169,7 +170,7 @@ def _gather_sums(
     gaps: Sequence[Gap],
     ids: NDArray[np.int64],
     on_block: Callable[[int], object],
-    sketches: Mapping[int, _Sketch],
+    columns: Mapping[int, _Columns],
 ) -> dict[int, RidgeSums]:
     """Run the intact model over ids [window, position], and return the sums of each block that a gap follows."""
     longest = {gap.host: gap for gap in gaps}
@@ -183,12 +184,12 @@ def _gather_sums(
                 host_x, host_residual, weight = waiting.pop(gap.host) if gap == longest[gap.host] else waiting[gap.host]
                 sums[gap.host].add_target(gap, host_x, (residual - host_residual) * weight, model.workers)
             if whole_x is not None:
-                x = sketches[block].narrow(whole_x)
                 # Unweighted, a few tokens with very large activations would decide the fit.
                 weight = 1 / residual.norm(dim=1, keepdim=True).clamp(min=1e-12)
+                x = columns[block].narrow(whole_x.mul_(weight))
                 if block not in sums:
                     sums[block] = RidgeSums(x.shape[1], model.device)
-                waiting[block] = x.mul_(weight), residual, weight
+                waiting[block] = x, residual, weight
                 sums[block].add_inputs(x, model.workers)
             on_block(len(batch))
     return sums

@@ -57,8 +57,8 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         )
         subject = Subject(loader, source.address, selection, report, others, contexts[-1], checkpoint.id, fit_length)
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
-        repairs = Repairs(subject, path, texts[0], is_sketched=False) if texts else None
-        search_repairs = Repairs(subject, path, texts[1], is_sketched=True) if texts else None
+        repairs = Repairs(subject, path, texts[0], is_narrow=False) if texts else None
+        search_repairs = Repairs(subject, path, texts[1], is_narrow=True) if texts else None
         with subject.at_work():
             choices, repairs = _choose(subject, request, exporter, repairs, search_repairs)
             steps = _measure_all(subject, choices, repairs)

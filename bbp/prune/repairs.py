@@ -37,14 +37,14 @@ class Repairs:
     """The repairs that are fitted on one text, given as input ids [window, position].
 
     A gap's repair does not depend on what else is dropped. Each is fitted when it is first needed, and saved as a file
-    in the cache, where it takes no memory and outlasts an interruption. Sketched ones are cheaper, and
+    in the cache, where it takes no memory and outlasts an interruption. Narrow ones are cheaper, and
     serve only to rank the candidates of a search.
     """
 
-    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_sketched: bool) -> None:
-        self._subject, self._database, self.ids, self._is_sketched = subject, database, ids, is_sketched
+    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_narrow: bool) -> None:
+        self._subject, self._database, self.ids, self._is_narrow = subject, database, ids, is_narrow
         text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
-        self._fit_identity = f"{VERSION} {text_sha256}{' sketched' * is_sketched}"
+        self._fit_identity = f"{VERSION} {text_sha256}{' narrow' * is_narrow}"
         self.harmful: dict[Gap, str] = {}  # the gaps whose repair is left out, each with a domain that it harms
 
     @property
@@ -90,7 +90,7 @@ class Repairs:
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
         subject, db = self._subject, self._subject.loader.db
-        if not self._is_sketched and not any(map(self._repaired, reversed(sets))):
+        if not self._is_narrow and not any(map(self._repaired, reversed(sets))):
             # These are the unrepaired models, from which not even rounding may differ.
             return subject.costs(contexts, sets, stage)
         conditions = {x: replace(Condition.dropping(x), intervention="repair", setting=self.identity) for x in sets}
@@ -138,7 +138,7 @@ class Repairs:
         for gap in missing:
             if gap.host not in folds:
                 self._save(gap, None, RepairFit(None, 0.0))
-        memory = replace(self._subject.fit_memory, is_sketched=self._is_sketched)
+        memory = replace(self._subject.fit_memory, is_narrow=self._is_narrow)
         passes = memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
         amount = len(self.ids) * sum(map(fitting.depth, passes))
         with ProgressBar(amount, f"Fitting repairs on {self.ids.size:,} tokens") as bar:

@@ -126,16 +126,16 @@ def test_search_scores_candidates_after_their_repair(prune):
     assert (gap["folded_into"], gap["recovered"]) == (2, pytest.approx(1, abs=1e-3))
 
 
-def test_a_map_from_a_sketch_acts_the_same_on_all_the_columns():
-    x = torch.randn(50, 10, generator=torch.Generator().manual_seed(0))
-    sketch, narrow_map = fitting._Sketch(4), torch.arange(12.0).view(4, 3)
-    narrow = sketch.narrow(x.clone())
-    assert narrow.shape == (50, 4) and torch.linalg.matrix_rank(narrow) == 4
-    torch.testing.assert_close(x @ sketch.widen(narrow_map), narrow @ narrow_map)
+def test_a_map_from_the_largest_columns_acts_the_same_on_all_the_columns():
+    x = torch.randn(50, 10, generator=torch.Generator().manual_seed(0)) * 2 ** torch.arange(10)
+    columns, narrow_map = fitting._Columns(4), torch.arange(12.0).view(4, 3)
+    narrow = columns.narrow(x.clone())
+    assert torch.equal(narrow, x[:, [9, 8, 7, 6]])
+    torch.testing.assert_close(x @ columns.widen(narrow_map), narrow @ narrow_map)
 
 
-def test_search_on_sketches_still_finds_the_block_that_a_repair_replaces(prune, monkeypatch):
-    monkeypatch.setattr(fitting, "FEWEST_SKETCHED", 1)
+def test_search_with_narrow_fits_still_finds_the_block_that_a_repair_replaces(prune, monkeypatch):
+    monkeypatch.setattr(fitting, "FEWEST_COLUMNS", 1)
     fit, sizes = fitting.fit, set()
     monkeypatch.setattr(fitting, "fit", lambda *x: sizes.add(x[-1]) or fit(*x))
     model = tiny_model(blocks=6).requires_grad_(False)
@@ -149,11 +149,11 @@ def test_search_on_sketches_still_finds_the_block_that_a_repair_replaces(prune, 
     assert (result["dropped"], result["repair"]["gaps"][0]["recovered"]) == ([3], pytest.approx(1, abs=1e-3))
 
 
-@pytest.mark.parametrize(("room", "whole", "sketched"), [(20e9, 10, 1), (9e9, 30, 3)])
-def test_passes_of_the_first_step_for_an_8b_model_are_as_documented(room, whole, sketched):
+@pytest.mark.parametrize(("room", "whole", "narrow"), [(20e9, 10, 1), (9e9, 30, 3)])
+def test_passes_of_the_first_step_for_an_8b_model_are_as_documented(room, whole, narrow):
     gaps = [Gap(block, block) for block in range(1, 31)]
     passes = [len(fitting.FitMemory(14336, 4096, 257, x).passes(gaps, room)) for x in (False, True)]
-    assert passes == [whole, sketched]
+    assert passes == [whole, narrow]
 
 
 def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune):
