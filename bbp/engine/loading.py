@@ -157,8 +157,8 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     _require_tied_alike(module, weights)
     if adapter:
         merge(module, adapter)
-        if weights.rounds_adapter and len(stored := _sizes_by_dtype(weights)) == 1:
-            _round_weights(module, *stored)
+        if weights.rounds_adapter:
+            _round_weights(module, weights)
     run_every_block(module)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
@@ -175,11 +175,14 @@ def _require_unquantized(outline: Any, weights: Weights) -> None:
             )
 
 
-def _round_weights(module: nn.Module, dtype: torch.dtype) -> None:
+def _round_weights(module: nn.Module, weights: Weights) -> None:
+    """Round a model's weights to the dtype of its files, apart from those of a shape that is stored in another."""
+    dtype = stored_dtype(weights)
+    others = {x.shape for name, x in weights.tensors.items() if torch_dtype(x) != dtype and not is_constant(name)}
     rounded: dict[Tensor, Any] = {}  # tied weights stay tied
     for table in (part._parameters for part in module.modules()):
         for name, weight in table.items():
-            if weight is not None:
+            if weight is not None and weight.shape not in others:
                 table[name] = rounded.setdefault(weight, weight.detach().to(dtype).to(weight.dtype))
 
 
@@ -302,16 +305,12 @@ def release_weights(module: nn.Module) -> None:
 
 def stored_dtype(weights: Weights) -> torch.dtype:
     """Give the precision that most of the weights were saved in. For an adapter, that is its base model's."""
-    [(usual, _)] = _sizes_by_dtype(weights).most_common(1)
-    return usual if usual in {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32
-
-
-def _sizes_by_dtype(weights: Weights) -> Counter[torch.dtype]:
     sizes: Counter[torch.dtype] = Counter()
     for name, stored in weights.tensors.items():
         if torch_dtype(stored).is_floating_point and not is_constant(name):
             sizes[torch_dtype(stored)] += math.prod(stored.shape)
-    return sizes
+    [(usual, _)] = sizes.most_common(1)
+    return usual if usual in {getattr(torch, x) for x in DTYPE_BYTES} else torch.float32
 
 
 @contextmanager

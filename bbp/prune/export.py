@@ -172,6 +172,8 @@ class Exporter:
             config.tie_word_embeddings = text.tie_word_embeddings = False
         if not tensors.has_further_head and getattr(text, loading.FURTHER_BLOCKS, None):
             setattr(text, loading.FURTHER_BLOCKS, 0)
+        if not self._resources.trust_remote_code:  # then transformers' own classes are what was checked
+            vars(config).pop("auto_map", None)
         config.save_pretrained(draft)
         if module.can_generate():
             module.generation_config.save_pretrained(draft)

@@ -4,8 +4,8 @@ The idea is ReplaceMe's. X [token, column] is what the fold of the block before 
 Y [token, width] is what the gap's blocks add to the residual. The map T [column, width] makes X T close to Y.
 
 The search only has to rank candidates, so its fit is narrow: it uses only X's largest columns, about as many as the
-residual has. That makes the sums several times smaller, and each solve far cheaper. A random projection of X to the same
-size ranks much worse.
+residual has. That makes the sums several times smaller, and each solve far cheaper. A random projection of X to the
+same size ranks much worse.
 """
 
 import sys

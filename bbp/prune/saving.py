@@ -16,7 +16,7 @@ from bbp.core.weights import Weights, bare_name
 from bbp.engine import heap
 from bbp.engine.blocks import find_blocks
 from bbp.engine.loading import is_constant
-from bbp.engine.weights import read_tensor, value_of
+from bbp.engine.weights import read_tensor, torch_dtype, value_of
 from bbp.prune.terms import Blocks
 
 SINGLE_FILE = "model.safetensors"
@@ -59,6 +59,9 @@ class PrunedTensors:
         changed: list[int | None] = [*self._repaired, *([None] if shrunk else [])]
         for block in (x for x in {**own, **stored} if x not in self._dropped):
             saved = self._as_saved({name: state[name] for name in own.get(block, ())}, dtype, scratch)
+            for name in saved.keys() & self._source.tensors.keys():  # one that was stored wider stays so
+                if (wide := torch_dtype(self._source.tensors[name])).itemsize > saved[name].itemsize:
+                    saved[name] = saved[name].to(wide)
             saved |= self._lacking(stored.get(block, []), saved, may_differ=block in changed)
             yield {self._renumbered(name): tensor for name, tensor in saved.items()}
 

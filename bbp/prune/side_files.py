@@ -11,10 +11,13 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from huggingface_hub import metadata_load
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from bbp.core.errors import log_once
+from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.text.tokenizer import Tokenizer
 
@@ -28,16 +31,17 @@ SETTINGS = (
 )
 # transformers no longer writes these, which other programs read.
 VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json")
-_COVERED = "model|code|weights|data|apache|mit"  # what a licence is for, or which it is
+# The words that may stand beside "licence" in its file's name. Any others, as in license_keys.txt, may mean a secret.
+_QUALIFIER = "model|code|weights|data|community|agreement|apache|mit|cc|by|nc|sa|llama|gemma|qwen|deepseek|[0-9]"
 _LICENCE = re.compile(
-    rf"((({_COVERED})[-_])?licen[cs]e([-_.]({_COVERED})(-?[0-9.]+)?)?|copying|notice"
-    r"|(acceptable[-_]|prohibited[-_])?us(e|age)[-_]policy|(gemma[-_])?terms[-_]of[-_]use)(\.(md|txt|rst|pdf))?",
+    rf"((({_QUALIFIER})[-_. ]?)*licen[cs]e([-_. ]?({_QUALIFIER}))*|copying|(third[-_]?party[-_]?)?notices?"
+    r"|(acceptable[-_]|prohibited[-_])?us(e|age)[-_]policy|(gemma[-_])?terms[-_]of[-_]use)(\.(md|txt|rst|pdf|html))?",
     re.IGNORECASE,
 )
 
 
 class SideFiles:
-    """The files beside a source's weights. An adapter's take the place of its base model's."""
+    """The files beside a source's weights. An adapter's settings take the place of its base model's."""
 
     def __init__(self, source: Snapshot, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -47,10 +51,9 @@ class SideFiles:
 
     def copy(self, draft: Path, *, with_code: bool) -> list[str]:
         """Copy them into a folder that already has the config and the tokenizer, and list their names."""
-        link = str(self.licence.get("license_link", "")).removeprefix("./")
-        wanted = (x for x in self._fetchers if x in (*SETTINGS, link) or _LICENCE.fullmatch(x))
         # bbp loads weights without the source's generation settings, so what it wrote for those is a default.
-        paths = [self._fetchers[x](x) for x in wanted if x == GENERATION or not (draft / x).exists()]
+        settings = (x for x in SETTINGS if x in self._fetchers and (x == GENERATION or not (draft / x).exists()))
+        paths = [self._fetchers[name](name) for name in settings]
         if self._tokenizer:
             own = getattr(self._tokenizer.loaded, "vocab_files_names", {}).values()
             vocabularies = (self._tokenizer.folder / x for x in (*VOCABULARIES, *own) if not (draft / x).exists())
@@ -59,7 +62,20 @@ class SideFiles:
             shutil.copyfile(path, draft / path.name)
         for path in list(self._code_named_in(draft)) if with_code else ():
             paths.append(Path(shutil.copyfile(path, draft / path.name)))
-        return sorted({path.name for path in paths})
+        return sorted({*(path.name for path in paths), *self._copy_licences(draft)})
+
+    def _copy_licences(self, draft: Path) -> Iterator[str]:
+        """Copy the base model's licence, and beside it any other that an adapter has."""
+        linked = unquote(str(self.licence.get("license_link", "")).rpartition("/")[2])
+        for name, fetch in (entry for folder in self._folders for entry in folder.items()):
+            if name == linked or _LICENCE.fullmatch(name):
+                content, copy = fetch(name).read_bytes(), draft / name
+                if copy.exists() and copy.read_bytes() != content:
+                    copy = copy.with_stem(f"{copy.stem}-adapter")
+                copy.write_bytes(content)
+                yield copy.name
+            elif re.search("licen[cs]e", name, re.IGNORECASE):
+                log_once(logging.WARNING, f"The export does not get {name}. If that is the model's licence, add it.")
 
     def _code_named_in(self, draft: Path) -> Iterator[Path]:
         """Yield the modules of the classes that the folder's configs name, and those that they import."""
@@ -87,7 +103,10 @@ class SideFiles:
         folders = [source.folder]  # of the config, which may lie elsewhere
         if not source.listing:
             checkpoint, above = (folder for _, folder in source.tokenizer_places[:2])
-            # A Trainer keeps some files only in the folder above its checkpoints, with the tokenizer.
-            folders += [above, checkpoint] if self._tokenizer and self._tokenizer.folder == above else [checkpoint]
+            # A Trainer keeps some files only in the folder above its checkpoints, such as the tokenizer's.
+            is_of_run = step_in_name(checkpoint.name) is not None or (
+                self._tokenizer and self._tokenizer.folder == above
+            )
+            folders += [above, checkpoint] if is_of_run else [checkpoint]
         local = {path.name: folder.joinpath for folder in folders for path in folder.iterdir() if path.is_file()}
         return {**local, **dict.fromkeys(source.listing.files if source.listing else (), source.files.path_of)}

@@ -107,7 +107,7 @@ def _cost_table(pruning: Pruning) -> str:
     notes = [f"{where} Agreement is the share of predictions that stay the same."]
     if pruning.request.max_kl:
         notes.append(f"The KL budget of {pruning.request.max_kl:g} holds on the other half, so these may exceed it.")
-    if pruning.request.repair:
+    if any(fit.ridge for fit in pruning.fits.values()):
         notes.append(f"The method “{pruning.method}” includes the repair. “unrepaired” drops the same blocks.")
     notes.append("Brackets are 95% intervals, from resampling the windows or items.")
     table = text_table(header[start:], [row[start:] for row in rows], left=4 - start)

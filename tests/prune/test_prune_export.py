@@ -118,13 +118,15 @@ def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
         "LICENSE.txt": "Do as you like.",
         "USE_POLICY.md": "Be kind.",
         "LICENSE-MODEL": "And the weights.",
+        "LICENSE.Llama3": "Theirs.",
+        "MODEL_LICENSE_AGREEMENT.txt": "We agree.",
         "Notice.txt": "Made by us.",
         "small print.md": "The card links to this.",
     }
     private = "search_terms.csv notice_to_staff.txt license_keys.txt driver_license.txt my_preprocessor_config.json"
     private += " chat_template_notes.txt churn.model optimizer.pt trainer_state.json notes.py"
     left = dict.fromkeys(private.split(), "{}")
-    card = "---\nlicense: other\nlicense_name: 'kind: very'\nlicense_link: small print.md\n"
+    card = "---\nlicense: other\nlicense_name: 'kind: very'\nlicense_link: https://example.org/blob/main/small%20print.md\n"
     card += "model-index: [1]\n---\nIt scores 99."
     for name, content in {**kept, **left, "README.md": card}.items():
         Path("model", name).write_text(content)
@@ -238,6 +240,14 @@ def test_only_the_code_that_the_config_names_is_exported(prune):
     assert len(transformers.AutoModelForCausalLM.from_pretrained("pruned", trust_remote_code=True).model.layers) == 4
 
 
+def test_a_checkpoint_takes_the_licence_of_its_run(bbp):
+    save(tiny_model(), "out/checkpoint-10")
+    Path("out/LICENSE").write_text("Ours.")
+    write_text()
+    bbp("prune", "out/checkpoint-10", *TEXT, "--blocks", 2, "--export", "pruned")
+    assert "LICENSE" in names("pruned")
+
+
 def test_names_in_the_card_are_text(bbp):
     save(tiny_model(), name := "<b>*x*\n# y")
     bbp(
@@ -272,6 +282,7 @@ def test_config_of_an_earlier_state_of_the_weights_does_not_reach_the_export(pru
     save(tiny_model().bfloat16(), "plain")
     Path("model/model.safetensors").rename("model/weights.safetensors")
     stale = {"quantization_config": {"quant_method": "fp8"}, "transformers_weights": "weights.safetensors"}
+    stale["auto_map"] = {"AutoModelForCausalLM": "gone.Model"}
     edit_config(**stale, dtype="float16", num_nextn_predict_layers=1)
     prune("--blocks", 2, "--export", "pruned")
     config = json.loads(Path("pruned/config.json").read_text())
@@ -300,12 +311,17 @@ def test_an_adapters_export_has_the_bases_dtype_and_other_tensors_and_costs_what
     peft = pytest.importorskip("peft")
     base = save(tiny_model().bfloat16(), Path("base").absolute())
     head = {"mtp.layers.0.self_attn.q_proj.weight": torch.randn(3, 4).bfloat16()}
+    head["model.norm.weight"] = load_file(base / "model.safetensors")["model.norm.weight"].float()
     save_file(load_file(base / "model.safetensors") | head, base / "model.safetensors", {"format": "pt"})
     tuned = peft.get_peft_model(plain.load(base), peft.LoraConfig(init_lora_weights=False))
     tuned.save_pretrained("model")
+    for folder in ("base", "model"):
+        Path(folder, "LICENSE").write_text(folder)
     result = prune("--blocks", 2, "--export", "pruned")
+    assert [Path("pruned", x).read_text() for x in ("LICENSE", "LICENSE-adapter")] == ["base", "model"]
     exported = load_file("pruned/model.safetensors")
-    assert {x.dtype for x in exported.values()} == {torch.bfloat16} and head.keys() < exported.keys()
+    assert [name for name, x in exported.items() if x.dtype != torch.bfloat16] == ["model.norm.weight"]
+    assert head.keys() < exported.keys()
     merged = tuned.merge_and_unload().bfloat16().state_dict()
     name = "model.layers.1.self_attn.q_proj.weight"
     torch.testing.assert_close(exported[name], merged[name])

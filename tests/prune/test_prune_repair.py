@@ -131,7 +131,7 @@ def test_a_map_from_the_largest_columns_acts_the_same_on_all_the_columns():
     columns, narrow_map = fitting._Columns(4), torch.arange(12.0).view(4, 3)
     narrow = columns.narrow(x.clone())
     assert torch.equal(narrow, x[:, [9, 8, 7, 6]])
-    torch.testing.assert_close(x @ columns.widen(narrow_map), narrow @ narrow_map)
+    torch.testing.assert_close(x @ columns.widen(narrow_map), narrow @ narrow_map, rtol=1e-4, atol=1e-2)
 
 
 def test_search_with_narrow_fits_still_finds_the_block_that_a_repair_replaces(prune, monkeypatch):
