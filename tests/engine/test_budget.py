@@ -35,6 +35,7 @@ def test_the_budget_holds_with_a_large_vocabulary():
     deep = save(tiny_model(blocks=24, hidden_size=512, intermediate_size=2048).bfloat16(), "deep")  # 390 MB in float32
     for model in ("llama", deep):
         work = ["--length", 32, "--windows-per-seed", 1, "--max-memory", "250MB", "--export", f"{model}-pruned"]
+        work += ["--db", f"{model}.db"]
         assert peak("prune", model, *work, "--blocks", 1, "--long-length", 64) - libraries < 250
 
 
