@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import os
@@ -102,8 +103,10 @@ def test_search_avoids_blocks_that_cannot_be_exported(prune):
     first, second = sorted(prune("--drop", 2, "--export", "pruned")["dropped"])
     assert second == first + 1
     ids = plain.stored_windows()[0]
-    expected = plain.forward(plain.load("model"), ids, plain.bypassing(first, second))[0]
-    np.testing.assert_array_equal(plain.forward(plain.load("pruned"), ids)[0], expected)
+    # In a mapped file the weights are unaligned, which can change the last bits of an expert's product.
+    original, pruned = (copy.deepcopy(plain.load(folder)) for folder in ("model", "pruned"))
+    expected = plain.forward(original, ids, plain.bypassing(first, second))[0]
+    np.testing.assert_array_equal(plain.forward(pruned, ids)[0], expected)
     assert len(prune("--max-kl", 1000, "--export", "smallest")["dropped"]) == 4
 
 
