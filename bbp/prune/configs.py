@@ -1,6 +1,7 @@
 """The config of a model that has lost some blocks, and which blocks can go without changing the others.
 
-No family's keys are listed here. A setting's shape suggests how it changes, and building the model again proves it.
+Lists of each family's keys would lag, so a setting's shape suggests how it changes, and building the model again
+proves it.
 """
 
 import copy
@@ -19,7 +20,7 @@ from bbp.engine.loading import quiet_transformers
 from bbp.prune.terms import Blocks
 
 Settings = dict[str, Any]  # a config, by its keys
-MOST_TRIED = 27  # readings of the settings that count blocks
+MOST_TRIED = 27  # configs, where it is unclear whether some settings count the first blocks or the last
 
 _ABOUT_BLOCKS = re.compile("layer|block|idx|dense|pattern")
 _COUNTS_OTHER_THINGS = re.compile("size|dim|freq|period|interval|offset|step|every|pattern|nextn|mtp")
@@ -158,7 +159,7 @@ class Pattern:
 
 
 def _is_periodic(entries: Sequence[Any]) -> bool:
-    """Say whether entries repeat twice over, or with a period that ends at the first odd one."""
+    """Say whether entries repeat: at least twice, or once up to the first entry that differs, as in aaab."""
     odd = next((place for place, entry in enumerate(entries) if entry != entries[0]), None)
     periods = () if odd is None else (odd + 1, *range(2, len(entries) // 2 + 1))
     return any(entries[period:] == entries[: len(entries) - period] for period in periods)

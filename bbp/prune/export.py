@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bbp.core.errors import BbpError, first_line
 from bbp.core.files import whole_folder
+from bbp.core.shapes import Shape
 from bbp.core.sizes import format_size
 from bbp.core.weights import Weights
 from bbp.core.windows import Batch
@@ -58,7 +59,7 @@ class Exporter:
     def __init__(self, subject: Subject, request: Request, folder: Path, tokenizer: Tokenizer | None) -> None:
         self._subject, self._request, self._folder, self._tokenizer = subject, request, folder, tokenizer
         self._resources = subject.loader.resources
-        self._config_without = cache(lambda dropped: pruned_config(subject.outline, dropped))
+        self._has_config = cache(lambda dropped: pruned_config(subject.outline, dropped) is not None)
 
     @cached_property
     def _pattern(self) -> Pattern:
@@ -66,7 +67,7 @@ class Exporter:
 
     def can_build(self, dropped: Blocks) -> bool:
         """Say whether transformers can build the model without these blocks."""
-        return self._config_without(tuple(sorted(dropped))) is not None
+        return self._has_config(tuple(sorted(dropped)))
 
     def can_lead_to(self, dropped: Blocks, count: int) -> bool:
         """Say whether these can be among `count` dropped blocks, as far as the pattern of the blocks' kinds goes."""
@@ -115,9 +116,10 @@ class Exporter:
     ) -> tuple[list[str], dict[str, Any]]:
         """Write all but the model card, and check the model in float32 on the CPU. Give the copies and the licence."""
         files = self._subject.verified_files()
-        budget = self._budget(files)
-        stream = 3 * 4 * sum(weight.numel() for weight in self._subject.outline.parameters()) > budget
-        tokens = _checked_tokens(self._subject.outline, self._subject.long.windows.batch([0]).inputs[0])
+        shape = loading.shape_of(self._subject.outline)  # with any vision tower, unlike the one that is measured
+        budget = self._budget(shape, files.stored_dtype)
+        stream = 3 * 4 * shape.weights > budget  # unless the float32 weights take at most a third of it
+        tokens = _checked_tokens(self._subject.outline, shape.context, self._subject.long.windows.batch([0]).inputs[0])
         side_files = SideFiles(files.snapshot, self._tokenizer)
         with heap.kept_within(budget):
             with files.blaming_changes(), _loaded(self._subject.outline, files.weights, stream=stream) as module:
@@ -138,14 +140,12 @@ class Exporter:
         gc.collect()  # Windows can neither rename nor delete a folder in which a file is mapped
         return copied, side_files.licence
 
-    def _budget(self, files: CheckpointFiles) -> int:
+    def _budget(self, shape: Shape, dtype: torch.dtype) -> int:
         """Give the main memory to work in. It must hold the weights outside the blocks, and a few blocks."""
         is_limited = self._resources.max_memory and choose_device(self._resources.device) == CPU
         budget = (self._resources.max_memory if is_limited else 0) or available_memory(CPU)
-        blocks = find_blocks(self._subject.outline)
-        outer = sum(x.numel() for x in self._subject.outline.parameters()) - sum(x.numel() for x in blocks.parameters())
-        copy = files.stored_dtype.itemsize * max(outer, files.shape.block_weights)
-        if (needed := 4 * (outer + 2 * files.shape.block_weights) + 2 * copy) > budget:
+        copy = dtype.itemsize * max(shape.outer_weights, shape.block_weights)  # of the part that is being saved
+        if (needed := 4 * (shape.outer_weights + 2 * shape.block_weights) + 2 * copy) > budget:
             cure = "Raise --max-memory" if is_limited else "Export on a larger machine"
             raise Impossible(f"Writing and checking the export needs {format_size(needed)} of main memory. {cure}.")
         return budget
@@ -215,11 +215,11 @@ def _loaded(outline: Any, weights: Weights, *, stream: bool) -> Iterator[Any]:
         heap.return_freed_memory()
 
 
-def _checked_tokens(outline: Any, ids: NDArray[np.int64]) -> Tensor:
+def _checked_tokens(outline: Any, context: int | None, ids: NDArray[np.int64]) -> Tensor:
     """Repeat ids [position] into a [1, position] beyond any sliding window, where alone a shifted layer type shows."""
     config, ids = outline.config.get_text_config(), ids[:CHECKED_LENGTH]
     window = max(vars(config).get(name) or 0 for name in ("sliding_window", "window_size", "attention_chunk_size"))
-    context = loading.shape_of(outline).context or 2**31
+    context = context or 2**31
     length = max(len(ids), window + 64) if window < context - 1 else len(ids)
     return torch.from_numpy(np.resize(ids, min(length, context)))[None]
 

@@ -95,9 +95,10 @@ def _choose(
         return measure.costs(subject.selection, [blocks], f"Checking {len(blocks)} blocks")[blocks]
 
     def searched(ranking: Repairs | Subject) -> Choices:
-        limits = (exporter.can_build, exporter.can_lead_to) if exporter else (lambda *_: True,) * 2
+        can_build = exporter.can_build if exporter else lambda blocks: True
+        can_lead_to = exporter.can_lead_to if exporter else lambda blocks, count: True
         measure = partial(ranking.costs, subject.selection)
-        search = Search(subject.interior, request.metric, measure, limits[0], limits[1], with_spans=repairs is None)
+        search = Search(subject.interior, request.metric, measure, can_build, can_lead_to, with_spans=repairs is None)
         greedy = search.within(request.max_kl, delivered) if request.max_kl else search.dropping(request.drop or 0)
         return {"greedy": greedy} if repairs else {"greedy": greedy, **search.baselines(len(greedy))}
 

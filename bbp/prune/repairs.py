@@ -37,8 +37,8 @@ class Repairs:
     """The repairs that are fitted on one text, given as input ids [window, position].
 
     A gap's repair does not depend on what else is dropped. Each is fitted when it is first needed, and saved as a file
-    in the cache, where it takes no memory and outlasts an interruption. Narrow ones are cheaper, and
-    serve only to rank the candidates of a search.
+    in the cache, where it takes no memory and outlasts an interruption. Narrow repairs use only some of an MLP's
+    activations. They are cheaper, and serve only to rank the candidates of a search.
     """
 
     def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_narrow: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import plain
@@ -34,6 +35,14 @@ def halves(sequence):
     """Of a short text: eight stretches, dealt in turn."""
     stretches = [sequence[n * len(sequence) // 8 : (n + 1) * len(sequence) // 8] for n in range(8)]
     return stretches[::2], stretches[1::2]
+
+
+def names(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def edit_config(**changes):
+    Path("model/config.json").write_text(json.dumps(json.loads(Path("model/config.json").read_text()) | changes))
 
 
 def force_streaming(monkeypatch):

@@ -1,3 +1,5 @@
+"""An export is the model that was measured, or it is refused."""
+
 import copy
 import errno
 import json
@@ -6,7 +8,6 @@ import runpy
 import sqlite3
 import sys
 from contextlib import closing
-from itertools import chain, combinations
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,18 +17,12 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES
-from huggingface_hub import metadata_load
-from mock_hub import mock_hub
-from prunings import cost, every_repair_fixture, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import cost, edit_config, every_repair_fixture, mean_metrics, names, prune_fixture, shrink  # noqa: F401
 from safetensors.torch import load_file, save_file
 from sweeps import TEXT, in_new_process
 from tiny import query, save, tiny_model, write_text
 
-from bbp.prune.configs import Pattern, pruned_config
-
-
-def names(folder="."):
-    return sorted(path.name for path in Path(folder).iterdir())
+from bbp.prune.configs import pruned_config
 
 
 @pytest.mark.parametrize(
@@ -110,63 +105,6 @@ def test_search_avoids_blocks_that_cannot_be_exported(prune):
     assert len(prune("--max-kl", 1000, "--export", "smallest")["dropped"]) == 4
 
 
-@pytest.mark.usefixtures("every_repair")
-def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
-    save(tiny_model(), "model")
-    kept = {
-        "preprocessor_config.json": '{"size": 224}',
-        "processor_config.json": "{}",
-        "chat_template.json": '{"chat_template": "x"}',
-        "generation_config.json": '{"max_length": 77}',
-        "LICENSE.txt": "Do as you like.",
-        "USE_POLICY.md": "Be kind.",
-        "LICENSE-MODEL": "And the weights.",
-        "LICENSE.Llama3": "Theirs.",
-        "MODEL_LICENSE_AGREEMENT.txt": "We agree.",
-        "Notice.txt": "Made by us.",
-        "small print.md": "The card links to this.",
-    }
-    private = "search_terms.csv notice_to_staff.txt license_keys.txt driver_license.txt my_preprocessor_config.json"
-    private += " chat_template_notes.txt churn.model optimizer.pt trainer_state.json notes.py"
-    left = dict.fromkeys(private.split(), "{}")
-    card = "---\nlicense: other\nlicense_name: 'kind: very'\nlicense_link: https://example.org/blob/main/small%20print.md\n"
-    card += "model-index: [1]\n---\nIt scores 99."
-    for name, content in {**kept, **left, "README.md": card}.items():
-        Path("model", name).write_text(content)
-    result = prune("--blocks", "2,3", "--repair", "--fit-tokens", 960, "--export", "pruned")
-    assert {name: Path("pruned", name).read_text() for name in kept} == kept
-    assert result["copied"] == sorted(kept)
-    assert not left.keys() & set(names("pruned"))
-    header, card = metadata_load("pruned/README.md"), Path("pruned/README.md").read_text()
-    assert (header["license"], header["license_name"], "model-index" in header) == ("other", "kind: very", False)
-    ratio = cost(result, "given", 2)["perplexity_ratio"]["estimate"]
-    for fact in (
-        "3 of its 5 blocks",
-        "Block 1 stands in for blocks 2 to 3",
-        "960 tokens",
-        f"a ratio of {ratio:.2f} (95% interval",
-        "lm_eval",
-    ):
-        assert fact in card
-    assert str(Path.cwd()) not in card
-
-
-def test_hub_model_is_exported_with_its_side_files_and_its_download_is_deleted(bbp, monkeypatch, tmp_path):
-    save(tiny_model(), "model")
-    write_text()
-    for name, content in {"LICENSE": "Ours.", "processor_config.json": "{}", "optimizer.pt": ""}.items():
-        Path("model", name).write_text(content)
-    Path("model/README.md").write_text("---\nlicense: mit\n---\n")
-    with mock_hub(monkeypatch, tmp_path) as hub:
-        hub.publish("lab/model", "main", "model")
-        bbp("prune", "lab/model", *TEXT, "--blocks", 2, "--export", "pruned", "--delete-downloads")
-    assert {"LICENSE", "processor_config.json"} <= set(names("pruned"))
-    header = metadata_load("pruned/README.md")
-    assert (header["license"], header["base_model"]) == ("mit", "lab/model")
-    assert {name for _, name in hub.weight_downloads()} == {"model.safetensors"}
-    assert not list(Path("hf").rglob("*.safetensors"))
-
-
 def test_export_that_does_not_cost_what_was_reported_is_refused(prune):
     save(tiny_model(), "model")
     prune("--blocks", 2)
@@ -226,56 +164,6 @@ def test_folder_is_renamed_as_windows_requires(prune, monkeypatch):
     monkeypatch.setattr(Path, "rename", watched)
     prune("--blocks", 2, "--export", "pruned")
     assert seen[-1] == ("pruned", False, False)
-
-
-def test_only_the_code_that_the_config_names_is_exported(monkeypatch, tmp_path):
-    save(tiny_model(), "model")
-    imports = "import transformers\nfrom .parts import Base\n"
-    classes = "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
-    classes += "class Own(Base):\n    config_class = Config\n"
-    Path("model/own.py").write_text(imports + classes)
-    Path("model/parts.py").write_text("from transformers import LlamaForCausalLM as Base\n")
-    Path("model/train.py").write_text("PASSWORD = 'secret'\n")
-    edit_config(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"})
-    write_text()
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    # A process remembers the model code that it has imported, so other tests would get in the way.
-    result = in_new_process("", "prune", "model", *TEXT, "--blocks", 2, "--trust-remote-code", "--export", "pruned")
-    assert result.returncode == 0, result.stderr
-    assert [name for name in names("pruned") if name.endswith(".py")] == ["own.py", "parts.py"]
-    assert str(Path.cwd()) not in Path("pruned/config.json").read_text()
-    assert json.loads(Path("pruned/config.json").read_text())["auto_map"]["AutoModelForCausalLM"] == "own.Own"
-
-
-def test_a_checkpoint_takes_the_licence_of_its_run(bbp):
-    save(tiny_model(), "out/checkpoint-10")
-    Path("out/LICENSE").write_text("Ours.")
-    write_text()
-    bbp("prune", "out/checkpoint-10", *TEXT, "--blocks", 2, "--export", "pruned")
-    assert "LICENSE" in names("pruned")
-
-
-def test_names_in_the_card_are_text(bbp):
-    save(tiny_model(), name := "<b>*x*\n# y")
-    bbp(
-        "prune",
-        name,
-        "--text",
-        f"[a](b)={write_text()}",
-        *TEXT[2:],
-        "--blocks",
-        2,
-        "--trajectory",
-        "t",
-        "--export",
-        "out",
-    )
-    card = Path("out/README.md").read_text()
-    assert r"# \<b\>\*x\* # y, with" in card and "[a](b)" not in card
-
-
-def edit_config(**changes):
-    Path("model/config.json").write_text(json.dumps(json.loads(Path("model/config.json").read_text()) | changes))
 
 
 def assert_is_the_bypassed_model(dropped, source="model"):
@@ -357,39 +245,6 @@ def test_export_that_is_streamed_in_shards_equals_one_made_in_memory(prune, monk
     prune(*command, "pruned")
     assert len(list(Path("pruned").glob("*.safetensors"))) > 1
     torch.testing.assert_close(plain.load("pruned").state_dict(), plain.load("whole").state_dict(), rtol=0, atol=0)
-
-
-def gemma(blocks=11):
-    kinds = (["sliding_attention"] * 2 + ["full_attention"]) * 4
-    settings = FAMILIES["Gemma-3"].settings | {"layer_types": kinds[:blocks]}
-    return tiny_model("gemma3_text", blocks=blocks, **settings).requires_grad_(False), kinds
-
-
-def test_search_keeps_the_pattern_of_the_blocks_kinds_unless_told_not_to(prune):
-    model, kinds = gemma()
-    for block in (3, 5, 7):  # they are of three kinds, and do nothing
-        model.model.layers[block].post_attention_layernorm.weight.fill_(-1)
-        model.model.layers[block].post_feedforward_layernorm.weight.fill_(-1)
-    save(model, "model")
-    for arguments in (["--blocks", 3], ["--drop", 2]):
-        assert "N among 1, 3, 4, 6, 7, 9, or add --any-pattern" in prune(*arguments, "--export", "pruned", fails=True)
-    assert prune("--drop", 3, "--export", "pruned")["dropped"] == [3, 5, 7]
-    assert json.loads(Path("pruned/config.json").read_text())["layer_types"] == kinds[:8]
-    assert prune("--drop", 1, "--export", "one")["dropped"] == [9]
-    assert len(prune("--max-kl", 1e-6, "--export", "budget")["dropped"]) == 3
-    assert prune("--drop", 1, "--any-pattern", "--export", "any")["dropped"] == [3]
-    assert ["--any-pattern" in Path(x, "README.md").read_text() for x in ("one", "any")] == [False, True]
-
-
-def test_pattern_allows_exactly_the_choices_that_can_still_give_the_sources_first_kinds():
-    model, kinds = gemma(9)
-    pattern, interior = Pattern(model), range(1, 8)
-    for count in range(1, 7):
-        sets = combinations(interior, count)
-        right = [x for x in sets if [kinds[n] for n in range(9) if n not in x] == kinds[: 9 - count]]
-        for some in chain(combinations(interior, 1), combinations(interior, min(2, count))):
-            found = pattern.completed(some, count)
-            assert found in right if any(set(some) <= set(x) for x in right) else found is None
 
 
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it lacks these families")
