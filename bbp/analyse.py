@@ -213,7 +213,7 @@ def figure(
         page: Which page to return, counted from 1. A figure with many panels has several.
     """
     from bbp.analyses.diff import overlay
-    from bbp.analyses.figures import FigureMaker, paper_layout
+    from bbp.analyses.figures.choosing import FigureMaker, paper_layout
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.engine.model import Findings
+from bbp.engine.model.opened import Findings
 from bbp.live.bypassing import skipping
 from bbp.live.measuring import checked_options, fitted, measure_model, plan_measurement
 from bbp.live.monitoring import CHEAP_WINDOWS, Recorder

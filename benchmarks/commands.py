@@ -37,8 +37,8 @@ def timed(work, sign):
     return call
 
 def loaded(*arguments):  # by then the command itself has imported the engine
-    from bbp.engine import sweep
-    from bbp.engine.kernels.packing import Packer
+    from bbp.engine.passes import sweep
+    from bbp.engine.hardware.kernels.packing import Packer
 
     Measurer.__init__ = real
     sweep.measure, Packer.head_forwards = timed(sweep.measure, 1), timed(Packer.head_forwards, -1)
@@ -53,7 +53,7 @@ transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float
 """
 TINY_RUN = """
 import sys, transformers
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 sizes = dict(vocab_size=256, hidden_size=32, intermediate_size=48, num_hidden_layers=4, num_attention_heads=4)
 for step in range(1, int(sys.argv[1]) + 1):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(f"out/checkpoint-{step}")

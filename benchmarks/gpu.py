@@ -21,8 +21,9 @@ from bbp.core.errors import BbpError, first_line
 from bbp.core.files import write_atomically
 from bbp.core.interventions import Condition
 from bbp.core.windows import Windows
-from bbp.engine import devices, metrics
-from bbp.engine.kernels import scores, triton_probe
+from bbp.engine.hardware import devices
+from bbp.engine.hardware.kernels import scores, triton_probe
+from bbp.engine.passes import metrics
 from bbp.engine.profiler import profiling
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")

@@ -25,8 +25,8 @@ from commands import downloaded
 import bbp
 from bbp.core.interventions import BYPASS
 from bbp.core.settings import Evaluation
-from bbp.engine import sweep
-from bbp.engine.model import Findings, opened
+from bbp.engine.model.opened import Findings, opened
+from bbp.engine.passes import sweep
 from bbp.evaluate import evaluate
 from bbp.live.monitoring import CHEAP_WINDOWS
 from bbp.measure.planning import Plan

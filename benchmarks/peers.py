@@ -17,14 +17,14 @@ import torch
 import transformers
 from commands import downloaded, run
 
+from bbp.analyses.tables.formats import text_table
 from bbp.core.windows import cut_windows
-from bbp.engine.blocks import find_blocks
-from bbp.engine.demo import byte_tokenizer
-from bbp.engine.devices import choose_device, device_name
-from bbp.engine.loading import outline_model, shape_of
+from bbp.engine.hardware.devices import choose_device, device_name
+from bbp.engine.loading.demo import byte_tokenizer
+from bbp.engine.loading.pretrained import outline_model, shape_of
+from bbp.engine.model.blocks import find_blocks
 from bbp.inputs.text.reading import read_text
 from bbp.inputs.text.tokenizer import Tokenizer
-from bbp.report.table_formats import text_table
 
 HERE = Path(__file__).resolve().parent
 LENGTH = 256

@@ -22,17 +22,17 @@ import torch
 import transformers
 from torch import Tensor
 
+from bbp.analyses.tables.formats import markdown_table
 from bbp.core.interventions import Condition
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import Windows
-from bbp.engine import heap
-from bbp.engine.blocks import find_blocks
+from bbp.engine.hardware import heap
+from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
 from bbp.inputs.text.reading import read_text
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request
-from bbp.report.table_formats import markdown_table
 
 MODELS = {"openai-community/gpt2": 2, "HuggingFaceTB/SmolLM2-135M": 4}  # with how many blocks to drop
 TEXTS = {"prose": ("wikitext-2-valid.txt", ()), "code": ("HumanEval.jsonl.gz", ("prompt", "canonical_solution"))}

@@ -15,8 +15,8 @@ from unittest.mock import patch
 from click.testing import CliRunner
 
 from bbp import cli
+from bbp.analyses.tables.formats import markdown_table
 from bbp.prune import fitting
-from bbp.report.table_formats import markdown_table
 
 
 def search(arguments: list[str], fewest_columns: int) -> list[str]:

@@ -17,8 +17,8 @@ import transformers
 
 from bbp.core.interventions import BYPASS
 from bbp.core.settings import Evaluation
-from bbp.engine import heap
-from bbp.engine.blocks import find_blocks
+from bbp.engine.hardware import heap
+from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
 from bbp.inputs.items.records import ItemTexts
 from bbp.inputs.items.tasks import read_task

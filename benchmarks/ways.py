@@ -116,8 +116,8 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
     from bbp.core.interventions import BYPASS
     from bbp.core.metrics import METRICS
     from bbp.core.windows import Windows
-    from bbp.engine.checks import check_batch
-    from bbp.engine.sweep import measure
+    from bbp.engine.passes.checks import check_batch
+    from bbp.engine.passes.sweep import measure
 
     batch = Windows((0,), (0,) * len(tokens), tokens.numpy(), None).batch(range(len(tokens)))
     start = clock(device)
@@ -133,7 +133,7 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
 
 def matrix_rate(model: Any, device: str) -> float:
     """The best float32 operations a second that any kernel, shape and way of threading keeps up."""
-    from bbp.engine.kernels.linear import PackedLinear, are_faster
+    from bbp.engine.hardware.kernels.linear import PackedLinear, are_faster
 
     rates = []
     for rows, inner, columns in [(256, 768, 1024), (1024, 768, 3072)] if device == "cpu" else [(8192, 4096, 4096)]:
@@ -157,7 +157,7 @@ def main(way: str, folder: str, device: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # libraries print
     with ExitStack() as stack, torch.no_grad():
         if way == "bbp":
-            from bbp.engine.model import opened
+            from bbp.engine.model.opened import opened
 
             model = stack.enter_context(opened(copied(load(folder, device))))
             profile = partial(bbp_profile, model, device)

@@ -60,7 +60,7 @@ def bbp():
 @pytest.fixture
 def start_streaming(monkeypatch):
     """Once this is called, every model is streamed, however small."""
-    from bbp.engine import memory
+    from bbp.engine.hardware import memory
 
     fit = memory.fit_budget
     streamed = lambda *arguments, **options: replace(fit(*arguments, **options), stream=True)  # noqa: E731

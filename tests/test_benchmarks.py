@@ -19,9 +19,9 @@ from task_items import choice_items, expected_item, write_jsonl
 from tiny import save, tiny_model, write_text
 
 from bbp.core.interventions import BYPASS
-from bbp.engine import memory
-from bbp.engine.demo import byte_tokenizer
-from bbp.engine.loading import outline_model, shape_of
+from bbp.engine.hardware import memory
+from bbp.engine.loading.demo import byte_tokenizer
+from bbp.engine.loading.pretrained import outline_model, shape_of
 
 pytestmark = pytest.mark.benchmark
 

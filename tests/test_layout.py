@@ -11,18 +11,17 @@ import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "bbp"
 FOUNDATIONS = {"inputs", "engine", "store", "stats", "core"}
-JOBS = {"measure", "live", "prune", "analyses", "report"}
+JOBS = {"measure", "live", "prune", "analyses"}
 MAY_IMPORT = {
     "core": set(),
     "inputs": {"core"},
     "engine": {"core"},
     "store": {"core"},
     "stats": {"core"},
-    "report": {"core", "stats"},
-    "analyses": {"report", "store", "stats", "core"},
+    "analyses": {"store", "stats", "core"},
     "measure": FOUNDATIONS,
-    "live": {"measure", "analyses", "report", *FOUNDATIONS},
-    "prune": {"measure", "analyses", "report", *FOUNDATIONS},
+    "live": {"measure", "analyses", *FOUNDATIONS},
+    "prune": {"measure", "analyses", *FOUNDATIONS},
     "cli": JOBS | FOUNDATIONS,
     "public": {"cli", *JOBS, *FOUNDATIONS},
 }
@@ -68,7 +67,7 @@ def test_each_package_imports_only_those_below_it():
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("bbp.engine.sweep", "def f():\n    from bbp.inputs import study"),
+        ("bbp.engine.passes.sweep", "def f():\n    from bbp.inputs import study"),
         ("bbp.core.windows", "from bbp.errors import BbpError"),
         ("bbp.analyses.runner", "import torch.nn"),
     ],

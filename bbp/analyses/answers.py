@@ -4,16 +4,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from bbp.analyses.declaration import Analysis, Input
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.phrases import QUANTITIES, counted, listed
 from bbp.analyses.questions import IN_READING_ORDER
 from bbp.analyses.questions.health import collapsed
+from bbp.analyses.tables.formats import Table, render
+from bbp.analyses.tables.profiles import folded, side_by_side
 from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
-from bbp.report.declaration import Analysis, Input
-from bbp.report.evidence import Evidence
-from bbp.report.phrases import QUANTITIES, counted, listed
-from bbp.report.profile_tables import folded, side_by_side
-from bbp.report.table_formats import Table, render
 
 DOES_NOT_APPLY = "This does not apply to a collapsed model."
 EARLIER = "To ask about any checkpoints before the collapse, leave out the later ones with --exclude."

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from bbp.analyses.declaration import Unit
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import LARGE, Layout, Page
+from bbp.analyses.figures.style import shorten, styled
+from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, estimates, listed, sign
 from bbp.analyses.runner import Selection
+from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.results import format_estimate, format_value
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.groups import grouped
@@ -15,13 +22,6 @@ from bbp.core.interventions import PARTS, Intervention
 from bbp.core.metrics import COLLAPSED_FROM, METRICS
 from bbp.core.profiles import Floats, MetricSums, ProfileSeries
 from bbp.core.steps import step_in_name
-from bbp.report.declaration import Unit
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import LARGE, Layout, Page
-from bbp.report.figures.style import shorten, styled
-from bbp.report.phrases import QUANTITIES, RHO, Quantity, amount, counted, estimates, listed, sign
-from bbp.report.table_formats import Table
-from bbp.report.tables import format_estimate, format_value
 from bbp.stats.ranks import CONSTANT, divide, spearman
 from bbp.stats.resampling import WindowBootstrap, t_reach
 from bbp.store import catalog

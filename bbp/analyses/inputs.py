@@ -7,14 +7,14 @@ from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any
 
+from bbp.analyses.declaration import Input
+from bbp.analyses.phrases import listed
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
 from bbp.core.metrics import METRICS, PROXIES
 from bbp.core.profiles import IntactProfiles, Pair, ProfileSeries, TaskProfiles, Unsupported
 from bbp.core.windows import Items
-from bbp.report.declaration import Input
-from bbp.report.phrases import listed
 from bbp.store import catalog, results
 from bbp.store.database import Database
 from bbp.store.pairs import read_pairs

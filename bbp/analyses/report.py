@@ -7,22 +7,22 @@ from typing import Any
 
 from bbp import __version__
 from bbp.analyses.answers import DOES_NOT_APPLY, Answer, answers, scope, what_was_measured
-from bbp.analyses.figures import FigureMaker
+from bbp.analyses.declaration import Analysis, Plot
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.choosing import FigureMaker
+from bbp.analyses.figures.data import FigureData, typical
+from bbp.analyses.figures.page import Layout, Omission, pages
+from bbp.analyses.html import render_html
+from bbp.analyses.phrases import capitalized, counted, listed
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
+from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.profiles import alike, by_checkpoint, combined, evenly_spaced
+from bbp.analyses.tables.results import format_number, tabulate
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
-from bbp.report.declaration import Analysis, Plot
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData, typical
-from bbp.report.figures.page import Layout, Omission, pages
-from bbp.report.html import render_html
-from bbp.report.phrases import capitalized, counted, listed
-from bbp.report.profile_tables import alike, by_checkpoint, combined, evenly_spaced
-from bbp.report.table_formats import Table
-from bbp.report.tables import format_number, tabulate
 from bbp.store import status
 from bbp.store.database import Database
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bbp import __version__
+from bbp.analyses.declaration import Analysis, Input
+from bbp.analyses.evidence import Evidence
 from bbp.analyses.inputs import GROUPINGS, Group, TrajectoryReader
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.core.errors import BbpError
@@ -15,8 +17,6 @@ from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
 from bbp.core.profiles import Unsupported
-from bbp.report.declaration import Analysis, Input
-from bbp.report.evidence import Evidence
 from bbp.stats.resampling import left_out
 from bbp.store import catalog, results
 from bbp.store.database import Database

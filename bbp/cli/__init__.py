@@ -19,7 +19,7 @@ import click
 from bbp import __version__
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError, printable
-from bbp.engine import heap
+from bbp.engine.hardware import heap
 
 # Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
 COMMANDS = {x.name.rstrip("_"): x.name for x in iter_modules([str(Path(__file__).with_name("commands"))])}

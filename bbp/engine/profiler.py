@@ -22,13 +22,14 @@ from bbp.core.interventions import Condition
 from bbp.core.sizes import format_size
 from bbp.core.weights import Weights
 from bbp.core.windows import Batch, require_fit
-from bbp.engine import devices, heap, hooked, metrics, sweep
-from bbp.engine.checks import FINITENESS, SelfCheck, check_batch
-from bbp.engine.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit, hooks_bytes
-from bbp.engine.model import Findings, Forward, Model, opened
-from bbp.engine.perturbations import Targets
-from bbp.engine.probing import Unsuited, probe
-from bbp.engine.scoring import Values, by_window
+from bbp.engine.hardware import devices, heap
+from bbp.engine.hardware.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit, hooks_bytes
+from bbp.engine.model.opened import Findings, Forward, Model, opened
+from bbp.engine.model.probing import Unsuited, probe
+from bbp.engine.passes import hooked, metrics, sweep
+from bbp.engine.passes.checks import FINITENESS, SelfCheck, check_batch
+from bbp.engine.passes.perturbations import Targets
+from bbp.engine.passes.scoring import Values, by_window
 
 log = logging.getLogger(__name__)
 
@@ -254,14 +255,16 @@ def profiling(
 
 @contextmanager
 def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.device, fit: Fit) -> Iterator[Profiler]:
-    """Load a saved model as `fit` says, measure it, and free it. `outline` is from `loading.outline_model`."""
-    from bbp.engine import loading  # a model of another kind need not cost the import of transformers
+    """Load a saved model as `fit` says, measure it, and free it. `outline` is from `pretrained.outline_model`."""
+    from bbp.engine.loading import (
+        pretrained,  # a model of another kind need not cost the import of transformers
+    )
 
     with _naming_device_failures(device), heap.kept_within(fit.allowance) if device.type == "cpu" else nullcontext():
         module, stream = None, fit.stream
         while module is None:
             try:
-                module = loading.load_weights(outline, weights, dtype, device, stream=stream)
+                module = pretrained.load_weights(outline, weights, dtype, device, stream=stream)
             except (MemoryError, RuntimeError) as error:
                 if stream or not devices.is_out_of_memory(error):
                     raise
@@ -273,7 +276,7 @@ def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.de
                 profiler.spare_memory = fit.spare
                 yield profiler
         finally:
-            loading.release_weights(module)
+            pretrained.release_weights(module)
 
 
 @contextmanager

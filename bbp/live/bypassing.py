@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from bbp.core.errors import BbpError
 from bbp.core.interventions import PARTS, Condition
 from bbp.core.windows import Windows
-from bbp.engine.blocks import blocks_of
-from bbp.engine.borrowing import claimed
-from bbp.engine.interventions import sublayers_of, zeroed
-from bbp.engine.model import Findings
+from bbp.engine.model.blocks import blocks_of
+from bbp.engine.model.borrowing import claimed
+from bbp.engine.model.opened import Findings
+from bbp.engine.model.residual import Residual
+from bbp.engine.passes.interventions import sublayers_of, zeroed
 from bbp.engine.profiler import profiling
-from bbp.engine.residual import Residual
 from bbp.live.measuring import with_autocast_if_needed
 
 _TRIAL = Windows((0,), (0,), np.arange(1, 10)[None], None)

@@ -21,9 +21,9 @@ from bbp.core.interventions import Condition, conditions_of
 from bbp.core.metrics import ALL_MEANS
 from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources, SettingError
 from bbp.core.windows import Windows, cut_windows, require_no_bos, require_no_padding
-from bbp.engine.blocks import context_of, possible_bos, transformers_model
-from bbp.engine.devices import device_name
-from bbp.engine.model import Findings
+from bbp.engine.hardware.devices import device_name
+from bbp.engine.model.blocks import context_of, possible_bos, transformers_model
+from bbp.engine.model.opened import Findings
 from bbp.engine.profiler import profiling
 from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.text.reading import name_texts

@@ -17,8 +17,8 @@ import numpy as np
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.core.profiles import Floats
-from bbp.engine.distributed import is_first_rank
-from bbp.engine.model import Findings
+from bbp.engine.hardware.distributed import is_first_rank
+from bbp.engine.model.opened import Findings
 from bbp.live.identity import WeightSample, distance_to, is_same_training, sample_weights
 from bbp.live.measuring import ChecksFailed, Measurement, Outcome, fitted, measure_model
 from bbp.live.profile import Profile, interior

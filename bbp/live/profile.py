@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bbp.analyses.html import render_html
+from bbp.analyses.phrases import counted
 from bbp.analyses.questions.idle import idle_blocks
+from bbp.analyses.tables.formats import text_table
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.interventions import Intervention
 from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, METRICS
 from bbp.core.profiles import Floats
-from bbp.report.html import render_html
-from bbp.report.phrases import counted
-from bbp.report.table_formats import text_table
 from bbp.stats.resampling import draw_windows
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ class Profile:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
-        from bbp.report.figures.style import COLOURS, MARKERS, styled
+        from bbp.analyses.figures.style import COLOURS, MARKERS, styled
 
         definition = DEFINITIONS.get(metric)
         factor = 100 if definition and definition.is_share else 1

@@ -16,10 +16,10 @@ from bbp import __version__
 from bbp.core.errors import BbpError, first_line
 from bbp.core.interventions import BYPASS, Condition
 from bbp.core.windows import Batch, Windows
-from bbp.engine import devices
-from bbp.engine.model import Findings, opened
+from bbp.engine.hardware import devices
+from bbp.engine.model.opened import Findings, opened
+from bbp.engine.passes.reference import hooked_forward, plain_metrics
 from bbp.engine.profiler import profiling
-from bbp.engine.reference import hooked_forward, plain_metrics
 from bbp.store.database import open_database
 
 LIBRARIES = ("torch", "transformers", "triton", "numpy")

@@ -49,7 +49,7 @@ def describe_checkpoint(
 
 def outline_at(snapshot: Snapshot, resources: Resources, *, whole: bool = False) -> Any:
     """Build the checkpoint's model with no memory behind its weights. For an adapter, that is the base model."""
-    from bbp.engine.loading import outline_model
+    from bbp.engine.loading.pretrained import outline_model
 
     path = snapshot.folder if snapshot.config.name == "config.json" else snapshot.config
     return outline_model(path, trust_remote_code=resources.trust_remote_code, whole=whole)
@@ -57,7 +57,7 @@ def outline_at(snapshot: Snapshot, resources: Resources, *, whole: bool = False)
 
 def shape_at(snapshot: Snapshot, resources: Resources) -> Shape:
     """Find the sizes of the checkpoint's model. Of all weights, only an adapter's are fetched for that."""
-    from bbp.engine.loading import shape_of
+    from bbp.engine.loading.pretrained import shape_of
 
     with naming_read_errors(snapshot.address):
         adapter = Contents.of(replace(snapshot, base=None)).adapter if snapshot.base else None
@@ -90,14 +90,14 @@ class CheckpointFiles:
 
     @cached_property
     def shape(self) -> Shape:
-        from bbp.engine.loading import shape_of
+        from bbp.engine.loading.pretrained import shape_of
 
         return shape_of(self.outline, self.weights.adapter)
 
     @cached_property
     def stored_dtype(self) -> Any:
         """The torch dtype that most of the weights have in the files."""
-        from bbp.engine.loading import stored_dtype
+        from bbp.engine.loading.pretrained import stored_dtype
 
         return stored_dtype(self.weights)
 

@@ -71,8 +71,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         dtype = plan.evaluation.dtype
         memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
         if shape:
-            from bbp.engine.devices import choose_device
-            from bbp.engine.memory import FEWEST_TILE_ROWS, needs_on
+            from bbp.engine.hardware.devices import choose_device
+            from bbp.engine.hardware.memory import FEWEST_TILE_ROWS, needs_on
 
             needs_of = needs_on(
                 choose_device(resources.device), shape, dtype, max(x.settings.length for x in texts), conditions

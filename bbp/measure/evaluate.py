@@ -190,7 +190,7 @@ def _train_demos(evaluations: Iterable[Evaluation]) -> None:
     """Pretrain the tiny models of the demo, if an evaluation names one that is not in the cache yet."""
     seeds = {demo_seed(source) for evaluation in evaluations for source in evaluation.sources}
     if folders := {x: demo_folder(x) for x in seeds if x is not None and not demo_folder(x).exists()}:
-        from bbp.engine.demo import train_demos
+        from bbp.engine.loading.demo import train_demos
 
         with ProgressBar(DEMO_STEPS[-1], "Pretraining the demo") as bar:
             train_demos(folders, DEMO_STEPS, [demo_text.training_part(name) for name in demo_text.NAMES], bar.advance)

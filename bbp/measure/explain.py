@@ -138,7 +138,7 @@ class Explainer:
         )
 
     def _measure(self, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
-        from bbp.engine import devices, memory
+        from bbp.engine.hardware import devices, memory
         from bbp.engine.profiler import profiling_saved
 
         [source], resources, dtype = self._plan.sources, self._plan.resources, self._plan.evaluation.dtype

@@ -54,7 +54,7 @@ class Measurer:
 
     def save(self, task: Task, batch: Batch, measured: "CheckedValues") -> None:
         """Store a batch's checks and, if they have passed, its values."""
-        from bbp.engine.devices import device_name
+        from bbp.engine.hardware.devices import device_name
 
         self.save_checks(measured.checks)
         profiler, environment = self.profiler, self.profiler.environment()
@@ -97,7 +97,7 @@ def measuring(
 
     `reserve` is the further bytes that the job needs on the device. The model is freed at the end.
     """
-    from bbp.engine import devices, memory
+    from bbp.engine.hardware import devices, memory
     from bbp.engine.profiler import profiling_saved
 
     trajectory, resources, shape = loader.trajectory, loader.resources, files.shape

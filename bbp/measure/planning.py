@@ -146,7 +146,7 @@ class Plan:
     @cached_property
     def model(self) -> tuple[Shape, str]:
         """The model's shape, and the address of the first sound checkpoint, which speaks for all."""
-        from bbp.engine.devices import choose_device
+        from bbp.engine.hardware.devices import choose_device
 
         choose_device(self.resources.device)
         errors: list[CheckpointError] = []

@@ -57,8 +57,8 @@ def carry_out(
         log.info(f"Shard {share.index} of {share.count} writes to {path}.")
     with ExitStack() as stack:
         if share.gpu is not None:  # a launcher started this process
-            from bbp.engine.devices import device_for_rank
-            from bbp.engine.distributed import failing_last
+            from bbp.engine.hardware.devices import device_for_rank
+            from bbp.engine.hardware.distributed import failing_last
 
             stack.enter_context(failing_last())
             if resources.device in ("auto", "cuda"):

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from bbp.engine.blocks import find_blocks
-from bbp.engine.loading import quiet_transformers
+from bbp.engine.loading.pretrained import quiet_transformers
+from bbp.engine.model.blocks import find_blocks
 from bbp.prune.terms import Blocks
 
 Settings = dict[str, Any]  # a config, by its keys

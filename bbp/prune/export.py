@@ -21,12 +21,13 @@ from bbp.core.shapes import Shape
 from bbp.core.sizes import format_size
 from bbp.core.weights import Weights
 from bbp.core.windows import Batch
-from bbp.engine import heap, loading
-from bbp.engine.blocks import find_blocks
-from bbp.engine.devices import available_memory, choose_device, is_out_of_memory
-from bbp.engine.loading import quiet_transformers
-from bbp.engine.model import Model, opened
-from bbp.engine.reference import hooked_forward
+from bbp.engine.hardware import heap
+from bbp.engine.hardware.devices import available_memory, choose_device, is_out_of_memory
+from bbp.engine.loading import pretrained
+from bbp.engine.loading.pretrained import quiet_transformers
+from bbp.engine.model.blocks import find_blocks
+from bbp.engine.model.opened import Model, opened
+from bbp.engine.passes.reference import hooked_forward
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
@@ -116,7 +117,7 @@ class Exporter:
     ) -> tuple[list[str], dict[str, Any]]:
         """Write all but the model card, and check the model in float32 on the CPU. Give the copies and the licence."""
         files = self._subject.verified_files()
-        shape = loading.shape_of(self._subject.outline)  # with any vision tower, unlike the one that is measured
+        shape = pretrained.shape_of(self._subject.outline)  # with any vision tower, unlike the one that is measured
         budget = self._budget(shape, files.stored_dtype)
         stream = 3 * 4 * shape.weights > budget  # unless the float32 weights take at most a third of it
         tokens = _checked_tokens(self._subject.outline, shape.context, self._subject.long.windows.batch([0]).inputs[0])
@@ -133,7 +134,9 @@ class Exporter:
             files.contents.require_unchanged()
             copied = side_files.copy(draft, with_code=self._resources.trust_remote_code)
             with self._refusing_faults(draft):
-                outline = loading.outline_model(draft, trust_remote_code=self._resources.trust_remote_code, whole=True)
+                outline = pretrained.outline_model(
+                    draft, trust_remote_code=self._resources.trust_remote_code, whole=True
+                )
                 weights = Weights(draft, tensors_in(groups_on_disk(draft)))
                 with _loaded(outline, weights, stream=stream) as module, opened(module, stream=stream) as model:
                     _require_same_model(model, tokens, expected, losses, budget // 8)
@@ -170,8 +173,8 @@ class Exporter:
             part.dtype = files.stored_dtype
         if head is not None and head.weight is not module.get_input_embeddings().weight:
             config.tie_word_embeddings = text.tie_word_embeddings = False
-        if not tensors.has_further_head and getattr(text, loading.FURTHER_BLOCKS, None):
-            setattr(text, loading.FURTHER_BLOCKS, 0)
+        if not tensors.has_further_head and getattr(text, pretrained.FURTHER_BLOCKS, None):
+            setattr(text, pretrained.FURTHER_BLOCKS, 0)
         if not self._resources.trust_remote_code:  # then transformers' own classes are what was checked
             vars(config).pop("auto_map", None)
         config.save_pretrained(draft)
@@ -207,11 +210,11 @@ class Exporter:
 
 @contextmanager
 def _loaded(outline: Any, weights: Weights, *, stream: bool) -> Iterator[Any]:
-    module = loading.load_weights(outline, weights, "float32", CPU, stream=stream)
+    module = pretrained.load_weights(outline, weights, "float32", CPU, stream=stream)
     try:
         yield module
     finally:
-        loading.release_weights(module)
+        pretrained.release_weights(module)
         heap.return_freed_memory()
 
 

@@ -20,9 +20,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.engine.memory import chunk_windows
-from bbp.engine.model import Entry, Model
-from bbp.engine.workers import Workers
+from bbp.engine.hardware.memory import chunk_windows
+from bbp.engine.hardware.workers import Workers
+from bbp.engine.model.opened import Entry, Model
 from bbp.prune.folds import Fold, Repair, observing
 from bbp.prune.terms import Gap, RepairFit
 

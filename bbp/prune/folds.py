@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from bbp.engine.model import Entry, Model
+from bbp.engine.model.opened import Entry, Model
 
 EXPERT_OUTPUT = re.compile(r"down_proj|\bw2\b|output_linear")
 

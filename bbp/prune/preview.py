@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.engine.devices import device_name
-from bbp.engine.model import Model
-from bbp.engine.readout import reading_out
+from bbp.engine.hardware.devices import device_name
+from bbp.engine.model.opened import Model
+from bbp.engine.model.readout import reading_out
 from bbp.inputs.text.tokenizer import Tokenizer
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.repairs import Repairs

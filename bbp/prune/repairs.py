@@ -18,9 +18,9 @@ from bbp.core.estimates import Options
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
-from bbp.engine.checks import check_batch
+from bbp.engine.passes.checks import check_batch
+from bbp.engine.passes.scoring import by_window
 from bbp.engine.profiler import CheckedValues
-from bbp.engine.scoring import by_window
 from bbp.measure.progress import ProgressBar, amount_missing
 from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair

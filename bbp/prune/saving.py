@@ -13,10 +13,10 @@ from torch import Tensor
 
 from bbp.core.groups import grouped
 from bbp.core.weights import Weights, bare_name
-from bbp.engine import heap
-from bbp.engine.blocks import find_blocks
-from bbp.engine.loading import is_constant
-from bbp.engine.weights import read_tensor, torch_dtype, value_of
+from bbp.engine.hardware import heap
+from bbp.engine.loading.pretrained import is_constant
+from bbp.engine.loading.weights import read_tensor, torch_dtype, value_of
+from bbp.engine.model.blocks import find_blocks
 from bbp.prune.terms import Blocks
 
 SINGLE_FILE = "model.safetensors"

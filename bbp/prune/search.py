@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from bbp.analyses.phrases import named_blocks
 from bbp.prune.subject import Costs, Means, overall
 from bbp.prune.terms import Blocks, Impossible
-from bbp.report.phrases import named_blocks
 
 CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
 

@@ -13,8 +13,8 @@ from bbp.core.interventions import BYPASS, Condition
 from bbp.core.metrics import ALL_MEANS
 from bbp.core.profiles import Floats
 from bbp.core.shapes import DTYPE_BYTES
-from bbp.engine import devices
-from bbp.engine.blocks import find_blocks
+from bbp.engine.hardware import devices
+from bbp.engine.model.blocks import find_blocks
 from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader, outline_at
 from bbp.measure.measuring import Measurer, measuring, recording_failure
 from bbp.measure.progress import ProgressBar, amount_missing

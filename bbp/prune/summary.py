@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
+from bbp.analyses.declaration import Unit
 from bbp.analyses.questions.prune import costs_in_words
+from bbp.analyses.tables.formats import markdown_text, text_table
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate
 from bbp.prune.terms import Pruning
-from bbp.report.declaration import Unit
-from bbp.report.table_formats import markdown_text, text_table
-from bbp.report.tables import format_estimate
 
 NUMBERING = "Block numbers are the original model's, counted from 0."
 COLUMNS = {"perplexity_ratio": "perplexity ratio", "kl": "KL", "agreement": "top-1 agreement"}

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bbp.core.windows import Batch
-from bbp.engine import metrics
-from bbp.engine.interventions import Chunk, Step
-from bbp.engine.model import Model
-from bbp.engine.readout import Readout, reading_out
-from bbp.engine.scoring import Values, from_scores
-from bbp.engine.sweep import accelerated, chunks_of
+from bbp.engine.model.opened import Model
+from bbp.engine.model.readout import Readout, reading_out
+from bbp.engine.passes import metrics
+from bbp.engine.passes.interventions import Chunk, Step
+from bbp.engine.passes.scoring import Values, from_scores
+from bbp.engine.passes.sweep import accelerated, chunks_of
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.terms import Blocks, Gap, gaps_of
 

@@ -13,8 +13,8 @@ from shapes import experiments, write_counts
 from tiny import query
 
 from bbp.analyse import figure
+from bbp.analyses.figures.style import shorten
 from bbp.analyses.questions import PLOTS
-from bbp.report.figures.style import shorten
 from bbp.store.database import open_database
 
 LONG = "an-organisation/a-model-with-a-very-long-name-WWWWWWWWWW-deduplicated-v2"

@@ -8,6 +8,7 @@ import pytest
 import statsmodels.formula.api as smf
 from simulated import bypass_pair, directions_pair, matched_pair, one, series_of
 
+from bbp.analyses.evidence import Evidence
 from bbp.analyses.questions import ANALYSES
 from bbp.analyses.questions.directions import directions
 from bbp.analyses.questions.matched import matched
@@ -16,7 +17,6 @@ from bbp.analyses.questions.propagation import propagation
 from bbp.analyses.questions.strata import strata
 from bbp.core.estimates import Options
 from bbp.core.interventions import BYPASS
-from bbp.report.evidence import Evidence
 
 QUICK = Options(draws=500)
 

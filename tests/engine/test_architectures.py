@@ -9,7 +9,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 
 from bbp.core.interventions import KINDS
 from bbp.engine import profiler
-from bbp.engine.kernels import packing
+from bbp.engine.hardware.kernels import packing
 
 ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24]
 
@@ -130,7 +130,7 @@ def test_spans_ends_and_proxies_are_in_responses_and_never_in_profiles(bbp):
 def test_bos_is_put_first_and_not_scored(bbp):
     from tokenizers.processors import TemplateProcessing
 
-    from bbp.engine.demo import byte_tokenizer
+    from bbp.engine.loading.demo import byte_tokenizer
 
     model = plain.load(save(tiny_model(), "model"))
     tokenizer = byte_tokenizer()

@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bbp as package
-from bbp.engine import devices, distributed, metrics, sweep
-from bbp.engine.kernels import scores, triton_probe
+from bbp.engine.hardware import devices, distributed
+from bbp.engine.hardware.kernels import scores, triton_probe
+from bbp.engine.passes import metrics, sweep
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

@@ -13,7 +13,7 @@ import torch
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.core.errors import log_once
-from bbp.engine import devices
+from bbp.engine.hardware import devices
 from bbp.errors import BbpError
 
 CPU = torch.device("cpu")
@@ -94,7 +94,7 @@ def test_windows_is_asked_for_its_free_memory(monkeypatch):
 # torch's switches cannot all be reset, so each case runs in a forked copy of a fresh process.
 SWITCHES = """
 import json, os, sys, torch
-from bbp.engine.devices import full_precision, precision_settings
+from bbp.engine.hardware.devices import full_precision, precision_settings
 
 b = torch.backends
 OWNERS = ["b", "b.cudnn", "b.cuda.matmul", "b.cudnn.conv", "b.mkldnn.matmul", "b.mkldnn.conv"]

@@ -11,13 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from bbp.core.shapes import Shape
-from bbp.engine import interventions, metrics, reference, sweep
-from bbp.engine.devices import precision_settings
-from bbp.engine.kernels import linear, native
-from bbp.engine.memory import estimate_needs, fit_budget
-from bbp.engine.model import Model
-from bbp.engine.streaming import Stream
-from bbp.engine.weights import Deferred
+from bbp.engine.hardware.devices import precision_settings
+from bbp.engine.hardware.kernels import linear, native
+from bbp.engine.hardware.memory import estimate_needs, fit_budget
+from bbp.engine.loading.streaming import Stream
+from bbp.engine.loading.weights import Deferred
+from bbp.engine.model.opened import Model
+from bbp.engine.passes import interventions, metrics, reference, sweep
 
 EVAL = ["eval", "model", "--text", "text.txt", *SMALL]
 
@@ -187,7 +187,7 @@ def test_budget_streams_sharded_weights_with_one_block_resident_and_the_same_res
         return resident(self, index)
 
     monkeypatch.setattr(Stream, "resident", counting)
-    monkeypatch.setattr("bbp.engine.workers.worker_count", lambda _: 1)
+    monkeypatch.setattr("bbp.engine.hardware.workers.worker_count", lambda _: 1)
     for flags in (["--db", "whole.db"], ["--max-memory", "7MB"]):
         first = bbp(*EVAL, "--device", "cpu", *flags)
         second = bbp("perturb", "matched", "--scales", 0.5, "--device", "cpu", *flags)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import save, tiny_model, write_text
 
-from bbp.engine.kernels import linear, native
+from bbp.engine.hardware.kernels import linear, native
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tiny import query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.analyse import figure
 from bbp.core.interventions import Condition
-from bbp.engine.interventions import branch_of
+from bbp.engine.passes.interventions import branch_of
 from bbp.errors import BbpError
 
 ONE_WINDOW = ["--text", "text.txt", "--text-seeds", 11, "--windows-per-seed", 1, "--length", 24, "--per-token"]
@@ -93,7 +93,7 @@ def test_gentler_skips_and_ranges_agree_with_plain_hooks(bbp, start_streaming, m
     if way == "streamed":
         start_streaming()
     elif way == "hooks":
-        monkeypatch.setattr("bbp.engine.probing._has_users_hooks", lambda _: True)
+        monkeypatch.setattr("bbp.engine.model.probing._has_users_hooks", lambda _: True)
     elif way == "with BOS":
         tokenizer_with("<s> $A").save_pretrained("model")
     elif way == "resumed":

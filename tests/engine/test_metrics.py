@@ -7,8 +7,8 @@ import plain
 import pytest
 import torch
 
-from bbp.engine import metrics
-from bbp.engine.kernels import native, scores, triton_probe
+from bbp.engine.hardware.kernels import native, scores, triton_probe
+from bbp.engine.passes import metrics
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 MASKS = [-np.inf, np.finfo(np.float32).min]
@@ -54,7 +54,7 @@ def score(request, monkeypatch):
         return Way(monkeypatch, scores, "reduce_with_torch")
     if request.param == "triton":
         pytest.importorskip("triton")
-        from bbp.engine.kernels import triton_scores
+        from bbp.engine.hardware.kernels import triton_scores
 
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if not interpreted and not torch.cuda.is_available():

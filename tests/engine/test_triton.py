@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 
-from bbp.engine.kernels import scores, triton_probe
+from bbp.engine.hardware.kernels import scores, triton_probe
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from bbp.engine.kernels import triton_scores  # noqa: E402
+from bbp.engine.hardware.kernels import triton_scores  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda:0")
@@ -21,7 +21,7 @@ runs = pytest.mark.skipif(not INTERPRETED and not torch.cuda.is_available(), rea
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from bbp.engine.kernels.triton_scores import BLOCK, OPTIONS, score_rows
+from bbp.engine.hardware.kernels.triton_scores import BLOCK, OPTIONS, score_rows
 
 for capability in (80, 90):
     for dtype in ("fp32", "fp16", "bf16"):

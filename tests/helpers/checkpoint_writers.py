@@ -13,7 +13,7 @@ from sweeps import (
 from tiny import save
 from torch import nn
 
-from bbp.engine.weights import value_of
+from bbp.engine.loading.weights import value_of
 
 
 def run_folder(model, folder="out"):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from matplotlib.text import Text
 
-from bbp.analyses.figures import FigureMaker
+from bbp.analyses.figures.choosing import FigureMaker
+from bbp.analyses.figures.style import styled
 from bbp.analyses.runner import AnalysisRunner, Selection
-from bbp.report.figures.style import styled
 from bbp.store.database import open_database
 
 

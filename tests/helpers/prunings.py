@@ -9,7 +9,7 @@ import plain
 import pytest
 from tiny import SMALL, write_text
 
-from bbp.engine import memory
+from bbp.engine.hardware import memory
 
 
 @pytest.fixture(name="prune")

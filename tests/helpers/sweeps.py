@@ -48,15 +48,15 @@ def stored_files():
 
 def watch_loads(monkeypatch):
     """A list that gains a checkpoint folder's name whenever its weights are loaded."""
-    from bbp.engine import loading
+    from bbp.engine.loading import pretrained
 
-    loads, load = [], loading.load_weights
+    loads, load = [], pretrained.load_weights
 
     def watched(outline, weights, *arguments, **options):
         loads.append((weights.adapter or weights).where.name)
         return load(outline, weights, *arguments, **options)
 
-    monkeypatch.setattr(loading, "load_weights", watched)
+    monkeypatch.setattr(pretrained, "load_weights", watched)
     return loads
 
 
@@ -102,7 +102,7 @@ def load(address, *, stream=False, **companions):
     """The model that bbp would measure."""
     import torch
 
-    from bbp.engine.loading import load_weights, outline_model
+    from bbp.engine.loading.pretrained import load_weights, outline_model
 
     snapshot = describe(str(Path(address).absolute()), companions=Companions(**companions))
     weights = Contents.of(snapshot).weights()

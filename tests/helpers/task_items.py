@@ -8,7 +8,7 @@ import numpy as np
 import plain
 from scipy.special import log_softmax
 
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 
 
 def words(generator, most):

@@ -35,8 +35,8 @@ def tiny_model(family="llama", *, blocks=5, seed=0, **settings):
 
 
 def save(model, folder, *, tokenizer=True, **options):
-    from bbp.engine.demo import byte_tokenizer
-    from bbp.engine.loading import quiet_transformers
+    from bbp.engine.loading.demo import byte_tokenizer
+    from bbp.engine.loading.pretrained import quiet_transformers
 
     with quiet_transformers():
         model.save_pretrained(folder, **options)
@@ -66,7 +66,7 @@ def query(sql, *parameters, db="bbp.db"):
 def tokenizer_with(template):
     from tokenizers import processors
 
-    from bbp.engine.demo import byte_tokenizer
+    from bbp.engine.loading.demo import byte_tokenizer
 
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})

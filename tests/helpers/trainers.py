@@ -4,7 +4,7 @@ import torch
 from tiny import tiny_model
 from transformers import Trainer, TrainingArguments
 
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 
 
 def trainer_for(callbacks, **arguments):

@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bbp
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 
 INTERVENTIONS = ["swap", "mlp"]
 # By step: the module at which rank 1 fails, and after how many calls. The early ones are in passes with one vote.

@@ -27,7 +27,7 @@ from sweeps import (
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.core.weights import StoredTensor
-from bbp.engine.weights import value_of
+from bbp.engine.loading.weights import value_of
 from bbp.errors import BbpError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -183,7 +183,7 @@ def test_lora_on_experts_is_merged_by_peft(bbp, monkeypatch, vocabulary):
         load("adapter", stream=True)
     set_options("adapter", lora_alpha=7)
     assert "changed since it was measured" in bbp("eval", "adapter", *TEXT, fails=True).stderr
-    monkeypatch.setattr("bbp.engine.peft_merge.find_spec", lambda _: None)
+    monkeypatch.setattr("bbp.engine.loading.peft_merge.find_spec", lambda _: None)
     with pytest.raises(BbpError, match="pip install peft"):
         load("adapter")
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from sweeps import TEXT, measured, numbers, profile, read_text, refusal, stored_files
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 from bbp.errors import BbpError
 
 ZIPF = np.random.default_rng(0).permutation(50_000)[np.random.default_rng(0).zipf(1.2, 40_000) % 50_000]

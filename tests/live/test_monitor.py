@@ -16,7 +16,7 @@ from tiny import SMALL, query, save, tiny_model, write_text
 from trainers import trainer_for
 
 from bbp import BbpError, Monitor, TrainerCallback, profile
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 from bbp.live import monitoring
 from bbp.store import measurements
 

@@ -20,9 +20,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from bbp import BbpError, profile
-from bbp.engine import heap, hooked
-from bbp.engine.demo import byte_tokenizer
-from bbp.engine.kernels import linear
+from bbp.engine.hardware import heap
+from bbp.engine.hardware.kernels import linear
+from bbp.engine.loading.demo import byte_tokenizer
+from bbp.engine.passes import hooked
 
 
 @pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])

@@ -110,7 +110,7 @@ def test_write_that_cannot_be_undone_is_refused(monkeypatch):
             self.tokens.weight.clamp_(-0.5, 0.5)
             return super().forward(*arguments)
 
-    monkeypatch.setattr("bbp.engine.borrowing.MOST_COPIED", 0)
+    monkeypatch.setattr("bbp.engine.model.borrowing.MOST_COPIED", 0)
     with pytest.raises(BbpError, match=r"has written to tokens\.weight"):
         profile(Decays(), tokens())
 

@@ -9,7 +9,7 @@ from tiny import query, save, tiny_model, tokenizer_with, write_text
 
 import bbp as package
 from bbp.core.settings import Evaluation
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bbp.engine import metrics
+from bbp.engine.passes import metrics
 from bbp.measure import check
 
 

@@ -4,7 +4,7 @@ import plain
 import torch
 import transformers
 
-from bbp.engine import demo
+from bbp.engine.loading import demo
 from bbp.inputs.text import demo_text
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from sweeps import TEXT, measured, refusal, rows, stored_files
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
-from bbp.engine import heap
+from bbp.engine.hardware import heap
 from bbp.errors import BbpError
 from bbp.evaluate import evaluate
 

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from sweeps import TEXT, refusal, stored_files
 from tiny import save, tiny_model, write_text
 
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 
 
 @pytest.fixture

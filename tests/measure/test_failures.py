@@ -106,7 +106,7 @@ def test_dry_run_follows_the_threads_and_the_device(bbp, monkeypatch):
     save(tiny_model(vocab_size=50_000), "model")
     needs = []
     for workers in (1, 8):
-        monkeypatch.setattr("bbp.engine.workers.worker_count", lambda _, workers=workers: workers)
+        monkeypatch.setattr("bbp.engine.hardware.workers.worker_count", lambda _, workers=workers: workers)
         needs.append(evaluate("model", length=64, device="cpu", dry_run=True)[0]["memory"])
     assert needs[1] - needs[0] > 7 * 2 * 64 * 50_000 * 4  # two tiles of logits for each further worker
 

@@ -7,7 +7,7 @@ import pytest
 from sweeps import TEXT, measured, numbers, profile, wait_for_threads
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.engine import loading
+from bbp.engine.loading import pretrained
 from bbp.inputs.checkpoints import checksums
 from bbp.measure.measuring import Measurer
 
@@ -43,7 +43,7 @@ def test_explain_hashes_no_weights(bbp, out, monkeypatch):
 
 
 def test_model_loads_while_it_is_hashed_and_no_row_is_stored_before_the_checksum(bbp, out, monkeypatch):
-    is_loaded, load, checksum, stored = threading.Event(), loading.load_weights, checksums.Hasher._checksum, []
+    is_loaded, load, checksum, stored = threading.Event(), pretrained.load_weights, checksums.Hasher._checksum, []
 
     def watched_load(*arguments, **options):
         module = load(*arguments, **options)
@@ -55,7 +55,7 @@ def test_model_loads_while_it_is_hashed_and_no_row_is_stored_before_the_checksum
         stored.extend(query("SELECT id FROM measurements"))
         return checksum(*arguments)
 
-    monkeypatch.setattr(loading, "load_weights", watched_load)
+    monkeypatch.setattr(pretrained, "load_weights", watched_load)
     monkeypatch.setattr(checksums.Hasher, "_checksum", late_checksum)
     bbp("eval", out / "checkpoint-10", *TEXT)
     assert (stored, measured()) == ([], ["checkpoint-10"])
@@ -63,12 +63,12 @@ def test_model_loads_while_it_is_hashed_and_no_row_is_stored_before_the_checksum
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
 def test_file_that_changes_while_loading_fails_its_checkpoint(bbp, out, monkeypatch, file):
-    other, load = save(tiny_model(blocks=3, seed=7, rms_norm_eps=0.1), "other"), loading.load_weights
+    other, load = save(tiny_model(blocks=3, seed=7, rms_norm_eps=0.1), "other"), pretrained.load_weights
 
     def changing_load(*arguments, **options):
         Path(out, "checkpoint-10", file).write_bytes((other / file).read_bytes())
         return load(*arguments, **options)
 
-    monkeypatch.setattr(loading, "load_weights", changing_load)
+    monkeypatch.setattr(pretrained, "load_weights", changing_load)
     assert f"{file} changed while it was being read" in bbp("eval", out / "checkpoint-10", *TEXT, fails=True).stderr
     assert query("SELECT id FROM measurements") == []

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
-from bbp.engine import perturbations
+from bbp.engine.passes import perturbations
 from bbp.store import measurements
 
 EARLY, FINAL = "checkpoint-10", "checkpoint-30"

@@ -158,7 +158,7 @@ def test_torchrun_ranks_add_up_even_though_one_has_a_failed_checkpoint(bbp):
     Path("launch.py").write_text(
         "import os, runpy\n"
         "if os.environ['RANK'] == '1':\n"
-        "    import torch.distributed as d, bbp.engine.sweep\n"
+        "    import torch.distributed as d, bbp.engine.passes.sweep\n"
         "    d.TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])).wait(['bbp/0/0'])\n"
         "runpy.run_module('bbp')\n"
     )

@@ -18,7 +18,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 import bbp as package
 from bbp.analyse import analyse, read_run
 from bbp.core import windows
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 from bbp.evaluate import evaluate
 
 NUMBERS = "SELECT kl, js, nll_change, r_nat, accuracy, disagreement FROM responses ORDER BY step, intervention, block"
@@ -254,8 +254,8 @@ def test_pythia_gives_the_harnesss_scores_for_every_item(shared, reference, task
 
     from bbp.core.interventions import BYPASS
     from bbp.core.settings import Evaluation
-    from bbp.engine import sweep
-    from bbp.engine.model import opened
+    from bbp.engine.model.opened import opened
+    from bbp.engine.passes import sweep
 
     with (shared / f"corpora/{task}-test.jsonl").open() as lines:
         Path("first.jsonl").write_text("".join(islice(lines, 60)))

@@ -14,8 +14,9 @@ from tiny import SMALL, query, save, save_run, tiny_model, write_text
 from bbp.analyses.questions import VERSIONS
 from bbp.core.interventions import Condition
 from bbp.core.windows import cut_windows
-from bbp.engine import loading, sweep
-from bbp.engine.model import opened
+from bbp.engine.loading import pretrained
+from bbp.engine.model.opened import opened
+from bbp.engine.passes import sweep
 
 
 def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_half(bbp, prune):
@@ -80,7 +81,7 @@ def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune
     assert "0 done, 1 missing" in bbp("status").stdout
     assert prune("--drop", 3) == whole
     assert "1 done, 0 missing" in bbp("status").stdout
-    monkeypatch.delattr(loading, "load_weights")
+    monkeypatch.delattr(pretrained, "load_weights")
     assert prune("--drop", 3) == whole
 
 

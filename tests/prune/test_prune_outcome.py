@@ -10,7 +10,7 @@ from databases import execute
 from prunings import cost, mean_metrics, prune_fixture  # noqa: F401
 from tiny import SMALL, query, save, tiny_model, write_text
 
-from bbp.engine.demo import byte_tokenizer
+from bbp.engine.loading.demo import byte_tokenizer
 from bbp.prune import fitting
 
 REPAIR = ["--repair", "--fit-tokens", 1500]

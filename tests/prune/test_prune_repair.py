@@ -13,7 +13,7 @@ from sweeps import watch_loads
 from tiny import query, save, tiny_model, write_text
 
 from bbp.core.windows import cut_windows
-from bbp.engine.model import opened
+from bbp.engine.model.opened import opened
 from bbp.prune import fitting, folds, walk
 from bbp.prune.samples import mixture, outside
 from bbp.prune.terms import Gap

@@ -5,7 +5,7 @@ Nothing here imports matplotlib or scipy, so that help stays quick.
 
 from importlib import import_module
 
-from bbp.report.declaration import Analysis
+from bbp.analyses.declaration import Analysis
 
 _NAMES = (
     "persistence",

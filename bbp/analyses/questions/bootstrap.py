@@ -9,16 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS, change_and_order
-from bbp.core.estimates import Estimate, Options, Rows
-from bbp.core.interventions import BYPASS
-from bbp.core.profiles import Floats, ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS
+from bbp.analyses.phrases import (
     QUANTITIES,
     among,
     amount,
@@ -32,6 +28,10 @@ from bbp.report.phrases import (
     varying,
     written,
 )
+from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS, change_and_order
+from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import Floats, ProfileSeries
 from bbp.stats.ranks import correlate, unit_ranks, why_unranked
 from bbp.stats.resampling import WindowBootstrap, make_row
 

@@ -8,13 +8,13 @@ from statistics import fmean
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, SHARE, among, defined, estimates, mean_amount, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, SHARE, among, defined, estimates, mean_amount, on_average, written
 from bbp.stats.ranks import UNCHANGED, share_of_top, top_k
 from bbp.stats.resampling import Halves, make_row
 

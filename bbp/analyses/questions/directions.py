@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import Quantity, among, defined, estimates, has_few_runs
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import FEW_RUNS, Estimate, Options, select
 from bbp.core.profiles import Floats, Pair, Tokens, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import Quantity, among, defined, estimates, has_few_runs
-from bbp.report.tables import format_estimate
 from bbp.stats.regression import COLLINEAR, HeldOut, cross_products, least_squares, log_size, weighted
 from bbp.stats.resampling import EXPERIMENT_SEED, Statistic, left_out, make_row, over_runs
 

@@ -6,17 +6,12 @@ from math import log
 
 import numpy as np
 
-from bbp.analyses.questions import idle
-from bbp.core.estimates import Estimate, Options, Rows, select
-from bbp.core.groups import grouped
-from bbp.core.metrics import COLLAPSED_FROM, NEAR_CHANCE
-from bbp.core.profiles import IntactProfiles, ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS
+from bbp.analyses.phrases import (
     QUANTITIES,
     Quantity,
     among,
@@ -29,6 +24,11 @@ from bbp.report.phrases import (
     sign,
     varying,
 )
+from bbp.analyses.questions import idle
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.groups import grouped
+from bbp.core.metrics import COLLAPSED_FROM, NEAR_CHANCE
+from bbp.core.profiles import IntactProfiles, ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
 from bbp.stats.resampling import WindowBootstrap, make_row
 

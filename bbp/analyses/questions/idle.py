@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS, GREY
+from bbp.analyses.phrases import Quantity, among, amount, capitalized, checkpoint_labels, defined, listed, varying
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.profiles import Floats, ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS, GREY
-from bbp.report.phrases import Quantity, among, amount, capitalized, checkpoint_labels, defined, listed, varying
 from bbp.stats.ranks import divide
 from bbp.stats.resampling import make_row
 

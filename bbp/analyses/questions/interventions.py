@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, listed, mean_amount, means_by_block
 from bbp.core.estimates import Estimate, Options, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.profiles import ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, listed, mean_amount, means_by_block
 from bbp.stats.ranks import CONSTANT, spearman
 from bbp.stats.resampling import WindowBootstrap
 

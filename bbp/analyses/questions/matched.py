@@ -7,13 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bbp.core.estimates import Estimate, Options
-from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import (
     MIXED,
     QUANTITIES,
     UNCLEAR,
@@ -24,6 +22,8 @@ from bbp.report.phrases import (
     listed,
     trend,
 )
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
 from bbp.stats.ranks import divide
 from bbp.stats.regression import COLLINEAR, cross_products, least_squares, log_size, weighted
 from bbp.stats.resampling import EXPERIMENT_SEED, Estimates, Statistic, make_row, mean_statistic, over_runs

@@ -10,14 +10,12 @@ from statistics import median
 
 import numpy as np
 
-from bbp.core.estimates import Estimate, Options, Rows
-from bbp.core.profiles import Floats, ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS, GREY, SIZE
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS, GREY, SIZE
+from bbp.analyses.phrases import (
     QUANTITIES,
     RHO,
     UNCLEAR,
@@ -36,6 +34,8 @@ from bbp.report.phrases import (
     sign,
     varying,
 )
+from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranked
 from bbp.stats.resampling import Halves, make_row
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS
+from bbp.analyses.phrases import Quantity, amount, defined, estimates
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, Pair
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS
-from bbp.report.phrases import Quantity, amount, defined, estimates
-from bbp.report.tables import format_estimate
 from bbp.stats.regression import COLLINEAR, HeldOut, cross_products, log_size
 from bbp.stats.resampling import make_row
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import Quantity, defined, trend
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import MetricSums, Pair
-from bbp.report.declaration import Analysis, Input, Label, Plot
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import Quantity, defined, trend
 from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
 
 PLACES = ("injection", "first_third", "middle_third", "last_third", "final_norm")

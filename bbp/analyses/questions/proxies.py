@@ -5,14 +5,14 @@ from statistics import fmean
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, RHO, checkpoint_labels, defined, estimates
 from bbp.core.estimates import Estimate, Options, select
 from bbp.core.metrics import PROXIES
 from bbp.core.profiles import ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, RHO, checkpoint_labels, defined, estimates
 from bbp.stats.ranks import spearman, why_unranked
 from bbp.stats.resampling import make_row
 

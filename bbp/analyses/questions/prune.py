@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import shorten
+from bbp.analyses.phrases import QUANTITIES, Quantity, amount, counted, named_blocks, sign
 from bbp.core.estimates import Estimate, Rows, select
 from bbp.core.groups import grouped
-from bbp.report.declaration import Analysis, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import shorten
-from bbp.report.phrases import QUANTITIES, Quantity, amount, counted, named_blocks, sign
 
 BASELINES = {
     "lowest_blocks": "lowest single blocks",

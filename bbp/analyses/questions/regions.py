@@ -9,13 +9,13 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, SHARE, defined, estimates, means_by_block, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, SHARE, defined, estimates, means_by_block, on_average, written
 from bbp.stats.ranks import UNCHANGED, share_held
 from bbp.stats.resampling import make_row
 

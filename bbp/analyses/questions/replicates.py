@@ -8,14 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.core.estimates import Estimate, Options
-from bbp.core.profiles import Floats, ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS
+from bbp.analyses.phrases import (
     MIXED,
     QUANTITIES,
     UNCLEAR,
@@ -27,6 +25,8 @@ from bbp.report.phrases import (
     listed,
     trend,
 )
+from bbp.core.estimates import Estimate, Options
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import spearman, why_unranked
 from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, make_row, over_runs
 

@@ -5,14 +5,14 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
 
 from collections.abc import Iterator
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, SHARE, Quantity, defined, estimates, mean_amount, on_average, written
 from bbp.analyses.questions.persistence import unestablished_start
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, SHARE, Quantity, defined, estimates, mean_amount, on_average, written
 from bbp.stats.ranks import overlap, why_unranked
 from bbp.stats.resampling import Halves, make_row
 

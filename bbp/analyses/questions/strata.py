@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, defined, sign, varying
 from bbp.core.estimates import Estimate, Options
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, MetricSums, Pair
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, defined, sign, varying
 from bbp.stats.regression import logistic
 from bbp.stats.resampling import REPLICATE_SEED, make_row, mean_statistic, over_runs
 

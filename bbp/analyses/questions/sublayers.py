@@ -2,6 +2,11 @@
 
 from collections.abc import Iterator
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import MIXED, UNCLEAR, common_sign, counted, listed, mean_amount, means_by_block, on_average
 from bbp.analyses.questions.interventions import (
     LABELS,
     ByIntervention,
@@ -12,11 +17,6 @@ from bbp.analyses.questions.interventions import (
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import MIXED, UNCLEAR, common_sign, counted, listed, mean_amount, means_by_block, on_average
 from bbp.stats.resampling import WindowBootstrap
 
 

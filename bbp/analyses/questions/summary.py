@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.phrases import RHO, amount, defined
 from bbp.analyses.questions import bootstrap, concentration, persistence, regions, retention, transfer
 from bbp.core.estimates import Estimate, Options
-from bbp.report.declaration import Analysis, Input
-from bbp.report.evidence import Evidence
-from bbp.report.phrases import RHO, amount, defined
 from bbp.stats.resampling import make_row
 
 PARTS = [x.ANALYSIS for x in (persistence, bootstrap, concentration, regions, retention, transfer)]

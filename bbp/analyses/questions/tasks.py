@@ -5,18 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.analyses.questions.persistence import settling
-from bbp.analyses.questions.regions import CLEAR
-from bbp.core.estimates import Estimate, Options, Rows, select
-from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS
-from bbp.core.profiles import ProfileSeries, TaskProfiles
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.figures.style import COLOURS, GREY
-from bbp.report.phrases import (
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.style import COLOURS, GREY
+from bbp.analyses.phrases import (
     QUANTITIES,
     RHO,
     amount,
@@ -28,6 +22,12 @@ from bbp.report.phrases import (
     sign,
     written,
 )
+from bbp.analyses.questions.persistence import settling
+from bbp.analyses.questions.regions import CLEAR
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.groups import grouped
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import ProfileSeries, TaskProfiles
 from bbp.stats.ranks import CONSTANT, divide, spearman
 from bbp.stats.resampling import WindowBootstrap, make_row
 

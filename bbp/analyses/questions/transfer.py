@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import QUANTITIES, RHO, SHARE, Quantity, defined, mean_amount, written
 from bbp.analyses.questions.replicates import on_common_checkpoints
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
-from bbp.report.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.report.evidence import Evidence, column
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import QUANTITIES, RHO, SHARE, Quantity, defined, mean_amount, written
 from bbp.stats.ranks import UNCHANGED, divide, share_of_top, spearman
 from bbp.stats.resampling import make_row
 
 if TYPE_CHECKING:
-    from bbp.report.figures.panel import Panel
+    from bbp.analyses.figures.panel import Panel
 
 
 def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:

@@ -6,16 +6,16 @@ This comparison is bbp's own.
 from collections.abc import Iterator
 from statistics import median
 
+from bbp.analyses.declaration import Analysis, Input, Plot
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
+from bbp.analyses.phrases import RHO, amount, defined, estimates, listed, means_by_block, on_average, written
 from bbp.analyses.questions.interventions import LABELS, ByIntervention, at_last_common, draw_interventions
 from bbp.analyses.questions.interventions import interventions as side_by_side
 from bbp.analyses.questions.persistence import FEW_BLOCKS, HIGH
 from bbp.core.estimates import Estimate, Options
 from bbp.core.interventions import BYPASS, GENTLER
-from bbp.report.declaration import Analysis, Input, Plot
-from bbp.report.evidence import Evidence
-from bbp.report.figures.data import FigureData
-from bbp.report.figures.page import Page
-from bbp.report.phrases import RHO, amount, defined, estimates, listed, means_by_block, on_average, written
 
 WORDS = {
     BYPASS.name: "it is skipped",

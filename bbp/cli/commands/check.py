@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import device_option, json_option
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.core.sizes import format_size
-from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
     from bbp.measure.check import Diagnosis

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError
-from bbp.report.table_formats import text_table
 
 CONFLICTS_SHOWN = 20
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from bbp.analyses.tables.formats import LAYOUTS, render
 from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
 from bbp.cli.selection import (
@@ -21,7 +22,6 @@ from bbp.cli.selection import (
     trajectory_option,
 )
 from bbp.core.errors import BbpError, log_warnings
-from bbp.report.table_formats import LAYOUTS, render
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def command(
     TRAJECTORY/RUN@CHECKPOINT, and any part that is clear without it can be left out.
     """
     from bbp.analyses.diff import differences, overlay
-    from bbp.analyses.figures import paper_layout, write_output
+    from bbp.analyses.figures.choosing import paper_layout, write_output
     from bbp.analyses.runner import selections
     from bbp.core.estimates import Options
     from bbp.store import status

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bbp.analyses.tables.formats import render, text_table
 from bbp.cli.options import (
     answers_option,
     db_option,
@@ -24,7 +25,6 @@ from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
 from bbp.core.interventions import describe_kinds
 from bbp.core.sizes import format_size, parse_duration
-from bbp.report.table_formats import render, text_table
 
 if TYPE_CHECKING:
     from bbp.measure.dry_run import Forecast
@@ -129,7 +129,7 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
 
 
 def _print_profiles(path: Path, outcome: "Evaluated") -> None:
-    from bbp.analyses.profile_tables import evaluated_tables
+    from bbp.analyses.tables.choosing import evaluated_tables
     from bbp.store import status
     from bbp.store.database import open_database
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import (
     TASK_HELP,
     answers_option,
@@ -23,7 +24,6 @@ from bbp.cli.output import echo
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention, describe_kinds
 from bbp.core.settings import Evaluation
-from bbp.report.table_formats import text_table
 
 if TYPE_CHECKING:
     from bbp.measure.explain import Change, ChangedPosition

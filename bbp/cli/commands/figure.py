@@ -14,7 +14,7 @@ from bbp.cli.selection import listing, panel_options, paper_options, selection_o
 from bbp.core.errors import BbpError, log_warnings
 
 if TYPE_CHECKING:
-    from bbp.analyses.figures import FigureMaker
+    from bbp.analyses.figures.choosing import FigureMaker
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def command(
     """
     if name not in ("all", *_titles()):
         raise click.UsageError(f"Unknown figure {name!r}. Use all, or one of {', '.join(_titles())}.")
-    from bbp.analyses.figures import FigureMaker, paper_layout
+    from bbp.analyses.figures.choosing import FigureMaker, paper_layout
     from bbp.analyses.runner import AnalysisRunner
     from bbp.store import status
     from bbp.store.database import open_database

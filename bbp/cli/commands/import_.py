@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
-from bbp.report.table_formats import text_table
 
 EXAMPLE = Path(__file__).parents[2] / "studies" / "published-pythia-160m.csv"
 CREDIT = "Measurements published by Tao, Cheng and Xie (arXiv:2610.01165)."

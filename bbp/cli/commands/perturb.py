@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option, listed, numbers, refuse_options, resource_options, take_resources
 from bbp.cli.output import echo
 from bbp.core.interventions import EXPERIMENTS
 from bbp.core.settings import Experiment
-from bbp.report.table_formats import text_table
 
 
 @click.command("perturb", short_help="Run a controlled experiment on two checkpoints.")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
-from bbp.report.table_formats import text_table
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ def command(db: Path, out: Path, **options: Any) -> None:
 
     Results that are missing or stale are computed first.
     """
-    from bbp.analyses.figures import write_output
+    from bbp.analyses.figures.choosing import write_output
     from bbp.analyses.report import report
     from bbp.store.database import open_database, refuse_database
 

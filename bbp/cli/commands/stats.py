@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bbp.analyses.tables.formats import LAYOUTS, Table, render
 from bbp.cli.options import db_option, json_option
 from bbp.cli.output import echo
 from bbp.cli.selection import chosen_layout, listing, print_json, selection_options, take_selections, text_width
 from bbp.core.errors import BbpError, log_warnings
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
-from bbp.report.table_formats import LAYOUTS, Table, render
 
 if TYPE_CHECKING:
     from bbp.analyses.runner import AnalysisRunner, Result
@@ -91,7 +91,7 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
 
 def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:
     from bbp.analyses.answers import sole_profile
-    from bbp.report.tables import result_title, tabulate
+    from bbp.analyses.tables.results import result_title, tabulate
 
     introduced = set()
     for result in (x for x in results if x.is_supported):

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from bbp.analyses.tables.formats import LAYOUTS, render
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
 from bbp.cli.selection import panel_options, selection_options, take_selections
 from bbp.core.errors import log_warnings
-from bbp.report.table_formats import LAYOUTS, render
 
 
 @click.command("table", short_help="Print the responses, blocks by checkpoints.")
@@ -30,8 +30,8 @@ def command(
     **options: Any,
 ) -> None:
     """Print each block's response at each checkpoint, as a table for each run and text."""
-    from bbp.analyses.profile_tables import chosen_tables
     from bbp.analyses.runner import AnalysisRunner
+    from bbp.analyses.tables.choosing import chosen_tables
     from bbp.store import status
     from bbp.store.database import open_database
 

@@ -1,0 +1,101 @@
+"""What a figure is made from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from statistics import fmean
+
+from bbp.analyses.phrases import counted, listed
+from bbp.analyses.tables.profiles import alike, mean_series
+from bbp.core.estimates import LEFT_OUT, Estimate, select
+from bbp.core.groups import grouped
+from bbp.core.interventions import Intervention
+from bbp.core.profiles import CheckpointStep, ProfileSeries, Unsupported
+
+_QUALIFIERS = ("name", "metric", "block", "checkpoint", "versus", "lag", "scale", "stratum", "part")
+
+
+@dataclass(frozen=True)
+class FigureData:
+    """One combination's rows of one analysis. `run` or `domain` is None where it covers several."""
+
+    trajectory: str
+    note: str | None
+    run: str | None
+    domain: str | None
+    metric: str
+    intervention: Intervention
+    rows: Sequence[Estimate]
+    all_series: Sequence[ProfileSeries]  # the whole trajectory's
+    mean_of: str = ""  # for a typical picture, such as "3 runs and 2 texts"; `all_series` then holds their mean
+
+    combined_by: str = "mean"  # a figure that shows the low end of the range says so
+
+    @property
+    def title(self) -> str:
+        parts = [self.trajectory]
+        if self.run is not None and len({series.run for series in self.all_series}) > 1:
+            parts.append(f"run {self.run}")
+        if self.domain:
+            parts.append(self.domain)
+        if self.mean_of:
+            parts.append(f"{self.combined_by} of {self.mean_of}")
+        return ", ".join(parts)
+
+    @property
+    def series(self) -> ProfileSeries:
+        return next(x for x in self.all_series if self.mean_of or (x.run, x.domain) == (self.run, self.domain))
+
+    def checkpoints(self, rows: Sequence[Estimate]) -> list[CheckpointStep]:
+        """Give the checkpoint that each row names."""
+        own_last = sorted(self.all_series, key=lambda series: series.run in (self.run, rows[0].part))
+        known = {checkpoint.name: checkpoint for series in own_last for checkpoint in series.checkpoints}
+        return [known.get(x.checkpoint or "", CheckpointStep(x.checkpoint or "", 0, -1)) for x in rows]
+
+    def find(self, name: str, **where: object) -> list[Estimate]:
+        return select(self.rows, name, **where)
+
+    def one(self, name: str, **where: object) -> Estimate:
+        return self.find(name, **where)[0]
+
+    def require(self, name: str, **where: object) -> list[Estimate]:
+        """Find rows as `find` does, but raise `Unsupported` unless one of them has a value."""
+        rows = self.find(name, **where)
+        if all(row.estimate is None for row in rows):
+            raise Unsupported((rows and rows[0].note) or f"there is no {name} in {self.metric}")
+        return rows
+
+
+def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
+    """Combine one trajectory's runs and texts into one, whose rows are their means, with their ranges as intervals.
+
+    `by` is what tells them apart. Only combinations with the same checkpoints are averaged.
+    """
+    first = members[0]
+    shown = [
+        x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)
+    ]
+    usual = alike(shown)[0]
+    kept = [m for m in members if any(m.run in (None, x.run) and m.domain in (None, x.domain) for x in usual)]
+    notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
+    if len(kept) == 1:
+        return replace(kept[0], rows=[*kept[0].rows, *notes])
+    runs, domains = {x.run for x in kept}, {x.domain for x in kept}
+    mean_of = listed(counted(len(names), noun) for names, noun in ((runs, "run"), (domains, "text")) if len(names) > 1)
+    identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
+    notes += [row for member in kept for row in member.rows if row.name == LEFT_OUT]
+    groups = grouped((identity(row), row) for member in kept for row in member.rows if row.name != LEFT_OUT)
+    rows = [_mean_and_range(group) for group in groups.values() if len(group) == len(kept)]
+    run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
+    return replace(
+        first, run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of
+    )
+
+
+def _mean_and_range(rows: Sequence[Estimate]) -> Estimate:
+    values = [row.estimate for row in rows if row.estimate is not None]
+    if not values:
+        return rows[0]
+    note = None if len(values) == len(rows) else "a mean leaves out the combinations in which it is undefined"
+    spread = {"low": min(values), "high": max(values), "resampled": None, "resampled_count": None}
+    return Estimate(**{**vars(rows[0]), **spread, "estimate": fmean(values), "method": None, "note": note})

@@ -1,0 +1,103 @@
+"""Forwards for a model's linear layers that run on bbp's float32 CPU kernel."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bbp.engine.hardware.kernels import linear
+from bbp.engine.hardware.kernels.buffers import reused
+from bbp.engine.hardware.workers import Workers
+
+WIDEST_PROBE = 1024  # outputs; a whole head would take seconds, and as much memory again
+SMALLEST_PACKED_LAYER = 2**14  # weights; below it the call costs more than it saves
+
+Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
+
+
+class Packer:
+    """Makes forwards that hold a packed copy of their weights, so only one block's should exist at a time."""
+
+    def __init__(self, workers: Workers, local: threading.local, *, keeps_head: bool) -> None:
+        self._workers, self._local, self._keeps_head = workers, local, keeps_head
+        self._head: Forwards = {}
+        # The rows for which the kernel must round as torch does. Items have ever new numbers, each a slow probe.
+        self.probed_rows: int | None = None
+
+    def block_forwards(self, block: nn.Module) -> Forwards:
+        layers = list(filter(_can_pack, block.modules()))
+        return dict(zip(layers, self._workers.map(partial(_packed_forward, self), layers), strict=True))
+
+    def head_forwards(self, head: nn.Module | None) -> Forwards:
+        forwards = self._head
+        if not forwards and type(head) is nn.Linear and _can_pack(head):
+            buffer = partial(_logit_buffer, self._local, head.out_features)
+            plain = buffered_head(head, self._local).get(head)
+            forwards = {head: _packed_forward(self, head, buffer, self._workers.map, plain)}
+        if self._keeps_head:  # where memory is short, it is packed again for each batch
+            self._head = forwards
+        return forwards
+
+
+def _is_conv1d(layer: nn.Module) -> bool:
+    """Say whether this is GPT-2's linear layer, whose weight is transposed."""
+    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or _is_conv1d(layer)
+
+
+def _can_pack(layer: Any) -> bool:
+    return is_linear(layer) and layer.weight.numel() >= SMALLEST_PACKED_LAYER and layer.weight.dtype == torch.float32
+
+
+def _packed_forward(
+    packer: Packer,
+    layer: Any,
+    buffer: Callable[[int], Tensor] | None = None,
+    each: Callable[..., Any] = map,
+    plain: Callable[[Tensor], Tensor] | None = None,
+) -> Callable[[Tensor], Tensor]:
+    """Make a layer's forward that runs on the C kernel. It writes into `buffer(rows)`, if that is given.
+
+    Where the kernel would round otherwise than torch does, `plain` runs, or else the layer's own forward.
+    """
+    weight = layer.weight.T if _is_conv1d(layer) else layer.weight
+    packed, usual, inputs = linear.PackedLinear(weight, layer.bias, each), plain or layer.forward, weight.shape[1]
+    kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.numel() // inputs
+        if (depth := linear.linear_depth(packer.probed_rows or rows, inputs, *kind)) is None:
+            return usual(x)
+        return packed(x, depth, buffer(rows) if buffer else None)
+
+    return forward
+
+
+def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
+    return reused(local, local.buffer_name, rows, columns, torch.float32)
+
+
+def buffered_head(head: Any, local: threading.local) -> Forwards:
+    """Make a forward for a plain head on the CPU that runs on torch's kernel, and writes into the thread's buffer."""
+    if (
+        type(head) is not nn.Linear
+        or "forward" in vars(head)
+        or type(head.weight) is not nn.Parameter
+        or not head.weight.is_cpu
+    ):
+        return {}
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        out = reused(local, local.buffer_name, len(rows), head.out_features, x.dtype)
+        product = torch.mm if head.bias is None else partial(torch.addmm, head.bias)
+        product(rows, head.weight.T, out=out)
+        return out.view(*x.shape[:-1], -1)
+
+    return {head: forward}
