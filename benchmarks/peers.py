@@ -23,8 +23,8 @@ from bbp.engine.hardware.devices import choose_device, device_name
 from bbp.engine.loading.demo import byte_tokenizer
 from bbp.engine.loading.pretrained import outline_model, shape_of
 from bbp.engine.model.blocks import find_blocks
-from bbp.inputs.text.reading import read_text
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.reading import read_text
+from bbp.inputs.data.tokenizer import Tokenizer
 
 HERE = Path(__file__).resolve().parent
 LENGTH = 256

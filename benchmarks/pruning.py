@@ -29,7 +29,7 @@ from bbp.core.windows import Windows
 from bbp.engine.hardware import heap
 from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
-from bbp.inputs.text.reading import read_text
+from bbp.inputs.data.reading import read_text
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request

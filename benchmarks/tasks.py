@@ -20,10 +20,10 @@ from bbp.core.settings import Evaluation
 from bbp.engine.hardware import heap
 from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
-from bbp.inputs.items.records import ItemTexts
-from bbp.inputs.items.tasks import read_task
-from bbp.inputs.items.tokenizing import tokenize_items
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.tasks import read_task
+from bbp.inputs.data.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizing import tokenize_items
 
 BATCH_SIZES = (1, 4, 16, 64)
 

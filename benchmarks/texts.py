@@ -16,9 +16,9 @@ import click
 
 SAMPLE = """
 import sys
-from bbp.inputs.text.contents import Conversations, Text
-from bbp.inputs.text.reading import read_text
-from bbp.inputs.text.token_files import TokenFiles
+from bbp.inputs.data.contents import Conversations, Text
+from bbp.inputs.data.reading import read_text
+from bbp.inputs.data.token_files import TokenFiles
 
 content = read_text(sys.argv[1], limit=8_000_000).content
 if isinstance(content, TokenFiles):

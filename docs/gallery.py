@@ -16,7 +16,7 @@ from pathlib import Path
 from PIL import Image
 
 from bbp.inputs.checkpoints.sources import demo_folder
-from bbp.inputs.text.demo_text import held_out
+from bbp.inputs.data.demo_text import held_out
 
 ROOT = Path(__file__).resolve().parents[1]
 TEXT = ["--length", "128", "--text"]

@@ -1,8 +1,10 @@
 """What to evaluate, and with which resources. The CLI, study files and Python all fill these in."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from bbp.core.errors import BbpError
 from bbp.core.interventions import BYPASS, EXPERIMENTS, Condition, Intervention
@@ -15,6 +17,11 @@ LONGEST_WINDOW = 32_768
 MOST_POSITIONS = 5_000_000
 LARGEST_TEXT = 64_000_000
 TOKEN_DTYPES = ("uint8", "uint16", "uint32")
+
+
+def database_path(db: str | os.PathLike[str] | None) -> Path:
+    """Give the database that was named, or else that of BBP_DB, or else bbp.db."""
+    return Path(os.environ.get("BBP_DB") or "bbp.db" if db is None else db)
 
 
 class SettingError(BbpError):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bbp.core.errors import BbpError
-from bbp.inputs.items.harness import has_task
-from bbp.inputs.text.corpora import ALIASES, is_corpus
-from bbp.inputs.text.reading import name_texts
+from bbp.inputs.data.corpora import ALIASES, is_corpus
+from bbp.inputs.data.harness import has_task
+from bbp.inputs.data.reading import name_texts
 
 
 def require_one_meaning(texts: Sequence[str], tasks: Sequence[str], folder: Path = Path()) -> None:

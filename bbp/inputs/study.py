@@ -12,8 +12,8 @@ from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation, SettingError
 from bbp.core.sizes import parse_size
 from bbp.inputs.ambiguity import require_one_meaning
-from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import DEFAULT_TEXT
+from bbp.inputs.data.corpora import is_corpus
+from bbp.inputs.data.reading import DEFAULT_TEXT
 from bbp.inputs.text_files import read_small_text
 
 SHIPPED = Path(__file__).parents[1] / "studies"

@@ -26,8 +26,8 @@ from bbp.engine.model.blocks import context_of, possible_bos, transformers_model
 from bbp.engine.model.opened import Findings
 from bbp.engine.profiler import profiling
 from bbp.inputs.ambiguity import require_one_meaning
-from bbp.inputs.text.reading import name_texts
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.reading import name_texts
+from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.live.profile import Profile, WindowMeans
 from bbp.measure.texts import TextReader, Usage
 from bbp.measure.unused import refuse_unused, unused_by_domains

@@ -10,8 +10,8 @@ from bbp.core.errors import BbpError, CheckpointError, log_warnings, printable
 from bbp.core.settings import Evaluation, Experiment, Resources
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import DEMO_STEPS, demo_folder, demo_seed
+from bbp.inputs.data import demo_text
 from bbp.inputs.launchers import Shard
-from bbp.inputs.text import demo_text
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.measuring import measuring, recording_failure
 from bbp.measure.perturb import perturb_trajectory

@@ -15,17 +15,17 @@ from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import USUAL_ITEMS, Evaluation
 from bbp.inputs.checkpoints.addresses import address_of
 from bbp.inputs.checkpoints.snapshots import Snapshot, describe
-from bbp.inputs.items.answers import read_answers
-from bbp.inputs.items.harness import is_harness_task, read_harness_task
-from bbp.inputs.items.records import ItemTexts
-from bbp.inputs.items.tasks import read_task
-from bbp.inputs.text.contents import MappedIds, Text, TokenIds
-from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import LoadedText, is_pipe, name_texts, read_text, require_text
-from bbp.inputs.text.records import FieldError
-from bbp.inputs.text.sampling import TextContent
-from bbp.inputs.text.token_files import TokenFiles
-from bbp.inputs.text.tokenizer import CHAT_TEMPLATE, Tokenizer, has_tokenizer
+from bbp.inputs.data.answers import read_answers
+from bbp.inputs.data.contents import MappedIds, Text, TokenIds
+from bbp.inputs.data.corpora import is_corpus
+from bbp.inputs.data.harness import is_harness_task, read_harness_task
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.reading import LoadedText, is_pipe, name_texts, read_text, require_text
+from bbp.inputs.data.records import FieldError
+from bbp.inputs.data.sampling import TextContent
+from bbp.inputs.data.tasks import read_task
+from bbp.inputs.data.token_files import TokenFiles
+from bbp.inputs.data.tokenizer import CHAT_TEMPLATE, Tokenizer, has_tokenizer
 from bbp.inputs.text_files import BinaryFile
 from bbp.measure.planning import Plan
 from bbp.store import catalog

@@ -19,14 +19,14 @@ from bbp.core.windows import (
     require_no_padding,
 )
 from bbp.inputs.checkpoints.snapshots import Snapshot
-from bbp.inputs.items.harness import is_harness_task
-from bbp.inputs.items.records import ItemTexts
-from bbp.inputs.items.tokenizing import tokenize_items
-from bbp.inputs.text.contents import Conversations, Text, TokenIds, require_in_vocabulary
-from bbp.inputs.text.corpora import is_corpus
-from bbp.inputs.text.reading import LoadedText, is_pipe
-from bbp.inputs.text.sampling import TextContent, piece_size
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.contents import Conversations, Text, TokenIds, require_in_vocabulary
+from bbp.inputs.data.corpora import is_corpus
+from bbp.inputs.data.harness import is_harness_task
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.reading import LoadedText, is_pipe
+from bbp.inputs.data.sampling import TextContent, piece_size
+from bbp.inputs.data.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizing import tokenize_items
 from bbp.measure import format_1
 from bbp.measure.planning import Plan
 from bbp.measure.texts import (

@@ -29,7 +29,7 @@ from bbp.engine.model.blocks import find_blocks
 from bbp.engine.model.opened import Model, opened
 from bbp.engine.passes.reference import hooked_forward
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
 from bbp.prune.configs import Pattern, outline_of, pruned_config
 from bbp.prune.folds import Repair, put_weights

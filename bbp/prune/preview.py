@@ -12,7 +12,7 @@ from torch import Tensor
 from bbp.engine.hardware.devices import device_name
 from bbp.engine.model.opened import Model
 from bbp.engine.model.readout import reading_out
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.repairs import Repairs
 from bbp.prune.subject import Subject

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bbp.core.errors import BbpError
 from bbp.core.windows import Windows
 from bbp.inputs.ambiguity import require_one_meaning
-from bbp.inputs.text.reading import name_texts
+from bbp.inputs.data.reading import name_texts
 from bbp.measure.planning import Plan
 from bbp.measure.texts import Domain, TextReader, domain_of, named_sources
 from bbp.measure.unused import refuse_unused, unused_options

@@ -19,7 +19,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from bbp.core.errors import log_once
 from bbp.core.steps import step_in_name
 from bbp.inputs.checkpoints.snapshots import Snapshot
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

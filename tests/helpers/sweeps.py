@@ -14,7 +14,7 @@ from tiny import SMALL, query
 from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import describe
-from bbp.inputs.text import reading as reading_module
+from bbp.inputs.data import reading as reading_module
 
 TEXT = ["--text", "text.txt", *SMALL]
 

@@ -16,7 +16,7 @@ from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal
 from tiny import SMALL, query, save, tiny_model, tokenizer_with
 
 from bbp.errors import BbpError
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizer import Tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 ANSWERS = [f"At {i}:15, é" for i in range(60)]

@@ -11,7 +11,7 @@ from tiny import save, tiny_model, tokenizer_with
 
 from bbp import BbpError
 from bbp.core.settings import Evaluation
-from bbp.inputs.items.tasks import read_task
+from bbp.inputs.data.tasks import read_task
 
 QUESTIONS = [("Sky?", ["red", "blue, or so", "7"], 1), ("Two?", ["one", "it's two"], 1), ("A?", ["yes", "no", "é"], 0)]
 

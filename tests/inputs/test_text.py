@@ -14,10 +14,10 @@ from mock_hub import Handler, serving
 from sweeps import read_text
 
 from bbp.errors import BbpError
-from bbp.inputs.text import corpora, demo_text
-from bbp.inputs.text import reading as text_module
-from bbp.inputs.text import records as records_module
-from bbp.inputs.text.reading import name_texts
+from bbp.inputs.data import corpora, demo_text
+from bbp.inputs.data import reading as text_module
+from bbp.inputs.data import records as records_module
+from bbp.inputs.data.reading import name_texts
 
 PROSE = "Größe, naïve\n\n日本語 and 🙂\nthe end\n"
 RECORDS = ["first é\nline", "second \u2028 🙂", "third"]

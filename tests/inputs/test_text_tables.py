@@ -15,7 +15,7 @@ from pyarrow import feather, parquet
 from sweeps import read_text
 
 from bbp.errors import BbpError
-from bbp.inputs.text.reading import name_texts
+from bbp.inputs.data.reading import name_texts
 
 DOCUMENTS = [f' Train {i} left; at {i % 24}:15,\tand the sign\nsaid "é🙂 {i % 7}".' for i in range(700)]
 TEXT = "\n\n".join(DOCUMENTS)

@@ -15,7 +15,7 @@ from tiny import SMALL, query, save, tiny_model, tokenizer_with, write_text
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import window_starts
 from bbp.errors import BbpError
-from bbp.inputs.text import contents
+from bbp.inputs.data import contents
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request

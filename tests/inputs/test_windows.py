@@ -8,7 +8,7 @@ from tiny import query, save, tiny_model, tokenizer_with, write_text
 
 from bbp.core.windows import cut_windows, padding_warning, window_starts
 from bbp.errors import BbpError
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.tokenizer import Tokenizer
 
 
 def cut(tokens, *, per_seed=2, length=4, bos=None):

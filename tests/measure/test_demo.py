@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from bbp.engine.loading import demo
-from bbp.inputs.text import demo_text
+from bbp.inputs.data import demo_text
 
 
 def test_demo_really_learns_and_a_seed_repeats(monkeypatch):

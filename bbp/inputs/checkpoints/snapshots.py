@@ -16,7 +16,7 @@ from bbp.inputs.checkpoints.addresses import Companions, are_same, is_local
 from bbp.inputs.checkpoints.formats import find_weights, lora, require_weights, weight_files
 from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import USUAL_KEYS
-from bbp.inputs.text.tokenizer import TOKENIZER_FILES
+from bbp.inputs.data.tokenizer import TOKENIZER_FILES
 
 CONFIG = "config.json"
 COMPARED_TENSORS = 16

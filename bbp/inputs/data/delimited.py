@@ -10,9 +10,9 @@ from typing import Any
 
 from bbp.core.errors import BbpError
 from bbp.inputs.csv.layout import ONE_COLUMN, SEPARATORS, TableLayout, possible_headers
-from bbp.inputs.text import records
-from bbp.inputs.text.json_records import whole_lines
-from bbp.inputs.text.records import TEXT_FIELDS, FieldError, Part, Recipe, RecipeChooser, too_long
+from bbp.inputs.data import records
+from bbp.inputs.data.json_records import whole_lines
+from bbp.inputs.data.records import TEXT_FIELDS, FieldError, Part, Recipe, RecipeChooser, too_long
 
 SUFFIXES = (".csv", ".tsv")
 SAMPLE = 2**20  # characters that show how the file is quoted, and which columns are numbers

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text.contents import SEPARATOR
-from bbp.inputs.text.folders import files_of
-from bbp.inputs.text.forms import RECORD_SUFFIXES, FormReader, suffix_of
-from bbp.inputs.text.records import Recipe, RecipeChooser, Record
+from bbp.inputs.data.contents import SEPARATOR
+from bbp.inputs.data.folders import files_of
+from bbp.inputs.data.forms import RECORD_SUFFIXES, FormReader, suffix_of
+from bbp.inputs.data.records import Recipe, RecipeChooser, Record
 
 
 class Row(NamedTuple):

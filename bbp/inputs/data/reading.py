@@ -8,14 +8,14 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError, log_warnings
 from bbp.core.sizes import format_size
-from bbp.inputs.items.records import ItemTexts
-from bbp.inputs.text import corpora, demo_text
-from bbp.inputs.text.contents import Conversations, Text
-from bbp.inputs.text.folders import files_of, token_files_among
-from bbp.inputs.text.forms import FormReader, text_files_among
-from bbp.inputs.text.records import HELLASWAG, RecipeChooser
-from bbp.inputs.text.sampling import TextContent, gathered, joined, sample
-from bbp.inputs.text.token_files import TokenFiles
+from bbp.inputs.data import corpora, demo_text
+from bbp.inputs.data.contents import Conversations, Text
+from bbp.inputs.data.folders import files_of, token_files_among
+from bbp.inputs.data.forms import FormReader, text_files_among
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.records import HELLASWAG, RecipeChooser
+from bbp.inputs.data.sampling import TextContent, gathered, joined, sample
+from bbp.inputs.data.token_files import TokenFiles
 from bbp.inputs.text_files import without_compression
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any
 
 from bbp.core.errors import BbpError, first_line
 from bbp.core.groups import grouped
-from bbp.inputs.items.records import ItemTexts, Row, sample_of
+from bbp.inputs.data.items import ItemTexts, Row, sample_of
 
 FEWSHOT_SEED = 1234  # the harness's own default
 

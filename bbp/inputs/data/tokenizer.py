@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError, first_line
-from bbp.inputs.text.contents import SEPARATOR, Conversations
+from bbp.inputs.data.contents import SEPARATOR, Conversations
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 CHAT_TEMPLATE = "chat_template.jinja"

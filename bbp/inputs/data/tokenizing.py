@@ -13,8 +13,8 @@ import numpy as np
 from bbp.core.errors import BbpError, first_line
 from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, Evaluation
 from bbp.core.windows import Items, Window
-from bbp.inputs.items.records import ItemTexts, Row
-from bbp.inputs.text.tokenizer import Tokenizer
+from bbp.inputs.data.items import ItemTexts, Row
+from bbp.inputs.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

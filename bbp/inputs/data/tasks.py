@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.inputs.items.records import ItemTexts, Row, rows_of, sample_of
+from bbp.inputs.data.items import ItemTexts, Row, rows_of, sample_of
 
 CONTEXTS = ("context", "query", "question", "prompt", "ctx", "input", "passage", "article", "premise")
 CHOICES = ("choices", "options", "endings")

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text.contents import SEPARATOR, Conversation, Conversations, Text, TokenIds
-from bbp.inputs.text.records import Part
+from bbp.inputs.data.contents import SEPARATOR, Conversation, Conversations, Text, TokenIds
+from bbp.inputs.data.records import Part
 
 PIECE = 16_384  # characters or token ids: long beside a window, so that few windows cross a seam
 _KINDS = {str: "text", Conversation: "conversations", np.ndarray: "token ids"}

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text import token_files
+from bbp.inputs.data import token_files
 
 # What tools write beside their data.
 _BESIDE_TABLES = ("readme*", "license*", "dataset_info*.json", "state.json", "_*")

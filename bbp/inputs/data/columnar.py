@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, first_line
-from bbp.inputs.text.records import Part, RecipeChooser, Record
+from bbp.inputs.data.records import Part, RecipeChooser, Record
 from bbp.inputs.text_files import ARROW_FILE, ARROW_STREAM, PARQUET, import_pyarrow
 
 BATCH_BYTES = 2_000_000

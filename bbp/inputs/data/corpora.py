@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bbp.core.errors import BbpError, first_line
 from bbp.core.files import cache_folder, write_atomically
-from bbp.inputs.text import demo_text
+from bbp.inputs.data import demo_text
 
 HOST = "https://raw.githubusercontent.com"
 

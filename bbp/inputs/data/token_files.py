@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError, first_line, log_once
-from bbp.inputs.text.contents import MappedIds, TokenIds
+from bbp.inputs.data.contents import MappedIds, TokenIds
 from bbp.inputs.text_files import is_binary, is_other_format
 
 SUFFIXES = (".bin", ".npy")

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from bbp.inputs.text.contents import Conversation
+from bbp.inputs.data.contents import Conversation
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 COMPANION_FIELDS = ("system", "tools")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text import records
-from bbp.inputs.text.records import Part, Recipe, RecipeChooser, Record, too_long
+from bbp.inputs.data import records
+from bbp.inputs.data.records import Part, Recipe, RecipeChooser, Record, too_long
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 

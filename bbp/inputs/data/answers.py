@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from bbp.inputs.items.records import ItemTexts, Row, rows_of, sample_of
-from bbp.inputs.text.conversations import conversation_of
-from bbp.inputs.text.records import LIST_FIELDS
+from bbp.inputs.data.conversations import conversation_of
+from bbp.inputs.data.items import ItemTexts, Row, rows_of, sample_of
+from bbp.inputs.data.records import LIST_FIELDS
 
 MASKS = ("assistant_masks", "completion_mask")  # as TRL writes them
 IGNORED = -100

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import IO
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text import delimited, records
-from bbp.inputs.text.columnar import is_columnar, read_columnar
-from bbp.inputs.text.folders import head_of
-from bbp.inputs.text.json_records import JsonReader, is_cut, lines_of, parse_record
-from bbp.inputs.text.records import FieldError, Part, RecipeChooser, too_long
-from bbp.inputs.text.sampling import first_piece, joined, piece_count, piece_size
+from bbp.inputs.data import delimited, records
+from bbp.inputs.data.columnar import is_columnar, read_columnar
+from bbp.inputs.data.folders import head_of
+from bbp.inputs.data.json_records import JsonReader, is_cut, lines_of, parse_record
+from bbp.inputs.data.records import FieldError, Part, RecipeChooser, too_long
+from bbp.inputs.data.sampling import first_piece, joined, piece_count, piece_size
 from bbp.inputs.text_files import is_binary, is_compressed, open_text, without_compression
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
-from bbp.inputs.text.contents import Conversation
-from bbp.inputs.text.conversations import COMPANION_FIELDS, conversation_of
+from bbp.inputs.data.contents import Conversation
+from bbp.inputs.data.conversations import COMPANION_FIELDS, conversation_of
 
 TEXT_FIELDS = ("text", "content", "document", "body")
 LIST_FIELDS = ("input_ids", "messages", "conversations", "conversation")

@@ -1,0 +1,1 @@
+"""Texts, answers and tasks: from what the user names to what is tokenized."""

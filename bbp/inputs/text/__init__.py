@@ -1,1 +1,0 @@
-"""Reading the text that a model is measured on."""
