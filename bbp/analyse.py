@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bbp.analyses.diff import differences
@@ -13,6 +12,7 @@ from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, Unsupported
+from bbp.core.settings import database_path
 from bbp.store.database import open_database
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ Names = str | Iterable[str]
 def analyse(
     analysis: str | None = None,
     *,
-    db: str | os.PathLike[str] = "bbp.db",
+    db: str | os.PathLike[str] | None = None,
     trajectory: str | None = None,
     metric: str | None = None,
     intervention: Names = "bypass",
@@ -45,8 +45,9 @@ def analyse(
     """Compute and store one analysis, or all that the data allows, as `bbp stats` does.
 
     Args:
-        analysis: The analysis, such as "persistence". `bbp stats --help` lists them.
-        db: The database.
+        analysis: The analysis, such as "persistence". `bbp stats --help` lists them. "verdicts" gives the
+            verdicts that `bbp stats` puts into words.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The only trajectory to analyse. By default each one is.
         metric: The response to analyse, such as "kl". The default is disagreement.
         intervention: The intervention whose profiles are analysed, or several.
@@ -73,7 +74,7 @@ def analyse(
         raise BbpError("pair takes two checkpoints, as in pair=('step1000', 'step9000').")
     named = None if pair is None else (str(pair[0]), str(pair[1]))
     options = Options(draws, seed, splits, top, named, adequate_r2, min_specificity, min_gain)
-    with open_database(Path(db)) as database:
+    with open_database(database_path(db)) as database:
         chosen = selections(trajectory, metric, intervention, exclude, ends, untrained)
         runners = [AnalysisRunner(database, selection, options) for selection in chosen]
         results = [result for runner in runners for result in runner.run(analysis)]
@@ -102,7 +103,7 @@ class StoredRun:
 
 
 def read_run(
-    db: str | os.PathLike[str] = "bbp.db",
+    db: str | os.PathLike[str] | None = None,
     *,
     trajectory: str | None = None,
     run: str | int | None = None,
@@ -114,7 +115,7 @@ def read_run(
     """Read one run on one text as arrays. It has the checkpoints with a whole profile, in training order.
 
     Args:
-        db: The database.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The trajectory's name. This and the next two can be left out where there is only one.
         run: The run's name.
         domain: The text's name.
@@ -123,7 +124,7 @@ def read_run(
         exclude: Patterns for the names of checkpoints to leave out.
     """
     [selection] = selections(trajectory, None, intervention, exclude, ends)
-    with open_database(Path(db), read_only=True) as database:
+    with open_database(database_path(db), read_only=True) as database:
         readers = AnalysisRunner(database, selection).readers
         stored = [(name, x) for name, reader in readers.items() for x in reader.unscreened if METRICS[0] in x.by_metric]
     wanted = None if run is None else str(run)
@@ -134,12 +135,13 @@ def read_run(
         raise BbpError(f"{problem}. Choose one, such as: {'; '.join(choices)}." if choices else f"{problem}.")
     [(name, profiles)] = chosen
     first = profiles.by_metric[METRICS[0]]
-    whole = {metric: x for metric, x in profiles.by_metric.items() if x.checkpoints == first.checkpoints}
-    if first.windows is None:
-        metrics = {metric: series.profiles[..., None] for metric, series in whole.items()}
-    else:
-        metrics = {metric: series.windows.means for metric, series in whole.items() if series.windows is not None}
-    names, steps = [x.name for x in first.checkpoints], [x.step for x in first.checkpoints]
+    metrics = {
+        metric: series.windows.means if first.windows and series.windows else series.profiles[..., None]
+        for metric, series in profiles.by_metric.items()
+        if series.checkpoints == first.checkpoints and (series.windows or not first.windows)
+    }
+    names = [x.name for x in first.checkpoints]
+    steps = [x.step for x in first.checkpoints]
     return StoredRun(name, profiles.run, profiles.domain, names, steps, list(first.blocks), metrics)
 
 
@@ -147,7 +149,7 @@ def diff(
     a: str,
     b: str,
     *,
-    db: str | os.PathLike[str] = "bbp.db",
+    db: str | os.PathLike[str] | None = None,
     trajectory: str | None = None,
     domain: Names = (),
     metric: str | None = None,
@@ -161,7 +163,7 @@ def diff(
     Args:
         a: A checkpoint or a run, named as for `bbp diff`. A run stands for its last whole profile.
         b: The one to compare it with.
-        db: The database.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The trajectory in which to look for the two.
         domain: The only text to compare on, or several. By default it is every text that both have.
         metric: The response to compare. The default is disagreement.
@@ -171,7 +173,7 @@ def diff(
         seed: The seed of the draws, in place of the usual one.
     """
     [selection] = selections(trajectory, metric, intervention, (), ends)
-    with open_database(Path(db), read_only=True) as database:
+    with open_database(database_path(db), read_only=True) as database:
         compared = differences(database, a, b, selection, _names(domain), Options(draws, seed))
     return [record for difference in compared for record in difference.records()]
 
@@ -179,7 +181,7 @@ def diff(
 def figure(
     name: str,
     *compared: str,
-    db: str | os.PathLike[str] = "bbp.db",
+    db: str | os.PathLike[str] | None = None,
     trajectory: str | None = None,
     run: Names | int = (),
     domain: Names = (),
@@ -198,7 +200,7 @@ def figure(
     Args:
         name: The figure, such as "profiles". `figure("diff", a, b)` is the figure of `bbp diff`.
         compared: For "diff" only, the two checkpoints or runs.
-        db: The database.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The only trajectory to draw.
         run: The only run to draw, or several.
         domain: The only text to draw, or several.
@@ -219,7 +221,7 @@ def figure(
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")
     [selection] = selections(trajectory, metric, intervention, exclude, ends, untrained)
     layout = paper_layout(paper, width)
-    with open_database(Path(db)) as database:
+    with open_database(database_path(db)) as database:
         if compared:
             if selection.exclude or untrained or _names(run) or typical:
                 raise BbpError("exclude, untrained, run and typical do not go with 'diff'. Name the two checkpoints.")

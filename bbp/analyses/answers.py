@@ -1,17 +1,16 @@
 """A trajectory's questions with their answers, for the report and the terminal alike."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 
 from bbp.analyses.declaration import Analysis, Input
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.phrases import QUANTITIES, counted, listed
-from bbp.analyses.questions import IN_READING_ORDER
-from bbp.analyses.questions.health import collapsed
 from bbp.analyses.tables.formats import Table, render
 from bbp.analyses.tables.profiles import folded, side_by_side
-from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT
+from bbp.analyses.verdicts import COLLAPSED, asked
+from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
 
@@ -27,49 +26,50 @@ class Answer:
     verdict: str
     details: Sequence[str] = ()
     caveats: Sequence[str] = ()  # those that no earlier answer has given
-    domains: Sequence[str] = ()  # that it is about, if not all
+    domains: Sequence[str] = ()  # that it is about; none stands for all
 
 
 def answers(evidence: Evidence) -> list[Answer]:
-    """Answer every question that the evidence allows, in reading order.
-
-    The questions about blocks leave out runs that have collapsed. Shares of tokens and of a task's items cannot be
-    pooled, so beside a text those that pool domains leave out the tasks too.
-    """
-    answered, said = [], set[str]()
-    sick, tasks = {row.run for row in collapsed(evidence)}, _tasks(evidence)
-    texts = list(dict.fromkeys(x.domain for x in evidence.series if x.domain not in tasks))
-    for analysis in IN_READING_ORDER:
-        if analysis.spans_trajectories or (analysis.needs_two_checkpoints and not evidence.spans_training):
-            continue
-        is_of_all = analysis.takes in (None, Input.INTACT)
-        pools = bool(texts and tasks) and not is_of_all and analysis.takes not in (Input.TASK, Input.DOMAINS)
-        own = evidence if is_of_all else evidence.without(sick, tasks if pools else ())
-        if sentences := list(analysis.answer(own)):
-            caveats = _new_caveats(analysis, own, sick - {x.run for x in own.series}, said)
-            answered.append(Answer(analysis, sentences[0], sentences[1:], caveats, texts if pools else ()))
-        elif sick and any(analysis.answer(evidence)):
+    """Put the trajectory's verdicts and main numbers into words, in reading order."""
+    answered = []
+    said: set[str] = set()
+    for analysis, own in asked(evidence):
+        sentences = _sentences(analysis, replace(own, findings=evidence.rows(VERDICTS)))
+        if sentences == [DOES_NOT_APPLY]:
             answered.append(Answer(analysis, DOES_NOT_APPLY, caveats=[] if EARLIER in said else [EARLIER]))
             said.add(EARLIER)
+        elif sentences:
+            caveats = _new_caveats(analysis, own, evidence.collapsed_runs - {x.run for x in own.series}, said)
+            domains = [x.domain for x in own.series] if evidence.tasks and analysis.compute else []
+            answered.append(Answer(analysis, sentences[0], sentences[1:], caveats, domains))
     return answered
 
 
-def _tasks(evidence: Evidence) -> set[str | None]:
-    return {row.domain for row in evidence.find("tasks", "intact_accuracy")}
+def _sentences(analysis: Analysis, evidence: Evidence) -> list[str]:
+    match evidence.found(f"{analysis.name}_verdict"):
+        case [row] if row.part == COLLAPSED:
+            return [DOES_NOT_APPLY]
+        case [row] if row.part:
+            return list(analysis.answer(replace(evidence, verdict=row.part)))
+        case [row]:
+            return [f"The data cannot say, because {row.note}."]
+    return [] if analysis.judge else list(analysis.answer(evidence))
 
 
 def scope(evidence: Evidence) -> str:
     """Describe the runs, texts, checkpoints and blocks that a trajectory has, in words that follow its name."""
     if not evidence.series:
         return "a pruning" if evidence.find("prune", "kl") else "no whole profile is stored"
-    runs, domains = {x.run for x in evidence.series}, {x.domain for x in evidence.series}
-    tasks = _tasks(evidence)
-    kinds = [counted(len(names), noun) for names, noun in ((domains - tasks, "text"), (tasks, "task")) if names]
+    runs = {x.run for x in evidence.series}
+    domains = {x.domain for x in evidence.series}
+    by_kind: dict[str, Sized] = {"text": domains - evidence.tasks, "task": evidence.tasks}
+    kinds = [counted(len(names), noun) for noun, names in by_kind.items() if names]
     longest = max((x.checkpoints for x in evidence.series), key=len)
     count = counted(len(longest), "checkpoint")
     if any(len(x.checkpoints) < len(longest) for x in evidence.series):
         count = f"up to {count}"
-    ends, blocks = " to ".join(dict.fromkeys((longest[0].name, longest[-1].name))), evidence.series[0].blocks
+    ends = " to ".join(dict.fromkeys((longest[0].name, longest[-1].name)))
+    blocks = evidence.series[0].blocks
     which = f"blocks {blocks[0]} to {blocks[-1]}"
     if gaps := set(range(blocks[0], blocks[-1])) - set(blocks):
         which += f" without {listed(sorted(gaps), 99)}, for bbp measures no block that runs only on images"
@@ -78,8 +78,9 @@ def scope(evidence: Evidence) -> str:
 
 def what_was_measured(evidence: Evidence) -> str:
     """Explain the intervention and the metric in two sentences, for a reader who knows nothing of bbp."""
-    intervention, metric = evidence.intervention, DEFINITIONS[evidence.metric]
-    answers = ", or the answers to a task," if _tasks(evidence) else ""
+    intervention = evidence.intervention
+    metric = DEFINITIONS[evidence.metric]
+    answers = ", or the answers to a task," if evidence.tasks else ""
     but = "" if intervention.ends else " but the first and last"
     ranges = " A range of blocks goes by the number of its first." if intervention.span else ""
     return (
@@ -90,9 +91,8 @@ def what_was_measured(evidence: Evidence) -> str:
 
 
 def _new_caveats(analysis: Analysis, evidence: Evidence, sick: set[str | None], said: set[str]) -> list[str]:
-    rows = evidence.rows(analysis.name)
     caveats = [x for x in _limits(analysis, evidence) if x not in said]
-    left_out = [x.note or "" for x in rows if x.name == LEFT_OUT and x.metric in (None, evidence.metric)]
+    left_out = [x.note or "" for x in evidence.find(analysis.name, LEFT_OUT) if x.metric in (None, evidence.metric)]
     left_out += [f"run {run}, which has collapsed" for run in sorted(map(str, sick))]
     # The analyses that span runs or texts repeat a note behind the run's or text's name.
     unsaid = [note for note in left_out if not {note, note.partition(": ")[2]} & said]
@@ -101,7 +101,6 @@ def _new_caveats(analysis: Analysis, evidence: Evidence, sick: set[str | None], 
 
 
 def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
-    rows = evidence.rows(analysis.name)
     if analysis.takes is Input.INTACT:  # which rests on no interval
         return
     untrained = {(row.run, row.checkpoint) for row in evidence.find("health", "at_chance") if row.estimate}
@@ -112,11 +111,13 @@ def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."
+    rows = evidence.rows(analysis.name)
     if any(row.resampled not in (None, "runs") and (row.resampled_count or 0) < FEW_WINDOWS for row in rows):
         yield f"With fewer than {FEW_WINDOWS} windows or items, only means have intervals, and correlations have none."
 
 
-MOST_ROWS, MOST_COLUMNS = 20, 6
+MOST_ROWS = 20
+MOST_COLUMNS = 6
 
 
 def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
@@ -155,7 +156,8 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
 def sole_profile(evidence: Evidence) -> Table:
     """Make the table that stands in for the questions about training, where no run has a second checkpoint."""
     stretches = -(-len(evidence.series[0].blocks) // MOST_ROWS)
-    has_runs, shown = len({x.run for x in evidence.series}) > 1, evidence.series[: max(1, MOST_COLUMNS // stretches)]
+    has_runs = len({x.run for x in evidence.series}) > 1
+    shown = evidence.series[: max(1, MOST_COLUMNS // stretches)]
     table = side_by_side(
         {f"run {x.run}, {x.domain}" if has_runs else x.domain: x for x in shown},
         f"{QUANTITIES[evidence.metric].label} in {evidence.trajectory}."

@@ -1,35 +1,24 @@
 """How an analysis is declared. Each file of analyses/questions declares one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from bbp.analyses.evidence import Evidence
+from bbp.analyses.inputs import Group, TrajectoryReader, each_series
+from bbp.analyses.phrases import QUANTITIES
 from bbp.core.estimates import Estimate, Options
 
 
 class Input(Enum):
-    """What one call of `compute` gets. analyses/inputs.py reads each kind from the database."""
+    """What an analysis is computed from, which decides what --metric means for it."""
 
-    SERIES = auto()  # one run on one domain: a ProfileSeries
-    SERIES_AND_PROXIES = auto()  # that, and each proxy's series by name
-    INTACT = auto()  # what one run's bypass on one domain says of the intact model: an IntactProfiles
-    UPDATE_SIZES = auto()  # that series in r_nat, whatever metric is chosen
-    TASK = auto()  # one run on one task, beside its texts: a TaskProfiles
-    SUBLAYERS = auto()  # that series by intervention: the bypass, attention and mlp
-    GENTLER = auto()  # the same for the bypass, keep-first and mean
-    OTHER_INTERVENTIONS = auto()  # the same for the bypass and all the rest
-    DOMAINS = auto()  # one run's series on every domain
-    RUNS = auto()  # every run's series on one domain, for each metric in turn
-    TOKENS = auto()  # every run's Pair of per-token values, on one domain
-    MATCHED = auto()  # the same for the matched perturbations
-    MATCHED_AND_NATURAL = auto()  # those, and by metric each run's bypass at the same two checkpoints
-    DIRECTIONS = auto()  # the same for the direction controls
-    RESULTS = auto()  # the names of the summarised statistics, and their rows by trajectory
-
-
-PAIRED_INPUTS = (Input.TOKENS, Input.MATCHED, Input.MATCHED_AND_NATURAL, Input.DIRECTIONS)
+    CHOSEN_METRIC = auto()
+    EVERY_METRIC = auto()  # so that --metric only chooses among its rows
+    OWN_METRICS = auto()
+    INTACT = auto()  # what is known of the intact model, even at the checkpoints that the others leave out
+    RESULTS = auto()  # those of every trajectory, in the chosen metric
 
 
 class Unit(Enum):
@@ -59,47 +48,60 @@ class Plot:
     """One of an analysis's figures."""
 
     name: str
-    draw: Callable[..., None]
+    add_panels: Callable[..., None]
     title: str
-    reading: str  # how to read it
+    reading: str  # how to read it, for the report
+    caption: str = ""  # what its marks mean, with {metric} for the metric's name
     by: tuple[str, ...] = ("run", "domain")  # what tells a trajectory's sets of panels apart
     panels: int = 1  # in each set
     rows_of: str | None = None  # the analysis whose rows it shows, if not the one that declares it
     has_typical: bool = True  # the mean of several sets makes sense
     panel_per_metric: bool = False
 
+    def draw(self, data: Any, page: Any) -> None:
+        """Add the panels of one `FigureData` to a `Page`, or raise `Unsupported`."""
+        self.add_panels(data, page)
+        if self.caption:
+            page.explanation = self.caption.format(metric=QUANTITIES[data.metric].name)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Analysis:
-    """One question, with how to compute its statistics, label them, answer it and draw it."""
+    """One question, with how to compute its statistics, judge them, put them into words and draw them.
+
+    `read` gives groups of measurements, and `compute` turns each into rows, given its data and then the options. Over
+    all of a trajectory's rows, `find` gives the rows that lead up to the verdict, and `judge` names the verdict, or
+    raises `Unsupported` if the data cannot say. `answer` only words those, and so applies no threshold.
+    """
 
     name: str
     question: str
-    version: int  # raise it with any change to the rows, so that stored ones count as stale
-    takes: Input | None  # None: a command of its own stores the rows
-    compute: Callable[[Any, Options], Iterable[Estimate]] | None
-    labels: Mapping[str, Label]  # by statistic
-    answer: Callable[[Evidence], Iterable[str]]  # the answer, then any further sentences; none without evidence
+    version: int  # raise it with any change to the rows or the verdict, so that stored ones count as stale
+    takes: Input | None = Input.CHOSEN_METRIC  # None: a command of its own stores the rows
+    read: Callable[[TrajectoryReader, str, Options], Iterable[Group]] = each_series
+    options: Collection[str] = ("draws", "seed")  # those that have an effect on it
+    compute: Callable[..., Iterable[Estimate]] | None
+    labels: Mapping[str, Label]  # by statistic, and by the name of each row that `find` gives
+    find: Callable[[Evidence], Iterable[Estimate]] | None = None
+    judge: Callable[[Evidence], str | None] | None = None  # it gives None where there is nothing to judge
+    answer: Callable[[Evidence], Iterable[str]]  # the answer, then any further sentences
+    rests_on: str = ""  # the analysis whose rows the answer needs, if not this one
     figures: Sequence[Plot] = ()  # the report shows the first
     method: str = ""  # for the report, in a few sentences
     main_place: int | None = None  # among the answers on the report's first screen
     needs_two_checkpoints: bool = True
+    covers_tasks: bool = False  # the other answers leave out tasks if there is a text, since the two cannot be pooled
     is_in_terminal: bool = True
     shows_profiles: bool = False  # its numbers in the report begin with the table of blocks by checkpoints
     summarised: Sequence[str] = ()  # the statistics that the summary covers
 
     @property
-    def takes_pair(self) -> bool:
-        return self.takes in PAIRED_INPUTS
-
-    @property
     def covers_every_metric(self) -> bool:
-        """Whether it is computed for all metrics at once, so that --metric only chooses among its rows."""
-        return self.takes in (Input.RUNS, Input.TOKENS)
+        return self.takes is Input.EVERY_METRIC
 
     @property
     def takes_metric(self) -> bool:
-        return self.takes not in (None, Input.RUNS, Input.INTACT, Input.UPDATE_SIZES, Input.TASK, *PAIRED_INPUTS)
+        return self.takes in (Input.CHOSEN_METRIC, Input.RESULTS)
 
     @property
     def spans_trajectories(self) -> bool:

@@ -1,11 +1,13 @@
 """Words and units for metrics, blocks and checkpoints."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from bbp.core.estimates import FEW_RUNS, Estimate, Rows
-from bbp.core.groups import grouped
+from bbp.core.groups import K, grouped
 from bbp.core.metrics import DEFINITIONS
 from bbp.core.profiles import CheckpointStep
 
@@ -32,13 +34,9 @@ class Quantity:
         return self.factor == 100
 
     @property
-    def is_per_cent(self) -> bool:
-        return self.is_share and not self.is_difference
-
-    @property
     def suffix(self) -> str:
         """What follows a number in a sentence."""
-        if self.is_per_cent:
+        if self.is_share and not self.is_difference:
             return "%"
         return f" {self.unit}" if self.is_share or self.unit_follows else ""
 
@@ -110,11 +108,6 @@ def named_blocks(blocks: Iterable[int | None], most: int = 6) -> str:
     return f"{'block' if len(numbers) == 1 else 'blocks'} {listed(numbers, most)}"
 
 
-# What several rows' intervals support, besides 1 for above zero and -1 for below.
-UNCLEAR, MIXED = 0, 2
-BETWEEN = "between {} and {}"  # "rises by 3 to 5" could mean that it ends at 5
-
-
 def defined(rows: Rows) -> list[Estimate]:
     return [row for row in rows if row.estimate is not None]
 
@@ -123,9 +116,14 @@ def estimates(rows: Rows) -> list[float]:
     return [row.estimate for row in rows if row.estimate is not None]
 
 
-def means_by_block(rows: Rows) -> dict[int, float]:
-    by_block = grouped((x.block, x.estimate) for x in rows if x.block is not None and x.estimate is not None)
-    return {block: fmean(values) for block, values in by_block.items()}
+def means_by(column: str, rows: Rows) -> dict[Any, float]:
+    """Average the rows' values for each block, say, or each part."""
+    groups = grouped((getattr(row, column), row.estimate) for row in rows if row.estimate is not None)
+    return {key: fmean(values) for key, values in groups.items()}
+
+
+def highest(means: Mapping[K, float]) -> K:
+    return max(means, key=means.__getitem__)
 
 
 def written(value: float, quantity: Quantity) -> str:
@@ -141,10 +139,12 @@ def amount(rows: Rows, quantity: Quantity, range_as: str = "{} to {}") -> str:
     known = defined(rows)
     if not known:
         return "undefined"
-    low, high = min(estimates(known)), max(estimates(known))
-    text, only = written(high, quantity), known[0]
+    low = min(estimates(known))
+    high = max(estimates(known))
+    text = written(high, quantity)
+    only = known[0]
     if quantity.number(low) != quantity.number(high):
-        text = range_as.format(written(low, quantity) if quantity.is_per_cent else quantity.number(low), text)
+        text = range_as.format(written(low, quantity) if quantity.suffix == "%" else quantity.number(low), text)
     elif len(known) == 1 and only.resampled and only.low is not None and only.high is not None:
         text += f" (95% interval: {quantity.number(only.low)} to {quantity.number(only.high)})"
     return text if len(known) == len(rows) else f"{text} (undefined in {len(rows) - len(known)} of {len(rows)})"
@@ -156,17 +156,14 @@ def varying(rows: Rows) -> list[str]:
     return [name for name, count in counts.items() if count > 1]
 
 
-def units(rows: Rows) -> str:
-    names = varying(rows)
-    return f"{names[0]}s" if len(names) == 1 else "combinations of run and text"
-
-
 def among(count: int, rows: Rows) -> str:
     """Write a phrase such as " in 2 of 3 runs", with its leading space, or nothing where there is only one row."""
     if len(rows) == 1:
         return ""
     share = f"{count} of {len(rows)}" if count < len(rows) else "both" if count == 2 else f"all {count}"
-    return f" {'on' if varying(rows) == ['text'] else 'in'} {share} {units(rows)}"
+    names = varying(rows)
+    units = f"{names[0]}s" if len(names) == 1 else "combinations of run and text"
+    return f" {'on' if names == ['text'] else 'in'} {share} {units}"
 
 
 def depending(rows: Rows, quantity: Quantity) -> str:
@@ -181,34 +178,30 @@ def on_average(rows: Rows) -> str:
 
 
 def sign(row: Estimate) -> int | None:
-    """Give the sign that a row's interval supports: 1, -1, or UNCLEAR where it includes zero.
-
-    Without one it is None.
-    """
+    """Give the sign that a row's interval supports: 1, -1, 0 where it includes zero, and None without an interval."""
     if row.low is None or row.high is None:
         return None
-    return 1 if row.low > 0 else -1 if row.high < 0 else UNCLEAR
+    return 1 if row.low > 0 else -1 if row.high < 0 else 0
 
 
-def common_sign(rows: Rows) -> int | None:
-    signs = set(map(sign, rows))
-    return signs.pop() if len(signs) == 1 else MIXED
+def common_trend(trends: Rows) -> str:
+    """Give the outcome that these rows of `evidence.trends` share, or "mixed"."""
+    outcomes = {row.part or "" for row in trends}
+    return outcomes.pop() if len(outcomes) == 1 else "mixed"
 
 
-def trend(rows: Rows, quantity: Quantity) -> str:
-    """Write a predicate about changes in the quantity, such as "rises by 3 nats"."""
-    change, agreed = quantity.difference(), common_sign(rows)
-    size = amount(rows, change, BETWEEN)
-    if agreed == 1:
-        return f"rises by {size}{depending(rows, change)}"
-    if agreed == -1:
-        return f"falls by {amount([_negated(row) for row in rows], change, BETWEEN)}{depending(rows, change)}"
-    if agreed == MIXED:
-        signs = list(map(sign, rows))
-        words = {1: "rises", -1: "falls"}
-        if clear := [word + among(signs.count(key), rows) for key, word in words.items() if key in signs]:
-            return f"changes by {size}, and clearly {listed(clear)}"
-    reason = "but there is no interval to tell that from noise" if agreed is None else "which could be noise"
+def trend_in_words(changes: Rows, trends: Rows, quantity: Quantity) -> str:
+    """Write a predicate about changes in the quantity, such as "rises by 3 nats", as their trends have judged them."""
+    change = quantity.difference()
+    outcome = common_trend(trends)
+    # Not "3 to 5", because "rises by 3 to 5" could mean that it ends at 5.
+    size = amount([_negated(row) for row in changes] if outcome == "falls" else changes, change, "between {} and {}")
+    if outcome in ("rises", "falls"):
+        return f"{outcome} by {size}{depending(changes, change)}"
+    counts = Counter(row.part for row in trends)
+    if clear := [verb + among(counts[verb], changes) for verb in ("rises", "falls") if counts[verb]]:
+        return f"changes by {size}, and clearly {listed(clear)}"
+    reason = "but there is no interval to tell that from noise" if outcome == "untested" else "which could be noise"
     return f"changes by {size}, {reason}"
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bbp import __version__
-from bbp.analyses.declaration import Analysis, Input
+from bbp.analyses import verdicts
+from bbp.analyses.declaration import Analysis
 from bbp.analyses.evidence import Evidence
-from bbp.analyses.inputs import GROUPINGS, Group, TrajectoryReader
+from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.core.errors import BbpError
-from bbp.core.estimates import LEFT_OUT, Estimate, Options
+from bbp.core.estimates import LEFT_OUT, VERDICTS, Estimate, Options
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.metrics import METRICS, RESPONSES
@@ -26,20 +27,12 @@ from bbp.store.screening import copied_from
 log = logging.getLogger(__name__)
 
 DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
-_COLUMNS = ["run", "domain", "metric", *Estimate.__annotations__]
-_LAST_COLUMNS = ("resampled", "resampled_count")
-_ON_HALVES = {"persistence", "concentration", "retention"}
-_WITH_DRAWS = COMPUTED.keys() - _ON_HALVES - {"regions", "transfer", "proxies", "idle"}
-# The analyses that each option bears on.
-_USERS_OF_OPTIONS = {
-    "draws": _WITH_DRAWS,
-    "seed": _WITH_DRAWS | _ON_HALVES,
-    "splits": {*_ON_HALVES, "summary"},
-    "top": {"concentration", "retention", "transfer", "summary"},
-    "adequate_r2": {"prediction"},
-    "min_specificity": {"directions"},
-    "min_gain": {"directions"},
-}
+_RUNNABLE = {**COMPUTED, VERDICTS: verdicts.ANALYSIS}
+_VIEW_COLUMNS = (  # of `results`, in its order
+    *("analysis", "trajectory", "run", "domain", "metric", "name", "estimate", "low", "high", "block", "checkpoint"),
+    *("versus", "lag", "scale", "stratum", "part", "dropped", "method", "note", "intervention", "stale"),
+    *("resampled", "resampled_count"),
+)
 
 
 @dataclass(frozen=True)
@@ -99,16 +92,10 @@ class Result:
         return replace(self, rows=rows if any(row.metric for row in rows) else [])
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Yield the rows as dicts with the columns of the `results` view, in its order."""
-        for row in self.rows:
-            yield {
-                "analysis": self.analysis.name,
-                "trajectory": self.trajectory,
-                **{name: getattr(row, name) for name in _COLUMNS if name not in _LAST_COLUMNS},
-                "intervention": self.intervention,
-                "stale": 0,
-                **{name: getattr(row, name) for name in _LAST_COLUMNS},
-            }
+        """Give the rows as dicts with the columns of the `results` view, in its order."""
+        about = {"analysis": self.analysis.name, "trajectory": self.trajectory, "intervention": self.intervention}
+        empty = dict.fromkeys(_VIEW_COLUMNS) | about | {"stale": 0}
+        return (empty | vars(row) for row in self.rows)
 
 
 class AnalysisRunner:
@@ -121,9 +108,12 @@ class AnalysisRunner:
     def __init__(
         self, db: Database, selection: Selection, options: Options | None = None, *, stores: bool = True
     ) -> None:
-        self.db, self.selection, self._options = db, selection, options
+        self.db = db
+        self.selection = selection
+        self._options = options
         self._stores = stores
-        self.metric, self.intervention = selection.metric or METRICS[0], selection.intervention
+        self.metric = selection.metric or METRICS[0]
+        self.intervention = selection.intervention
         self.readers = {
             trajectory.name: TrajectoryReader(
                 db, trajectory, self.intervention, selection.exclude, keep_untrained=selection.untrained
@@ -138,44 +128,44 @@ class AnalysisRunner:
                 f"The first and last blocks are not measured for {self.intervention.name}. Run bbp eval --ends."
             )
         if stores:
-            results.mark_outdated(db, VERSIONS)
+            results.mark_outdated(db, {**VERSIONS, VERDICTS: verdicts.ANALYSIS.version})
         self._results: dict[tuple[str, str | None, bool], Result] = {}
         self._used_options: dict[tuple[str, str | None], Options] = {}
 
     def run(self, name: str | None) -> list[Result]:
         """Give the results of one analysis or of all, for every chosen trajectory."""
         self._refuse_what_would_be_ignored(name)
-        chosen = [COMPUTED[name]] if name else list(COMPUTED.values())
+        chosen = [_RUNNABLE[name]] if name else list(_RUNNABLE.values())
         computed = [
             self.result(x.name, trajectory) for trajectory in self.readers for x in chosen if not x.spans_trajectories
         ]
         if name or (not self.selection.trajectory and self._count_combinations(computed) > 1):
             computed += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
         computed = [result.in_metric(self.selection.metric) for result in computed]
-        pruned = [] if name else [self.result("prune", trajectory) for trajectory in self.readers]
-        if not any(x.is_supported for x in (*computed, *pruned) if name or x.analysis.takes is not Input.INTACT):
+        wanted = computed
+        if not name:  # health alone, and the verdict on it, are not what was asked for
+            wanted = [x for x in computed if x.analysis.name not in ("health", VERDICTS)]
+            wanted += [self.result("prune", trajectory) for trajectory in self.readers]
+        if not any(result.is_supported for result in wanted):
             reasons = dict.fromkeys(f"{x.trajectory}: {x.reason}" for x in (computed if name else computed[:1]))
             raise BbpError(f"Cannot compute {name or 'any analysis'}. {'. '.join(reasons)}.")
         return computed
 
     def _refuse_what_would_be_ignored(self, name: str | None) -> None:
-        if name not in (None, *COMPUTED):
-            raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(COMPUTED)}.")
-        if name and COMPUTED[name].spans_trajectories and self.selection.trajectory:
+        if name not in (None, *_RUNNABLE):
+            raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(_RUNNABLE)}.")
+        analysis = _RUNNABLE[name or VERDICTS]  # the verdicts take the options that go with all analyses at once
+        if analysis.spans_trajectories and self.selection.trajectory:
             raise BbpError(f"The {name} is over every trajectory. Leave out --trajectory.")
-        if name:
-            require_metric_applies(COMPUTED[name], self.selection.metric)
-        if not self._options:
-            return
-        for option, users in _USERS_OF_OPTIONS.items():
-            if name not in (None, *users) and getattr(self._options, option) != getattr(Options, option):
-                raise BbpError(f"--{option.replace('_', '-')} has no effect on {name}. Leave it out.")
-        paired = [x.name for x in COMPUTED.values() if x.takes_pair]
-        if self._options.pair and name not in paired:
-            raise BbpError(f"--pair goes with {', '.join(paired)}. The others use the first and last checkpoint.")
+        require_metric_applies(analysis, self.selection.metric)
+        options = self._options or Options()
+        for option, value in vars(options).items():
+            if value != getattr(Options, option) and option not in analysis.options:
+                users = ", ".join(x.name for x in COMPUTED.values() if option in x.options)
+                raise BbpError(f"--{option.replace('_', '-')} goes with {users}. Name one of them, or leave it out.")
         for trajectory, reader in self.readers.items():
             blocks = len(self.intervention.blocks(reader.trajectory.blocks, reader.trajectory.image_blocks))
-            if (self._options.top or 0) > blocks > 0:
+            if (options.top or 0) > blocks > 0:
                 raise BbpError(f"--top is more than the {blocks} blocks in a profile of {trajectory}. Choose fewer.")
 
     @staticmethod
@@ -194,7 +184,7 @@ class AnalysisRunner:
     def result(self, name: str, trajectory: str | None) -> Result:
         key = name, trajectory, trajectory is not None and self.readers[trajectory].has_grown
         if key not in self._results:
-            analysis = ANALYSES[name]
+            analysis = verdicts.ANALYSIS if name == VERDICTS else ANALYSES[name]
             rows = self._current_rows(analysis, trajectory) if analysis.compute else self._stored(analysis, trajectory)
             self._results[key] = Result(analysis, trajectory, str(self.intervention), rows)
         return self._results[key]
@@ -202,9 +192,15 @@ class AnalysisRunner:
     def evidence(self, trajectory: str | None) -> Evidence:
         """Give what a trajectory's answers are made from. Its results fit its profiles, even while the run grows."""
         reader = self.readers[trajectory] if trajectory else None
-        note, series = (reader.trajectory.note, reader.series(self.metric)) if reader else (None, [])
-        about = trajectory or "", note, series, self.metric, self.intervention
-        return Evidence(*about, lambda x: self.result(x, trajectory).rows, bool(reader and reader.has_unused_ends))
+        return Evidence(
+            trajectory=trajectory or "",
+            note=reader.trajectory.note if reader else None,
+            series=reader.series(self.metric) if reader else [],
+            metric=self.metric,
+            intervention=self.intervention,
+            rows=lambda analysis: self.result(analysis, trajectory).rows,
+            has_unused_ends=bool(reader and reader.has_unused_ends),
+        )
 
     def _stored(self, analysis: Analysis, trajectory: str | None) -> list[Estimate]:
         """Read the rows that a command of their own has stored, and that only that command can renew."""
@@ -213,7 +209,7 @@ class AnalysisRunner:
         stored = results.load(
             self.db, AnalysisKey(analysis.name, self.readers[trajectory].trajectory.id, "", str(BYPASS))
         )
-        if stored and stored.is_current and stored.version == analysis.version:
+        if stored and stored.rows and stored.version == analysis.version:
             return stored.rows
         return [left_out(f"bbp {analysis.name} has not finished on it")]
 
@@ -223,7 +219,8 @@ class AnalysisRunner:
         trajectory_id = readers[0].trajectory.id if trajectory else None
         metric = self.metric if analysis.takes_metric else ""
         key = AnalysisKey(analysis.name, trajectory_id, metric, str(self.intervention))
-        stored, read_at = results.load(self.db, key), sum(reader.trajectory.revision for reader in readers)
+        stored = results.load(self.db, key)
+        read_at = sum(reader.trajectory.revision for reader in readers)
         options = self._options or (_options_of(stored.options) if stored else Options())
         self._used_options[analysis.name, trajectory] = options
         described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
@@ -233,10 +230,10 @@ class AnalysisRunner:
             described["untrained"] = True
 
         def holds(earlier: results.StoredAnalysis) -> bool:
-            is_same = earlier.revision == read_at and earlier.version == analysis.version
-            return earlier.is_current and is_same and earlier.options == described
+            return (earlier.revision, earlier.version, earlier.options) == (read_at, analysis.version, described)
 
-        if stored and trajectory and holds(stored):  # a summary is always made again from its parts
+        is_derived = analysis.spans_trajectories or analysis.name == VERDICTS  # so always made again from its parts
+        if stored and holds(stored) and not is_derived:
             return stored.rows
         notes = [note for reader in readers for note in reader.exclusion_notes]
         try:
@@ -244,33 +241,39 @@ class AnalysisRunner:
             rows = [row for group in groups for row in _rows(analysis, group, options, notes)]
         except Unsupported as reason:
             rows = [left_out(str(reason))]
-        stored = stored if trajectory else results.load(self.db, key)  # new parts may have outdated a summary
+        stored = results.load(self.db, key) if is_derived else stored  # new parts may have outdated it
         if is_supported := any(row.name != LEFT_OUT for row in rows):
             is_due = not (stored and holds(stored) and stored.rows == rows)
         else:  # a result that other options gave may stay, but not a stale one
-            is_due = stored is not None and not (stored.is_current and stored.version == analysis.version)
+            is_due = stored is not None and not (stored.rows and stored.version == analysis.version)
         if is_due and self._stores:
             with results.unless_read_only("The database is read-only, so new results are not stored."):
                 results.save(self.db, key, described, read_at, rows if is_supported else [], analysis.version)
         return rows or list(map(left_out, notes))
 
     def _groups(self, analysis: Analysis, trajectory: str | None, options: Options) -> Iterable[Group]:
-        if trajectory and analysis.takes:
-            return GROUPINGS[analysis.takes](self.readers[trajectory], self.metric, options)
+        if not trajectory:
+            return [self._summarised()]
+        if analysis.name == VERDICTS:
+            return [Group([self.evidence(trajectory)], {"metric": self.metric})]
+        return analysis.read(self.readers[trajectory], self.metric, options)
+
+    def _summarised(self) -> Group:
+        """Gather for the summary the rows of each trajectory that is neither a demo nor a copy."""
         real = [name for name, x in self.readers.items() if not (x.trajectory.note or "").startswith(DEMO_NOTE)]
         omitted = {name: "a demo" for name in self.readers if real and name not in real}
         for name, reader in self.readers.items():
             if originals := [x for x in copied_from(self.db, reader.trajectory) if x not in omitted]:
                 omitted[name] = f"which has the weights of {originals[0]}"
-        parts, covered = [x for x in COMPUTED.values() if x.summarised], [x for x in self.readers if x not in omitted]
+        parts = [x for x in COMPUTED.values() if x.summarised]
+        covered = [x for x in self.readers if x not in omitted]
         rows = {
             member: [row for x in parts for row in self.result(x.name, member).rows if row.name in x.summarised]
             for member in covered
         }
         if any(len({self._used_options[part.name, member].top for member in covered}) > 1 for part in parts):
             raise Unsupported("the trajectories were analysed with different --top; run bbp stats on all of them")
-        names = [name for part in parts for name in part.summarised]
-        return [Group((names, rows), {"metric": self.metric}, [f"{x}, {why}" for x, why in omitted.items()])]
+        return Group([rows], {"metric": self.metric}, [f"{x}, {why}" for x, why in omitted.items()])
 
 
 def require_metric_applies(analysis: Analysis, metric: str | None) -> None:
@@ -298,12 +301,12 @@ def _rows(analysis: Analysis, group: Group, options: Options, exclusions: Sequen
     rows = list(map(left_out, [*exclusions, *group.left_out]))
     try:
         if group.data and analysis.compute:
-            rows += list(analysis.compute(group.data, options))
+            rows += list(analysis.compute(*group.data, options))
     except Unsupported as reason:
         rows.append(left_out(str(reason)))
     for row in rows:
-        columns = vars(row)
-        yield Estimate(**{**columns, **{key: value for key, value in group.labels.items() if columns[key] is None}})
+        labels: dict[str, Any] = {key: value for key, value in group.labels.items() if getattr(row, key) is None}
+        yield Estimate(**vars(row) | labels)
 
 
 def _options_of(described: dict[str, Any]) -> Options:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from bbp.core.errors import BbpError
 
 # With fewer, a percentile bootstrap is too narrow: over three windows it covers about 75% of the time.
-FEW_RUNS, FEW_WINDOWS = 5, 10
+FEW_RUNS = 5
+FEW_WINDOWS = 10
 MOST_OVERLAP = 0.1  # the share of their positions that windows may have in common, and still count as independent
 LEFT_OUT = "left_out"  # the name of a row whose note says what an analysis could not use
+VERDICTS = "verdicts"  # the analysis whose rows judge those of the others
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Estimate:
     resampled_count: int | None = None
 
 
-MOST_DRAWS = 200_000
+_WHOLE_OPTIONS = {"draws": (100, 200_000), "splits": (100, 200_000), "seed": (0, inf), "top": (1, inf)}  # and limits
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,13 @@ class Options:
     min_gain: float = 0.01
 
     def __post_init__(self) -> None:
-        for name in ("draws", "seed", "splits", "top"):
-            if not isinstance(getattr(self, name), int | None):
-                raise BbpError(f"{name} must be a Python int, not {getattr(self, name)!r}.")
-        for name, count in (("draws", self.draws), ("splits", self.splits)):
-            if count is not None and not 100 <= count <= MOST_DRAWS:
-                raise BbpError(f"--{name} must be from 100 to {MOST_DRAWS:,}.")
-        if self.seed is not None and self.seed < 0:
-            raise BbpError("--seed must not be negative.")
-        if self.top is not None and self.top < 1:
-            raise BbpError("--top must be at least 1.")
+        for name, (least, most) in _WHOLE_OPTIONS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                limits = f"from {least} up" if most == inf else f"from {least} to {most:,}"
+                raise BbpError(f"--{name} must be an int {limits}, not {value!r}.")
         for name in ("adequate_r2", "min_specificity", "min_gain"):
-            if not 0 <= getattr(self, name) < float("inf"):
+            if not 0 <= getattr(self, name) < inf:
                 raise BbpError(f"--{name.replace('_', '-')} must be a number from 0 up.")
 
     def seed_or(self, default: int) -> int:

@@ -110,26 +110,6 @@ class ProfileSeries:
 
 
 @dataclass(frozen=True)
-class IntactProfiles:
-    """One run's series on one domain, by metric, and the number of tokens that the model chooses among, if known."""
-
-    by_metric: Mapping[str, ProfileSeries]
-    vocabulary: int | None
-    not_finite: Sequence[str]  # the checkpoints that have no profile, because their logits were not finite
-
-
-@dataclass(frozen=True)
-class TaskProfiles:
-    """One run's profiles on a task, and its KL profiles on each text. `chance` is unknown for an imported task."""
-
-    intact: ProfileSeries
-    accuracy: ProfileSeries
-    kl: ProfileSeries | None
-    chance: float | None
-    texts: Sequence[ProfileSeries]
-
-
-@dataclass(frozen=True)
 class Pair:
     """One run's per-token values at an early and a final checkpoint, each [2, window, position]."""
 

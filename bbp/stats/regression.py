@@ -99,10 +99,14 @@ class HeldOut:
         train, test = (centring @ x @ np.swapaxes(centring, -1, -2) for x in (train, test))
         if len(means) > 1:
             draws = run_draws(len(means), options.draws or RUN_DRAWS, options.seed_or(EXPERIMENT_SEED))
-            train, test, target = train.sum(1), test.sum(1), target.sum(1)
+            train = train.sum(1)
+            test = test.sum(1)
+            target = target.sum(1)
         else:
             draws = window_draws(options, self.is_test.astype(np.int64), self.no_windows)
-            train, test, target = train[0], test[0], target[0]
+            train = train[0]
+            test = test[0]
+            target = target[0]
         raw = self.sums.sum((0, 1)).diagonal()
         # Centring leaves rounding errors in a constant column, which would pass for a signal.
         is_constant = (train + test).sum(0).diagonal() <= 1e-12 * raw

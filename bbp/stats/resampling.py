@@ -15,20 +15,21 @@ from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
 from bbp.core.estimates import FEW_RUNS, FEW_WINDOWS, LEFT_OUT, Estimate, Options
-from bbp.core.profiles import Floats, MetricSums, ProfileSeries
+from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
 
-PROFILE_SEED, PROFILE_DRAWS = 20260925, 2_000
-WINDOW_SEED, WINDOW_DRAWS = 20260923, 10_000
+PROFILE_SEED = 20260925
+PROFILE_DRAWS = 2_000
+WINDOW_SEED = 20260923
+WINDOW_DRAWS = 10_000
 RUN_DRAWS = 100_000
-REPLICATE_SEED, EXPERIMENT_SEED = 20260828, 20260922
+REPLICATE_SEED = 20260828
+EXPERIMENT_SEED = 20260922
 MOST_RUNS_TO_MERGE = 12  # with more, few draws are equal
 MOST_WEIGHTS = 50_000_000
 MOST_UNDEFINED = 0.05  # of the draws; with more, the rest would misstate the uncertainty
 
 # Window weights [draw, window] to one run's statistics [draw, statistic].
 Statistic = Callable[[Floats], Floats]
-# The columns of a row that say where its interval comes from.
-IntervalColumns = Mapping[str, Any]
 
 
 def make_row(name: str, value: Any, why: str = "", **details: Any) -> Estimate:
@@ -43,28 +44,27 @@ def left_out(reason: str) -> Estimate:
     return Estimate(LEFT_OUT, None, note=reason)
 
 
-def usable(draws: Floats) -> Floats:
-    """Keep the defined values of [draw], or none if too many are undefined."""
-    defined = draws[np.isfinite(draws)]
-    return defined if len(defined) >= (1 - MOST_UNDEFINED) * len(draws) else defined[:0]
-
-
 def interval(
     draws: Floats,
-    origin: IntervalColumns,
+    origin: Mapping[str, Any],
     percentiles: tuple[float, float] = (2.5, 97.5),
     counts: NDArray[np.intp] | None = None,
 ) -> dict[str, Any]:
-    """Compute a percentile interval from [draw], as the columns of a row. A draw stands for `counts` equal ones."""
+    """Compute a percentile interval from [draw], as the columns of a row.
+
+    `origin` has the columns that say where it comes from. A draw stands for `counts` equal ones.
+    """
     counts = np.ones(len(draws), np.intp) if counts is None else counts
     is_defined = np.isfinite(draws)
-    total, kept = int(counts.sum()), int(counts[is_defined].sum())
+    total = int(counts.sum())
+    kept = int(counts[is_defined].sum())
     undefined = f"undefined in {total - kept:,} of {total:,} draws"
     if kept < (1 - MOST_UNDEFINED) * total:
         return {"note": f"no interval: {undefined}"}
     # numpy's linear percentile, without writing out the repeats.
     order = np.argsort(draws[is_defined])
-    values, ends = draws[is_defined][order], counts[is_defined][order].cumsum()
+    values = draws[is_defined][order]
+    ends = counts[is_defined][order].cumsum()
     places = np.array(percentiles) / 100 * (kept - 1)
     below, above = (values[np.searchsorted(ends, x, side="right")] for x in (np.floor(places), np.ceil(places)))
     low, high = (below + (above - below) * (places % 1)).tolist()
@@ -112,7 +112,7 @@ class Draws:
         if not len(self.weights):
             why = self.method
         elif not is_mean:
-            why = f"{count} {self.unit} are too few for any but a mean"
+            why = f"with only {count} {self.unit}, bbp gives intervals for means alone"
         elif not np.isfinite(drawn).all():
             why = f"it is undefined without one of the {self.unit}"
         else:
@@ -150,7 +150,8 @@ def draw_units(
 
 def draw_windows(unit: str, count: int, stream: str, options: Options, obstacle: str) -> Draws:
     """Draw a profile's windows or items. Draws with another `stream` are independent of these."""
-    draws, seed = options.draws or PROFILE_DRAWS, options.seed_or(PROFILE_SEED)
+    draws = options.draws or PROFILE_DRAWS
+    seed = options.seed_or(PROFILE_SEED)
     return draw_units(unit, count, draws, seed, domain_generator(seed, stream), obstacle)
 
 
@@ -198,7 +199,8 @@ class Halves:
     """Random splits of a series's windows into two equal halves. With an odd number, one sits out."""
 
     def __init__(self, series: ProfileSeries, options: Options) -> None:
-        self._series, seed = series, options.seed_or(PROFILE_SEED)
+        self._series = series
+        seed = options.seed_or(PROFILE_SEED)
         self.method = f"{options.splits:,} splits of the windows into halves (seed {seed})"
         self._weights = []
         if series.windows and not series.no_windows:
@@ -216,16 +218,16 @@ class Halves:
 
     def row(self, name: str, draws: Floats, why: str, *, median: bool = False, **details: Any) -> Estimate:
         """Make the row of a statistic from its values [split]: their mean, or their median with percentiles."""
-        defined, why = usable(draws), self._series.no_windows or why
-        if not len(defined):
-            return make_row(name, None, why, **details)
-        if median and are_few(self._weights[0].shape[1], self._series.unit):
-            why = f"no percentiles: {self._weights[0].shape[1]} {self._series.unit} are too few"
-            return make_row(name, np.median(defined), method=f"median over {self.method}", note=why, **details)
-        if median:
-            spread = interval(draws, {"method": f"median and 5th to 95th percentile over {self.method}"}, (5, 95))
-            return make_row(name, np.median(defined), **spread, **details)
-        return make_row(name, defined.mean(), method=f"mean over {self.method}", **details)
+        defined = draws[np.isfinite(draws)]
+        if len(defined) < (1 - MOST_UNDEFINED) * len(draws):
+            return make_row(name, None, self._series.no_windows or why, **details)
+        if not median:
+            return make_row(name, defined.mean(), method=f"mean over {self.method}", **details)
+        if are_few(count := self._weights[0].shape[1], self._series.unit):
+            note = f"no percentiles: {count} {self._series.unit} are too few"
+            return make_row(name, np.median(defined), method=f"median over {self.method}", note=note, **details)
+        spread = interval(draws, {"method": f"median and 5th to 95th percentile over {self.method}"}, (5, 95))
+        return make_row(name, np.median(defined), **spread, **details)
 
 
 @lru_cache(maxsize=4)
@@ -240,7 +242,8 @@ def run_draws(runs: int, draws: int, seed: int) -> Draws:
 
 def window_draws(options: Options, groups: NDArray[np.int64], obstacle: str, unit: str = "windows") -> Draws:
     """Draw a single run's windows. `groups` is [window], and each group is resampled within itself."""
-    draws, seed = options.draws or min(WINDOW_DRAWS, MOST_WEIGHTS // len(groups)), options.seed_or(WINDOW_SEED)
+    draws = options.draws or min(WINDOW_DRAWS, MOST_WEIGHTS // len(groups))
+    seed = options.seed_or(WINDOW_SEED)
     sizes = np.unique(groups, return_counts=True)[1]
     obstacle = obstacle or ("there is only one window to resample" if sizes.min() < 2 else "")
     drawn = draw_units(unit, len(groups), draws, seed, np.random.default_rng(seed), obstacle)
@@ -289,6 +292,18 @@ def over_runs(
         pieces = np.array_split(draws.weights, len(draws.weights) // 2000 + 1)
         resampled = np.concatenate([per_run[:0], *(statistics[0](piece) for piece in pieces if len(piece))])
     return Estimates(per_run.mean(0), per_run, resampled, draws, are_means or len(statistics) > 1)
+
+
+def over_pairs(
+    statistics: Sequence[Statistic],
+    pairs: Sequence[Pair],
+    options: Options,
+    *,
+    seed: int = EXPERIMENT_SEED,
+    are_means: bool = True,
+) -> Estimates:
+    """Do as `over_runs` does, for a statistic of each run's pair of checkpoints."""
+    return over_runs(statistics, len(pairs[0].seed_index), options, seed, pairs[0].no_windows, are_means=are_means)
 
 
 def mean_statistic(sums: MetricSums) -> Statistic:

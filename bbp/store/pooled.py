@@ -56,7 +56,8 @@ def find_mismatch(db: Database, context_id: int) -> Mismatch | None:
     query = """SELECT m.* FROM contexts c JOIN checkpoints k USING (trajectory_id)
         JOIN measurements m ON checkpoint_id = k.id AND context_id = c.id
         WHERE c.id = ? AND c.windows > 0 AND window IS NULL ORDER BY k.id, block"""
-    checkpoint_id, blocks = None, {}
+    checkpoint_id = None
+    blocks = {}
     for pooled in db.query(query, [context_id]):
         if pooled["checkpoint_id"] != checkpoint_id:
             checkpoint_id = pooled["checkpoint_id"]

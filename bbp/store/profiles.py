@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,9 +18,10 @@ from bbp.store.catalog import Trajectory
 from bbp.store.database import Database
 
 # What is summed over the windows. A task's columns follow the others, and are shares of `items`, not of `positions`.
-_SUMS = {"positions": "positions", METRICS[0]: "disagreements"}
-_SUMS |= {
-    name: f"{name} * positions" for name in (*METRICS[1:], *PROXIES, "intact_nll", "residual_rms", "top_token_share")
+_SUMS = {
+    "positions": "positions",
+    METRICS[0]: "disagreements",
+    **{x: f"{x} * positions" for x in (*METRICS[1:], *PROXIES, "intact_nll", "residual_rms", "top_token_share")},
 }
 _TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
 _PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
@@ -37,9 +39,7 @@ class StoredProfiles:
 
     def without(self, reasons: Mapping[str, str]) -> "StoredProfiles":
         """Leave out the checkpoints of these names, each for its reason."""
-        kept = StoredProfiles(self.run, self.domain)
-        for metric in self.left_out:
-            kept.left_out[metric] += self.left_out[metric]
+        kept = StoredProfiles(self.run, self.domain, left_out=deepcopy(self.left_out))
         for metric, series in self.by_metric.items():
             kept.left_out[metric] += dict.fromkeys(reasons[x.name] for x in series.checkpoints if x.name in reasons)
             if orders := {x.order for x in series.checkpoints if x.name not in reasons}:
@@ -49,7 +49,8 @@ class StoredProfiles:
     @property
     def intact_accuracy(self) -> ProfileSeries:
         """A task's accuracy without any intervention, which is the same at every block."""
-        changed, loss = self.by_metric["accuracy"], self.by_metric["accuracy_loss"]
+        changed = self.by_metric["accuracy"]
+        loss = self.by_metric["accuracy_loss"]
         windows = changed.windows and loss.windows and changed.windows.plus(loss.windows)
         return replace(changed, pooled=changed.pooled.plus(loss.pooled), windows=windows)
 
@@ -74,7 +75,8 @@ def read_profiles(
 
     Each profile is a read of its own, so that a job that adds measurements never waits long.
     """
-    blocks, stored = intervention.blocks(trajectory.blocks, trajectory.image_blocks), []
+    blocks = intervention.blocks(trajectory.blocks, trajectory.image_blocks)
+    stored = []
     places = db.execute(
         """SELECT run, domain, k.name, stage, step, k.id, c.id, windows, c.kind,
             (SELECT accuracy NOT NULL FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id LIMIT 1)
@@ -83,7 +85,8 @@ def read_profiles(
         [trajectory.id, run],
     ).fetchall()
     for (run_name, domain), checkpoints in grouped((place[:2], place[2:]) for place in places).items():
-        profiles, sums = {}, _TASK_SUMS if any(place[-1] for place in checkpoints) else _SUMS
+        profiles = {}
+        sums = _TASK_SUMS if any(place[-1] for place in checkpoints) else _SUMS
         unit = "windows" if checkpoints[0][-2] == "text" and sums is _SUMS else "items"
         for name, stage, step, checkpoint_id, context_id, windows, *_ in checkpoints:
             if name in without:
@@ -163,7 +166,8 @@ def measured_interventions(db: Database, trajectory: Trajectory) -> list[Interve
 def _profile(table: Floats, blocks: int, windows: int) -> _CheckpointSums | None:
     """Make a profile of a table [row, column], if it is whole. A first column marks the rows pooled over windows."""
     is_pooled = table[:, 0] == 1
-    pooled, by_window = table[is_pooled, 1:], table[~is_pooled, 1:]
+    pooled = table[is_pooled, 1:]
+    by_window = table[~is_pooled, 1:]
     if not windows or len(by_window) != blocks * windows:
         return _CheckpointSums(pooled, None) if len(pooled) == blocks else None
     by_window = by_window.reshape(blocks, windows, -1)
@@ -184,7 +188,8 @@ def _by_metric(
     stored = StoredProfiles(run, domain)
     positions: dict[tuple[object, ...], Floats] = {}  # metrics at the same checkpoints share one array
     for column, metric in ((index, name) for index, name in enumerate(columns) if name in DEFINITIONS):
-        whole, size = {}, columns.index("items") if DEFINITIONS[metric].is_per_item else 0
+        whole = {}
+        size = columns.index("items") if DEFINITIONS[metric].is_per_item else 0
         for checkpoint, profile in profiles.items():
             if profile is None:
                 stored.left_out[metric].append(f"{checkpoint.name}, which is not measured on every block and window")
@@ -194,13 +199,15 @@ def _by_metric(
                 whole[checkpoint] = profile
         if not whole:
             continue
-        checkpoints, pooled = tuple(whole), np.array([profile.pooled for profile in whole.values()])
+        checkpoints = tuple(whole)
+        pooled = np.array([profile.pooled for profile in whole.values()])
         covered = {
             x.name: p.windows
             for x, p in whole.items()
             if p.windows is not None and not np.isnan(p.windows[..., column]).any()
         }
-        windows, reason = None, dependence
+        windows = None
+        reason = dependence
         if len(covered) < len(whole):
             lacking = ", ".join(checkpoint.name for checkpoint in whole if checkpoint.name not in covered)
             reason = f"window counts are missing at {lacking}" if covered else "there are no window counts"

@@ -3,6 +3,7 @@
 import json
 import logging
 import sqlite3
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from bbp.core.errors import log_once
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import VERDICTS, Estimate
 from bbp.store.database import Database, insert, snapshot, transaction
 
 _COLUMNS = ", ".join(Estimate.__annotations__)
@@ -32,10 +33,9 @@ class StoredAnalysis:
     """An analysis's stored rows, with the options, revision and version that they were computed with."""
 
     options: dict[str, Any]
-    is_current: bool  # no measurement has changed since
-    rows: list[Estimate]  # none if it is not current
-    revision: int
+    rows: list[Estimate]  # none if a measurement has changed since
     version: int
+    revision: int | None  # None if a measurement has changed since
 
 
 def revision(db: Database, trajectory_id: int | None) -> int:
@@ -62,13 +62,16 @@ def load(db: Database, key: AnalysisKey) -> StoredAnalysis | None:
         if stored is None:
             return None
         analysis_id, options, read_at, version = stored
-        is_current, rows = read_at == revision(db, key.trajectory_id), []
-        if is_current:
-            query = f"SELECT {_COLUMNS} FROM estimates WHERE analysis_id = ? ORDER BY id"
-            texts: dict[str, Any] = {}  # rows repeat a few strings, which would otherwise take most of the memory
-            for values in db.execute(query, [analysis_id]):
-                rows.append(Estimate(*[texts.setdefault(x, x) if isinstance(x, str) else x for x in values]))
-        return StoredAnalysis(json.loads(options), is_current, rows, read_at, version)
+        if read_at != revision(db, key.trajectory_id):
+            return StoredAnalysis(json.loads(options), [], version, None)
+        found = db.execute(f"SELECT {_COLUMNS} FROM estimates WHERE analysis_id = ? ORDER BY id", [analysis_id])
+        return StoredAnalysis(json.loads(options), list(map(_estimate, found)), version, read_at)
+
+
+def _estimate(values: Sequence[Any]) -> Estimate:
+    """Rows repeat a few strings, whose copies would take most of the memory."""
+    columns: list[Any] = [sys.intern(x) if isinstance(x, str) else x for x in values]
+    return Estimate(*columns)
 
 
 def save(
@@ -77,27 +80,33 @@ def save(
     """Store an analysis in place of the earlier one. With no rows, that is only removed."""
     with transaction(db):
         db.execute(f"DELETE FROM analyses WHERE {_WHERE}", vars(key))
-        db.execute(  # the summary is made of such results
-            "UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL AND metric = ? AND intervention = ?",
-            [key.metric, key.intervention],
-        )
+        if key.name != VERDICTS:  # the summary and the trajectory's verdicts are made from such results
+            db.execute(
+                f"""UPDATE analyses SET revision = -1 WHERE intervention = :intervention AND (
+                    trajectory_id IS NULL AND metric = :metric
+                    OR name = '{VERDICTS}' AND trajectory_id = :trajectory_id AND :metric IN ('', metric))""",
+                vars(key),
+            )
         if rows:
-            about = {"options": json.dumps(options), "revision": read_at, "version": version}
-            analysis_id = insert(db, "analyses", {**vars(key), **about})
-            marks, columns = ", ".join("?" * len(Estimate.__annotations__)), attrgetter(*Estimate.__annotations__)
+            about = {**vars(key), "options": json.dumps(options), "revision": read_at, "version": version}
+            analysis_id = insert(db, "analyses", about)
+            marks = ", ".join("?" * len(Estimate.__annotations__))
             statement = f"INSERT INTO estimates (analysis_id, {_COLUMNS}) VALUES ({analysis_id}, {marks})"
-            db.conn.executemany(statement, map(columns, rows))
+            db.conn.executemany(statement, map(attrgetter(*Estimate.__annotations__), rows))
 
 
 def mark_outdated(db: Database, versions: Mapping[str, int]) -> None:
-    """Mark as stale the analyses of other versions than these, and the summaries. A read-only file stays as it is."""
-    unmarked, known = (
-        "revision <> -1 AND version <> (SELECT value FROM json_each(?) WHERE key = name)",
-        [json.dumps(versions)],
-    )
-    if db.execute(f"SELECT 1 FROM analyses WHERE {unmarked}", known).fetchall():
+    """Mark as stale the analyses of other versions than these, and what is made from results.
+
+    A read-only file stays as it is.
+    """
+    unmarked = "revision <> -1 AND version <> (SELECT value FROM json_each(?) WHERE key = name)"
+    if db.execute(f"SELECT 1 FROM analyses WHERE {unmarked}", [json.dumps(versions)]).fetchall():
         with unless_read_only(), transaction(db):
-            db.execute(f"UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL OR ({unmarked})", known)
+            db.execute(
+                f"UPDATE analyses SET revision = -1 WHERE trajectory_id IS NULL OR name = '{VERDICTS}' OR ({unmarked})",
+                [json.dumps(versions)],
+            )
 
 
 @contextmanager

@@ -20,7 +20,8 @@ def screened_out(
     db: Database, trajectory: Trajectory, profiles: Sequence[StoredProfiles], *, keep_untrained: bool = False
 ) -> dict[str, Reasons]:
     """Give for each run the checkpoints to leave out, and why. `profiles` are the trajectory's."""
-    faults, vocabulary = order_faults(db, trajectory), vocabulary_of(db, trajectory)
+    faults = order_faults(db, trajectory)
+    vocabulary = vocabulary_of(db, trajectory)
     reasons: dict[str, Reasons] = {}
     last_models: dict[Hashable, str] = {}
     for run, of_run in grouped((x.run, x) for x in profiles).items():

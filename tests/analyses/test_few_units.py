@@ -60,11 +60,10 @@ def test_intervals_over_three_windows_or_runs_cover_95_percent():
 
 def test_the_monitors_default_intervals_cover_95_percent():
     model, ids = tiny_model(max_position_embeddings=128), torch.randint(261, (120, 129))
-    truth, covered = bbp.profile(model, ids)["kl"], []
-    for windows in ids.split(3):
-        low, high = bbp.profile(model, windows).interval("kl")
-        covered += [*((low < truth) & (truth < high))]
-    assert np.mean(covered) > 0.9
+    whole = bbp.profile(model, ids)
+    low, high = ttest_1samp(whole.per_window("kl").reshape(-1, 40, 3), 0, axis=-1).confidence_interval()
+    np.testing.assert_allclose(bbp.profile(model, ids[:3]).interval("kl"), [low[:, 0], high[:, 0]], atol=1e-4)
+    assert np.mean((whole["kl"] > low.T) & (whole["kl"] < high.T)) > 0.9
 
 
 def test_overlapping_windows_in_memory_give_no_interval(bbp):

@@ -47,7 +47,7 @@ def train(model, rates, run="0"):
     profile = monitor.record(model, 0)
     for step, rate in enumerate(rates, 1):
         optimizer.param_groups[0]["lr"] = rate
-        windows = tokens.unfold(0, 25, 1)[torch.randint(len(tokens) - 25, (16,))]
+        windows = tokens.unfold(0, 25, 1)[torch.randint(len(tokens) - 25, (8,))]
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()).backward()
         optimizer.step()
@@ -61,11 +61,20 @@ def said(bbp, *options):
     return dict(re.findall(r" - (.*?\?) (.*?)(?= - | Note: | bbp stats )", text))
 
 
+def verdicts():
+    return dict(query("SELECT name, part FROM results WHERE analysis = 'verdicts' AND name LIKE '%verdict'"))
+
+
+def checkpoints_of(name):
+    return [x for (x,) in query("SELECT checkpoint FROM results WHERE analysis = 'health' AND name = ?", name)]
+
+
 def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_checkpoint(bbp):
     scalars = train(own_models.GPT(blocks=8), [0.005] * 120)
     answers = said(bbp)
     assert next(iter(answers)) == "Is the model healthy?"
     assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble up to step120.")
+    assert verdicts()["health_verdict"] == "no_sign_of_trouble"
     assert scalars["bbp/collapsed"] == 0
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"] == [0] * 5
     assert "Left out: step0, which predicts no better than chance" in " ".join(bbp("stats").stdout.split())
@@ -84,17 +93,21 @@ def test_far_too_high_a_learning_rate_shows_in_the_loss_and_the_residual(bbp):
     scalars = train(own_models.GPT(), [0.005] * 60 + [3.0] * 30)
     health = said(bbp)["Is the model healthy?"]
     assert "loss has risen by" in health and "since step60" in health and "blown up by step90" in health
+    assert checkpoints_of("loss_has_risen_since") == ["step60"]
+    assert checkpoints_of("blown_up") == checkpoints_of("worse_than_guessing") == ["step90"]
     assert scalars["bbp/residual_rms/block_03"] > 1000
 
 
 def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(bbp):
-    scalars = train(PostNormGPT(blocks=12), [0.05] * 90)
+    scalars = train(PostNormGPT(blocks=12), [0.05] * 60)
     [health] = said(bbp).values()
     assert health.startswith("No. Its predictions have collapsed: since step30,")
     assert "The other questions do not apply to a collapsed model." in bbp("stats").stdout
+    assert checkpoints_of("collapsed_since") == ["step30"]
+    assert (verdicts()["health_verdict"], verdicts()["bootstrap_verdict"]) == ("no", "collapsed")
     assert scalars["bbp/collapsed"] == 1
-    assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"][1:] == [1, 1, 1]
-    assert "step90 has collapsed" in bbp("diff", "step0", "step90").stdout
+    assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"][1:] == [1, 1]
+    assert "step60 has collapsed" in bbp("diff", "step0", "step60").stdout
     bbp("report")
     page = html.unescape(Path("report.html").read_text())
     assert (
@@ -103,10 +116,10 @@ def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(
         and "still adds to the residual" not in page
     )
 
-    train(own_models.GPT(blocks=12), [0.005] * 90, run="1")
+    train(own_models.GPT(blocks=12), [0.005] * 30, run="1")
     answers = said(bbp)
     assert "nearly everywhere in run 0." in answers["Is the model healthy?"]
-    assert "does not apply" not in answers["Which blocks matter most?"]
+    assert verdicts()["bootstrap_verdict"] != "collapsed"
     assert "run 0, which has collapsed" in " ".join(bbp("stats").stdout.split())
 
 
@@ -134,7 +147,8 @@ def test_measured_ends_are_pointed_out_and_an_idle_last_block_is_found(bbp):
         nn.init.zeros_(layer.weight)
     bbp("eval", save(model, "model"), *TEXT, "--ends", "--intervention", "attention", "--intervention", "mlp")
     answers = said(bbp)
-    assert "Block 4 has been idle" in answers["Is the model healthy?"]
+    assert answers["Is the model healthy?"].startswith("Perhaps not. Block 4 has been idle")
+    assert verdicts()["health_verdict"] == "perhaps_not"
     assert "--ends adds them" in answers["Which blocks matter most?"]
     assert "--ends" not in said(bbp, "--ends")["Which blocks matter most?"]
     for analysis in ("bootstrap", "sublayers"):

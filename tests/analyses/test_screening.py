@@ -8,7 +8,7 @@ from databases import execute
 from sweeps import TEXT
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.analyse import analyse, read_run
+from bbp.analyse import analyse, figure, read_run
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,8 @@ def test_changes_are_counted_from_the_first_trained_checkpoint_if_two_remain(bbp
     assert {x["note"] for x in analyse("matched") if x["name"] == "perturbed"} == {
         "checkpoint-30 against checkpoint-20"
     }
-    bbp("figure", "all")
+    for name in ("residual", "matched"):  # these name checkpoints of their own
+        figure(name)
 
 
 def test_the_same_model_counts_once_whatever_its_files_are(bbp):

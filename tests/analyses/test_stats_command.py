@@ -15,7 +15,8 @@ from shapes import experiments, load
 from simulated import drifting_counts
 from tiny import SMALL, query, save_run, write_text
 
-from bbp.analyse import analyse, read_run
+from bbp.analyse import analyse, diff, figure, read_run
+from bbp.analyses import verdicts
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
 from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.cli import main
@@ -55,24 +56,11 @@ def test_published_measurements_give_the_papers_figures(bbp):
     assert query(sql, "replicates", "runs_rising")[0][0] == 6
 
 
-def test_help_lists_every_analysis_and_imports_nothing_slow():
-    script = """
-import sys
-from bbp.cli import main
-for arguments in (["--help"], ["stats", "--help"], ["figure", "--help"]):
-    main(arguments, standalone_mode=False)
-sys.exit(", ".join(name for name in ("torch", "scipy", "matplotlib") if name in sys.modules) or 0)
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert all(x.question in " ".join(result.stdout.split()) for x in ANALYSES.values() if x.compute)
-
-
 def test_json_api_and_results_view_hold_the_same_rows_and_a_rerun_writes_nothing(bbp):
     load(bbp, COUNTS)
     load(bbp, drifting_counts(1, blocks=6, windows=5), domain="code")
     rows = stats(bbp)
-    assert {row["analysis"] for row in rows} == {*list(ANALYSES)[:6], "health", "replicates", "summary"}
+    assert {row["analysis"] for row in rows} == {*list(ANALYSES)[:6], "health", "replicates", "verdicts", "summary"}
     assert [tuple(row.values()) for row in rows] == query("SELECT * FROM results")
     before = Path("bbp.db").read_bytes()
     assert analyse() == stats(bbp) == rows
@@ -150,18 +138,22 @@ def test_metrics_interventions_and_proxies_of_an_evaluation(bbp):
     assert "--per-token" in bbp("stats", "strata", fails=True).stderr
 
 
-def test_reading_commands_never_import_torch(bbp):
+def test_help_imports_nothing_slow_and_reading_commands_never_import_torch(bbp):
     load(bbp, COUNTS)
     script = """
 import sys
 from bbp.cli import main
-for arguments in (["--help"], ["status"], ["stats"], ["figure", "field"], ["export", "results"]):
+for arguments in (["--help"], ["stats", "--help"], ["figure", "--help"]):
     main(arguments, standalone_mode=False)
-sys.exit(any(name in sys.modules for name in ("torch", "transformers")))
+assert not {"torch", "scipy", "matplotlib"} & sys.modules.keys()
+for arguments in (["status"], ["stats"], ["figure", "field"], ["export", "results"]):
+    main(arguments, standalone_mode=False)
+assert not {"torch", "transformers"} & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "Which blocks matter most?" in result.stdout
+    assert all(x.question in " ".join(result.stdout.split()) for x in COMPUTED.values())
+    assert "bootstrap_verdict" in result.stdout
 
 
 def test_summary_is_stale_once_a_part_is_replaced_and_never_mixes_sizes_of_top(bbp):
@@ -170,8 +162,8 @@ def test_summary_is_stale_once_a_part_is_replaced_and_never_mixes_sizes_of_top(b
     bbp("stats")
     bbp("stats", "concentration", "--trajectory", "other", "--top", 1)
     assert query("SELECT DISTINCT stale FROM results WHERE analysis = 'summary'") == [(1,)]
-    bbp("report")
-    assert "different --top" in Path("report.html").read_text()
+    with open_database(Path("bbp.db")) as db:  # as the report does, which keeps each analysis's options
+        assert "different --top" in AnalysisRunner(db, Selection()).result("summary", None).reason
 
 
 def test_demo_stays_out_of_a_summary_of_real_trajectories(bbp):
@@ -185,6 +177,7 @@ def test_demo_stays_out_of_a_summary_of_real_trajectories(bbp):
 def test_options_that_would_be_ignored_are_refused(bbp):
     load(bbp, COUNTS)
     assert "--pair goes with" in bbp("stats", "persistence", "--pair", 0, 1, fails=True).stderr
+    assert "--pair goes with" in bbp("stats", "--pair", 0, 1, fails=True).stderr
     assert "more than the 6 blocks" in bbp("stats", "concentration", "--top", 7, fails=True).stderr
 
 
@@ -196,7 +189,7 @@ def test_results_of_other_code_become_stale_and_are_computed_again(bbp, monkeypa
     for table, entry in ((ANALYSES, newer), (COMPUTED, newer), (VERSIONS, 99)):
         monkeypatch.setitem(table, "regions", entry)
     bbp("stats", "persistence")
-    assert set(query("SELECT analysis FROM results WHERE stale")) == {("regions",), ("summary",)}
+    assert set(query("SELECT analysis FROM results WHERE stale")) == {("regions",), ("verdicts",), ("summary",)}
     assert [row["estimate"] for row in stats(bbp, "regions")] == [0.125, 0.125]
     assert query("SELECT DISTINCT estimate, stale FROM results WHERE analysis = 'regions'") == [(0.125, 0)]
 
@@ -207,7 +200,8 @@ def test_every_statistic_has_a_label_and_every_interval_its_unit(bbp, tmp_path_f
     load(bbp, COUNTS)
     load(bbp, COUNTS, domain="code")
     rows = [x for x in stats(bbp, "--draws", 200) if x["name"] != "left_out" and x["trajectory"]]
-    assert {(x["analysis"], x["name"]) for x in rows if x["name"] not in ANALYSES[x["analysis"]].labels} == set()
+    analyses = {**ANALYSES, "verdicts": verdicts.ANALYSIS}
+    assert {(x["analysis"], x["name"]) for x in rows if x["name"] not in analyses[x["analysis"]].labels} == set()
     with_interval = [x for x in rows if x["low"] is not None and x["name"] != "heldout_concentration"]
     assert all(f"{x['resampled_count']} {x['resampled']}" in x["method"] for x in with_interval)
     assert {x["resampled"] for x in with_interval} == {"runs", "windows"}
@@ -287,6 +281,19 @@ def test_a_stored_run_reads_as_arrays(bbp):
     with pytest.raises(BbpError, match="trajectory='pooled'"):
         read_run()
     np.testing.assert_allclose(read_run(trajectory="pooled")["disagreement"], COUNTS.mean(-1, keepdims=True) / 256)
+
+
+def test_python_finds_the_database_as_the_command_line_does(bbp, monkeypatch):
+    monkeypatch.setenv("BBP_DB", "chosen.db")
+    load(bbp, COUNTS)
+    assert analyse("regions") == stats(bbp, "regions")
+    assert read_run().steps == [0, 1, 2, 3]
+    assert diff("step0", "step3") == diff("step0", "step3", db="chosen.db")
+    with pytest.raises(BbpError, match="Unknown figure"):  # which is found out only once the database is open
+        figure("nonsense")
+    with pytest.raises(BbpError, match=r"other\.db"):
+        analyse(db="other.db")
+    assert not Path("bbp.db").exists()
 
 
 def test_python_takes_every_option_of_the_command(bbp):

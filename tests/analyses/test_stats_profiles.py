@@ -167,11 +167,7 @@ def test_summary_counts_a_trajectory_once_however_many_domains_it_has():
         name: [Estimate("endpoint_rho", x, domain=d) for d, runs in own.items() for x in runs]
         for name, own in given.items()
     }
-    found = [
-        (row.estimate, row.low, row.high)
-        for row in summary((["endpoint_rho"], results), QUICK)
-        if row.name == "endpoint_rho"
-    ]
+    found = [(row.estimate, row.low, row.high) for row in summary(results, QUICK) if row.name == "endpoint_rho"]
     np.testing.assert_allclose(found, [(0.3, 0.1, 0.9), (0.7, 0.2, 0.9)])
 
 

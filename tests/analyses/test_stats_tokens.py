@@ -19,6 +19,7 @@ from bbp.core.estimates import Options
 from bbp.core.interventions import BYPASS
 
 QUICK = Options(draws=500)
+SMALL = (2, 12, 4)  # checkpoints, windows and positions, where the comparison is exact
 
 
 def frame(pairs):
@@ -56,8 +57,8 @@ def heldout_r2(table, terms):
 
 
 def test_matched_contrasts_agree_with_statsmodels():
-    pairs = [matched_pair(run, effect=0.01, larger=0.3) for run in range(3)]
-    rows, table = list(matched((pairs, {}), QUICK)), frame(pairs)
+    pairs = [matched_pair(run, effect=0.01, larger=0.3, shape=SMALL) for run in range(3)]
+    rows, table = list(matched(pairs, {}, QUICK)), frame(pairs)
     expected = np.mean([adjusted_by_statsmodels(own) for _, own in table.groupby("run")])
     assert one(rows, "adjusted_change").estimate == pytest.approx(expected, rel=1e-8)
     means = table[table.scale == 0.5].groupby(["final", "run"]).js.mean()
@@ -69,16 +70,16 @@ def test_window_bootstrap_from_sums_equals_refitting_on_rows(monkeypatch):
 
     drawn = np.array([[3, 0, 1, 0, 2, 1, 0, 0, 1, 1, 2, 1.0]])
     monkeypatch.setattr(resampling, "multiplicities", lambda _, draws, __: drawn.repeat(draws, 0))
-    pair = matched_pair(0, effect=0.01, larger=0.3)
+    pair = matched_pair(0, effect=0.01, larger=0.3, shape=SMALL)
     table = frame([pair])
     refitted = adjusted_by_statsmodels(table.loc[table.index.repeat(drawn[0, table.window].astype(int))])
-    assert one(list(matched(([pair], {}), QUICK)), "adjusted_change").low == pytest.approx(refitted, rel=1e-8)
+    assert one(list(matched([pair], {}, QUICK)), "adjusted_change").low == pytest.approx(refitted, rel=1e-8)
 
 
 @pytest.mark.parametrize("runs", [1, 6])
 @pytest.mark.parametrize("effect", [0, -0.01, 0.02])
 def test_adjusted_contrast_recovers_the_planted_effect_whatever_the_magnitudes(runs, effect):
-    rows = list(matched(([matched_pair(run, effect=effect, larger=0.4) for run in range(runs)], {}), QUICK))
+    rows = list(matched([matched_pair(run, effect=effect, larger=0.4) for run in range(runs)], {}, QUICK))
     adjusted = one(rows, "adjusted_change")
     assert [adjusted.low, adjusted.estimate, adjusted.high] == pytest.approx([effect] * 3, abs=1e-3)
     assert one(rows, "unadjusted_change").low > effect + 0.01
@@ -90,7 +91,7 @@ def test_constant_column_makes_a_regression_undefined():
     pair = matched_pair(0)
     pair = replace(pair, values={key: {**x, "r_exec": np.full_like(x["js"], 0.3)} for key, x in pair.values.items()})
     for row in (
-        one(list(matched(([pair], {}), QUICK)), "adjusted_change"),
+        one(list(matched([pair], {}, QUICK)), "adjusted_change"),
         one(list(prediction([pair], QUICK)), "heldout_r2", part="magnitude"),
     ):
         assert row.estimate is None
@@ -99,7 +100,7 @@ def test_constant_column_makes_a_regression_undefined():
 
 @pytest.mark.parametrize("runs", [1, 3])
 def test_heldout_r2_agrees_with_statsmodels(runs):
-    pairs = [matched_pair(run, effect=0.02) for run in range(runs)]
+    pairs = [matched_pair(run, effect=0.02, shape=SMALL) for run in range(runs)]
     rows = list(prediction(pairs, QUICK))
     terms = ["", "+ size", "+ growth", "+ size + growth", "+ final * (size + growth)"]
     assert [x.estimate for x in rows[:5]] == pytest.approx([heldout_r2(frame(pairs), x) for x in terms], rel=1e-6)
@@ -120,7 +121,7 @@ def test_propagation_puts_each_boundary_in_its_third():
 
 
 def test_specificity_and_gains_agree_with_statsmodels():
-    pairs = [directions_pair(run, damping=-0.2) for run in range(2)]
+    pairs = [directions_pair(run, damping=-0.2, shape=SMALL) for run in range(2)]
     rows, table = list(directions(pairs, QUICK)), frame(pairs)
     table["natural"] = 1.0 * (table.kind == "natural")
     cell = table[(table.final == 1) & (table.block == 3) & (table.kind != "permuted")]
@@ -197,15 +198,12 @@ def test_an_excluded_block_is_left_out_of_the_natural_response_too():
     pair = matched_pair(0)
     excluded = {key: {**x, "excluded": np.full_like(x["js"], key.block == 2)} for key, x in pair.values.items()}
     natural = np.array([[0.4, 0, 0.5, 0.6], [0.5, 0, 0.8, 0.8]])[..., None].repeat(12, -1)
-    rows = list(matched(([replace(pair, values=excluded)], {"js": [series_of(natural, 1)]}), QUICK))
+    rows = list(matched([replace(pair, values=excluded)], {"js": [series_of(natural, 1)]}, QUICK))
     assert [row.estimate for row in rows if row.name == "natural_level"] == pytest.approx([0.5, 0.7])
     assert one(rows, "natural_change").estimate == pytest.approx(0.2)
 
 
-@pytest.mark.parametrize(
-    ("runs", "damping", "said"), [(4, -0.2, "There are too few runs"), (5, -0.2, "Yes."), (5, 0.1, "That is not shown")]
-)
-def test_the_verdict_in_words_needs_five_runs(runs, damping, said):
+@pytest.mark.parametrize(("runs", "damping", "verdict"), [(4, -0.2, "too_few_runs"), (5, -0.2, "yes"), (5, 0.1, "no")])
+def test_the_verdict_needs_five_runs(runs, damping, verdict):
     rows = list(directions([directions_pair(run, damping=damping) for run in range(runs)], QUICK))
-    [verdict] = ANALYSES["directions"].answer(Evidence("", None, [], "js", BYPASS, lambda _: rows))
-    assert verdict.startswith(said)
+    assert ANALYSES["directions"].judge(Evidence("", None, [], "js", BYPASS, lambda _: rows)) == verdict

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
@@ -22,7 +22,8 @@ from bbp.analyses.phrases import (
     checkpoint_labels,
     depending,
     estimates,
-    means_by_block,
+    highest,
+    means_by,
     named_blocks,
     on_average,
     varying,
@@ -38,9 +39,12 @@ from bbp.stats.resampling import WindowBootstrap, make_row
 
 def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     """Give each block's response, its change and the statistics of the order, with intervals over windows."""
-    draws, count = WindowBootstrap(series, options), len(series.checkpoints)
-    first, last = draws.sums(series, 0), draws.sums(series, -1)
-    delta, last_ranks = series.if_several(last.minus(first)), unit_ranks(last.means)
+    draws = WindowBootstrap(series, options)
+    count = len(series.checkpoints)
+    first = draws.sums(series, 0)
+    last = draws.sums(series, -1)
+    delta = series.if_several(last.minus(first))
+    last_ranks = unit_ranks(last.means)
     responses: list[Estimate] = []
     to_last: list[Estimate] = []
 
@@ -64,7 +68,8 @@ def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     statistics = change_and_order(series, delta, rank_each_checkpoint())
     for name, (values, why) in statistics.items():
         yield draws.row(name, values, why, is_mean=name == "endpoint_change")
-    (adjacent_rho, anywhere), (endpoint_rho, at_ends) = statistics["adjacent_rho"], statistics["endpoint_rho"]
+    adjacent_rho, anywhere = statistics["adjacent_rho"]
+    endpoint_rho, at_ends = statistics["endpoint_rho"]
     if count == 2:
         yield make_row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
     else:
@@ -77,65 +82,83 @@ def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
 MOST_NAMED = 3  # blocks that can share the first place
 
 
+def _last_profiles(evidence: Evidence) -> list[Rows]:
+    return [rows[-len(series.blocks) :] for series, rows in evidence.by_series("bootstrap", "response") if rows]
+
+
+def _ranked(evidence: Evidence) -> list[Rows]:
+    """Give the last profile of each run and text, unless all its blocks have the same response."""
+    return [rows for rows in _last_profiles(evidence) if len(set(estimates(rows))) > 1]
+
+
+def _top(profile: Rows) -> Estimate:
+    return max(profile, key=lambda row: row.estimate or 0)
+
+
+def leading_blocks(evidence: Evidence) -> Iterator[Estimate]:
+    """Count how often each block leads. In a sole profile, all lead that cannot be told from the highest."""
+    ranked = _ranked(evidence)
+    leaders = list(map(_top, ranked))
+    if len(ranked) == 1:
+        [top] = leaders
+        leaders = [x for x in ranked[0] if x.estimate == top.estimate or _overlaps(x, top)]
+    for block, count in Counter(row.block for row in leaders).most_common():
+        yield make_row("leading_block", count, block=block)
+
+
+def _overlaps(row: Estimate, top: Estimate) -> bool:
+    return top.low is not None and (row.high is None or row.high >= top.low)
+
+
+def judge(evidence: Evidence) -> str:
+    if not (ranked := _ranked(evidence)):
+        return "all_equal"
+    leads = estimates(evidence.findings)
+    are_few = len(leads) <= min(MOST_NAMED, len(ranked[0]) / 2)
+    if len(ranked) == 1:
+        return "untested" if _top(ranked[0]).low is None else "stand_out" if are_few else "too_close"
+    if are_few and min(leads) > 1:
+        return "stand_out"
+    return "usually_one" if 2 * max(leads) > len(ranked) else "varies"
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    last = [rows[-len(series.blocks) :] for series, rows in evidence.by_series("bootstrap", "response") if rows]
-    if not last:
-        return
-    names = {rows[0].checkpoint for rows in last}
-    when = f"at {names.pop()}" if len(names) == 1 else "at each run's last checkpoint"
-    ranked = [rows for rows in last if len(set(estimates(rows))) > 1]
-    if not ranked:
-        size = amount([rows[0] for rows in last], evidence.quantity)
+    last = [rows[0] for rows in _last_profiles(evidence)]
+    when = f"at {last[0].checkpoint}" if len({x.checkpoint for x in last}) == 1 else "at each run's last checkpoint"
+    if evidence.verdict == "all_equal":
+        size = amount(last, evidence.quantity)
         yield f"No block differs from another {when}: the {evidence.quantity.name} is {size}."
         return
-    tops = [max(rows, key=lambda row: row.estimate or 0) for rows in ranked]
-    means = means_by_block([row for rows in ranked for row in rows])
-    verdict = _in_one(ranked[0], tops[0]) if len(ranked) == 1 else _in_several(tops, means)
+    tops = list(map(_top, _ranked(evidence)))
+    means = means_by("block", [row for rows in _ranked(evidence) for row in rows])
+    leader, *rivals = leaders = evidence.found("leading_block")
+    named = named_blocks(row.block for row in leaders)
+    verdicts = {
+        "stand_out": f"{capitalized(named)} {'matter' if rivals else 'matters'} most.",
+        "untested": f"The response is highest at {named}.",
+        "too_close": f"No block clearly matters most: block {tops[0].block} leads,"
+        f" but {'another is' if len(rivals) == 1 else f'{len(rivals)} others are'} too close to call.",
+        "usually_one": f"Block {leader.block} matters most{among(round(leader.estimate or 0), tops)}.",
+        "varies": f"No one block always matters most; on average, block {highest(means)} does.",
+    }
     ends = " This leaves out the first and last blocks, which are measured too: --ends adds them."
-    yield f"{verdict} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
-    if len({row.block for row in tops}) > 1:
-        yield f"The highest-ranked block is picked anew for each {' and '.join(varying(tops))}."
-    least = [block for block, mean in means.items() if mean == min(means.values())]
-    size = written(means[least[0]], evidence.quantity)
-    yield f"The lowest response{on_average(tops)} is {size}, at {named_blocks(least)}."
-    if len(ranked) < len(last):
-        yield f"No block differs from another{among(len(last) - len(ranked), [rows[0] for rows in last])}."
-
-
-def _matter_most(blocks: list[int | None]) -> str:
-    return f"{capitalized(named_blocks(blocks))} {'matters' if len(blocks) == 1 else 'matter'} most"
-
-
-def _in_one(rows: Rows, top: Estimate) -> str:
-    if top.low is None:
-        return f"The response is highest at {named_blocks(x.block for x in rows if x.estimate == top.estimate)}."
-    close = [row.block for row in rows if row.high is None or row.high >= top.low]
-    if len(close) <= min(MOST_NAMED, len(rows) / 2):
-        return f"{_matter_most(close)}."
-    rivals = "another is" if len(close) == 2 else f"{len(close) - 1} others are"
-    return f"No block clearly matters most: block {top.block} leads, but {rivals} too close to call."
-
-
-def _in_several(tops: Rows, means: dict[int, float]) -> str:
-    wins = Counter(row.block for row in tops)
-    if len(wins) <= min(MOST_NAMED, len(means) / 2) and min(wins.values()) > 1:
-        return f"{_matter_most(list(wins))}."
-    [(leader, count)] = wins.most_common(1)
-    if 2 * count > len(tops):
-        return f"{_matter_most([leader])}{among(count, tops)}."
-    return f"No one block always matters most; on average, block {max(means, key=means.__getitem__)} does."
+    yield f"{verdicts[evidence.verdict]} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
+    least = min(means.values())
+    where = named_blocks(block for block, mean in means.items() if mean == least)
+    yield f"The lowest response{on_average(tops)} is {written(least, evidence.quantity)}, at {where}."
+    if len(tops) < len(last):
+        yield f"No block differs from another{among(len(last) - len(tops), last)}."
 
 
 def _size(evidence: Evidence, tops: Rows, when: str) -> str:
-    is_bypass, leader = evidence.intervention.name == BYPASS.name, "the highest-ranked block"
-    if "run" in varying(tops):
-        leader = "a run's highest-ranked block"
-    cause = f"Skipping {leader}" if is_bypass else f"At {leader}, “{replace(evidence.intervention, ends=False)}”"
     quantity = evidence.quantity
     if evidence.metric != "disagreement":
         return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."
+    leader = "a run's highest-ranked block" if "run" in varying(tops) else "the highest-ranked block"
+    intervention = replace(evidence.intervention, ends=False)
+    cause = f"Skipping {leader}" if intervention == BYPASS else f"At {leader}, “{intervention}”"
     rounded = replace(quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1)
-    size = amount([replace(row, low=None, high=None) for row in tops], rounded)  # the figure has the interval
+    size = amount([replace(row, resampled=None) for row in tops], rounded)  # the figure has the interval
     return f"{cause} changes {size} of the model's predictions {when}{depending(tops, rounded)}."
 
 
@@ -144,8 +167,10 @@ MOST_BANDS = 6
 
 def draw_profiles(data: FigureData, page: Page) -> None:
     """Draw each checkpoint's response against depth."""
-    rows, series = data.require("response"), data.series
-    count, blocks = len(series.checkpoints), series.blocks
+    rows = data.require("response")
+    series = data.series
+    count = len(series.checkpoints)
+    blocks = series.blocks
     panel = page.panel(data, series.checkpoints[0].name if count == 1 else "", scale="response")
     colours = panel.colour_key(*checkpoint_labels(series.checkpoints)) if count > 1 else COLOURS
     for index, colour in zip(range(count), colours, strict=False):
@@ -170,20 +195,19 @@ def draw_profiles(data: FigureData, page: Page) -> None:
 
 def draw_field(data: FigureData, page: Page) -> None:
     """Draw the response as a map of checkpoints and blocks."""
-    series, panel = data.series, page.panel(data)
+    series = data.series
+    panel = page.panel(data)
     every = np.concatenate([x.profiles.ravel() for x in data.all_series])
     panel.heat(series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()))
     panel.whole_numbers(data.intervention.axis_label, series.blocks)
     panel.axes.set_xlim(series.blocks[0] - 0.5, series.blocks[-1] + 0.5)
     panel.categories("y", *checkpoint_labels(series.checkpoints), ordered=True)
-    page.explanation = "A row is a checkpoint, however far apart they lie. A trajectory has one colour scale."
 
 
 ANALYSIS = Analysis(
     name="bootstrap",
     question="Which blocks matter most?",
-    version=3,
-    takes=Input.SERIES,
+    version=4,
     compute=bootstrap,
     labels={
         **CHANGE_AND_ORDER_LABELS,
@@ -191,7 +215,10 @@ ANALYSIS = Analysis(
         "change": Label("Change, first checkpoint to last", Unit.CHANGE, is_detail=True),
         "response": Label("Response", Unit.METRIC, is_detail=True),
         "rho_to_last": Label("Rank correlation with the last checkpoint", Unit.CORRELATION, is_detail=True),
+        "leading_block": Label("Profiles in which the block leads"),
     },
+    find=leading_blocks,
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -206,12 +233,13 @@ ANALYSIS = Analysis(
             draw_field,
             "Response by checkpoint and block",
             "Each row is a checkpoint and each column a block. Brighter cells have a higher response.",
+            caption="A row is a checkpoint, however far apart they lie. A trajectory has one colour scale.",
         ),
     ),
     method="The text is cut into windows, and a response is a mean over every position in them. A run's 95% intervals"
     " come from drawing its windows again with replacement, so they say nothing about other texts or other seeds."
     " With several runs or texts, the blocks that “matter most” are those that rank first in them, so another block's"
-    " mean may be as high.",
+    " mean may be as high. The highest-ranked block is picked anew for each run and text.",
     main_place=3,
     needs_two_checkpoints=False,
     shows_profiles=True,

@@ -6,22 +6,23 @@ bbp has filled in.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence
+from bbp.analyses.evidence import Evidence, agreement
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import Quantity, among, defined, estimates, has_few_runs
+from bbp.analyses.inputs import each_text_in_pairs
+from bbp.analyses.phrases import Quantity, defined, has_few_runs
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import FEW_RUNS, Estimate, Options, select
 from bbp.core.profiles import Floats, Pair, Tokens, Unsupported
 from bbp.stats.regression import COLLINEAR, HeldOut, cross_products, least_squares, log_size, weighted
-from bbp.stats.resampling import EXPERIMENT_SEED, Statistic, left_out, make_row, over_runs
+from bbp.stats.resampling import Statistic, left_out, make_row, over_pairs
 
 FAMILIES = ("random", "permuted")
 PLACES = ("specificity", "specificity_before_norm", "norm_effect")
@@ -34,24 +35,21 @@ def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     """Compute the specificity against each family of controls, the gains in R², and each condition of the verdict."""
     first = pairs[0]
     blocks = sorted({condition.block for condition in first.values})
-    statistics = [_specificity(pair, blocks) for pair in pairs]
-    estimates = over_runs(
-        statistics, len(first.seed_index), options, EXPERIMENT_SEED, first.no_windows, are_means=False
-    )
+    estimates = over_pairs([_specificity(pair, blocks) for pair in pairs], pairs, options, are_means=False)
     cells = product([first.early.name, first.final.name, None], FAMILIES, [*blocks, None], PLACES)
-    rows, per_run = {}, {}
-    for index, cell in enumerate(cells):
-        checkpoint, family, block, place = cell
-        rows[cell] = estimates.row(index, place, COLLINEAR, checkpoint=checkpoint, part=family, block=block)
-        per_run[cell] = estimates.per_run[:, index]
-    yield from sorted(rows.values(), key=lambda x: PLACES.index(x.name))
+    rows = [
+        estimates.row(index, place, COLLINEAR, checkpoint=checkpoint, part=family, block=block)
+        for index, (checkpoint, family, block, place) in enumerate(cells)
+    ]
+    yield from sorted(rows, key=lambda x: PLACES.index(x.name))
 
     try:
         gains = list(_gains(pairs, options))
     except Unsupported as reason:
         gains = [left_out(str(reason)), make_row("adjusted_identity_gain", None, str(reason), metric="js")]
     yield from gains
-    identity = _holds(gains[-1], gains[-1].low, lambda value, low: value >= options.min_gain and low > 0)
+    gain = gains[-1]
+    identity = None if gain.low is None else (gain.estimate or 0) >= options.min_gain and gain.low > 0
     rule = f"direction identity adds {options.min_gain:g} held-out R² or more, with an interval above 0"
     yield make_row("meets_identity", identity, "the gain or its interval is undefined", method=rule)
 
@@ -59,9 +57,9 @@ def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     for checkpoint in (first.early.name, first.final.name):
         met = [identity]
         for family in FAMILIES:
-            pooled, before = (rows[checkpoint, family, None, place] for place in PLACES[:2])
-            by_block = [rows[checkpoint, family, block, PLACES[0]] for block in blocks]
-            runs = per_run[checkpoint, family, None, PLACES[0]]
+            *by_block, pooled = select(rows, "specificity", checkpoint=checkpoint, part=family)
+            [before] = select(rows, "specificity_before_norm", checkpoint=checkpoint, part=family, block=None)
+            runs = estimates.per_run[:, rows.index(pooled)]
             for name, (holds, rule) in _conditions(pooled, before, by_block, runs, options).items():
                 met.append(holds)
                 yield make_row(
@@ -78,17 +76,13 @@ def directions(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     yield make_row("perturbed", sum(map(np.count_nonzero, kept)))
 
 
-def _holds(result: Estimate, bound: float | None, test: Any) -> bool | None:
-    return None if result.estimate is None or bound is None else bool(test(result.estimate, bound))
-
-
 def _conditions(
     pooled: Estimate, before: Estimate, by_block: Sequence[Estimate], runs: Floats, options: Options
 ) -> dict[str, tuple[bool | None, str]]:
     highs = [x.high for x in by_block if x.high is not None]
     return {
         "meets_size": (
-            _holds(pooled, pooled.high, lambda value, high: value <= -options.min_specificity and high < 0),
+            None if pooled.high is None else (pooled.estimate or 0) <= -options.min_specificity and pooled.high < 0,
             f"a mean of {-options.min_specificity:g} or lower, with an interval below 0",
         ),
         "meets_runs": (
@@ -148,7 +142,8 @@ def _specificity(pair: Pair, blocks: Sequence[int]) -> Statistic:
 def _prediction_sums(pair: Pair) -> Floats:
     parts = []
     for block in {condition.block for condition in pair.values}:
-        kept, perturbed = _kept(pair, block), _at_block(pair, block)
+        kept = _kept(pair, block)
+        perturbed = _at_block(pair, block)
         generic = np.mean([_amplification(values) for kind, values in perturbed if kind == "random"], axis=0)
         for (kind, values), final in product(perturbed, (0, 1)):
             base = [1, log_size(values["r_exec"][final]), final]
@@ -164,7 +159,8 @@ def _gains(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     generic, readout, identity = PREDICTORS.values()
     models = [[], generic, readout, identity, generic + readout, generic + readout + identity]
     r2 = HeldOut.of(pairs, sums).r2([base + added for added in models], options)
-    larger, smaller = [1, 2, 3, 5], [0, 0, 0, 4]
+    larger = [1, 2, 3, 5]
+    smaller = [0, 0, 0, 4]
     gains = replace(
         r2, values=r2.values[larger] - r2.values[smaller], resampled=r2.resampled[:, larger] - r2.resampled[:, smaller]
     )
@@ -173,20 +169,21 @@ def _gains(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     yield gains.row(len(PREDICTORS), "adjusted_identity_gain", COLLINEAR, metric="js")
 
 
+def judge(evidence: Evidence) -> str:
+    verdicts = evidence.find("directions", "targeted_compensation", checkpoint=None)
+    judged = [x for x in verdicts if not has_few_runs(evidence.find("directions", "specificity", domain=x.domain))]
+    if judged and not defined(judged):
+        raise Unsupported(judged[0].note)
+    return agreement(judged) if judged else "too_few_runs"
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    rows = evidence.rows("directions")
-    if not (verdicts := select(rows, "targeted_compensation", checkpoint=None)):
-        return
-    judged = [x for x in verdicts if not has_few_runs(select(rows, "specificity", domain=x.domain))]
-    met = sum(estimates(judged))
-    if not judged:
-        yield f"There are too few runs to say: the test for such targeted compensation needs {FEW_RUNS}."
-    elif not defined(judged):
-        yield f"That cannot be tested, because {judged[0].note}."
-    elif met:
-        yield f"Yes. Every condition for such targeted compensation is met{among(round(met), judged)}."
-    else:
-        yield "That is not shown: the conditions for such targeted compensation are not all met."
+    yield {
+        "yes": "Yes. Every condition for such targeted compensation is met.",
+        "some": "On some texts, every condition for such targeted compensation is met.",
+        "no": "That is not shown: the conditions for such targeted compensation are not all met.",
+        "too_few_runs": f"There are too few runs to say: the test for such targeted compensation needs {FEW_RUNS}.",
+    }[evidence.verdict]
 
 
 def _is_detail(row: Estimate) -> bool:
@@ -208,14 +205,15 @@ def draw_specificity(data: FigureData, page: Page) -> None:
         panel.zero()
         panel.categories("x", "Block", ["pooled" if row.block is None else str(row.block) for row in rows])
         panel.measure("y", Quantity("specificity", "log amplification"))
-    page.explanation = "Natural minus control: below zero, the natural direction is damped more."
 
 
 ANALYSIS = Analysis(
     name="directions",
     question="Do later blocks undo a missing update better than other changes of its size?",
-    version=2,
-    takes=Input.DIRECTIONS,
+    version=3,
+    takes=Input.OWN_METRICS,
+    read=partial(each_text_in_pairs, experiment="directions"),
+    options=("draws", "seed", "pair", "min_specificity", "min_gain"),
     compute=directions,
     labels={
         "specificity": Label("Specificity", part="against {}"),
@@ -232,6 +230,7 @@ ANALYSIS = Analysis(
         "excluded": Label("Positions excluded"),
         "perturbed": Label("Positions perturbed"),
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -242,6 +241,7 @@ ANALYSIS = Analysis(
             " direction. Below zero, the later blocks damp the loss of the update more than they damp the control,"
             " which would suggest targeted compensation. Permuted directions are the block's updates at other"
             " positions, and “pooled” is the mean over the blocks shown.",
+            caption="Natural minus control: below zero, the natural direction is damped more.",
             by=("domain",),
             panels=2,
         ),

@@ -1,6 +1,6 @@
 """Is the model healthy? The signs of trouble and their thresholds are bbp's own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import log
 
@@ -11,6 +11,7 @@ from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
+from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.phrases import (
     QUANTITIES,
     Quantity,
@@ -21,62 +22,102 @@ from bbp.analyses.phrases import (
     defined,
     estimates,
     listed,
+    named_blocks,
     sign,
     varying,
 )
 from bbp.analyses.questions import idle
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.groups import grouped
+from bbp.core.interventions import BYPASS
 from bbp.core.metrics import COLLAPSED_FROM, NEAR_CHANCE
-from bbp.core.profiles import IntactProfiles, ProfileSeries, Unsupported
+from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
 from bbp.stats.resampling import WindowBootstrap, make_row
+from bbp.store.profiles import not_finite, read_most_blocks, vocabulary_of
+from bbp.store.reorder import order_faults
 
 LOSS_RISE = 0.1  # of the best loss. Pythia's small models lose a few per cent late in training.
 BLOW_UP = 1000  # healthy training grows the residual up to about a hundred times
 NOT_MEASURED = "it was not measured"
-LOSS, TIMES = replace(QUANTITIES["intact_nll"], decimals=2), Quantity("growth")
+LOSS = replace(QUANTITIES["intact_nll"], decimals=2)
+TIMES = Quantity("growth")
 
 
-def health(intact: IntactProfiles, options: Options) -> Iterator[Estimate]:
-    """Give the intact model's loss, any collapse, the size of the residual and the idle blocks, as far as stored."""
-    if loss := intact.by_metric.get("intact_nll"):
-        yield from _loss(loss, intact.vocabulary, options)
-    shares = intact.by_metric.get("top_token_share")
+def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    """Read the bypass of as many blocks as there are, on the texts if there is one, and otherwise on the tasks."""
+    bypass = next((x for x in reader.interventions if x.name == BYPASS.name), BYPASS)
+    profiles = reader.unscreened
+    if profiles and bypass != reader.intervention:
+        profiles = read_most_blocks(reader.db, reader.trajectory, bypass, without=reader.excluded)
+    disordered = order_faults(reader.db, reader.trajectory)
+    vocabulary = vocabulary_of(reader.db, reader.trajectory)
+    whole = [x for x in profiles if x.by_metric and x.run not in disordered]
+    texts = [x for x in whole if "accuracy" not in x.by_metric]
+    for stored in texts or whole:
+        by_metric = {name: x for name, x in stored.by_metric.items() if texts or name != "intact_nll"}
+        broken = [x for x in not_finite(reader.db, reader.trajectory, stored.run) if x not in reader.excluded]
+        yield Group([by_metric, vocabulary, broken], {"run": stored.run, "domain": stored.domain})
+
+
+def health(
+    by_metric: Mapping[str, ProfileSeries], vocabulary: int | None, broken: Sequence[str], options: Options
+) -> Iterator[Estimate]:
+    """Give the intact model's loss, any collapse, the size of the residual and the idle blocks, as far as stored.
+
+    `broken` names the checkpoints that have no profile, because their logits were not finite.
+    """
+    if loss := by_metric.get("intact_nll"):
+        yield from _loss(loss, vocabulary, options)
+    shares = by_metric.get("top_token_share")
     known = dict(zip(shares.checkpoints, shares.profiles[:, 0], strict=True)) if shares else {}
-    for checkpoint in intact.by_metric["disagreement"].checkpoints:
+    since = None
+    for checkpoint in by_metric["disagreement"].checkpoints:
         share = known.get(checkpoint)
+        has_collapsed = share and share >= COLLAPSED_FROM
+        since = (since or checkpoint) if has_collapsed else None
         yield make_row("top_token_share", share, NOT_MEASURED, checkpoint=checkpoint.name)
-        yield make_row("collapsed", share and share >= COLLAPSED_FROM, NOT_MEASURED, checkpoint=checkpoint.name)
-    yield from (make_row("not_finite", 1, checkpoint=name) for name in intact.not_finite)
-    if sizes := intact.by_metric.get("residual_rms"):
+        yield make_row("collapsed", has_collapsed, NOT_MEASURED, checkpoint=checkpoint.name)
+    if since:
+        yield make_row("collapsed_since", since.step, checkpoint=since.name)
+    yield from (make_row("not_finite", 1, checkpoint=name) for name in broken)
+    if sizes := by_metric.get("residual_rms"):
         yield from _residual(sizes)
-    if updates := intact.by_metric.get("r_nat"):
+    if updates := by_metric.get("r_nat"):
         yield from (row for row in idle.idle(updates, options) if row.name in ("idle_blocks", "idle_since"))
 
 
 def _loss(loss: ProfileSeries, vocabulary: int | None, options: Options) -> Iterator[Estimate]:
-    levels, names = loss.profiles[:, 0], [checkpoint.name for checkpoint in loss.checkpoints]
+    levels = loss.profiles[:, 0]
+    names = [checkpoint.name for checkpoint in loss.checkpoints]
     for name, level in zip(names, levels, strict=True):
         yield make_row("loss", level, checkpoint=name, metric=loss.metric)
         if vocabulary:
             yield make_row("at_chance", level >= NEAR_CHANCE * log(vocabulary), checkpoint=name)
     if vocabulary:
         yield make_row("guessing_loss", log(vocabulary), metric=loss.metric)
+    if vocabulary and levels[-1] > 2 * log(vocabulary):
+        yield make_row("worse_than_guessing", 1, checkpoint=names[-1])
     if (best := int(levels.argmin())) < len(names) - 1:
         draws = WindowBootstrap(loss, options)
         rise = draws.sums(loss, -1).minus(draws.sums(loss, best))[:, 0]
-        yield draws.row("loss_rise", rise, is_mean=True, checkpoint=names[-1], versus=names[best], metric=loss.metric)
+        row = draws.row("loss_rise", rise, is_mean=True, checkpoint=names[-1], versus=names[best], metric=loss.metric)
+        yield row
+        if sign(row) != 0 and rise[0] > LOSS_RISE * levels[best]:
+            yield make_row("loss_has_risen_since", loss.checkpoints[best].step, checkpoint=names[best])
 
 
 def _residual(sizes: ProfileSeries) -> Iterator[Estimate]:
-    largest, names = sizes.profiles.max(1), [checkpoint.name for checkpoint in sizes.checkpoints]
+    largest = sizes.profiles.max(1)
+    names = [checkpoint.name for checkpoint in sizes.checkpoints]
     ends = {"checkpoint": names[-1], "part": f"blocks {sizes.blocks[0]} to {sizes.blocks[-1]}"}
     yield make_row("largest_residual", largest[-1], **ends)
     yield make_row("depth_growth", divide(*sizes.profiles[-1, [-1, 0]]), "the residual is zero", **ends)
     if len(names) > 1:
         growth = divide(largest[-1], largest[0])
         yield make_row("training_growth", growth, "the residual was zero", checkpoint=names[-1], versus=names[0])
+        if BLOW_UP < growth < np.inf:
+            yield make_row("blown_up", 1, checkpoint=names[np.argmax(largest > BLOW_UP * largest[0])])
     for (index, place), size in np.ndenumerate(sizes.profiles):
         yield make_row("residual_rms", size, "it overflows", checkpoint=names[index], block=sizes.blocks[place])
 
@@ -86,70 +127,75 @@ def _last(rows: Rows, name: str) -> list[Estimate]:
     return list({(row.run, row.domain): row for row in select(rows, name)}.values())
 
 
-def collapsed(evidence: Evidence) -> list[Estimate]:
-    """Give a row for each run and text whose last checkpoint has collapsed."""
-    return [row for row in _last(evidence.rows("health"), "collapsed") if row.estimate]
+# The rows that exist only where they are a sign of trouble, and how to say so.
+TROUBLES = {
+    "not_finite": "its logits are not finite at {checkpoints}, which could not be measured",
+    "collapsed_since": "its predictions have collapsed: {since} {checkpoints}, it predicts one token nearly everywhere",
+    "worse_than_guessing": "it predicts far worse than guessing",
+    "loss_has_risen_since": "its loss has risen by {rise} since {checkpoints}",
+    "blown_up": "its residual stream had blown up by {checkpoints}",
+}
+
+
+def judge(evidence: Evidence) -> str | None:
+    rows = evidence.rows("health")
+    names = {row.name for row in rows}
+    if not evidence.series:
+        return None
+    if names & {"not_finite", "collapsed_since"}:
+        return "no"
+    if names & {*TROUBLES, "idle_since"}:
+        return "perhaps_not"
+    if any(estimates(_last(rows, "at_chance"))):
+        return "too_early"
+    return "no_sign_of_trouble" if "loss" in names else "not_measured"
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
     rows = evidence.rows("health")
-    if not (places := _last(rows, "collapsed")) or not evidence.series:
-        return
-    troubles = grouped(
-        (trouble, place)
-        for place in places
-        for trouble in _troubles([x for x in rows if (x.run, x.domain) == (place.run, place.domain)])
-    )
+    places = _last(rows, "collapsed")
+    by_place = grouped(((row.run, row.domain), row) for row in rows)
+    since = "since" if evidence.spans_training else "at"
+    troubles = grouped((text, x) for x in places for text in _troubles(by_place[x.run, x.domain], since))
     said = [f"{capitalized(trouble)}{_where(found, places)}." for trouble, found in list(troubles.items())[:6]]
     untrained = [row for row in _last(rows, "at_chance") if row.estimate]
     upto = f" up to {listed(row.checkpoint for row in places)}" if evidence.spans_training else ""
-    if said:
-        lead = "No." if collapsed(evidence) or select(rows, "not_finite") else "Perhaps not."
-    elif untrained:
-        lead = f"It is too early to say: it predicts hardly better than chance{among(len(untrained), places)}."
-    elif select(rows, "loss"):
-        lead = f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}."
-    else:
-        lead = "bbp cannot say, because its loss and its predictions on a text were not measured."
-    yield " ".join([lead, *said, *_course(rows, places)])
-    if earlier := [x.checkpoint for x in select(rows, "collapsed") if x.estimate and not collapsed(evidence)]:
-        yield f"It predicted one token nearly everywhere at {listed(earlier)}, as is common in the first steps."
+    verdicts = {
+        "no": "No.",
+        "perhaps_not": "Perhaps not.",
+        "too_early": f"It is too early to say: it predicts hardly better than chance{among(len(untrained), places)}.",
+        "no_sign_of_trouble": f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}.",
+        "not_measured": "bbp cannot say, because its loss and its predictions on a text were not measured.",
+    }
+    yield " ".join([verdicts[evidence.verdict], *said, *_course(rows)])
+    if (earlier := select(rows, "collapsed", estimate=1)) and not evidence.collapsed_runs:
+        when = listed(row.checkpoint for row in earlier)
+        yield f"It predicted one token nearly everywhere at {when}, as is common in the first steps."
 
 
 def _where(found: Rows, places: Rows) -> str:
     if len(found) == len(places):
         return among(len(found), places)
-    runs, texts = "run" in varying(places), "text" in varying(places)
+    runs = "run" in varying(places)
+    texts = "text" in varying(places)
     return listed((f" in run {x.run}" * runs + f" on {x.domain}" * texts for x in found), 3).replace("  ", " ")
 
 
-def _troubles(rows: Rows) -> Iterator[str]:
-    """Name what is wrong with one run on one text."""
-    history, losses = select(rows, "collapsed"), estimates(select(rows, "loss"))
-    if broken := select(rows, "not_finite"):
-        yield f"its logits are not finite at {listed(row.checkpoint for row in broken)}, which could not be measured"
-    if history[-1].estimate:
-        since = history[max((index + 1 for index, row in enumerate(history) if not row.estimate), default=0)]
-        when = f"{'at' if since is history[-1] else 'since'} {since.checkpoint}"
-        yield f"its predictions have collapsed: {when}, it predicts one token nearly everywhere"
-    if any(losses[-1] > 2 * guessing for guessing in estimates(select(rows, "guessing_loss"))):
-        yield "it predicts far worse than guessing"
-    for rise in select(rows, "loss_rise"):
-        if sign(rise) != 0 and (rise.estimate or 0) > LOSS_RISE * min(losses):
-            yield f"its loss has risen by {amount([rise], LOSS)} since {rise.versus}"
-    if any(growth > BLOW_UP for growth in estimates(select(rows, "training_growth"))):
-        sizes = defined(select(rows, "residual_rms"))
-        limit = BLOW_UP * max(estimates(select(sizes, "residual_rms", checkpoint=sizes[0].checkpoint)))
-        yield f"its residual stream had blown up by {next(x.checkpoint for x in sizes if (x.estimate or 0) > limit)}"
-    since_when = grouped((row.checkpoint, row.block) for row in select(rows, "idle_since"))
-    for checkpoint, blocks in since_when.items():
-        which = f"block {blocks[0]} has" if len(blocks) == 1 else f"blocks {listed(blocks, 8)} have"
+def _troubles(rows: Rows, since: str) -> Iterator[str]:
+    """Put the signs of trouble in one run on one text into words."""
+    for name, words in TROUBLES.items():
+        if found := select(rows, name):
+            rise = amount(select(rows, "loss_rise"), LOSS)
+            yield words.format(checkpoints=listed(row.checkpoint for row in found), since=since, rise=rise)
+    for checkpoint, blocks in grouped((row.checkpoint, row.block) for row in select(rows, "idle_since")).items():
+        which = f"{named_blocks(blocks, 8)} {'has' if len(blocks) == 1 else 'have'}"
         yield f"{which} been idle, adding almost nothing to the residual stream, since {checkpoint}"
 
 
-def _course(rows: Rows, places: Rows) -> Iterator[str]:
+def _course(rows: Rows) -> Iterator[str]:
     """Describe the loss and the residual, whatever they are."""
-    first, last = _last(rows[::-1], "loss"), _last(rows, "loss")
+    first = _last(rows[::-1], "loss")
+    last = _last(rows, "loss")
     depend = f", depending on the {' and '.join(varying(last))}" if varying(last) else ""
     if guessing := select(rows, "guessing_loss"):
         depend += f", where guessing gives {amount(guessing, LOSS)}"
@@ -158,13 +204,14 @@ def _course(rows: Rows, places: Rows) -> Iterator[str]:
     elif last:
         yield f"The loss is {amount(last, LOSS)}{depend}."
     if depth := defined(select(rows, "depth_growth")):
-        size, times = amount(select(rows, "largest_residual"), TIMES), amount(depth, TIMES)
+        size = amount(select(rows, "largest_residual"), TIMES)
+        times = amount(depth, TIMES)
         yield f"The residual stream reaches an RMS of {size}, and grows by a factor of {times} over {depth[0].part}."
         if growth := defined(select(rows, "training_growth")):
             yield f"Since {listed(x.versus for x in growth)}, it has grown by a factor of {amount(growth, TIMES)}."
     elif last:
         yield "The size of the residual stream and any collapse were not measured. A new database would have them."
-    if defined(select(rows, "idle_blocks")) and not select(rows, "idle_since") and not any(estimates(places)):
+    if defined(select(rows, "idle_blocks")) and not select(rows, "idle_since") and not select(rows, "collapsed_since"):
         yield "None of those blocks is idle." if depth else "No measured block is idle."
 
 
@@ -187,8 +234,9 @@ def draw_residual(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="health",
     question="Is the model healthy?",
-    version=2,
+    version=3,
     takes=Input.INTACT,
+    read=read,
     compute=health,
     labels={
         "loss": Label("Loss", Unit.METRIC, is_detail=True),
@@ -196,14 +244,19 @@ ANALYSIS = Analysis(
         "guessing_loss": Label("Loss of guessing", Unit.METRIC),
         "not_finite": Label("Logits that are not finite", Unit.VERDICT),
         "loss_rise": Label("Loss above its lowest", Unit.CHANGE),
+        "loss_has_risen_since": Label("The loss has clearly risen since step"),
+        "worse_than_guessing": Label("Far worse than guessing", Unit.VERDICT),
         "top_token_share": Label("Share of the commonest prediction", Unit.SHARE, is_detail=True),
         "collapsed": Label("Collapsed", Unit.VERDICT, is_detail=lambda row: row.estimate == 0),
+        "collapsed_since": Label("Collapsed since step"),
         "largest_residual": Label("Largest RMS of the residual"),
         "depth_growth": Label("Growth of the residual with depth"),
         "training_growth": Label("Growth of the residual through training"),
+        "blown_up": Label("The residual has blown up", Unit.VERDICT),
         "residual_rms": Label("RMS of the residual", is_detail=True),
         **idle.ANALYSIS.labels,
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(

@@ -11,9 +11,22 @@ from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS, GREY
-from bbp.analyses.phrases import Quantity, among, amount, capitalized, checkpoint_labels, defined, listed, varying
+from bbp.analyses.inputs import Group, TrajectoryReader, each_series
+from bbp.analyses.phrases import (
+    Quantity,
+    among,
+    amount,
+    capitalized,
+    checkpoint_labels,
+    defined,
+    estimates,
+    listed,
+    varying,
+)
 from bbp.core.estimates import Estimate, Options, Rows, select
-from bbp.core.profiles import Floats, ProfileSeries
+from bbp.core.groups import grouped
+from bbp.core.interventions import BYPASS
+from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
 from bbp.stats.resampling import make_row
 
@@ -40,10 +53,17 @@ def idle_blocks(r_nat: ArrayLike) -> NDArray[np.bool_]:
     return np.asarray(relative_updates(r_nat) < IDLE_BELOW)
 
 
+def read(reader: TrajectoryReader, _metric: str, options: Options) -> list[Group]:
+    if reader.profiles and reader.intervention.name != BYPASS.name:
+        raise Unsupported("it is about whole blocks, so leave out --intervention")
+    return each_series(reader, "r_nat", options)
+
+
 def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
     """Find the idle blocks. One is idle since the start of the unbroken stretch that reaches the last checkpoint."""
     relative = np.array([relative_updates(profile) for profile in r_nat.profiles])  # [checkpoint, block]
-    is_idle, last = relative < IDLE_BELOW, r_nat.checkpoints[-1]
+    is_idle = relative < IDLE_BELOW
+    last = r_nat.checkpoints[-1]
     count = np.count_nonzero(is_idle[-1]) if np.isfinite(relative[-1]).any() else None
     rule = f"idle means an update below {IDLE_BELOW:.0%} of the upper quartile of the other blocks' (bbp's definition)"
     yield make_row("idle_blocks", count, NO_COMPARISON, checkpoint=last.name, method=rule)
@@ -61,20 +81,26 @@ def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
 RELATIVE = Quantity("update size", "% of a busy block's", 100)
 
 
+def judge(evidence: Evidence) -> str | None:
+    if not (counts := estimates(evidence.find("idle", "idle_blocks"))):
+        return None
+    return "yes" if any(counts) else "no"
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not (counts := defined(evidence.find("idle", "idle_blocks"))):
-        return
+    counts = defined(evidence.find("idle", "idle_blocks"))
     last = {(row.run, row.domain): row.checkpoint for row in counts}
     sizes = [
         x for x in defined(evidence.find("idle", "relative_update")) if last.get((x.run, x.domain)) == x.checkpoint
     ]
     smallest = min(sizes, key=lambda row: row.estimate or 0)
-    since, has_runs = evidence.find("idle", "idle_since"), "run" in varying(counts)
-    if since:
-        yield f"Yes. {capitalized(listed(_idle_blocks(since, counts), 4))}."
-    else:
-        blocks = f"from {sizes[0].block} to {sizes[-1].block}"
-        yield f"No. Every block {blocks} still adds to the residual stream at the last checkpoint."
+    since = evidence.find("idle", "idle_since")
+    has_runs = "run" in varying(counts)
+    yield {
+        "yes": f"Yes. {capitalized(listed(_idle_blocks(since, counts)))}.",
+        "no": f"No. Every block from {sizes[0].block} to {sizes[-1].block} still adds to the residual stream at the"
+        " last checkpoint.",
+    }[evidence.verdict]
     size = amount([smallest], RELATIVE)
     yield f"The smallest update is that of {_block(smallest, has_runs)}, at {size} of a busy block's."
     now = {(row.run, row.block) for row in since}
@@ -88,9 +114,9 @@ def _block(row: Estimate, has_runs: bool) -> str:
 
 def _idle_blocks(since: Rows, counts: Rows) -> Iterator[str]:
     """Say since when each block has been idle. Where the texts differ on that, the latest checkpoint holds."""
-    for run, block in dict.fromkeys((row.run, row.block) for row in since):
-        by_text = select(since, "idle_since", run=run, block=block)
-        latest, texts = max(by_text, key=lambda row: row.estimate or 0), select(counts, "idle_blocks", run=run)
+    for (run, _), by_text in grouped(((row.run, row.block), row) for row in since).items():
+        latest = max(by_text, key=lambda row: row.estimate or 0)
+        texts = select(counts, "idle_blocks", run=run)
         where = among(len(by_text), texts) if len(by_text) < len(texts) else ""
         yield f"{_block(latest, 'run' in varying(counts))} has been idle since {latest.checkpoint}{where}"
 
@@ -100,7 +126,8 @@ FLOOR = 1e-4  # a logarithmic axis has no zero
 
 def draw_idle(data: FigureData, page: Page) -> None:
     """Draw each block's update against the other blocks', through training."""
-    rows, blocks = data.require("relative_update"), data.series.blocks
+    rows = data.require("relative_update")
+    blocks = data.series.blocks
     # A mean over runs would hide a block that is idle in one of them.
     sizes = column(rows, "low" if data.mean_of else "estimate").reshape(-1, len(blocks)).clip(min=FLOOR)
     checkpoints = data.checkpoints(rows[:: len(blocks)])
@@ -129,14 +156,15 @@ def draw_idle(data: FigureData, page: Page) -> None:
     panel.axes.set_ylim(min(IDLE_BELOW, np.nanmin(sizes)) / 4, 1.5 * max(1, np.nanmax(sizes)))
     if (sizes == FLOOR).any():
         panel.remarks.append(f"Sizes below {FLOOR:.2%} are drawn at that level.")
-    page.explanation = "The size is r_nat over the upper quartile of the other blocks' at the same checkpoint."
 
 
 ANALYSIS = Analysis(
     name="idle",
     question="Is any block idle?",
-    version=2,
-    takes=Input.UPDATE_SIZES,
+    version=3,
+    takes=Input.OWN_METRICS,
+    read=read,
+    options=(),
     compute=idle,
     labels={
         "idle_blocks": Label("Idle blocks"),
@@ -144,6 +172,7 @@ ANALYSIS = Analysis(
         "idle_checkpoints": Label("Checkpoints at which it is idle"),
         "relative_update": Label("Update size against the other blocks'", Unit.SHARE, is_detail=True),
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -153,6 +182,7 @@ ANALYSIS = Analysis(
             "A block's update is what it adds to the residual stream. Its size is shown as a share of a busy block's"
             " at the same checkpoint, meaning the upper quartile of the other blocks' sizes. Each line is one block,"
             " and a block below the dashed line is idle.",
+            caption="The size is r_nat over the upper quartile of the other blocks' at the same checkpoint.",
         ),
     ),
     method="A block's update is what it adds to the residual stream. The block is idle if the relative size of that"

@@ -1,23 +1,55 @@
 """What do the other interventions do, beside the bypass of the whole block? This comparison is bbp's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, listed, mean_amount, means_by_block
-from bbp.core.estimates import Estimate, Options, select
+from bbp.analyses.inputs import Group, TrajectoryReader, series_group
+from bbp.analyses.phrases import QUANTITIES, highest, listed, means_by, written
+from bbp.core.estimates import Estimate, Options
 from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS, Intervention
+from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
 from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import CONSTANT, spearman
 from bbp.stats.resampling import WindowBootstrap
+from bbp.store.profiles import read_profiles
 
 # One run on one domain, by the intervention's name. The bypass comes first.
 ByIntervention = Mapping[str, ProfileSeries]
+
+
+def beside_bypass(names: Sequence[str], reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
+    """Give the bypass with the interventions of these names, or else with all that have no analysis of their own."""
+    if not reader.profiles:
+        return
+    if reader.intervention.name != BYPASS.name:
+        raise Unsupported("it compares several interventions, so leave out --intervention")
+    measured = [replace(x, ends=False) for x in reader.interventions if x.name != BYPASS.name]
+    apart = {*PARTS, *GENTLER} - {x.name for x in measured if x.span}
+    chosen = [x for x in measured if (str(x) in names if names else x.name not in apart)]
+    if not chosen:
+        raise Unsupported(f"it needs bbp eval --intervention {' --intervention '.join(names) or 'span:2, for example'}")
+    by_place = {(series.run, series.domain): {str(BYPASS): series} for series in reader.series(metric)}
+    for intervention in chosen:
+        wanted = replace(intervention, ends=reader.intervention.ends)
+        for stored in read_profiles(reader.db, reader.trajectory, wanted, without=reader.excluded):
+            if (known := by_place.get((stored.run, stored.domain))) and metric in stored.by_metric:
+                series = stored.by_metric[metric].at({x.order for x in known[str(BYPASS)].checkpoints})
+                if series.checkpoints:
+                    known[str(intervention)] = series
+    with_ends = " with the first and last blocks" if reader.intervention.ends else ""
+    for stored in reader.profiles:
+        group = series_group(stored, metric)
+        if len(known := by_place.get((stored.run, stored.domain), {})) > 1:
+            yield replace(group, data=[known])
+        else:
+            yield Group([], group.labels, [f"no whole profile of {listed(chosen)}{with_ends} is stored"])
 
 
 def at_last_common(measured: ByIntervention) -> ByIntervention:
@@ -29,12 +61,14 @@ def at_last_common(measured: ByIntervention) -> ByIntervention:
 
 def interventions(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
     """Give each intervention's profile at the last checkpoint that has it, and the bypass at the latest of those."""
-    draws, bypass = WindowBootstrap(measured[str(BYPASS)], options), measured[str(BYPASS)]
+    draws = WindowBootstrap(measured[str(BYPASS)], options)
+    bypass = measured[str(BYPASS)]
     latest = max(x.checkpoints[-1].order for name, x in measured.items() if name != str(BYPASS))
     for name, series in measured.items():
         shown = series.at([latest]) if series is bypass else series
         checkpoint = shown.checkpoints[-1]
-        means, labels = draws.sums(shown, -1).means, {"part": name, "checkpoint": checkpoint.name}
+        means = draws.sums(shown, -1).means
+        labels = {"part": name, "checkpoint": checkpoint.name}
         yield draws.row("mean_response", means.mean(1), is_mean=True, **labels)
         if series is not bypass:
             whole = draws.sums(bypass, bypass.checkpoints.index(checkpoint)).means[: len(means)]
@@ -51,17 +85,14 @@ LABELS = {
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    rows = evidence.find("interventions", "mean_response")
-    means = {row.part or "": select(rows, "mean_response", part=row.part) for row in rows}
-    if not means:
-        return
-    sizes = (f"{mean_amount(of_name, evidence.quantity)} for {name}" for name, of_name in means.items())
+    means = means_by("part", evidence.find("interventions", "mean_response"))
+    sizes = (f"{written(mean, evidence.quantity)} for {name}" for name, mean in means.items())
     yield f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
     for name in list(means)[1:]:
-        blocks = means_by_block(evidence.find("interventions", "response", part=name))
-        least, most = min(blocks, key=blocks.__getitem__), max(blocks, key=blocks.__getitem__)
+        blocks = means_by("block", evidence.find("interventions", "response", part=name))
+        least = min(blocks, key=blocks.__getitem__)
         summary = Intervention.parse(name).summary
-        yield f"“{name}” {summary}; its response is highest at block {most} and lowest at block {least}."
+        yield f"“{name}” {summary}; its response is highest at block {highest(blocks)} and lowest at block {least}."
 
 
 def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | None = None) -> None:
@@ -69,7 +100,8 @@ def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | 
     means = data.require("mean_response")
     panel = page.panel(data, listed(row.checkpoint for row in means), scale="response")
     for index, mean in enumerate(means):
-        rows, part = data.find("response", part=mean.part), mean.part or ""
+        rows = data.find("response", part=mean.part)
+        part = mean.part or ""
         shift = 0.3 * (index / max(1, len(means) - 1) - 0.5)  # or their intervals would hide one another
         panel.points(np.add(column(rows, "block"), shift), rows, (names or {}).get(part, part), index, join=True)
     panel.zero()
@@ -99,8 +131,8 @@ def draw_ranges(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="interventions",
     question="What do the other interventions do?",
-    version=3,
-    takes=Input.OTHER_INTERVENTIONS,
+    version=4,
+    read=partial(beside_bypass, ()),
     compute=interventions,
     labels=LABELS,
     answer=answer,

@@ -4,44 +4,43 @@ The experiment and its adjusted contrast are those of Tao, Cheng and Xie (arXiv:
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence, column, trends
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import (
-    MIXED,
-    QUANTITIES,
-    UNCLEAR,
-    Quantity,
-    checkpoint_labels,
-    common_sign,
-    defined,
-    listed,
-    trend,
-)
+from bbp.analyses.inputs import Group, TrajectoryReader, each_text_in_pairs
+from bbp.analyses.phrases import QUANTITIES, Quantity, checkpoint_labels, common_trend, listed, trend_in_words
 from bbp.core.estimates import Estimate, Options
-from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries
+from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
 from bbp.stats.regression import COLLINEAR, cross_products, least_squares, log_size, weighted
-from bbp.stats.resampling import EXPERIMENT_SEED, Estimates, Statistic, make_row, mean_statistic, over_runs
+from bbp.stats.resampling import Estimates, Statistic, make_row, mean_statistic, over_pairs
 
 ALL_EXCLUDED = "every position is excluded"
 
 
-def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], options: Options) -> Iterator[Estimate]:
-    """Compute the change in JS at a matched size, beside the natural changes in JS and in update size.
+def read(reader: TrajectoryReader, metric: str, options: Options) -> Iterator[Group]:
+    """Give each text's pairs, and by metric each run's natural bypass at the same two checkpoints."""
 
-    `data` holds the runs' pairs, and by metric their natural bypass at the same two checkpoints.
-    """
-    pairs, natural = data
+    def natural(name: str, domain: str | None, pair: Pair) -> ProfileSeries:
+        series = next(x for x in reader.series(name, screened=False) if (x.run, x.domain) == (pair.run, domain))
+        return series.at([pair.early.order, pair.final.order])
+
+    for group in each_text_in_pairs(reader, metric, options, experiment="matched"):
+        pairs = group.data and group.data[0]
+        runs = {name: [natural(name, group.labels["domain"], pair) for pair in pairs] for name in ("js", "r_nat")}
+        yield replace(group, data=[pairs, runs] if pairs else [])
+
+
+def matched(
+    pairs: Sequence[Pair], natural: Mapping[str, Sequence[ProfileSeries]], options: Options
+) -> Iterator[Estimate]:
+    """Compute the change in JS at a matched size, beside the natural changes in JS and in update size."""
     scales = sorted({condition.setting or 0 for condition in pairs[0].values})
-
-    def estimate(statistics: Sequence[Statistic], *, are_means: bool = True) -> Estimates:
-        windows, obstacle = len(pairs[0].seed_index), pairs[0].no_windows
-        return over_runs(statistics, windows, options, EXPERIMENT_SEED, obstacle, are_means=are_means)
 
     def levels(estimates: Estimates, index: int, name: str, metric: str) -> Iterator[Estimate]:
         count = len(estimates.values) // 3
@@ -50,12 +49,12 @@ def matched(data: tuple[Sequence[Pair], Mapping[str, Sequence[ProfileSeries]]], 
 
     details: list[Estimate] = []
     for metric, runs in natural.items():
-        estimates = estimate([mean_statistic(_natural(*run)) for run in zip(runs, pairs, strict=True)])
+        estimates = over_pairs([mean_statistic(_natural(*x)) for x in zip(runs, pairs, strict=True)], pairs, options)
         yield estimates.row(0, "natural_change", ALL_EXCLUDED, metric=metric)
         details += levels(estimates, 0, "natural_level", metric)
-    adjusted = estimate([_adjusted(pair, scales) for pair in pairs], are_means=False)
+    adjusted = over_pairs([_adjusted(pair, scales) for pair in pairs], pairs, options, are_means=False)
     yield adjusted.row(0, "adjusted_change", COLLINEAR, metric="js")
-    estimates = estimate([mean_statistic(_by_scale(pair, scales)) for pair in pairs])
+    estimates = over_pairs([mean_statistic(_by_scale(pair, scales)) for pair in pairs], pairs, options)
     yield estimates.row(0, "unadjusted_change", ALL_EXCLUDED, metric="js")
     for index, scale in enumerate(scales, 1):
         yield estimates.row(index, "scale_change", ALL_EXCLUDED, metric="js", scale=scale)
@@ -110,27 +109,39 @@ def _adjusted(pair: Pair, scales: Sequence[float]) -> Statistic:
     return contrast
 
 
+# For each trend, the name and metric of the change that it judges, and what changes.
+CHANGES = {
+    "bypass_trend": ("natural_change", "js", "The JS divergence of a full bypass"),
+    "update_trend": ("natural_change", "r_nat", "The relative size of the update"),
+    "sensitivity_trend": ("adjusted_change", "js", "At a matched size, the JS divergence"),
+}
+
+
+def find_trends(evidence: Evidence) -> Iterator[Estimate]:
+    for name, (change, metric, _) in CHANGES.items():
+        yield from trends(name, evidence.find("matched", change, metric=metric))
+
+
+def judge(evidence: Evidence) -> str:
+    adjusted = evidence.find("matched", "adjusted_change")
+    outcome = common_trend(evidence.found("sensitivity_trend"))
+    if outcome == "untested":
+        raise Unsupported(f"there is {adjusted[0].note}" if adjusted[0].estimate is not None else adjusted[0].note)
+    return outcome
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not (adjusted := evidence.find("matched", "adjusted_change")):
-        return
-    if not defined(adjusted):
-        yield f"The data cannot say, because {adjusted[0].note}."
-        return
-    if common_sign(adjusted) is None:
-        yield f"The data cannot say, because there is {adjusted[0].note}."
-        return
-    natural, size = (evidence.find("matched", "natural_change", metric=name) for name in ("js", "r_nat"))
-    updates = {1: "grew", -1: "shrank", MIXED: "changed differently from text to text"}
-    later = {1: "became more sensitive", -1: "became less sensitive", MIXED: "changed differently from text to text"}
+    mixed = "changed differently from text to text"
+    updates = {"rises": "grew", "falls": "shrank", "mixed": mixed}
+    later = {"rises": "became more sensitive", "falls": "became less sensitive", "mixed": mixed}
     yield (
-        f"The updates {updates.get(common_sign(size) or UNCLEAR, 'did not clearly change in size')}, and the later"
-        f" blocks {later.get(common_sign(adjusted) or UNCLEAR, 'did not clearly change')}."
+        f"The updates {updates.get(common_trend(evidence.found('update_trend')), 'did not clearly change in size')},"
+        f" and the later blocks {later.get(evidence.verdict, 'did not clearly change')}."
     )
-    pair, js = listed(row.note for row in evidence.find("matched", "perturbed")), QUANTITIES["js"]
-    yield f"For {pair}, the JS divergence of a full bypass {trend(natural, js)}."
-    yield f"The relative size of the update {trend(size, QUANTITIES['r_nat'])}."
-    yield f"At a matched size, the JS divergence {trend(adjusted, js)}."
-    yield "That sensitivity includes the final normalization and the output layer."
+    yield f"This compares {listed(row.note for row in evidence.find('matched', 'perturbed'))}."
+    for name, (change, metric, subject) in CHANGES.items():
+        changes = evidence.find("matched", change, metric=metric)
+        yield f"{subject} {trend_in_words(changes, evidence.found(name), QUANTITIES[metric])}."
 
 
 # Each panel's subtitle, metric, levels and change.
@@ -145,17 +156,15 @@ def draw_matched(data: FigureData, page: Page) -> None:
     """Draw the natural response, the size of the missing update, and the response at a matched size."""
     data.require("matched_level")
     for subtitle, metric, level, contrast in PANELS:
-        rows, change, quantity = data.find(level, metric=metric), data.one(contrast, metric=metric), QUANTITIES[metric]
+        rows = data.find(level, metric=metric)
+        change = data.one(contrast, metric=metric)
+        quantity = QUANTITIES[metric]
         panel = page.panel(data, f"{subtitle}, change\n{quantity.estimate(change)}", scale=subtitle)
         panel.points([0, 1], rows, join=True)
         panel.cite([change])
         panel.zero()
         panel.categories("x", *checkpoint_labels(data.checkpoints(rows)), ordered=True)
         panel.measure("y", quantity)
-    page.explanation = (
-        "Means over blocks and positions, and at a matched size over scales too."
-        " The matched change is adjusted for executed size, depth and scale."
-    )
 
 
 def draw_scales(data: FigureData, page: Page) -> None:
@@ -166,14 +175,15 @@ def draw_scales(data: FigureData, page: Page) -> None:
     panel.zero()
     panel.measure("x", Quantity("scale", "share of the common target"), (0, 1.08 * column(rows, "scale").max()))
     panel.measure("y", QUANTITIES["js"].difference())
-    page.explanation = "The final checkpoint's response minus the early one's, unadjusted."
 
 
 ANALYSIS = Analysis(
     name="matched",
     question="Did the updates grow, or the later blocks' sensitivity?",
-    version=3,
-    takes=Input.MATCHED_AND_NATURAL,
+    version=4,
+    takes=Input.OWN_METRICS,
+    read=read,
+    options=("draws", "seed", "pair"),
     compute=matched,
     labels={
         "natural_change": Label("Change with the full bypass", Unit.CHANGE),
@@ -184,7 +194,10 @@ ANALYSIS = Analysis(
         "matched_level": Label("At a matched size", Unit.METRIC, is_detail=True),
         "excluded": Label("Positions excluded"),
         "perturbed": Label("Positions perturbed"),
+        **{name: Label(subject, Unit.VERDICT) for name, (_, _, subject) in CHANGES.items()},
     },
+    find=find_trends,
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -194,6 +207,8 @@ ANALYSIS = Analysis(
             "The panels show the response to skipping a block (natural bypass), the size of the update that goes"
             " missing, and the response when both checkpoints lose an update of the same size."
             " If the third rises, what follows the block became more sensitive.",
+            caption="Means over blocks and positions, and at a matched size over scales too. The matched change is"
+            " adjusted for executed size, depth and scale.",
             by=("domain",),
             panels=3,
         ),
@@ -202,11 +217,13 @@ ANALYSIS = Analysis(
             draw_scales,
             "Size-matched change at each scale",
             "Each point is the final checkpoint's response minus the early one's, for one size of perturbation.",
+            caption="The final checkpoint's response minus the early one's, unadjusted.",
             by=("domain",),
         ),
     ),
     method="A block's update is what it adds to the residual stream. At both checkpoints, bbp removes a part of it that"
     " has the same relative size. The response is the Jensen-Shannon (JS) divergence between the predictions."
     " The matched size is the smaller of the two checkpoints' updates times a scale, and the answer averages the"
-    " scales. “Adjusted” means that a regression has removed any differences in size that rounding leaves.",
+    " scales. “Adjusted” means that a regression has removed any differences in size that rounding leaves."
+    " The sensitivity includes the final normalization and the output layer.",
 )

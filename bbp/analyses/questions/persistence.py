@@ -4,13 +4,15 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165), except for th
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import product
+from dataclasses import replace
+from itertools import product, takewhile
 from math import floor, sqrt
 from statistics import median
+from typing import Any
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
@@ -18,7 +20,6 @@ from bbp.analyses.figures.style import COLOURS, GREY, SIZE
 from bbp.analyses.phrases import (
     QUANTITIES,
     RHO,
-    UNCLEAR,
     Quantity,
     among,
     amount,
@@ -27,14 +28,13 @@ from bbp.analyses.phrases import (
     defined,
     depending,
     estimates,
-    listed,
     mean_amount,
     on_average,
     sentence,
     sign,
     varying,
 )
-from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranked
 from bbp.stats.resampling import Halves, make_row
@@ -53,7 +53,8 @@ def change_and_order(series: ProfileSeries, delta: Floats, ranks: Iterable[Float
     `delta` is the last profile minus the first, and `ranks` gives each checkpoint's `unit_ranks` in turn. Both are
     [block], or [draw, block] in a bootstrap. Each statistic comes with the reason to give if it is undefined.
     """
-    remaining, adjacent = iter(ranks), []
+    remaining = iter(ranks)
+    adjacent = []
     first = last = next(remaining)
     for current in remaining:
         adjacent.append(correlate(last, current))
@@ -72,7 +73,8 @@ def persistence(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     names = [checkpoint.name for checkpoint in series.checkpoints]
     ranks = unit_ranks(series.profiles)
     by_lag = [correlate(ranks[:-lag], ranks[lag:]).mean() for lag in range(1, len(names))]
-    at_ends, anywhere = series.why_undefined(why_unranked(series, (0, -1))), why_unranked(series, range(len(names)))
+    at_ends = series.why_undefined(why_unranked(series, (0, -1)))
+    anywhere = why_unranked(series, range(len(names)))
     for name, (value, why) in change_and_order(series, series.delta, ranks).items():
         yield make_row(name, value, why)
 
@@ -106,8 +108,10 @@ def _centred(profile: Floats) -> Floats:
 
 def _affine_fit(series: ProfileSeries, why: str) -> Iterator[Estimate]:
     """Fit the last profile as a + b times the first, by least squares across blocks."""
-    first, last = series.profiles[0], series.if_several(series.profiles[-1])
-    x, y = _centred(first), _centred(last)
+    first = series.profiles[0]
+    last = series.if_several(series.profiles[-1])
+    x = _centred(first)
+    y = _centred(last)
     slope = divide(x @ y, x @ x)
     residuals = y - slope * x
     yield make_row("affine_r2", 1 - divide(residuals @ residuals, y @ y), why)
@@ -121,98 +125,93 @@ HIGH = 0.7  # bbp's own threshold for a correlation between two orders
 NOISY = 0.5  # for the correlation between two halves of the windows
 FEW_BLOCKS = 5
 UNESTABLISHED = "they are untrained or collapsed, or their blocks differ by little more than noise"
+SETTLED = f"From {{}} on, the correlation with the final order is clearly above {HIGH:g}"
 
 
-def established(evidence: Evidence) -> dict[tuple[str, str], int | None]:
-    """Give each run and domain's first checkpoint before the last whose order of the blocks means something.
+def find_order(evidence: Evidence) -> Iterator[Estimate]:
+    """Find for each run and domain the first checkpoint whose order means something, and where the order settles.
 
-    Its two halves of the windows agree on the order, it has not collapsed, and it predicts better than chance.
+    An order means something if two halves of the windows agree on it, and the model is trained and has not collapsed.
     """
-    starts = {}
-    for series, halves in evidence.by_series("persistence", "checkpoint_split_half_rho"):
-        signs = (x for x in evidence.rows("health") if x.name in ("at_chance", "collapsed") and x.estimate)
-        unfit = {x.checkpoint for x in signs if x.run == series.run}
-        unfit |= {x.checkpoint for x in halves if x.estimate is not None and x.estimate < NOISY}
-        fit = (i for i, x in enumerate(series.checkpoints[:-1]) if x.name not in unfit and not series.is_flat[i])
-        starts[series.run, series.domain] = next(fit, None)
-    return starts
+    for series, to_last in evidence.by_series("bootstrap", "rho_to_last"):
+        if not to_last:
+            continue
+        place: dict[str, Any] = {"run": series.run, "domain": series.domain}
+        halves = defined(evidence.find("persistence", "checkpoint_split_half_rho", **place))
+        unfit = {row.checkpoint for row in halves if (row.estimate or 0) < NOISY}
+        for name in ("at_chance", "collapsed"):
+            unfit |= {row.checkpoint for row in evidence.find("health", name, run=series.run, estimate=1)}
+        fit = [i for i, row in enumerate(to_last) if row.checkpoint not in unfit and not series.is_flat[i]]
+        if 0 not in fit:
+            yield make_row("unestablished_start", 1, checkpoint=to_last[0].checkpoint, **place)
+        if not fit:
+            why = f"no checkpoint before the last has an established order: {UNESTABLISHED}"
+            yield make_row("established_rho", None, why if defined(to_last) else to_last[0].note or "", **place)
+            continue
+        yield replace(to_last[fit[0]], name="established_rho")
+        if settled := list(takewhile(lambda row: (row.low or 0) > HIGH, reversed(to_last[fit[0] :]))):
+            start = series.checkpoints[len(to_last) - len(settled)]
+            yield make_row("settled_from", start.step, checkpoint=start.name, **place)
 
 
-def unestablished_start(evidence: Evidence) -> str:
-    """Write a sentence, with its leading space, that warns of a first checkpoint without an established order."""
-    starts = established(evidence)
-    names = [x.checkpoints[0].name for x in evidence.series if starts[x.run, x.domain] != 0 and x.checkpoints[1:]]
-    return f" This says little, because the order at {listed(names)} is not established." if names else ""
+def judge(evidence: Evidence) -> str | None:
+    if not evidence.findings or (blocks := len(evidence.series[0].blocks)) == 1:
+        return None
+    if not (ends := defined(evidence.found("established_rho"))):
+        hint = "" if defined(evidence.find("bootstrap", "rho_to_last")) else " (--exclude leaves a checkpoint out)"
+        raise Unsupported(f"{evidence.found('established_rho')[0].note}{hint}")
+    if blocks < FEW_BLOCKS:
+        return "too_few_blocks"
+    typical = median(estimates(ends))
+    agreeing = sum((row.estimate or 0) * typical > 0 and sign(row) != 0 for row in ends)
+    by_chance = 1.645 / sqrt(blocks - 1)  # two unrelated orders exceed this one time in twenty
+    if abs(typical) > by_chance and 2 * agreeing > len(ends):
+        if typical < 0:
+            return "reverses"
+        return "lasts" if typical >= HIGH and agreeing == len(ends) else "lasts_in_part"
+    noise = estimates(evidence.find("persistence", "split_half_rho"))
+    return "too_alike" if noise and median(noise) < NOISY else "not_shown"
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
-    starts, compared = established(evidence), evidence.by_series("bootstrap", "rho_to_last")
-    ends = [rows[starts[x.run, x.domain] or 0] for x, rows in compared if rows]
-    if not ends or len(evidence.series[0].blocks) == 1:
-        return
-    if not defined(ends):
-        yield f"The data cannot say, because {ends[0].note}. To leave a checkpoint out, use --exclude."
-        return
-    noise, blocks = defined(evidence.find("persistence", "split_half_rho")), len(evidence.series[0].blocks)
-    sound = [row for row in defined(ends) if starts[row.run or "", row.domain or ""] is not None]
-    if not sound:
-        yield f"The data cannot say, because no checkpoint before the last has an established order: {UNESTABLISHED}."
-        return
-    is_later = any(starts.values())
-    verdict = f"{_verdict(sound, noise, blocks)} {_correlations(evidence, sound, is_later)}"
-    yield verdict + (f" Earlier checkpoints are not used, because {UNESTABLISHED}." if is_later else "")
-    if rest := [row for row in ends if row not in sound]:
-        why = rest[0].note if rest[0].estimate is None else "no earlier checkpoint has an established order"
-        yield f"They cannot be compared{among(len(rest), ends)}, because {why}."
+    verdicts = {
+        "lasts": "The order lasts.",
+        "lasts_in_part": "The order lasts in part.",
+        "reverses": "The order reverses.",
+        "not_shown": "The early order is not shown to last.",
+        "too_alike": "The blocks are too alike, for this much text, to say.",
+        "too_few_blocks": f"With only {counted(len(evidence.series[0].blocks), 'block')}, an order says little.",
+    }
+    unused = f" Some early checkpoints are not used, because {UNESTABLISHED}."
+    note = unused if evidence.found("unestablished_start") else ""
+    yield f"{verdicts[evidence.verdict]} {_correlations(evidence)}{note}"
+    ends = evidence.found("established_rho")
+    if rest := evidence.found("established_rho", estimate=None):
+        yield f"They cannot be compared{among(len(rest), ends)}, because {rest[0].note}."
     adjacent = defined(evidence.find("bootstrap", "adjacent_rho"))
     if adjacent and any(len(series.checkpoints) > 2 for series in evidence.series):
         yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
-    if noise:
+    if noise := defined(evidence.find("persistence", "split_half_rho")):
         yield f"Two halves of the windows, which differ only by sampling noise, correlate at {mean_amount(noise, RHO)}."
-    yield from settling(evidence)
+    if settled := evidence.found("settled_from"):
+        orders = {x.name: x.order for series in evidence.series for x in series.checkpoints}
+        latest = max((row.checkpoint or "" for row in settled), key=orders.__getitem__)
+        yield f"{SETTLED.format(latest)}{among(len(settled), ends)}."
 
 
-def _verdict(ends: Rows, noise: Rows, blocks: int) -> str:
-    if blocks < FEW_BLOCKS:
-        return f"With only {counted(blocks, 'block')}, an order says little."
-    typical, signs = median(estimates(ends)), [sign(row) for row in ends]
-    by_chance = 1.645 / sqrt(blocks - 1)  # two unrelated orders exceed this one time in twenty
-    agreeing = sum(x * typical > 0 and its_sign != UNCLEAR for x, its_sign in zip(estimates(ends), signs, strict=True))
-    if abs(typical) > by_chance and 2 * agreeing > len(ends):
-        if typical < 0:
-            return "The order reverses."
-        return "The order lasts." if typical >= HIGH and agreeing == len(ends) else "The order lasts in part."
-    if noise and median(estimates(noise)) < NOISY:
-        return "The blocks are too alike, for this much text, to say."
-    return "The early order is not shown to last."
-
-
-def _correlations(evidence: Evidence, ends: Rows, is_later: bool) -> str:
-    """`is_later` says that some of these correlations begin after the first checkpoint."""
+def _correlations(evidence: Evidence) -> str:
+    ends = defined(evidence.found("established_rho"))
     early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in ends))
-    lead, values = f"The rankings at {early} and at the last checkpoint correlate at", estimates(ends)
+    lead = f"The rankings at {early} and at the last checkpoint correlate at"
     if len(ends) == 1:
         return f"{lead} {amount(ends, RHO)}."
     of_mean = defined(evidence.find("replicates", "endpoint_rho", metric=evidence.metric))
-    if varying(ends) == ["run"] and len(of_mean) == 1 and min(values) > 0 and not is_later:
-        least = RHO.number(floor(min(values) * 100 + 1e-9) / 100)
+    from_first = not evidence.found("unestablished_start")  # as the mean profile's correlation is
+    if varying(ends) == ["run"] and len(of_mean) == 1 and from_first and evidence.verdict.startswith("lasts"):
+        least = RHO.number(floor(min(estimates(ends)) * 100 + 1e-9) / 100)
         each = f"{least} or more in each of the {len(ends)} runs"
         return f"{lead} {amount(of_mean, RHO)} for the mean profile, and at {each}."
-    return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(values))})."
-
-
-def settling(evidence: Evidence) -> Iterator[str]:
-    """Say from which checkpoint on the order is clearly like the final one, if it is before the last."""
-    tested = [(x, rows) for x, rows in evidence.by_series("bootstrap", "rho_to_last") if rows and not x.no_windows]
-    starts, sound = [], established(evidence)
-    for series, rows in tested:
-        first = len(rows) if (fit := sound[series.run, series.domain]) is None else fit
-        unsettled = [index for index, row in enumerate(rows) if index < first or row.low is None or row.low <= HIGH]
-        if (start := max(unsettled, default=-1) + 1) < len(rows):
-            starts.append(series.checkpoints[start])
-    if starts:
-        latest, where = max(starts, key=lambda x: x.order), among(len(starts), [rows[0] for _, rows in tested])
-        yield f"From {latest.name} on, the correlation with the final order is clearly above {HIGH:g}{where}."
+    return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(estimates(ends)))})."
 
 
 # Most correlations lie near 1, so the bands narrow there.
@@ -223,7 +222,8 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     """Draw how alike the checkpoints order the blocks: every pair, and by how far apart they are."""
     if len(data.series.checkpoints) < 2:
         raise Unsupported("there is only one checkpoint")
-    rows, by_lag = data.require("rho"), data.find("lag_rho")
+    rows = data.require("rho")
+    by_lag = data.find("lag_rho")
     paired = [row for row in rows if row.versus == rows[0].versus]  # of a very long run, only some
     label, names = checkpoint_labels(data.checkpoints(paired))
     matrix = page.panel(data)
@@ -233,7 +233,9 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     matrix.categories("x", label, names, ordered=True)
     matrix.categories("y", label, names, ordered=True)
 
-    panel, lags, split_half = page.panel(data, scale="rho"), range(1, len(by_lag) + 1), data.one("split_half_rho")
+    panel = page.panel(data, scale="rho")
+    lags = range(1, len(by_lag) + 1)
+    split_half = data.one("split_half_rho")
     panel.points(lags, by_lag, "mean over pairs", join=True)
     panel.level(split_half, "halves of one checkpoint")
     panel.axes.legend(loc="best", fontsize=SIZE - 1)  # above the page, it would seem to be the map's
@@ -241,16 +243,15 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     panel.zero()
     panel.whole_numbers("Checkpoints apart", lags)
     panel.measure("y", RHO, (np.nanmin([0, *column([*by_lag, split_half]), *column(by_lag, "low")]) - 0.15, 1.05))
-    page.explanation = (
-        f"Blocks are ranked by {QUANTITIES[data.metric].name}. The dashed line compares two halves of the"
-        " windows at one checkpoint, so it shows how far sampling noise alone lowers a correlation."
-    )
 
 
 def draw_affine(data: FigureData, page: Page) -> None:
     """Draw the last profile against the first, to show whether it is only shifted and scaled."""
-    [slope], series, quantity = data.require("affine_slope"), data.series, QUANTITIES[data.metric]
-    r2, intercept = data.one("affine_r2"), data.one("affine_intercept")
+    [slope] = data.require("affine_slope")
+    series = data.series
+    quantity = QUANTITIES[data.metric]
+    r2 = data.one("affine_r2")
+    intercept = data.one("affine_intercept")
     plain = Quantity("R²")
     fit = page.panel(data, f"R² {plain.estimate(r2)}, slope {plain.estimate(slope)}")
     first, last = series.profiles[[0, -1]]
@@ -273,8 +274,8 @@ def draw_affine(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="persistence",
     question="Does the order of the blocks last through training?",
-    version=3,
-    takes=Input.SERIES,
+    version=4,
+    options=("seed", "splits"),
     compute=persistence,
     labels={
         **CHANGE_AND_ORDER_LABELS,
@@ -286,7 +287,12 @@ ANALYSIS = Analysis(
         "checkpoint_split_half_rho": Label("Rank correlation of two halves", Unit.CORRELATION, is_detail=True),
         "lag_rho": Label("Mean rank correlation", Unit.CORRELATION, is_detail=True),
         "rho": Label("Rank correlation", Unit.CORRELATION, is_detail=True),
+        "unestablished_start": Label("The first order is not established", Unit.VERDICT),
+        "established_rho": Label("Rank correlation of the first established order with the last", Unit.CORRELATION),
+        "settled_from": Label("The order has settled from step"),
     },
+    find=find_order,
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -296,6 +302,8 @@ ANALYSIS = Analysis(
             "Each cell of the map compares how two checkpoints rank the blocks: 1 is the same order, and 0 is no"
             " relation. The curve averages the pairs that lie equally far apart; if it stays high, the order lasts."
             " Any dashed line is the correlation between two halves of the windows at one checkpoint.",
+            caption="Blocks are ranked by {metric}. The dashed line compares two halves of the windows at one"
+            " checkpoint, so it shows how far sampling noise alone lowers a correlation.",
             panels=2,
         ),
         Plot(

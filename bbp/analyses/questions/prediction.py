@@ -4,15 +4,17 @@ The regressions are those of Tao, Cheng and Xie (arXiv:2610.01165).
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence, agreement, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
-from bbp.analyses.phrases import Quantity, amount, defined, estimates
+from bbp.analyses.inputs import each_text_in_pairs
+from bbp.analyses.phrases import Quantity, amount, defined
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, Pair
@@ -51,20 +53,23 @@ def _sums(pair: Pair) -> Floats:
     return np.asarray(np.sum(parts, axis=0))
 
 
+def judge(evidence: Evidence) -> str | None:
+    adequate = defined(evidence.find("prediction", "adequate"))
+    return agreement(adequate) if adequate else None
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not (joint := defined(evidence.find("prediction", "heldout_r2", part="joint"))):
-        return
-    adequate = estimates(evidence.find("prediction", "adequate"))
-    verdict = "Yes." if all(adequate) else "On some texts." if any(adequate) else "No."
-    base, r2 = evidence.find("prediction", "heldout_r2", part="base"), Quantity("R²", decimals=2)
+    verdict = {"yes": "Yes.", "some": "On some texts.", "no": "No."}[evidence.verdict]
+    joint, base = (defined(evidence.find("prediction", "heldout_r2", part=model)) for model in ("joint", "base"))
+    r2 = Quantity("R²", decimals=2)
     yield f"{verdict} With them, R² on held-out windows is {amount(joint, r2)}."
     yield f"From the block's depth and the run alone it is {amount(base, r2)}."
-    yield "The response here is the logarithm of the JS divergence at each position."
 
 
 def draw_prediction(data: FigureData, page: Page) -> None:
     """Draw how much of the matched response each model predicts on held-out windows."""
-    rows, adequate = data.require("heldout_r2")[::-1], data.one("adequate")
+    rows = data.require("heldout_r2")[::-1]
+    adequate = data.one("adequate")
     has_verdict = adequate.method and not data.mean_of
     panel = page.panel(data, f"{adequate.method}: {format_estimate(adequate, Unit.VERDICT)}" if has_verdict else "")
     panel.axes.barh(range(len(rows)), column(rows), 0.6, color=COLOURS[0])
@@ -73,22 +78,21 @@ def draw_prediction(data: FigureData, page: Page) -> None:
     names = [(row.part or "").replace("_", "-\n") + (" (undefined)" if row.estimate is None else "") for row in rows]
     panel.categories("y", "Model", names)
     panel.measure("x", Quantity("held-out R² of log JS"), (min(0, panel.axes.get_xlim()[0]), 1))
-    page.explanation = (
-        "Base has depth and run. Magnitude and propagation each add one term, joint adds both,"
-        " and checkpoint-aware adds the checkpoint and its products with them."
-    )
 
 
 ANALYSIS = Analysis(
     name="prediction",
     question="Do a perturbation's size and growth predict the response?",
-    version=2,
-    takes=Input.MATCHED,
+    version=3,
+    takes=Input.OWN_METRICS,
+    read=partial(each_text_in_pairs, experiment="matched"),
+    options=("draws", "seed", "pair", "adequate_r2"),
     compute=prediction,
     labels={
         "heldout_r2": Label("Held-out R²", Unit.CORRELATION),
         "adequate": Label("The joint model is adequate", Unit.VERDICT),
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -98,6 +102,8 @@ ANALYSIS = Analysis(
             "Each bar is a regression, and 1 would be a perfect prediction. Base uses only the block's depth and the"
             " run. Magnitude adds the perturbation's size, propagation adds how much it grows on the way to the output,"
             " and joint adds both. Checkpoint-aware is joint, with a separate fit of those two for each checkpoint.",
+            caption="Base has depth and run. Magnitude and propagation each add one term, joint adds both, and"
+            " checkpoint-aware adds the checkpoint and its products with them.",
             by=("domain",),
         ),
     ),

@@ -4,17 +4,19 @@ The places and the statistic are those of Tao, Cheng and Xie (arXiv:2610.01165).
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot
-from bbp.analyses.evidence import Evidence
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, judge_trends, trends
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import Quantity, defined, trend
-from bbp.core.estimates import Estimate, Options
+from bbp.analyses.inputs import each_text_in_pairs
+from bbp.analyses.phrases import Quantity, defined, trend_in_words
+from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.profiles import MetricSums, Pair
-from bbp.stats.resampling import EXPERIMENT_SEED, mean_statistic, over_runs
+from bbp.stats.resampling import mean_statistic, over_pairs
 
 PLACES = ("injection", "first_third", "middle_third", "last_third", "final_norm")
 EMPTY = "no perturbed position has a block in this stretch"
@@ -22,8 +24,7 @@ EMPTY = "no perturbed position has a block in this stretch"
 
 def propagation(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     """Compute the perturbation's relative size at each place, and its change between the two checkpoints."""
-    statistics = [mean_statistic(_sums(pair)) for pair in pairs]
-    estimates = over_runs(statistics, len(pairs[0].seed_index), options, EXPERIMENT_SEED, pairs[0].no_windows)
+    estimates = over_pairs([mean_statistic(_sums(pair)) for pair in pairs], pairs, options)
     for index, place in enumerate(PLACES):
         yield estimates.row(index, "size_change", EMPTY, part=place)
     for offset, checkpoint in ((len(PLACES), pairs[0].early), (2 * len(PLACES), pairs[0].final)):
@@ -47,11 +48,17 @@ def _sums(pair: Pair) -> MetricSums:
     return MetricSums(totals, positions)
 
 
+def _at_output(evidence: Evidence) -> Rows:
+    return defined(evidence.find("propagation", "size_change", part="final_norm"))
+
+
+def find_trends(evidence: Evidence) -> Rows:
+    return trends("output_trend", _at_output(evidence))
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if rows := defined(evidence.find("propagation", "size_change", part="final_norm")):
-        change = trend(rows, Quantity("size"))
-        yield f"Over training, the perturbation's relative size at the output {change}."
-        yield "The perturbation removes part of a block's update. A size of 1 is as large as the residual stream."
+    change = trend_in_words(_at_output(evidence), evidence.found("output_trend"), Quantity("size"))
+    yield f"Over training, the perturbation's relative size at the output {change}."
 
 
 NAMES = ("in", "1st", "2nd", "3rd", "norm")
@@ -60,11 +67,10 @@ SIZE = Quantity("perturbation", "relative RMS")
 
 def draw_propagation(data: FigureData, page: Page) -> None:
     """Draw the size of a matched perturbation on its way through the later blocks."""
-    sizes, places = data.require("size"), np.arange(len(NAMES), dtype=np.float64)
-    levels, change = (
-        page.panel(data, "at each checkpoint", scale="size"),
-        page.panel(data, "final minus early", scale="d"),
-    )
+    sizes = data.require("size")
+    places = np.arange(len(NAMES), dtype=np.float64)
+    levels = page.panel(data, "at each checkpoint", scale="size")
+    change = page.panel(data, "final minus early", scale="d")
     levels.points(places - 0.05, sizes[: len(NAMES)], "early checkpoint", join=True)
     levels.points(places + 0.05, sizes[len(NAMES) :], "final checkpoint", 1, join=True)
     change.points(places, data.find("size_change"), "final minus early", 2, join=True)
@@ -72,21 +78,23 @@ def draw_propagation(data: FigureData, page: Page) -> None:
         panel.zero()
         panel.categories("x", "Place", NAMES)
         panel.measure("y", quantity)
-    page.explanation = (
-        "The places are the injection (in), the thirds of the remaining blocks, and after the final normalization."
-    )
 
 
 ANALYSIS = Analysis(
     name="propagation",
     question="Does more of a perturbation reach the output?",
-    version=2,
-    takes=Input.MATCHED,
+    version=3,
+    takes=Input.OWN_METRICS,
+    read=partial(each_text_in_pairs, experiment="matched"),
+    options=("draws", "seed", "pair"),
     compute=propagation,
     labels={
         "size_change": Label("Change in the perturbation's relative size"),
         "size": Label("The perturbation's relative size", is_detail=True),
+        "output_trend": Label("The perturbation's size at the output", Unit.VERDICT),
     },
+    find=find_trends,
+    judge=judge_trends,
     answer=answer,
     figures=(
         Plot(
@@ -96,9 +104,12 @@ ANALYSIS = Analysis(
             "Both checkpoints get a perturbation of the same size (in). The lines follow it through each third of the"
             " remaining blocks and the final normalization (norm). The second panel is the final checkpoint's line"
             " minus the early one's.",
+            caption="The places are the injection (in), the thirds of the remaining blocks, and after the final"
+            " normalization.",
             by=("domain",),
             panels=2,
         ),
     ),
-    method="The relative size is the RMS of the change in the residual stream over the RMS of the intact stream.",
+    method="The perturbation removes part of a block's update. Its relative size is the RMS of the change in the"
+    " residual stream over the RMS of the intact stream, so a size of 1 is as large as the stream.",
 )

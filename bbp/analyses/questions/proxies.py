@@ -1,26 +1,30 @@
 """How well do the cheap proxies of the intact pass rank the measured response? This comparison is bbp's own."""
 
 from collections.abc import Iterator, Mapping
-from statistics import fmean
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, RHO, checkpoint_labels, defined, estimates
-from bbp.core.estimates import Estimate, Options, select
+from bbp.analyses.inputs import Group, TrajectoryReader, series_group
+from bbp.analyses.phrases import QUANTITIES, RHO, capitalized, checkpoint_labels, highest, means_by
+from bbp.core.estimates import Estimate, Options
 from bbp.core.metrics import PROXIES
 from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import spearman, why_unranked
 from bbp.stats.resampling import make_row
 
 
-def proxies(measured: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _options: Options) -> Iterator[Estimate]:
-    """Correlate the response with each proxy across blocks. `measured` holds the response, and each proxy by name."""
-    response, by_name = measured
-    usable = {name: proxy for name, proxy in by_name.items() if proxy.checkpoints == response.checkpoints}
+def read(reader: TrajectoryReader, metric: str, _options: Options) -> list[Group]:
+    return [series_group(stored, metric, stored.by_metric) for stored in reader.profiles]
+
+
+def proxies(response: ProfileSeries, by_metric: Mapping[str, ProfileSeries], _options: Options) -> Iterator[Estimate]:
+    """Correlate the response with each other stored proxy, across blocks."""
+    stored = [by_metric[name] for name in PROXIES if name in by_metric and name != response.metric]
+    usable = {proxy.metric: proxy for proxy in stored if proxy.checkpoints == response.checkpoints}
     if not usable:
         raise Unsupported("no proxies are stored")
     for name, proxy in usable.items():
@@ -36,13 +40,19 @@ def proxies(measured: tuple[ProfileSeries, Mapping[str, ProfileSeries]], _option
             )
 
 
+def judge(evidence: Evidence) -> str | None:
+    if not (means := means_by("part", evidence.find("proxies", "proxy_rho"))):
+        return None
+    return "closely" if max(means.values()) >= 0.9 else "roughly" if max(means.values()) >= 0.6 else "poorly"
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not (rows := defined(evidence.find("proxies", "proxy_rho"))):
-        return
-    means = {row.part or "": fmean(estimates(select(rows, "proxy_rho", part=row.part))) for row in rows}
-    best = max(means, key=means.__getitem__)
-    verdict = "Closely." if means[best] >= 0.9 else "Roughly." if means[best] >= 0.6 else "Poorly."
-    yield f"{verdict} The best one, {QUANTITIES[best].name}, correlates with the response at {RHO.number(means[best])}."
+    means = means_by("part", evidence.find("proxies", "proxy_rho"))
+    best = highest(means)
+    yield (
+        f"{capitalized(evidence.verdict)}. The best one, {QUANTITIES[best].name}, correlates with the response at"
+        f" {RHO.number(means[best])}."
+    )
 
 
 def draw_proxies(data: FigureData, page: Page) -> None:
@@ -56,21 +66,20 @@ def draw_proxies(data: FigureData, page: Page) -> None:
     panel.zero()
     panel.categories("x", *checkpoint_labels(data.series.checkpoints), ordered=True)
     panel.measure("y", RHO, (-1.05, 1.05))
-    page.explanation = (
-        f"Each proxy against {QUANTITIES[data.metric].name}, across blocks. There are no confidence intervals."
-    )
 
 
 ANALYSIS = Analysis(
     name="proxies",
     question="Do cheap proxies rank the blocks the same way?",
-    version=3,
-    takes=Input.SERIES_AND_PROXIES,
+    version=4,
+    read=read,
+    options=(),
     compute=proxies,
     labels={
         "proxy_rho": Label("Mean rank correlation with the response", Unit.CORRELATION),
         "checkpoint_proxy_rho": Label("Rank correlation with the response", Unit.CORRELATION, is_detail=True),
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -79,6 +88,7 @@ ANALYSIS = Analysis(
             "How well cheap proxies rank the blocks",
             "A proxy only compares a block's input with its output, so it costs one forward pass for all blocks."
             " At 1 it ranks the blocks exactly as the measured response does.",
+            caption="Each proxy against {metric}, across blocks. There are no confidence intervals.",
         ),
     ),
     method="Block Influence is 1 minus the cosine between a block's input and output, angular distance is the angle"

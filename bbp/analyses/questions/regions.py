@@ -4,16 +4,15 @@ The regions and their shares are those of Tao, Cheng and Xie (arXiv:2610.01165).
 """
 
 from collections.abc import Iterator
-from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, SHARE, defined, estimates, means_by_block, on_average, written
+from bbp.analyses.phrases import QUANTITIES, SHARE, defined, highest, means_by, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import UNCHANGED, share_held
@@ -39,34 +38,44 @@ def regions(series: ProfileSeries, _options: Options) -> Iterator[Estimate]:
 CLEAR = 1.75
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    shares = {name: defined(evidence.find("regions", f"{name}_share")) for name in REGIONS}
-    if not (rows := shares[REGIONS[0]]) or len(evidence.series[0].blocks) < len(REGIONS):
-        return
+def _mean_shares(evidence: Evidence) -> dict[str, float]:
+    means = means_by("name", evidence.rows("regions"))
+    return {name: means[f"{name}_share"] for name in REGIONS if f"{name}_share" in means}
+
+
+def judge(evidence: Evidence) -> str | None:
+    if not (shares := _mean_shares(evidence)) or len(evidence.series[0].blocks) < len(REGIONS):
+        return None
     changes = evidence.find("bootstrap", "change")
     tested = [(abs(x.estimate or 0), (x.high - x.low) / 2) for x in changes if x.low is not None and x.high is not None]
     if tested and not any(size > CLEAR * half_width for size, half_width in tested):
+        return "noise"
+    return highest(shares) if max(shares.values()) > 0.5 else "spread"
+
+
+def answer(evidence: Evidence) -> Iterator[str]:
+    if evidence.verdict == "noise":
         yield "No block's change stands clear of sampling noise, so no place can be named."
         return
-    means = {name: fmean(estimates(of_region)) for name, of_region in shares.items()}
-    largest = max(means, key=means.__getitem__)
-    verdict = f"Mostly in the {largest} blocks." if means[largest] > 0.5 else "No third holds most of it."
-    sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
-    held, even = (
-        "{}, {} and {}".format(*(written(x, SHARE) for x in xs)) for xs in (means.values(), sizes / sum(sizes))
+    verdict = (
+        f"Mostly in the {evidence.verdict} blocks." if evidence.verdict in REGIONS else "No third holds most of it."
     )
-    blocks = "The {} shallow, {} middle and {} deep blocks".format(*sizes)
-    change = "the change from the first checkpoint to the last"
-    yield f"{verdict} {blocks} hold {held} of {change}; even shares would be {even}."
-    by_block = means_by_block(changes)
-    block = max(by_block, key=lambda x: abs(by_block[x]))
-    size = written(by_block[block], evidence.quantity.difference())
-    yield f"Block {block} changes most{on_average(rows)}, by {size}."
+    sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
+    held = "{}, {} and {}".format(*(written(x, SHARE) for x in _mean_shares(evidence).values()))
+    even = "{}, {} and {}".format(*(written(x, SHARE) for x in sizes / sum(sizes)))
+    yield (
+        f"{verdict} The {sizes[0]} shallow, {sizes[1]} middle and {sizes[2]} deep blocks hold {held} of the change from"
+        f" the first checkpoint to the last; even shares would be {even}."
+    )
+    changes = defined(evidence.find("bootstrap", "change"))
+    block, size = max(means_by("block", changes).items(), key=lambda item: abs(item[1]))
+    yield f"Block {block} changes most{on_average(changes)}, by {written(size, evidence.quantity.difference())}."
 
 
 def draw_change(data: FigureData, page: Page) -> None:
     """Draw each block's change from the first checkpoint to the last."""
-    rows, series = data.require("change"), data.series
+    rows = data.require("change")
+    series = data.series
     panel = page.panel(data, f"{series.checkpoints[0].name} to {series.checkpoints[-1].name}", scale="change")
     panel.points(series.blocks, rows)
     panel.zero()
@@ -86,20 +95,20 @@ def draw_regions(data: FigureData, page: Page) -> None:
     panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])
     panel.categories("x", "Third of the blocks", REGIONS)
     panel.measure("y", SHARE, (0, 1.1))
-    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These shares have no confidence intervals."
 
 
 ANALYSIS = Analysis(
     name="regions",
     question="Where does training change the responses?",
-    version=2,
-    takes=Input.SERIES,
+    version=3,
+    options=(),
     compute=regions,
     labels={
         f"{name}_share{suffix}": Label(f"Share of the change in {name} blocks{words}", Unit.SHARE)
         for suffix, words in (("", ""), ("_without_first", ", without the first block"))
         for name in REGIONS
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
@@ -115,6 +124,7 @@ ANALYSIS = Analysis(
             draw_regions,
             "Share of the change by depth",
             "Each bar is one third of the blocks, and shows its share of the change, counting rises and falls alike.",
+            caption="The change is in {metric}. These shares have no confidence intervals.",
         ),
     ),
     method="Each block's change counts by its absolute size, and the shares have no intervals. They are means over"

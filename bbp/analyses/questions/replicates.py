@@ -9,26 +9,22 @@ from dataclasses import replace
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence, column, judge_trends, trends
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
-from bbp.analyses.phrases import (
-    MIXED,
-    QUANTITIES,
-    UNCLEAR,
-    among,
-    checkpoint_labels,
-    common_sign,
-    defined,
-    estimates,
-    listed,
-    trend,
-)
-from bbp.core.estimates import Estimate, Options
+from bbp.analyses.inputs import Group, TrajectoryReader, across
+from bbp.analyses.phrases import QUANTITIES, among, checkpoint_labels, defined, estimates, listed, trend_in_words
+from bbp.core.estimates import Estimate, Options, Rows
+from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import spearman, why_unranked
 from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, make_row, over_runs
+
+
+def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    for metric in (*METRICS, "r_nat"):
+        yield from across("run", reader, metric)
 
 
 def on_common_checkpoints(members: Sequence[ProfileSeries], unit: str) -> tuple[list[ProfileSeries], list[Estimate]]:
@@ -58,7 +54,8 @@ def replicates(members: Sequence[ProfileSeries], options: Options) -> Iterator[E
     """Compute the mean change and the order's persistence over the runs of one domain, in one metric."""
     members, notes = on_common_checkpoints(members, "run")
     yield from notes
-    changes, first = np.array([series.delta.mean() for series in members]), members[0]
+    changes = np.array([series.delta.mean() for series in members])
+    first = members[0]
     if len(members) > 1:
         statistics = [_constant(change) for change in changes]
         mean_change = over_runs(statistics, 1, options, REPLICATE_SEED).row(0, "endpoint_change", "")
@@ -98,22 +95,36 @@ def _constant(value: float) -> Statistic:
     return lambda weights: np.full((len(weights), 1), value)
 
 
+def _changes(evidence: Evidence) -> Rows:
+    """Give the mean change on each text: over all runs where they can be compared, and otherwise in each run."""
+    rows = evidence.find("replicates", "endpoint_change", metric=evidence.metric)
+    over_runs = [row for row in rows if row.resampled == "runs"]
+    sole_run = [row for row in rows if row.run is not None]
+    return over_runs or sole_run or defined(evidence.find("bootstrap", "endpoint_change"))
+
+
+def find_trends(evidence: Evidence) -> Rows:
+    return trends("mean_trend", _changes(evidence))
+
+
+VERDICT_WORDS = {
+    "rises": "Yes.",
+    "falls": "No.",
+    "unclear": "Not clearly.",
+    "mixed": "Not throughout.",
+    "untested": "The data cannot say.",
+}
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    over_runs = evidence.find("replicates", "endpoint_change", metric=evidence.metric, resampled="runs")
-    sole_run = [x for x in evidence.find("replicates", "endpoint_change", metric=evidence.metric) if x.run is not None]
-    rows = over_runs or sole_run or defined(evidence.find("bootstrap", "endpoint_change"))
-    if not rows:
-        return
-    verdicts = {1: "Yes.", -1: "No.", UNCLEAR: "Not clearly.", MIXED: "Not throughout.", None: "The data cannot say."}
-    change = f"The mean {evidence.quantity.name} {trend(rows, evidence.quantity)}"
-    yield f"{verdicts[common_sign(rows)]} {change}."
-    if not over_runs:
-        yield "That is the mean over blocks at the last checkpoint, minus that at the first."
-        return
-    yield f"That is the mean over blocks and runs, for {listed(row.note for row in rows)}."
-    changes = evidence.find("replicates", "run_change", metric=evidence.metric)
-    rising = sum(value > 0 for value in estimates(changes))
-    yield f"It rises{among(rising, [replace(row, run=row.part) for row in changes])}."
+    rows = _changes(evidence)
+    change = trend_in_words(rows, evidence.found("mean_trend"), evidence.quantity)
+    yield f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} {change}."
+    if rows[0].resampled == "runs":
+        yield f"That is the mean over blocks and runs, for {listed(row.note for row in rows)}."
+        rising = round(sum(estimates(evidence.find("replicates", "runs_rising", metric=evidence.metric))))
+        changes = evidence.find("replicates", "run_change", metric=evidence.metric)
+        yield f"It rises{among(rising, [replace(row, run=row.part) for row in changes])}."
 
 
 def draw_replicates(data: FigureData, page: Page) -> None:
@@ -122,7 +133,8 @@ def draw_replicates(data: FigureData, page: Page) -> None:
     for change in data.find("endpoint_change"):
         metric = change.metric or ""
         runs = [data.find("run_response", metric=metric, part=x.part) for x in data.find("run_change", metric=metric)]
-        quantity, rising = QUANTITIES[metric], data.one("runs_rising", metric=metric).estimate
+        quantity = QUANTITIES[metric]
+        rising = data.one("runs_rising", metric=metric).estimate
         amount = quantity.estimate(change, " points" if quantity.is_share else "")
         subtitle = f"change {amount}"
         if len(runs) > 1:
@@ -134,14 +146,14 @@ def draw_replicates(data: FigureData, page: Page) -> None:
         panel.cite([] if data.mean_of else [change], "Brackets")
         panel.categories("x", *checkpoint_labels(data.checkpoints(runs[0])), ordered=True)
         panel.measure("y", quantity)
-    page.explanation = "A line is a run. The change is from the first checkpoint to the last, averaged over runs."
 
 
 ANALYSIS = Analysis(
     name="replicates",
     question="Do the blocks matter more as training goes on?",
-    version=3,
-    takes=Input.RUNS,
+    version=4,
+    takes=Input.EVERY_METRIC,
+    read=read,
     compute=replicates,
     labels={
         "endpoint_change": Label("Mean change, first checkpoint to last", Unit.CHANGE),
@@ -153,8 +165,12 @@ ANALYSIS = Analysis(
         "run_rho": Label("First and last rank correlation", Unit.CORRELATION, is_detail=True, part="run {}"),
         "leave_one_out_change": Label("Mean change", Unit.CHANGE, is_detail=True, part="without run {}"),
         "run_response": Label("Mean response", Unit.METRIC, is_detail=True, part="run {}"),
+        "mean_trend": Label("The mean response", Unit.VERDICT),
     },
+    find=find_trends,
+    judge=judge_trends,
     answer=answer,
+    rests_on="bootstrap",
     figures=(
         Plot(
             "replicates",
@@ -162,13 +178,14 @@ ANALYSIS = Analysis(
             "Mean response over blocks, run by run",
             "Each line is one training run, averaged over its blocks. A rising line means that the predictions come"
             " to depend more on single blocks.",
+            caption="A line is a run. The change is from the first checkpoint to the last, averaged over runs.",
             by=("domain",),
             panels=3,
             panel_per_metric=True,
         ),
     ),
-    method="With several runs, the interval comes from drawing whole runs again with replacement, on the steps that"
-    " all of them have. With one run it comes from drawing windows of text. Few runs or windows give Student's t"
-    " interval.",
+    method="The change is the mean over blocks at the last checkpoint, minus that at the first. With several runs, the"
+    " interval comes from drawing whole runs again with replacement, on the steps that all of them have. With one run"
+    " it comes from drawing windows of text. Few runs or windows give Student's t interval.",
     main_place=5,
 )

@@ -5,12 +5,21 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
 
 from collections.abc import Iterator
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, SHARE, Quantity, defined, estimates, mean_amount, on_average, written
-from bbp.analyses.questions.persistence import unestablished_start
+from bbp.analyses.phrases import (
+    QUANTITIES,
+    SHARE,
+    Quantity,
+    defined,
+    estimates,
+    listed,
+    mean_amount,
+    on_average,
+    written,
+)
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import overlap, why_unranked
@@ -19,7 +28,9 @@ from bbp.stats.resampling import Halves, make_row
 
 def retention(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     """Compute the overlap of the highest and of the lowest blocks, between the ends and between halves of windows."""
-    k, halves, flat = options.k(len(series.blocks)), Halves(series, options), why_unranked(series, (0, -1))
+    k = options.k(len(series.blocks))
+    halves = Halves(series, options)
+    flat = why_unranked(series, (0, -1))
     why = series.why_undefined(flat)
     for side, sign in (("high", 1), ("low", -1)):
         first, last = sign * series.profiles[[0, -1]]
@@ -42,16 +53,16 @@ STATISTICS = {
 
 def answer(evidence: Evidence) -> Iterator[str]:
     high, low = (defined(evidence.find("retention", f"{side}_retention")) for side in SIDES)
-    if not high:
+    chance = estimates(evidence.find("retention", "chance"))[0]
+    if not high or chance == 1:  # then every block is a top one
         return
-    [chance, *_] = estimates(evidence.find("retention", "chance"))
-    if chance == 1:  # every block is a top one
-        return
+    starts = listed(row.checkpoint for row in evidence.found("unestablished_start"))
+    warning = f" This says little, because the order at {starts} is not established." if starts else ""
     k = round(chance * len(evidence.series[0].blocks))
     yield (
         f"From the first checkpoint to the last, {mean_amount(high, SHARE)} of the top {k} and"
         f" {mean_amount(low, SHARE)} of the bottom {k} stay there{on_average(high)};"
-        f" chance would keep {written(chance, SHARE)}.{unestablished_start(evidence)}"
+        f" chance would keep {written(chance, SHARE)}.{warning}"
     )
 
 
@@ -72,14 +83,13 @@ def draw_retention(data: FigureData, page: Page) -> None:
     panel.level(chance, "chance")
     panel.categories("x", f"Blocks, by {QUANTITIES[data.metric].name}", [f"highest {k}", f"lowest {k}"])
     panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.1))
-    page.explanation = "Two halves of the windows at one checkpoint differ by sampling noise alone."
 
 
 ANALYSIS = Analysis(
     name="retention",
     question="Do the top and bottom blocks stay the same?",
     version=3,
-    takes=Input.SERIES,
+    options=("seed", "splits", "top"),
     compute=retention,
     labels={
         **{f"{x}_{name}": Label(f"{SIDES[x]} {text}", Unit.SHARE) for x in SIDES for name, text in STATISTICS.items()},
@@ -94,6 +104,7 @@ ANALYSIS = Analysis(
             "The first bar of each group shows how many of the blocks are the same at both ends of training. Any"
             " other two compare one half of the windows with the other half: the second at both ends of training, and"
             " the third at one checkpoint. A second bar well below the third means more change than noise explains.",
+            caption="Two halves of the windows at one checkpoint differ by sampling noise alone.",
         ),
     ),
     method="The top and the bottom are each a fifth of the blocks, rounded up, unless bbp stats --top says otherwise.",

@@ -3,21 +3,23 @@
 The strata and the logistic regression are those of Tao, Cheng and Xie (arXiv:2610.01165). Its terms are bbp's.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence, column, judge_trends, trends
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, defined, sign, varying
-from bbp.core.estimates import Estimate, Options
+from bbp.analyses.inputs import each_text_in_pairs
+from bbp.analyses.phrases import QUANTITIES, defined, varying
+from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, MetricSums, Pair
 from bbp.stats.regression import logistic
-from bbp.stats.resampling import REPLICATE_SEED, make_row, mean_statistic, over_runs
+from bbp.stats.resampling import REPLICATE_SEED, make_row, mean_statistic, over_pairs
 
 STRATA = 5
 UNFIT = "disagreement is perfectly separated, or a term of the regression is constant or repeats others"
@@ -29,8 +31,7 @@ def strata(pairs: Sequence[Pair], options: Options) -> Iterator[Estimate]:
     cutpoints = np.quantile(early_margins, np.arange(1, STRATA) / STRATA)
     for stratum, cutpoint in enumerate(cutpoints, 1):
         yield make_row("margin_cutpoint", cutpoint, stratum=stratum)
-    statistics = [mean_statistic(_sums(pair, cutpoints)) for pair in pairs]
-    estimates = over_runs(statistics, len(pairs[0].seed_index), options, REPLICATE_SEED, pairs[0].no_windows)
+    estimates = over_pairs([mean_statistic(_sums(x, cutpoints)) for x in pairs], pairs, options, seed=REPLICATE_SEED)
     for index, (metric, stratum) in enumerate((x, s) for x in METRICS for s in range(1, STRATA + 1)):
         yield estimates.row(index, "stratum_change", "the stratum is empty", metric=metric, stratum=stratum)
     yield from _log_odds(pairs)
@@ -52,7 +53,9 @@ def _sums(pair: Pair, cutpoints: Floats) -> MetricSums:
 
 
 def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:
-    tables, outcomes, runs = [], [], []
+    tables = []
+    outcomes = []
+    runs = []
     for index, pair in enumerate(pairs):
         log_margin = np.log(_margins(pair) + 1e-3)
         for condition, values in pair.values.items():
@@ -65,7 +68,8 @@ def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:
             tables.append(np.stack(np.broadcast_arrays(*terms), axis=-1).reshape(-1, len(terms)))
             outcomes.append(values["disagreement"].ravel())
             runs.append(np.full(log_margin.size, index))
-    run, outcome = np.concatenate(runs), np.concatenate(outcomes).astype(np.float64)
+    run = np.concatenate(runs)
+    outcome = np.concatenate(outcomes).astype(np.float64)
     table = np.hstack([np.concatenate(tables), run[:, None] == np.arange(len(pairs))])
     whole = logistic(table, outcome)
     yield make_row("checkpoint_log_odds", whole[0], UNFIT, metric="disagreement")
@@ -76,18 +80,20 @@ def _log_odds(pairs: Sequence[Pair]) -> Iterator[Estimate]:
         yield make_row("leave_one_out_log_odds", fitted[0], UNFIT, metric="disagreement", part=pair.run)
 
 
+def find_trends(evidence: Evidence) -> Rows:
+    return trends("stratum_trend", defined(evidence.find("strata", "stratum_change", metric=evidence.metric)))
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    if not (rows := defined(evidence.find("strata", "stratum_change", metric=evidence.metric))):
-        return
-    signs = [sign(row) for row in rows]
-    if set(signs) == {None}:
+    rows = evidence.found("stratum_trend")
+    counts = Counter(row.part for row in rows)
+    if evidence.verdict == "untested":
         yield "The data cannot say, because there is no interval to tell a change from noise."
-        return
-    groups = f"{len(rows)} groups, five for each text" if varying(rows) else f"{len(rows)} groups"
-    yield (
-        f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {signs.count(1)} and"
-        f" falls in {signs.count(-1)} of {groups}."
-    )
+    else:
+        yield (
+            f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {counts['rises']}"
+            f" and falls in {counts['falls']} of {len(rows)} groups{', five for each text' if varying(rows) else ''}."
+        )
 
 
 def draw_strata(data: FigureData, page: Page) -> None:
@@ -99,21 +105,25 @@ def draw_strata(data: FigureData, page: Page) -> None:
     panel.zero()
     panel.categories("x", "Confidence (fifths of the intact margin)", [str(row.stratum) for row in rows])
     panel.measure("y", QUANTITIES[data.metric].difference())
-    page.explanation = "The early checkpoint's quintiles sort the positions of both."
 
 
 ANALYSIS = Analysis(
     name="strata",
     question="Is there still a change at equal confidence?",
-    version=2,
-    takes=Input.TOKENS,
+    version=3,
+    takes=Input.EVERY_METRIC,
+    read=each_text_in_pairs,
+    options=("draws", "seed", "pair"),
     compute=strata,
     labels={
         "margin_cutpoint": Label("Upper end of the intact margin, in logits"),
         "stratum_change": Label("Change", Unit.CHANGE),
         "checkpoint_log_odds": Label("Change in the log-odds of a flip, at an equal margin"),
         "leave_one_out_log_odds": Label("Change in the log-odds of a flip", is_detail=True, part="without run {}"),
+        "stratum_trend": Label("The response at equal confidence", Unit.VERDICT),
     },
+    find=find_trends,
+    judge=judge_trends,
     answer=answer,
     figures=(
         Plot(
@@ -122,6 +132,7 @@ ANALYSIS = Analysis(
             "Change at equal confidence",
             "Predictions are sorted into five groups, from the least confident to the most. A point away from zero"
             " means that the response changed over training even among predictions of similar confidence.",
+            caption="The early checkpoint's quintiles sort the positions of both.",
             by=("domain",),
         ),
     ),

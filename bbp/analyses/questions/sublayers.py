@@ -1,21 +1,21 @@
 """Which matters more in a block, its attention or its MLP? This comparison is bbp's own."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence
-from bbp.analyses.figures.data import FigureData
-from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import MIXED, UNCLEAR, common_sign, counted, listed, mean_amount, means_by_block, on_average
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
+from bbp.analyses.evidence import Evidence, trends
+from bbp.analyses.phrases import common_trend, counted, listed, means_by, on_average, written
 from bbp.analyses.questions.interventions import (
     LABELS,
     ByIntervention,
     at_last_common,
+    beside_bypass,
     draw_interventions,
     interventions,
 )
 from bbp.core.estimates import Estimate, Options
-from bbp.core.interventions import BYPASS
+from bbp.core.interventions import BYPASS, PARTS
 from bbp.core.profiles import Floats
 from bbp.stats.resampling import WindowBootstrap
 
@@ -24,7 +24,8 @@ def sublayers(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
     """Compare the sublayers at the last checkpoint that has them all, paired on the same windows."""
     measured = at_last_common(measured)
     if "attention" in measured and "mlp" in measured:
-        attention, mlp = measured["attention"], measured["mlp"]
+        attention = measured["attention"]
+        mlp = measured["mlp"]
         draws = WindowBootstrap(min(attention, mlp, key=lambda series: series.windows is not None), options)
         gap: Floats = draws.sums(mlp, 0).minus(draws.sums(attention, 0))
         checkpoint = mlp.checkpoints[0].name
@@ -33,42 +34,50 @@ def sublayers(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
     yield from interventions(measured, options)
 
 
+def judge(evidence: Evidence) -> str:
+    if not (gaps := evidence.find("sublayers", "mean_mlp_minus_attention")):
+        return "one_measured"
+    outcome = common_trend(trends("gap", gaps))
+    return {"rises": "mlp", "falls": "attention"}.get(outcome, outcome)
+
+
+VERDICT_WORDS = {
+    "mlp": "The MLP.",
+    "attention": "Attention.",
+    "mixed": "It varies.",
+    "unclear": "Neither, clearly.",
+    "untested": "There is no interval to tell a difference from noise.",
+    "one_measured": "Only one of the two was measured.",
+}
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
     names = {"attention": "attention alone", "mlp": "the MLP alone", str(BYPASS): "the whole block"}
-    means = {words: evidence.find("sublayers", "mean_response", part=name) for name, words in names.items()}
-    if not any(means.values()):
-        return
-    sizes = listed(f"{mean_amount(rows, evidence.quantity)} without {words}" for words, rows in means.items() if rows)
-    gaps = evidence.find("sublayers", "mean_mlp_minus_attention")
-    verdicts = {1: "The MLP.", -1: "Attention.", UNCLEAR: "Neither, clearly.", MIXED: "It varies."}
-    verdict = verdicts.get(common_sign(gaps) or UNCLEAR) if gaps else "Only one of the two was measured."
-    yield f"{verdict} The mean {evidence.quantity.name} is {sizes}."
-    if by_block := means_by_block(evidence.find("sublayers", "mlp_minus_attention")):
-        larger = sum(gap > 0 for gap in by_block.values())
-        yield f"The MLP has the higher response in {larger} of {counted(len(by_block), 'block')}{on_average(gaps)}."
-
-
-def draw_sublayers(data: FigureData, page: Page) -> None:
-    """Draw attention and MLP beside the whole block."""
-    draw_interventions(data, page, {"bypass": "whole block", "attention": "attention", "mlp": "MLP"})
+    means = means_by("part", evidence.find("sublayers", "mean_response"))
+    sizes = listed(f"{written(means[x], evidence.quantity)} without {names[x]}" for x in names if x in means)
+    yield f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} is {sizes}."
+    if gaps := evidence.find("sublayers", "mlp_minus_attention"):
+        larger = [gap > 0 for gap in means_by("block", gaps).values()]
+        yield f"The MLP has the higher response in {sum(larger)} of {counted(len(larger), 'block')}{on_average(gaps)}."
 
 
 ANALYSIS = Analysis(
     name="sublayers",
     question="Which matters more, attention or the MLP?",
-    version=2,
-    takes=Input.SUBLAYERS,
+    version=3,
+    read=partial(beside_bypass, PARTS),
     compute=sublayers,
     labels={
         "mean_mlp_minus_attention": Label("MLP minus attention, mean over blocks", Unit.CHANGE),
         "mlp_minus_attention": Label("MLP minus attention", Unit.CHANGE, is_detail=True),
         **LABELS,
     },
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
             "sublayers",
-            draw_sublayers,
+            partial(draw_interventions, names={"bypass": "whole block", "mlp": "MLP"}),
             "Attention and MLP beside the whole block",
             "The lines show the response to skipping the whole block, only its attention, and only its MLP."
             " The two parts need not add up to the whole.",

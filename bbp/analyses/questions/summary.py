@@ -3,35 +3,32 @@
 They are taken as in Tao, Cheng and Xie (arXiv:2610.01165).
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input
 from bbp.analyses.evidence import Evidence
-from bbp.analyses.phrases import RHO, amount, defined
+from bbp.analyses.phrases import RHO, amount, defined, estimates
 from bbp.analyses.questions import bootstrap, concentration, persistence, regions, retention, transfer
-from bbp.core.estimates import Estimate, Options
+from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.groups import grouped
 from bbp.stats.resampling import make_row
 
 PARTS = [x.ANALYSIS for x in (persistence, bootstrap, concentration, regions, retention, transfer)]
+LABELS = {name: x.labels[name] for x in PARTS for name in x.summarised}
 
 
-def summary(data: tuple[Sequence[str], Mapping[str, Sequence[Estimate]]], _options: Options) -> Iterator[Estimate]:
-    """Summarise the named statistics, given each trajectory's rows. A combination's runs count once, as their mean."""
-    names, results = data
-    values: dict[str, dict[str, dict[str | None, list[float]]]] = defaultdict(lambda: defaultdict(dict))
-    for trajectory, rows in results.items():
-        for result in rows:
-            if result.estimate is not None:
-                values[result.name][trajectory].setdefault(result.domain, []).append(result.estimate)
-    for name in names:
-        by_trajectory = [[np.mean(runs) for runs in domains.values()] for domains in values[name].values()]
+def summary(results: Mapping[str, Rows], _options: Options) -> Iterator[Estimate]:
+    """Summarise the main statistics, given each trajectory's rows. A combination's runs count once, as their mean."""
+    for name in LABELS:
+        values = {x: grouped((row.domain, row) for row in defined(select(rows, name))) for x, rows in results.items()}
+        covered = [trajectory for trajectory in values if values[trajectory]]
+        by_trajectory = [[np.mean(estimates(runs)) for runs in values[x].values()] for x in covered]
         combinations = [value for domains in by_trajectory for value in domains]
         for part, units in (("combinations", combinations), ("trajectories", list(map(np.mean, by_trajectory)))):
             if units:
-                method = f"median and range over {len(units)} {part}, of {', '.join(values[name])}"
+                method = f"median and range over {len(units)} {part}, of {', '.join(covered)}"
                 yield make_row(
                     name, np.median(units), low=float(min(units)), high=float(max(units)), method=method, part=part
                 )
@@ -57,8 +54,9 @@ ANALYSIS = Analysis(
     question="What is typical over all trajectories and texts?",
     version=3,
     takes=Input.RESULTS,
+    options=("draws", "seed", "splits", "top"),
     compute=summary,
-    labels={name: x.labels[name] for x in PARTS for name in x.summarised},
+    labels=LABELS,
     answer=answer,
     method="Each statistic is computed for each run and then averaged, so a correlation can differ from that of the"
     " mean profile. A combination is one trajectory on one text. Demos are left out if there are other trajectories,"

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
+from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, RHO, SHARE, Quantity, defined, mean_amount, written
+from bbp.analyses.inputs import Group, TrajectoryReader, across
+from bbp.analyses.phrases import RHO, SHARE, Quantity, defined, mean_amount, written
 from bbp.analyses.questions.replicates import on_common_checkpoints
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
@@ -21,13 +22,18 @@ if TYPE_CHECKING:
     from bbp.analyses.figures.panel import Panel
 
 
+def read(reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
+    return across("domain", reader, metric)
+
+
 def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
     """Compare one run's domains. A row's `domain` is where it is measured, and `versus` where blocks are picked."""
     if len(domains) < 2:
         raise Unsupported("it needs two domains")
     domains, notes = on_common_checkpoints(domains, "domain")
     yield from notes
-    k, deltas = options.k(len(domains[0].blocks)), {series.domain: series.delta for series in domains}
+    k = options.k(len(domains[0].blocks))
+    deltas = {series.domain: series.delta for series in domains}
     for picked, measured in permutations(deltas, 2):
         share = share_of_top(deltas[picked], deltas[measured], k)
         yield make_row("transfer_share", share, UNCHANGED, domain=measured, versus=picked)
@@ -44,7 +50,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     rhos, shares = (defined(evidence.find("transfer", name)) for name in ("change_rho", "leave_one_out_share"))
     if not rhos or not shares:
         return
-    kinds = "texts or tasks" if evidence.find("tasks", "intact_accuracy") else "texts"
+    kinds = "texts or tasks" if evidence.tasks else "texts"
     yield f"The blocks' changes on two {kinds} correlate at {mean_amount(rhos, RHO)} on average."
     yield (
         f"Top blocks picked on the other texts hold {mean_amount(shares, SHARE)} of a text's change;"
@@ -71,7 +77,6 @@ def draw_transfer(data: FigureData, page: Page) -> None:
     _matrix(panel, cells("change_rho"), RHO, (-1, 1))
     panel.categories("x", "Text", domains, ordered=True)
     panel.categories("y", "Text", domains, ordered=True)
-    page.explanation = f"The change is in {QUANTITIES[data.metric].name}. These values have no confidence intervals."
 
 
 def _matrix(panel: "Panel", cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
@@ -83,7 +88,8 @@ ANALYSIS = Analysis(
     name="transfer",
     question="Do the same blocks change on every text?",
     version=2,
-    takes=Input.DOMAINS,
+    read=read,
+    options=("top",),
     compute=transfer,
     labels={
         "transfer_share": Label("Share held by the top blocks of another text", Unit.SHARE),
@@ -99,10 +105,12 @@ ANALYSIS = Analysis(
             "The change on one text against another",
             "In the first map, the blocks that change most are picked on one text, and each cell gives their share of"
             " the change on another. The second correlates two texts' changes, block by block.",
+            caption="The change is in {metric}. These values have no confidence intervals.",
             by=("run",),
             panels=2,
         ),
     ),
     method="Texts are compared on the steps that all of them have. These values have no intervals.",
+    covers_tasks=True,
     summarised=("leave_one_out_share",),
 )

@@ -4,14 +4,20 @@ This comparison is bbp's own.
 """
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 from statistics import median
 
-from bbp.analyses.declaration import Analysis, Input, Plot
+from bbp.analyses.declaration import Analysis, Plot
 from bbp.analyses.evidence import Evidence
-from bbp.analyses.figures.data import FigureData
-from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import RHO, amount, defined, estimates, listed, means_by_block, on_average, written
-from bbp.analyses.questions.interventions import LABELS, ByIntervention, at_last_common, draw_interventions
+from bbp.analyses.phrases import RHO, amount, estimates, highest, listed, means_by, on_average, written
+from bbp.analyses.questions.interventions import (
+    LABELS,
+    ByIntervention,
+    at_last_common,
+    beside_bypass,
+    draw_interventions,
+)
 from bbp.analyses.questions.interventions import interventions as side_by_side
 from bbp.analyses.questions.persistence import FEW_BLOCKS, HIGH
 from bbp.core.estimates import Estimate, Options
@@ -29,52 +35,62 @@ def why(measured: ByIntervention, options: Options) -> Iterator[Estimate]:
     return side_by_side(at_last_common(measured), options)
 
 
+def _profiles(evidence: Evidence) -> dict[str, dict[int, float]]:
+    """Give the mean profile of each skip that was measured, from the bypass to the gentlest."""
+    profiles = {name: means_by("block", evidence.find("why", "response", part=name)) for name in WORDS}
+    return {name: profile for name, profile in profiles.items() if profile}
+
+
+def judge(evidence: Evidence) -> str:
+    profiles = _profiles(evidence)
+    bypass = profiles[BYPASS.name]
+    gentlest = list(profiles)[-1]
+    rhos = estimates(evidence.find("why", "rho_to_bypass", part=gentlest))
+    if len(set(bypass.values())) == 1:
+        return "all_equal"
+    if not rhos or len(bypass) < FEW_BLOCKS:
+        return "too_few_blocks"
+    if min(rhos) >= HIGH:
+        return "survives" if highest(profiles[gentlest]) == highest(bypass) else "mostly_survives"
+    return "survives_only_in_part" if median(rhos) > 0.3 else "does_not_survive"
+
+
 def answer(evidence: Evidence) -> Iterator[str]:
-    profiles = {name: x for name in WORDS if (x := means_by_block(evidence.find("why", "response", part=name)))}
-    if not profiles:
-        return
-    if len(set(profiles[BYPASS.name].values())) == 1:
-        yield "No block differs from another, so there is nothing to explain."
-        return
-    tops, gentlest = {name: max(x, key=x.__getitem__) for name, x in profiles.items()}, list(profiles)[-1]
-    top, rhos = tops[BYPASS.name], evidence.find("why", "rho_to_bypass", part=gentlest)
+    profiles = _profiles(evidence)
+    gentlest = list(profiles)[-1]
+    top = highest(profiles[BYPASS.name])
+    rhos = evidence.find("why", "rho_to_bypass", part=gentlest)
     sizes = listed(f"{written(x[top], evidence.quantity)} if {WORDS[name]}" for name, x in profiles.items())
     response = f"Block {top} has the highest {evidence.quantity.name}{on_average(rhos)}: {sizes}."
-    if not defined(rhos) or len(profiles[gentlest]) < FEW_BLOCKS:
+    if evidence.verdict == "all_equal":
+        yield "No block differs from another, so there is nothing to explain."
+    elif evidence.verdict == "too_few_blocks":
         yield f"{response} The blocks are too few, or too alike, to compare their orders."
-        return
-    survives = "survives only in part" if median(estimates(rhos)) > 0.3 else "does not survive"
-    if min(estimates(rhos)) >= HIGH:
-        survives = "survives" if tops[gentlest] == top else "mostly survives"
-    leader = f"block {top} still leads" if tops[gentlest] == top else f"block {tops[gentlest]} now leads"
-    yield (
-        f"{response} The order of the blocks {survives} under “{gentlest}”: {leader}, and the ranking correlates with"
-        f" the bypass's at {amount(rhos, RHO)}."
-    )
-    for earlier, name in zip(profiles, list(profiles)[1:], strict=False):
-        before, after = profiles[earlier], profiles[name]
-        if after[block := max(before, key=lambda x: before[x] - after[x])] < before[block]:
-            change = " to ".join(written(x[block], evidence.quantity) for x in (before, after))
+    else:
+        yield (
+            f"{response} The order of the blocks {evidence.verdict.replace('_', ' ')} under “{gentlest}”, where block"
+            f" {highest(profiles[gentlest])} leads and the ranking correlates with the bypass's at {amount(rhos, RHO)}."
+        )
+    for earlier, name in pairwise(profiles):
+        falls = {block: mean - profiles[name][block] for block, mean in profiles[earlier].items()}
+        if falls[block := highest(falls)] > 0:
+            change = " to ".join(written(profiles[x][block], evidence.quantity) for x in (earlier, name))
             yield f"From “{earlier}” to “{name}”, block {block} falls most, from {change}."
-
-
-def draw_why(data: FigureData, page: Page) -> None:
-    """Draw the gentler skips beside the bypass."""
-    draw_interventions(data, page, dict(zip(GENTLER, ("first token kept", "first token and mean kept"), strict=True)))
 
 
 ANALYSIS = Analysis(
     name="why",
     question="Why does a block matter?",
-    version=2,
-    takes=Input.GENTLER,
+    version=3,
+    read=partial(beside_bypass, GENTLER),
     compute=why,
     labels=LABELS,
+    judge=judge,
     answer=answer,
     figures=(
         Plot(
             "why",
-            draw_why,
+            partial(draw_interventions, names={"keep-first": "first token kept", "mean": "first token and mean kept"}),
             "The bypass beside two gentler skips",
             "The gap below the bypass's line is what a block does through the first token, where many models park"
             " attention. The next gap is what it does by adding a constant. What remains under the last line is what it"

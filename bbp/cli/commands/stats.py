@@ -62,7 +62,8 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
     from bbp.store import status
     from bbp.store.database import open_database
 
-    chosen, layout = take_selections(options), chosen_layout(layout, as_json)
+    chosen = take_selections(options)
+    layout = chosen_layout(layout, as_json)
     in_words = layout == "text" and not analysis and not details
     with open_database(db) as database:
         runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]
@@ -95,7 +96,8 @@ def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool
 
     introduced = set()
     for result in (x for x in results if x.is_supported):
-        analysis, evidence = result.analysis, runner.evidence(result.trajectory)
+        analysis = result.analysis
+        evidence = runner.evidence(result.trajectory)
         title = result_title(analysis, result.rows, result.trajectory, result.intervention)
         table = tabulate(analysis, result.rows, title, details=details)
         has_one_checkpoint = evidence.series and not evidence.spans_training
