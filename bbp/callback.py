@@ -6,15 +6,16 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.trainer_callback import CallbackHandler
 
+from bbp.core.declaring import FLAG, WHOLE, Setting, naming_arguments
 from bbp.core.errors import BbpError, first_line
-from bbp.live.measuring import as_array, checked_options, half_precision
+from bbp.core.settings import database_path
+from bbp.live.measuring import as_array, half_precision
 from bbp.training import Monitor
 
 __all__ = ["TrainerCallback"]
@@ -36,19 +37,19 @@ class TrainerCallback(transformers.TrainerCallback):
     def __init__(
         self, tokens: Any = None, *, every: int | None = None, record_on_start: bool = False, **options: Any
     ) -> None:
-        if every is not None and (not isinstance(every, Integral) or every < 1):
-            raise BbpError("every must be a whole number of steps, from 1 up.")
         inspect.signature(Monitor).bind(tokens, **options)  # a mistyped argument fails here
-        checked_options({"record_on_start": record_on_start})
-        self._tokens, self._options = tokens, checked_options(options)
-        self._every, self._record_on_start = every, record_on_start
+        with naming_arguments():
+            self._every = None if every is None else Setting(WHOLE, least=1).read("every", every)
+            self._record_on_start = Setting(FLAG).read("record_on_start", record_on_start)
+        self._tokens = tokens
+        self._options = {name: value for name, value in options.items() if value is not None}
         self._monitor: Monitor | None = None
         self._trackers: list[Any] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         if self._every is None and args.save_strategy == "no":
             raise BbpError("The Trainer never saves, so bbp would never record. Pass every=N to the callback.")
-        options = {"trajectory": _name_of(args.output_dir, self._options.get("db", "bbp.db")), **self._options}
+        options = {"trajectory": _name_of(args.output_dir, database_path(self._options.get("db"))), **self._options}
         if options.get("tokenizer") is None and (self._tokens is None or as_array(self._tokens).ndim == 1):
             processor = trainer.get("processing_class")
             options["tokenizer"] = getattr(processor, "tokenizer", processor)
@@ -105,9 +106,10 @@ def _evaluated_weights(optimizer: Any) -> Iterator[None]:
             weight.copy_(copy)
 
 
-def _name_of(output: str, db: str | Path) -> str:
+def _name_of(output: str, db: Path) -> str:
     """Name a trajectory after its folder. Unless that lies beside the database, a checksum tells a/out from b/out."""
-    folder, home = Path(output).resolve(), Path(db).resolve().parent
+    folder = Path(output).resolve()
+    home = db.resolve().parent
     if home in (folder, folder.parent):
         return f"{folder.name}-live"
     way = os.path.relpath(folder, home) if folder.anchor == home.anchor else folder

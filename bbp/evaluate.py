@@ -2,16 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.core.settings import Resources
-from bbp.core.sizes import parse_duration, parse_size
-from bbp.measure.request import carry_out, evaluations_of
-
-if TYPE_CHECKING:
-    from bbp.measure.dry_run import Forecast
+from bbp.measure.request import carry_out
 
 __all__ = ["evaluate"]
 
@@ -21,7 +15,7 @@ PathLike = str | os.PathLike[str]
 def evaluate(
     sources: PathLike | Sequence[PathLike] = (),
     *,
-    db: PathLike = "bbp.db",
+    db: PathLike | None = None,
     texts: Mapping[str, PathLike] | None = None,
     tasks: Mapping[str, PathLike] | None = None,
     items: int | None = None,
@@ -65,7 +59,7 @@ def evaluate(
 
     Args:
         sources: Checkpoints, folders of checkpoints, or ids on the Hugging Face hub.
-        db: The database.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         texts: The text of each domain, as in {"val": "val.jsonl"}.
         tasks: The task of each domain: a file of items, or a task of lm-evaluation-harness.
         items: How many items of a task, or records with answers, to draw.
@@ -109,66 +103,8 @@ def evaluate(
     Raises:
         BbpError: For bad input, and at the end if a checkpoint failed.
     """
+    options = dict(locals())
     if hasattr(sources, "named_modules"):
         raise BbpError("evaluate takes saved checkpoints. For a model in memory, use bbp.profile or bbp.Monitor.")
-    settings = {
-        "texts": _by_domain(texts, "text"),
-        "tasks": _by_domain(tasks, "task"),
-        "items": items,
-        "answers_only": answers_only,
-        "trajectory": trajectory,
-        "run": None if run is None else str(run),
-        "match": match,
-        "exclude": _several(exclude),
-        "count": count,
-        "order": order,
-        "base": _path(base),
-        "config": _path(config),
-        "weights_key": weights_key,
-        "beside_adapter": beside_adapter,
-        "tokenizer": _path(tokenizer),
-        "dtype": dtype,
-        "windows_per_seed": windows_per_seed,
-        "length": length,
-        "text_seeds": _several(text_seeds),
-        "text_field": _several(text_field),
-        "token_dtype": token_dtype,
-        "bos": None if bos is None else str(bos),
-        "max_text": None if max_text is None else parse_size(max_text),
-        "per_token": per_token,
-        "interventions": _several(interventions),
-        "ends": ends,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
-    evaluations = evaluations_of(tuple(map(os.fspath, _several(sources) or ())), _path(study), given)
-    budget = None if max_memory is None else parse_size(max_memory)
-    resources = Resources(device, budget, batch_size, trust_remote_code, delete_downloads)
-    seconds = None if idle is None else parse_duration(idle)
-    forecasts: list[Forecast] = []
-    carry_out(
-        Path(db),
-        evaluations,
-        resources,
-        shard=shard,
-        is_db_named=Path(db) != Path("bbp.db"),
-        watch=watch,
-        idle=seconds,
-        on_forecast=forecasts.extend if dry_run else None,
-    )
-    return [dict(vars(forecast)) for forecast in forecasts] if dry_run else None
-
-
-def _by_domain(sources: Mapping[str, PathLike] | None, noun: str) -> tuple[str, ...] | None:
-    if sources is not None and not isinstance(sources, Mapping):
-        raise BbpError(f"{noun}s maps each domain to its {noun}, as in {{'val': 'val.jsonl'}}.")
-    return tuple(f"{domain}={os.fspath(source)}" for domain, source in sources.items()) if sources else None
-
-
-def _several(values: Any) -> tuple[Any, ...] | None:
-    if values is None:
-        return None
-    return (values,) if isinstance(values, str | int | os.PathLike) else tuple(values)
-
-
-def _path(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
+    forecasts = carry_out(options)
+    return None if forecasts is None else [dict(vars(forecast)) for forecast in forecasts]

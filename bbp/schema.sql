@@ -29,6 +29,8 @@ CREATE TABLE contexts (
     context_sha256 TEXT,       -- of `bos` and every window's token ids: the context's identity
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
     kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only)
+    role TEXT,                 -- in a pruning: selection, which chooses the blocks; report or long, which show the cost
+    given_name TEXT,           -- in a pruning: the name of the text or task that these windows are cut from
     UNIQUE (trajectory_id, domain)
 ) STRICT;
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
-from bbp.core.errors import BbpError
+from bbp.core.declaring import WHOLE, Setting, naming_arguments
+from bbp.core.settings import database_path
 from bbp.engine.model.opened import Findings
 from bbp.live.bypassing import skipping
-from bbp.live.measuring import checked_options, fitted, measure_model, plan_measurement
+from bbp.live.measuring import FUNCTION, fitted, measure_model, plan_measurement
 from bbp.live.monitoring import CHEAP_WINDOWS, Recorder
 from bbp.live.profile import Profile
 
@@ -61,22 +61,8 @@ def profile(
     Raises:
         BbpError: For bad input, and if a numerical check fails.
     """
-    checked_options({"forward": forward})
-    given = {
-        "windows_per_seed": windows_per_seed,
-        "length": length,
-        "task": task,
-        "items": items,
-        "answers_only": answers_only,
-        "text_seeds": text_seeds,
-        "interventions": interventions,
-        "ends": ends,
-        "text_field": text_field,
-        "batch_size": batch_size,
-        "bos": None if bos is None else str(bos),
-    }
-    measurement = fitted(plan_measurement(tokens, text, tokenizer, model, given), model)
-    return measure_model(model, measurement, blocks, forward, Findings()).profile
+    measurement = plan_measurement(**locals())
+    return measure_model(model, fitted(measurement, model), Findings()).profile
 
 
 def bypassed(
@@ -99,8 +85,9 @@ def bypassed(
         blocks: As for `profile`.
         forward: As for `profile`. Only the check uses it.
     """
-    options = checked_options({"numbers": numbers, "forward": forward})
-    return skipping(model, options.get("numbers", ()), part, blocks, forward)
+    with naming_arguments():
+        numbers = Setting(WHOLE, several="repeated").read("numbers", numbers)
+        return skipping(model, numbers, part, blocks, FUNCTION.read("forward", forward))
 
 
 class Monitor:
@@ -110,7 +97,7 @@ class Monitor:
     torchrun, use it on every rank.
 
     Args:
-        db: The database.
+        db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The name to store the records under.
         run: Which training run of the trajectory this is.
         domain: The name to store the text or the tokens under.
@@ -120,7 +107,7 @@ class Monitor:
         self,
         tokens: Any = None,
         *,
-        db: str | os.PathLike[str] = "bbp.db",
+        db: str | os.PathLike[str] | None = None,
         trajectory: str = "training",
         run: str | int = "0",
         domain: str | None = None,
@@ -140,26 +127,9 @@ class Monitor:
         batch_size: int | None = None,
         bos: int | str | None = None,
     ) -> None:
-        if "db" not in checked_options({"db": db, "forward": forward}):
-            raise BbpError("db takes a path, not None.")
-        given = {
-            "windows_per_seed": windows_per_seed,
-            "length": length,
-            "task": task,
-            "items": items,
-            "answers_only": answers_only,
-            "text_seeds": text_seeds,
-            "domain": domain,
-            "interventions": interventions,
-            "ends": ends,
-            "text_field": text_field,
-            "batch_size": batch_size,
-            "bos": None if bos is None else str(bos),
-            "trajectory": trajectory,
-            "run": str(run),
-        }
-        measurement = plan_measurement(tokens, text, tokenizer, None, given, CHEAP_WINDOWS)
-        self._recorder = Recorder(Path(db).absolute(), measurement, blocks, forward)
+        measurement = plan_measurement(None, defaults=CHEAP_WINDOWS, **locals())
+        with naming_arguments():
+            self._recorder = Recorder(database_path(db).absolute(), measurement)
 
     def start(self, model: Any, step: int | None = None) -> None:
         """Raise if the set-up is wrong. Given the `step` at which training resumes, also set later records aside."""

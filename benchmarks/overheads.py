@@ -13,7 +13,8 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from bbp.measure.texts import TextReader
+from bbp.inputs.data.reading import TextReader
+from bbp.inputs.data.sources import source_at
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in the command, before torch first allocates
 
@@ -29,8 +30,8 @@ from bbp.engine.model.opened import Findings, opened
 from bbp.engine.passes import sweep
 from bbp.evaluate import evaluate
 from bbp.live.monitoring import CHEAP_WINDOWS
+from bbp.measure.cutting import windows_of_text
 from bbp.measure.planning import Plan
-from bbp.measure.windows import windows_of_text
 from bbp.stats.ranks import spearman
 
 FURTHER_CHECKPOINTS, TRAINING_BATCH = 5, (4, 256)
@@ -118,7 +119,7 @@ def further_checkpoint(folder: Path, text: str, repeats: int) -> None:
 def record(folder: Path, text: str, repeats: int) -> None:
     module, tokenizer = load(folder).train(), transformers.AutoTokenizer.from_pretrained(folder)
     settings = Evaluation(("any",), **CHEAP_WINDOWS)  # type: ignore[arg-type]
-    windows, _ = windows_of_text(TextReader().read(text, settings), tokenizer, None, None, settings)
+    windows, _ = windows_of_text(TextReader().read(source_at(text), settings), tokenizer, None, None, settings)
     monitor, ids = bbp.Monitor(text=text, tokenizer=tokenizer), torch.randint(len(tokenizer), TRAINING_BATCH)
     cheap = monitor.record(module, 0)
     records, sweeps, steps = [], [], []

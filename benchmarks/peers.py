@@ -24,6 +24,7 @@ from bbp.engine.loading.demo import byte_tokenizer
 from bbp.engine.loading.pretrained import outline_model, shape_of
 from bbp.engine.model.blocks import find_blocks
 from bbp.inputs.data.reading import read_text
+from bbp.inputs.data.sources import source_at
 from bbp.inputs.data.tokenizer import Tokenizer
 
 HERE = Path(__file__).resolve().parent
@@ -145,7 +146,7 @@ def main(
     for name in models:
         with ExitStack() as stack:
             folder = model_folder(name, device, stack)
-            ids = Tokenizer(name, folder).encode(read_text(text, limit=8_000_000).content.content)
+            ids = Tokenizer(name, folder).encode(read_text(source_at(text), limit=8_000_000).content.content)
             tokens = cut_windows(ids, seeds=[11], per_seed=windows, length=LENGTH, bos=None, name=text).tokens
             blocks, operations = shape_of(outline_model(folder)).blocks, floor_operations(folder)
             if whole:

@@ -30,6 +30,7 @@ from bbp.engine.hardware import heap
 from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
 from bbp.inputs.data.reading import read_text
+from bbp.inputs.data.sources import source_at, with_sources
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request
@@ -157,12 +158,18 @@ def compare(
     ours = kept(folder / "bbp.json", lambda: json.loads(bbp_prune(*command)))["dropped"]
 
     def samples(per_seed: int) -> Samples:
-        settings = Evaluation((name,), tuple(texts), tasks=tuple(tasks), items=400, windows_per_seed=per_seed)
+        data = with_sources(Evaluation, {"texts": tuple(texts), "tasks": tuple(tasks)})
+        settings = Evaluation((name,), **data, items=400, windows_per_seed=per_seed)
         return Samples(Plan(folder / "unused.db", settings, Resources()), Request(drop=count))
 
     model, choosing = load(name), samples(CHOOSING_WINDOWS)
-    selection = [windows for windows, _ in choosing.selection.values()]
-    report = {x.removesuffix("-report"): windows for x, (windows, _) in samples(REPORTING_WINDOWS).report.items()}
+    selection = [windows for windows, x in choosing.cuts.values() if x.role == "selection"]
+    reporting = samples(REPORTING_WINDOWS)
+    report = {
+        str(x.given_name): y
+        for y, x in reporting.cuts.values()
+        if x.role == "report" and x.given_name in reporting.named
+    }
     singles, [start, *_] = kept(folder / "cosines.json", lambda: closest_spans(model, selection, count))
     sleb, span = list[int](), list(range(start, start + count))
     for step in range(count):
@@ -222,7 +229,7 @@ def main() -> None:
         parser.error("say how many blocks to drop, with --drop")
     options.folder.mkdir(parents=True, exist_ok=True)
     for text, (file, fields) in TEXTS.items():
-        content: Any = read_text(str(options.corpora / file), fields=fields, limit=8_000_000).content
+        content: Any = read_text(source_at(str(options.corpora / file)), fields=fields, limit=8_000_000).content
         (options.folder / f"{text}.txt").write_text(content.content)
     texts = [str(options.folder / f"{text}.txt") for text in TEXTS]
     tasks = [f"{task}={options.corpora / file}" for task, file in TASKS.items()]

@@ -18,9 +18,10 @@ SAMPLE = """
 import sys
 from bbp.inputs.data.contents import Conversations, Text
 from bbp.inputs.data.reading import read_text
+from bbp.inputs.data.sources import source_at
 from bbp.inputs.data.token_files import TokenFiles
 
-content = read_text(sys.argv[1], limit=8_000_000).content
+content = read_text(source_at(sys.argv[1]), limit=8_000_000).content
 if isinstance(content, TokenFiles):
     content = content.open(50_304)
     content.require_within(50_304)

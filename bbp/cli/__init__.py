@@ -18,7 +18,7 @@ import click
 
 from bbp import __version__
 from bbp.cli.output import echo
-from bbp.core.errors import BbpError, printable
+from bbp.core.errors import BbpError, log_once, printable
 from bbp.engine.hardware import heap
 
 # Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
@@ -82,6 +82,7 @@ class _Commands(click.Group):
         log, handler = logging.getLogger("bbp"), _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
+        log_once.cache_clear()
         try:
             _import_sqlite_utils_alone()
             _set_up_process()

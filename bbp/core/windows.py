@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.estimates import MOST_OVERLAP
 
@@ -218,13 +219,13 @@ def require_fit(
     if context and batch.longest > context:
         raise error(
             f"The windows are longer than the context of {model}."
-            f" Use a length of {context - batch.unscored} or less (--length on the command line)."
+            f" Use {option('length', context - batch.unscored)} or less."
         )
     largest = max(ids.max() for window in batch.contents for ids in window.sequences)
     if 0 < vocabulary <= largest:
         raise error(
             f"Token id {largest:,} is outside the vocabulary of {model}, which has {vocabulary:,} tokens."
-            " Use the model's own tokenizer (--tokenizer on the command line)."
+            f" Give the model's own tokenizer with {option('tokenizer')}."
         )
 
 
@@ -257,7 +258,7 @@ def cut_windows(
     if len(ids) < needed:
         raise BbpError(
             f"{name} is too short: {len(ids):,} tokens, and these windows need at least {needed:,}."
-            " Give a longer text, or lower --length or --windows-per-seed."
+            f" Give a longer text, or lower {option('length')} or {option('windows_per_seed')}."
         )
     starts = window_starts(len(ids), seeds, per_seed, length)
     tokens = np.array([ids[start : start + length + 1] for start in starts], dtype=np.int64)
@@ -304,6 +305,6 @@ def require_no_bos(possible_bos: int | None, name: str) -> None:
     if possible_bos is not None:
         raise BbpError(
             f"Only a tokenizer can tell whether the windows of {name} must begin with the model's BOS token, without"
-            f" which Llama and Gemma predict badly. Give it with --tokenizer, or say --bos {possible_bos} or"
-            " --bos none."
+            f" which Llama and Gemma predict badly. Give it with {option('tokenizer')}, or say"
+            f" {option('bos', possible_bos)} or {option('bos', 'none')}."
         )

@@ -2,36 +2,35 @@
 
 import logging
 import os
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from bbp.core.checks import Check, require_passed
+from bbp.core.declaring import NAME, Setting, ValueType, given_for, naming_arguments
 from bbp.core.errors import BbpError, CheckpointError, ForwardError
 from bbp.core.interventions import Condition, conditions_of
 from bbp.core.metrics import ALL_MEANS
-from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources, SettingError
-from bbp.core.windows import Windows, cut_windows, require_no_bos, require_no_padding
+from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, MOST_WINDOWS, Evaluation, Resources
+from bbp.core.sources import DataSource
+from bbp.core.windows import Windows, require_no_bos, require_no_padding
 from bbp.engine.hardware.devices import device_name
 from bbp.engine.model.blocks import context_of, possible_bos, transformers_model
 from bbp.engine.model.opened import Findings
 from bbp.engine.profiler import profiling
-from bbp.inputs.ambiguity import require_one_meaning
-from bbp.inputs.data.reading import name_texts
+from bbp.inputs.data.reading import TextReader
+from bbp.inputs.data.sources import named_source, split_argument
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.live.profile import Profile, WindowMeans
-from bbp.measure.texts import TextReader, Usage
-from bbp.measure.unused import refuse_unused, unused_by_domains
-from bbp.measure.windows import windows_of_text
+from bbp.measure.cutting import Cut, place_windows, windows_of_text
+from bbp.measure.unused import refuse_unused, settings_in_use, unused_by_domains
 from bbp.store.catalog import Origin
 
 log = logging.getLogger(__name__)
@@ -39,17 +38,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 LEAST_OVERLAP = 8  # tokens, which two windows do not share by chance
 _TOKENS = "tokens must be integers of shape [window, length + 1], or one long sequence of them"
-_LISTS = ("interventions", "text_field", "text_seeds", "numbers")
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(
-        ("windows_per_seed", "length", "text_seeds", "batch_size", "items", "numbers"), (Integral, "whole numbers")
-    ),
-    **dict.fromkeys(("interventions", "text_field", "trajectory", "domain"), (str, "strings")),
-    **dict.fromkeys(("ends", "record_on_start", "answers_only"), (int | np.bool_, "True or False")),
-    "db": (str | os.PathLike, "a path"),
-    "task": (str | os.PathLike, "a file, or the name of a task"),
-    "forward": (Callable, "a function from token ids to logits"),
-}
+FUNCTION = Setting(ValueType("a function from token ids to logits", Callable | None, lambda function: function))
 
 
 @dataclass(frozen=True)
@@ -57,11 +46,11 @@ class Measurement:
     """What to measure, on any model."""
 
     settings: Evaluation
-    batch_size: int | None
+    options: dict[str, Any]  # for `profiling`
     domain: str
     windows: Windows
     origin: Origin
-    for_context: Callable[[int], "Measurement"] | None  # cuts the windows again, unless the user chose their length
+    cut_again: Callable[[int | None, Evaluation], Cut] | None  # for a context, unless the user chose the length
     is_bos_unknown: bool  # the windows were cut from token ids, and nothing says what should come before them
 
 
@@ -86,126 +75,83 @@ class ChecksFailed(CheckpointError):
         self.outcome = outcome
 
 
-def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuse arguments of a wrong type. Drop those that are None, and make tuples of those that may be lists."""
-    checked = {}
-    for name, given in options.items():
-        if given is None:
-            continue
-        kind, wanted = _TYPES.get(name, (object, ""))
-        is_list = name in _LISTS and isinstance(given, Iterable) and not isinstance(given, str)
-        values = list(given) if is_list else [given]
-        if wrong := [x for x in values if not isinstance(x, kind)]:
-            raise BbpError(f"{name} takes {wanted}, not {type(wrong[0]).__name__}.")
-        values = list(map(int, values)) if kind is Integral else values
-        checked[name] = tuple(values) if name in _LISTS else values[0]
-    return checked
-
-
-@contextmanager
-def _naming_arguments() -> Iterator[None]:
-    """Make errors name Python's arguments, and not the command line's flags."""
-    try:
-        yield
-    except BbpError as error:
-        flag = (
-            r"(?<=[ (])--(length|items|answers-only|windows-per-seed|text-\w+|tokenizer|bos)\b( on the command line)?"
-        )
-        message = re.sub(flag, lambda match: match[1].replace("-", "_") + "=", str(error))
-        error.args = (re.sub(r"bos= (\w+)", r"bos=\1", message).replace("bos=none", 'bos="none"'),)
-        raise
-
-
-@_naming_arguments()
+@naming_arguments()
 def plan_measurement(
+    model: Any,
     tokens: Any,
     text: str | os.PathLike[str] | None,
+    task: str | os.PathLike[str] | None,
     tokenizer: Any,
-    model: Any,
-    given: Mapping[str, Any],
+    blocks: Any,
+    forward: Any,
+    domain: str | None = None,
     defaults: Mapping[str, Any] | None = None,
-    context: int | None = None,
+    **options: Any,
 ) -> Measurement:
-    """Check the caller's settings and cut the windows. `given` has None for a setting that was left out.
-
-    Items are cut to fit the `context`, if it is known.
-    """
-    given = checked_options(given)
-    options = {**(defaults or {}), **given}
-    domain, batch_size, task = (options.pop(name, None) for name in ("domain", "batch_size", "task"))
+    """Check the arguments of `bbp.profile` or of a monitor, and cut the windows. The `model` may be None."""
+    given = given_for(Evaluation, options)
+    asked = Evaluation(("a model in memory",), **{**(defaults or {}), **given}, explicit=frozenset(given))
+    settings = asked.for_domain(is_task=task is not None)
+    batch_size = Resources.among(options).batch_size
+    engine_options = {"blocks": blocks, "forward": FUNCTION.read("forward", forward), "batch_size": batch_size}
     if sum(source is not None for source in (tokens, text, task)) != 1:
         raise BbpError("Give either tokens, or text= or task= with its tokenizer=.")
-    if tokens is not None and given.get("answers_only"):
-        raise BbpError("answers_only needs a file of records as text=. Save input_ids and labels as JSONL.")
-    try:
-        settings = Evaluation(("a model in memory",), **options, explicit=frozenset(given))
-        settings, resources = settings.for_domain(is_task=task is not None), Resources(batch_size=batch_size)
-    except SettingError as error:
-        raise BbpError(f"{error.key} {error.problem}.") from None
     if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise BbpError("tokenizer must be a loaded transformers tokenizer. With any other, pass its ids as tokens.")
     if tokens is not None:
-        tokens, placing = as_array(tokens), given.keys() & {"windows_per_seed", "length", "text_seeds"}
-        name, (windows, origin) = "tokens", _windows_of_tokens(tokens, tokenizer, settings, placing)
-        usage = Usage("text", may_have_fields=False)
+        tokens = as_array(tokens)
+        source = DataSource("tokens", False, "pipe", "tokens")
+        reading = None
+        cut = partial(_windows_of_tokens, tokens, tokenizer)
     else:
-        path = text if task is None else task
-        if not isinstance(path, str | os.PathLike) or "\n" in os.fspath(path) or len(os.fspath(path)) > 1000:
-            raise BbpError("text names a file or folder. For text in memory, tokenize it and pass the ids as tokens.")
-        named = [os.fspath(path)]
-        require_one_meaning(named if task is None else (), () if task is None else named)
-        [(name, source)] = name_texts(named).items()
+        source = _source_named(text if task is None else task, is_task=task is not None)
+        reading = TextReader().read(source, settings)
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-        reading = TextReader().read(source, settings, task is not None)
-        windows, origin = windows_of_text(reading, tokenizer, vocabulary, context, settings)
-        usage = Usage.of(reading)
-    refuse_unused(unused_by_domains(replace(settings, answers_only=given.get("answers_only", False)), [usage]))
+        cut = partial(windows_of_text, reading, tokenizer, vocabulary)
+    windows, origin = cut(None, settings)
+    used = settings_in_use(source, windows.kind, settings, reading)
+    refuse_unused(unused_by_domains(asked, used if reading else used - {"text_field"}))
     is_cut = windows.kind == "text" and (tokens is None or tokens.ndim == 1)
+    is_chosen = windows.kind == "text" and ("length" in given or not is_cut)
     is_bos_unknown = is_cut and tokenizer is None and settings.bos is None
-
-    def for_context(context: int) -> Measurement:
-        if windows.kind != "text":
-            return plan_measurement(tokens, text, tokenizer, model, given, defaults, context)
-        length = context - (windows.bos is not None)
-        log.warning(f"bbp shortens its windows to {length} tokens to fit the model. To choose, pass length=.")
-        return plan_measurement(tokens, text, tokenizer, model, {**given, "length": length}, defaults)
-
-    is_chosen = windows.kind == "text" and ("length" in given or (tokens is not None and tokens.ndim == 2))
-    return Measurement(
-        settings,
-        resources.batch_size,
-        domain or name,
-        windows,
-        origin,
-        None if is_chosen else for_context,
-        is_bos_unknown,
-    )
+    name = Setting(NAME).read("domain", source.domain if domain is None else domain)
+    return Measurement(settings, engine_options, name, windows, origin, None if is_chosen else cut, is_bos_unknown)
 
 
-@_naming_arguments()
+def _source_named(path: Any, *, is_task: bool) -> DataSource:
+    if not isinstance(path, str | os.PathLike) or "\n" in os.fspath(path) or len(os.fspath(path)) > 1000:
+        raise BbpError(
+            "text and task name a file or folder. For text in memory, tokenize it and pass the ids as tokens."
+        )
+    return named_source(*split_argument(os.fspath(path)), is_task=is_task)
+
+
+@naming_arguments()
 def fitted(measurement: Measurement, model: Any) -> Measurement:
     """Settle the windows' length. A default one is shortened to the model's context, where the model states that."""
     if not isinstance(model, torch.nn.Module):
         raise BbpError(f"The model must be a torch module, not {type(model).__name__}. For saved ones, use bbp eval.")
     if measurement.is_bos_unknown and (known := transformers_model(model)) is not None:
         require_no_bos(possible_bos(known), "these tokens")
-    if measurement.for_context and (context := context_of(model)) and measurement.windows.batch().longest > context:
-        measurement = measurement.for_context(context)
-    return replace(measurement, for_context=None)
+    if measurement.cut_again and (context := context_of(model)) and measurement.windows.batch().longest > context:
+        settings = measurement.settings
+        if measurement.windows.kind == "text":
+            settings = replace(settings, length=context - (measurement.windows.bos is not None))
+            log.warning(
+                f"bbp shortens its windows to {settings.length} tokens to fit the model. To choose, pass length=."
+            )
+        windows, origin = measurement.cut_again(context, settings)
+        measurement = replace(measurement, settings=settings, windows=windows, origin=origin)
+    return replace(measurement, cut_again=None)
 
 
-def _windows_of_tokens(ids: Any, tokenizer: Any, settings: Evaluation, placing: set[str]) -> tuple[Windows, Origin]:
+def _windows_of_tokens(ids: Any, tokenizer: Any, _context: int | None, settings: Evaluation) -> Cut:
     bos = settings.opening_token(None if tokenizer is None else Tokenizer.in_memory(tokenizer).bos)
+    if settings.answers_only:
+        raise BbpError("answers_only needs a file of records as text=. Save input_ids and labels as JSONL.")
     if ids.ndim == 1:
-        windows = cut_windows(
-            ids,
-            seeds=settings.text_seeds,
-            per_seed=settings.windows_per_seed,
-            length=settings.length,
-            bos=bos,
-            name="The sequence of tokens",
-        )
-    elif placing:
+        windows = place_windows(ids, settings, bos, "The sequence of tokens")
+    elif placing := settings.explicit & {"windows_per_seed", "length", "text_seeds"}:
         raise BbpError(f"{min(placing)} says how to cut windows, and these tokens are already cut. Leave it out.")
     elif tokenizer is not None:
         raise BbpError("These tokens are already cut, and are used as they are. Leave out tokenizer=, or pass bos=.")
@@ -254,10 +200,10 @@ def as_array(tokens: Any) -> Any:
     return ids
 
 
-@_naming_arguments()
-def measure_model(model: Any, measurement: Measurement, blocks: Any, forward: Any, findings: Findings) -> Outcome:
+@naming_arguments()
+def measure_model(model: Any, measurement: Measurement, findings: Findings) -> Outcome:
     """Measure a model that stays the caller's, and raise if a check fails."""
-    return with_autocast_if_needed(model, findings, partial(_measure, model, measurement, blocks, forward))
+    return with_autocast_if_needed(model, findings, partial(_measure, model, measurement))
 
 
 def with_autocast_if_needed(model: Any, findings: Findings, work: Callable[[Findings], T]) -> T:
@@ -289,15 +235,16 @@ def _autocast_dtype(model: torch.nn.Module) -> torch.dtype:
     return torch.float16 if any(x.dtype == torch.float16 for x in model.parameters()) else torch.bfloat16
 
 
-def _measure(model: Any, measurement: Measurement, blocks: Any, forward: Any, findings: Findings) -> Outcome:
-    start, windows = time.perf_counter(), measurement.windows
-    options = {"blocks": blocks, "forward": forward, "batch_size": measurement.batch_size}
-    with profiling(model, findings=findings, **options) as profiler:
-        count, interventions = len(profiler.model.blocks), measurement.settings.chosen_interventions()
+def _measure(model: Any, measurement: Measurement, findings: Findings) -> Outcome:
+    start = time.perf_counter()
+    windows = measurement.windows
+    interventions = measurement.settings.chosen_interventions()
+    with profiling(model, findings=findings, **measurement.options) as profiler:
+        count = len(profiler.model.blocks)
         measured = profiler.measure(windows.batch(), conditions_of(interventions, count))
         dtype = str(profiler.model.dtype).removeprefix("torch.")
-        environment, device = profiler.environment(), device_name(profiler.model.device)
-        about = measured.values, measured.checks, count, dtype, device, environment
+        device = device_name(profiler.model.device)
+        about = measured.values, measured.checks, count, dtype, device, profiler.environment()
         try:
             require_passed(measured.checks, dtype, is_saved=False)  # in here, so that other ranks learn of it
         except CheckpointError as error:

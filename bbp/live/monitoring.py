@@ -49,8 +49,9 @@ class _Write:
 class Recorder:
     """Measures and stores a monitor's records, and keeps every failure but a wrong set-up from the training loop."""
 
-    def __init__(self, path: Path, measurement: Measurement, blocks: Any, forward: Any) -> None:
-        self._path, self._measurement, self._blocks, self._forward = path, measurement, blocks, forward
+    def __init__(self, path: Path, measurement: Measurement) -> None:
+        self._path = path
+        self._measurement = measurement
         settings = measurement.settings
         self._asked = self._names = live.RecordedSeries(settings.trajectory or "", settings.run, measurement.domain)
         self._others: set[str] = set()  # the trajectories that have turned out to hold another training
@@ -63,7 +64,7 @@ class Recorder:
         if is_first_rank():
             with open_database(path, create=True, patience=SET_UP_PATIENCE) as db:
                 live.require_room(db, self._names)
-                may_shorten = measurement.for_context is not None
+                may_shorten = measurement.cut_again is not None
                 live.require_same_tokens(db, self._names, measurement.windows, may_shorten=may_shorten)
 
     def start(self, model: Any, step: int | None) -> None:
@@ -105,7 +106,7 @@ class Recorder:
 
     def _measure(self, model: Any) -> Outcome:
         self._measurement = fitted(self._measurement, model)
-        return measure_model(model, self._measurement, self._blocks, self._forward, self._findings)
+        return measure_model(model, self._measurement, self._findings)
 
     def _require_same_series(self, db: Database, outcome: Outcome) -> None:
         live.require_same_model(db, self._names.trajectory, outcome.blocks, outcome.dtype)

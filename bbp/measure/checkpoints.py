@@ -14,12 +14,11 @@ from bbp.core.steps import step_in_name
 from bbp.core.threads import in_background
 from bbp.core.weights import Weights
 from bbp.inputs.checkpoints.addresses import Companions
-from bbp.inputs.checkpoints.checksums import Hasher
+from bbp.inputs.checkpoints.checksums import Hasher, add_checksums
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.snapshots import Snapshot, describe, naming_read_errors
 from bbp.inputs.checkpoints.stale import require_one_model
-from bbp.measure import format_1
 from bbp.store import catalog
 from bbp.store.catalog import Checkpoint
 from bbp.store.database import Database, transaction
@@ -183,14 +182,16 @@ class CheckpointLoader:
         try:
             with naming_read_errors(snapshot.address):
                 yield
-                fingerprint = format_1.comparable_fingerprint(hashing.result(), checkpoint)
+                fingerprint = hashing.result()
         finally:
             hasher.cancel()
         files.contents.require_unchanged()
+        if checkpoint.weights_sha256 == add_checksums(fingerprint.files.values()):
+            # Format 1 counted a tied output head too, and no migration can hash the files again.
+            fingerprint = replace(fingerprint, weights=checkpoint.weights_sha256)
         if not checkpoint.is_measured:  # else its checksum tells
             companions = replace(snapshot.companions, kind=self._settle_kind(checkpoint, files))
             fingerprint = replace(fingerprint, companions=companions.to_json())
-        format_1.require_same_reading(snapshot, fingerprint, checkpoint)
         with transaction(self.db):
             catalog.cache_checksums(self.db, dict(self._checksums))
             catalog.bind_weights(self.db, checkpoint, fingerprint, snapshot.address, snapshot.commit)

@@ -14,9 +14,9 @@ from bbp.core.shapes import DTYPE_BYTES
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.stale import with_own_weights
+from bbp.inputs.data.reading import TextReader
 from bbp.inputs.launchers import Shard
 from bbp.measure.planning import Plan
-from bbp.measure.texts import Domain, TextReader, domains, named_sources, require_source
 from bbp.measure.windows import WindowCutter
 from bbp.store import measurements
 from bbp.store.database import open_database
@@ -47,10 +47,9 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
     """Say for each evaluation what this shard would do. No corpus and no weights are fetched."""
     reader = TextReader()
     for number, evaluation in enumerate(evaluations):
-        for named in named_sources(evaluation).values():
-            require_source(*named)
         plan = Plan(path, evaluation, resources)
-        share, texts = shard.share(plan.sources, number), domains(plan)
+        share = shard.share(plan.sources, number)
+        texts = plan.domains
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
             blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
         else:
@@ -66,7 +65,7 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
             for domain in texts:
                 cutter.preview(domain)
         conditions = plan.conditions(blocks, shape.image_blocks if shape else ())
-        done = [_done(path, plan, source, texts, conditions) for source in share]
+        done = [_done(path, plan, source, conditions) for source in share]
         pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]
         dtype = plan.evaluation.dtype
         memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
@@ -93,13 +92,13 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         )
 
 
-def _done(path: Path, plan: Plan, source: Source, texts: list[Domain], conditions: tuple[Condition, ...]) -> int:
+def _done(path: Path, plan: Plan, source: Source, conditions: tuple[Condition, ...]) -> int:
     """Count the checkpoint's measurements that are stored for every window."""
     checkpoint, done = plan.stored.checkpoints.get(source.name), 0
     if checkpoint is None:
         return 0
     with open_database(path, read_only=True) as db:
-        for context in filter(None, (text.placed_alike for text in texts)):
+        for context in filter(None, (domain.kept for domain in plan.domains)):
             task = measurements.Task(checkpoint, context, conditions, per_token=plan.evaluation.per_token)
             done += len(set(conditions).difference(*measurements.missing(db, task)))
     return done

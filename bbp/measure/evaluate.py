@@ -11,13 +11,13 @@ from bbp.core.settings import Evaluation, Experiment, Resources
 from bbp.inputs.checkpoints.order import Source
 from bbp.inputs.checkpoints.sources import DEMO_STEPS, demo_folder, demo_seed
 from bbp.inputs.data import demo_text
+from bbp.inputs.data.reading import TextReader
 from bbp.inputs.launchers import Shard
 from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.measuring import measuring, recording_failure
 from bbp.measure.perturb import perturb_trajectory
 from bbp.measure.planning import Plan
 from bbp.measure.progress import Failures, ProgressBar, amount_missing
-from bbp.measure.texts import TextReader
 from bbp.measure.unused import Unused, refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
 from bbp.store import catalog, measurements
@@ -53,7 +53,7 @@ class _Run:
         self.label = label  # what its failures begin with
         self.cutter = WindowCutter(plan, reader)
         self.windows = self.cutter.windows()
-        self.conditions = plan.conditions(plan.blocks, plan.image_blocks)
+        self.conditions = plan.conditions(plan.layout.blocks, plan.layout.image_blocks)
 
     def register(self, path: Path) -> None:
         """Enter the run and its work into the database."""
@@ -84,7 +84,7 @@ class _Run:
     def _claims(self) -> dict[str, object]:
         evaluation, cause = self.plan.evaluation, "one has another text, another tokenizer or other settings"
         return {
-            "their dtype or their number of blocks": (evaluation.dtype, self.plan.blocks),
+            "their dtype or their number of blocks": (evaluation.dtype, self.plan.layout.blocks),
             **{f"the windows of domain {name}: {cause}": x.sha256 for name, (x, _) in self.windows.items()},
             **{f"checkpoint {x.name} of run {evaluation.run}": (x.address, x.order) for x in self.sources},
             **{f"the checkpoint at {x.order} (stage, step) of run {evaluation.run}": x.name for x in self.sources},
@@ -124,7 +124,7 @@ def run_evaluations(
                     if earlier.plan.name == plan.name:
                         run.require_agreement(earlier)
                 if arrived is None:  # else the checkpoint that an option is for may be yet to come
-                    own = unused_options(plan, run.cutter)
+                    own = unused_options(plan, run.cutter.settings_used)
                     unused = {x: own[x] for x in own if number == 0 or x in unused}  # by every run of a study
                     refuse_unused(unused if number == len(evaluations) - 1 else {})
                 run.register(path)

@@ -14,13 +14,12 @@ from bbp.core.errors import BbpError
 from bbp.core.interventions import Condition, Intervention, conditions_of
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import Window, Windows, require_fit
-from bbp.inputs.ambiguity import require_one_meaning
 from bbp.inputs.checkpoints.fetching import Fetcher
 from bbp.inputs.checkpoints.sources import one_checkpoint
+from bbp.inputs.data.reading import TextReader
 from bbp.measure.checkpoints import CheckpointFiles
 from bbp.measure.planning import Plan
 from bbp.measure.progress import ProgressBar
-from bbp.measure.texts import TextReader
 from bbp.measure.unused import refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
 
@@ -57,14 +56,14 @@ class Explainer:
     """Shows what an intervention does to single predictions of one checkpoint."""
 
     def __init__(self, evaluation: Evaluation, resources: Resources, intervention: Intervention) -> None:
-        require_one_meaning(evaluation.texts, evaluation.tasks)
         self._plan = Plan(Path(os.devnull), one_checkpoint(evaluation)[1], resources)
-        self._cutter, self._intervention = WindowCutter(self._plan, TextReader()), intervention
-        self._conditions = conditions_of([intervention], self._plan.blocks, self._plan.image_blocks)
+        self._cutter = WindowCutter(self._plan, TextReader())
+        self._intervention = intervention
+        self._conditions = conditions_of([intervention], self._plan.layout.blocks, self._plan.layout.image_blocks)
 
     def prompt(self, text: str) -> list[Change]:
         """Say for each block how the prediction of the token after the prompt changes."""
-        refuse_unused(unused_options(self._plan, None))
+        refuse_unused(unused_options(self._plan, ()))
         text.encode()  # which names a stray byte, where the tokenizer would only report a wrong type
         tokenizer = self._cutter.tokenizer
         if not (ids := list(tokenizer.encode(text))):
@@ -83,13 +82,15 @@ class Explainer:
 
         Of a task, only answers that change are given.
         """
-        every = Intervention(self._intervention.name, self._intervention.span, ends=True).conditions(self._plan.blocks)
+        every = Intervention(self._intervention.name, self._intervention.span, ends=True).conditions(
+            self._plan.layout.blocks
+        )
         if not 0 <= block < len(every):
             raise BbpError(f"--block must be from 0 to {len(every) - 1} for this model.")
-        if block in self._plan.image_blocks:
+        if block in self._plan.layout.image_blocks:
             raise BbpError(f"Block {block} attends to images, and never runs on text. Choose another --block.")
         [(windows, _)] = self._cutter.windows().values()
-        refuse_unused(unused_options(self._plan, self._cutter))
+        refuse_unused(unused_options(self._plan, self._cutter.settings_used))
         decode, batch = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS), windows.batch()
         values = self._measure(windows, [every[block]])[every[block]]
         contents, ends = dict(zip(batch.windows, batch.contents, strict=True)), np.cumsum([0, *map(len, values["kl"])])

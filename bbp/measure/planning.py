@@ -1,8 +1,8 @@
-"""Settling a run's name, checkpoints and dtype before any weight is loaded, and registering it in the database."""
+"""Settling a run's name, checkpoints and texts before any weight is loaded, and entering it into the database."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,116 +19,53 @@ from bbp.inputs.checkpoints.formats.weight_files import weight_sets
 from bbp.inputs.checkpoints.order import Source, choose_checkpoints, matching
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.checkpoints.sources import default_trajectory, demo_seed, find_checkpoints
-from bbp.measure import format_1
 from bbp.measure.checkpoints import CheckpointLoader, describe_checkpoint, shape_at
-from bbp.measure.naming import find_renamed, require_same_run
+from bbp.measure.domains import domains_of
+from bbp.measure.stored import StoredRun, find_renamed, read_stored, require_same_run
 from bbp.store import catalog
-from bbp.store.database import Database, holds_data, open_database, snapshot, transaction
+from bbp.store.database import Database, transaction
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class RunInDatabase:
-    """What the database already knows of a run."""
-
-    trajectory: catalog.Trajectory | None = None
-    contexts: dict[str, catalog.Context] = field(default_factory=dict)
-    checkpoints: dict[str, catalog.Checkpoint] = field(default_factory=dict)
-    measured_domains: set[str] = field(default_factory=set)
-
-    @property
-    def is_measured(self) -> bool:
-        return bool(self.measured_domains)
-
-
-def _read_stored(path: Path, name: str, run: str) -> RunInDatabase:
-    if holds_data(path):
-        with open_database(path, read_only=True) as db, snapshot(db):
-            for trajectory in catalog.trajectories(db, name):
-                checkpoints = {x.name: x for x in catalog.checkpoints(db, trajectory, run)}
-                measured = catalog.measured_domains(db, trajectory)
-                return RunInDatabase(trajectory, catalog.contexts(db, trajectory), checkpoints, measured)
-    return RunInDatabase()
-
-
-def _measured_from_files(checkpoints: Iterable[catalog.Checkpoint]) -> list[catalog.Checkpoint]:
-    return [checkpoint for checkpoint in checkpoints if checkpoint.is_measured and checkpoint.source]
-
-
 class Plan:
-    """What is to be measured of one training run. Making a plan writes nothing, and a finished run's needs no torch.
+    """What is to be measured of one training run: what was asked for, merged with what is stored.
 
-    `name` is the trajectory's, and `sources` are the chosen checkpoints in training order. `places` says where each
-    lies in that order, and covers the stored checkpoints too. `evaluation` has the stored dtype, unless another was
-    asked for.
+    Making a plan reads the database once and writes nothing, and a finished run's needs no torch. `name` is the
+    trajectory's, `sources` are the chosen checkpoints in training order, and `domains` the texts and tasks. `places`
+    says where each checkpoint lies in that order, and covers the stored ones too. `evaluation` has the stored dtype,
+    unless another was asked for.
     """
 
     def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
-        self.evaluation, self.resources = evaluation, resources
-        self.checksums: dict[str, tuple[str, str]] = {}  # of the files that planning has read
+        self.evaluation = evaluation
+        self.resources = resources
         is_choosing = evaluation.match is not None or evaluation.count is not None or bool(evaluation.exclude)
         sources = find_checkpoints(evaluation.sources, with_branches=is_choosing, evaluation=evaluation)
         self.found = [source.name for source in sources]  # before --match and --exclude
         sources = matching(sources, evaluation.match, evaluation.exclude)
-        self.name, self.was_moved = evaluation.trajectory or default_trajectory(evaluation.sources[0]), False
-        self.stored = _read_stored(path, self.name, evaluation.run)
-        if len(sources) == 1 and sources[0].name != (own := Path(address := sources[0].address).stem):
-            earlier = _read_stored(path, evaluation.trajectory or own, evaluation.run)
-            if format_1.was_named_after_itself(address, earlier.checkpoints.values()):
-                self.name, self.stored, sources = evaluation.trajectory or own, earlier, [Source(own, address)]
-        if evaluation.trajectory is None:
-            sources = self._settle_name(path, sources)
-        self._settle_dtype()
+
+        name = evaluation.trajectory or default_trajectory(evaluation.sources[0])
+        is_folders_name = evaluation.trajectory is None and demo_seed(evaluation.sources[0]) is None
+        self.stored, others, self._checksums = read_stored(path, name, evaluation.run, may_be_renamed=is_folders_name)
+        if is_folders_name:
+            require_same_run(self.stored, sources)
+        if "dtype" in evaluation.explicit:
+            others = [x for x in others if x.trajectory and x.trajectory.dtype == evaluation.dtype]
+        if renamed := find_renamed(others, sources, self._checksum):
+            self.stored, sources = renamed
+        self._was_moved = bool(renamed)
+        self.name = self.stored.name
+
+        self.evaluation = _with_stored_dtype(evaluation, self.stored.trajectory)
+        self.domains = domains_of(self.evaluation, self.stored)
         typed = {address_of(argument) for argument in evaluation.sources if demo_seed(argument) is None}
         addresses = {name: x.source for name, x in self.stored.checkpoints.items() if x.source}
-        taken = self._places_taken(sources)
+        taken = _places_taken(self.stored, sources)
         self.sources, self.places = choose_checkpoints(sources, taken, addresses, evaluation, typed)
 
-    def _settle_name(self, path: Path, sources: list[Source]) -> list[Source]:
-        """Check that the default name stands for this run, or find the name that it had before it was moved."""
-        run = self.evaluation.run
-        if self.stored.trajectory and self.stored.is_measured:
-            if demo_seed(self.evaluation.sources[0]) is None:
-                require_same_run(
-                    (self.stored.trajectory, _measured_from_files(self.stored.checkpoints.values())), sources
-                )
-        elif holds_data(path):
-            dtype = self.evaluation.dtype if "dtype" in self.evaluation.explicit else None
-            with open_database(path, read_only=True) as db, snapshot(db):
-                others = [x for x in catalog.trajectories(db) if dtype in (None, x.dtype)]
-                known = [(x, _measured_from_files(catalog.checkpoints(db, x, run))) for x in others]
-                self.checksums = catalog.cached_checksums(db)
-            if renamed := find_renamed(known, sources, self._checksum):
-                trajectory, sources = renamed
-                self.name, self.was_moved = trajectory.name, True
-                self.stored = _read_stored(path, self.name, run)
-        return sources
-
     def _checksum(self, source: Source) -> str:
-        return Hasher(self.checksums).fingerprint(Contents.of(self.describe(source))).weights
-
-    def _settle_dtype(self) -> None:
-        old = self.stored.trajectory
-        if old is None or not self.stored.is_measured or old.dtype == self.evaluation.dtype:
-            return
-        if old.dtype is None or "dtype" in self.evaluation.explicit:
-            raise BbpError(catalog.trajectory_conflict(old, old.blocks, self.evaluation.dtype))
-        log.info(f"Going on in {old.dtype}, as {old.name} was measured so far.")
-        self.evaluation = replace(self.evaluation, dtype=old.dtype)
-
-    def _places_taken(self, sources: Sequence[Source]) -> dict[str, Place]:
-        """Give the places that stored checkpoints keep.
-
-        One that was never measured keeps its place only while it is asked for, and only if its name gives none.
-        """
-        listed = {source.name: source for source in sources}
-        places = {}
-        for name, checkpoint in self.stored.checkpoints.items():
-            source, place = listed.get(name), checkpoint.place
-            if checkpoint.is_measured or (source and not (source.is_numbered and place.placement == "name")):
-                places[name] = format_1.place_with_role(place, source)
-        return places
+        return Hasher(self._checksums).fingerprint(Contents.of(self.describe(source))).weights
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)
@@ -164,17 +101,9 @@ class Plan:
         raise errors[0]
 
     @property
-    def blocks(self) -> int:
-        if self.stored.trajectory and self.stored.is_measured:
-            return self.stored.trajectory.blocks  # each checkpoint is held to this as it loads
-        return self.model[0].blocks
-
-    @property
-    def image_blocks(self) -> tuple[int, ...]:
-        """The blocks that never run on text."""
-        if self.stored.trajectory and self.stored.is_measured:
-            return self.stored.trajectory.image_blocks
-        return self.model[0].image_blocks
+    def layout(self) -> Shape | catalog.Trajectory:
+        """What tells the number of `blocks`, and the `image_blocks`. Each checkpoint is held to those as it loads."""
+        return self.stored.trajectory or self.model[0]
 
     def conditions(self, blocks: int, image_blocks: Sequence[int]) -> tuple[Condition, ...]:
         return conditions_of(self.evaluation.chosen_interventions(), blocks, image_blocks)
@@ -183,23 +112,23 @@ class Plan:
         self, db: Database, windows: Mapping[str, tuple[Windows, catalog.Origin]], sources: Sequence[Source]
     ) -> tuple[catalog.Trajectory, list[catalog.Context]]:
         """Enter the run, these sources and each domain's windows, unless something that was measured has changed."""
-        evaluation, run, blocks = self.evaluation, self.evaluation.run, self.blocks
-        image_blocks = self.image_blocks
-        if self.checksums:
-            with transaction(db):
-                catalog.cache_checksums(db, self.checksums)
-        for trajectory in catalog.trajectories(db, self.name):
-            loader = CheckpointLoader(db, trajectory, self.resources, evaluation)
-            measured = {x.name: x for x in _measured_from_files(catalog.checkpoints(db, trajectory, run))}
+        evaluation = self.evaluation
+        run = evaluation.run
+        layout = self.layout
+        with transaction(db):
+            catalog.cache_checksums(db, self._checksums)
+        if self.stored.trajectory:
+            loader = CheckpointLoader(db, self.stored.trajectory, self.resources, evaluation)
+            measured = {x.name: x for x in self.stored.from_files}
             for source in sources:
                 if source.name in measured:
                     _verify_measured(loader, measured[source.name], source.address)
         with transaction(db):
             trajectory = catalog.register_trajectory(
-                db, self.name, blocks, evaluation.dtype, evaluation.note, image_blocks
+                db, self.name, layout.blocks, evaluation.dtype, evaluation.note, layout.image_blocks
             )
             contexts = [catalog.register_context(db, trajectory, domain, *cut) for domain, cut in windows.items()]
-            if self.was_moved:
+            if self._was_moved:
                 catalog.mark_moved(db, trajectory)
             catalog.move_checkpoints(db, trajectory, run, self.places)
             for source in sources:
@@ -208,6 +137,31 @@ class Plan:
                 placement = self.places[source.name].placement
                 catalog.register_checkpoint(db, trajectory, run, source.name, source.order, source.address, placement)
         return trajectory, contexts
+
+
+def _with_stored_dtype(evaluation: Evaluation, stored: catalog.Trajectory | None) -> Evaluation:
+    if stored is None or stored.dtype == evaluation.dtype:
+        return evaluation
+    if stored.dtype is None or "dtype" in evaluation.explicit:
+        raise BbpError(catalog.trajectory_conflict(stored, stored.blocks, evaluation.dtype))
+    log.info(f"Going on in {stored.dtype}, as {stored.name} was measured so far.")
+    return replace(evaluation, dtype=stored.dtype)
+
+
+def _places_taken(stored: StoredRun, sources: Sequence[Source]) -> dict[str, Place]:
+    """Give the places that stored checkpoints keep, with any role, such as final, that their sources have.
+
+    One that was never measured keeps its place only while it is asked for, and only if its name gives none.
+    """
+    listed = {source.name: source for source in sources}
+    places = {}
+    for name, checkpoint in stored.checkpoints.items():
+        source = listed.get(name)
+        is_by_name = checkpoint.place.placement == "name"
+        if checkpoint.is_measured or (source and not (source.is_numbered and is_by_name)):
+            role = source.role if source and is_by_name else None
+            places[name] = checkpoint.place._replace(placement=role) if role else checkpoint.place
+    return places
 
 
 def _verify_measured(loader: CheckpointLoader, measured: catalog.Checkpoint, address: str) -> None:

@@ -1,30 +1,51 @@
 """Options that the user has given, and that nothing in a run makes use of. bbp refuses them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
+from bbp.core.declaring import declared, option
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import Evaluation
+from bbp.core.sources import DataSource
+from bbp.inputs.data.reading import LoadedText
+from bbp.inputs.data.token_files import TokenFiles
 from bbp.measure.planning import Plan
-from bbp.measure.texts import Usage
-from bbp.measure.windows import WindowCutter
 
 Unused = dict[str, str]  # by the option as it is typed, why it has no effect
 
-# The kinds of domain that each setting bears on, and those in words.
-_KINDS = {
-    "items": ({"task", "answers"}, "a task, or a text with --answers-only"),
-    "length": ({"text", "answers"}, "a text"),
-    "windows_per_seed": ({"text"}, "a text that is scored whole"),
-    "bos": ({"text"}, "a text that is scored whole"),
-    "answers_only": ({"answers"}, "a text"),
+_KINDS = {"text": "a text that is scored whole", "task": "a task", "answers": "a text whose answers are scored"}
+_REASONS = {
+    "text_seeds": "items are drawn with one seed, and the others would be dropped",
+    "text_field": "no text or task is read from records with fields",
+    "token_dtype": "no text is a file of token ids",
 }
 
 
-def unused_options(plan: Plan, cutter: WindowCutter | None) -> Unused:
-    """Find the options that bear on none of a run's checkpoints, or on none of the domains that were cut."""
+def settings_in_use(source: DataSource, kind: str, settings: Evaluation, reading: LoadedText | None) -> set[str]:
+    """Name the settings that bear on a domain with this kind of windows. `reading` is None if it was not read."""
+    used = set(settings.shaping(kind))
+    if kind != "text" and len(settings.text_seeds) > 1:
+        used.remove("text_seeds")
+    if source.form in ("corpus", "harness") or (reading and kind == "text" and not reading.fields):
+        used.remove("text_field")
+    if reading and not isinstance(reading.content, TokenFiles):
+        used.discard("token_dtype")
+    return used
+
+
+def unused_by_domains(evaluation: Evaluation, used: Collection[str]) -> Unused:
+    """Find the settings that were given for texts and tasks, and are not among those `used` by any."""
+    unused = {}
+    for name, setting in declared(Evaluation).items():
+        if setting.shapes and name in evaluation.explicit and getattr(evaluation, name) and name not in used:
+            unused[option(name)] = _REASONS.get(name) or f"it is for {' or '.join(_KINDS[x] for x in setting.shapes)}"
+    return unused
+
+
+def unused_options(plan: Plan, used: Collection[str]) -> Unused:
+    """Find the options that bear on none of a run's checkpoints or domains. Those have `used` these settings."""
     evaluation = plan.evaluation
-    unused = unused_by_domains(evaluation, cutter.usage()) if cutter else {}
+    unused = unused_by_domains(evaluation, used)
     for pattern in evaluation.exclude:
         if not any(fnmatchcase(name, pattern) for name in (*plan.found, *plan.stored.checkpoints)):
             unused[f"--exclude {pattern!r}"] = f"it fits no checkpoint, whose names are like {plan.found[-1]}"
@@ -38,20 +59,6 @@ def unused_options(plan: Plan, cutter: WindowCutter | None) -> Unused:
     return {} if errors else unused
 
 
-def unused_by_domains(evaluation: Evaluation, domains: Iterable[Usage]) -> Unused:
-    """Find the settings that none of these texts and tasks is read or cut with."""
-    domains, given = list(domains), {x for x in evaluation.explicit if getattr(evaluation, x, None)}
-    kinds = {domain.kind for domain in domains}
-    unused = {name: f"it is for {words}" for name, (users, words) in _KINDS.items() if not kinds & users}
-    if "text" not in kinds and len(evaluation.text_seeds) > 1:
-        unused["text_seeds"] = "items are drawn with one seed, and the others would be dropped"
-    if not any(domain.may_have_fields for domain in domains):
-        unused["text_field"] = "no text or task is read from records with fields"
-    if not any(domain.may_be_bare_ids for domain in domains):
-        unused["token_dtype"] = "no text is a file of token ids"
-    return {f"--{name.replace('_', '-')}": why for name, why in unused.items() if name in given}
-
-
 def refuse_unused(unused: Mapping[str, str]) -> None:
-    for option, why in unused.items():
-        raise BbpError(f"The option {option} has no effect, because {why}. Correct it, or leave it out.")
+    for typed, why in unused.items():
+        raise BbpError(f"The option {typed} has no effect, because {why}. Correct it, or leave it out.")

@@ -1,7 +1,7 @@
 """Following a training folder from another process: the work behind `bbp eval --watch`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -13,9 +13,9 @@ from bbp.core.settings import Evaluation, Resources
 from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.order import Source, matching
 from bbp.inputs.checkpoints.sources import checkpoints_in
+from bbp.inputs.data.reading import TextReader
 from bbp.inputs.launchers import Shard
 from bbp.measure.evaluate import Evaluated, RequestedProfiles, run_evaluations
-from bbp.measure.texts import TextReader
 from bbp.store import measurements
 from bbp.store.connection import JobRunning
 from bbp.store.database import StoreError, holds_data, open_database
@@ -27,11 +27,12 @@ POLL_SECONDS = 1.0
 Signature = frozenset[tuple[str, int, int]]
 
 
-def watch(path: Path, evaluation: Evaluation, resources: Resources, idle: float | None) -> Evaluated:
+def watch(path: Path, evaluations: Sequence[Evaluation], resources: Resources, idle: float | None) -> Evaluated:
     """Measure each checkpoint that appears, until Ctrl-C or until none has appeared or changed for `idle` seconds."""
-    if len(evaluation.sources) != 1 or evaluation.count is not None:
+    evaluation = evaluations[0]
+    if len(evaluations) > 1 or len(evaluation.sources) > 1 or evaluation.count is not None:
         raise BbpError(
-            "--watch follows one folder and measures all that appears in it. Leave out the rest, and --count."
+            "--watch follows one folder and measures all that appears in it. Leave out the rest, --study and --count."
         )
     watcher = _Watcher(path, evaluation, resources)
     log.info(f"Watching {watcher.folder} for checkpoints. Press Ctrl-C to stop.")

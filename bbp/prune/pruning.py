@@ -43,19 +43,15 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
     """
     plan = _plan(path, evaluation, resources)
     samples = Samples(plan, request)
-    request.require_within(plan.blocks, plan.image_blocks)
-    texts, cutter = samples.fitting_texts() if request.repair else (), samples.cutter
+    request.require_within(plan.layout.blocks, plan.layout.image_blocks)
+    texts = samples.fitting_texts() if request.repair else ()
+    cutter = samples.cutter
+    [source] = plan.sources
     with open_database(path, create=True) as db, job_lock(path):
-        [source], (trajectory, contexts) = plan.sources, plan.register(db, samples.cuts, plan.sources)
+        trajectory, contexts = plan.register(db, samples.cuts, plan.sources)
         [checkpoint] = [x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.name == source.name]
-        loader, fit_length = (
-            CheckpointLoader(db, trajectory, resources, plan.evaluation),
-            samples.length if texts else None,
-        )
-        selection, report, others = (
-            [x for x in contexts if x.domain in names] for names in (samples.selection, samples.report, samples.others)
-        )
-        subject = Subject(loader, source.address, selection, report, others, contexts[-1], checkpoint.id, fit_length)
+        loader = CheckpointLoader(db, trajectory, resources, plan.evaluation)
+        subject = Subject(loader, source.address, contexts, checkpoint.id, samples.length if texts else None)
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
         repairs = Repairs(subject, path, texts[0], is_narrow=False) if texts else None
         search_repairs = Repairs(subject, path, texts[1], is_narrow=True) if texts else None
@@ -132,7 +128,7 @@ def _measure_all(subject: Subject, choices: Choices, repairs: Repairs | None) ->
     steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
     long, length = _measure(subject, subject.long, final, repairs), subject.long.windows.length
     for start, end in ((0, length // 2), (length // 2, length)):
-        steps[f"{subject.long.domain.rpartition('-long-')[0]} at positions {start:,} to {end - 1:,}"] = {
+        steps[f"{subject.long.origin.given_name} at positions {start:,} to {end - 1:,}"] = {
             method: [(blocks, {name: x[:, start:end].mean(1) for name, x in values.items()})]
             for method, [(blocks, values)] in long.items()
         }
@@ -141,7 +137,8 @@ def _measure_all(subject: Subject, choices: Choices, repairs: Repairs | None) ->
 
 def _measure(subject: Subject, context: Context, choices: Choices, repairs: Repairs | None) -> Steps:
     """Measure every choice on one text's reporting windows. Only the delivered choice is repaired."""
-    stage, (delivered, *others) = f"Measuring {context.domain.removesuffix('-report')}", choices
+    stage = f"Measuring {context.origin.given_name}"
+    delivered, *others = choices
     costs: dict[str, Costs] = {}
     if repairs:
         costs[delivered] = repairs.costs([context], choices[delivered], stage)
@@ -161,7 +158,7 @@ def _store(
     method, delivered = next(iter(steps[subject.report[0].domain].items()))
     dropped, _ = delivered[-1]
     labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
-    obstacles = {x.domain: x.windows.dependence for x in (*subject.report, *subject.others)}  # else it is the long one
+    obstacles = {x.domain: x.windows.dependence for x in subject.contexts}  # else it is the long one
     rows = [
         replace(row, domain=domain, **labels)
         for domain in steps

@@ -1,21 +1,27 @@
 """The text of a pruning: the windows that choose the blocks, those that report the cost, and those that fit repairs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
+from bbp.core.settings import Evaluation, require_distinct_domains
+from bbp.core.sources import DataSource
 from bbp.core.windows import Windows
-from bbp.inputs.ambiguity import require_one_meaning
-from bbp.inputs.data.reading import name_texts
+from bbp.inputs.data.contents import TokenIds
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.reading import TextReader
+from bbp.inputs.data.sampling import piece_size
+from bbp.inputs.data.sources import DEFAULT_TEXT
+from bbp.inputs.data.tokenizing import tokenize_items
+from bbp.measure.cutting import Cut, tokenize
+from bbp.measure.domains import Domain, merge_domain
 from bbp.measure.planning import Plan
-from bbp.measure.texts import Domain, TextReader, domain_of, named_sources
 from bbp.measure.unused import refuse_unused, unused_options
-from bbp.measure.windows import Cut, WindowCutter
+from bbp.measure.windows import WindowCutter
 from bbp.prune.fitting import HELD_OUT_EVERY
 from bbp.prune.terms import USUAL_LONG_LENGTH, Request
 
@@ -31,94 +37,104 @@ Ids = NDArray[np.int64]
 
 
 class Samples:
-    """Each text and task's windows, by their domain's name.
+    """The windows of a pruning, in `cuts` by their domain's name, each with its role.
 
-    `selection` and `report` are the two halves of what the user gave to prune on. `others` played no part in that.
-    `long` has one text's long windows, which show the cost at late positions. `named` are the user's own names.
+    Each text and task that the model is pruned on has a "selection" and a "report" half. Others, which play no part in
+    the choice, have only a report. One text also has "long" windows, which show the cost at late positions.
     """
 
     def __init__(self, plan: Plan, request: Request) -> None:
-        self.cutter, self._plan, self._request = WindowCutter(plan, TextReader()), plan, request
-        require_one_meaning(plan.evaluation.texts, plan.evaluation.tasks)
-        require_one_meaning(request.report_texts, request.report_tasks)
-        if any(x.origin.text_source.startswith("the first half of") for x in plan.stored.contexts.values()):
-            raise BbpError(
-                f"{plan.name} was pruned by an earlier bbp, which divided a text into its first and second half. Give"
-                f" another --trajectory, or remove that one with bbp forget --trajectory {plan.name}."
-            )
-        named = named_sources(plan.evaluation)
-        self.named = {*named, *name_texts(request.report_texts, ()), *name_texts(request.report_tasks, ())}
-        self._chosen = [domain_of(plan, f"{name}-selection", *x) for name, x in named.items()]
-        reported: list[tuple[Domain, int | None]] = [(domain_of(plan, f"{x}-report", *named[x]), 1) for x in named]
-        self.selection = {domain.name: self.cutter.windows_of(domain, 0) for domain in self._chosen}
-        self.report = {domain.name: self.cutter.windows_of(domain, half) for domain, half in reported}
-        others = [(domain, None) for domain in self._other_domains(named)]
-        self.others = {domain.name: self.cutter.windows_of(domain, None) for domain, _ in others}
-        self.long = self._long(*next(x for x in (*reported, *others) if not x[0].is_task))
-        refuse_unused(unused_options(plan, self.cutter))
+        self.cutter = WindowCutter(plan, TextReader())
+        self.cuts: dict[str, Cut] = {}
+        self._plan = plan
+        self._request = request
+        pruned_on = plan.evaluation.data or (DEFAULT_TEXT,)
+        unseen = request.report_texts + request.report_tasks
+        require_distinct_domains(pruned_on + unseen)
+        for source in unseen:
+            if source.address in {x.address for x in pruned_on}:
+                raise BbpError(f"The model is pruned on {source.address}, whose other half is reported on anyway.")
+        self.named = {source.domain for source in pruned_on + unseen}
+        self._chosen = [self._add(source, "selection", 0) for source in pruned_on]
+        reported = {source: self._add(source, "report", 1) for source in pruned_on}
+        reported |= {source: self._add(source, "report") for source in unseen}
+        usual = self._chosen[0].settings
+        brief = replace(usual, length=min(usual.length, PIECE), windows_per_seed=min(usual.windows_per_seed, 4))
+        reported |= {source: self._add(source, "report", settings=brief) for source in self._own_texts(reported)}
+        text = next(source for source in reported if not source.is_task)
+        self._add_long(text, reported[text], 1 if text in pruned_on else None)
+        refuse_unused(unused_options(plan, self.cutter.settings_used))
 
-    @property
-    def cuts(self) -> dict[str, Cut]:
-        return self.selection | self.report | self.others | self.long
+    def _add(
+        self, source: DataSource, role: str, half: int | None = None, settings: Evaluation | None = None
+    ) -> Domain:
+        """Cut the windows that have this role, with the run's settings unless others are given."""
+        name = f"{source.domain}-{role}" + (f"-{settings.length}" if settings and role == "long" else "")
+        domain = merge_domain(replace(source, domain=name), self._plan.evaluation, self._plan.stored)
+        if settings:
+            domain = replace(domain, settings=settings, taken={})
+        windows, origin = self.cutter.windows_of(domain, half)
+        self.cuts[name] = windows, replace(origin, role=role, given_name=source.domain)
+        return domain
 
-    def _other_domains(self, named: dict[str, tuple[str, bool]]) -> list[Domain]:
-        usual, domains = self._chosen[0].settings, []
-        for arguments, is_task in ((self._request.report_texts, False), (self._request.report_tasks, True)):
-            for name, source in name_texts(arguments, ()).items():
-                if name in named:
-                    raise BbpError(f"Two texts or tasks are both called {name!r}. Name one, as in NAME={source}.")
-                if source in {pruned_on.source for pruned_on in self._chosen}:
-                    raise BbpError(f"The model is pruned on {source}, whose other half is reported on anyway.")
-                named = named | {name: (source, is_task)}
-                domains.append(domain_of(self._plan, f"{name}-report", source, is_task))
-        sources = {source for source, _ in named.values()}
-        own = [x for x in OWN_TEXTS if x not in {*sources, *named}] or ["demo-math"] * ("demo-math" not in sources)
+    def _own_texts(self, named: Iterable[DataSource]) -> list[DataSource]:
+        """Give bbp's own texts to report on, but not those that the user has named."""
         if not self.cutter.optional_tokenizer:
             log.warning("Without a tokenizer, bbp cannot report on other kinds of text. Give one with --report-text.")
-            return domains
-        brief = replace(usual, length=min(usual.length, PIECE), windows_per_seed=min(usual.windows_per_seed, 4))
-        stored = [domain_of(self._plan, f"{name}-report", name) for name in own]
-        return domains + [replace(domain, settings=brief, taken=()) for domain in stored]
+            return []
+        taken = {word for source in named for word in (source.domain, source.address)}
+        names = [x for x in OWN_TEXTS if x not in taken] or ["demo-math"] * ("demo-math" not in taken)
+        return [DataSource(name, False, "corpus", name) for name in names]
 
-    def _long(self, domain: Domain, half: int | None) -> dict[str, Cut]:
-        windows, origin = (self.report | self.others)[domain.name]
-        self.bos, context = windows.bos, self._plan.model[0].context
+    def _add_long(self, source: DataSource, report: Domain, half: int | None) -> None:
+        windows, origin = self.cuts[report.name]
+        self.bos = windows.bos
         self.length = max(self._request.long_length or USUAL_LONG_LENGTH, windows.length)
-        self.length = min(self.length, context - (self.bos is not None)) if context else self.length
+        if context := self._plan.model[0].context:
+            self.length = min(self.length, context - (self.bos is not None))
         if self._request.long_length not in (None, self.length):
             raise BbpError(
                 f"--long-length must lie between --length and the model's context. The nearest is {self.length}."
             )
         length = min(self.length, max(2, origin.text_tokens - LONG_WINDOWS - 1))
-        settings = replace(domain.settings, length=length, windows_per_seed=LONG_WINDOWS, text_seeds=(0,))
-        long = domain_of(self._plan, f"{domain.name.removesuffix('-report')}-long-{length}", domain.source)
-        return {long.name: self.cutter.windows_of(replace(long, settings=settings, taken=()), half)}
+        settings = replace(report.settings, length=length, windows_per_seed=LONG_WINDOWS, text_seeds=(0,))
+        self._add(source, "long", half, settings)
 
-    @cached_property
-    def _free(self) -> list[Ids]:
-        """The tokens of each selection half that a repair may be fitted on."""
-        halves = ((self.cutter.selection_ids(x), self.selection[x.name][0]) for x in self._chosen)
-        return [outside(ids, windows) if windows.kind == "text" else np.array(ids) for ids, windows in halves]
+    def _free_tokens(self, domain: Domain) -> Ids:
+        """Give the tokens of a selection half that a repair may be fitted on, or an even sample of a huge file's.
+
+        Of a task, they are that half of the items with their right answers, end to end.
+        """
+        shape = self._plan.model[0]
+        content = self.cutter.content(domain, 0, shape.vocabulary)
+        if isinstance(content, ItemTexts):
+            items = tokenize_items(content, self.cutter.tokenizer, shape.context, domain.settings).contents
+            return np.concatenate([item.sequences[item.gold[0] if item.gold else 0] for item in items])
+        if isinstance(content, TokenIds):
+            limit = domain.settings.max_text
+            ids = np.concatenate(list(content.spread(limit, piece_size(limit))))
+        else:
+            ids = np.array(tokenize(content, self.cutter.tokenizer), np.int64)
+        return outside(ids, self.cuts[domain.name][0])
 
     def fitting_texts(self) -> tuple[Ids, Ids]:
         """Give the input ids [window, position] to fit the delivered repairs on, and the fewer for the search's."""
+        free = [self._free_tokens(domain) for domain in self._chosen]
         length = min(self._chosen[0].settings.length, self.length)
-        if sum(map(len, self._free)) < 2 * length:
+        if sum(map(len, free)) < 2 * length:
             raise BbpError(
                 "Half of the text has no room, beside the selection windows, for text to fit the repair on."
                 " Give a longer text or more --items, or lower --windows-per-seed."
             )
         usual = max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
         wanted = self._request.fit_tokens or max(usual, HELD_OUT_EVERY * self.length)
-        ids = mixture(self._free, wanted, self.length, self.bos)
+        ids = mixture(free, wanted, self.length, self.bos)
         if ids.size <= wanted - self.length:
             log.warning(
                 f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because its half of the text or"
                 " task has no more to spare. A longer text, or more --items, gives a better repair."
             )
-        return ids, mixture(
-            self._free, min(wanted, max(usual // SEARCH_SHARE, HELD_OUT_EVERY * length)), length, self.bos
-        )
+        return ids, mixture(free, min(wanted, max(usual // SEARCH_SHARE, HELD_OUT_EVERY * length)), length, self.bos)
 
 
 def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> Ids:
@@ -141,13 +157,13 @@ def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> 
     return windows if bos is None else np.insert(windows, 0, bos, axis=1)
 
 
-def outside(ids: Sequence[int], selection: Windows) -> Ids:
+def outside(tokens: Ids, selection: Windows) -> Ids:
     """Give the tokens that lie between the selection windows, end to end."""
-    tokens, length = np.asarray(ids, np.int64), selection.length
+    length = selection.length
     placed = zip(selection.starts, selection.tokens, strict=True)
     if all(np.array_equal(tokens[start : start + length + 1], window) for start, window in placed):
         return np.delete(tokens, np.add.outer(selection.starts, np.arange(length + 1)))
-    # Of a huge token file, `ids` are only a sample. What overlaps a window begins or ends with a phrase of it.
+    # Of a huge token file, `tokens` are only a sample. What overlaps a window begins or ends with a phrase of it.
     size, stretches = min(MATCHED_TOKENS, length), tokens[: len(tokens) // length * length].reshape(-1, length)
     phrases = {tuple(x[start : start + size]) for x in selection.tokens.tolist() for start in range(len(x))}
     is_apart = [phrases.isdisjoint((tuple(x[:size]), tuple(x[-size:]))) for x in stretches]

@@ -40,10 +40,7 @@ class Subject:
 
     loader: CheckpointLoader
     address: str
-    selection: list[Context]  # the windows that choose the blocks, one context for each text
-    report: list[Context]  # the windows that the cost is reported on
-    others: list[Context]  # further ones, of texts and tasks that played no part
-    long: Context  # long windows, whose values are kept for each position
+    contexts: list[Context]  # with the roles that `Samples` gives them
     checkpoint_id: int
     fit_length: int | None  # of the windows that repairs are fitted on, if there are any
     reserve: int = field(default=0, init=False)  # bytes on the device, for fitting repairs
@@ -57,6 +54,28 @@ class Subject:
         return next(
             x for x in catalog.checkpoints(self.loader.db, self.loader.trajectory) if x.id == self.checkpoint_id
         )
+
+    @property
+    def selection(self) -> list[Context]:
+        """The windows that choose the blocks, one context for each text."""
+        return [x for x in self.contexts if x.origin.role == "selection"]
+
+    @property
+    def report(self) -> list[Context]:
+        """The other halves of those texts, which the cost is reported on."""
+        names = {x.origin.given_name for x in self.selection}
+        return [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name in names]
+
+    @property
+    def others(self) -> list[Context]:
+        """The windows of the texts and tasks that played no part in the choice."""
+        names = {x.origin.given_name for x in self.selection}
+        return [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name not in names]
+
+    @property
+    def long(self) -> Context:
+        """The long windows, whose values are kept for each position."""
+        return next(x for x in self.contexts if x.origin.role == "long")
 
     @property
     def interior(self) -> list[int]:
@@ -87,7 +106,7 @@ class Subject:
             loader, checkpoint, enter = self.loader, self.checkpoint, self._stack.enter_context
             # The largest round has every candidate and every span, or the report's four sets a step.
             largest_round = BYPASS.conditions(loader.trajectory.blocks) * 4
-            contexts = [*self.selection, *self.report, *self.others, self.long]
+            contexts = self.contexts
             searched, longest = (max(x.windows.room for x in some) for some in (self.selection + self.report, contexts))
             largest_round = largest_round[: -(-len(largest_round) * searched // longest)]  # long windows have one set
             enter(recording_failure(loader.db, "prune", checkpoint))

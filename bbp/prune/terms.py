@@ -4,13 +4,18 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from bbp.core.declaring import FLAG, NUMBER, STRING, WHOLE, Setting, Settings, ValueType
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
-from bbp.core.settings import LONGEST_WINDOW
+from bbp.core.metrics import METRICS
+from bbp.core.settings import LONGEST_WINDOW, TASKS, TEXTS
+from bbp.core.sources import DataSource
 
 Blocks = tuple[int, ...]  # block numbers of the original model
 USUAL_LONG_LENGTH = 2048
+_FOLDER = ValueType("a folder", str | Path, Path)
 
 
 class Impossible(BbpError):
@@ -18,22 +23,56 @@ class Impossible(BbpError):
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Settings):
     """The options of `bbp prune`. Exactly one of `drop`, `blocks` and `max_kl` says how the blocks are chosen."""
 
-    drop: int | None = None
-    blocks: Blocks | None = None
-    max_kl: float | None = None
-    metric: str = "kl"
-    repair: bool = False
-    fit_tokens: int | None = None
-    export: Path | None = None
-    report_texts: tuple[str, ...] = ()
-    report_tasks: tuple[str, ...] = ()
-    long_length: int | None = None
-    any_pattern: bool = False
+    drop: Annotated[int | None, Setting(WHOLE, "Search for this many blocks to drop.", "N")] = None
+    blocks: Annotated[
+        Blocks | None, Setting(WHOLE, "Drop these blocks, counted from 0, with no search.", "N,...", several="commas")
+    ] = None
+    max_kl: Annotated[
+        float | None, Setting(NUMBER, "Drop as many blocks as keep the KL divergence within X nats.", "X")
+    ] = None
+    metric: Annotated[str, Setting(STRING, "What each removal keeps lowest.", choices=METRICS)] = "kl"
+    repair: Annotated[bool, Setting(FLAG, "Fold a fitted linear map into the block before each gap. Recommended.")] = (
+        False
+    )
+    fit_tokens: Annotated[
+        int | None,
+        Setting(
+            WHOLE,
+            "Tokens to fit the repair on.  [default: 65,536, or 64 times the model's width if that is more]",
+            "N",
+            least=1,
+        ),
+    ] = None
+    long_length: Annotated[
+        int | None,
+        Setting(
+            WHOLE,
+            "The length of the windows that fit the repair, and that show the cost at late positions."
+            f"  [default: the model's context, up to {USUAL_LONG_LENGTH:,}]",
+            "N",
+            least=2,
+            most=LONGEST_WINDOW,
+        ),
+    ] = None
+    report_texts: Annotated[
+        tuple[DataSource, ...], Setting(TEXTS, "Only report on this.", "[DOMAIN=]TEXT", several="repeated")
+    ] = ()
+    report_tasks: Annotated[
+        tuple[DataSource, ...], Setting(TASKS, "Only report on this.", "[DOMAIN=]TASK", several="repeated")
+    ] = ()
+    export: Annotated[Path | None, Setting(_FOLDER, "Write the pruned model to this new folder.", "FOLDER")] = None
+    any_pattern: Annotated[
+        bool,
+        Setting(
+            FLAG, "Let the export break the pattern of the blocks' kinds. It may then be right only in transformers."
+        ),
+    ] = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if [self.drop, self.blocks, self.max_kl].count(None) != 2:
             raise BbpError("Give exactly one of --drop N, --blocks N,... and --max-kl X.")
         if self.max_kl is not None and not 0 < self.max_kl < math.inf:
@@ -42,10 +81,6 @@ class Request:
             raise BbpError("--blocks names a block twice.")
         if self.fit_tokens is not None and not self.repair:
             raise BbpError("--fit-tokens is for the repair. Add --repair, or leave it out.")
-        if self.fit_tokens is not None and self.fit_tokens < 1:
-            raise BbpError("--fit-tokens must be at least 1.")
-        if self.long_length is not None and not 2 <= self.long_length <= LONGEST_WINDOW:
-            raise BbpError(f"--long-length must be from 2 to {LONGEST_WINDOW:,}.")
         if self.export and (self.export.exists() or self.export.is_symlink()):
             raise BbpError(f"{self.export} exists, and bbp never writes over it. Name a new folder with --export.")
 

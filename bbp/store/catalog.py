@@ -38,6 +38,8 @@ class Origin:
     tokenizer_source: str
     tokenizer_sha256: str
     text_options: str | None = None
+    role: str | None = None  # in a pruning: selection, report or long
+    given_name: str | None = None  # in a pruning: what the user calls the text or task
 
 
 @dataclass(frozen=True)
@@ -187,11 +189,12 @@ def register_context(db: Database, trajectory: Trajectory, domain: str, windows:
     """Find or add a domain's windows. Other windows are replaced, unless they have measurements."""
     if stored := contexts(db, trajectory).get(domain):
         if stored.windows.sha256 == windows.sha256:
-            return stored
+            if origin.role and not stored.origin.role:
+                db.table("contexts").update(stored.id, {"role": origin.role, "given_name": origin.given_name})
+            return Context(stored.id, domain, windows, origin)
         if db.execute("SELECT 1 FROM measurements WHERE context_id = ? LIMIT 1", [stored.id]).fetchone():
             raise BbpError(
-                f"Domain {domain} of {trajectory.name} was measured with {_difference(stored, windows, origin)}."
-                " Go back to that, or use a new name: NAME=FILE after --text or --task, --trajectory or --db."
+                f"Domain {domain} of {trajectory.name} was measured on other windows. Use another name for it."
             )
         db.execute("DELETE FROM contexts WHERE id = ?", [stored.id])
     columns = {"trajectory_id": trajectory.id, "domain": domain, "windows": len(windows), **vars(origin)}
@@ -206,22 +209,6 @@ def register_context(db: Database, trajectory: Trajectory, domain: str, windows:
         row = [context_id, number, windows.seeds[seed], index, start, tokens.astype("<i4").tobytes(), layout]
         db.execute("INSERT INTO windows VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     return Context(context_id, domain, windows, origin)
-
-
-def _difference(stored: Context, windows: Windows, origin: Origin) -> str:
-    old, was, are_texts = stored.windows, stored.origin, stored.windows.kind == windows.kind == "text"
-    differences = [
-        (
-            was.text_sha256 != origin.text_sha256,
-            f"another text ({was.text_source}, sha256 {was.text_sha256[:12]})",
-        ),
-        (are_texts and old.length != windows.length, f"--length {old.length}"),
-        (are_texts and old.per_seed != windows.per_seed, f"--windows-per-seed {old.per_seed}"),
-        (are_texts and old.seeds != windows.seeds, f"--text-seeds {','.join(map(str, old.seeds))}"),
-        (are_texts and old.bos != windows.bos, f"--bos {'none' if old.bos is None else old.bos}"),
-        (was.tokenizer_sha256 != origin.tokenizer_sha256, f"another tokenizer ({was.tokenizer_source})"),
-    ]
-    return " and ".join(text for differs, text in differences if differs) or "other token ids"
 
 
 def register_checkpoint(

@@ -177,16 +177,12 @@ def test_only_string_is_no_evidence_beside_a_text_of_another_type():
         read_text(write_table("val.parquet", {"id": ["doc-1"], "text": [b"words"]}), limit=1000)
 
 
-def test_rerun_says_that_an_earlier_release_read_another_field(bbp):
+def test_stored_windows_go_on_where_the_text_is_now_read_in_another_way(bbp):
     write_table("val.jsonl", {"Text": ["one " * 99], "body": ["two " * 99]})
     command = ["eval", save(tiny_model(blocks=3), "model"), "--text", "val.jsonl", *SMALL]
     bbp(*command, "--text-field", "body")
     execute("UPDATE contexts SET text_options = json_remove(text_options, '$.read_as', '$.text_field')")
-    assert "earlier bbp took other fields or files from it. It is now read as text from the field Text" in refusal(
-        bbp(*command, fails=True)
-    )
-    write_table("val.jsonl", {"ids": ["[1, 2]"]})
-    assert "what an earlier bbp read" in refusal(bbp(*command, fails=True))
+    assert "read it in another way" in refusal(bbp(*command, fails=True))
     bbp("eval", "model")
 
 

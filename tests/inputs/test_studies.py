@@ -8,7 +8,8 @@ from tiny import query, save_run, write_text
 
 from bbp.errors import BbpError
 from bbp.inputs.checkpoints.sources import find_checkpoints
-from bbp.inputs.study import read_study, shipped_studies, with_changes
+from bbp.inputs.data.sources import source_at
+from bbp.inputs.study import read_study, shipped_studies
 from bbp.measure.measuring import Measurer
 
 CORPORA = {"general": "wikitext-2", "code": "humaneval", "math": "gsm8k"}
@@ -33,6 +34,10 @@ def study(content, name="study.toml"):
     return read_study(name)
 
 
+def texts(evaluation):
+    return tuple(f"{x.domain}={x.address}" for x in evaluation.texts)
+
+
 def revisions(evaluation):
     return [source.partition("@")[2] for source in evaluation.sources]
 
@@ -53,7 +58,7 @@ def test_paper_is_the_five_released_trajectories(shared):
     for evaluation, (repository, blocks, dtype, domains, names) in zip(read_study("paper"), table, strict=True):
         assert evaluation.sources == tuple(f"{repository}@{name}" for name in re.findall("`(.*?)`", names))
         assert (evaluation.blocks, evaluation.dtype) == (int(blocks), dtype)
-        assert evaluation.texts == tuple(f"{domain}={CORPORA[domain]}" for domain in domains.split(", "))
+        assert texts(evaluation) == tuple(f"{domain}={CORPORA[domain]}" for domain in domains.split(", "))
         assert read_study(evaluation.trajectory) == [evaluation]
 
 
@@ -67,7 +72,7 @@ def test_paper_is_the_five_released_trajectories(shared):
 def test_replicate_studies_have_the_papers_seeds(name, seeds, text, perturbations):
     for seed, run in zip(seeds, read_study(name), strict=True):
         assert run.sources == tuple(f"EleutherAI/pythia-160m-seed{seed}@step{n}000" for n in (14, 72, 143))
-        assert (run.run, run.texts, run.dtype, run.perturbations) == (seed, (text,), "float16", perturbations)
+        assert (run.run, texts(run), run.dtype, run.perturbations) == (seed, (text,), "float16", perturbations)
         assert run.per_token
 
 
@@ -103,22 +108,23 @@ def test_dry_run_of_the_paper_counts_1290_without_network_and_creates_nothing(bb
     ("content", "message"),
     [
         (ONE + "lenght = 3", "unknown key `lenght`. Did you mean `length`?"),
-        (ONE + 'length = "3"', "`length` must be a whole number"),
-        (ONE + "length = true", "`length` must be a whole number"),
+        (ONE + 'length = "3"', "`length` takes a whole number"),
+        (ONE + "length = true", "`length` takes a whole number"),
         (ONE + "length = 1", "`length` must be from 2"),
         (ONE + 'dtype = "int8"', "`dtype` must be one of"),
-        (ONE + 'revisions = "main"', "`revisions` must be an array"),
+        (ONE + "revisions = [1]", "`revisions` takes a string"),
         (ONE + "revisions = []", "`revisions` must not be empty"),
-        (ONE + 'texts = ["a"]', "`texts` must be a table"),
-        (ONE + 'texts = { "a/b" = "c" }', "`texts` must give each domain"),
+        (ONE + 'texts = ["a"]', "`texts` takes a table"),
+        (ONE + 'texts = { "a/b" = "c" }', "'a/b'"),
+        (ONE + 'texts = { a = "absent.txt" }', "absent.txt"),
         (ONE + 'max_text = "lots"', "`max_text` is wrong"),
         (ONE + 'interventions = ["all"]', "`interventions` is wrong"),
-        (ONE + 'perturbations = ["noise"]', "`perturbations` may hold"),
+        (ONE + 'perturbations = ["noise"]', "`perturbations` must be one of"),
         (ONE + "parameters = -1", "`parameters` must be at least 1"),
         (ONE + 'runs = { a = ["b"] }', "`sources` or `runs` must be given, and not both"),
-        ('[[trajectory]]\nname = "t"\nruns = { "" = ["b"] }', "`runs` must be printable"),
+        ('[[trajectory]]\nname = "t"\nruns = { "" = ["b"] }', "`runs` is wrong"),
         (ONE + '[[trajectory]]\nsources = ["a"]', "[[trajectory]] 2: `name` is missing"),
-        ('[trajectory]\nname = "t"', "`trajectory` must be an array"),
+        ('trajectory = "t"', "`trajectory` takes a table"),
         ('include = ["paper"]\ndtype = "float32"', "`dtype` does not reach included studies"),
         ('include = ["study.toml"]', "circle"),
         ("name = ", "not valid TOML"),
@@ -136,7 +142,7 @@ def test_mistake_in_a_study_is_named(content, message):
     [
         (["--study", "papr"], "one of demo, "),
         (["--study", "paper", "lab/model"], "not both"),
-        (["--study", "paper", "--text", "mine.txt"], "(code, general, math)"),
+        (["--study", "paper", "--text", "gsm8k"], "(code, general, math)"),
         ([], "Give a SOURCE"),
     ],
 )
@@ -152,21 +158,18 @@ def test_study_saved_on_windows_reads_the_same():
 
 def test_paths_are_relative_to_the_study_file(tmp_path):
     Path("project/out").mkdir(parents=True)
-    study(ONE.replace("lab/model", "out") + 'texts = { a = "./code", b = "code" }', "project/inner.toml")
+    Path("project/notes").touch()
+    study(ONE.replace("lab/model", "out") + 'texts = { a = "notes", b = "code" }', "project/inner.toml")
     (evaluation,) = study('include = ["project/inner.toml"]')
     assert evaluation.sources == (str(tmp_path / "project/out"),)
-    assert evaluation.texts == (f"a={tmp_path / 'project/code'}", "b=code")
+    assert texts(evaluation) == (f"a={tmp_path / 'project/notes'}", "b=code")
 
 
 def test_command_line_overrides_the_table_which_overrides_the_top():
-    evaluations = study('length = 8\ndtype = "float16"\ncount = 2\n' + ONE + "length = 9\ncount = 3")
-    (changed,) = with_changes(evaluations, {"count": 4, "texts": ("demo-general=mine.txt",)})
-    assert (changed.dtype, changed.length, changed.count, changed.texts) == (
-        "float16",
-        9,
-        4,
-        ("demo-general=mine.txt",),
-    )
+    table = ONE + 'length = 9\ncount = 3\ntexts = { a = "absent.txt", b = "code" }'
+    Path("study.toml").write_text('length = 8\ndtype = "float16"\ncount = 2\n' + table)
+    (changed,) = read_study("study.toml", count=4, texts=[source_at("math", domain="a")])
+    assert (changed.dtype, changed.length, changed.count, texts(changed)) == ("float16", 9, 4, ("a=math", "b=code"))
 
 
 def test_dry_run_counts_what_is_done(bbp, runs):

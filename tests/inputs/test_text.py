@@ -17,7 +17,6 @@ from bbp.errors import BbpError
 from bbp.inputs.data import corpora, demo_text
 from bbp.inputs.data import reading as text_module
 from bbp.inputs.data import records as records_module
-from bbp.inputs.data.reading import name_texts
 
 PROSE = "Größe, naïve\n\n日本語 and 🙂\nthe end\n"
 RECORDS = ["first é\nline", "second \u2028 🙂", "third"]
@@ -152,16 +151,6 @@ def test_json_array_is_read_a_record_at_a_time(indent):
 def test_absent_text_field_lists_those_there_are():
     with pytest.raises(BbpError, match=r"no text field 'body'\. It has: text"):
         read_file('{"text": "a"}', "a.jsonl", fields=["body"])
-
-
-def test_domains_are_named_or_taken_from_the_file():
-    Path("lr=3.txt").touch()
-    arguments = ["code=src", "data/val.jsonl.gz", "-", "runs/a=1/notes.txt", "lr=3.txt"]
-    assert list(name_texts(arguments)) == ["code", "val", "stdin", "notes", "lr=3"]
-    assert name_texts([]) == {"demo-general": "demo-general"}
-    for wrong in (["a/val.txt", "b/val.txt"], ["=x"], ["x="]):
-        with pytest.raises(BbpError, match=r"DOMAIN=\]?TEXT"):
-            name_texts(wrong)
 
 
 def numbered(count):

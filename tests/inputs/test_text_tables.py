@@ -15,7 +15,6 @@ from pyarrow import feather, parquet
 from sweeps import read_text
 
 from bbp.errors import BbpError
-from bbp.inputs.data.reading import name_texts
 
 DOCUMENTS = [f' Train {i} left; at {i % 24}:15,\tand the sign\nsaid "é🙂 {i % 7}".' for i in range(700)]
 TEXT = "\n\n".join(DOCUMENTS)
@@ -102,7 +101,6 @@ def test_standard_input_is_known_by_its_content(content, monkeypatch):
 
 
 def test_compression_is_no_part_of_the_domain():
-    assert list(name_texts(["val.jsonl.zst"])) == ["val"]
 
 
 @pytest.mark.parametrize("name", ["val.parquet", "val.feather", "val.jsonl.zst"])

@@ -16,6 +16,7 @@ from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import window_starts
 from bbp.errors import BbpError
 from bbp.inputs.data import contents
+from bbp.inputs.data.sources import source_at
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request
@@ -218,9 +219,9 @@ def test_halves_for_pruning_do_not_share_a_token():
     save(tiny_model(blocks=3), "model", tokenizer=False)
     ids = zipf(261)
     np.save("val.npy", ids)
-    evaluation = Evaluation((str(Path("model").absolute()),), ("val.npy",), length=24)
+    evaluation = Evaluation((str(Path("model").absolute()),), (source_at("val.npy", domain="val"),), length=24)
     samples = Samples(Plan(Path("bbp.db"), evaluation, Resources()), Request(drop=1))
-    cut = {name: windows.tokens.tolist() for name, (windows, _) in (samples.selection | samples.report).items()}
+    cut = {name: windows.tokens.tolist() for name, (windows, x) in samples.cuts.items() if x.role != "long"}
     first, second = map(np.concatenate, halves(ids))
     assert cut == {"val-selection": expected(first), "val-report": expected(second)}
     fitted = samples.fitting_texts()[0]

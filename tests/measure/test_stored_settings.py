@@ -12,7 +12,6 @@ from tiny import SMALL, query, save_run, write_text
 
 from bbp.core.settings import Evaluation, Resources
 from bbp.measure.planning import Plan
-from bbp.measure.texts import domains
 
 FIRST = ["eval", "out", "--match", "*-10"]
 BOTH = ["checkpoint-10", "checkpoint-20"]
@@ -122,24 +121,12 @@ def test_settings_that_never_measured_anything_are_not_kept(bbp):
     assert contexts()[1] == ("val", 20, 18, "[11, 23, 37]")
 
 
-def test_old_database_that_read_a_csv_as_prose_says_why_the_windows_differ(bbp):
-    table = "id,text\n" + "".join(f'{i},"Train {i}, late"\n' for i in range(99))
-    # With this name and header it is still read as every CSV file once was.
-    Path("val.txt").write_text(table.replace("id,text", "id,line"))
-    bbp(*FIRST, "--text", "val.txt", *SMALL)
-    as_format_1()
-    Path("val.txt").write_text(table)
-    message = refusal(bbp("eval", "out", "--text", "val.txt", fails=True))
-    assert "as plain text" in message
-    assert "Leave out --text" in message
-    bbp("eval", "out")
-    assert measured() == BOTH
-
-
-def test_old_database_says_that_it_lacks_the_reading_options(bbp):
+def test_old_database_that_lacks_the_reading_options_goes_on_with_them_or_without_a_text(bbp):
     bbp(*FIRST, *TEXT, "--max-text", "9kB")
     as_format_1()
-    assert "--max-text, which an earlier bbp did not store" in bbp("eval", "out", *TEXT, fails=True).stderr
+    assert "read it in another way" in bbp("eval", "out", *TEXT, fails=True).stderr
+    bbp("eval", "out", "--max-text", "8kB", fails=True)
+    bbp(*FIRST)
     bbp("eval", "out", "--text", "text.txt", "--max-text", "9kB")
     assert measured() == BOTH
 
@@ -148,7 +135,7 @@ def test_plan_knows_the_stored_domains_and_lengths_without_reading_a_text(bbp):
     bbp(*FIRST, *TEXT)
     Path("text.txt").unlink()
     plan = Plan(Path("bbp.db"), Evaluation(("out",)), Resources())
-    assert {x.name: x.settings.length for x in domains(plan)} == {"text": 24}
-    assert domains(plan)[0].placed_alike.windows.length == 24
+    assert {x.name: x.settings.length for x in plan.domains} == {"text": 24}
+    assert plan.domains[0].kept.windows.length == 24
     changed = Plan(Path("bbp.db"), Evaluation(("out",), length=20, explicit=frozenset({"length"})), Resources())
-    assert domains(changed)[0].placed_alike is None
+    assert changed.domains[0].kept is None

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import click
 
 from bbp.analyses.tables.formats import text_table
-from bbp.cli.options import device_option, json_option
+from bbp.cli.options import json_option, options_for
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError
+from bbp.core.settings import Resources
 from bbp.core.sizes import format_size
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ KERNELS = {"bbp": "bbp's C kernels", "triton": "bbp's Triton kernel", "torch": "
 
 
 @click.command("check", short_help="Test that bbp gives right numbers on this machine.")
-@device_option
+@options_for("check", Resources)
 @json_option
 def command(device: str, as_json: bool) -> None:
     """Show the device, versions and kernels in use, and test them on a tiny model with random weights.

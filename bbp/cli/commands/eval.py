@@ -1,30 +1,17 @@
 """`bbp eval`"""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.analyses.tables.formats import render, text_table
-from bbp.cli.options import (
-    answers_option,
-    db_option,
-    given_options,
-    items_option,
-    model_options,
-    resource_options,
-    run_options,
-    take_resources,
-    tasks_option,
-    texts_option,
-    window_options,
-)
+from bbp.cli.options import db_option, given_options, options_for
 from bbp.cli.output import echo
 from bbp.core.errors import log_warnings
-from bbp.core.interventions import describe_kinds
-from bbp.core.sizes import format_size, parse_duration
+from bbp.core.settings import Evaluation, Mode, Resources
+from bbp.core.sizes import format_size
 
 if TYPE_CHECKING:
     from bbp.measure.dry_run import Forecast
@@ -33,59 +20,18 @@ if TYPE_CHECKING:
 
 @click.command("eval", short_help="Measure the profiles of checkpoints.")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...")
-@click.option("--study", metavar="NAME|FILE", help="Run a shipped study or a TOML file, in place of SOURCEs.")
-@texts_option
-@tasks_option
-@items_option
-@answers_option
-@run_options
-@model_options
-@window_options
-@click.option("--per-token", is_flag=True, help="Keep per-token values, which bbp stats strata needs.")
-@click.option(
-    "--intervention",
-    "interventions",
-    multiple=True,
-    metavar="NAME",
-    help=f"Measure this too. Repeatable. One of: {describe_kinds()}.",
-)
-@click.option("--ends", is_flag=True, help="Also measure the first and the last block.")
-@resource_options
-@click.option("--shard", metavar="I/N|auto", help="Measure a share of the checkpoints, into its own database.")
-@click.option("--watch", is_flag=True, help="Follow a training folder, and measure each checkpoint as it appears.")
-@click.option("--idle", metavar="TIME", help="Stop watching after this long without a new checkpoint, such as 30m.")
-@click.option("--dry-run", is_flag=True, help="Print the work and what it needs, and stop.")
+@options_for("eval", Evaluation, Resources, Mode)
 @db_option
-def command(
-    db: Path,
-    sources: tuple[str, ...],
-    study: str | None,
-    shard: str | None,
-    watch: bool,
-    idle: str | None,
-    dry_run: bool,
-    **options: Any,
-) -> None:
+def command(delete_downloads: bool, **_: Any) -> None:
     """Bypass each block of each checkpoint, and store how the predictions change.
 
     A SOURCE is a hub id, id@revision, a model folder or a folder of checkpoint folders. The sources of
     one call make one run. Running the same command again does only what is missing.
     """
-    from bbp.measure.request import carry_out, evaluations_of
+    from bbp.measure.request import carry_out
 
-    given, resources = given_options(), take_resources(options)
-    evaluations = evaluations_of(sources, study, {name: x for name, x in options.items() if name in given})
-    carry_out(
-        db,
-        evaluations,
-        resources,
-        shard=shard,
-        is_db_named="db" in given,
-        watch=watch,
-        idle=None if idle is None else parse_duration(idle),
-        on_forecast=partial(_print_forecast, delete_downloads=resources.delete_downloads) if dry_run else None,
-        on_outcome=_print_profiles,
-    )
+    if forecasts := carry_out(given_options(), _print_profiles):
+        _print_forecast(forecasts, delete_downloads)
 
 
 def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
@@ -133,15 +79,14 @@ def _print_profiles(path: Path, outcome: "Evaluated") -> None:
     from bbp.store import status
     from bbp.store.database import open_database
 
+    names = dict.fromkeys(run.trajectory for run in outcome.profiles)
+    tables: list[Any] = []
     with open_database(path) as db:
-        names, notes, tables = dict.fromkeys(run.trajectory for run in outcome.profiles), status.notes(db), []
         for name in names:
             requested = [run for run in outcome.profiles if run.trajectory == name]
-            runs, domains = (
-                list(dict.fromkeys(run.run for run in requested)),
-                [x for run in requested for x in run.domains],
-            )
-            tables += list(evaluated_tables(db, name, runs, domains))
+            runs = list(dict.fromkeys(run.run for run in requested))
+            tables += evaluated_tables(db, name, runs, [x for run in requested for x in run.domains])
+        notes = status.notes(db)
         warnings = [x for name in names for x in status.warnings(db, name, with_failures=False)]
     for text in render(tables):
         echo(text)

@@ -8,77 +8,52 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.analyses.tables.formats import text_table
-from bbp.cli.options import (
-    TASK_HELP,
-    answers_option,
-    given_options,
-    items_option,
-    json_option,
-    model_options,
-    refuse_options,
-    resource_options,
-    take_resources,
-    window_options,
-)
+from bbp.cli.options import given_options, json_option, options_for, refuse_options
 from bbp.cli.output import echo
+from bbp.core.declaring import declared
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Intervention, describe_kinds
-from bbp.core.settings import Evaluation
+from bbp.core.settings import Evaluation, Resources
 
 if TYPE_CHECKING:
     from bbp.measure.explain import Change, ChangedPosition
 
 
 @click.command("explain", short_help="Show which predictions change when a block is skipped.")
-@click.argument("source")
+@click.argument("sources", metavar="SOURCE")
 @click.option("--prompt", metavar="TEXT", help="Show the next token after this, with each block skipped in turn.")
-@click.option("--text", metavar="TEXT", help="A file or corpus, as for eval, in which to find what --block changes.")
-@click.option("--task", metavar="TASK", help=f"{TASK_HELP} It takes the place of --text.")
-@items_option
-@answers_option
 @click.option("--block", type=int, metavar="N", help="The block to skip, counted from 0.")
 @click.option("--top", default=10, type=click.IntRange(1), metavar="K", help="How many positions of the text to show.")
-@click.option("--intervention", "names", multiple=True, metavar="NAME", help=f"One of: {describe_kinds()}.")
-@click.option("--ends", is_flag=True, help="With --prompt, also skip the first and the last block.")
-@model_options
-@window_options
-@resource_options
+@options_for(
+    "explain",
+    Evaluation,
+    Resources,
+    texts="A file or corpus, as for eval, in which to find what --block changes.",
+    tasks="A task, as for eval, in place of --text.",
+    interventions=f"One of: {describe_kinds()}.",
+    ends="With --prompt, also skip the first and the last block.",
+)
 @json_option
-def command(
-    source: str,
-    prompt: str | None,
-    text: str | None,
-    task: str | None,
-    block: int | None,
-    top: int,
-    names: tuple[str, ...],
-    ends: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(prompt: str | None, block: int | None, top: int, as_json: bool, **options: Any) -> None:
     """Show a model's predictions beside those that it makes with a block skipped.
 
     Give --prompt to see one prediction for every block. Give --block, and a --text or a --task, to see the
     predictions that one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
     """
+    from bbp.inputs.data.sources import with_sources
     from bbp.measure.explain import Explainer
 
-    if (prompt is None) == (block is None) or sum(x is not None for x in (prompt, text, task)) > 1:
-        raise BbpError("Give either --prompt TEXT, or --block N with a --text or a --task.")
-    if len(names) > 1:
+    if (prompt is None) == (block is None) or len(options["texts"] + options["tasks"]) + (prompt is not None) > 1:
+        raise BbpError("Give either --prompt TEXT, or --block N with one --text or one --task.")
+    if len(options["interventions"]) > 1:
         raise BbpError("bbp explain shows one --intervention at a time.")
     if prompt is None:
         refuse_options(["ends"], "with --block")
     else:
-        reading = ["text_field", "max_text", "token_dtype", "answers_only", "bos"]
-        refuse_options(["top", "items", "length", "windows_per_seed", "text_seeds", *reading], "with --prompt")
-    parsed = Intervention.parse(names[0] if names else "bypass")
-    intervention = Intervention(parsed.name, parsed.span, parsed.ends or ends)
-    resources = take_resources(options)
-    evaluation = Evaluation(
-        (source,), (text,) if text else (), tasks=(task,) if task else (), **options, explicit=given_options()
-    )
-    explainer = Explainer(evaluation, resources, intervention)
+        refuse_options(["top", *(name for name, x in declared(Evaluation).items() if x.shapes)], "with --prompt")
+    evaluation = Evaluation.of(with_sources(Evaluation, given_options()))
+    intervention = evaluation.chosen_interventions()[-1]
+    explainer = Explainer(evaluation, Resources.among(options), intervention)
     if prompt is not None:
         changes = explainer.prompt(prompt)
         rows = [asdict(change) for change in changes]

@@ -15,14 +15,6 @@ from bbp.inputs.data.items import ItemTexts, Row, sample_of
 FEWSHOT_SEED = 1234  # the harness's own default
 
 
-def is_harness_task(source: str) -> bool:
-    """Say whether a task is one of the harness's by name, or a file that defines one."""
-    path = Path(source).expanduser()
-    return path.suffix in (".yaml", ".yml") or not (
-        source == "-" or path.exists() or "/" in source or path.suffix[1:].isalpha()
-    )
-
-
 def has_task(name: str) -> bool:
     """Say whether the harness is installed, and has a task or a group of this name."""
     return bool(find_spec("lm_eval")) and name in import_module("lm_eval.tasks").TaskManager().all_tasks

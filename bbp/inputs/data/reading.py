@@ -5,22 +5,27 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from bbp.core.errors import BbpError, log_warnings
+from bbp.core.settings import USUAL_ITEMS, Evaluation
 from bbp.core.sizes import format_size
+from bbp.core.sources import DataSource
 from bbp.inputs.data import corpora, demo_text
+from bbp.inputs.data.answers import read_answers
 from bbp.inputs.data.contents import Conversations, Text
 from bbp.inputs.data.folders import files_of, token_files_among
 from bbp.inputs.data.forms import FormReader, text_files_among
+from bbp.inputs.data.harness import read_harness_task
 from bbp.inputs.data.items import ItemTexts
-from bbp.inputs.data.records import HELLASWAG, RecipeChooser
+from bbp.inputs.data.records import HELLASWAG, FieldError, RecipeChooser
 from bbp.inputs.data.sampling import TextContent, gathered, joined, sample
+from bbp.inputs.data.tasks import read_task
 from bbp.inputs.data.token_files import TokenFiles
-from bbp.inputs.text_files import without_compression
+from bbp.inputs.text_files import BinaryFile
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TEXT = "demo-general=demo-general"
 STANDARD_INPUT = "standard input"
 SEEK_BEYOND = 16  # times the limit: larger uncompressed texts are not read through
 HELLA_SHA256 = "ef75b67a0f3a316b6d465295e2dd58314738fd0e38bcf01790dba7022c35468e"
@@ -48,54 +53,69 @@ class LoadedText:
         self.warnings, self.notices = [], []
 
 
-def name_texts(arguments: Sequence[str], default: Sequence[str] = (DEFAULT_TEXT,)) -> dict[str, str]:
-    """Map each domain to its source, from `[DOMAIN=]TEXT` arguments. A file's domain is by default its name."""
-    sources: dict[str, str] = {}
-    for argument in arguments or default:
-        domain, equals, source = argument.partition("=")
-        if equals and source and "/" not in domain and Path(argument).exists() and _is_a_text(source):
-            raise BbpError(f"{argument} could be the file of that name, or {source}. Write ./{argument} for the file.")
-        if not equals or "/" in domain or Path(argument).exists():
-            source = argument
-            name = "stdin" if source == "-" else without_compression(Path(source).absolute().name)
-            domain = Path(name).stem
-        if not domain.strip() or not source or not domain.isprintable():
-            raise BbpError(f"--text {argument!r} is not [DOMAIN=]TEXT.")
-        if domain.strip() in sources:
-            raise BbpError(f"Two texts are both called {domain!r}. Name them: --text DOMAIN=TEXT.")
-        sources[domain.strip()] = source
-    return sources
+class TextReader:
+    """Reads each text and task once: runs share their texts, and standard input cannot be read again."""
+
+    def __init__(self) -> None:
+        self._readings: dict[str, dict[tuple[Any, ...], LoadedText]] = {}  # by the address, and how it was read
+
+    def read(self, source: DataSource, settings: Evaluation) -> LoadedText:
+        """Read a source as the settings of its domain say."""
+        if source.is_task or settings.answers_only:
+            how: tuple[Any, ...] = (
+                _read_items,
+                source.is_task,
+                settings.text_field,
+                settings.items,
+                settings.text_seeds[0],
+            )
+        else:
+            how = (read_text, settings.text_field, settings.max_text, settings.token_dtype)
+        readings = self._readings.setdefault(source.address, {})
+        if how not in readings:
+            if readings and source.form == "pipe":
+                raise BbpError(f"{source.address} can be read only once, but is needed in two ways. Use a file.")
+            if how[0] is read_text:
+                readings[how] = read_text(
+                    source, fields=settings.text_field, limit=settings.max_text, token_dtype=settings.token_dtype
+                )
+            else:
+                readings[how] = LoadedText(_read_items(source, settings))
+        return readings[how]
+
+    def check(self, evaluation: Evaluation) -> None:
+        """Refuse an unreadable text before any slow work, except for what stored settings may cure."""
+        for source in evaluation.texts:
+            try:
+                if source.form != "pipe":
+                    self.read(source, evaluation)
+            except (FieldError, BinaryFile):
+                if evaluation.text_field or evaluation.token_dtype:
+                    raise
 
 
-def _is_a_text(source: str) -> bool:
-    return source == "-" or corpora.is_corpus(source) or Path(source).expanduser().exists()
+def _read_items(source: DataSource, settings: Evaluation) -> ItemTexts:
+    count = settings.items or USUAL_ITEMS
+    if source.form == "harness":
+        return read_harness_task(source.address, count, settings.text_seeds[0])
+    read = read_task if source.is_task else read_answers
+    return read(source.address, settings.text_field, count, settings.text_seeds[0])
 
 
-def require_text(source: str) -> None:
-    if not _is_a_text(source):
-        raise BbpError(f"No text at {source}. Give a file, a folder, - or one of {', '.join(corpora.CORPORA)}.")
-
-
-def is_pipe(source: str) -> bool:
-    """Say whether a source can be read only once."""
-    path = Path(source).expanduser()
-    return source == "-" or not (corpora.is_corpus(source) or path.is_file() or path.is_dir())
-
-
-def read_text(source: str, *, fields: Sequence[str] = (), limit: int, token_dtype: str | None = None) -> LoadedText:
+def read_text(
+    source: DataSource, *, fields: Sequence[str] = (), limit: int, token_dtype: str | None = None
+) -> LoadedText:
     """Read a text, sampled evenly down to `limit` characters or ids. Files of token ids are opened later."""
-    require_text(source)
-    path = Path(source).expanduser()
-    if source == "-":
+    name = source.address
+    if name == "-":
         forms = FormReader(RecipeChooser(fields))
         parts = forms.read_stream(sys.stdin.buffer, STANDARD_INPUT)
         return _finished(*sample(parts, STANDARD_INPUT, limit), forms, limit)
-    if not corpora.is_corpus(source):
-        name = source if is_pipe(source) else str(path.resolve())
-        return _read_files(name, files_of(path), fields, limit, token_dtype)
-    if source in demo_text.NAMES:
-        return _finished(*sample([demo_text.held_out(source)], source, limit), FormReader(RecipeChooser(())), limit)
-    return _read_files(source, [corpora.fetch(source)], (), limit, None)
+    if source.form != "corpus":
+        return _read_files(name, files_of(Path(name)), fields, limit, token_dtype)
+    if name in demo_text.NAMES:
+        return _finished(*sample([demo_text.held_out(name)], name, limit), FormReader(RecipeChooser(())), limit)
+    return _read_files(name, [corpora.fetch(name)], (), limit, None)
 
 
 def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int, dtype: str | None) -> LoadedText:

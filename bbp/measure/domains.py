@@ -1,0 +1,93 @@
+"""A run's texts and tasks, each with its own settings. What the user did not name is as it was stored."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bbp.core.declaring import declared
+from bbp.core.settings import Evaluation
+from bbp.core.sources import DataSource
+from bbp.inputs.data.sources import DEFAULT_TEXT, source_at
+from bbp.measure.stored import StoredRun
+from bbp.store.catalog import Context, Origin
+
+
+@dataclass(frozen=True)
+class Domain:
+    """One text or task of a run, with the settings that it is to be cut with and whatever is stored of it."""
+
+    source: DataSource
+    settings: Evaluation
+    is_named: bool  # else the user named no text, so that the stored windows go on
+    stored: Context | None
+    is_measured: bool
+    taken: dict[str, Any]  # the settings that came from the database
+
+    @property
+    def name(self) -> str:
+        return self.source.domain
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The stored value of each setting that differs now. The tokenizer is compared by its files instead."""
+        stored = _stored_settings(self.stored) if self.stored else {}
+        stored.pop("tokenizer", None)
+        return {name: old for name, old in stored.items() if getattr(self.settings, name) not in (old, None)}
+
+    @property
+    def kept(self) -> Context | None:
+        """The stored context, if it is known to have been cut with these settings."""
+        if not self.stored or self.changed:
+            return None
+        asked = self.settings.explicit.intersection(self.settings.shaping(self.stored.windows.kind))
+        return self.stored if asked <= _stored_settings(self.stored).keys() else None
+
+
+def domains_of(evaluation: Evaluation, run: StoredRun) -> list[Domain]:
+    """List the texts and tasks that were named, or else the stored ones, or else the default text."""
+    if evaluation.data or not run.contexts:
+        return [merge_domain(source, evaluation, run) for source in evaluation.data or [DEFAULT_TEXT]]
+    stored = [
+        source_at(context.origin.text_source, is_task=context.windows.kind == "task", domain=name)
+        for name, context in run.contexts.items()
+    ]
+    return [merge_domain(source, evaluation, run, is_named=False) for source in stored]
+
+
+def merge_domain(source: DataSource, evaluation: Evaluation, run: StoredRun, *, is_named: bool = True) -> Domain:
+    """Fill in a domain's settings from the database.
+
+    One without measurements starts afresh if its text is named, since its settings may be why it has none.
+    """
+    asked = evaluation.for_domain(is_task=source.is_task)
+    is_measured = source.domain in run.measured_domains
+    context = run.contexts.get(source.domain) if is_measured or not is_named else None
+    stored = _stored_settings(context) if context else {}
+    taken = {name: old for name, old in stored.items() if name not in asked.explicit and old != getattr(asked, name)}
+    return Domain(source, replace(asked, **taken), is_named, context, is_measured, taken)
+
+
+def options_to_store(settings: Evaluation, kind: str, named_tokenizer: str | None, description: str) -> str:
+    """Write the JSON that is stored with windows of this kind. `named_tokenizer` is where --tokenizer led."""
+    return json.dumps({**settings.shaping(kind), "tokenizer": named_tokenizer, "read_as": description})
+
+
+def read_as(origin: Origin) -> str:
+    """Say in words what was taken from the text that some windows were cut from."""
+    return str(json.loads(origin.text_options or "{}").get("read_as"))
+
+
+def _stored_settings(context: Context) -> dict[str, Any]:
+    """Give the settings that the stored windows were cut with, as far as those are known."""
+    windows = context.windows
+    options = json.loads(context.origin.text_options or "{}")
+    if windows.kind == "text":  # whose windows show where they lie
+        options |= {"length": windows.length, "windows_per_seed": windows.per_seed, "text_seeds": windows.seeds}
+        options |= {"answers_only": False, "bos": "none" if windows.bos is None else str(windows.bos)}
+    known = {name: options[name] for name in declared(Evaluation) if name in options}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+
+
+def as_options(settings: dict[str, Any]) -> str:
+    """Write settings as they would be typed on the command line."""
+    return " ".join(declared(Evaluation)[name].as_typed(name, value) for name, value in settings.items())
