@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
@@ -106,5 +107,5 @@ def evaluate(
     options = dict(locals())
     if hasattr(sources, "named_modules"):
         raise BbpError("evaluate takes saved checkpoints. For a model in memory, use bbp.profile or bbp.Monitor.")
-    forecasts = carry_out(options)
+    forecasts = carry_out(options, is_db_named=db is not None and Path(db) != Path("bbp.db"))
     return None if forecasts is None else [dict(vars(forecast)) for forecast in forecasts]

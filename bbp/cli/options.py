@@ -10,9 +10,7 @@ from click.core import ParameterSource
 
 from bbp.core.declaring import FLAG, NUMBER, SIZE, WHOLE, Setting, declared
 
-Command = Callable[..., Any]
-
-Decorator = Callable[[Command], Command]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def together(*options: Decorator) -> Decorator:

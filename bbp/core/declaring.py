@@ -149,7 +149,7 @@ def given_for(settings: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in declared(settings) if values.get(name) is not None}
 
 
-class Settings:
+class SettingGroup:
     """The base of a dataclass of settings. It checks and converts their values as it is made."""
 
     @classmethod

@@ -20,7 +20,7 @@ from bbp.core.declaring import (
     WHOLE,
     Setting,
     SettingError,
-    Settings,
+    SettingGroup,
     ValueType,
     declared,
 )
@@ -58,7 +58,7 @@ _ANY_WINDOWS = ("text", "task", "answers")
 
 
 @dataclass(frozen=True)
-class Evaluation(Settings):
+class Evaluation(SettingGroup):
     """What to measure for one run of one trajectory. The settings without `commands` are for study files."""
 
     sources: Annotated[tuple[str, ...], Setting(PATH, several="repeated", commands=())]
@@ -294,7 +294,7 @@ def require_distinct_domains(sources: Iterable[DataSource]) -> None:
 
 
 @dataclass(frozen=True)
-class Experiment(Settings):
+class Experiment(SettingGroup):
     """A controlled experiment, and the runs, domains and pair that it is limited to."""
 
     name: str  # matched or directions
@@ -330,7 +330,7 @@ class Experiment(Settings):
 
 
 @dataclass(frozen=True)
-class Mode(Settings):
+class Mode(SettingGroup):
     """How `bbp eval` goes about its evaluations."""
 
     study: Annotated[
@@ -356,7 +356,7 @@ class Mode(Settings):
 
 
 @dataclass(frozen=True)
-class Resources(Settings):
+class Resources(SettingGroup):
     """How the work is done. None of this is part of a measurement's identity."""
 
     device: Annotated[

@@ -121,7 +121,7 @@ def plan_measurement(
 def _source_named(path: Any, *, is_task: bool) -> DataSource:
     if not isinstance(path, str | os.PathLike) or "\n" in os.fspath(path) or len(os.fspath(path)) > 1000:
         raise BbpError(
-            "text and task name a file or folder. For text in memory, tokenize it and pass the ids as tokens."
+            "text= or task= names a file or folder. For text in memory, tokenize it and pass the ids as tokens."
         )
     return named_source(*split_argument(os.fspath(path)), is_task=is_task)
 

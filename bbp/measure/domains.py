@@ -8,7 +8,7 @@ from bbp.core.declaring import declared
 from bbp.core.settings import Evaluation
 from bbp.core.sources import DataSource
 from bbp.inputs.data.sources import DEFAULT_TEXT, source_at
-from bbp.measure.stored import StoredRun
+from bbp.measure.stored import RunInDatabase
 from bbp.store.catalog import Context, Origin
 
 
@@ -43,7 +43,7 @@ class Domain:
         return self.stored if asked <= _stored_settings(self.stored).keys() else None
 
 
-def domains_of(evaluation: Evaluation, run: StoredRun) -> list[Domain]:
+def domains_of(evaluation: Evaluation, run: RunInDatabase) -> list[Domain]:
     """List the texts and tasks that were named, or else the stored ones, or else the default text."""
     if evaluation.data or not run.contexts:
         return [merge_domain(source, evaluation, run) for source in evaluation.data or [DEFAULT_TEXT]]
@@ -54,7 +54,7 @@ def domains_of(evaluation: Evaluation, run: StoredRun) -> list[Domain]:
     return [merge_domain(source, evaluation, run, is_named=False) for source in stored]
 
 
-def merge_domain(source: DataSource, evaluation: Evaluation, run: StoredRun, *, is_named: bool = True) -> Domain:
+def merge_domain(source: DataSource, evaluation: Evaluation, run: RunInDatabase, *, is_named: bool = True) -> Domain:
     """Fill in a domain's settings from the database.
 
     One without measurements starts afresh if its text is named, since its settings may be why it has none.

@@ -21,7 +21,7 @@ from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.checkpoints.sources import default_trajectory, demo_seed, find_checkpoints
 from bbp.measure.checkpoints import CheckpointLoader, describe_checkpoint, shape_at
 from bbp.measure.domains import domains_of
-from bbp.measure.stored import StoredRun, find_renamed, read_stored, require_same_run
+from bbp.measure.stored import RunInDatabase, find_renamed, read_stored, require_same_run
 from bbp.store import catalog
 from bbp.store.database import Database, transaction
 
@@ -148,7 +148,7 @@ def _with_stored_dtype(evaluation: Evaluation, stored: catalog.Trajectory | None
     return replace(evaluation, dtype=stored.dtype)
 
 
-def _places_taken(stored: StoredRun, sources: Sequence[Source]) -> dict[str, Place]:
+def _places_taken(stored: RunInDatabase, sources: Sequence[Source]) -> dict[str, Place]:
     """Give the places that stored checkpoints keep, with any role, such as final, that their sources have.
 
     One that was never measured keeps its place only while it is asked for, and only if its name gives none.

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def carry_out(
-    options: Mapping[str, Any], on_outcome: Callable[[Path, Evaluated], object] = lambda *_: None
+    options: Mapping[str, Any], *, is_db_named: bool, on_outcome: Callable[[Path, Evaluated], object] = lambda *_: None
 ) -> list[Forecast] | None:
     """Measure, watch a folder, or make a dry run and return its forecast. `options` are those that the user gave.
 
@@ -32,7 +32,7 @@ def carry_out(
     evaluations = _evaluations(mode.study, with_sources(Evaluation, options))
     path = database_path(options.get("db"))
     shard = Shard() if mode.shard is None else parse_shard(mode.shard)
-    if mode.shard == "auto" or (mode.shard and options.get("db") is None):
+    if mode.shard == "auto" or (mode.shard and not is_db_named):
         path = shard.database(path)
         log.info(f"Shard {shard.index} of {shard.count} writes to {path}.")
     with ExitStack() as stack:

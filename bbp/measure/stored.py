@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class StoredRun:
+class RunInDatabase:
     """One run of a stored trajectory. `trajectory` is None unless some run of it has measurements."""
 
     name: str
@@ -37,27 +37,27 @@ class StoredRun:
 
 def read_stored(
     path: Path, name: str, run: str, *, may_be_renamed: bool
-) -> tuple[StoredRun, list[StoredRun], dict[str, tuple[str, str]]]:
+) -> tuple[RunInDatabase, list[RunInDatabase], dict[str, tuple[str, str]]]:
     """Read all that a plan needs from the database, at one moment.
 
     Give the run under this name, the runs that it may have been before it was renamed, and the known file checksums.
     """
     if not holds_data(path):
-        return StoredRun(name), [], {}
+        return RunInDatabase(name), [], {}
     with open_database(path, read_only=True) as db, snapshot(db):
-        own = next((_read_run(db, x, run) for x in catalog.trajectories(db, name)), StoredRun(name))
+        own = next((_read_run(db, x, run) for x in catalog.trajectories(db, name)), RunInDatabase(name))
         others = catalog.trajectories(db) if may_be_renamed and not own.trajectory else []
         return own, [_read_run(db, x, run) for x in others], catalog.cached_checksums(db)
 
 
-def _read_run(db: Database, trajectory: Trajectory, run: str) -> StoredRun:
+def _read_run(db: Database, trajectory: Trajectory, run: str) -> RunInDatabase:
     checkpoints = {x.name: x for x in catalog.checkpoints(db, trajectory, run)}
     measured = catalog.measured_domains(db, trajectory)
     contexts = catalog.contexts(db, trajectory)
-    return StoredRun(trajectory.name, trajectory if measured else None, contexts, checkpoints, measured)
+    return RunInDatabase(trajectory.name, trajectory if measured else None, contexts, checkpoints, measured)
 
 
-def require_same_run(stored: StoredRun, sources: Sequence[Source]) -> None:
+def require_same_run(stored: RunInDatabase, sources: Sequence[Source]) -> None:
     """Refuse sources that share nothing with the stored run but the name of their folder."""
     trained = [source for source in sources if source.role != "base"]  # unrelated runs may begin from one model
     homes = _homes(x.source or "" for x in stored.from_files if x.placement != "base")
@@ -73,8 +73,8 @@ def require_same_run(stored: StoredRun, sources: Sequence[Source]) -> None:
 
 
 def find_renamed(
-    others: Iterable[StoredRun], sources: Sequence[Source], checksum: Callable[[Source], str]
-) -> tuple[StoredRun, list[Source]] | None:
+    others: Iterable[RunInDatabase], sources: Sequence[Source], checksum: Callable[[Source], str]
+) -> tuple[RunInDatabase, list[Source]] | None:
     """Find the run that these sources were before their folder was renamed, and give them its names."""
     for stored in others:
         was_moved = stored.trajectory and stored.trajectory.was_moved

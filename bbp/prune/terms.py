@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from bbp.core.declaring import FLAG, NUMBER, STRING, WHOLE, Setting, Settings, ValueType
+from bbp.core.declaring import FLAG, NUMBER, STRING, WHOLE, Setting, SettingGroup, ValueType
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
 from bbp.core.metrics import METRICS
@@ -23,7 +23,7 @@ class Impossible(BbpError):
 
 
 @dataclass(frozen=True)
-class Request(Settings):
+class Request(SettingGroup):
     """The options of `bbp prune`. Exactly one of `drop`, `blocks` and `max_kl` says how the blocks are chosen."""
 
     drop: Annotated[int | None, Setting(WHOLE, "Search for this many blocks to drop.", "N")] = None

@@ -39,7 +39,11 @@ def measured(db="bbp.db"):
 def refusal(result):
     """The message of a command that failed with one line, and printed nothing else but what it read."""
     assert result.stdout == ""
-    (line,) = (x for x in result.stderr.strip().splitlines() if not x.startswith(("Reading ", "Every token of ")))
+    (line,) = (
+        x
+        for x in result.stderr.strip().splitlines()
+        if not x.startswith(("Reading ", "Every token of ", "Running on "))
+    )
     assert line.startswith("Error: ")
     return line
 

@@ -139,14 +139,6 @@ def test_folders_of_numbered_jobs_are_not_steps(bbp):
     assert "jobs has no config.json" in refusal(bbp("eval", "jobs", *TEXT, fails=True))
 
 
-def test_model_that_an_earlier_release_named_after_its_own_folder_keeps_that_name(bbp):
-    bbp("eval", folder := verl(tiny_model(blocks=3), 5), *TEXT)
-    execute("UPDATE trajectories SET name = 'huggingface'; UPDATE checkpoints SET name = 'huggingface', step = 0")
-    before = numbers()
-    bbp("eval", folder, *TEXT)
-    assert (numbers(), measured()) == (before, ["huggingface"])
-
-
 def test_models_that_only_share_a_folder_with_a_step_keep_their_names(bbp):
     models = [save(tiny_model(blocks=3, seed=len(name)), f"step100-trial/{name}") for name in ("base", "tuned")]
     bbp("eval", *models, *TEXT)

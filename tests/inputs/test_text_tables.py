@@ -100,9 +100,6 @@ def test_standard_input_is_known_by_its_content(content, monkeypatch):
     assert read("-") == TEXT
 
 
-def test_compression_is_no_part_of_the_domain():
-
-
 @pytest.mark.parametrize("name", ["val.parquet", "val.feather", "val.jsonl.zst"])
 def test_without_pyarrow_the_message_says_how_to_get_it(name, monkeypatch):
     WRITERS[name](name)

@@ -59,7 +59,7 @@ def test_it_is_undone_after_an_exception_and_reaches_a_compiled_model():
 
 @pytest.mark.parametrize(
     ("numbers", "part", "message"),
-    [([5], None, "no block 5"), ([-1], None, "no block -1"), ("1", None, "whole numbers"), ([1], "attn", "part is")],
+    [([5], None, "no block 5"), ([-1], None, "no block -1"), ("1", None, "numbers takes"), ([1], "attn", "part is")],
 )
 def test_wrong_arguments_are_refused(numbers, part, message):
     with pytest.raises(bbp.BbpError, match=message), bbp.bypassed(own_models.GPT(), numbers, part=part):

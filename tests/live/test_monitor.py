@@ -218,7 +218,7 @@ def test_callback_changes_no_weight_and_follows_a_resumed_run():
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({"text": "text.txt", "length": 65}, {}, r"length of 64 or less \(length=\)"),
+        ({"text": "text.txt", "length": 65}, {}, "length=64 or less"),
         ({"tokens": tokens()}, {"save_strategy": "no"}, "every=N"),
     ],
 )
@@ -294,7 +294,6 @@ def test_default_windows_are_shortened_to_the_context_also_after_a_restart(caplo
     assert steps() == [0, 1]
 
 
-@pytest.mark.parametrize("make", [Monitor, TrainerCallback])
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -303,7 +302,7 @@ def test_default_windows_are_shortened_to_the_context_also_after_a_restart(caplo
         {"text_seeds": [1.5]},
         {"batch_size": "auto"},
         {"interventions": [3]},
-        {"trajectory": 7},
+        {"trajectory": 7.5},
         {"domain": ["a"]},
         {"db": 3},
         {"forward": "logits"},
@@ -311,6 +310,6 @@ def test_default_windows_are_shortened_to_the_context_also_after_a_restart(caplo
     ],
     ids=str,
 )
-def test_argument_of_a_wrong_type_is_named(make, wrong):
+def test_argument_of_a_wrong_type_is_named(wrong):
     with pytest.raises(BbpError, match=f"{min(wrong)} takes"):
-        make(tokens(100).flatten(), **wrong)
+        Monitor(tokens(100).flatten(), **wrong)

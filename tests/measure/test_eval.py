@@ -90,7 +90,7 @@ def test_python_api_stores_what_the_command_does(bbp, model):
         (["./absent", *TEXT], "No folder ./absent"),
         (["empty", *TEXT], "has no config.json"),
         (["shallow", *TEXT], "has 2 blocks. A profile needs at least three"),
-        (["model", "--text", "text.txt", "--length", 65], "Use a length of 64 or less"),
+        (["model", "--text", "text.txt", "--length", 65], "--length 64 or less"),
         (["model", *TEXT, "--device", "tpu"], "Unknown device"),
         (["model", *TEXT, "--intervention", "span:2"], "does not fit"),
         (["model", *TEXT, "--db", "absent/bbp.db"], "its folder exists"),

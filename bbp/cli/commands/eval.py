@@ -30,7 +30,8 @@ def command(delete_downloads: bool, **_: Any) -> None:
     """
     from bbp.measure.request import carry_out
 
-    if forecasts := carry_out(given_options(), _print_profiles):
+    given = given_options()
+    if forecasts := carry_out(given, is_db_named="db" in given, on_outcome=_print_profiles):
         _print_forecast(forecasts, delete_downloads)
 
 

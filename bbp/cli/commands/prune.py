@@ -42,6 +42,7 @@ def command(db: Path, as_json: bool, **_: Any) -> None:
     request = Request(**with_sources(Request, given))
     if request.blocks:
         refuse_options(["metric"], "with --blocks, since nothing is searched for")
+    given.pop("blocks", None)  # which a study file uses for the size of the model
     evaluation = Evaluation.of(with_sources(Evaluation, given))
 
     # Only now, so that a mistake in the options is reported before torch has loaded.
