@@ -15,14 +15,14 @@ from bbp.inputs.checkpoints.addresses import Companions
 from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.snapshots import describe
 from bbp.inputs.data import reading as reading_module
-from bbp.inputs.data.sources import named_source
+from bbp.inputs.data.sources import source_at
 from bbp.measure import cutting
 
 TEXT = ["--text", "text.txt", *SMALL]
 
 
 def read_text(source, **options):
-    reading = reading_module.read_text(named_source("text", source, is_task=False), **options)
+    reading = reading_module.read_text(source_at(source), **options)
     reading.announce()
     return reading.content
 
@@ -124,5 +124,5 @@ def other_tokenizer():
 
 
 def windows_of_text(source, tokenizer, vocabulary, context, settings, *, is_task):
-    reading = reading_module.TextReader().read(named_source("text", source, is_task=is_task), settings)
+    reading = reading_module.TextReader().read(source_at(source, is_task=is_task), settings)
     return cutting.windows_of_text(reading, tokenizer, vocabulary, context, settings)

@@ -122,7 +122,7 @@ def test_one_of_several_splits_must_be_named():
 
     datasets.DatasetDict(train=dataset().select([0]), test=dataset()).save_to_disk("both")
     datasets.DatasetDict(test=dataset()).save_to_disk("one")
-    with pytest.raises(BbpError, match=r"splits train, test\. Name one, as in --text both/test"):
+    with pytest.raises(BbpError, match=r"splits train, test\. Name one, as in --text .*both/test"):
         read("both")
     assert read("both/test") == read("one") == TEXT
 
