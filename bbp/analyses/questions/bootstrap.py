@@ -29,10 +29,10 @@ from bbp.analyses.phrases import (
     varying,
     written,
 )
-from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS, change_and_order
+from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.interventions import BYPASS
-from bbp.core.profiles import Floats, ProfileSeries
+from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import correlate, unit_ranks, why_unranked
 from bbp.stats.resampling import WindowBootstrap, make_row
 
@@ -41,42 +41,37 @@ def bootstrap(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     """Give each block's response, its change and the statistics of the order, with intervals over windows."""
     draws = WindowBootstrap(series, options)
     count = len(series.checkpoints)
-    first = draws.sums(series, 0)
-    last = draws.sums(series, -1)
-    delta = series.if_several(last.minus(first))
-    last_ranks = unit_ranks(last.means)
-    responses: list[Estimate] = []
-    to_last: list[Estimate] = []
+    last_ranks = unit_ranks(draws.sums(series, -1).means)
+    responses = []
+    to_last = []
+    adjacent = []
+    previous = None
+    for index, checkpoint in enumerate(series.checkpoints):  # one at a time, since all their draws could be gigabytes
+        means = draws.sums(series, index).means
+        ranks = unit_ranks(means)
+        responses += draws.block_rows("response", series.blocks, means, is_mean=True, checkpoint=checkpoint.name)
+        to_last.append(correlate(ranks, last_ranks))
+        if previous is not None:
+            adjacent.append(correlate(previous, ranks))
+        previous = ranks
 
-    def rank_each_checkpoint() -> Iterator[Floats]:
-        """Also make each checkpoint's rows, while its draws exist. All draws at once could be gigabytes."""
-        for index, checkpoint in enumerate(series.checkpoints):
-            means = draws.sums(series, index).means
-            ranks = unit_ranks(means)
-            responses.extend(
-                draws.block_rows("response", series.blocks, means, is_mean=True, checkpoint=checkpoint.name)
-            )
-            if index < count - 1:
-                why = why_unranked(series, (index, -1))
-                to_last.append(
-                    draws.row(
-                        "rho_to_last", correlate(ranks, last_ranks), why, is_mean=False, checkpoint=checkpoint.name
-                    )
-                )
-            yield ranks
-
-    statistics = change_and_order(series, delta, rank_each_checkpoint())
-    for name, (values, why) in statistics.items():
-        yield draws.row(name, values, why, is_mean=name == "endpoint_change")
-    adjacent_rho, anywhere = statistics["adjacent_rho"]
-    endpoint_rho, at_ends = statistics["endpoint_rho"]
+    delta = series.if_several(draws.sums(series, -1).minus(draws.sums(series, 0)))
+    endpoint_rho = series.if_several(to_last[0])
+    adjacent_rho = np.mean(adjacent, axis=0) if adjacent else endpoint_rho
+    at_ends = series.why_undefined(why_unranked(series, (0, -1)))
+    anywhere = series.why_undefined(why_unranked(series, range(count)))
+    yield draws.row("endpoint_change", delta.mean(-1), at_ends, is_mean=True)
+    yield draws.row("adjacent_rho", adjacent_rho, anywhere, is_mean=False)
+    yield draws.row("endpoint_rho", endpoint_rho, at_ends, is_mean=False)
     if count == 2:
         yield make_row("rho_gap", None, "with two checkpoints, the adjacent pair is the endpoints")
     else:
         yield draws.row("rho_gap", adjacent_rho - endpoint_rho, anywhere, is_mean=False)
     yield from draws.block_rows("change", series.blocks, delta, at_ends, is_mean=True)
     yield from responses
-    yield from to_last
+    for index, checkpoint in enumerate(series.checkpoints[:-1]):
+        why = why_unranked(series, (index, -1))
+        yield draws.row("rho_to_last", to_last[index], why, is_mean=False, checkpoint=checkpoint.name)
 
 
 MOST_NAMED = 3  # blocks that can share the first place

@@ -3,7 +3,7 @@
 The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165), except for the split-half correlation.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product, takewhile
 from math import floor, sqrt
@@ -47,27 +47,6 @@ CHANGE_AND_ORDER_LABELS = {
 }
 
 
-def change_and_order(series: ProfileSeries, delta: Floats, ranks: Iterable[Floats]) -> dict[str, tuple[Floats, str]]:
-    """Compute the mean change in response, and the rank correlations of neighbouring and of end checkpoints.
-
-    `delta` is the last profile minus the first, and `ranks` gives each checkpoint's `unit_ranks` in turn. Both are
-    [block], or [draw, block] in a bootstrap. Each statistic comes with the reason to give if it is undefined.
-    """
-    remaining = iter(ranks)
-    adjacent = []
-    first = last = next(remaining)
-    for current in remaining:
-        adjacent.append(correlate(last, current))
-        last = current
-    endpoint_rho = series.if_several(correlate(first, last))
-    at_ends, anywhere = (series.why_undefined(why_unranked(series, x)) for x in ((0, -1), range(len(adjacent) + 1)))
-    return {
-        "endpoint_change": (delta.mean(-1), at_ends),
-        "adjacent_rho": (np.mean(adjacent, axis=0) if adjacent else endpoint_rho, anywhere),
-        "endpoint_rho": (endpoint_rho, at_ends),
-    }
-
-
 def persistence(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     """Correlate the blocks' order between checkpoints, and between halves of the windows to show the noise."""
     names = [checkpoint.name for checkpoint in series.checkpoints]
@@ -75,8 +54,9 @@ def persistence(series: ProfileSeries, options: Options) -> Iterator[Estimate]:
     by_lag = [correlate(ranks[:-lag], ranks[lag:]).mean() for lag in range(1, len(names))]
     at_ends = series.why_undefined(why_unranked(series, (0, -1)))
     anywhere = why_unranked(series, range(len(names)))
-    for name, (value, why) in change_and_order(series, series.delta, ranks).items():
-        yield make_row(name, value, why)
+    yield make_row("endpoint_change", series.delta.mean(), at_ends)
+    yield make_row("adjacent_rho", by_lag[0] if by_lag else None, series.why_undefined(anywhere))
+    yield make_row("endpoint_rho", series.if_several(correlate(ranks[0], ranks[-1])), at_ends)
 
     halves = Halves(series, options)
     split_half = [spearman(*(half.means for half in halves.at(index))) for index in range(len(names))]
