@@ -18,7 +18,7 @@ import click
 
 from bbp import __version__
 from bbp.cli.output import echo
-from bbp.core.errors import BbpError, log_once, printable
+from bbp.core.errors import BbpError, printable
 from bbp.engine.hardware import heap
 
 # Each module of bbp.cli.commands defines `command`. The trailing _ of import_ only avoids a keyword.
@@ -26,11 +26,18 @@ COMMANDS = {x.name.rstrip("_"): x.name for x in iter_modules([str(Path(__file__)
 
 
 class _StandardError(logging.Handler):
-    """Notices and warnings, written so that they do not tear a progress bar."""
+    """Writes notices and warnings without tearing a progress bar, and each only once: runs and arrivals repeat them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        if record.getMessage() in self._said:
+            return
+        self._said.add(record.getMessage())
         prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
         with tqdm.external_write_mode():
             echo(prefix + record.getMessage(), err=True)
@@ -79,10 +86,10 @@ class _Commands(click.Group):
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
-        log, handler = logging.getLogger("bbp"), _StandardError()
+        log = logging.getLogger("bbp")
+        handler = _StandardError()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
-        log_once.cache_clear()
         try:
             _import_sqlite_utils_alone()
             _set_up_process()

@@ -35,7 +35,7 @@ def printable(text: str) -> str:
 
 @cache
 def log_once(level: int, message: str) -> None:
-    """Log a message only once for each command, where every run or checkpoint would repeat it."""
+    """Log a message only the first time in this process, where every checkpoint would repeat it."""
     logging.getLogger("bbp").log(level, message)
 
 

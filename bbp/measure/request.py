@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bbp.core.errors import BbpError, log_once
+from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation, Mode, Resources, database_path
 from bbp.inputs.data.sources import with_sources
 from bbp.inputs.launchers import Shard, parse_shard
@@ -26,7 +26,6 @@ def carry_out(
 
     `on_outcome` sees what was measured before any failure is raised.
     """
-    log_once.cache_clear()
     mode = Mode.among(options)
     resources = Resources.among(options)
     evaluations = _evaluations(mode.study, with_sources(Evaluation, options))

@@ -1,8 +1,8 @@
 """Following a training folder from another process: the work behind `bbp eval --watch`."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
@@ -36,7 +36,7 @@ def watch(path: Path, evaluations: Sequence[Evaluation], resources: Resources, i
         )
     watcher = _Watcher(path, evaluation, resources)
     log.info(f"Watching {watcher.folder} for checkpoints. Press Ctrl-C to stop.")
-    with suppress(KeyboardInterrupt), _each_notice_once():
+    with suppress(KeyboardInterrupt):
         if not watcher.resume():
             import_module("bbp.engine.profiler")  # now, while nothing is about to be deleted
         last_activity = monotonic()
@@ -160,23 +160,3 @@ def _signature(path: Path) -> Signature:
         return frozenset((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in kept)
     except OSError:
         return frozenset()
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """Log each notice only once. The run is planned anew for each arrival, which would repeat them for days."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        is_repeat = record.getMessage() in said
-        said.add(record.getMessage())
-        return not is_repeat
-
-    handlers = list(logging.getLogger("bbp").handlers)
-    for handler in handlers:
-        handler.addFilter(is_new)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(is_new)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbp.core.errors import BbpError, CheckpointError, log_once
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.windows import Windows, require_fit, require_no_bos
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.data.contents import TokenIds
@@ -62,7 +62,7 @@ class WindowCutter:
         else:
             windows, origin = self._cut(domain, half)
             self._require_same_windows(domain, windows, origin)
-            log_once(logging.INFO, f"Reading {origin.text_source} as {read_as(origin)}.")
+            log.info(f"Reading {origin.text_source} as {read_as(origin)}.")
         reading = self._reading(domain) if domain.is_named else None
         self.settings_used |= settings_in_use(domain.source, windows.kind, domain.settings, reading)
         self._announce(domain, origin)
@@ -75,7 +75,7 @@ class WindowCutter:
         try:
             content = self.content(domain, None, self._plan.model[0].vocabulary)
             described = describe_reading(content, self._reading(domain).fields, self._tokenizer_for(domain, content))
-            log_once(logging.INFO, f"Reading {content.source} as {described}.")
+            log.info(f"Reading {content.source} as {described}.")
         except BbpError as error:
             log.warning(str(error))
 
@@ -178,8 +178,7 @@ class WindowCutter:
         if taken:
             parts.append(as_options(taken))
         if parts:
-            said = ", with ".join(parts)
-            log_once(logging.INFO, f"Taken from the database for domain {domain.name} of {self._plan.name}: {said}.")
+            log.info(f"Taken from the database for domain {domain.name} of {self._plan.name}: {', with '.join(parts)}.")
 
     def require_same_tokens(self, snapshot: Snapshot, contexts: Sequence[Context]) -> None:
         """Refuse a checkpoint to which the windows' ids mean other tokens than to the tokenizer that made them."""
