@@ -1,13 +1,11 @@
 """Writing files and folders whole or not at all, and the folder for what bbp can fetch or build again."""
 
 import os
-import re
 import shutil
-import stat
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
 
 from bbp.core.errors import BbpError, first_line
@@ -16,23 +14,18 @@ from bbp.core.errors import BbpError, first_line
 @contextmanager
 def whole_file(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` once it is complete. A failure leaves what was there before."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
-            with path.open("wb") as file:
-                yield file
-            return
-        with _draft_beside(target := path.resolve()) as draft:  # a link goes on pointing at the new file
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())  # a network file system reports a full disk only now
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            draft.replace(target)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise cannot_write(path, error) from error
+    if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        with path.open("wb") as file:
+            yield file
+        return
+    with _draft_of(path) as draft:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())  # a network file system reports a full disk only now
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path.resolve())  # a link goes on pointing at the new file
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -46,57 +39,25 @@ def whole_folder(path: Path, *, may_appear: bool = False) -> Iterator[Path]:
 
     With `may_appear`, another process may be writing the same content, and the first to finish wins.
     """
-    try:
-        with _draft_beside(path.absolute()) as draft:
-            draft.mkdir()
-            yield draft
-            if not path.exists():  # a rename would silently replace an empty folder
-                draft.rename(path)
-            elif not may_appear:
-                raise FileExistsError(0, "it has appeared meanwhile")
-    except OSError as error:
-        raise cannot_write(path, error) from error
-
-
-def cannot_write(path: Path, error: BaseException) -> BbpError:
-    cause = getattr(error, "strerror", None) or first_line(error)
-    return BbpError(f"Cannot write {path} ({cause}). It is left as it was.")
+    with _draft_of(path) as draft:
+        draft.mkdir()
+        yield draft
+        if not path.exists():  # a rename would silently replace an empty folder
+            draft.rename(path)
+        elif not may_appear:
+            raise FileExistsError(0, "it has appeared meanwhile")
 
 
 @contextmanager
-def _draft_beside(path: Path) -> Iterator[Path]:
-    """Give an unused path beside this one. Its lock tells a draft in progress from one that a killed process left."""
-    from filelock import FileLock
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _clear_leftovers(path.parent)
-    draft = path.with_name(f".bbp-draft-{uuid.uuid4().hex}")
-    lock = FileLock(f"{draft}.lock")
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Give an unused path in a hidden folder beside this one. Only a killed process leaves that folder behind."""
     try:
-        with suppress(OSError, NotImplementedError):  # some file systems have no locks
-            lock.acquire()
-        yield draft
-    finally:
-        _remove(draft)
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
-
-
-def _clear_leftovers(folder: Path) -> None:
-    from filelock import FileLock
-
-    for draft in folder.glob(".bbp-draft-*"):
-        if re.fullmatch(r"\.bbp-draft-[0-9a-f]{32}", draft.name):
-            with suppress(OSError, NotImplementedError), FileLock(f"{draft}.lock", blocking=False):
-                _remove(draft)
-                Path(f"{draft}.lock").unlink()
-
-
-def _remove(draft: Path) -> None:
-    if draft.is_dir():
-        shutil.rmtree(draft, ignore_errors=True)
-    else:
-        draft.unlink(missing_ok=True)
+        parent = path.resolve().parent
+        parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".bbp-draft-", dir=parent, ignore_cleanup_errors=True) as folder:
+            yield Path(folder, "draft")
+    except OSError as error:
+        raise BbpError(f"Cannot write {path} ({error.strerror or first_line(error)}). It is left as it was.") from error
 
 
 def cache_folder() -> Path:
