@@ -112,15 +112,17 @@ def identity_difference(table: str, ours: StoredRow, theirs: StoredRow) -> str:
     """
     if table != "contexts":
         columns = ["blocks", "dtype"] if table == "trajectories" else ["weights_sha256", "config_sha256"]
-        return _differing(ours, theirs, columns)
-    if not (token_ids := _differing(ours, theirs, ["context_sha256"])):  # these decide; the rest only tells why
+        return differing(ours, theirs, columns)
+    if not (token_ids := differing(ours, theirs, ["context_sha256"])):  # these decide; the rest only tells why
         return ""
     ours, theirs = ({**row, "bos": "none" if row["bos"] is None else row["bos"]} for row in (ours, theirs))
-    causes = _differing(ours, theirs, ["text_sha256", "length", "windows", "text_seeds", "bos", "tokenizer_sha256"])
+    causes = differing(ours, theirs, ["text_sha256", "length", "windows", "text_seeds", "bos", "tokenizer_sha256"])
     return f"token ids, through {causes or token_ids}"
 
 
-def _differing(ours: StoredRow, theirs: StoredRow, columns: Sequence[str]) -> str:
+def differing(ours: StoredRow, theirs: StoredRow, columns: Sequence[str]) -> str:
+    """Name the columns in which two rows have different values, with those values."""
+
     def shown(value: Any, column: str) -> str:
         return str(value)[:12] if column.endswith("sha256") else str(value)
 

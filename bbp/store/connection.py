@@ -6,7 +6,7 @@ import sqlite3
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,10 @@ from bbp.core.errors import BbpError
 log = logging.getLogger(__name__)
 
 OLDEST_SQLITE = (3, 37)  # the first with STRICT tables
-NOTICE_AFTER = 3.0  # seconds
-_ATTEMPT = 1.0  # SQLite waits this long by itself, deaf to Ctrl-C
-_PAUSE = 0.2  # between attempts, when other readers get their turn
+BUSY_TIMEOUT = 1.0  # seconds
+NOTICE_AFTER = 3  # timeouts
+WRITE_FAILURES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_READONLY")
+_PAUSE = 0.2  # seconds between timeouts, since a waiting writer keeps new readers out
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 _CURES = {
@@ -61,21 +62,27 @@ def require_recent_sqlite() -> None:
 
 
 @contextmanager
-def connected(path: Path, *, create: bool, patience: float | None) -> Iterator[Database]:
-    """Connect to an SQLite file. Within the block, SQLite's failures that a user can cure become `StoreError`."""
+def connected(path: Path, *, create: bool, patience: float) -> Iterator[Database]:
+    """Connect to an SQLite file, waiting up to `patience` seconds for each lock, and explain its failures."""
     require_recent_sqlite()
     if path.exists() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
         raise unusable(path, "SQLITE_NOTADB")
+    with explaining(path), closing(PatientConnection(path, create=create, patience=patience)) as connection:
+        yield Database(connection, execute_plugins=False)
+
+
+@contextmanager
+def explaining(path: Path, names: tuple[str, ...] = ("SQLITE",)) -> Iterator[None]:
+    """Turn SQLite's failures that a user can cure into a `StoreError` about `path`, if their names begin like these."""
     try:
-        with closing(PatientConnection(path, create=create, patience=patience)) as connection:
-            yield Database(connection, execute_plugins=False)
+        yield
     except sqlite3.Error as error:
         if isinstance(error.__context__, KeyboardInterrupt):  # sqlite-utils has failed to clean up after Ctrl-C
             raise error.__context__ from None
         name = getattr(error, "sqlite_errorname", "")
         is_lock_failure = name.startswith("SQLITE_IOERR") and name.endswith("LOCK")
         kind = "no locks" if is_lock_failure else "_".join(name.split("_")[:2])
-        if kind not in _CURES:
+        if kind not in _CURES or not name.startswith(names):
             raise
         raise unusable(path, kind) from error
 
@@ -94,33 +101,27 @@ def copying() -> Iterator[None]:
 
 
 class PatientConnection(sqlite3.Connection):
-    """A connection that waits for other programs' locks: for `patience` seconds, or without limit if that is None."""
+    """A connection that repeats a short busy timeout, because SQLite is deaf to Ctrl-C for as long as one lasts."""
 
-    def __init__(self, path: Path, *, create: bool, patience: float | None) -> None:
+    def __init__(self, path: Path, *, create: bool, patience: float) -> None:
         address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
-        super().__init__(address, uri=True, timeout=_ATTEMPT if patience is None else min(_ATTEMPT, patience))
-        self._path, self._patience = path, patience
+        super().__init__(address, uri=True, timeout=min(BUSY_TIMEOUT, patience))
+        self._path = path
+        self._patience = patience
 
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
-        return self._patiently(partial(super().execute, sql, parameters))
-
-    def commit(self) -> None:
-        self._patiently(super().commit)
-
-    def _patiently(self, attempt: Callable[[], Any]) -> Any:
-        start, has_told = time.monotonic(), False
+        timeouts = 0
         while True:
             try:
-                return attempt()
+                return super().execute(sql, parameters)
             except sqlite3.OperationalError as error:
                 if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
                     raise
                 require_locks(self._path)  # SQLite reports a missing lock service as a lock that is taken
-                waited = time.monotonic() - start
-                if self._patience is not None and waited >= self._patience:
+                timeouts += 1
+                if timeouts * BUSY_TIMEOUT >= self._patience:
                     raise
-            if waited >= NOTICE_AFTER and not has_told:
-                has_told = True
+            if timeouts == NOTICE_AFTER:
                 log.warning(
                     f"Waiting for another program that is using {self._path}, such as a sqlite3 shell with an"
                     " unfinished query or transaction. bbp goes on as soon as that ends."
@@ -194,8 +195,6 @@ def job_lock(path: Path) -> Iterator[None]:
     except NotImplementedError:
         raise unusable(path, "no locks") from None
     except OSError as error:
-        if error.errno in _UNSUPPORTED:
-            raise unusable(path, "no locks") from None
         if error.errno in (errno.EACCES, errno.EROFS):
             raise unusable(path, "SQLITE_READONLY") from None
         raise

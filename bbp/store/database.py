@@ -1,7 +1,7 @@
 """The ways to open a database: to work in it, to add another file's rows to it, or to read a copy at leisure."""
 
+import math
 import re
-import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -19,7 +19,6 @@ __all__ = ["Database", "StoreError", "job_lock", "snapshot", "transaction"]  # s
 StoredRow = Mapping[str, Any]
 
 _MAGIC = b"SQLite format 3\0"
-_WRITE_FAILURES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_READONLY")
 _PLACE = "trajectory, run, domain, stage, step"
 _ORDERS = {
     "profiles": f"ORDER BY {_PLACE}, block",
@@ -31,12 +30,12 @@ _ORDERS = {
 
 @contextmanager
 def open_database(
-    path: Path, *, create: bool = False, read_only: bool = False, patience: float | None = None
+    path: Path, *, create: bool = False, read_only: bool = False, patience: float = math.inf
 ) -> Iterator[Database]:
     """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`.
 
     An earlier format is migrated: in place, or in a temporary copy if the file is not to be written.
-    `patience` is the seconds to wait for another program's lock. With None, there is a notice and no limit.
+    `patience` is the seconds to wait for another program's lock.
     """
     if not create and not path.exists():
         raise StoreError(f"No database at {path}. Run bbp eval or bbp import first, or name one with --db.")
@@ -51,13 +50,13 @@ def open_database(
             yield current
 
 
-def holds_data(path: Path, *, patience: float | None = None) -> bool:
+def holds_data(path: Path) -> bool:
     """Say whether there is a database to read, and not just the empty file that an interrupted creation leaves."""
     require_recent_sqlite()
     if not path.exists():
         return False
     if path.is_file() and Path(f"{path.resolve()}-journal").exists():
-        with connected(path, create=False, patience=patience) as db:
+        with connected(path, create=False, patience=math.inf) as db:
             return not _is_blank(db)  # reading rolls back, which may empty the file
     return path.stat().st_size > 0
 
@@ -106,20 +105,6 @@ def receiving(path: Path) -> Iterator[Database]:
                 for suffix in ("", "-journal"):  # a full disk leaves the journal too
                     Path(f"{path.resolve()}{suffix}").unlink(missing_ok=True)
             raise
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[Database]:
-    """Open one state of a database to read from, within the block of another that is `receiving` its rows."""
-    with open_database(path, read_only=True) as db, snapshot(db):
-        try:
-            yield db
-            return
-        except sqlite3.Error as error:
-            if not getattr(error, "sqlite_errorname", "").startswith(_WRITE_FAILURES):
-                raise
-            failure = error
-    raise failure  # the receiving database's, so it must not be reported under this one's name
 
 
 @contextmanager

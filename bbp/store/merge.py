@@ -10,8 +10,18 @@ from typing import Any
 from bbp.core.errors import BbpError
 from bbp.core.metrics import ALL_MEANS
 from bbp.store import catalog
-from bbp.store.compare import identity_difference
-from bbp.store.database import Database, StoredRow, copy_row, reading, receiving, require_other, update, view_columns
+from bbp.store.compare import differing, identity_difference
+from bbp.store.connection import WRITE_FAILURES, explaining, snapshot
+from bbp.store.database import (
+    Database,
+    StoredRow,
+    copy_row,
+    open_database,
+    receiving,
+    require_other,
+    update,
+    view_columns,
+)
 from bbp.store.measurements import IDENTITY, is_finished
 from bbp.store.pooled import agree, count_windows, find_mismatch
 from bbp.store.reorder import keep_final_last
@@ -27,8 +37,20 @@ _OPTIONAL = (*ALL_MEANS, "ambiguous", "clear_disagreements")
 _KEYS = ("checkpoint_id", "context_id", "partner_id", "intervention", "setting", "dropped", "block", "window")
 _SAME_KEYS = re.sub(r":(\w+)", lambda name: f"?{_KEYS.index(name[1]) + 1}", IDENTITY)
 ROWS_AT_ONCE = 100  # in one statement, each of which costs as much as a row
-_WEIGHTS = ("source", "hub_commit", "weights_sha256", "config_sha256", "shards", "companions")
-_CURE = "Keep the two apart, or measure one again under another name."
+# The table whose ids each column holds.
+_REFERENCES = {
+    "trajectory_id": "trajectories",
+    "context_id": "contexts",
+    "checkpoint_id": "checkpoints",
+    "partner_id": "checkpoints",
+}
+# Our rows that have the name or the place of one of theirs.
+_RIVALS = {
+    "trajectories": "name = :name",
+    "contexts": "trajectory_id = :trajectory_id AND domain = :domain",
+    "checkpoints": """trajectory_id = :trajectory_id AND run = :run
+        AND (name = :name OR (stage, step) = (:stage, :step))""",
+}
 _MEASURED = {
     "trajectories": "checkpoint_id IN (SELECT id FROM checkpoints WHERE trajectory_id = ?)",
     "contexts": "context_id = ?",
@@ -49,7 +71,8 @@ def merge(path: Path, others: Sequence[Path]) -> list[tuple[int, int]]:
     with receiving(path) as db:
         current_prunings = {row["id"] for row in db.query(_PRUNINGS) if row["is_current"]}
         for other in others:
-            with reading(other) as other_db:
+            # Theirs is only read, so a failure to write is ours.
+            with open_database(other, read_only=True) as other_db, snapshot(other_db), explaining(path, WRITE_FAILURES):
                 tallies.append(_Merger(db, other_db, other).run(current_prunings))
         # A merge changes no measurement that a pruning result rests on, so one that was current stays so.
         revision = "(SELECT revision FROM trajectories WHERE id = trajectory_id)"
@@ -68,149 +91,116 @@ class _Merger:
     """
 
     def __init__(self, db: Database, other: Database, other_path: Path) -> None:
-        self._db, self._other, self._other_path = db, other, other_path
-        # Our ids by theirs. What gave way on their side has none.
-        self._trajectories: dict[int, int] = {}
-        self._contexts: dict[int, int] = {}
-        self._checkpoints: dict[int, int] = {}
+        self._db = db
+        self._other = other
+        self._other_path = other_path
+        # Our ids by theirs, for each table. What gave way on their side has none.
+        self._ids: dict[str, dict[int, int]] = {table: {} for table in _RIVALS}
         self._executions: dict[int | None, int | None] = {None: None}
         self._added = self._shared = 0
-        values = [x for x in view_columns(db, "measurements") if x not in ("id", *_KEYS, "execution_id")]
-        self._columns = [*_KEYS, *values, "execution_id"]
 
     def run(self, current_prunings: set[int]) -> tuple[int, int]:
         """Copy everything. `current_prunings` holds the ids of our pruning results that are not stale, and grows."""
-        self._match_catalog()
-        for checkpoint, context in self._other.execute("SELECT DISTINCT checkpoint_id, context_id FROM measurements"):
-            if checkpoint in self._checkpoints and context in self._contexts:
-                self._measurements(checkpoint, context)
-        self._token_values()
-        for table in ("update_sizes", "requests"):
+        for trajectory in self._other.query("SELECT * FROM trajectories ORDER BY id"):
+            self._match_trajectory(trajectory)
+        self._complete_catalog()
+        for row in self._rows("SELECT id AS trajectory_id, name FROM trajectories"):
+            keep_final_last(self._db, catalog.trajectories(self._db, row["name"])[0])
+        for table in ("windows", "update_sizes", "requests"):
             for row in self._rows(f"SELECT * FROM {table}"):
                 self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join(f':{x}' for x in row)})", row)
+        self._measurements()
+        self._token_values()
         for row in self._rows("SELECT * FROM checks"):
             self._check(row)
         self._failures()
         self._prunings(current_prunings)
-        for context_id in self._contexts.values():
-            if _one_row(self._db, "windows", context_id=context_id) is None:
-                self._settle_imported(context_id)
+        for row in self._rows("SELECT id AS context_id FROM contexts WHERE context_sha256 IS NULL"):
+            self._settle_imported(row["context_id"])
         return self._added, self._shared
 
     def _conflict(self, problem: str) -> BbpError:
         return BbpError(f"Nothing was merged, because of {self._other_path}: {problem}")
 
-    def _match_catalog(self) -> None:
-        for theirs in self._other.query("SELECT * FROM trajectories ORDER BY id"):
-            if (trajectory_id := self._trajectory(theirs)) is None:
-                continue
-            self._trajectories[theirs["id"]] = trajectory_id
-            for table, ids, match in (
-                ("contexts", self._contexts, self._context),
-                ("checkpoints", self._checkpoints, self._checkpoint),
-            ):
-                query = f"SELECT * FROM {table} WHERE trajectory_id = ? ORDER BY id"
-                for row in self._other.query(query, [theirs["id"]]):
-                    if (our_id := match({**row, "trajectory_id": trajectory_id}, theirs["name"])) is not None:
-                        ids[row["id"]] = our_id
-            keep_final_last(self._db, catalog.trajectories(self._db, theirs["name"])[0])
-
-    def _takes_theirs(self, table: str, ours: StoredRow, theirs: StoredRow, conflict: str, cure: str = _CURE) -> bool:
-        """Say whether our row gives way to their differing one. If both have measurements, that is a conflict."""
-        if not _is_measured(self._other, table, theirs):
-            return False
-        if _is_measured(self._db, table, ours):
-            raise self._conflict(f"{conflict}. {cure}")
-        return True
-
-    def _trajectory(self, theirs: StoredRow) -> int | None:
-        if ours := _one_row(self._db, "trajectories", name=theirs["name"]):
-            sides = ({**row, "dtype": row["dtype"] or "imported"} for row in (ours, theirs))
-            if not (difference := identity_difference("trajectories", *sides)):
-                if theirs["note"] and theirs["note"] not in (ours["note"] or ""):  # no credit may be lost
-                    note = f"{ours['note'] or ''} {theirs['note']}".strip()
-                    self._db.execute("UPDATE trajectories SET note = ? WHERE id = ?", [note, ours["id"]])
-                return int(ours["id"])
-            if not self._takes_theirs("trajectories", ours, theirs, f"{ours['name']} differs in {difference}"):
-                return None
-            self._db.execute("DELETE FROM trajectories WHERE id = ?", [ours["id"]])
-        return copy_row(self._db, "trajectories", theirs, revision=0)
-
-    def _context(self, theirs: StoredRow, trajectory: str) -> int | None:
-        if ours := _one_row(self._db, "contexts", trajectory_id=theirs["trajectory_id"], domain=theirs["domain"]):
-            if not (difference := identity_difference("contexts", ours, theirs)):
-                return int(ours["id"])
-            conflict = f"domain {ours['domain']} of {trajectory} differs in {difference}"
-            if not self._takes_theirs("contexts", ours, theirs, conflict):
-                return None
-            self._db.execute("DELETE FROM contexts WHERE id = ?", [ours["id"]])
-        context_id = copy_row(self._db, "contexts", theirs)
-        for window in self._other.query("SELECT * FROM windows WHERE context_id = ?", [theirs["id"]]):
-            copy_row(self._db, "windows", window, context_id=context_id)
-        return context_id
-
-    def _checkpoint(self, theirs: StoredRow, trajectory: str) -> int | None:
-        run = {"trajectory_id": theirs["trajectory_id"], "run": theirs["run"]}
-        where = f"of {trajectory} (run {theirs['run']})"
-        final = _one_row(self._db, "checkpoints", **run, name=theirs["name"], placement="final")
-        if final and theirs["placement"] == "final":  # its step only keeps it behind what each side has
-            theirs = {**theirs, "stage": final["stage"], "step": final["step"]}
-        for key, columns in ((["name"], ["stage", "step"]), (["stage", "step"], ["name"])):
-            ours = _one_row(self._db, "checkpoints", **run, **{column: theirs[column] for column in key})
-            if ours and (x := next((column for column in columns if ours[column] != theirs[column]), None)):
-                what = ours["name"] if x != "name" else f"step {ours['step']}"
-                conflict = f"{what} {where} differs in {x} ({ours[x]} here, {theirs[x]} there)"
-                conflict += ". If both are one run, give them the same order with bbp reorder"
-                if not self._takes_theirs("checkpoints", ours, theirs, conflict, "Otherwise keep them apart."):
-                    return None
-                self._db.execute("DELETE FROM checkpoints WHERE id = ?", [ours["id"]])
-        if not (ours := _one_row(self._db, "checkpoints", **run, name=theirs["name"])):
-            return copy_row(self._db, "checkpoints", theirs)
-        if difference := identity_difference("checkpoints", ours, theirs):
-            if not self._takes_theirs("checkpoints", ours, theirs, f"{ours['name']} {where} differs in {difference}"):
-                return None
-            for table in ("update_sizes", "checks"):  # of other weights
-                self._db.execute(f"DELETE FROM {table} WHERE checkpoint_id = ?", [ours["id"]])
-        if difference or (theirs["weights_sha256"] and not ours["weights_sha256"]):
-            update(self._db, "checkpoints", ours["id"], {column: theirs[column] for column in _WEIGHTS})
-        if ours["placement"] == "name" != theirs["placement"]:  # the user's word on the order must not be lost
-            self._db.execute("UPDATE checkpoints SET placement = ? WHERE id = ?", [theirs["placement"], ours["id"]])
-        return int(ours["id"])
-
-    def _rows(self, query: str) -> Iterator[dict[str, Any]]:
-        """Yield their rows with our ids, leaving out those of whatever gave way."""
-        maps = {"checkpoint_id": self._checkpoints, "partner_id": self._checkpoints, "context_id": self._contexts}
-        for row in self._other.query(query):
-            ours = {column: maps[column].get(row[column]) for column in maps if row.get(column) is not None}
+    def _rows(self, query: str, *parameters: Any) -> Iterator[dict[str, Any]]:
+        """Yield their rows with our ids where they refer to others, leaving out those of whatever gave way."""
+        for row in self._other.query(query, parameters):
+            ours = {x: self._ids[table].get(row[x]) for x, table in _REFERENCES.items() if row.get(x) is not None}
             if None not in ours.values():
                 yield row | ours
 
-    def _measurements(self, their_checkpoint: int, their_context: int) -> None:
-        """Add their measurements of one checkpoint and context, and check those that we have too against ours."""
-        place, partners = (self._checkpoints[their_checkpoint], self._contexts[their_context]), self._checkpoints
-        where, values = "WHERE checkpoint_id = ? AND context_id = ?", ", ".join(self._columns[len(_KEYS) :])
-        ids = f"SELECT id FROM measurements {where}"  # which SQLite then need not sort whole rows by
-        query = f"SELECT {', '.join(self._columns[2:])} FROM measurements WHERE id IN ({ids}) ORDER BY id"
-        rows: Iterator[tuple[Any, ...]] = (
-            (*place, partners.get(row[0]), *row[1:])
-            for row in self._other.execute(query, [their_checkpoint, their_context])
-            if row[0] is None or row[0] in partners
-        )
-        find = f"SELECT id, {values} FROM measurements WHERE {_SAME_KEYS}"
+    def _match_trajectory(self, trajectory: StoredRow) -> None:
+        name = trajectory["name"]
+        self._match("trajectories", {**trajectory, "revision": 0}, name)
+        for context in self._rows("SELECT * FROM contexts WHERE trajectory_id = ? ORDER BY id", trajectory["id"]):
+            self._match("contexts", context, f"domain {context['domain']} of {name}")
+        for theirs in self._rows("SELECT * FROM checkpoints WHERE trajectory_id = ? ORDER BY id", trajectory["id"]):
+            key = {column: theirs[column] for column in ("trajectory_id", "run", "name", "placement")}
+            # A final model's step only keeps it behind what each side has.
+            if theirs["placement"] == "final" and (final := _one_row(self._db, "checkpoints", **key)):
+                theirs.update(stage=final["stage"], step=final["step"])
+            self._match("checkpoints", theirs, f"{theirs['name']} of {name} (run {theirs['run']})")
 
-        def is_new(row: tuple[Any, ...]) -> bool:
-            if ours := self._db.conn.execute(find, row[: len(_KEYS)]).fetchone():
-                self._shared += 1
-                if ours[1:-1] != row[len(_KEYS) : -1]:
-                    self._reconcile(ours[0], dict(zip(self._columns, row, strict=True)))
-            return ours is None
+    def _match(self, table: str, theirs: StoredRow, label: str) -> None:
+        """Find our counterpart of one of their rows, or else copy it with all its columns."""
+        for ours in list(self._db.query(f"SELECT * FROM {table} WHERE {_RIVALS[table]}", dict(theirs))):
+            if not (difference := _difference(table, ours, theirs)):
+                self._ids[table][theirs["id"]] = ours["id"]
+                return
+            if not _is_measured(self._other, table, theirs):
+                return
+            if _is_measured(self._db, table, ours):
+                raise self._conflict(
+                    f"{label} differs in {difference}. Keep the two apart, or measure one again under another name."
+                )
+            self._db.execute(f"DELETE FROM {table} WHERE id = ?", [ours["id"]])
+        self._ids[table][theirs["id"]] = copy_row(self._db, table, theirs)
 
-        if self._db.execute(ids, place).fetchone():
-            rows = filter(is_new, rows)
-        insert, marks = f"INSERT INTO measurements ({', '.join(self._columns)})", ", ".join("?" * len(self._columns))
-        while new := [(*x[:-1], self._execution(x[-1])) for x in islice(rows, ROWS_AT_ONCE)]:
-            self._db.execute(f"{insert} VALUES {', '.join([f'({marks})'] * len(new))}", list(chain(*new)))
-            self._added += len(new)
+    def _complete_catalog(self) -> None:
+        """Add to our rows what only theirs have: a credit, the checksums, or the user's word on the order."""
+        for row in self._rows("SELECT id AS trajectory_id, note FROM trajectories WHERE note <> ''"):
+            self._db.execute(
+                """UPDATE trajectories SET note = trim(coalesce(note, '') || ' ' || :note)
+                WHERE id = :trajectory_id AND NOT instr(coalesce(note, ''), :note)""",
+                row,
+            )
+        for row in self._rows("SELECT id AS checkpoint_id, * FROM checkpoints"):
+            self._db.execute(
+                """UPDATE checkpoints SET (source, hub_commit, weights_sha256, config_sha256, shards, companions)
+                    = (:source, :hub_commit, :weights_sha256, :config_sha256, :shards, :companions)
+                WHERE id = :checkpoint_id AND weights_sha256 IS NULL AND :weights_sha256 IS NOT NULL""",
+                row,
+            )
+            self._db.execute(
+                """UPDATE checkpoints SET placement = :placement
+                WHERE id = :checkpoint_id AND placement = 'name' AND :placement <> 'name'""",
+                row,
+            )
+
+    def _measurements(self) -> None:
+        values = [x for x in view_columns(self._db, "measurements") if x not in ("id", *_KEYS, "execution_id")]
+        columns = [*_KEYS, *values, "execution_id"]
+        marks = f"({', '.join('?' * len(columns))})"
+        rows = self._new_measurements(columns)
+        while batch := list(islice(rows, ROWS_AT_ONCE)):
+            insert = f"INSERT INTO measurements ({', '.join(columns)}) VALUES {', '.join([marks] * len(batch))}"
+            self._added += self._db.execute(insert, list(chain(*batch))).rowcount
+
+    def _new_measurements(self, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        """Yield their measurements that we lack, with our ids, and check the others against ours."""
+        checkpoints = self._ids["checkpoints"]
+        contexts = self._ids["contexts"]
+        find = f"SELECT id, {', '.join(columns[:-1])} FROM measurements WHERE {_SAME_KEYS}"
+        query = f"SELECT {', '.join(columns)} FROM measurements ORDER BY id"
+        for checkpoint, context, partner, *rest, execution in self._other.execute(query):
+            if checkpoint in checkpoints and context in contexts and (partner is None or partner in checkpoints):
+                row = (checkpoints[checkpoint], contexts[context], checkpoints.get(partner), *rest)
+                if ours := self._db.conn.execute(find, row[: len(_KEYS)]).fetchone():
+                    self._shared += 1
+                    if ours[1:] != row:
+                        self._reconcile(ours[0], dict(zip(columns[:-1], row, strict=True)))
+                else:
+                    yield *row, self._execution(execution)
 
     def _reconcile(self, our_id: int, theirs: StoredRow) -> None:
         """Refuse a measurement that disagrees with ours, and take from it the values that ours lacks."""
@@ -267,7 +257,7 @@ class _Merger:
                     SET time = excluded.time, message = excluded.message WHERE excluded.time > time""",
                     row,
                 )
-        merged = set(self._checkpoints.values())
+        merged = set(self._ids["checkpoints"].values())
         for checkpoint_id, job in self._db.execute("SELECT checkpoint_id, job FROM failures").fetchall():
             if checkpoint_id in merged and is_finished(self._db, checkpoint_id, job):
                 self._db.execute("DELETE FROM failures WHERE checkpoint_id = ? AND job = ?", [checkpoint_id, job])
@@ -286,12 +276,11 @@ class _Merger:
 
         Of two results in one place, ours stays unless only it is stale.
         """
-        for theirs in list(self._other.query(_PRUNINGS)):
-            is_current, name = theirs.pop("is_current"), theirs.pop("trajectory")
-            if (trajectory_id := self._trajectories.get(theirs["trajectory_id"])) is None:
-                continue
-            key = {column: theirs[column] for column in ("name", "metric", "intervention")}
-            if ours := _one_row(self._db, "analyses", trajectory_id=trajectory_id, **key):
+        for theirs in self._rows(_PRUNINGS):
+            is_current = theirs.pop("is_current")
+            name = theirs.pop("trajectory")
+            key = {column: theirs[column] for column in ("trajectory_id", "name", "metric", "intervention")}
+            if ours := _one_row(self._db, "analyses", **key):
                 if ours["id"] in current or not is_current:
                     if _choices(self._db, ours) != _choices(self._other, theirs):
                         log.warning(
@@ -300,7 +289,7 @@ class _Merger:
                         )
                     continue
                 self._db.execute("DELETE FROM analyses WHERE id = ?", [ours["id"]])
-            analysis_id = copy_row(self._db, "analyses", theirs, trajectory_id=trajectory_id, revision=-1)
+            analysis_id = copy_row(self._db, "analyses", theirs, revision=-1)
             for row in self._other.query("SELECT * FROM estimates WHERE analysis_id = ? ORDER BY id", [theirs["id"]]):
                 copy_row(self._db, "estimates", row, analysis_id=analysis_id)
             if is_current:
@@ -310,6 +299,15 @@ class _Merger:
 def _one_row(db: Database, table: str, **equal: Any) -> dict[str, Any] | None:
     where = " AND ".join(f"{column} = :{column}" for column in equal)
     return next(db.query(f"SELECT * FROM {table} WHERE {where} LIMIT 1", equal), None)
+
+
+def _difference(table: str, ours: StoredRow, theirs: StoredRow) -> str:
+    """Say why two rows cannot become one. That takes more than it does to compare their counts."""
+    if table == "trajectories":
+        return identity_difference(table, *({**row, "dtype": row["dtype"] or "imported"} for row in (ours, theirs)))
+    if table == "checkpoints" and (place := differing(ours, theirs, ["name", "stage", "step"])):
+        return f"{place}, which bbp reorder may correct if both are one run"
+    return identity_difference(table, ours, theirs)
 
 
 def _is_measured(db: Database, table: str, row: StoredRow) -> bool:

@@ -123,7 +123,7 @@ def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> l
 def order_faults(db: Database, trajectory: catalog.Trajectory) -> dict[str, str]:
     """Say for each run whose stored order is doubtful or wrong what is the matter, and how to cure it.
 
-    Earlier releases misread some names and took any order, and merging can bring together names that no one has sorted.
+    The stored order is not taken on trust, since merging can bring together names that no one has sorted.
     """
     faults = {}
     for run, stored in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):

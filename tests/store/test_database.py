@@ -1,9 +1,8 @@
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
+from databases import execute
 from sweeps import TEXT, measured, refusal, stored_files
 from tiny import query, save, save_run, tiny_model, write_text
 
@@ -11,11 +10,6 @@ from bbp.errors import BbpError
 from bbp.store.database import insert, job_lock, open_database, transaction
 
 DB = Path("bbp.db")
-
-
-def execute(script):
-    with closing(sqlite3.connect(DB)) as connection:
-        connection.executescript(script)
 
 
 def newer():
@@ -29,10 +23,15 @@ def damaged():
     DB.write_bytes(DB.read_bytes()[:200])
 
 
+@pytest.fixture(scope="module")
+def _model(tmp_path_factory):
+    return save(tiny_model(blocks=3), tmp_path_factory.mktemp("saved") / "model")
+
+
 @pytest.fixture
-def model():
-    write_text()
-    return save(tiny_model(blocks=3), "model")
+def model(_model):
+    write_text(words=400)
+    return _model
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_lock_holds_under_another_name_for_the_file_and_is_freed():
 
 
 def test_status_tells_done_missing_and_failed_apart(bbp):
-    write_text()
+    write_text(words=400)
     save_run("out", blocks=4)
     Path("out/checkpoint-30/model.safetensors").unlink()
     bbp("eval", "out", *TEXT, fails=True)

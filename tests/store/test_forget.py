@@ -74,7 +74,7 @@ def test_nothing_goes_under_a_running_job(bbp, imported):
 
 
 def test_forgetting_failures_keeps_every_profile_and_leaves_nothing_missing(bbp):
-    write_text()
+    write_text(words=400)
     save_run("out", blocks=3)
     Path("out/checkpoint-30/model.safetensors").unlink()
     bbp("eval", "out", *TEXT, fails=True)
@@ -91,7 +91,7 @@ def test_forgetting_failures_keeps_every_profile_and_leaves_nothing_missing(bbp)
 
 
 def test_a_half_measured_checkpoint_does_not_show_as_done_once_its_failure_is_forgotten(bbp):
-    write_text()
+    write_text(words=400)
     bbp("eval", save_run("out", (10,), blocks=3), *TEXT)
     execute("DELETE FROM measurements WHERE window > 3; INSERT INTO failures VALUES (1, 'eval', '2026', 'deleted')")
     bbp("forget", "--failures", "--yes")
@@ -99,7 +99,7 @@ def test_a_half_measured_checkpoint_does_not_show_as_done_once_its_failure_is_fo
 
 
 def test_a_forgotten_checkpoint_takes_its_pair_along_and_may_return_with_other_weights(bbp):
-    write_text()
+    write_text(words=400)
     bbp("eval", save_run("out", (10, 20), blocks=3), *TEXT)
     bbp("perturb", "matched", "--scales", "1")
     assert "bbp forget" in refusal(bbp("eval", save_run("out", (20,), seed=1, blocks=3), *TEXT, fails=True))

@@ -1,10 +1,14 @@
 """Readers beside a writer, and systems on which SQLite cannot work."""
 
+import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -36,9 +40,8 @@ def write_at_once(name):
 
 @pytest.mark.parametrize("statement", ["BEGIN", "BEGIN EXCLUSIVE"])
 def test_an_evaluation_waits_out_another_program_with_one_notice(bbp, monkeypatch, statement):
-    write_text()
-    monkeypatch.setattr(connection, "_ATTEMPT", 0)
-    monkeypatch.setattr(connection, "NOTICE_AFTER", 0)
+    write_text(words=400)
+    monkeypatch.setattr(connection, "BUSY_TIMEOUT", 0)
     save_batch, pauses = measurements.save_batch, []
 
     def interrupted(*arguments):
@@ -46,7 +49,7 @@ def test_an_evaluation_waits_out_another_program_with_one_notice(bbp, monkeypatc
             pauses.append(
                 statement == "BEGIN EXCLUSIVE" or query("SELECT 1 FROM trajectories")
             )  # others can still read
-            if len(pauses) == 1000:
+            if len(pauses) == 50:
                 shell.rollback()
 
         monkeypatch.setattr(measurements, "save_batch", save_batch)
@@ -55,8 +58,21 @@ def test_an_evaluation_waits_out_another_program_with_one_notice(bbp, monkeypatc
             save_batch(*arguments)
 
     monkeypatch.setattr(measurements, "save_batch", interrupted)
-    assert bbp("eval", save_run("out", (1, 2), blocks=3), *TEXT).stderr.count("Waiting for another program") == 1
-    assert len(pauses) >= 1000 and measured() == ["checkpoint-1", "checkpoint-2"]
+    assert bbp("eval", save_run("out", [1], blocks=3), *TEXT).stderr.count("Waiting for another program") == 1
+    assert len(pauses) >= 50 and measured() == ["checkpoint-1"]
+
+
+def test_ctrl_c_ends_a_wait_within_seconds(bbp):
+    bbp("import", "--example")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    start = time.monotonic()
+    try:
+        with holding("BEGIN EXCLUSIVE"):
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            assert bbp("status", fails=True).exit_code == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert time.monotonic() - start < 10
 
 
 def test_limited_patience_ends_in_a_message_and_writes_nothing(bbp):
@@ -86,8 +102,16 @@ def test_compare_holds_no_lock_while_it_works(bbp, monkeypatch):
     bbp("import", "--example")
     shutil.copy(DB, "other.db")
     judge = compare._judge
-    monkeypatch.setattr(compare, "_judge", lambda place, pairs: write_at_once(str(place)) or judge(place, pairs))
-    assert "180 equal" in bbp("compare", "other.db").stdout
+    names = ["meanwhile"]
+
+    def writing_judge(*arguments):
+        if names:
+            write_at_once(names.pop())
+        return judge(*arguments)
+
+    monkeypatch.setattr(compare, "_judge", writing_judge)
+    assert json.loads(bbp("compare", "other.db", "--json").stdout)["equal"] == 180
+    assert names == []
 
 
 @pytest.mark.parametrize("command", [["status"], ["import", "--example", "--db", "new.db"], ["eval", "lab/model"]])

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tiny import SMALL, query, save_run, write_text
 
 from bbp.cli import main
-from bbp.store.database import job_lock
+from bbp.store.database import job_lock, open_database
 
 HEADER = "trajectory,domain,step,block,window,positions,disagreements,kl"
 FIRST = "(SELECT min(id) FROM measurements)"
@@ -24,7 +24,7 @@ TABLES = ("trajectories", "contexts", "windows", "checkpoints", "update_sizes", 
 def _measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("measured")
     with chdir(folder):
-        evaluate = ["eval", save_run("run", blocks=4), "--text", write_text(), *SMALL, "--device", "cpu"]
+        evaluate = ["eval", save_run("run", blocks=4), "--text", write_text(words=400), *SMALL, "--device", "cpu"]
 
         def run(*arguments):
             result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
@@ -106,6 +106,15 @@ def test_merging_again_leaves_the_bytes_alone(bbp, measured):
     before = files()
     bbp("merge", *others, "bbp.db", "b.db")
     assert files() == before
+
+
+@pytest.mark.parametrize("table", ["contexts", "checkpoints", "windows", "measurements"])
+def test_a_column_that_merge_has_never_heard_of_is_copied(bbp, measured, table):
+    with open_database(Path("bbp.db"), create=True) as db:
+        db.execute(f"ALTER TABLE {table} ADD COLUMN novelty TEXT")
+    execute("a.db", f"ALTER TABLE {table} ADD COLUMN novelty TEXT DEFAULT 'kept'")
+    bbp("merge", "a.db")
+    assert query(f"SELECT DISTINCT novelty FROM {table}") == [("kept",)]
 
 
 def test_an_execution_is_carried_once(bbp, measured):

@@ -24,11 +24,9 @@ def command(db: Path, as_json: bool) -> None:
     from bbp.store.database import open_database, snapshot
 
     with open_database(db, read_only=True) as database, snapshot(database):
-        progress, failures, notes = (
-            status.progress(database),
-            status.failures(database),
-            status.notes(database),
-        )
+        progress = status.progress(database)
+        failures = status.failures(database)
+        notes = status.notes(database)
         warnings = status.warnings(database, with_failures=False)
     if as_json:
         echo(json.dumps({"progress": progress, "failures": failures, "warnings": warnings, "notes": notes}, indent=2))
