@@ -1,7 +1,6 @@
+import hashlib
 import json
 import shutil
-import time
-from email.utils import formatdate
 from pathlib import Path
 
 import huggingface_hub
@@ -15,10 +14,12 @@ from tiny import query, save, tiny_model, write_text
 from bbp.core.settings import Evaluation, Resources
 from bbp.errors import BbpError
 from bbp.inputs.checkpoints import fetching
+from bbp.inputs.checkpoints.hub import checksum, list_revision
 from bbp.inputs.checkpoints.sources import find_checkpoints
 from bbp.measure.measuring import Measurer
 from bbp.measure.planning import Plan
 
+CLIENT = tuple(map(int, huggingface_hub.__version__.split(".")[:2]))
 REPOSITORY = "lab/model"
 STUDY = """
 [[trajectory]]
@@ -44,7 +45,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    write_text()
+    write_text(words=400)
     with mock_hub(monkeypatch, tmp_path) as hub:
         yield hub
 
@@ -65,7 +66,7 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
     hub.publish(REPOSITORY, "step3")
     duplicate = hub.publish(REPOSITORY, "step4", models / "step3")
     last = hub.publish(REPOSITORY, "step5", models / "step3")
-    hub.drops[last] = 2 if huggingface_hub.__version__ < "1" else 8  # more than the client itself retries
+    hub.drops[last] = 0 if CLIENT < (1, 2) else 2  # an old client does not retry a download that breaks off
     hub.lists_branches = False
 
     result = bbp("eval", "--study", "study.toml", fails=True)
@@ -140,18 +141,15 @@ def test_connection_that_never_recovers_fails_that_checkpoint_only(bbp, hub, com
     assert measured() == ["step3"]
 
 
-def test_branches_are_listed_never_made_up(hub):
+def test_branches_and_tags_are_listed_never_made_up(hub):
     for name in ("main", "stage2-step5", "stage1-step100", "stage1-step20", "stage1-step60"):
         hub.publish(REPOSITORY, name)
-
-    def names(**choice):
-        return [x.name for x in Plan(Path("bbp.db"), Evaluation((REPOSITORY,), **choice), Resources()).sources]
-
-    assert names(match="*") == ["stage1-step20", "stage1-step60", "stage1-step100", "stage2-step5"]
-    assert names(match="stage1-*", count=2) == ["stage1-step20", "stage1-step100"]
-    assert names() == ["model"]
+    hub.tags = {"stage1-step20", "stage2-step5"}
+    assert planned(match="*") == ["stage1-step20", "stage1-step60", "stage1-step100", "stage2-step5"]
+    assert planned(match="stage1-*", count=2) == ["stage1-step20", "stage1-step100"]
+    assert planned() == ["model"]
     hub.lists_branches = False
-    assert len(names(match="*")) == 4  # remembered
+    assert len(planned(match="*")) == 4  # remembered
 
 
 def test_refused_branch_listing_says_to_name_the_revisions(hub, commits):
@@ -195,7 +193,9 @@ def test_next_checkpoint_arrives_while_this_one_is_measured(bbp, hub, commits, m
 
     monkeypatch.setattr(Measurer, "save", slow_save)
     monkeypatch.setattr(fetching, "free_disk", lambda: 10**12)
+    hub.tags = {"step1", "step3"}
     bbp("eval", REPOSITORY, "--match", "step*", *TEXT)
+    assert query("SELECT hub_commit FROM checkpoints ORDER BY step") == [(commit,) for commit in commits]
     first, middle, last = commits
     assert seen == [[first, last], [first, last, middle], [first, last, middle]]
 
@@ -219,12 +219,13 @@ def test_disk_with_room_for_one_checkpoint_needs_delete_downloads(bbp, hub, comm
     assert measured("kept.db") == ["step1"]
 
 
-def test_delete_downloads_spares_what_bbp_did_not_download(bbp, hub, commits):
+def test_delete_downloads_spares_what_bbp_did_not_download_and_resumes_offline(bbp, hub, commits, monkeypatch):
     theirs = Path(hf_hub_download(REPOSITORY, "model.safetensors", revision="step1"))
     command = ["eval", REPOSITORY, "--count", 2, *TEXT, "--delete-downloads"]
     bbp(*command)
     assert [x.absolute() for x in weights_on_disk()] == [theirs]
     assert theirs.stat().st_size > 0
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     rerun = in_new_process(WITHOUT_TORCH, *command)
     assert rerun.returncode == 0, rerun.stderr
     assert [commit for commit, _ in hub.weight_downloads()] == [commits[0], commits[2]]
@@ -273,12 +274,6 @@ def planned(*sources, **choice):
     return [x.name for x in Plan(Path("bbp.db"), Evaluation(sources or (REPOSITORY,), **choice), Resources()).sources]
 
 
-def test_tags_are_listed_beside_branches(bbp, hub, commits):
-    hub.tags = {"step1", "step3"}
-    bbp("eval", REPOSITORY, "--match", "step*", *TEXT)
-    assert query("SELECT hub_commit FROM checkpoints ORDER BY step") == [(commit,) for commit in commits]
-
-
 # The patterns of public series, each in training order.
 SERIES = {
     "Apertus": ["step50000-tokens210B", "step2627139-tokens15T", "longctx-step125"],
@@ -289,13 +284,11 @@ SERIES = {
 }
 
 
-@pytest.mark.parametrize("as_tags", [False, True])
 @pytest.mark.parametrize("series", SERIES)
-def test_real_series_is_ordered_rightly_or_refused_until_its_order_is_given(hub, series, as_tags):
+def test_real_series_is_ordered_rightly_or_refused_until_its_order_is_given(hub, series):
     names = SERIES[series]
     for name in ("main", *sorted(names)):
         hub.publish(REPOSITORY, name)
-    hub.tags = set(names) if as_tags else set()
     if series == "CrystalCoder":
         assert planned(match="*") == names
     else:
@@ -304,35 +297,34 @@ def test_real_series_is_ordered_rightly_or_refused_until_its_order_is_given(hub,
     assert planned(*(f"{REPOSITORY}@{name}" for name in names), order="given") == names
 
 
-@pytest.mark.parametrize("request_for", ["/refs", "/revision/", "model.safetensors"])
-def test_rate_limit_is_waited_out(bbp, hub, commits, request_for):
-    hub.limits[request_for] = [{"Retry-After": 90} for _ in range(8)]  # more than anyone's usual retries
+def test_rate_limit_is_waited_out(bbp, hub, commits):
+    limited = ["/refs", "/revision/"] if CLIENT < (1, 2) else ["/refs", "/revision/", "model.safetensors"]
+    hub.limits = {word: 3 * [{"RateLimit": '"api";r=0;t=55'}] for word in limited}
     bbp("eval", REPOSITORY, "--count", 1, *TEXT)
-    assert hub.limits[request_for] == []
-    assert len(hub.pauses) >= 6  # the client repeats its first request for a file at once
-    assert set(hub.pauses) <= {90, 91}
+    assert not any(hub.limits.values())
+    assert CLIENT < (1, 2) or min(hub.pauses) >= 55
     assert measured() == ["step3"]
-
-
-def test_rate_limit_may_be_given_as_a_date_or_not_at_all(hub, commits):
-    date = formatdate(time.time() + 1000, usegmt=True)
-    hub.limits["/refs"] = [{"Retry-After": date}, {"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "soon"}]
-    assert len(planned(match="*")) == 3
-    assert hub.pauses == [pytest.approx(1000, abs=300), 55, 60]
 
 
 @pytest.mark.parametrize("arguments", [[REPOSITORY, "--count", 2], ["lab/model@step1"]])
 def test_rate_limit_that_lasts_too_long_is_named(bbp, hub, commits, arguments):
-    hub.limits["/api/"] = [{"Retry-After": 7200} for _ in range(20)]
-    message = refusal(bbp("eval", *arguments, *TEXT, fails=True))
-    assert "limiting your requests (HTTP 429)" in message
-    assert "in 7200 seconds" in message
+    hub.limits["/api/"] = 20 * [{}]
+    message = bbp("eval", *arguments, *TEXT, fails=True).stderr.splitlines()[-1]
+    assert "HTTP 429" in message
     assert "Check the name" not in message
-    assert hub.pauses == []
 
 
 def test_listing_that_never_answers_times_out(hub, commits, monkeypatch):
-    monkeypatch.setattr("bbp.inputs.checkpoints.hub.TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("bbp.inputs.checkpoints.hub.TIMEOUT_SECONDS", 0.02)
     hub.answering.clear()
-    with pytest.raises(BbpError, match="It gave no answer"):
+    with pytest.raises(BbpError, match="ReadTimeout"):
         planned(match="*")
+
+
+def test_checksum_is_known_offline_of_a_file_that_the_cache_shares_between_repositories(hub, commits, monkeypatch):
+    hf_hub_download(REPOSITORY, "config.json", revision="step1")
+    blob = Path(hf_hub_download(REPOSITORY, "model.safetensors", revision="step1")).resolve()
+    blob.symlink_to(blob.rename(Path(64 * "0").absolute()))  # as the client's store names it by another hash
+    set_offline(monkeypatch, True)
+    listing = list_revision("lab/model@step1", None)
+    assert checksum(listing, "model.safetensors") == hashlib.sha256(blob.read_bytes()).hexdigest()

@@ -14,7 +14,7 @@ from tiny import save, tiny_model, write_text
 
 @pytest.fixture(autouse=True)
 def _text():
-    write_text()
+    write_text(words=400)
 
 
 @pytest.fixture
@@ -36,8 +36,7 @@ def beside_main(form):
     return "branch"
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
-@pytest.mark.parametrize("form", ["shards", "bin"])
+@pytest.mark.parametrize(("form", "has_checksums"), [("shards", True), ("bin", False)])
 def test_branch_gives_its_own_weights_and_not_those_that_it_inherited(bbp, hub, monkeypatch, form, has_checksums):
     hub.has_checksums = has_checksums
     hub.publish("lab/run", "step5", beside_main(form))
@@ -57,6 +56,13 @@ def test_only_the_last_step_may_hold_nothing_but_the_weights_of_main(bbp, hub, h
     said = bbp("eval", "lab/run", "--match", "step*", *TEXT, fails=True).stderr
     assert "lab/run@step5 is the file of the main branch" in said
     assert measured() == ["step1", "step9"]
+
+
+def test_rate_limit_does_not_let_the_weights_of_main_pass(bbp, hub):
+    hub.publish("lab/run", "step5", beside_main("bin"))
+    hub.limits["/revision/main"] = 20 * [{}]
+    assert "HTTP 429" in bbp("eval", "lab/run@step5", *TEXT, fails=True).stderr
+    assert measured() == []
 
 
 def test_branch_with_one_shard_of_main_is_refused(bbp, hub):

@@ -1,6 +1,7 @@
-"""The model hub: revisions pinned to commits, and downloads that survive a bad connection.
+"""The model hub: revisions pinned to commits, their files, and downloads.
 
-What the hub said is remembered, so that the same command works offline.
+The hub's client does the retrying, and keeps the files. It keeps no list of a repository's branches and no checksums of
+files that were never downloaded, so what the hub said is remembered here, and the same command works offline.
 """
 
 import atexit
@@ -10,28 +11,22 @@ import json
 import logging
 import os
 import re
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.files import cache_folder, write_atomically
-from bbp.core.threads import in_background
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-RETRY_SECONDS = (1, 4)
+RETRIES = 3
 TIMEOUT_SECONDS = 30
 _SHA256 = re.compile("[0-9a-f]{64}")
-LONGEST_RATE_LIMIT = 1800  # seconds of waiting, in all, for one request
-UNSTATED_RATE_LIMIT = 60  # seconds
 
 
 @dataclass(frozen=True)
@@ -43,51 +38,16 @@ class Listing:
     files: dict[str, int | None]
 
 
-class _Unreachable(CheckpointError):
-    """The hub gave no answer, as against a refusal."""
+class Unavailable(CheckpointError):
+    """The hub refuses something, or cannot be reached. A rate limit is neither, since it passes."""
 
 
-class _RateLimited(_Unreachable):
-    def __init__(self, what: str, seconds: float) -> None:
-        super().__init__(
-            f"The hub is limiting your requests (HTTP 429), and did not deliver {what}. Run the command again in"
-            f" {seconds:.0f} seconds; after hf auth login, the limit is higher."
-        )
-        self.seconds = seconds
-
-
-def _ask(request: Callable[[], T], what: str, *, retry: bool = True) -> T:
-    """Make a request of the hub, waiting out a rate limit and trying again after a lost connection."""
-    from huggingface_hub import constants
-
-    pauses = list(RETRY_SECONDS) if retry and not constants.HF_HUB_OFFLINE else []
-    patience: float = LONGEST_RATE_LIMIT if retry else 0
-    while True:
-        try:
-            return request()
-        except Exception as error:  # the client's transports raise their own kinds
-            failure = _explain(error, what)
-        if isinstance(failure, _RateLimited):
-            if failure.seconds > patience:
-                raise failure
-            log.info(f"The hub is limiting your requests. Waiting {failure.seconds:.0f} seconds.")
-            patience -= max(failure.seconds, UNSTATED_RATE_LIMIT)  # so that short waits do not go on for ever
-            time.sleep(failure.seconds)
-        elif pauses and isinstance(failure, _Unreachable):
-            time.sleep(pauses.pop(0))
-        else:
-            raise failure
-
-
-def _seconds_to_wait(headers: Any) -> float:
-    """Read how long to wait. Retry-After gives seconds or a date, and the hub's RateLimit header seconds as `t`."""
-    asked = headers.get("Retry-After", "").strip()
-    if match := re.fullmatch(r"([0-9]{1,9})(\.[0-9]*)?", asked):
-        return float(match[0])
-    with suppress(ValueError):
-        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
-    match = re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
-    return float(match[1]) if match else UNSTATED_RATE_LIMIT
+@contextmanager
+def _asking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's transports raise their own kinds
+        raise _explain(error, what) from None
 
 
 def _explain(error: Exception, what: str) -> CheckpointError:
@@ -95,28 +55,47 @@ def _explain(error: Exception, what: str) -> CheckpointError:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
-        return CheckpointError(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
+        return Unavailable(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return CheckpointError(f"{what}: the hub has no such revision. Check the branch's name.")
+        return Unavailable(f"{what}: the hub has no such revision. Check the branch's name.")
     if isinstance(error, errors.HFValidationError):
         return CheckpointError(f"{what} is neither a folder here nor a hub id. Check the name.")
     if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return CheckpointError(
             f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
         )
-    if (response := getattr(error, "response", None)) is None:
-        response = getattr(error.__cause__, "response", None)
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if (status := getattr(response, "status_code", None)) in (400, 401, 403, 404):
-        return CheckpointError(
+        return Unavailable(
             f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
             " Check the name; for a private model, run hf auth login."
         )
-    if response is not None and status == 429:
-        return _RateLimited(what, _seconds_to_wait(response.headers))
+    if status == 429:
+        return CheckpointError(
+            f"{what} did not arrive, because the hub is limiting your requests (HTTP 429). Run the command again in a"
+            " few minutes; after hf auth login, the limit is higher."
+        )
     cause = "offline" if constants.HF_HUB_OFFLINE else f"HTTP {status}" if status else type(error).__name__
-    return _Unreachable(
+    return Unavailable(
         f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
     )
+
+
+def _get(path: str, *, retry: bool) -> Any:
+    """Ask the hub's API about a model. The client's own methods for that never retry, and one has no timeout."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{path}",
+        headers=build_hf_headers(),
+        timeout=TIMEOUT_SECONDS,
+        max_retries=RETRIES if retry else 0,
+        retry_on_status_codes=(429, 500, 502, 503, 504),
+    )
+    hf_raise_for_status(response)
+    return response.json()
 
 
 def _memo(key: str) -> Path:
@@ -137,27 +116,17 @@ def _remember(key: str, value: Any) -> None:
 
 def revisions(repository: str) -> list[str]:
     """List a repository's branches and tags."""
-    from huggingface_hub import HfApi
-
-    def request() -> Any:
-        """Ask from a thread, because this one call of the client takes no timeout."""
-        return in_background(lambda: HfApi().list_repo_refs(repository), "bbp-list").result(TIMEOUT_SECONDS)
-
     known: list[str] | None = _recall(repository)
     try:
-        refs = _ask(request, repository, retry=known is None)
+        with _asking(f"The list of the branches and tags of {repository}"):
+            refs = _get(f"{repository}/refs", retry=known is None)
+            names = list(dict.fromkeys(ref["name"] for ref in refs["branches"] + refs["tags"]))
     except CheckpointError as error:
-        if known is not None:
-            log.info(f"The hub does not list the branches of {repository} now. Using those it listed before.")
-            return known
-        if isinstance(error, _RateLimited):
-            raise
-        check = "It gave no answer: check the connection" if isinstance(error, _Unreachable) else "Check the name"
-        raise BbpError(
-            f"The hub does not list the branches and tags of {repository}. {check}, or name the revisions in place"
-            f" of --match and --count: {repository}@REVISION ..."
-        ) from None
-    names = list(dict.fromkeys(ref.name for ref in (*refs.branches, *refs.tags)))
+        if known is None:
+            cure = f"You can also name the revisions in place of --match and --count: {repository}@REVISION ..."
+            raise type(error)(f"{error} {cure}") from None
+        log.info(f"The hub does not list the branches of {repository} now. Using those it listed before.")
+        return known
     _remember(repository, names)
     return names
 
@@ -169,21 +138,16 @@ def list_revision(address: str, commit: str | None) -> Listing:
     known = _recall(f"{repository}@{revision}")
     if known and known["commit"] == revision:
         return Listing(**known)
-    from huggingface_hub import HfApi
-
     fallback = Listing(**known) if known else _cached_listing(repository, revision)
     try:
-        info = _ask(
-            lambda: HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS),
-            address.removesuffix("@main"),
-            retry=fallback is None,
-        )
-    except CheckpointError as error:
-        if fallback and (isinstance(error, _Unreachable) or fallback.commit == revision):
-            return fallback
-        raise
-    files = {x.rfilename: x.size for x in info.siblings or [] if "/" not in x.rfilename}
-    listing = Listing(repository, str(info.sha), files)
+        with _asking(address.removesuffix("@main")):
+            info = _get(f"{repository}/revision/{quote(revision, safe='')}?blobs=true", retry=fallback is None)
+            files = {x["rfilename"]: x.get("size") for x in info["siblings"] if "/" not in x["rfilename"]}
+            listing = Listing(repository, info["sha"], files)
+    except CheckpointError:
+        if fallback is None:
+            raise
+        return fallback
     for name in (revision, listing.commit):
         _remember(f"{repository}@{name}", asdict(listing))
     return listing
@@ -191,7 +155,8 @@ def list_revision(address: str, commit: str | None) -> Listing:
 
 def _cached_listing(repository: str, revision: str) -> Listing | None:
     """List what another program left in the hub's cache."""
-    config = _ask(lambda: cached_file(Listing(repository, revision, {}), "config.json"), repository, retry=False)
+    with _asking(repository):
+        config = cached_file(Listing(repository, revision, {}), "config.json")
     if config is None:
         return None
     return Listing(repository, config.parent.name, {x.name: None for x in config.parent.iterdir()})
@@ -204,15 +169,18 @@ def cached_file(listing: Listing, name: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def file_size(listing: Listing, name: str) -> int | None:
+def _metadata(listing: Listing, name: str) -> tuple[int | None, str | None]:
+    """Ask for a file's size and tag. A mirror need not say either."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    if listing.files.get(name) is not None:
-        return listing.files[name]
-    with suppress(CheckpointError):
-        address = hf_hub_url(listing.repository, name, revision=listing.commit)
-        return _ask(lambda: get_hf_file_metadata(address), name, retry=False).size
-    return None
+    with suppress(CheckpointError), _asking(name):
+        metadata = get_hf_file_metadata(hf_hub_url(listing.repository, name, revision=listing.commit))
+        return metadata.size, metadata.etag
+    return None, None
+
+
+def file_size(listing: Listing, name: str) -> int | None:
+    return listing.files.get(name) or _metadata(listing, name)[0]
 
 
 def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
@@ -221,10 +189,10 @@ def download(listing: Listing, name: str, *, into: Path | None = None) -> Path:
 
     if cached := cached_file(listing, name):
         return cached
-    request = partial(hf_hub_download, listing.repository, name, revision=listing.commit, local_dir=into)
     clean_up = atexit.register(partial(_remove_partial_download, into or _repository_folder(listing.repository)))
     try:
-        return Path(_ask(request, f"{name} of {listing.repository}"))
+        with _asking(f"{name} of {listing.repository}"):
+            return Path(hf_hub_download(listing.repository, name, revision=listing.commit, local_dir=into))
     finally:
         atexit.unregister(clean_up)
 
@@ -242,16 +210,12 @@ def _remove_partial_download(folder: Path) -> None:
 
 def checksum(listing: Listing, name: str) -> str | None:
     """Give a file's sha256 without downloading it, or None where a mirror or an offline cache does not say."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     key = f"{listing.repository}@{listing.commit}/{name}"
     if known := _recall(key):
         return str(known)
-    tag = (cached_file(listing, name) or Path()).resolve().name  # the cache names a file after its tag
-    if not _SHA256.fullmatch(tag):
-        with suppress(CheckpointError):
-            address = hf_hub_url(listing.repository, name, revision=listing.commit)
-            tag = _ask(lambda: get_hf_file_metadata(address), name, retry=False).etag or ""
+    # The cache links to a file that is named after its tag. That may be a link again, to one with another hash.
+    cached = cached_file(listing, name)
+    tag = cached.readlink().name if cached and cached.is_symlink() else _metadata(listing, name)[1] or ""
     if not _SHA256.fullmatch(tag):
         return None
     _remember(key, tag)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.errors import CheckpointError
 from bbp.core.steps import are_of_one_series, parse_name, step_in_name
 from bbp.core.weights import StoredTensor
 from bbp.inputs.checkpoints import hub
@@ -62,7 +62,7 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
 
 
 def _main(repository: str) -> hub.Listing | None:
-    with suppress(CheckpointError):
+    with suppress(hub.Unavailable):
         return hub.list_revision(f"{repository}@main", None)
     return None
 
@@ -74,7 +74,7 @@ def _may_be_equal(listing: hub.Listing, main: hub.Listing, name: str) -> bool:
 
 
 def _has_later_step(repository: str, revision: str) -> bool:
-    with suppress(BbpError):  # not every mirror lists branches
+    with suppress(hub.Unavailable):  # not every mirror lists branches
         series = (x for x in hub.revisions(repository) if are_of_one_series(x, revision))
         return any(parse_name(x).order > parse_name(revision).order for x in series)
     return False
