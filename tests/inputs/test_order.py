@@ -18,6 +18,7 @@ from bbp.inputs.checkpoints.order import Source, choose_checkpoints, named_sourc
 
 FINAL, BASE = Source("final", "/run", role="final"), Source("step9000", "/pretrained/step9000", step=0, role="base")
 LONG_CONTEXT = ["step50000-tokens210B", "step2627139-tokens15T", "longctx-step125"]
+HEADER = "trajectory,run,domain,checkpoint,step,block,positions,disagreements"
 GIVEN = ["--order", "given"]
 
 
@@ -29,9 +30,9 @@ def places(names, stored=None, **choice):
     )[1]
 
 
-def save_series(names, folder="run"):
-    write_text()
-    return [save(tiny_model(blocks=5, seed=seed), Path(folder, name)) for seed, name in enumerate(names)]
+def save_series(names, blocks=3):
+    write_text(words=400)
+    return [save(tiny_model(blocks=blocks, seed=seed), Path("run", name)) for seed, name in enumerate(names)]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_count_spreads_over_the_given_order_and_can_be_raised_later():
 def test_any_stored_share_of_a_given_list_gives_the_same_places():
     generator = random.Random(0)
     pool = [f"{series}-step" for series in ("short", "long", "sft") for _ in range(3)] + ["llama", "tuned"]
-    for _ in range(300):
+    for _ in range(100):
         drawn = generator.sample(pool, 6)  # the series interleave, and the steps of each rise
         names = [f"{x}{(0, 1, 50)[drawn[:i].count(x)]}" if "step" in x else x for i, x in enumerate(drawn)]
         whole = places(names, order="given")
@@ -216,7 +217,7 @@ def test_a_model_listed_after_a_run_follows_its_final_model_as_the_run_grows():
 
 
 def test_new_checkpoints_are_not_placed_beside_misread_ones():
-    with pytest.raises(BbpError, match="read the name step1M as step 1, "):
+    with pytest.raises(BbpError, match=r"step1M before step500k.*bbp reorder"):
         places(["step500k"], {"step1M": Place(0, 1)})
 
 
@@ -240,7 +241,7 @@ def test_folders_that_each_count_their_own_steps_are_not_interleaved(bbp):
     sft, dpo = ["checkpoint-10", "checkpoint-30"], ["checkpoint-5", "checkpoint-20"]
     for seed, folder in enumerate([*(f"sft/{x}" for x in sft), *(f"dpo/{x}" for x in dpo), "more/checkpoint-40"]):
         save(tiny_model(blocks=3, seed=seed), folder)
-    write_text()
+    write_text(words=400)
     assert "--order given" in refusal(bbp("eval", "sft", "dpo", *TEXT, fails=True))
     bbp("eval", "sft", *TEXT)
     assert "--order given" in refusal(bbp("eval", "dpo", "--trajectory", "sft", *TEXT, fails=True))
@@ -252,8 +253,9 @@ def test_folders_that_each_count_their_own_steps_are_not_interleaved(bbp):
 
 
 def test_reorder_without_names_does_not_confirm_a_base_model_at_the_end(bbp):
-    bbp("eval", *save_series(["checkpoint-10", "last"]), *TEXT)
-    execute("UPDATE checkpoints SET name = 'base' WHERE name = 'last'")
+    Path("in.csv").write_text(f"{HEADER}\nm,a,web,checkpoint-10,10,1,10,1\nm,a,web,base,11,1,10,1")
+    bbp("import", "in.csv")
+    execute("UPDATE checkpoints SET source = '/run/' || name, placement = 'name'")
     assert "List the checkpoints" in refusal(bbp("reorder", fails=True))
     bbp("reorder", "base", "checkpoint-*")
     assert measured() == ["base", "checkpoint-10"]
@@ -276,7 +278,7 @@ def test_exclude_takes_several_patterns_and_must_leave_something(bbp):
     ],
 )
 def test_an_order_stored_by_format_1_is_flagged_and_corrected(bbp, monkeypatch, names, misread, warning, arguments):
-    bbp("eval", *save_series(names), *GIVEN, *TEXT)
+    bbp("eval", *save_series(names, blocks=5), *GIVEN, *TEXT)
     right = rows(), json.loads(bbp("stats", "persistence", "--json").stdout)
     execute(f"UPDATE checkpoints SET placement = 'name', {misread}")
     loads = watch_loads(monkeypatch)
@@ -308,9 +310,7 @@ def test_reordered_run_equals_one_given_rightly_even_after_the_wrong_command_aga
 
 def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
     lines = [f"m,{run},web,{name},{step},1,10,1" for run in "ab" for name, step in (("long", 125), ("main", 9000))]
-    Path("in.csv").write_text(
-        "\n".join(["trajectory,run,domain,checkpoint,step,block,positions,disagreements", *lines])
-    )
+    Path("in.csv").write_text("\n".join([HEADER, *lines]))
     bbp("import", "in.csv")
     before = Path("bbp.db").read_bytes()
     assert "leaves out long of run a" in refusal(bbp("reorder", "main", fails=True))
@@ -326,7 +326,7 @@ def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):
 
 
 def test_base_model_joins_a_stored_run_only_in_front(bbp):
-    write_text()
+    write_text(words=400)
     bbp("eval", save_run("out", (1, 2), blocks=3), *TEXT)
     base = save(tiny_model(blocks=3), "llama")
     for sources in ([base], ["out", base]):

@@ -40,7 +40,7 @@ class Hasher:
             both = (
                 f"{self.fingerprint(contents.base).weights} {add_checksums(files.values())} {lora.arithmetic(adapter)}"
             )
-            # Releases up to 0.2 changed both of two tied weights, so what they measured is another model.
+            # This model is another than the one in which the adapter changes both of two tied weights.
             is_tied = read_json(snapshot.config).get("tie_word_embeddings", True)
             both += " untied" if is_tied and lora.changes_an_embedding(adapter.tensors) else ""
             weights = hashlib.sha256(both.encode()).hexdigest()

@@ -173,13 +173,7 @@ def _place_numbered(new: Sequence[Source], stored: Mapping[str, Place]) -> dict[
     if not new:
         return {}
     known = numbered_names(stored)
-    elsewhere = [name for name in known if stored[name].order != parse_name(name).order]
-    if misread := [name for name in elsewhere if stored[name].placement == "name"]:
-        raise BbpError(
-            f"An earlier bbp read the name {misread[0]} as step {stored[misread[0]].step}, so new checkpoints cannot"
-            " be placed beside it. Run bbp reorder first, which measures nothing again."
-        )
-    if not elsewhere:
+    if all(stored[name].order == parse_name(name).order for name in known):
         require_certain([*known, *(source.name for source in new)])
         return {source.name: Place(*source.order) for source in new}
     places = {}

@@ -33,10 +33,12 @@ def has_pretrained(names: Collection[str]) -> bool:
 
 def find_pretrained(folder: Folder) -> list[FileGroup]:
     """List the files that transformers' `from_pretrained` would load, with one group for each shard."""
-    if names := _named_by_config(folder) or _usual_files(folder):
-        return [FileGroup((name,), read_state_dict) for name in names]
-    of_ranks = tuple(sorted(filter(_OF_A_RANK.fullmatch, folder.names)))
-    return [FileGroup(of_ranks, _join_ranks)] if of_ranks else []
+    names = _named_by_config(folder) or _usual_files(folder)
+    if missing := [name for name in names if name not in folder.names]:
+        raise Incomplete(f"{folder.address} lacks {missing[0]}. Is it still being written?")
+    if not names and (of_ranks := tuple(sorted(filter(_OF_A_RANK.fullmatch, folder.names)))):
+        return [FileGroup(of_ranks, _join_ranks)]
+    return [FileGroup((name,), read_state_dict) for name in names]
 
 
 def _join_ranks(*paths: Path) -> dict[str, StoredTensor]:
@@ -69,7 +71,7 @@ def _named_by_config(folder: Folder) -> list[str]:
             f"The config.json of {folder.address} sets transformers_weights to {name}, and no such file lies"
             " beside it. Put it there, or remove that key."
         )
-    return _shards(folder, name) if name.endswith(_INDEX) else [name]
+    return _indexed_files(folder.path_of(name)) if name.endswith(_INDEX) else [name]
 
 
 def _usual_files(folder: Folder) -> list[str]:
@@ -79,8 +81,6 @@ def _usual_files(folder: Folder) -> list[str]:
             f"{folder.address} has both {first[0]} and shards, so one of them is stale. Remove it, from a download of"
             " your own if it is on the hub."
         )
-    if missing := [shard for shard in first if shard not in folder.names]:
-        raise Incomplete(f"{folder.address} lacks {missing[0]}. Is it still being written?")
     return first
 
 
@@ -102,13 +102,6 @@ def narrowed(folder: Folder, chosen: Sequence[str]) -> Folder:
     entry += "" if list(chosen) == [entry] else _INDEX
     hidden = {name + end for name in _PRETRAINED for end in ("", _INDEX)} - {entry}
     return replace(folder, names=[name for name in folder.names if name not in hidden])
-
-
-def _shards(folder: Folder, index: str) -> list[str]:
-    shards = _indexed_files(folder.path_of(index))
-    if missing := [shard for shard in shards if shard not in folder.names]:
-        raise Incomplete(f"{folder.address} lacks {missing[0]}. Is it still being written?")
-    return shards
 
 
 def _indexed_files(index: Path) -> list[str]:
