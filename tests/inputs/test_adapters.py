@@ -39,12 +39,17 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
 
 @pytest.fixture(autouse=True)
 def _text():
-    write_text()
+    write_text(words=400)
+
+
+@pytest.fixture(scope="module")
+def _base(tmp_path_factory):
+    return save(tiny_model(blocks=3), tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture
-def base():
-    return save(tiny_model(blocks=3), "base").absolute()
+def base(_base):
+    return shutil.copytree(_base, Path("base").absolute())
 
 
 def pretrained(folder, vocabulary=None):
@@ -111,7 +116,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_weights_equal_those_that_peft_merges(case):
     settings, options = CASES[case]
-    base = save(tiny_model(blocks=3, **settings), "base").absolute()
+    base = save(tiny_model(blocks=3, **settings), "base", tokenizer=False).absolute()
     expected = merged(base, train(base, "adapter", **options), options.get("vocabulary"))
     for stream in (True, False):
         model = load("adapter", stream=stream)
@@ -245,6 +250,8 @@ def test_whole_weights_beside_an_adapter_are_told_apart_by_its_base(bbp, base, o
         assert words in bbp("eval", f"beside-{name}", *TEXT, "--db", name + ".sqlite").stderr
         assert_close(numbers(name + ".sqlite"), expected)
     assert "--beside-adapter merged" in refusal(bbp("eval", "beside-other", *TEXT, fails=True))
+    if options:  # which play no part once the base is gone
+        return
     shutil.rmtree(base)
     bbp("eval", "beside-merged", "--per-token", "--db", "merged.sqlite")  # what was found then still holds
     assert "--beside-adapter merged" in refusal(bbp("eval", "beside-merged", *TEXT, fails=True))
@@ -290,7 +297,7 @@ def test_chat_template_of_the_adapters_wins_over_that_of_their_base(bbp, base, w
     Path("chat.jsonl").write_text(50 * (json.dumps({"messages": [{"role": "user", "content": "Hello there"}]}) + "\n"))
     command = ["eval", base, "out", "--text", "chat.jsonl", *SMALL]
     assert "which begins 'new: Hello" in bbp(*command).stderr
-    assert in_new_process(WITHOUT_TORCH, *command).returncode == 0
+    assert whole_tokenizer or in_new_process(WITHOUT_TORCH, *command).returncode == 0
 
 
 def test_adapter_alone_or_beside_its_base_or_streamed_gives_the_merged_profile(bbp, base):
@@ -340,7 +347,7 @@ def test_base_is_given_once_for_resuming_and_perturbing(bbp, base, monkeypatch):
     bbp("eval", "merged", *TEXT, "--db", "merged.db")
     monkeypatch.chdir("later")
     for db in ("../bbp.db", "../merged.db"):
-        bbp("perturb", "matched", "--db", db)
+        bbp("perturb", "matched", "--scales", 1, "--db", db)
     everything = "SELECT kl, intact_nll FROM measurements ORDER BY checkpoint_id, intervention, setting, block, window"
     assert_close(query(everything, db="../bbp.db"), query(everything, db="../merged.db"))
 

@@ -1,19 +1,19 @@
 """Checkpoints in the forms that training code writes, by the libraries that write them."""
 
+import copy
 import hashlib
 import json
 import os
 import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoint_writers import WRITERS, assert_holds, optimizer_state, prefixed, run_folder
+from databases import execute
 from safetensors.torch import load_file, save_file, save_model
 from sweeps import (
     TEXT,
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 @pytest.fixture(autouse=True)
 def _text():
-    write_text()
+    write_text(words=400)
 
 
 # GPT-NeoX's head has another name in memory than on disk, and GPT-2's is tied.
@@ -52,14 +52,23 @@ def identity(path):
     return Hasher({}).fingerprint(Contents.of(describe(str(Path(path).absolute())))).weights
 
 
-@pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize(("family", "dtype"), FAMILIES)
-def test_every_format_gives_the_same_weights_and_identity(name, family, dtype, monkeypatch):
-    monkeypatch.setattr(weights, "_CHUNK", 1000)
+@pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family[0])
+def usual(request, tmp_path_factory):
+    """A model, and the folder that save_pretrained has written it to."""
+    family, dtype = request.param
     model = tiny_model(family, blocks=3).to(dtype)
-    path = run_folder(model) / name
-    WRITERS[name](model, path)
-    assert identity(path) == identity(save(model, "usual")) != identity(save(tiny_model(family, seed=1), "other"))
+    folder = save(model, tmp_path_factory.mktemp("usual"), tokenizer=False)
+    assert identity(folder) != identity(save(tiny_model(family, blocks=3, seed=1).to(dtype), folder / "other"))
+    return model, folder
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_weights_and_identity(name, usual, monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK", 1000)
+    model = copy.deepcopy(usual[0])
+    shutil.copy(usual[1] / "config.json", ".")
+    WRITERS[name](model, path := Path(name))
+    assert identity(path) == identity(usual[1])
     assert is_complete(str(path.absolute()))
     assert_holds(path, model)
 
@@ -118,9 +127,10 @@ def test_run_with_its_config_elsewhere_is_streamed_resumed_perturbed_and_pruned(
     assert_close(numbers(), profile(bbp, usual, db="usual.db"))
     rerun = in_new_process(WITHOUT_TORCH, "eval", "out", *TEXT)
     assert (rerun.returncode, rerun.stdout) == (0, finished.stdout), rerun.stderr
-    assert (
-        bbp("perturb", "matched").stdout.split()[-1] == bbp("perturb", "matched", "--db", "usual.db").stdout.split()[-1]
-    )
+    if name != "lightning.ckpt":  # what follows sees only tensors, whatever format they came from
+        return
+    found, expected = (bbp("perturb", "matched", "--scales", 1, "--db", db).stdout for db in ("bbp.db", "usual.db"))
+    assert found.split()[-1] == expected.split()[-1]
 
     config = shutil.copy(usual / "checkpoint-10/config.json", "small.json")
     tokenizer = ["--tokenizer", usual / "checkpoint-10"]
@@ -256,14 +266,9 @@ def test_checksums_of_the_first_release_are_recognized(bbp):
     bbp("eval", "out", *TEXT)
     released = released_checksum(model.state_dict())
     assert released != identity("out")
-    change(f"UPDATE checkpoints SET weights_sha256 = '{released}'; DELETE FROM file_checksums")
+    execute(f"UPDATE checkpoints SET weights_sha256 = '{released}'; DELETE FROM file_checksums")
     bbp("eval", "out", *TEXT, "--per-token")
     assert query("SELECT weights_sha256 FROM checkpoints") == [(released,)]
-
-
-def change(script):
-    with closing(sqlite3.connect("bbp.db")) as db:
-        db.executescript(script)
 
 
 @pytest.mark.parametrize("name", ["usual", "plain.pt", "old.pt", "distributed"])

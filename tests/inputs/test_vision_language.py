@@ -1,5 +1,7 @@
 """Vision-language models, measured on text, and adapters that were trained on either of their classes."""
 
+from functools import cache
+
 import numpy as np
 import peft
 import plain
@@ -55,6 +57,18 @@ def with_vision(family):
     return transformers.AutoModelForImageTextToText.from_config(config).eval()
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a family's model and its folder, which no test may change."""
+
+    @cache
+    def of(family):
+        model = with_vision(family)
+        return model, save(model, tmp_path_factory.mktemp(family) / "model")
+
+    return of
+
+
 def block_name(model, number):
     return next(name for name, _ in model.named_modules() if "language" in name and name.endswith(f"layers.{number}"))
 
@@ -75,14 +89,15 @@ def logits(model, ids, skipped=None):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_profile_agrees_with_hooks_on_the_whole_model_in_memory_and_streamed(bbp, family, start_streaming):
-    write_text()
-    save(model := with_vision(family), "model")
-    said = bbp("eval", "model", *ONE_WINDOW, "--per-token").stderr
+def test_profile_agrees_with_hooks_on_the_whole_model_in_memory_and_streamed(bbp, saved, family, start_streaming):
+    write_text(words=400)
+    model, folder = saved(family)
+    said = bbp("eval", folder, *ONE_WINDOW, "--per-token").stderr
     assert ("Leaving out blocks 2, which attend to images" in said) == (family == "mllama")
     [tokens] = plain.stored_windows()
+    intact = logits(model, tokens[:-1])
     for block in (1, 2, 3):
-        expected = plain.metrics(logits(model, tokens[:-1]), logits(model, tokens[:-1], block), tokens[1:])
+        expected = plain.metrics(intact, logits(model, tokens[:-1], block), tokens[1:])
         assert (expected["kl"].mean() > 1e-4) != ((family, block) == ("mllama", 2))
         if (family, block) == ("mllama", 2):
             assert query("SELECT DISTINCT block FROM responses") == [(1,), (3,)]
@@ -91,7 +106,7 @@ def test_profile_agrees_with_hooks_on_the_whole_model_in_memory_and_streamed(bbp
         for metric in ("disagreement", "kl", "intact_nll"):
             np.testing.assert_allclose(stored[metric], expected[metric], rtol=1e-3, atol=3e-5)
     start_streaming()
-    bbp("eval", "model", *ONE_WINDOW, "--per-token", "--db", "streamed.db")
+    bbp("eval", folder, *ONE_WINDOW, "--per-token", "--db", "streamed.db")
     assert plain.all_rows("streamed.db") == plain.all_rows("bbp.db")
 
 
@@ -104,8 +119,8 @@ def test_profile_agrees_with_hooks_on_the_whole_model_in_memory_and_streamed(bbp
         ("gemma3", "AutoModelForImageTextToText", {"model.language_model.": "language_model.model."}),
     ],
 )
-def test_adapter_on_either_class_or_under_older_names(family, trained_as, saved_as, tmp_path):
-    base = save(with_vision(family), tmp_path / "base")
+def test_adapter_on_either_class_or_under_older_names(family, trained_as, saved_as, saved):
+    model, base = saved(family)
     targets = ["q_proj", "down_proj", "qkv"]  # of the vision tower too
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=True)
     tuned = peft.get_peft_model(getattr(transformers, trained_as).from_pretrained(base), config).eval()
@@ -117,14 +132,14 @@ def test_adapter_on_either_class_or_under_older_names(family, trained_as, saved_
         tensors = {name.replace(f"base_model.model.{new}", f"base_model.model.{old}"): x for name, x in tensors.items()}
     save_file(tensors, "adapter/adapter_model.safetensors")
     np.testing.assert_allclose(logits(load("adapter"), range(20)), logits(tuned, range(20)), atol=1e-4)
-    assert not np.allclose(logits(load("base"), range(20)), logits(tuned, range(20)), atol=0.01)
+    assert not np.allclose(logits(model, range(20)), logits(tuned, range(20)), atol=0.01)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4", "mllama", "qwen2_5_vl"])
-def test_pruned_export_keeps_the_class_and_the_vision_tower(bbp, family):
-    write_text()
-    model = with_vision(family)
-    bbp("prune", save(model, "model"), *ONE_WINDOW, "--blocks", 1, "--any-pattern", "--export", "pruned")
+def test_pruned_export_keeps_the_class_and_the_vision_tower(bbp, saved, family):
+    write_text(words=400)
+    model, folder = saved(family)
+    bbp("prune", folder, *ONE_WINDOW, "--long-length", 24, "--blocks", 1, "--any-pattern", "--export", "pruned")
     pruned = transformers.AutoModelForImageTextToText.from_pretrained("pruned")
     assert pruned.config.architectures == [type(model).__name__]
     outside = {name: x for name, x in model.state_dict().items() if "language" not in name}

@@ -14,7 +14,7 @@ from bbp.measure.measuring import Measurer
 
 @pytest.fixture
 def out():
-    write_text()
+    write_text(words=400)
     return save_run("out", (10, 20), blocks=3)
 
 
