@@ -67,9 +67,13 @@ def _value(number: str) -> Decimal:
 
 @lru_cache(8192)
 def parse_name(name: str) -> ParsedName:
-    name, stage, stage_word = name.lower(), 0, ""
+    name = name.lower()
+    stage = 0
+    stage_word = ""
     if match := _STAGE.search(name):
-        name, stage, stage_word = f"{name[: match.start()]} {name[match.end() :]}", int(match[2]), match[1]
+        name = f"{name[: match.start()]} {name[match.end() :]}"
+        stage = int(match[2])
+        stage_word = match[1]
     patterns = [(counts, rf"(?<![a-z])(?:global[-_]?)?(?:{word})[-_=]?({_NUMBER})") for counts, word in _COUNTERS]
     if not stage_word:
         patterns.append(("step", "^([0-9]{1,15})$"))
@@ -114,7 +118,8 @@ def sounds_first(name: str) -> bool:
 
 
 def are_of_one_series(first: str, second: str) -> bool:
-    one, other = parse_name(first), parse_name(second)
+    one = parse_name(first)
+    other = parse_name(second)
     return None not in (one.step, other.step) and (one.stage, one.series) == (other.stage, other.series)
 
 
@@ -196,16 +201,21 @@ def places_in_sequence(names: Sequence[ParsedName]) -> list[tuple[int, int]]:
     Steps stay as they are named, and a new series starts a stage.
     """
     places = []
-    stage, step, series = 0, -1, None
+    stage = 0
+    step = -1
+    series = None
     for name in names:
         if name.stage > stage:
-            stage, step, series = name.stage, -1, None
+            stage = name.stage
+            step = -1
+            series = None
         if name.step is None:
             step += 1
         else:
             if name.step <= step or series not in (None, (name.stage, name.series)):
                 stage += 1
-            step, series = name.step, (name.stage, name.series)
+            step = name.step
+            series = (name.stage, name.series)
         places.append((stage, step))
     return places
 
@@ -221,7 +231,8 @@ def numbered_names(places: Mapping[str, Place]) -> list[str]:
 
 def with_final_last(places: dict[str, Place]) -> dict[str, Place]:
     """Move a run's final model, and whatever was listed after it, behind all numbered checkpoints."""
-    ordered, numbered = names_in_order(places), numbered_names(places)
+    ordered = names_in_order(places)
+    numbered = numbered_names(places)
     final = next((name for name in ordered if places[name].placement == "final"), None)
     if final is None or not numbered or places[final].order > places[numbered[-1]].order:
         return places

@@ -88,7 +88,8 @@ class StoredTensor:
 
     def read(self) -> Bytes:
         """Read the bytes in row-major order. They are not mapped, since mapped pages count against the budget."""
-        data, width = _aligned_bytes(self.size), DTYPES[self.dtype][1]
+        data = _aligned_bytes(self.size)
+        width = DTYPES[self.dtype][1]
         if self._lies_in_order():
             self._fill(data, 0)
             return data

@@ -46,7 +46,8 @@ def compare(path: Path, other: Path) -> dict[str, Any]:
     require_other(other)
     if path.exists() and path.samefile(other):
         raise BbpError(f"{other} would be compared with itself. Name the second database with --db.")
-    blocks, unlike = [], {}
+    blocks = []
+    unlike = {}
     differences: list[str] = []
     with private_copy(path) as db, private_copy(other) as other_db:
         for place, ours, theirs in _shared_responses([db, other_db], differences):

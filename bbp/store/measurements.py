@@ -181,7 +181,8 @@ def save_batch(
 def _summarise(values: Mapping[str, NDArray[np.float32]]) -> dict[str, Any]:
     """Return the counts and means of one row of `measurements`, from one window's [position] arrays."""
     kept = values["excluded"] == 0 if "excluded" in values else np.ones(len(values["js"]), bool)
-    disagrees, ambiguous = values["disagreement"][kept] > 0, values["ambiguous"][kept] > 0
+    disagrees = values["disagreement"][kept] > 0
+    ambiguous = values["ambiguous"][kept] > 0
     means = {
         name: float(values[name][kept].mean(dtype=np.float64)) for name in ALL_MEANS if name in values and kept.any()
     }

@@ -61,7 +61,8 @@ def read_pairs(
     `without` names checkpoints to leave out, and `unfit` further ones of each run.
     """
     job = f"bbp perturb {source}" if isinstance(source, str) else "bbp eval --per-token"
-    pairs, reasons = [], []
+    pairs = []
+    reasons = []
     for run, evaluated in evaluated_checkpoints(db, trajectory, context.domain).items():
         evaluated = [x for x in evaluated if x.name not in without]
         started = _started_pairs(db, context, source, evaluated) if isinstance(source, str) else []
@@ -146,7 +147,8 @@ def _unpacked(stored: Sequence[tuple[str, bytes]]) -> Tokens:
     """Turn both checkpoints' rows of `token_values` into [2, window, position], for each name that all have."""
     stretches = []
     for fields, part in groupby(stored, lambda row: row[0]):  # nearly always one stretch
-        names, blobs = json.loads(fields), [data for _, data in part]
+        names = json.loads(fields)
+        blobs = [data for _, data in part]
         table = np.frombuffer(b"".join(blobs), "<f4").reshape(len(blobs), len(names), -1)
         stretches.append({name: table[:, index] for index, name in enumerate(names)})
     shared = [name for name in stretches[0] if all(name in part for part in stretches)]

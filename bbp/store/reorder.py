@@ -92,7 +92,8 @@ def _addresses(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
 
 
 def _as_listed(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Checkpoint]:
-    run, sequence = stored[0].run, list[Checkpoint]()
+    run = stored[0].run
+    sequence = list[Checkpoint]()
     for pattern in patterns:
         name = Path(pattern).name  # a shell completes the names of folders
         matches = [x for x in stored if x.name in (pattern, name)] or [x for x in stored if fnmatchcase(x.name, name)]

@@ -28,7 +28,8 @@ class StagedFile:
     def __init__(
         self, connection: sqlite3.Connection, rows: Iterable[tuple[ProfileKey, ImportedRow]], source: str
     ) -> None:
-        self._connection, self._source = connection, source
+        self._connection = connection
+        self._source = source
         self.first_lines: dict[ProfileKey, int] = {}
         self.highest: dict[str, ImportedRow] = {}  # by trajectory, the first row with its highest block
         connection.execute(f"CREATE TABLE rows (first_line, line, block, window, {', '.join(VALUE_COLUMNS)})")

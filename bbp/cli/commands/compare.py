@@ -28,7 +28,8 @@ def command(db: Path, other: Path, as_json: bool) -> None:
     from bbp.store.compare import compare
 
     comparison = compare(db, other)
-    blocks, differences = comparison["blocks"], comparison["differences"]
+    blocks = comparison["blocks"]
+    differences = comparison["differences"]
     if as_json:
         echo(json.dumps(comparison, indent=2))
     elif blocks:

@@ -103,7 +103,8 @@ class Companions:
     def base_named_by(self, adapter: Mapping[str, Any], where: str) -> str:
         if self.named_base and (not is_local(self.named_base) or Path(self.named_base).exists()):
             return self.named_base
-        name, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
+        name = adapter.get("base_model_name_or_path")
+        revision = adapter.get("revision")
         if not name:
             raise CheckpointError(f"The adapter in {where} does not name its base model. Give it with --base.")
         try:

@@ -33,7 +33,8 @@ class Hasher:
 
     def fingerprint(self, contents: Contents) -> Fingerprint:
         """Compute the checksums of a checkpoint's weights and config."""
-        snapshot, groups = contents.snapshot, contents.groups
+        snapshot = contents.snapshot
+        groups = contents.groups
         config = config_checksum(snapshot.config)
         files = {group.name: self._cached([group], group.label, partial(self._sum_of, group)) for group in groups}
         if contents.base and (adapter := contents.adapter):
@@ -80,7 +81,8 @@ class Hasher:
             if any(other != name and head.equals(tensor) for other, tensor in tensors.items()):
                 return _as_checksum(-int(self._checksum(name, head), 16))  # it is tied, and so left out
             if name == "lm_head.weight" and "gpt_neox.embed_in.weight" in tensors:
-                saved, in_memory = self._checksum("embed_out.weight", head), self._checksum(name, head)
+                saved = self._checksum("embed_out.weight", head)
+                in_memory = self._checksum(name, head)
                 return _as_checksum(int(saved, 16) - int(in_memory, 16))
         return _as_checksum(0)
 

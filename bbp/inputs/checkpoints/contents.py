@@ -30,13 +30,17 @@ class StoredGroup:
     """A group of weight files on the disk, with their signatures from before anything was read of them."""
 
     def __init__(self, group: FileGroup, paths: Sequence[Path]) -> None:
-        self.name, self.label, self.paths, self._describe = group.names[0], group.label, paths, group.describe
+        self.name = group.names[0]
+        self.label = group.label
+        self.paths = paths
+        self._describe = group.describe
         self.signatures = {path: file_signature(path) for path in paths}
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """Where each tensor lies in the files, by transformers' name for it."""
-        tensors, where = self._describe(*self.paths), self.paths[0] if len(self.paths) == 1 else self.paths[0].parent
+        tensors = self._describe(*self.paths)
+        where = self.paths[0] if len(self.paths) == 1 else self.paths[0].parent
         for tensor in tensors.values():
             if tensor.dtype not in DTYPES:
                 raise CheckpointError(f"{where} holds {tensor.dtype} weights. bbp reads unquantized ones.")
@@ -69,7 +73,8 @@ class Contents:
     """A checkpoint whose weight files are on the disk. `paths` has each of them, by its name in the snapshot."""
 
     def __init__(self, snapshot: Snapshot, paths: Mapping[str, Path], base: "Contents | None" = None) -> None:
-        self.snapshot, self.base = snapshot, base
+        self.snapshot = snapshot
+        self.base = base
         self._config = snapshot.config.read_bytes()
         self.groups = [StoredGroup(group, [paths[name] for name in group.names]) for group in snapshot.groups()]
 

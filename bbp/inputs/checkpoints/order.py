@@ -158,7 +158,8 @@ def _by_names(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[st
         if source.role == "base":
             places.setdefault(source.name, Place(0, 0, "base"))
         elif not source.is_numbered and (is_new or (has_grown and _may_move(stored[source.name], latest))):
-            stage, step = max(source.stage, latest[0]), max(source.step or 0, latest[1] + 1)
+            stage = max(source.stage, latest[0])
+            step = max(source.step or 0, latest[1] + 1)
             places[source.name] = Place(stage, step, source.role or "name")
         has_grown = has_grown or is_new
         latest = max(latest, places[source.name].order)
@@ -222,7 +223,8 @@ def _is_start(name: str, sources: Sequence[Source], stored: Mapping[str, Place])
 
 def _is_like_a_pattern(first: Source, second: Source) -> bool:
     """Say whether a shell pattern could have put two sources in this order: they share a folder, and are sorted."""
-    one, other = PurePath(first.address), PurePath(second.address)
+    one = PurePath(first.address)
+    other = PurePath(second.address)
     return one.is_absolute() and one.parent == other.parent and one.name < other.name
 
 
@@ -233,7 +235,8 @@ def _is_end(name: str, sources: Sequence[Source]) -> bool:
 
 
 def _as_given(sources: Sequence[Source], stored: Mapping[str, Place]) -> dict[str, Place]:
-    listed, sequence = [source.name for source in sources], names_in_order(stored)
+    listed = [source.name for source in sources]
+    sequence = names_in_order(stored)
     if all(name not in stored for name in listed):
         end = len(sequence)
         if end > 1 and stored[sequence[-1]].placement == "final" and are_of_one_series(sequence[-2], listed[0]):
@@ -313,7 +316,8 @@ def choose_checkpoints(
 
     `addresses` are those of the stored checkpoints, by name, and `typed` those that the user listed one by one.
     """
-    given, has_new = evaluation.order == "given", any(source.name not in stored for source in sources)
+    given = evaluation.order == "given"
+    has_new = any(source.name not in stored for source in sources)
     if given and has_new:
         _require_listed(sources, typed)
     places = place_run(sources, stored, addresses, given=given)

@@ -229,7 +229,8 @@ def _what_lies_beside(whole: Snapshot, adapter: dict[str, Any], companions: Comp
                 return "base"
         named = _own_files(address, None, with_code=False)
         if named.bytes_to_fetch() == whole.bytes_to_fetch() == 0 and not lora.is_in(named.files.names):
-            ours, theirs = whole.tensors(), named.tensors()
+            ours = whole.tensors()
+            theirs = named.tensors()
             shared = sorted(ours.keys() & theirs.keys(), key=lambda name: (ours[name].size, name))
             changed = lora.changed_among(shared, tensors := replace(whole, adapter=adapter).tensors())
             others = [name for name in shared if name not in changed][:COMPARED_TENSORS]

@@ -28,7 +28,8 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
 
     Where the hub gives no checksums, files of equal size are downloaded `into` a folder to compare them.
     """
-    listing, revision = snapshot.listing, snapshot.address.partition("@")[2]
+    listing = snapshot.listing
+    revision = snapshot.address.partition("@")[2]
     if not listing or revision == "main" or snapshot.adapter:
         return snapshot
     sets = [x for x in weight_files.weight_sets(snapshot.files) if set(x) <= set(listing.files)]
@@ -38,7 +39,8 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
     def is_copy(name: str) -> bool:
         if name not in main.files:
             return False
-        ours, theirs = hub.checksum(listing, name), hub.checksum(main, name)
+        ours = hub.checksum(listing, name)
+        theirs = hub.checksum(main, name)
         matters = not (ours and theirs) and may_download and (sets[1:] or _has_later_step(listing.repository, revision))
         if matters and _may_be_equal(listing, main, name):
             ours = ours or hub.downloaded_checksum(listing, name, into)

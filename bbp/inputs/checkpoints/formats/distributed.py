@@ -59,10 +59,12 @@ def is_in(names: Collection[str]) -> bool:
 
 def find(folder: Folder) -> list[FileGroup]:
     """List the files of a distributed checkpoint in the folder or a usual subfolder, as one group."""
-    prefix, names = "", list(folder.names)
+    prefix = ""
+    names = list(folder.names)
     for name in SUBFOLDERS:
         if not is_in(names) and name in folder.names and folder.path_of(name).is_dir():
-            prefix, names = f"{name}/", sorted(x.name for x in folder.path_of(name).iterdir())
+            prefix = f"{name}/"
+            names = sorted(x.name for x in folder.path_of(name).iterdir())
     if not is_in(names):
         return []
     # Ranks that save without talking to each other write one each: __0.metadata and so on.
@@ -77,7 +79,9 @@ def find(folder: Folder) -> list[FileGroup]:
 
 
 def _describe(key: str | None, *paths: Path) -> dict[str, StoredTensor]:
-    files, saved, where = {path.name: path for path in paths}, dict[Any, Any](), paths[0].parent
+    files = {path.name: path for path in paths}
+    saved = dict[Any, Any]()
+    where = paths[0].parent
     for path in paths:
         if path.name.endswith(".metadata"):
             _add_listed_tensors(path, saved)
@@ -112,7 +116,8 @@ def _locate(name: str, listed: _ListedTensor, files: dict[str, Path], where: Pat
     """Find the bytes of each of a tensor's pieces, which together must cover it."""
     from bbp.inputs.checkpoints.formats import torch_files  # only now, because it imports torch
 
-    pieces, dtypes = [], set()
+    pieces = []
+    dtypes = set()
     for corner, stretch in sorted(listed.stretches.items()):
         if not (path := files.get(stretch.relative_path)):
             raise Incomplete(f"{where} lacks {stretch.relative_path}. Gather the files of all ranks in one folder.")

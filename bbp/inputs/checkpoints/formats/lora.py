@@ -121,7 +121,9 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
             f" {_MERGE}"
         )
     modules: dict[str, dict[str, StoredTensor]] = {}
-    overwritten, replaced, rows = {}, {}, {}
+    overwritten = {}
+    replaced = {}
+    rows = {}
     try:
         for name, tensor in tensors.items():
             if ending := next((x for x in _ROLES if name.endswith(f".{x}")), None):
@@ -152,7 +154,8 @@ def describe_adapter(config: Mapping[str, Any], tensors: Mapping[str, StoredTens
 def _low_rank(config: Mapping[str, Any], module: str, tensors: Mapping[str, StoredTensor], where: Path) -> LowRank:
     rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
     alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
-    down, up = tensors["down"], tensors["up"]
+    down = tensors["down"]
+    up = tensors["up"]
     agreements = {
         "r": len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank,
         "use_dora": ("magnitude" in tensors) == bool(config.get("use_dora")),

@@ -38,7 +38,8 @@ def _read_safetensors(path: Path, with_tied: bool) -> dict[str, StoredTensor]:
     except SafetensorError:
         raise damaged(path) from None
     # The library has checked that the tensors fill the end of the file, with no gaps.
-    tensors, offset = {}, path.stat().st_size
+    tensors = {}
+    offset = path.stat().st_size
     for name, (dtype, shape) in reversed(headers.items()):
         offset -= math.prod(shape) * DTYPES[dtype][1] if dtype in DTYPES else 0  # a file with another is refused
         tensors[name] = StoredTensor(dtype, shape, (TensorPiece(path, offset, shape),))

@@ -153,7 +153,8 @@ def _with_stand_ins(attempt: Callable[[], Any], names: Iterable[str]) -> Any:
         except pickle.UnpicklingError as error:
             if not (match := _NEEDS_STAND_IN.search(str(error))):
                 raise
-            name, container = match[1] or match[3], _CONTAINERS.get(match[2])
+            name = match[1] or match[3]
+            container = _CONTAINERS.get(match[2])
             name = name if "." in name else f"builtins.{name}"
             if containers.get(name) or (name in containers and not container):
                 raise
@@ -181,7 +182,8 @@ def _described(saved: Any, describe: Callable[[Tensor], StoredTensor], depth: in
 
 def _stored(tensor: Tensor, path: Path, storage_offset: int, content: memoryview | None = None) -> StoredTensor:
     """Describe a tensor whose storage begins `storage_offset` bytes into the file, or into `content`."""
-    shape, offset = tuple(tensor.shape), storage_offset + int(tensor.storage_offset()) * tensor.element_size()
+    shape = tuple(tensor.shape)
+    offset = storage_offset + int(tensor.storage_offset()) * tensor.element_size()
     piece = TensorPiece(
         path, offset, shape, strides=None if tensor.is_contiguous() else tensor.stride(), content=content
     )
@@ -192,7 +194,9 @@ class _Stretch(io.RawIOBase):
     """A stretch of a file, as if it were a whole one."""
 
     def __init__(self, file: Any, start: int, length: int) -> None:
-        self._file, self._start, self._length = file, start, length
+        self._file = file
+        self._start = start
+        self._length = length
 
     def seekable(self) -> bool:
         return True
