@@ -1,16 +1,14 @@
 """What the commands that analyse have in common."""
 
-import json
 import shutil
 import sys
-import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.cli.options import together
-from bbp.cli.output import echo
+from bbp.cli.output import json_list
 from bbp.core.interventions import describe_kinds
 from bbp.core.metrics import RESPONSES
 
@@ -87,9 +85,4 @@ def text_width() -> int:
 
 
 def print_json(records: Iterable[Mapping[str, Any]]) -> None:
-    """Print records as a JSON list, one by one, because a long run's would take gigabytes as one string."""
-    separator = "[\n"
-    for record in records:
-        sys.stdout.write(separator + textwrap.indent(json.dumps(record, indent=2, allow_nan=False), "  "))
-        separator = ",\n"
-    echo("[]" if separator == "[\n" else "\n]")
+    sys.stdout.writelines(json_list(records, allow_nan=False))

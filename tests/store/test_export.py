@@ -72,18 +72,23 @@ def test_a_databases_own_export_changes_nothing(bbp, filled, dtype):
     assert Path("bbp.db").read_bytes() == before
 
 
-@pytest.mark.parametrize("name", RISKY + HARMLESS)
-def test_a_name_stays_text_and_comes_back_exactly(bbp, filled, name):
-    execute("UPDATE trajectories SET name = ?", name)
-    execute("UPDATE contexts SET domain = ?", name)
-    execute("UPDATE checkpoints SET run = ?1, name = iif(step = 1, ?1, name)", name)
+def test_names_stay_text_and_come_back_exactly(bbp):
+    names = RISKY + HARMLESS
+    rows = [f"t{index},web,1,{block},23,5" for index in range(len(names)) for block in (1, 2)]
+    Path("in.csv").write_text("\n".join(["trajectory,domain,step,block,positions,disagreements", *rows]))
+    bbp("import", "in.csv")
+    for index, name in enumerate(names):
+        [(number,)] = query("SELECT id FROM trajectories WHERE name = ?", f"t{index}")
+        execute("UPDATE trajectories SET name = ? WHERE id = ?", name, number)
+        execute("UPDATE contexts SET domain = ? WHERE trajectory_id = ?", name, number)
+        execute("UPDATE checkpoints SET run = ?1, name = ?1 WHERE trajectory_id = ?2", name, number)
     result = bbp("export", "profiles")
-    cells = {table(result)[0][column] for column in ("trajectory", "run", "domain", "checkpoint")}
-    assert cells == {f"'{name}" if name in RISKY else name}
+    for column in ("trajectory", "run", "domain", "checkpoint"):
+        assert {row[column] for row in table(result)} == {*(f"'{name}" for name in RISKY), *HARMLESS}
     Path("out.csv").write_bytes(result.stdout_bytes)
     bbp("import", "out.csv", "--db", "copy.db")
     assert set(query("SELECT * FROM profiles", db="copy.db")) == set(query("SELECT * FROM profiles"))
-    assert json.loads(bbp("export", "profiles", "--format", "json").stdout)[0]["run"] == name
+    assert {row["run"] for row in json.loads(bbp("export", "profiles", "--format", "json").stdout)} == set(names)
 
 
 def test_any_name_survives_protection():

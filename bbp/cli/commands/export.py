@@ -1,10 +1,9 @@
 """`bbp export`"""
 
-import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import click
 
 from bbp.cli.options import db_option
+from bbp.cli.output import json_list
 from bbp.core.errors import printable
 from bbp.core.files import whole_file
 from bbp.inputs.csv.cells import protect
@@ -30,38 +30,24 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
 
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
-    from bbp.store.database import refuse_database
+    from bbp.analyses.runner import current_results
+    from bbp.store.database import open_database, private_copy, refuse_database, view_columns, view_rows
 
     out = None if out == Path("-") else out
     if out:
         refuse_database(out)
     as_json = kind == "json" or (kind is None and out is not None and out.suffix.lower() == ".json")
-    with _rows_of(db, view) as (columns, rows):
-        lines = _json_lines(rows) if as_json else _csv_lines(columns, rows)
+    with open_database(db, read_only=True) if view == "results" else private_copy(db) as database:
+        if view == "results" and not any(view_rows(database, view)):
+            log.warning("There are no results yet. Run bbp stats first.")
+        # Stored results may be stale or cover a part, so those are computed again.
+        rows = current_results(database) if view == "results" else view_rows(database, view)
+        lines = json_list(rows, ensure_ascii=False) if as_json else _csv_lines(view_columns(database, view), rows)
         if not out and sys.stdout.isatty():  # a file or a pipe gets the names exactly
             lines = map(printable, lines)
         with whole_file(out) if out else nullcontext(sys.stdout.buffer) as file:
             file.writelines(line.encode() for line in lines)
             file.flush()
-
-
-@contextmanager
-def _rows_of(path: Path, view: str) -> Iterator[tuple[list[str], Iterable[dict[str, Any]]]]:
-    """Give a view's columns and rows. Stored results may be stale or cover a part, so those are computed again."""
-    from bbp.analyses.runner import current_results
-    from bbp.store.database import open_database, private_copy, view_columns, view_rows
-
-    with open_database(path, read_only=True) if view == "results" else private_copy(path) as db:
-        if view == "results" and not any(view_rows(db, view)):
-            log.warning("There are no results yet. Run bbp stats first.")
-        yield view_columns(db, view), current_results(db) if view == "results" else view_rows(db, view)
-
-
-def _json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    yield "["
-    for index, row in enumerate(rows):
-        yield (",\n" if index else "\n") + json.dumps(row, ensure_ascii=False)
-    yield "\n]\n"
 
 
 def _csv_lines(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
