@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+from bbp.core.errors import printable
 
 LAYOUTS = ("text", "markdown", "latex")
 MOST_FLOATS = 16  # LaTeX stops if too many tables wait for a page
@@ -43,65 +45,62 @@ def render(tables: Sequence[Table], layout: str = "text") -> Iterator[str]:
     for index, table in enumerate(tables):
         if index:
             yield "\n\\clearpage\n" if layout == "latex" and index % MOST_FLOATS == 0 else ""
-        yield write(table, [" ".join(text.split()) for text in table.footnotes])
+        yield write(table)
 
 
-def _as_text(table: Table, footnotes: Sequence[str]) -> str:
+def _as_text(table: Table) -> str:
     body = [text_table(table.header, table.rows, left=table.left)] if table.rows else []
-    return "\n".join([table.title, *body, *(f"  {text}" for text in footnotes)])
+    return "\n".join([table.title, *body, *(f"  {' '.join(text.split())}" for text in table.footnotes)])
 
 
-def _as_markdown(table: Table, footnotes: Sequence[str]) -> str:
+def _as_markdown(table: Table) -> str:
     body = [markdown_table(table.header, table.rows, left=table.left)] if table.rows else []
-    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, footnotes)])
+    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, table.footnotes)])
 
 
-def _as_latex(table: Table, footnotes: Sequence[str]) -> str:
-    caption = latex_text(table.caption or table.title)
+def _as_latex(table: Table) -> str:
+    """Write a table environment that needs no package."""
+    caption = _latex_text(table.caption or table.title)
     label = "-".join(re.findall(r"[a-z0-9]+", (table.label or table.title).lower()))
     lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     if table.rows:
-        lines.append(latex_table(table.header, table.rows, left=table.left))
-    if footnotes:
-        lines.append(rf"\par\smallskip{{\footnotesize {latex_text(' '.join(footnotes))}\par}}")
+        lines.append(re.sub(" +", " ", _tabulate([table.header, *table.rows], table.left, "latex_raw", _latex_text)))
+    if table.footnotes:
+        lines.append(rf"\par\smallskip{{\footnotesize {_latex_text(' '.join(table.footnotes))}\par}}")
     return "\n".join([*lines, r"\end{table}"])
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
     """Align the first `left` columns to the left, and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in (header, *rows)
-    )
+    return _tabulate([header, *rows], left, "plain", printable)
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
-    rule = [":--" if index < left else "--:" for index in range(len(header))]
-    lines = [map(markdown_text, header), rule, *(map(markdown_text, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _tabulate([header, *rows], left, "pipe", markdown_text)
+
+
+def _tabulate(rows: Sequence[Sequence[str]], left: int, style: str, escape: Callable[[str], str]) -> str:
+    """Lay out a header and its rows. tabulate escapes too little, and would take a name such as 007 for a number."""
+    from tabulate import tabulate  # type: ignore[import-untyped]
+
+    table: str = tabulate(
+        [list(map(escape, row)) for row in rows],
+        headers=() if style == "plain" else "firstrow",  # it would widen a terminal's columns by two spaces
+        tablefmt=style,
+        disable_numparse=True,
+        colalign=["left" if index < left else "right" for index in range(len(rows[0]))],
+    )
+    return table
 
 
 def markdown_text(text: str) -> str:
-    text = re.sub(r"[\r\n]+", " ", text)  # or what follows could begin a heading or a list
+    text = printable(" ".join(text.split()))  # what follows a line break could begin a heading or a list
     return re.sub(r"([\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\()", r"\\\1", text)
 
 
-def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
-    """Write a plain tabular, which needs no package. The braces keep a leading [ from being an argument."""
-    head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
-    body = [f"{{}}{line}" if line.lstrip().startswith(("[", "*")) else line for line in body]
-    columns = "l" * left + "r" * (len(header) - left)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    )
-
-
-def latex_text(text: str) -> str:
-    return re.sub(r"(?<![^ \[])-(?=[0-9])", "$-$", "".join(map(_latex_character, text)))
+def _latex_text(text: str) -> str:
+    text = re.sub(r"(?<![^ \[])-(?=[0-9])", "$-$", "".join(map(_latex_character, text)))
+    return re.sub(r"^(?= *[\[*])", "{}", text)  # at the start of a row, [ or * would belong to the \\ before it
 
 
 def _latex_character(character: str) -> str:
