@@ -2,26 +2,24 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bbp.analyses.checkpoint_names import resolve, run_name
 from bbp.analyses.declaration import Unit
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import LARGE, Layout, Page
 from bbp.analyses.figures.style import shorten, styled
-from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, estimates, listed, sign
+from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, listed, sign
 from bbp.analyses.runner import Selection
 from bbp.analyses.tables.formats import Table
 from bbp.analyses.tables.results import format_estimate, format_value
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate, Options, Rows, select
-from bbp.core.groups import grouped
 from bbp.core.interventions import PARTS, Intervention
 from bbp.core.metrics import COLLAPSED_FROM, METRICS
 from bbp.core.profiles import Floats, MetricSums, ProfileSeries
-from bbp.core.steps import step_in_name
 from bbp.stats.ranks import CONSTANT, divide, spearman
 from bbp.stats.resampling import WindowBootstrap, t_reach
 from bbp.store import catalog
@@ -50,9 +48,10 @@ def shallower(a: Side, b: Side) -> Side:
 
 
 def difference(a: Side, b: Side, options: Options, *, is_paired: bool) -> Iterator[Estimate]:
-    """Compute B minus A. `is_paired` says that both hold the same windows in the same order.
+    """Compute B minus A: its mean, the rank correlation, each block's, and then both sides' responses.
 
-    The deeper model's profile is interpolated linearly at the relative depths of the other's blocks.
+    `is_paired` says that both hold the same windows in the same order. The deeper model's profile is
+    interpolated linearly at the relative depths of the other's blocks.
     """
     first = WindowBootstrap(a.series, options)
     draws = [first, first if is_paired else WindowBootstrap(b.series, options, "unpaired")]
@@ -92,8 +91,6 @@ def _welch_reaches(draws: Sequence[WindowBootstrap], sides: Sequence[Floats]) ->
 
 def _at_depths(means: Floats, side: Side, grid: Side) -> Floats:
     """Interpolate a side's means [draw, block] at the depths of the grid's blocks."""
-    if side.n_blocks == grid.n_blocks:
-        return means
     return np.array([np.interp(grid.depths, side.depths, profile) for profile in means])
 
 
@@ -104,7 +101,7 @@ class Difference:
     a: Side
     b: Side
     shared_windows: int  # those that both sides were measured on; 0 if the comparison is not paired
-    rows: Rows
+    rows: Rows  # as `difference` gives them
     notes: tuple[str, ...]
     updates: Rows = ()  # each block's difference in update size, which other blocks move less than a response
 
@@ -119,8 +116,8 @@ class Difference:
             yield {**about, **{name: getattr(row, name) for name in columns}, "shared_windows": self.shared_windows}
 
     def sentences(self) -> Iterator[str]:
-        quantity, blocks = QUANTITIES[self.a.series.metric], select(self.rows, "difference")
-        [mean], [rho] = select(self.rows, "mean_difference"), select(self.rows, "rho")
+        quantity = QUANTITIES[self.a.series.metric]
+        mean, rho, *_ = self.rows
         verdicts = {1: "is higher in B", -1: "is lower in B", 0: "does not clearly differ"}
         size = f"B minus A is {_change(mean, quantity)}"
         if (direction := sign(mean)) is None:
@@ -131,33 +128,33 @@ class Difference:
             yield f"The rankings of the blocks cannot be compared, because {rho.note}."
         else:
             yield f"The two rankings of the blocks correlate at {amount([rho], RHO)}."
-        if any(estimates(blocks)):
-            largest = max(blocks, key=lambda row: abs(row.estimate or 0))
+        if largest := _largest(select(self.rows, "difference")):
             yield f"Block {largest.block}'s response differs most, by {_change(largest, quantity)}."
             yield "A response also moves when other blocks change, so that need not be the block that changed."
-        if any(estimates(self.updates)):
-            largest = max(self.updates, key=lambda row: abs(row.estimate or 0))
+        if largest := _largest(self.updates):
             yield f"The size of what a block adds (its update) differs most at block {largest.block}."
 
     def table(self) -> Table:
-        grid, blocks = shallower(self.a, self.b), select(self.rows, "difference")
-        by_depth, metric = self.a.n_blocks != self.b.n_blocks, grid.series.metric
-        levels = [np.interp(grid.depths, side.depths, side.series.profiles[0]) for side in (self.a, self.b)]
-        rows = []
-        for index, row in enumerate(blocks):
-            place = [str(row.block), f"{grid.depths[index]:.2f}"] if by_depth else [str(row.block)]
-            sides = [format_value(level[index], Unit.METRIC, metric) for level in levels]
-            update = [f"{x.estimate:+z.4f}" for x in self.updates[index : index + 1]]
-            rows.append([*place, *sides, format_estimate(row, Unit.CHANGE), "*" if sign(row) else "", *update])
-        header = [*(["block", "depth"] if by_depth else ["block"]), "A", "B", "B minus A", ""]
-        header += ["update size, B minus A"] if self.updates else []
+        grid = shallower(self.a, self.b)
+        metric = grid.series.metric
+        columns = {"block": [str(block) for block in grid.series.blocks]}
+        if self.a.n_blocks != self.b.n_blocks:
+            columns["depth"] = [f"{depth:.2f}" for depth in grid.depths]
+        for part, side in (("A", self.a), ("B", self.b)):
+            [levels] = _at_depths(side.series.profiles, side, grid)
+            columns[part] = [format_value(level, Unit.METRIC, metric) for level in levels]
+        columns["B minus A"] = [format_estimate(row, Unit.CHANGE) for row in select(self.rows, "difference")]
+        columns[""] = ["*" if sign(row) else "" for row in select(self.rows, "difference")]
+        if self.updates:
+            columns["update size, B minus A"] = [f"{row.estimate:+z.4f}" for row in self.updates]
+        rows = [list(row) for row in zip(*columns.values(), strict=True)]
         title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
-        return Table(header, rows, footnotes=list(self._footnotes()), title=title)
+        return Table(list(columns), rows, footnotes=list(self._footnotes()), title=title)
 
     def _footnotes(self) -> Iterator[str]:
-        first, quantity = select(self.rows, "difference")[0], QUANTITIES[self.a.series.metric]
+        first = select(self.rows, "difference")[0]
         update = " An update's size is its RMS over that of the residual stream." if self.updates else ""
-        yield f"Differences are in {quantity.difference().unit}.{update}"
+        yield f"Differences are in {QUANTITIES[self.a.series.metric].difference().unit}.{update}"
         if first.method:
             pairing = f", paired on the {counted(self.shared_windows, 'window')} that both share"
             yield f"Brackets: {first.method}{pairing if self.shared_windows else ''}."
@@ -171,6 +168,11 @@ class Difference:
                 f" {other} is interpolated at the same relative depth."
             )
         yield from self.notes
+
+
+def _largest(rows: Rows) -> Estimate | None:
+    """Give the row that is furthest from zero, if any is not zero."""
+    return max((row for row in rows if row.estimate), key=lambda row: abs(row.estimate or 0), default=None)
 
 
 def _name(side: Side) -> str:
@@ -258,8 +260,9 @@ def _on_windows(series: ProfileSeries, chosen: list[int]) -> ProfileSeries:
 
 def _find(db: Database, text: str, selection: Selection) -> _CheckpointProfiles:
     """Read the profiles of the checkpoint that the text names. A run stands for its last whole profile."""
-    trajectory, checkpoints = _resolve(db, text, selection.trajectory)
-    metric, run = selection.metric or METRICS[0], checkpoints[0].run
+    trajectory, checkpoints = resolve(db, text, selection.trajectory)
+    metric = selection.metric or METRICS[0]
+    run = checkpoints[0].run
     others = {x.name for x in catalog.checkpoints(db, trajectory, run)} - {x.name for x in checkpoints}
     stored = read_profiles(db, trajectory, selection.intervention, run=run, without=others)
     series = [x.by_metric[metric] for x in stored if metric in x.by_metric]
@@ -273,47 +276,8 @@ def _find(db: Database, text: str, selection: Selection) -> _CheckpointProfiles:
 
     has_collapsed = any(x.profiles[0, 0] >= COLLAPSED_FROM for x in at_last("top_token_share").values())
     updates = at_last("r_nat") if metric != "r_nat" and selection.intervention.name in ("bypass", *PARTS) else {}
-    name = f"{_run_name(db, trajectory, run)}@{last.name}"
+    name = f"{run_name(db, trajectory, run)}@{last.name}"
     return _CheckpointProfiles(name, trajectory, at_last(metric), updates, has_collapsed)
-
-
-def _run_name(db: Database, trajectory: catalog.Trajectory, run: str) -> str:
-    has_several = len({checkpoint.run for checkpoint in catalog.checkpoints(db, trajectory)}) > 1
-    return f"{trajectory.name}/{run}" if has_several else trajectory.name
-
-
-def _resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Trajectory, list[catalog.Checkpoint]]:
-    """Find the checkpoints that the text can mean, all of one run. Names may hold / and @, so none is parsed."""
-    stored = [(x, saved) for x in catalog.require_trajectories(db, only) for saved in catalog.checkpoints(db, x)]
-    folder = str(Path(text).absolute())
-
-    def spellings(trajectory: catalog.Trajectory, checkpoint: catalog.Checkpoint) -> list[set[str]]:
-        """List the ways to name a checkpoint, from the most binding to the least."""
-        runs = {trajectory.name, f"{trajectory.name}/{checkpoint.run}"}
-        ends = (checkpoint.name, str(checkpoint.step))
-        return [
-            runs | {f"{run}@{end}" for run in runs for end in ends},
-            {checkpoint.run, *(f"{checkpoint.run}@{end}" for end in ends)},
-            {checkpoint.name, text if checkpoint.source in (text, folder) else checkpoint.name},
-            {str(checkpoint.step)} if checkpoint.source is None or step_in_name(checkpoint.name) is not None else set(),
-        ]
-
-    meanings: list[tuple[tuple[catalog.Trajectory, str], list[catalog.Checkpoint]]] = []
-    for level in zip(*(spellings(*place) for place in stored), strict=True):
-        if matches := [place for place, names in zip(stored, level, strict=True) if text in names]:
-            meanings += grouped(((x, saved.run), saved) for x, saved in matches).items()
-    models = {found[-1].weights_sha256 or found[-1].id for _, found in meanings}
-    if len(models) > 1:
-        choices = listed((f"{_run_name(db, *run)}@{found[-1].name}" for run, found in meanings), 6)
-        raise BbpError(f"{text} could be several runs or checkpoints. Name one of {choices}.")
-    if meanings:
-        (trajectory, _), checkpoints = meanings[0]
-        return trajectory, checkpoints
-    runs = dict.fromkeys((trajectory, checkpoint.run) for trajectory, checkpoint in stored)
-    raise BbpError(
-        f"No run or checkpoint {text!r} is stored. Name a run ({listed((_run_name(db, *run) for run in runs), 6)}),"
-        " with @CHECKPOINT for other than its last. bbp status lists the checkpoints."
-    )
 
 
 DEPTH = Quantity("relative depth", "0 is the first block, 1 the last")
@@ -322,19 +286,21 @@ DEPTH = Quantity("relative depth", "0 is the first block, 1 the last")
 def overlay(differences: Sequence[Difference], intervention: Intervention, layout: Layout) -> Page:
     """Draw both profiles and their difference, with a row of panels for each text."""
     with styled():
-        page = Page("Two profiles and their difference", 2, LARGE, layout)
-        page.names_its_data = not layout.is_bare or len(differences) > 1
+        page = Page("Two profiles and their difference", 2, LARGE, layout, len(differences))
         for difference in differences:
             _draw(difference, intervention, page)
         return page.finish()
 
 
 def _draw(difference: Difference, intervention: Intervention, page: Page) -> None:
-    sides, metric = (difference.a, difference.b), difference.a.series.metric
+    sides = difference.a, difference.b
+    metric = difference.a.series.metric
     data = FigureData(
         difference.text, " ".join(difference.notes), None, None, metric, intervention, difference.rows, []
     )
-    profiles, change, grid = page.panel(data), page.panel(data, "B minus A"), shallower(*sides)
+    profiles = page.panel(data)
+    change = page.panel(data, "B minus A")
+    grid = shallower(*sides)
     by_depth = sides[0].n_blocks != sides[1].n_blocks
     for index, (part, side, name) in enumerate(zip("AB", sides, shorten([x.name for x in sides], 40), strict=True)):
         places = side.depths if by_depth else side.series.blocks

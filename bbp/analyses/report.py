@@ -1,9 +1,13 @@
 """Gathering what the report shows: the work behind `bbp report`. Never imports torch."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from io import BytesIO
+from itertools import pairwise
 from typing import Any
+
+from PIL import Image
 
 from bbp import __version__
 from bbp.analyses.answers import DOES_NOT_APPLY, Answer, answers, scope, what_was_measured
@@ -11,13 +15,14 @@ from bbp.analyses.declaration import Analysis, Plot
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.choosing import FigureMaker
 from bbp.analyses.figures.data import FigureData, typical
-from bbp.analyses.figures.page import Layout, Omission, pages
+from bbp.analyses.figures.page import Layout, Page, pages
 from bbp.analyses.html import render_html
 from bbp.analyses.phrases import capitalized, counted, listed
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
+from bbp.analyses.series import alike, evenly_spaced, mean_series, place_of
 from bbp.analyses.tables.formats import Table
-from bbp.analyses.tables.profiles import alike, by_checkpoint, combined, evenly_spaced
+from bbp.analyses.tables.profiles import by_checkpoint
 from bbp.analyses.tables.results import format_number, tabulate
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
@@ -29,7 +34,6 @@ from bbp.store.database import Database
 ONE_COLUMN = Layout(is_bare=True, width=3.6)  # its text is still legible at the width of a phone
 GRID = Layout(is_bare=True)
 MOST_COLUMNS = 10
-DPI, GRID_DPI = 220, 130
 Records = Sequence[Mapping[str, Any]]
 
 
@@ -67,7 +71,8 @@ class Chapter:
 
 def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[str, list[str]]:
     """Return the report's HTML, and the warnings at its top. `source` is the database's name, for the title."""
-    chapters, introduction, trajectory = [], [], selections[0].trajectory
+    chapters = []
+    introduction = []
     for selection in selections:
         runner = AnalysisRunner(db, selection)
         evidence = [runner.evidence(name) for name in runner.readers]
@@ -79,13 +84,9 @@ def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[
             )
         introduction.append(what_was_measured(evidence[0]))
         chapters += answered + ([_summary(runner)] if sum(x.spans_training for x in evidence) > 1 else [])
+    trajectory = selections[0].trajectory
     provenance = {title: _of_trajectory(records, trajectory) for title, records in status.provenance(db).items()}
-    warnings = [
-        *_failed_checks(provenance["Checks"]),
-        *status.warnings(db, trajectory, with_failures=False),
-        *_failures(_of_trajectory(status.failures(db), trajectory)),
-        *_unfinished(_of_trajectory(status.progress(db), trajectory)),
-    ]
+    warnings = list(_warnings(db, trajectory, provenance["Checks"]))
     html = render_html(
         "report.html.jinja",
         source=source,
@@ -135,9 +136,9 @@ def _chapter(runner: AnalysisRunner, evidence: Evidence) -> Chapter:
 
 
 def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding:
-    analysis, result = answer.analysis, runner.result(answer.analysis.name, trajectory)
-    rows = result.in_metric(runner.selection.metric).rows
-    tables = [tabulate(analysis, rows)] if result.is_supported else []
+    analysis = answer.analysis
+    result = runner.result(analysis.name, trajectory)
+    tables = [tabulate(analysis, result.in_metric(runner.selection.metric).rows)] if result.is_supported else []
     if analysis.shows_profiles:
         evidence = runner.evidence(trajectory)
         profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
@@ -145,7 +146,7 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
     if not analysis.figures or answer.verdict == DOES_NOT_APPLY:
         return Finding(answer, tables)
     plot = analysis.figures[0]
-    combinations = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, [], runner.metric)
+    combinations = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, {}, runner.metric)
     description = f"{plot.title}, for {trajectory}. {answer.verdict}"
     if len(combinations) < 2:
         return Finding(answer, tables, _picture(plot, combinations, description, ONE_COLUMN))
@@ -161,22 +162,30 @@ def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding
 
 
 def _profile_table(group: Sequence[ProfileSeries], evidence: Evidence) -> Table:
-    series, place = combined(group)
-    note = f"{evidence.quantity.label}, {place}. bbp table gives every run, text and checkpoint."
-    return replace(by_checkpoint(evenly_spaced(series, MOST_COLUMNS), ""), footnotes=[note])
+    note = f"{evidence.quantity.label}, {place_of(group)}. bbp table gives every run, text and checkpoint."
+    return replace(by_checkpoint(evenly_spaced(mean_series(group), MOST_COLUMNS), ""), footnotes=[note])
 
 
 def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, layout: Layout) -> Picture | None:
-    omissions: list[Omission] = []
-    if not (page := next(pages(plot, combinations, omissions, layout), None)):
+    page = next(pages(plot, combinations, {}, layout), None)
+    if page is None:
         return None
-    legend = page.captions("legend")
-    remarks = [text for text in page.captions("methods") if text not in legend]
-    remarks += [*page.captions("remarks"), *(f"Not drawn: {x.place}: {x.reason}." for x in omissions)]
-    if len(page.drawn) + len(omissions) < len(combinations):
-        remarks.append(f"{len(page.drawn)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
-    pngs = page.compact_pngs(GRID_DPI if layout is GRID else DPI, row_by_row=layout is not GRID)
-    return Picture([b64encode(png).decode() for png in pngs], page.figure.get_figwidth(), description, legend, remarks)
+    legend = [*page.captions("means"), *page.captions("legend")]
+    remarks = [*page.captions("methods"), *page.remarks()]
+    if len(page.panels) + len(page.omissions) < len(combinations):
+        remarks.append(f"{len(page.panels)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
+    pngs = _pngs(page, 130, []) if layout is GRID else _pngs(page, 220, page.row_ends()[:-1])
+    return Picture(list(pngs), page.figure.get_figwidth(), description, legend, remarks)
+
+
+def _pngs(page: Page, dpi: int, cuts: Sequence[float]) -> Iterator[str]:
+    """Cut a page at these inches from its top, into PNGs in base64. With a palette they take a third of the bytes."""
+    image = Image.open(BytesIO(page.encode("tiff", dpi))).convert("RGB")  # TIFF wastes no time on compression
+    for top, bottom in pairwise([0, *(round(dpi * cut) for cut in cuts), image.height]):
+        buffer = BytesIO()
+        piece = image.crop((0, top, image.width, bottom))
+        piece.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png")
+        yield b64encode(buffer.getvalue()).decode()
 
 
 def _summary(runner: AnalysisRunner) -> Chapter:
@@ -195,30 +204,17 @@ def _of_trajectory(records: Records, trajectory: str | None) -> Records:
     return [x for x in records if trajectory in (None, x.get("trajectory", trajectory))]
 
 
-def _failed_checks(checks: Records) -> list[str]:
-    return [
-        f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {counted(x['failed'], 'checkpoint')}."
-        for x in checks
-        if x["failed"]
-    ]
-
-
-def _failures(failures: Records) -> list[str]:
-    """Name what has failed, but not the messages, which may hold anything of this machine."""
-    return [
-        f"{x['trajectory']}: {x['job']} of {x['checkpoint']} (run {x['run']}) failed. bbp status says why."
-        for x in failures
-    ]
-
-
-def _unfinished(progress: Records) -> list[str]:
-    missing = grouped(
-        (x["trajectory"], f"{x['checkpoint']} ({x['intervention']}, run {x['run']})") for x in progress if x["missing"]
-    )
-    return [
-        f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."
-        for name, places in missing.items()
-    ]
+def _warnings(db: Database, trajectory: str | None, checks: Records) -> Iterator[str]:
+    """Say what has failed or is unfinished. A failure's message is left out, since it may name the user's folders."""
+    for x in (check for check in checks if check["failed"]):
+        yield f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {counted(x['failed'], 'checkpoint')}."
+    yield from status.warnings(db, trajectory, with_failures=False)
+    for x in _of_trajectory(status.failures(db), trajectory):
+        yield f"{x['trajectory']}: {x['job']} of {x['checkpoint']} (run {x['run']}) failed. bbp status says why."
+    unfinished = [x for x in _of_trajectory(status.progress(db), trajectory) if x["missing"]]
+    missing = grouped((x["trajectory"], f"{x['checkpoint']} ({x['intervention']}, run {x['run']})") for x in unfinished)
+    for name, places in missing.items():
+        yield f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."
 
 
 def _records_table(title: str, records: Records) -> Table:

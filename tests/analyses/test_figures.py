@@ -70,6 +70,15 @@ def test_no_text_overlaps_or_leaves_the_page(bbp, shape):
             assert [fault for page in figures.pages(name) for fault in faults(page)] == [], name
 
 
+@pytest.mark.parametrize("name", ["field", "correlation"])
+def test_long_names_fit_a_papers_column(bbp, name):
+    def columns(index):
+        return {"checkpoint": f"{'ABCDEFGHIJKL'[index]}-OLMO2-DPO-MERGED-WARMDOWN"}
+
+    bbp("import", write_counts(trajectory=LONG, domains="ab", windows=0, checkpoints=12, blocks=40, columns=columns))
+    assert faults(SimpleNamespace(figure=figure(name, paper=True))) == []
+
+
 def test_the_overlap_test_can_fail(bbp):
     bbp("import", write_counts())
     page = first_page("change")
@@ -214,6 +223,7 @@ def test_all_skips_what_the_data_cannot_support_and_says_why(bbp):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
+        (["nothing"], "Unknown figure 'nothing'"),
         (["transfer"], "it needs two domains"),
         (["prune"], "bbp prune has not finished"),
         (["profiles", "--metric", "js"], "no js is stored"),
@@ -224,7 +234,7 @@ def test_all_skips_what_the_data_cannot_support_and_says_why(bbp):
     ],
 )
 def test_a_figure_that_cannot_be_drawn_is_a_one_line_error(bbp, arguments, reason):
-    bbp("import", write_counts(runs="12"))
+    bbp("import", write_counts(runs="12", windows=0))
     [line] = bbp("figure", *arguments, fails=True).stderr.splitlines()
     assert reason in line
     assert not Path("figures").exists()
@@ -238,6 +248,22 @@ def test_many_combinations_take_more_pages_and_a_filter_leaves_none_of_them_behi
     bbp("figure", "regions", "--format", "svg", "--run", 3, "--domain", "b")
     [path] = Path("figures").iterdir()
     assert path.read_text().count("model, run") == path.read_text().count("model, run 3, b") == 1
+
+
+def test_a_figure_that_the_data_no_longer_allows_is_renamed(bbp):
+    bbp("import", write_counts(checkpoints=2))
+    Path("figures").mkdir()
+    Path("figures/change.png").write_text("earlier")
+    assert "change-old.png" in bbp("figure", "change", "--exclude", "step1000", fails=True).stderr
+    assert {path.name: path.read_text() for path in Path("figures").iterdir()} == {"change-old.png": "earlier"}
+
+
+def test_what_a_figure_leaves_out_is_named(bbp):
+    bbp("import", write_counts())
+    bbp("import", write_counts(trajectory="lone", checkpoints=1))
+    result = bbp("figure", "change", "--format", "svg")
+    assert "lone, web: there is only one checkpoint" in result.stderr
+    assert "Not drawn: lone" in " ".join(ElementTree.parse("figures/change.svg").getroot().itertext())
 
 
 def test_another_intervention_goes_in_the_file_name(bbp, with_experiments):
@@ -262,8 +288,8 @@ def test_the_typical_picture_is_the_mean_with_the_range(bbp):
     [axes], changes = page.figure.axes, stored("bootstrap", "change")[:, 0].reshape(6, -1)
     np.testing.assert_allclose(axes.lines[0].get_ydata(), changes.mean(0))
     np.testing.assert_array_equal(intervals(axes), np.c_[changes.min(0), changes.max(0)])
-    assert "mean of 3 runs and 2 texts. Dotted lines span their range," in words(page)
-    assert "span their range" not in words(first_page("transfer", is_typical=True))
+    assert "mean of 3 runs and 2 texts. Dotted lines" in words(page)
+    assert "Dotted lines" not in words(first_page("transfer", is_typical=True))
 
 
 def test_a_run_with_other_checkpoints_stays_out_of_the_typical_picture(bbp):

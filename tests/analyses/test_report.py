@@ -2,10 +2,14 @@ import os
 import re
 import shutil
 import subprocess
+from base64 import b64decode
 from html import unescape
+from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from shapes import experiments, write_counts
 from tiny import query
 
@@ -155,6 +159,9 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
     assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
     assert len(sections) == 16
+    panels = [Image.open(BytesIO(b64decode(x))) for x in re.findall('base64,(.*?)"', sections["matched"])]
+    assert len(panels) == 3
+    assert all(np.asarray(panel.convert("L"))[[0, -1]].min() > 250 for panel in panels), "a cut goes through a panel"
     assert "Do the same blocks change on every text? Not answered: it needs two domains" in html
     assert Path("bbp.db").read_bytes() == before
 

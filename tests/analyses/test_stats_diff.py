@@ -82,6 +82,7 @@ def test_two_trajectories_are_paired_on_the_windows_that_they_share(bbp):
         (["1", "model/1@3000"], "Both"),
         (["1", "2", "--metric", "js"], "no whole profile"),
         (["1", "2", "--domain", "code"], "Choose from: web"),
+        (["1", "2", "--intervention", "mlp", "--intervention", "bypass"], "--intervention"),
         (["1", "2", "--out", "diff.jpg"], "must end in"),
     ],
 )

@@ -1,18 +1,18 @@
 """Choosing results and drawing them: the work behind `bbp figure`. Never imports torch."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
 from bbp.analyses.declaration import Input
 from bbp.analyses.figures.data import FigureData, typical
-from bbp.analyses.figures.page import Layout, Omission, Page, pages
-from bbp.analyses.phrases import listed
-from bbp.analyses.questions import ANALYSES, PLOTS, PLOTTED
-from bbp.analyses.runner import AnalysisRunner, Result, require_metric_applies
+from bbp.analyses.figures.page import Layout, Page, describe_omissions, pages
+from bbp.analyses.questions import PLOTS, PLOTTED
+from bbp.analyses.runner import AnalysisRunner, require_metric_applies
+from bbp.analyses.series import require_known
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate
 from bbp.core.files import write_atomically
@@ -45,48 +45,46 @@ class FigureMaker:
         layout: Layout | None = None,
         is_typical: bool = False,
     ) -> None:
-        self.runner, self._runs, self._domains = runner, runs, domains
-        self._layout, self._is_typical = layout or Layout(), is_typical
-        self.left_out: dict[str, list[str]] = defaultdict(list)  # what and why, and from which figures
-        for kind, wanted in (("run", runs), ("domain", domains)):
-            known = self._known(kind) if wanted else []
-            if unknown := [name for name in wanted if name not in known]:
-                raise BbpError(f"No {kind} {unknown[0]!r}. Choose from: {', '.join(known) or 'none is measured'}.")
-
-    def _known(self, kind: str) -> list[str]:
-        names = []
-        for trajectory, reader in self.runner.readers.items():
-            stored = [self.runner.result(x.name, trajectory) for x in ANALYSES.values() if not x.compute]
-            names += [getattr(x, kind) for x in (*reader.profiles, *(row for result in stored for row in result.rows))]
-        return list(dict.fromkeys(filter(None, names)))
+        self.runner = runner
+        self._runs = runs
+        self._domains = domains
+        self._layout = layout or Layout()
+        self._is_typical = is_typical
+        self.left_out: dict[str, str] = {}  # what each figure that was drawn lacks, and why
+        stored: list[object] = [x for reader in runner.readers.values() for x in reader.profiles]
+        stored += [row for trajectory in runner.readers for row in runner.result("prune", trajectory).rows]
+        require_known(stored, runs, domains)
 
     def combinations(
-        self, name: str, trajectory: str, omissions: list[Omission], metric: str | None
+        self, name: str, trajectory: str, omissions: dict[str, str], metric: str | None
     ) -> list[FigureData]:
-        """Gather a figure's data for each run and text.
+        """Gather a figure's data for each run and text, and add to `omissions` those that have none, with the reason.
 
         With `metric`, a figure with a panel for every metric keeps only that one.
         """
-        plot, reader = PLOTS[name], self.runner.readers[trajectory]
+        plot = PLOTS[name]
+        reader = self.runner.readers[trajectory]
         read = partial(reader.series, screened=PLOTTED[name].takes is not Input.INTACT)
         series = read(self.runner.metric) or read(METRICS[0])  # first, in case the run is growing
         result = self.runner.result(PLOTTED[name].name, trajectory)
         if not result.is_supported:
-            omissions.append(Omission(trajectory, result.reason))
+            omissions[trajectory] = result.reason
             return []
         chosen = filter(self._is_chosen, result.in_metric(metric if plot.panel_per_metric else None).rows)
         groups = grouped(
             ((x.run if "run" in plot.by else None, x.domain if "domain" in plot.by else None), x) for x in chosen
         )
         if not groups and self._runs and all(row.run is None for row in result.rows):
-            omissions.append(Omission(trajectory, "it covers all runs together, so leave out --run"))
-        drawable, note = [], reader.trajectory.note
+            omissions[trajectory] = "it covers all runs together, so leave out --run"
+        drawable = []
         for (run, domain), rows in groups.items():
-            data = FigureData(trajectory, note, run, domain, self.runner.metric, reader.intervention, rows, series)
-            if (part := Result(result.analysis, trajectory, result.intervention, rows)).is_supported:
+            data = FigureData(
+                trajectory, reader.trajectory.note, run, domain, self.runner.metric, reader.intervention, rows, series
+            )
+            if (part := replace(result, rows=rows)).is_supported:
                 drawable.append(data)
             else:
-                omissions.append(Omission(data.title, part.reason))
+                omissions[data.title] = part.reason
         return drawable
 
     def _is_chosen(self, row: Estimate) -> bool:
@@ -103,36 +101,36 @@ class FigureMaker:
 
     def pages(self, name: str) -> Iterator[Page]:
         """Draw the pages of the named figure, or raise `Unsupported` if there is none."""
-        plot, omissions, combinations = PLOTS[name], list[Omission](), []
+        plot = PLOTS[name]
+        omissions: dict[str, str] = {}
+        combinations = []
         for trajectory in self.runner.readers:
             each = self.combinations(name, trajectory, omissions, self.runner.selection.metric)
-            combinations += (
-                [typical(each, plot.by)] if self._is_typical and plot.has_typical and len(each) > 1 else each
-            )
-        is_drawn = False
+            is_averaged = self._is_typical and plot.has_typical and len(each) > 1
+            combinations += [typical(each, plot.by)] if is_averaged else each
+        page = None
         for page in pages(plot, combinations, omissions, self._layout):
-            is_drawn = True
             yield page
         # That a pruning has no profiles, and the other trajectories no pruning, is no news.
-        news = [x for x in omissions if PLOTTED[name].compute and not self._has_no_profiles(x.place)]
-        if not is_drawn:
-            raise Unsupported(_describe_omissions(news or omissions) or "nothing is measured for that selection")
+        empty = [trajectory for trajectory, reader in self.runner.readers.items() if not reader.profiles]
+        news = {place: why for place, why in omissions.items() if PLOTTED[name].compute and place not in empty}
+        if page is None:
+            raise Unsupported(describe_omissions(news or omissions) or "nothing is measured for that selection")
         if news:
-            self.left_out[_describe_omissions(news)].append(name)
-
-    def _has_no_profiles(self, place: str) -> bool:
-        return place in self.runner.readers and not self.runner.readers[place].profiles
+            self.left_out[name] = describe_omissions(news)
 
     def _stem(self, name: str) -> str:
-        parts, analysis, selection = [name], PLOTTED[name], self.runner.selection
-        is_other_metric = selection.metric != METRICS[0] or PLOTS[name].panel_per_metric
-        if selection.metric and is_other_metric and (analysis.takes_metric or analysis.covers_every_metric):
-            parts.append(selection.metric)
-        if selection.intervention != BYPASS:
-            parts.append(str(selection.intervention).replace(":", "").replace("+", "-"))
+        parts = [name]
+        metric = self.runner.selection.metric
+        is_other_metric = metric != METRICS[0] or PLOTS[name].panel_per_metric
+        if metric and is_other_metric and (PLOTTED[name].takes_metric or PLOTTED[name].covers_every_metric):
+            parts.append(metric)
+        if self.runner.intervention != BYPASS:
+            parts.append(str(self.runner.intervention).replace(":", "").replace("+", "-"))
         return "-".join(parts)
 
     def write(self, name: str, folder: Path, kind: str) -> Iterator[Path]:
+        """Write the named figure's pages as files of this kind, and yield their paths."""
         stem = self._stem(name)
         paths = (folder / (f"{stem}-page{number}.{kind}" if number > 1 else f"{stem}.{kind}") for number in count(1))
         try:
@@ -149,12 +147,7 @@ class FigureMaker:
                 stale.unlink()
 
 
-def _describe_omissions(omissions: Sequence[Omission]) -> str:
-    """Say what was left out and why. Places with the same reason are named together."""
-    places = grouped((omission.reason, omission.place) for omission in omissions)
-    return ". ".join(f"{listed(names)}: {reason}" for reason, names in places.items())
-
-
 def write_output(path: Path, content: bytes) -> None:
+    """Write a figure or a report whole or not at all, and never over a database."""
     refuse_database(path)
     write_atomically(path, content)

@@ -6,7 +6,7 @@ from operator import attrgetter
 from statistics import fmean
 
 from bbp.analyses.phrases import counted, listed
-from bbp.analyses.tables.profiles import alike, mean_series
+from bbp.analyses.series import alike, mean_series
 from bbp.core.estimates import LEFT_OUT, Estimate, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import Intervention
@@ -15,7 +15,7 @@ from bbp.core.profiles import CheckpointStep, ProfileSeries, Unsupported
 _QUALIFIERS = ("name", "metric", "block", "checkpoint", "versus", "lag", "scale", "stratum", "part")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FigureData:
     """One combination's rows of one analysis. `run` or `domain` is None where it covers several."""
 
@@ -28,7 +28,6 @@ class FigureData:
     rows: Sequence[Estimate]
     all_series: Sequence[ProfileSeries]  # the whole trajectory's
     mean_of: str = ""  # for a typical picture, such as "3 runs and 2 texts"; `all_series` then holds their mean
-
     combined_by: str = "mean"  # a figure that shows the low end of the range says so
 
     @property
@@ -44,7 +43,10 @@ class FigureData:
 
     @property
     def series(self) -> ProfileSeries:
-        return next(x for x in self.all_series if self.mean_of or (x.run, x.domain) == (self.run, self.domain))
+        return next(x for x in self.all_series if self.covers(x))
+
+    def covers(self, series: ProfileSeries) -> bool:
+        return self.run in (None, series.run) and self.domain in (None, series.domain)
 
     def checkpoints(self, rows: Sequence[Estimate]) -> list[CheckpointStep]:
         """Give the checkpoint that each row names."""
@@ -71,16 +73,13 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
 
     `by` is what tells them apart. Only combinations with the same checkpoints are averaged.
     """
-    first = members[0]
-    shown = [
-        x for x in first.all_series if any(m.run in (None, x.run) and m.domain in (None, x.domain) for m in members)
-    ]
-    usual = alike(shown)[0]
-    kept = [m for m in members if any(m.run in (None, x.run) and m.domain in (None, x.domain) for x in usual)]
+    usual = alike([x for x in members[0].all_series if any(member.covers(x) for member in members)])[0]
+    kept = [member for member in members if any(map(member.covers, usual))]
     notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
     if len(kept) == 1:
         return replace(kept[0], rows=[*kept[0].rows, *notes])
-    runs, domains = {x.run for x in kept}, {x.domain for x in kept}
+    runs = {x.run for x in kept}
+    domains = {x.domain for x in kept}
     mean_of = listed(counted(len(names), noun) for names, noun in ((runs, "run"), (domains, "text")) if len(names) > 1)
     identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
     notes += [row for member in kept for row in member.rows if row.name == LEFT_OUT]
@@ -88,7 +87,7 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     rows = [_mean_and_range(group) for group in groups.values() if len(group) == len(kept)]
     run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
     return replace(
-        first, run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of
+        kept[0], run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of
     )
 
 
@@ -97,5 +96,13 @@ def _mean_and_range(rows: Sequence[Estimate]) -> Estimate:
     if not values:
         return rows[0]
     note = None if len(values) == len(rows) else "a mean leaves out the combinations in which it is undefined"
-    spread = {"low": min(values), "high": max(values), "resampled": None, "resampled_count": None}
-    return Estimate(**{**vars(rows[0]), **spread, "estimate": fmean(values), "method": None, "note": note})
+    return replace(
+        rows[0],
+        estimate=fmean(values),
+        low=min(values),
+        high=max(values),
+        method=None,
+        note=note,
+        resampled=None,
+        resampled_count=None,
+    )

@@ -9,18 +9,20 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import BoundaryNorm, Colormap, ListedColormap, Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from bbp.analyses.evidence import column
-from bbp.analyses.figures.style import COLOURS, DIVERGING, GREY, LINE, MARKERS, SEQUENTIAL, SIZE, shorten, width, wrap
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.style import COLOURS, GREY, MARKERS, SIZE, shorten, width, wrap
 from bbp.analyses.phrases import MINUS, Quantity, sentence
-from bbp.core.estimates import Estimate
+from bbp.core.estimates import LEFT_OUT, Estimate
 from bbp.core.profiles import Floats
 
-NO_VALUE = "#BBBBBB"
+SEQUENTIAL = colormaps["viridis"].with_extremes(bad="#BBBBBB")
+DIVERGING = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
+LINE = 1.3 * SIZE / 72  # the height of a line of text, in inches
 MOST_VECTOR_CELLS = 5_000  # more make a PDF slow to open
 Places = Sequence[float] | NDArray[np.floating[Any]]
 
@@ -28,20 +30,25 @@ Places = Sequence[float] | NDArray[np.floating[Any]]
 class Panel:
     """One set of axes, with the notes that its marks need in the caption."""
 
-    def __init__(self, axes: Axes, size: tuple[float, float]) -> None:
-        self.axes, self.size = axes, size
+    def __init__(self, axes: Axes, size: tuple[float, float], title: str, data: FigureData, scale: str | None) -> None:
+        self.axes = axes
+        self.title = axes.set_title(title)
+        self.size = size  # of the axes in inches, which decides how many labels fit
+        self.shared_scale = scale and (data.trajectory, scale)  # panels with the same one get the same y limits
+        self.means = [f"Shown is the {data.combined_by} of {data.mean_of}."] if data.mean_of else []
         self.legend: list[str] = []  # what its bands and bars are, for a newcomer
-        self.methods: list[str] = []  # for the caption: exactly what each interval means
-        self.remarks: list[str] = []  # and what is undefined or left out
-        self.shared_scale: object = None  # panels with the same one get the same y limits
+        self.methods: list[str] = []  # exactly what each interval means
+        self.remarks = [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]  # and what is undefined
 
-    @property
-    def has_ranges(self) -> bool:
-        """Whether it shows error bars or bands."""
-        return any(isinstance(marks, LineCollection | PolyCollection) for marks in self.axes.collections)
+    def room_for_labels(self) -> Floats:
+        """Measure the width and the height that the text around the axes takes, in inches."""
+        outer = self.axes.get_tightbbox(for_layout_only=True) or self.axes.bbox
+        return np.subtract(outer.size, self.axes.bbox.size) / self.axes.figure.dpi
 
     def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
         """Note the rows' methods for the caption. `subject` names them, where a panel mixes several methods."""
+        if self.means and any(row.low is not None for row in rows):
+            self.means.append("Dotted lines show the lowest and the highest of them.")
         for unit, count in dict.fromkeys((x.resampled, x.resampled_count) for x in rows if x.resampled):
             sample = {"runs": "training runs", "windows": "sampled passages of text (windows)"}.get(unit, unit)
             self.legend.append(f"Intervals are 95%, and reflect the variation among {count} {sample}.")
@@ -55,8 +62,7 @@ class Panel:
 
     def measure(self, side: str, quantity: Quantity, limits: tuple[float, float] | None = None) -> None:
         """Label the numeric axis on this `side`, which is x or y."""
-        axis = self.axes.xaxis if side == "x" else self.axes.yaxis
-        self._numbers(axis, quantity, side)
+        self._numbers(getattr(self.axes, f"{side}axis"), quantity, side)
         if limits:
             self.axes.set(**{f"{side}lim": limits})
 
@@ -68,7 +74,7 @@ class Panel:
 
     def _numbers(self, axis: Axis, quantity: Quantity, side: str) -> None:
         def text(value: float, _position: int) -> str:
-            return f"{round(value * quantity.factor, 14) + 0.0:,.7g}".replace("-", MINUS)
+            return f"{round(value * quantity.factor, 14):z,.7g}".replace("-", MINUS)
 
         axis.set_major_locator(MaxNLocator(int(self.size[0] / 0.5) if side == "x" else 6, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(text))
@@ -82,36 +88,40 @@ class Panel:
 
     def whole_numbers(self, label: str, numbers: Sequence[int]) -> None:
         """Label an x axis of blocks, lags or counts."""
-        pitch = max(0.22, width(str(numbers[-1])) + 0.06)
-        step = next(
-            x for x in (1, 2, 5, 10, 20, 50, 100, 500, len(numbers)) if len(numbers) / x <= self.size[0] / pitch
-        )
-        self.axes.set_xticks([number for number in numbers if number % step == 0])
+        most = int(self.size[0] / max(0.22, width(str(numbers[-1])) + 0.06))
+        self.axes.xaxis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         self.axes.set_xlim(numbers[0] - 0.6, numbers[-1] + 0.6)
         self._label(self.axes.xaxis, label, "x")
 
     def categories(self, side: str, label: str, names: Sequence[str], *, ordered: bool = False) -> None:
         """Put names at 0, 1, 2 and so on. `ordered` ones are users' names, of which some may go unlabelled."""
-        axis = self.axes.xaxis if side == "x" else self.axes.yaxis
-        self._names(axis, side, shorten(names) if ordered else names, may_skip=ordered)
+        self._names(getattr(self.axes, f"{side}axis"), side, label, names, ordered=ordered)
         self.axes.set(**{f"{side}lim": (-0.5, len(names) - 0.5)})
-        self._label(axis, label, side)
 
-    def _names(self, axis: Axis, side: str, names: Sequence[str], *, may_skip: bool) -> None:
-        pitch, longest = self.size[side == "y"] / len(names), max(map(width, names)) + 0.04
-        is_turned = side == "x" and longest > pitch and not (may_skip and longest < 0.45 and len(names) > 10)
-        step = ceil((longest if side == "x" and not is_turned else SIZE * LINE) / pitch)
+    def _names(self, axis: Axis, side: str, label: str, names: Sequence[str], *, ordered: bool) -> None:
+        names = shorten(names) if ordered else names
+        pitch = self.size[side == "y"] / len(names)
+        longest = max(map(width, names)) + 0.04
+        is_turned = side == "x" and longest > pitch and not (ordered and longest < 0.45 and len(names) > 10)
+        step = ceil((longest if side == "x" and not is_turned else LINE) / pitch)
         last = len(names) - 1
         shown = sorted({0, *range(0, last - step + 1, step), last})
         axis.set_ticks(shown, [names[index] for index in shown], rotation=90 if is_turned else 0)
+        self._label(axis, label, side)
 
     def points(
         self, x: Places, rows: Sequence[Estimate], label: str = "", series: int = 0, *, join: bool = False
     ) -> None:
-        small = {"markersize": 1.8} if len(rows) > 25 else {}
-        look: dict[str, Any] = {"marker": MARKERS[series % len(MARKERS)], "linestyle": "-" if join else "", **small}
         colour = COLOURS[series % len(COLOURS)]
-        self.axes.plot(x, column(rows), color=colour, label=label, **look)
+        self.axes.plot(
+            x,
+            column(rows),
+            color=colour,
+            label=label,
+            marker=MARKERS[series % len(MARKERS)],
+            markersize=1.8 if len(rows) > 25 else None,
+            linestyle="-" if join else "",
+        )
         self._intervals(x, rows, colour, "")
 
     def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
@@ -119,8 +129,16 @@ class Panel:
         each = 0.7 / len(groups)
         for series, (label, rows) in enumerate(groups):
             x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
-            look: dict[str, Any] = {"hatch": ("", "////", "....")[series], "edgecolor": "white", "linewidth": 0}
-            self.axes.bar(x, column(rows), 0.92 * each, color=COLOURS[series], label=label, **look)
+            self.axes.bar(
+                x,
+                column(rows),
+                0.92 * each,
+                color=COLOURS[series],
+                label=label,
+                hatch=("", "////", "....")[series],
+                edgecolor="white",
+                linewidth=0,
+            )
             for place, row in zip(x, rows, strict=True):
                 if row.estimate is not None:  # or a share of 0 would look like none
                     box = {"facecolor": "white", "linewidth": 0, "pad": 0.8}  # at the foot, away from any whisker's end
@@ -156,18 +174,18 @@ class Panel:
     def heat(self, x: Places, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
         """Draw a map of cells [y, x]. Limits on both sides of zero get colours that part there."""
         low, high = limits if limits[0] < limits[1] else (limits[0], limits[0] + 0.01)
-        reach = max(-low, high)
-        norm = Normalize(-reach, reach) if low < 0 < high else Normalize(low, high)
-        colours = colormaps[DIVERGING if low < 0 < high else SEQUENTIAL].with_extremes(bad=NO_VALUE)
-        places = range(int(x[0]), int(x[-1]) + 1)
-        spread = np.full((len(cells), len(places)), np.nan)  # blocks that were not measured keep their columns
+        colours = SEQUENTIAL
+        if low < 0 < high:
+            colours = DIVERGING
+            high = max(-low, high)
+            low = -high
+        spread = np.full((len(cells), int(x[-1] - x[0]) + 1), np.nan)  # blocks that were not measured keep columns
         spread[:, np.subtract(x, x[0])] = cells
-        self._numbers(self._key(self._cells(places, spread, colours, norm)), quantity, "y")
+        self._numbers(self._map(x[0], spread, colours, Normalize(low, high)), quantity, "y")
 
     def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
         """Draw a map with one colour for each band of values, however wide the band is."""
-        colours = colormaps[SEQUENTIAL].with_extremes(bad=NO_VALUE)
-        key = self._key(self._cells(range(cells.shape[1]), cells, colours, BoundaryNorm(bands, colours.N, clip=True)))
+        key = self._map(0, cells, SEQUENTIAL, BoundaryNorm(bands, SEQUENTIAL.N, clip=True))
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
         self._label(key, quantity.label, "y")
 
@@ -177,27 +195,38 @@ class Panel:
         """Write a map's values [y, x] into its cells, if they fit. `places` are those of its columns."""
         for (y, x), value in np.ndenumerate(cells if self.size[0] / cells.shape[1] > 0.28 else cells[:0]):
             if np.isfinite(value):
-                colour, text = "white" if is_dark[y, x] else "black", quantity.number(round(value, 2))
                 self.axes.text(
-                    places[x] if places else x, y, text, ha="center", va="center", color=colour, size=SIZE - 1
+                    places[x] if places else x,
+                    y,
+                    quantity.number(round(value, 2)),
+                    ha="center",
+                    va="center",
+                    color="white" if is_dark[y, x] else "black",
+                    size=SIZE - 1,
+                    in_layout=False,
                 )
 
-    def _cells(self, x: Places, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
-        edges = [*(place - 0.5 for place in x), x[-1] + 0.5], np.arange(len(cells) + 1) - 0.5
-        mesh = self.axes.pcolormesh(*edges, np.ma.masked_invalid(cells), cmap=colours, norm=norm)
-        mesh.set_edgecolor("face")  # or PDF viewers show seams
-        mesh.set_linewidth(0.1)
-        mesh.set_rasterized(cells.size > MOST_VECTOR_CELLS)
+    def _map(self, first: float, cells: Floats, colours: Colormap, norm: Normalize) -> Axis:
+        """Draw cells [y, x] whose first column lies at `first`, and return the axis of their key."""
         if np.isnan(cells).any():
             self.remarks.append("Grey cells have no value.")
-        return mesh
+        mesh = self.axes.pcolormesh(
+            np.arange(cells.shape[1] + 1) + first - 0.5,
+            np.arange(len(cells) + 1) - 0.5,
+            cells,
+            cmap=colours,
+            norm=norm,
+            edgecolors="face",  # or PDF viewers show seams
+            linewidth=0.1,
+            rasterized=cells.size > MOST_VECTOR_CELLS,
+        )
+        return self._key(mesh)
 
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
         """Give a colour for each of a series of checkpoints, and draw a key that holds any number of them."""
-        colours = colormaps[SEQUENTIAL](np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
+        colours = SEQUENTIAL(np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
         axis = self._key(ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(colours)))
-        self._names(axis, "y", shorten(names), may_skip=True)
-        self._label(axis, label, "y")
+        self._names(axis, "y", label, names, ordered=True)
         return list(colours)
 
     def _key(self, colours: ScalarMappable) -> Axis:

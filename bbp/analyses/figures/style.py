@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from functools import cache
 from os.path import commonprefix
 
-SIZE, TITLE_SIZE = 7, 9  # points
-LINE = 1.3 / 72  # inches of line height for each point
+SIZE = 7  # points
+TITLE_SIZE = 9
 # Okabe and Ito's colours. Each has its own marker too, for print in grey.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#555555"
-SEQUENTIAL, DIVERGING = "viridis", "RdBu"
 SETTINGS = {
     "text.parse_math": False,  # a user's $ is a dollar sign
     "text.hinting": "no_hinting",  # so that text is as wide at every resolution
@@ -49,9 +48,9 @@ def _advance(character: str) -> float:
     from matplotlib.font_manager import FontProperties
     from matplotlib.textpath import text_to_path
 
-    font = FontProperties(size=1)
     if ord(character) > 0x2E7F:  # the font lacks most of these, and a viewer's substitute is square
         return 1.2 / 72
+    font = FontProperties(size=1)
     with_it, without = (text_to_path.get_text_width_height_descent(x, font, False)[0] for x in (f"|{character}|", "||"))
     return (with_it - without) / 72
 

@@ -7,8 +7,9 @@ from bbp.analyses.declaration import Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.phrases import QUANTITIES
 from bbp.analyses.runner import AnalysisRunner
+from bbp.analyses.series import alike, evenly_spaced, mean_series, place_of, require_known
 from bbp.analyses.tables.formats import Table
-from bbp.analyses.tables.profiles import alike, by_checkpoint, combined, evenly_spaced, side_by_side
+from bbp.analyses.tables.profiles import by_checkpoint, side_by_side
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
@@ -19,7 +20,8 @@ from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.profiles import StoredProfiles, measured_interventions, read_most_blocks
 
-MOST_CHECKPOINTS, PER_TABLE = 16, 8  # in what eval prints
+MOST_CHECKPOINTS = 16  # in what eval prints
+PER_TABLE = 8
 
 
 def chosen_tables(
@@ -34,10 +36,8 @@ def chosen_tables(
     """Make a table of blocks by checkpoints for each run and domain, or for their mean."""
     if is_typical and with_intervals:
         raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
-    for kind, wanted in (("run", runs), ("domain", domains)):
-        if unknown := set(wanted) - {getattr(x, kind) for reader in runner.readers.values() for x in reader.profiles}:
-            raise BbpError(f"No {kind} {min(unknown)!r} has a profile. See bbp status.")
-    tables, what = [], _describe(runner.metric, runner.intervention)
+    require_known([x for reader in runner.readers.values() for x in reader.profiles], runs, domains)
+    tables = []
     action = f"The intervention {runner.intervention.summary}."
     action += " A row is numbered by the first of those blocks." if runner.intervention.span else ""
     for name, reader in runner.readers.items():
@@ -50,9 +50,9 @@ def chosen_tables(
         notes = [f"Left out: {note}." for note in dict.fromkeys([*reader.exclusion_notes, *screened])]
         notes += filter(None, [reader.trajectory.note])
         for group in alike(chosen) if is_typical else [[series] for series in chosen]:
-            series, place = combined(group)
-            series = evenly_spaced(series, most) if most else series
-            table = by_checkpoint(series, f"{name}, {place}: {what}")
+            series = evenly_spaced(mean_series(group), most) if most else mean_series(group)
+            place = place_of(group)
+            table = by_checkpoint(series, f"{name}, {place}: {_describe(runner.metric, runner.intervention)}")
             if with_intervals:
                 table = _with_intervals(table, series, runner.evidence(name))
             source = (
@@ -88,41 +88,45 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
     for intervention in measured_interventions(db, trajectory):
         read = (one for run in runs for one in read_most_blocks(db, trajectory, intervention, run=run))
         stored = [one for one in read if one.domain in domains and METRICS[0] in one.by_metric]
-        by_place = {(one.run, one.domain): one for one in stored}
-        series = [one.by_metric[METRICS[0]] for one in stored]
-        tasks = {one.domain for one in stored if "accuracy" in one.by_metric}  # which are never averaged with others
-        apart = grouped((x.domain if x.domain in tasks else None, x) for x in series).values()
-        for group in [x for part in apart for x in alike(part)] if len(runs) > 1 else [[one] for one in series]:
-            yield from _evaluated(name, [by_place[x.run, x.domain] for x in group], replace(intervention, ends=False))
+        for group in grouped((_averaged_with(one, len(runs) > 1), one) for one in stored).values():
+            yield from _evaluated(name, group, replace(intervention, ends=False))
+
+
+def _averaged_with(stored: StoredProfiles, has_several_runs: bool) -> object:
+    """Give what profiles have in common if they are averaged. A task is never averaged with another domain."""
+    is_mixed = has_several_runs and "accuracy" not in stored.by_metric
+    return None if is_mixed else stored.domain, stored.by_metric[METRICS[0]].checkpoints
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
     is_task = "accuracy" in group[0].by_metric
     metrics = ("accuracy", *METRICS) if is_task else METRICS
-    series, place = combined([stored.by_metric[metrics[0]] for stored in group])
+    members = [stored.by_metric[metrics[0]] for stored in group]
+    series = mean_series(members)
+    place = f"{name}, {place_of(members)}"
     label = "intact accuracy" if is_task else "intact NLL"
-    levels = combined([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group])[0].profiles[:, 0]
+    levels = mean_series([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group]).profiles[:, 0]
     form = ".1%" if is_task else ".3f" if len(series.checkpoints) > 1 or len(group) > 1 else ".4f"
     intact = {checkpoint: format(x, form) for checkpoint, x in zip(series.checkpoints, levels, strict=True)}
     if len(series.checkpoints) == 1 and len(group) == 1:
-        [checkpoint], positions = series.checkpoints, int(series.pooled.positions[0, 0])
+        [checkpoint] = series.checkpoints
+        positions = int(members[0].pooled.positions[0, 0])
         about = f"{positions:,} {'items' if is_task else 'positions'}, {label} {intact[checkpoint]}"
         if intervention != BYPASS:
             about = f"when bbp {_action(intervention)}"
-        title = (
-            f"{name}, {place}: {about}" if checkpoint.name == name else f"{name}, {place}: {checkpoint.name}, {about}"
-        )
+        title = f"{place}: {about}" if checkpoint.name == name else f"{place}: {checkpoint.name}, {about}"
         yield side_by_side({metric: group[0].by_metric[metric] for metric in metrics}, title)
         return
-    shown, notes = evenly_spaced(series, MOST_CHECKPOINTS), []
-    if len(shown.checkpoints) < len(series.checkpoints):
-        notes.append(f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all.")
+    shown = evenly_spaced(series, MOST_CHECKPOINTS)
     for start in range(0, len(shown.checkpoints), PER_TABLE):
         part = shown.at({checkpoint.order for checkpoint in shown.checkpoints[start : start + PER_TABLE]})
-        table = by_checkpoint(part, f"{name}, {place}: {_describe(metrics[0], intervention)}")
+        table = by_checkpoint(part, f"{place}: {_describe(metrics[0], intervention)}")
         if intervention == BYPASS:
             table.rows.append([label, *(intact[checkpoint] for checkpoint in part.checkpoints)])
-        yield replace(table, footnotes=notes if part.checkpoints[-1] == shown.checkpoints[-1] else [])
+        if len(series.checkpoints) > MOST_CHECKPOINTS and part.checkpoints[-1] == series.checkpoints[-1]:
+            note = f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all."
+            table = replace(table, footnotes=[note])
+        yield table
 
 
 def _action(intervention: Intervention) -> str:

@@ -25,8 +25,6 @@ from bbp.core.errors import BbpError, log_warnings
 
 log = logging.getLogger(__name__)
 
-KINDS_OF_FILE = ("png", "pdf", "svg")
-
 
 @click.command("diff", short_help="Compare two runs or checkpoints, block by block.")
 @click.argument("a")
@@ -34,9 +32,7 @@ KINDS_OF_FILE = ("png", "pdf", "svg")
 @trajectory_option
 @domain_option
 @metric_option
-@click.option(
-    "--intervention", "interventions", multiple=True, metavar="NAME", help=f"{INTERVENTION_HELP}  [default: bypass]"
-)
+@click.option("--intervention", metavar="NAME", help=f"{INTERVENTION_HELP}  [default: bypass]")
 @ends_option
 @click.option(
     "--out",
@@ -57,7 +53,7 @@ def command(
     trajectory: str | None,
     domains: tuple[str, ...],
     metric: str | None,
-    interventions: tuple[str, ...],
+    intervention: str | None,
     ends: bool,
     out: Path,
     paper: bool,
@@ -79,12 +75,12 @@ def command(
     from bbp.store import status
     from bbp.store.database import open_database
 
-    [selection, *others], kind = selections(trajectory, metric, interventions, (), ends), out.suffix[1:].lower()
-    if others:
-        raise BbpError("bbp diff takes one --intervention. Run it once for each.")
-    if kind not in KINDS_OF_FILE:
+    [selection] = selections(trajectory, metric, () if intervention is None else intervention, (), ends)
+    kind = out.suffix[1:].lower()
+    if kind not in ("png", "pdf", "svg"):
         raise BbpError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
-    look, layout = paper_layout(paper, width), chosen_layout(layout, as_json)
+    look = paper_layout(paper, width)
+    layout = chosen_layout(layout, as_json)
     with open_database(db) as database:
         compared = differences(database, a, b, selection, domains, Options(draws, seed))
         names = dict.fromkeys((compared[0].a.trajectory, compared[0].b.trajectory))
@@ -93,7 +89,8 @@ def command(
         print_json(record for difference in compared for record in difference.records())
     elif layout == "text":
         for difference in compared:
-            table, summary = difference.table(), textwrap.fill(" ".join(difference.sentences()), text_width())
+            table = difference.table()
+            summary = textwrap.fill(" ".join(difference.sentences()), text_width())
             echo("".join(render([replace(table, title=f"{table.title}\n{summary}")])) + "\n")
     else:
         echo("\n".join(render([difference.table() for difference in compared], layout)))

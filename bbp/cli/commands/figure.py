@@ -1,7 +1,6 @@
 """`bbp figure`"""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,14 +48,14 @@ def command(
 
     Results that are missing or stale are computed first.
     """
-    if name not in ("all", *_titles()):
-        raise click.UsageError(f"Unknown figure {name!r}. Use all, or one of {', '.join(_titles())}.")
     from bbp.analyses.figures.choosing import FigureMaker, paper_layout
     from bbp.analyses.runner import AnalysisRunner
     from bbp.store import status
     from bbp.store.database import open_database
 
-    chosen, layout, refusals = take_selections(options), paper_layout(paper, width), []
+    chosen = take_selections(options)
+    layout = paper_layout(paper, width)
+    refusals = []
     with open_database(db) as database:
         for selection in chosen:
             maker = FigureMaker(AnalysisRunner(database, selection), runs, domains, layout=layout, is_typical=typical)
@@ -74,22 +73,19 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
     """Draw the named figures. If none of them can be drawn, return the reason."""
     from bbp.core.profiles import Unsupported
 
-    skipped = defaultdict(list)
+    skipped = []
     for name in names:
         try:
             for path in maker.write(name, out, kind):
                 echo(path)
         except Unsupported as reason:
-            skipped[str(reason)].append(name)
-    if sum(map(len, skipped.values())) == len(names):
-        return next(iter(skipped))
-    if len(maker.left_out) > 1:
-        figures = [name for affected in maker.left_out.values() for name in affected]
-        log.info(f"Some of the data is left out of {', '.join(figures)}. bbp figure NAME says which, and why.")
-    else:
-        for why, figures in maker.left_out.items():
-            log.info(f"Left out of {', '.join(figures)}. {why}.")
+            skipped.append(str(reason))
+    if len(skipped) == len(names):
+        return skipped[0]
+    if maker.left_out:
+        reasons = set(maker.left_out.values())
+        why = reasons.pop() if len(reasons) == 1 else "bbp figure NAME says what, and why"
+        log.info(f"Some of the data is left out of {', '.join(maker.left_out)}. {why}.")
     if skipped:
-        count = sum(map(len, skipped.values()))
-        log.info(f"{count} other figures need other measurements. bbp figure NAME says which.")
+        log.info(f"{len(skipped)} other figures need other measurements. bbp figure NAME says which.")
     return None

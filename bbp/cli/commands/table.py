@@ -35,7 +35,8 @@ def command(
     from bbp.store import status
     from bbp.store.database import open_database
 
-    chosen, tables = take_selections(options), []
+    chosen = take_selections(options)
+    tables = []
     with open_database(db) as database:
         for selection in chosen:
             runner = AnalysisRunner(database, selection)
