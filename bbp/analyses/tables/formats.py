@@ -64,7 +64,7 @@ def _as_latex(table: Table) -> str:
     label = "-".join(re.findall(r"[a-z0-9]+", (table.label or table.title).lower()))
     lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     if table.rows:
-        lines.append(re.sub(" +", " ", _tabulate([table.header, *table.rows], table.left, "latex_raw", _latex_text)))
+        lines.append(_unpadded(_tabulate([table.header, *table.rows], table.left, "latex_raw", _latex_text)))
     if table.footnotes:
         lines.append(rf"\par\smallskip{{\footnotesize {_latex_text(' '.join(table.footnotes))}\par}}")
     return "\n".join([*lines, r"\end{table}"])
@@ -76,7 +76,13 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: in
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 0) -> str:
-    return _tabulate([header, *rows], left, "pipe", markdown_text)
+    table = _unpadded(_tabulate([header, *rows], left, "pipe", markdown_text))
+    return re.sub(r"(?<=\|)(:?)-+(:?)(?=\|)", r" \1--\2 ", table)  # the rule under the header is padded with dashes
+
+
+def _unpadded(table: str) -> str:
+    """Remove the spaces that align a table's source, with which one long name would widen every line."""
+    return re.sub(r"(?m)^ +| +(?= )", "", table)
 
 
 def _tabulate(rows: Sequence[Sequence[str]], left: int, style: str, escape: Callable[[str], str]) -> str:
