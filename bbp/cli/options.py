@@ -37,7 +37,7 @@ def options_for(name: str, *groups: type, **helps: str) -> Decorator:
         _option(key, setting, getattr(group, key), helps.get(key))
         for group in groups
         for key, setting in declared(group).items()
-        if name in setting.commands
+        if setting.commands is None or name in setting.commands
     ]
     return together(*options)
 

@@ -5,6 +5,7 @@ Python functions all hand their values to that dataclass, which is the only plac
 """
 
 import json
+import math
 import os
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -64,12 +65,18 @@ def _as_name(value: str | int) -> str:
     return name
 
 
+def _as_finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise BbpError("it must be a finite number")
+    return float(value)
+
+
 def _as_typed_size(size: int) -> str:
     return f"{size / 1e6:.10g}MB" if size >= 1e6 else f"{size / 1e3:.10g}kB"
 
 
 WHOLE = ValueType("a whole number", Integral, int, "{:,}".format)
-NUMBER = ValueType("a number", Real, float)
+NUMBER = ValueType("a number", Real, _as_finite)
 FLAG = ValueType("true or false", bool, bool)
 STRING = ValueType("a string", str, str)
 NAME = ValueType("a name", str | Integral, _as_name)
@@ -83,8 +90,8 @@ class Setting:
     """One setting's type, limits and help. Its name and its default are those of the field that it annotates.
 
     `several` makes it a list, which on the command line is a repeated option or one with commas. `commands` are those
-    that have it as an option. `shapes` are the kinds of windows (text, task, answers) that it bears on. It is stored
-    with those, a later run takes it from there, and it is refused where a run has none of them.
+    that have it as an option, if not all that take its group. `shapes` are the kinds of windows (text, task, answers)
+    that it bears on. It is stored with those, a later run takes it from there, and a run that has none refuses it.
     """
 
     type: ValueType
@@ -94,7 +101,7 @@ class Setting:
     choices: Collection[str] = ()
     least: int | None = None
     most: int | None = None
-    commands: tuple[str, ...] = ("eval", "explain", "prune", "perturb")
+    commands: tuple[str, ...] | None = None
     shapes: tuple[str, ...] = ()
 
     def flag(self, name: str) -> str:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import inf
+from typing import Annotated
 
-from bbp.core.errors import BbpError
+from bbp.core.declaring import NUMBER, WHOLE, Setting, SettingGroup
 
 # With fewer, a percentile bootstrap is too narrow: over three windows it covers about 75% of the time.
 FEW_RUNS = 5
@@ -39,31 +39,22 @@ class Estimate:
     resampled_count: int | None = None
 
 
-_WHOLE_OPTIONS = {"draws": (100, 200_000), "splits": (100, 200_000), "seed": (0, inf), "top": (1, inf)}  # and limits
-
-
 @dataclass(frozen=True)
-class Options:
+class Options(SettingGroup):
     """The settings of the analyses, which `bbp.analyse.analyse` describes. None stands for each analysis's own."""
 
-    draws: int | None = None
-    seed: int | None = None
-    splits: int = 1000
-    top: int | None = None
+    draws: Annotated[
+        int | None, Setting(WHOLE, "Bootstrap draws, if not each analysis's own number.", least=100, most=200_000)
+    ] = None
+    seed: Annotated[int | None, Setting(WHOLE, "The seed, if not each analysis's own.", least=0)] = None
+    splits: Annotated[int, Setting(WHOLE, "Splits of the windows into halves.", least=100, most=200_000)] = 1000
+    top: Annotated[
+        int | None, Setting(WHOLE, "How many blocks are the top ones.  [default: a fifth]", "K", least=1)
+    ] = None
     pair: tuple[str, str] | None = None
-    adequate_r2: float = 0.2
-    min_specificity: float = 0.05
-    min_gain: float = 0.01
-
-    def __post_init__(self) -> None:
-        for name, (least, most) in _WHOLE_OPTIONS.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and least <= value <= most):
-                limits = f"from {least} up" if most == inf else f"from {least} to {most:,}"
-                raise BbpError(f"--{name} must be an int {limits}, not {value!r}.")
-        for name in ("adequate_r2", "min_specificity", "min_gain"):
-            if not 0 <= getattr(self, name) < inf:
-                raise BbpError(f"--{name.replace('_', '-')} must be a number from 0 up.")
+    adequate_r2: Annotated[float, Setting(NUMBER, "prediction: the joint model's threshold.", least=0)] = 0.2
+    min_specificity: Annotated[float, Setting(NUMBER, "directions: the verdict's least effect.", least=0)] = 0.05
+    min_gain: Annotated[float, Setting(NUMBER, "directions: the verdict's least gain in R².", least=0)] = 0.01
 
     def seed_or(self, default: int) -> int:
         return default if self.seed is None else self.seed

@@ -361,9 +361,7 @@ class Resources(SettingGroup):
 
     device: Annotated[
         str,
-        Setting(
-            STRING, "auto, cpu, cuda or cuda:N.", "NAME", commands=("eval", "explain", "prune", "perturb", "check")
-        ),
+        Setting(STRING, "auto, cpu, cuda or cuda:N.", "NAME"),
     ] = "auto"
     max_memory: Annotated[
         int | None, Setting(SIZE, "Budget on the device, such as 2GB. A larger model is streamed.", "SIZE")

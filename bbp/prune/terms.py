@@ -1,6 +1,5 @@
 """The terms of pruning: what is asked for, the gaps that dropped blocks leave, and what their repair came to."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +74,7 @@ class Request(SettingGroup):
         super().__post_init__()
         if [self.drop, self.blocks, self.max_kl].count(None) != 2:
             raise BbpError("Give exactly one of --drop N, --blocks N,... and --max-kl X.")
-        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
+        if self.max_kl is not None and self.max_kl <= 0:
             raise BbpError("--max-kl must be a number above 0, such as 0.2.")
         if self.blocks is not None and len(set(self.blocks)) < len(self.blocks):
             raise BbpError("--blocks names a block twice.")

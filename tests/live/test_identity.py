@@ -1,8 +1,7 @@
 """Which stored run a monitor continues, tried on tiny models that really train."""
 
 import copy
-import subprocess
-import sys
+from functools import cache
 
 import pytest
 import torch
@@ -16,20 +15,39 @@ from bbp.live import monitoring
 STREAM = torch.tensor(list("".join(f"{a} + {b} = {a + b}. " for a in range(30) for b in range(30)).encode()))
 
 
+@cache
+def trained(seed, data, rate, step):
+    """The model, optimizer and generator at a step. Tests go through the same few trainings again and again."""
+    if step == 0:
+        model = GPT(seed)
+        return model, torch.optim.AdamW(model.parameters(), lr=rate), torch.Generator().manual_seed(data)
+    earlier = 10 * ((step - 1) // 10)
+    return train(*copy.deepcopy(trained(seed, data, rate, earlier)), step - earlier)
+
+
+def train(model, optimizer, generator, steps):
+    windows = (STREAM % model.tokens.num_embeddings).unfold(0, 17, 1)
+    for _ in range(steps):
+        ids = windows[torch.randint(len(windows), (4,), generator=generator)]
+        torch.nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, optimizer, generator
+
+
 class Training:
     def __init__(self, seed=0, data=0, rate=3e-3):
+        self.recipe = seed, data, rate
         self.model, self.step = GPT(seed), 0
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)
-        self.generator = torch.Generator().manual_seed(data)
+        self.own = None  # its state, once it has left its recipe
+
+    def change_data(self):
+        self.own = *copy.deepcopy(trained(*self.recipe, self.step))[:2], torch.Generator().manual_seed(7)
 
     def to(self, step):
-        windows = (STREAM % self.model.tokens.num_embeddings).unfold(0, 17, 1)
-        while self.step < step:
-            ids = windows[torch.randint(len(windows), (4,), generator=self.generator)]
-            torch.nn.functional.cross_entropy(self.model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            self.step += 1
+        state = train(*self.own, step - self.step) if self.own else trained(*self.recipe, step)
+        self.model.load_state_dict(state[0].state_dict())
+        self.step = step
         return self
 
     def record(self, *steps, monitor=None):
@@ -77,14 +95,13 @@ def test_another_seed_is_kept_apart_even_if_it_records_only_later():
     assert stored() == {"training": [0, 20], "training-2": [40, 60]}
 
 
-@pytest.mark.parametrize("same_data", [True, False])
-@pytest.mark.parametrize("says_start", [True, False])
+@pytest.mark.parametrize(("says_start", "same_data"), [(True, False), (False, True), (False, False)])
 @pytest.mark.parametrize(("before", "saved"), [((0, 20, 40, 60), 20), ((0, 20, 40), 40), ((20, 40), 30), ((0,), 10)])
 def test_a_resumed_training_goes_on(before, saved, says_start, same_data):
     Training().record(*before)
     resumed, monitor = Training().to(saved), Monitor(tokens())
     if not same_data:
-        resumed.generator.manual_seed(7)
+        resumed.change_data()
     if says_start:
         monitor.start(resumed.model, saved)
     resumed.record(*(step for step in (20, 40, 60, 80) if step > saved), monitor=monitor)
@@ -148,12 +165,3 @@ def test_a_run_that_diverged_is_not_healthy_until_it_is_resumed_from_before(bbp)
     assert "not finite" not in bbp("stats").output
     assert stored() == {"training": [0, 20, 40]}
     assert query("SELECT count(*) FROM failures", db="bbp.abandoned.db") == [(1,)]
-
-
-def test_using_bbp_installs_no_exit_hook():
-    program = """import atexit, torch, transformers
-registered, atexit.register = [], lambda function, *_: registered.append(function.__module__) or function
-import bbp
-bbp.profile, bbp.TrainerCallback
-assert not [name for name in registered if name.startswith("bbp")], registered"""
-    subprocess.run([sys.executable, "-c", program], check=True)

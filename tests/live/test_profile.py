@@ -313,7 +313,9 @@ def test_rwkv_gets_back_the_weights_that_it_rescales_in_eval_mode():
 
 def test_import_is_light_and_a_plain_model_needs_no_transformers():
     script = f"""
-import sys, os, bbp
+import atexit, sys, os
+hooks, atexit.register = [], lambda function, *_: hooks.append(str(function.__module__)) or function
+import bbp
 assert not {{"torch", "numpy"}} & sys.modules.keys()
 sys.path.insert(0, {str(Path(own.__file__).parent)!r})
 sys.modules["plain"] = sys.modules["transformers"] = sys
@@ -322,6 +324,7 @@ sys.modules["transformers"] = None
 os.environ.pop("THP_MEM_ALLOC_ENABLE", None)
 assert bbp.profile(own_models.GPT(), own_models.tokens()).blocks == [1, 2, 3]
 assert "THP_MEM_ALLOC_ENABLE" not in os.environ
+assert not [name for name in hooks if name.startswith("bbp")], hooks
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -97,7 +97,7 @@ def test_bad_requests_are_refused_before_any_work(prune):
         (["--blocks", "4"], "from 1 to 3"),
         (["--blocks", "2,2"], "twice"),
         (["--blocks", "2-3"], "commas"),
-        (["--max-kl", "nan"], "above 0"),
+        (["--max-kl", "nan"], "--max-kl"),
         (["--max-kl", 0], "above 0"),
         (["--drop", 1, "--fit-tokens", 500], "Add --repair"),
         (["--drop", 1, "--repair", "--fit-tokens", 0], "at least 1"),

@@ -127,6 +127,15 @@ def test_pruning_results_and_a_users_own_views_survive(bbp):
     assert sorted(query("SELECT * FROM mine")) == [("[2]",), ("[2]",), ("[]",)]
 
 
+def test_a_prunings_roles_move_from_its_domains_names_into_columns():
+    restore(3)
+    names = ["a-report-selection", "a-report-report", "a-report-long-64", "b-report", "other"]
+    execute("".join(f"INSERT INTO contexts (trajectory_id, domain, windows) VALUES (1, '{x}', 0);" for x in names))
+    execute("INSERT INTO contexts (trajectory_id, domain, windows) VALUES (2, 'annual-report', 0)")
+    found = query("SELECT given_name, role FROM contexts WHERE role IS NOT NULL ORDER BY id", db=upgrade())
+    assert found == [("a-report", "selection"), ("a-report", "report"), ("a-report", "long"), ("b", "report")]
+
+
 def test_results_of_an_analysis_that_has_changed_since_format_1_do_not_pass_as_fresh(bbp):
     restore(1)
     execute(f"UPDATE estimates SET estimate = 123; {PRUNED}")

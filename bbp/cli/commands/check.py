@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from bbp.analyses.tables.formats import text_table
-from bbp.cli.options import json_option, options_for
+from bbp.cli.options import json_option
 from bbp.cli.output import echo
+from bbp.core.declaring import declared
 from bbp.core.errors import BbpError
 from bbp.core.settings import Resources
 from bbp.core.sizes import format_size
@@ -20,7 +21,7 @@ KERNELS = {"bbp": "bbp's C kernels", "triton": "bbp's Triton kernel", "torch": "
 
 
 @click.command("check", short_help="Test that bbp gives right numbers on this machine.")
-@options_for("check", Resources)
+@click.option("--device", default=Resources.device, metavar="NAME", help=declared(Resources)["device"].help)
 @json_option
 def command(device: str, as_json: bool) -> None:
     """Show the device, versions and kernels in use, and test them on a tiny model with random weights.

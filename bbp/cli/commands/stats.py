@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bbp.analyses.tables.formats import LAYOUTS, Table, render
-from bbp.cli.options import db_option, json_option
+from bbp.cli.options import db_option, json_option, options_for
 from bbp.cli.output import echo
 from bbp.cli.selection import chosen_layout, listing, print_json, selection_options, take_selections, text_width
 from bbp.core.errors import BbpError, log_warnings
@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def _questions() -> dict[str, str]:
+    from bbp.analyses import verdicts
     from bbp.analyses.questions import IN_READING_ORDER
 
-    return {analysis.name: analysis.question for analysis in IN_READING_ORDER if analysis.compute}
+    return {x.name: x.question for x in (*IN_READING_ORDER, verdicts.ANALYSIS) if x.compute}
 
 
 @click.command("stats", cls=listing("Analyses", _questions), short_help="Answer the main questions, or print tables.")
@@ -44,13 +45,7 @@ def _questions() -> dict[str, str]:
     metavar="EARLY FINAL",
     help="The checkpoints of strata and the perturbations.  [default: the only perturbed pair, or the first and last]",
 )
-@click.option("--draws", type=int, help="Bootstrap draws, if not each analysis's own number.")
-@click.option("--seed", type=int, help="The seed, if not each analysis's own.")
-@click.option("--splits", default=Options.splits, help="Splits of the windows into halves.")
-@click.option("--top", type=int, metavar="K", help="How many blocks are the top ones.  [default: a fifth]")
-@click.option("--adequate-r2", default=Options.adequate_r2, help="prediction: the joint model's threshold.")
-@click.option("--min-specificity", default=Options.min_specificity, help="directions: the verdict's least effect.")
-@click.option("--min-gain", default=Options.min_gain, help="directions: the verdict's least gain in R².")
+@options_for("stats", Options)
 @db_option
 def command(db: Path, analysis: str | None, as_json: bool, layout: str, details: bool, **options: Any) -> None:
     """Compute every analysis that the data allows, store it in the `results` view, and print the answers.
