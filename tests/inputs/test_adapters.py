@@ -279,11 +279,11 @@ def test_dry_run_names_each_reading_of_a_run(bbp, base):
     assert f"as an adapter on {base}." in said
 
 
-def test_rerun_says_that_an_earlier_release_applied_the_adapter_twice(bbp, base):
+def test_run_that_applied_its_adapter_twice_is_not_continued(bbp, base):
     save(merged(base, train(base, "both")), "both")
     bbp("eval", "both", "--beside-adapter", "base", *TEXT)
     execute("UPDATE checkpoints SET companions = NULL")
-    assert "weights that already include it" in refusal(bbp("eval", "both", *TEXT, fails=True))
+    assert "bbp forget" in refusal(bbp("eval", "both", *TEXT, fails=True))
 
 
 @pytest.mark.parametrize("whole_tokenizer", [True, False])
