@@ -4,9 +4,12 @@ Everything that bbp does when memory runs out is here too.
 """
 
 import logging
+import platform
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -16,8 +19,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bbp import __version__
 from bbp.core.checks import Check
-from bbp.core.errors import BbpError, ForwardError, first_line
+from bbp.core.errors import BbpError, ForwardError, first_line, log_once
+from bbp.core.groups import grouped
 from bbp.core.interventions import Condition
 from bbp.core.sizes import format_size
 from bbp.core.weights import Weights
@@ -165,13 +170,34 @@ class Profiler:
 
     def update_sizes(self, batch: Batch) -> UpdateSizes:
         """Measure the size of each block's update in the intact pass. The method must have been settled before."""
-        sizes: UpdateSizes = self._way.update_sizes(self.model, batch)
-        return sizes
+        if not self.model.has_plain_residual:
+            raise self.model.unsupported("their residual is not one vector for each token, which perturbations need")
+        per_block = grouped(
+            (block, torch.stack([metrics.relative_size(h, h_plus), metrics.rms(h_plus)], dim=1))
+            for block, _, h, h_plus in self._way.intact_steps(self.model, batch)
+        )
+        return torch.stack([torch.cat(parts) for parts in per_block.values()], dim=2).cpu().numpy()
 
     def environment(self) -> dict[str, Any]:
-        """Describe how the numbers are being computed, to be stored with them."""
-        own = {"method": self.method, "batch_size": self.batch_size, "vocabulary": self.model.vocabulary}
-        return self.model.environment() | own
+        """Describe how the numbers are being computed, to be stored with them: the libraries, kernels and precision."""
+        model = self.model
+        config = model.known.config.get_text_config() if model.known is not None else None
+        return {
+            "bbp": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "transformers": getattr(sys.modules.get("transformers"), "__version__", None),
+            "attention": getattr(config, "_attn_implementation", None),
+            "matrix_kernels": "bbp" if model.packer.is_used else "torch",
+            "metric_kernels": metrics.kernel_name(model.device),
+            **devices.precision_settings(model.device),
+            **({"tf32": True} if model.device.type == "cuda" and _uses_fla(model.module) else {}),
+            **({"autocast": str(model.findings.autocast).removeprefix("torch.")} if model.findings.autocast else {}),
+            "streamed": model.is_streamed,
+            "method": self.method,
+            "batch_size": self.batch_size,
+            "vocabulary": model.vocabulary,
+        }
 
     def in_batches(self, windows: Batch, work: Callable[[Batch], T]) -> Iterator[tuple[Batch, T]]:
         """Do the work on a batch of the windows at a time, and yield each batch with its result.
@@ -232,6 +258,23 @@ class Profiler:
         return ForwardError(*self.model.unsupported(reason).args)
 
 
+def _uses_fla(module: torch.nn.Module) -> bool:
+    """Say whether a model calls the Triton kernels of the fla package, and warn that torch's switches miss those."""
+    sources = {type(part).__module__ for part in module.modules()} & sys.modules.keys()
+    # transformers' models with a delta rule take fla's kernel for it wherever that is installed.
+    uses = "fla" in sys.modules and any(
+        source.startswith("fla.") or any(re.search("chunk.*delta", name) for name in vars(sys.modules[source]))
+        for source in sources
+    )
+    if uses:
+        log_once(
+            logging.WARNING,
+            "This model runs on the kernels of the fla package, which may use TF32 whatever bbp asks of torch, so bbp"
+            " stores that TF32 was on. A transformers model runs in full precision where fla is not installed.",
+        )
+    return uses
+
+
 @contextmanager
 def profiling(
     module: Any,
@@ -244,7 +287,7 @@ def profiling(
 ) -> Iterator[Profiler]:
     """Measure any module that turns token ids into logits through a sequence of blocks, and leave it as it was.
 
-    `stream` is for a model whose blocks' weights are still on disk. `model.opened` explains `findings`.
+    `stream` is for a model whose blocks' weights are still on disk. `opened` explains `findings`.
     """
     with opened(module, blocks=blocks, forward=forward, stream=stream, findings=findings) as model:
         if len(model.blocks) < 3:
@@ -256,27 +299,28 @@ def profiling(
 @contextmanager
 def profiling_saved(outline: Any, weights: Weights, dtype: str, device: torch.device, fit: Fit) -> Iterator[Profiler]:
     """Load a saved model as `fit` says, measure it, and free it. `outline` is from `pretrained.outline_model`."""
-    from bbp.engine.loading import (
-        pretrained,  # a model of another kind need not cost the import of transformers
-    )
+    # A model of another kind need not cost the import of transformers.
+    from bbp.engine.loading.pretrained import loaded
 
-    with _naming_device_failures(device), heap.kept_within(fit.allowance) if device.type == "cpu" else nullcontext():
-        module, stream = None, fit.stream
+    with (
+        _naming_device_failures(device),
+        heap.kept_within(fit.allowance) if device.type == "cpu" else nullcontext(),
+        ExitStack() as stack,
+    ):
+        module = None
+        stream = fit.stream
         while module is None:
             try:
-                module = pretrained.load_weights(outline, weights, dtype, device, stream=stream)
+                module = stack.enter_context(loaded(outline, weights, dtype, device, stream=stream))
             except (MemoryError, RuntimeError) as error:
                 if stream or not devices.is_out_of_memory(error):
                     raise
                 log.info(_STREAMING)
                 stream = True
-        try:
-            with profiling(module, batch_size=fit.batch_size, stream=stream) as profiler:
-                profiler.model.most_tile_rows = fit.tile_rows
-                profiler.spare_memory = fit.spare
-                yield profiler
-        finally:
-            pretrained.release_weights(module)
+        with profiling(module, batch_size=fit.batch_size, stream=stream) as profiler:
+            profiler.model.most_tile_rows = fit.tile_rows
+            profiler.spare_memory = fit.spare
+            yield profiler
 
 
 @contextmanager

@@ -88,6 +88,12 @@ def test_hooks_give_the_sweeps_rows_for_every_intervention_and_experiment(bbp, m
         np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), rtol=1e-3, atol=1e-5)
 
 
+def test_residual_of_parallel_streams_cannot_be_perturbed(bbp):
+    family = HOOKED["Gemma-3n"]
+    bbp("eval", save_run("run", (1, 2), family=family.model_type, **family.settings), *ONE_WINDOW)
+    assert "not one vector for each token" in bbp("perturb", "matched", fails=True).stderr
+
+
 def test_bidirectional_model_is_refused(bbp):
     save(tiny_model("bert"), "model")
     assert "causal decoders" in bbp("eval", "model", *ONE_WINDOW, fails=True).stderr

@@ -60,6 +60,7 @@ class Ranks:
 
     def require_all_failed(self) -> None:
         """Call this before going on after an error. It raises unless every rank met one at the same place."""
+        self.least(_AT_RETRY)
 
     def plain_pass(self) -> AbstractContextManager[None]:
         """Mark one forward pass in which each module runs as usual."""
@@ -94,9 +95,6 @@ class _VotingRanks(Ranks):
         if least < min(0, greatest):
             raise _OtherRankFailed("The ranks were given different work. Give each the same tokens and settings.")
         return least
-
-    def require_all_failed(self) -> None:
-        self.least(_AT_RETRY)
 
     def before_module(self, part: nn.Module, _args: Any) -> None:
         if self._called is not None:

@@ -27,13 +27,9 @@ def with_names_of(model: Any, adapter: Adapter, saved: Iterable[str]) -> Adapter
     def own_name(name: str) -> str:
         words = bare_name(renamed(f"{name}.")).split(".")[:-1]  # some patterns end with the dot
         known = next((n for n in range(len(words), 0, -1) if ".".join(words[:n]) in modules), 0)
-        return (
-            ".".join([modules[".".join(words[:known])], *words[known:]])
-            if known
-            else ""
-            if words[0] in absent
-            else name
-        )
+        if known:
+            return ".".join([modules[".".join(words[:known])], *words[known:]])
+        return "" if words[0] in absent else name
 
     fields = {field: table for field, table in vars(adapter).items() if isinstance(table, dict) and field != "config"}
     tables: Any = {
@@ -95,9 +91,7 @@ class _AdapterMerger:
         module, old = self._find(path, attribute)
         is_resized = module in self._embeddings and stored.shape[1:] == old.shape[1:]
         self._require(is_resized or stored.shape == old.shape, name)
-        outline = torch.empty(stored.shape, dtype=old.dtype, device="meta")
-        new = Deferred(outline, lambda: read_tensor(stored).to(outline.dtype))
-        self._swap(old, new, self._embeddings if with_tied and module in self._embeddings else [module])
+        self._swap(module, old, stored.shape, partial(read_tensor, stored), with_tied=with_tied)
 
     def put_rows(self, name: str, tokens: list[int], stored: StoredTensor) -> None:
         module, weight = self._find(name, "weight")
@@ -129,11 +123,8 @@ class _AdapterMerger:
         if rows != self._rows:
             self._require(rows == head.weight.shape[0], "the embeddings")
             config.vocab_size = self._model.vocab_size = embedding.num_embeddings = head.out_features = rows
-        if not self._is_tied():
+        if embedding.weight is not head.weight:
             config.tie_word_embeddings = self._model.config.tie_word_embeddings = False
-
-    def _is_tied(self) -> bool:
-        return self._embeddings[0].weight is self._embeddings[1].weight
 
     def _float(self, stored: StoredTensor) -> Tensor:
         return read_tensor(stored).float()
@@ -142,14 +133,16 @@ class _AdapterMerger:
         self, module: nn.Module, old: Tensor, change: Callable[[Tensor], Tensor], *, with_tied: bool = True
     ) -> None:
         """Replace a weight by `change` of it, which works in float32 and must leave its argument as it is."""
-        outline = torch.empty(old.shape, dtype=old.dtype, device="meta")
-        new = Deferred(outline, lambda: change(value_of(old).detach().float()).to(outline.dtype))
-        self._swap(old, new, self._embeddings if with_tied and module in self._embeddings else [module])
+        self._swap(module, old, old.shape, lambda: change(value_of(old).detach().float()), with_tied=with_tied)
 
-    @staticmethod
-    def _swap(old: Tensor, new: Tensor, modules: list[Any]) -> None:
-        for module in modules:
-            for table in (module._parameters, module._buffers):
+    def _swap(
+        self, module: nn.Module, old: Tensor, shape: tuple[int, ...], read: Callable[[], Tensor], *, with_tied: bool
+    ) -> None:
+        """Replace a weight by one of this shape, whose value `read` makes when it is needed."""
+        outline = torch.empty(shape, dtype=old.dtype, device="meta")
+        new = Deferred(outline, lambda: read().to(outline.dtype))
+        for owner in self._embeddings if with_tied and module in self._embeddings else [module]:
+            for table in (owner._parameters, owner._buffers):
                 table.update({name: new for name, tensor in table.items() if tensor is old})
 
     def _find(self, path: str, name: str) -> tuple[nn.Module, Tensor]:

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from bbp.core.errors import BbpError, CheckpointError, first_line, log_once
 from bbp.core.shapes import DTYPE_BYTES, Shape
 from bbp.core.weights import HEADS, Adapter, StoredTensor, Weights, bare_name
+from bbp.engine.hardware import heap
 from bbp.engine.hardware.devices import is_out_of_memory
 from bbp.engine.loading.adapters import apply_adapter, can_merge, embedding_rows, with_names_of
 from bbp.engine.loading.peft_merge import merge_with_peft, require_peft
@@ -51,7 +52,7 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool 
             for part, name in product((config, config.get_text_config()), _STORAGE_SETTINGS):
                 vars(part).pop(name, None)
             with torch.device("meta"):
-                return auto_class(config, whole=whole).from_config(config, trust_remote_code=trust_remote_code)
+                return _auto_class(config, whole=whole).from_config(config, trust_remote_code=trust_remote_code)
     except BbpError:
         raise
     except Exception as error:  # configurations raise every kind
@@ -64,12 +65,11 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool 
                 f"{folder} has the model_type {unknown[1]!r}, which transformers {transformers.__version__} does not"
                 " know. Upgrade transformers, or build the model in Python and call bbp.profile."
             ) from error
-        raise CheckpointError(
-            f"{folder} is not a causal language model that transformers knows ({_first_sentence(error)})."
-        ) from error
+        cause = first_line(error).partition(". ")[0]  # transformers goes on to list every model that it knows
+        raise CheckpointError(f"{folder} is not a causal language model that transformers knows ({cause}).") from error
 
 
-def auto_class(config: Any, *, whole: bool) -> Any:
+def _auto_class(config: Any, *, whole: bool) -> Any:
     """Choose the class that loads a model: that of language models, or else of vision-language models.
 
     Where both fit, `whole` takes the second, unless the model was saved from the first.
@@ -79,11 +79,6 @@ def auto_class(config: Any, *, whole: bool) -> Any:
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
-
-
-def _first_sentence(error: Exception) -> str:
-    """Cut an error short where transformers goes on to list every model that it knows."""
-    return first_line(error).partition(". ")[0]
 
 
 def _require_causal(config: Any, folder: Path) -> None:
@@ -112,10 +107,25 @@ def shape_of(module: Any, adapter: Adapter | None = None) -> Shape:
         outer_weights=weights - sum(per_block),
         heads=heads,
         grouped_queries=isinstance(shared_heads, int) and shared_heads < heads,
-        eager_attention="eager" in (load_options(module).get("attn_implementation"), config._attn_implementation),
+        eager_attention="eager" in (_load_options(module).get("attn_implementation"), config._attn_implementation),
         possible_bos=possible_bos(module),
         image_blocks=image_blocks(module),
     )
+
+
+@contextmanager
+def loaded(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Iterator[Any]:
+    """Load a model as `load_weights` does, and free its weights at the end.
+
+    A traceback or a reference cycle could otherwise keep them beside the next model's.
+    """
+    module = load_weights(outline, weights, dtype, device, stream=stream)
+    try:
+        yield module
+    finally:
+        for part in module.modules():
+            part._parameters.update(dict.fromkeys(part._parameters))
+        heap.return_freed_memory()
 
 
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
@@ -159,7 +169,7 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
         merge(module, adapter)
         if weights.rounds_adapter:
             _round_weights(module, weights)
-    run_every_block(module)
+    _run_every_block(module)
     _place(module, device, streamed=set(find_blocks(module).modules()) if stream else set())
     return module
 
@@ -186,7 +196,7 @@ def _round_weights(module: nn.Module, weights: Weights) -> None:
                 table[name] = rounded.setdefault(weight, weight.detach().to(dtype).to(weight.dtype))
 
 
-def run_every_block(module: Any) -> None:
+def _run_every_block(module: Any) -> None:
     """Make the blocks that a model leaves out without an image hand their input on, so that all keep their numbers."""
     blocks = find_blocks(module)
     decoder = next(part for part in module.modules() if blocks in part._modules.values())
@@ -195,7 +205,7 @@ def run_every_block(module: Any) -> None:
         blocks[block].forward = lambda hidden_states, *_, **__: hidden_states
 
 
-def load_options(outline: Any) -> dict[str, Any]:
+def _load_options(outline: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"use_kernels": False}  # they are code from the hub
     if getattr(outline.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in some releases sdpa silently drops the cap
@@ -211,7 +221,7 @@ def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> An
             dtype=getattr(torch, dtype),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
-            **load_options(outline),
+            **_load_options(outline),
         )
 
 
@@ -295,12 +305,6 @@ def _place(module: nn.Module, device: torch.device, streamed: set[nn.Module]) ->
                     if isinstance(tensor, Deferred):
                         placed[tensor].deferred = tensor  # so that it can be streamed after all, if memory runs out
                 table[name] = placed[tensor]
-
-
-def release_weights(module: nn.Module) -> None:
-    """Free a model's weights now, since a traceback or a reference cycle could keep them beside the next model's."""
-    for part in module.modules():
-        part._parameters.update(dict.fromkeys(part._parameters))
 
 
 def stored_dtype(weights: Weights) -> torch.dtype:

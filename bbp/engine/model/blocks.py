@@ -118,7 +118,7 @@ def _as_blocks(container: nn.Module) -> list[nn.Module]:
     if True not in are_blocks:
         return []
     first, last = are_blocks.index(True), len(entries) - are_blocks[::-1].index(True)
-    if _has_embedding(entries[first]) and not _has_embedding(entries[last - 1]):
+    if _holds(entries[first], nn.Embedding) and not _holds(entries[last - 1], nn.Embedding):
         first += 1
     return entries[first:last] if all(are_blocks[first:last]) else []
 
@@ -127,16 +127,12 @@ def _may_be_block(module: nn.Module) -> bool:
     """Say whether a module holds a matrix, and is more than one of torch's single layers."""
     if isinstance(module, nn.Linear | nn.Embedding | nn.ModuleList | nn.ModuleDict) or hasattr(module, "base_layer"):
         return False
-    return any(weight.ndim > 1 for weight in module.parameters()) or any(map(_is_layer, module.children()))
+    # A linear layer counts by its class too, because sharded weights may be flat or empty.
+    return any(weight.ndim > 1 for weight in module.parameters()) or _holds(module, nn.Linear)
 
 
-def _is_layer(module: nn.Module) -> bool:
-    """Say whether a module has a linear layer. That counts too, because sharded weights may be flat or empty."""
-    return any(isinstance(part, nn.Linear) for part in module.modules())
-
-
-def _has_embedding(module: nn.Module) -> bool:
-    return any(isinstance(part, nn.Embedding) for part in module.modules())
+def _holds(module: nn.Module, kind: type) -> bool:
+    return any(isinstance(part, kind) for part in module.modules())
 
 
 def _checked(module: nn.Module, given: Any) -> list[nn.Module]:

@@ -59,18 +59,20 @@ def borrowed(module: nn.Module, device: torch.device, written: dict[str, bool] |
     model that bbp has loaded itself, and for a sharded one, whose weights are gathered anew for each pass.
     """
     devices = {device, *(weight.device for weight in module.parameters() if not weight.is_meta)}
-    with ExitStack() as stack:
-        stack.enter_context(_one_at_a_time)
-        stack.enter_context(claimed(module))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(_random_state_kept(devices))
-        uncopied = stack.enter_context(state_kept(module))
-        stack.enter_context(_in_eval_mode(module))
-        stack.enter_context(_weights_kept(module, uncopied, written))
-        stack.enter_context(full_precision())
+    with (
+        _one_at_a_time,
+        claimed(module),
+        torch.no_grad(),
+        _random_state_kept(devices),
+        state_kept(module) as uncopied,
+        _in_eval_mode(module),
+        _weights_kept(module, uncopied, written),
+        full_precision(),
+        replaced_forwards(_plain_forwards(module)),
+        ExitStack() as stack,
+    ):
         for kind in {x.type for x in devices}:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        stack.enter_context(replaced_forwards(_plain_forwards(module)))
         if "torch._dynamo" in sys.modules:  # else nothing is compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

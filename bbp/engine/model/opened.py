@@ -2,9 +2,6 @@
 
 import inspect
 import logging
-import platform
-import re
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
@@ -15,18 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bbp import __version__
-from bbp.core.errors import BbpError, log_once
-from bbp.engine.hardware import devices, distributed, heap
+from bbp.core.errors import BbpError
+from bbp.engine.hardware import distributed, heap
 from bbp.engine.hardware.kernels import linear
-from bbp.engine.hardware.kernels.packing import Packer, buffered_head
+from bbp.engine.hardware.kernels.packing import Packer
 from bbp.engine.hardware.memory import tile_rows
 from bbp.engine.hardware.workers import Workers, workers_for
 from bbp.engine.loading.streaming import Stream, can_stream
 from bbp.engine.model.blocks import blocks_of, limits_of, transformers_model, unwrapped
 from bbp.engine.model.borrowing import borrowed, replaced_forwards
 from bbp.engine.model.residual import Arguments, Residual
-from bbp.engine.passes import metrics
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +75,11 @@ class Model:
         ranks: distributed.Ranks,
         findings: Findings,
     ) -> None:
-        self.module, self.blocks, self.workers, self.ranks, self.findings = module, blocks, workers, ranks, findings
+        self.module = module
+        self.blocks = blocks
+        self.workers = workers
+        self.ranks = ranks
+        self.findings = findings
         self.known = transformers_model(module)
         self.has_standard_forward = self.known is not None and forward is None
         self.name = self.known.config.model_type if self.known is not None else type(unwrapped(module)).__name__
@@ -100,11 +99,12 @@ class Model:
         self.pass_rows = 1  # the windows, counted once for each branch, that share a hooked forward pass
         self.mean_updates: dict[int, Tensor] = {}  # each block's [width], on the windows that are being measured
         self.residual = Residual(blocks[0])
+        self.has_plain_residual = True  # laid out as [window, position, width]. `probe` finds that out.
         self.is_sharded = distributed.is_sharded(module)
         self.local = threading.local()
         self._forward = forward or self._own_forward()
         self._stream: Stream | None = None
-        self._packer = Packer(workers, self.local, keeps_head=True) if own_kernels else None
+        self.packer = Packer(workers, self.local, is_used=own_kernels)
         self.block_output: Any = None  # the first block's, whose form the stubs answer in
 
     def _own_forward(self) -> Forward:
@@ -133,7 +133,9 @@ class Model:
 
         `positions` is how many to expect, where a hook keeps only some.
         """
-        with self._autocast() if self.findings.autocast else nullcontext():
+        dtype = self.findings.autocast
+        # Autocast's cache would hold a second copy of every weight.
+        with torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
             candidates = _tensors_in(self._forward(ids))
         shape = (len(ids), positions or ids.shape[1])
         fitting = [x for x in candidates if x.shape[:-1] in (shape, (shape[0] * shape[1],))]
@@ -156,10 +158,6 @@ class Model:
             f" logits of shape [window, position, vocabulary], {example}."
         )
 
-    def _autocast(self) -> torch.autocast:
-        # Its cache would hold a second copy of every weight.
-        return torch.autocast(self.device.type, self.findings.autocast, cache_enabled=False)
-
     @property
     def is_streamed(self) -> bool:
         return self._stream is not None
@@ -169,8 +167,7 @@ class Model:
         if not can_stream(self.blocks):
             return False
         self._stream = Stream(self.blocks, self.device)
-        if self._packer:
-            self._packer = Packer(self.workers, self.local, keeps_head=False)
+        self.packer.release_head()
         return True
 
     def resident(self, block: int) -> AbstractContextManager[None]:
@@ -189,22 +186,9 @@ class Model:
         with replaced_forwards({block: partial(forward, index, block.forward) for index, block in streamed}):
             yield
 
-    def expect_any_shape(self, is_so: bool) -> None:
-        """Say whether the tensors to come differ in shape. bbp's kernels then round alike for every shape."""
-        if self._packer:
-            self._packer.probed_rows = 256 if is_so else None
-
     def accelerated(self, block: nn.Module) -> AbstractContextManager[None]:
         """While this lasts, the block's linear layers run on bbp's kernels, if those are in use."""
-        return replaced_forwards(self._packer.block_forwards(block) if self._packer else {})
-
-    def accelerated_head(self) -> AbstractContextManager[None]:
-        """While this lasts, the head runs on bbp's kernels, if those are in use.
-
-        Its logits last until the thread's next ones of the same `local.buffer_name`.
-        """
-        packed = self._packer.head_forwards(self.head) if self._packer else {}
-        return replaced_forwards(packed or buffered_head(self.head, self.local))
+        return replaced_forwards(self.packer.block_forwards(block))
 
     def learn_block_output(self, ids: Tensor) -> None:
         """Run the model up to its second block, to learn the form in which stubs must answer, such as a tuple."""
@@ -232,10 +216,7 @@ class Model:
     def logits_around(self, stub: Stub, ids: Tensor) -> Tensor:
         """Run the model's own forward pass, with `stub` in place of every block."""
         self.local.stub = stub
-        try:
-            return self.logits(ids)
-        finally:
-            self.local.stub = None
+        return self.logits(ids)
 
     def enter(self, ids: Tensor) -> Entry:
         """Compute everything that the model computes from ids [window, position] before its blocks."""
@@ -258,44 +239,10 @@ class Model:
         return self.residual.of(self.blocks[block](*args, **kwargs)).to(state.device)
 
     def close(self) -> None:
-        self._packer = None
-        vars(self.local).pop("buffers", None)
+        self.packer.release_head()
+        vars(self.local).clear()
         if self._stream:
             self._stream.close()
-
-    def environment(self) -> dict[str, Any]:
-        """Describe the libraries, kernels and precision in use."""
-        config = self.known.config.get_text_config() if self.known is not None else None
-        return {
-            "bbp": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "transformers": getattr(sys.modules.get("transformers"), "__version__", None),
-            "attention": getattr(config, "_attn_implementation", None),
-            "matrix_kernels": "bbp" if self._packer else "torch",
-            "metric_kernels": metrics.kernel_name(self.device),
-            **devices.precision_settings(self.device),
-            **({"tf32": True} if self.device.type == "cuda" and _uses_fla(self.module) else {}),
-            **({"autocast": str(self.findings.autocast).removeprefix("torch.")} if self.findings.autocast else {}),
-            "streamed": self.is_streamed,
-        }
-
-
-def _uses_fla(module: nn.Module) -> bool:
-    """Say whether a model calls the Triton kernels of the fla package, and warn that torch's switches miss those."""
-    sources = {type(part).__module__ for part in module.modules()} & sys.modules.keys()
-    # transformers' models with a delta rule take fla's kernel for it wherever that is installed.
-    uses = "fla" in sys.modules and any(
-        source.startswith("fla.") or any(re.search("chunk.*delta", name) for name in vars(sys.modules[source]))
-        for source in sources
-    )
-    if uses:
-        log_once(
-            logging.WARNING,
-            "This model runs on the kernels of the fla package, which may use TF32 whatever bbp asks of torch, so bbp"
-            " stores that TF32 was on. A transformers model runs in full precision where fla is not installed.",
-        )
-    return uses
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
@@ -329,14 +276,16 @@ def opened(
     Give `findings` for a borrowed model, which is someone else's, in their process. Its behaviour is then checked, no
     weight is copied, and the heap is left alone.
     """
-    blocks, weight = blocks_of(module, blocks), _typical_weight(module)
+    blocks = blocks_of(module, blocks)
+    weight = _typical_weight(module)
     if weight.device.type not in ("cpu", "cuda"):
         raise BbpError(f"The model's weights are on {weight.device}. bbp runs on a CPU or a CUDA GPU.")
-    is_sharded, device = distributed.is_sharded(module), distributed.computing_device(module, weight)
-    is_borrowed, ranks = findings is not None, distributed.Ranks()
+    device = distributed.computing_device(module, weight)
+    is_sharded = distributed.is_sharded(module)
+    is_borrowed = findings is not None
     with ExitStack() as stack:
-        if is_sharded:
-            ranks = stack.enter_context(distributed.ranks_in_step(module, blocks, device))
+        in_step = distributed.ranks_in_step(module, blocks, device) if is_sharded else nullcontext(distributed.Ranks())
+        ranks = stack.enter_context(in_step)
         stack.enter_context(borrowed(module, device, findings.written if findings and not is_sharded else None))
         if transformers_model(module) is not None:
             from bbp.engine.loading.pretrained import quiet_transformers

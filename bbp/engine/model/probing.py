@@ -49,12 +49,14 @@ def probe(model: Model, window: Tensor, batch_size: int | None) -> None:
                 hooks.enter_context(part.register_forward_pre_hook(check_range))
         hooks.enter_context(model.blocks[0].register_forward_pre_hook(note_input, with_kwargs=True))
         model.learn_block_output(ids)
-    findings, (*layout, width) = model.findings, seen["state"].shape
+    findings = model.findings
+    width = seen["state"].shape[-1]
+    model.has_plain_residual = seen["state"].shape[:-1] == ids.shape
     if not model.ranks.least(findings.is_as_assumed):
         check_behaviour(model, window, width)
     if model.is_sharded:
         rows = batch_size or pass_rows(model.device, window.shape[1], width, len(model.blocks), model.vocabulary)
-        can_share = findings.takes_batches and layout == list(ids.shape)
+        can_share = findings.takes_batches and model.has_plain_residual
         model.pass_rows = model.ranks.least(min(rows, findings.most_pass_rows or rows) if can_share else 1)
         raise Unsuited("its weights are sharded")
     if not findings.takes_batches:
@@ -63,7 +65,7 @@ def probe(model: Model, window: Tensor, batch_size: int | None) -> None:
         raise Unsuited("its weights are on several devices")
     if seen["autocast"]:
         raise Unsuited("it runs under autocast")
-    if model.residual.is_pair or layout != list(ids.shape):
+    if model.residual.is_pair or not model.has_plain_residual:
         raise Unsuited("its residual is not one tensor of shape [window, position, width]")
     if not torch.equal(seen["state"].nan_to_num(), seen["copy"].nan_to_num()):
         raise Unsuited("its blocks change their input in place")

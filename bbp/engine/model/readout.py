@@ -1,12 +1,13 @@
 """From the last residual to logits, a tile of positions at a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bbp.engine.model.borrowing import replaced_forwards
 from bbp.engine.model.opened import Model
 
 
@@ -19,23 +20,22 @@ class Readout:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._local = model.local
         self._chain: list[nn.Module] | None = None
 
     def __call__(self, state: Tensor, *, intact: bool = False) -> tuple[Tensor, Tensor]:
         """Give the head's input and the logits, which last until this thread's next call with the same `intact`."""
-        self._local.buffer_name = "intact_buffer" if intact else "changed_buffer"
-        self._local.head_input = state[:, None]  # for a model that has no head module
+        self._model.local.buffer_name = "intact_buffer" if intact else "changed_buffer"
+        self._model.local.head_input = state[:, None]  # for a model that has no head module
         if self._chain is None:
             logits = self._own_forward(state)
         else:
             logits = state[:, None]
             for module in self._chain:
                 logits = module(logits)
-        return self._local.head_input[:, 0], logits[:, 0]
+        return self._model.local.head_input[:, 0], logits[:, 0]
 
     def note_head_input(self, _head: nn.Module, args: tuple[Any, ...]) -> None:
-        self._local.head_input = args[0]
+        self._model.local.head_input = args[0]
 
     def _own_forward(self, state: Tensor) -> Tensor:
         ids = torch.zeros(len(state), 1, dtype=torch.long, device=state.device)
@@ -53,22 +53,20 @@ class Readout:
                 hooks.enter_context(leaf.register_forward_hook(lambda module, *_: called.append(module)))
             expected = self(probe, intact=True)[1]
         self._chain = called
-        try:
-            same = torch.equal(self(probe)[1].float(), expected.float())
-        except (RuntimeError, TypeError, IndexError, AttributeError):
-            same = False
-        if not same:
-            self._chain = None
+        with suppress(RuntimeError, TypeError, IndexError, AttributeError):
+            if torch.equal(self(probe)[1].float(), expected.float()):
+                return
+        self._chain = None
 
 
 @contextmanager
 def reading_out(model: Model, probe: Tensor) -> Iterator[Readout]:
     """Set up a `Readout` for the model. `probe` is a few last residuals, [row, width], to test its shortcut on."""
     readout = Readout(model)
-    with ExitStack() as stack:
-        stack.enter_context(model.stubbed())
-        if model.head is not None:
-            stack.enter_context(model.head.register_forward_pre_hook(readout.note_head_input))
-        stack.enter_context(model.accelerated_head())
+    with (
+        model.stubbed(),
+        model.head.register_forward_pre_hook(readout.note_head_input) if model.head is not None else nullcontext(),
+        replaced_forwards(model.packer.head_forwards(model.head)),
+    ):
         model.workers.map(readout.find_chain, [probe])
         yield readout

@@ -118,9 +118,8 @@ def rewrite(tensor: Tensor, before: Tensor) -> bool:
     if tensor.shape != before.shape:
         tensor.data = before
         return True
-    as_bytes = (
-        x.resolve_conj().flatten().contiguous().view(torch.uint8) for x in (tensor, before)
-    )  # so NaN equals NaN
+    # As bytes, NaN equals NaN.
+    as_bytes = (x.resolve_conj().flatten().contiguous().view(torch.uint8) for x in (tensor, before))
     if has_changed := not torch.equal(*as_bytes):
         tensor.copy_(before)
     return has_changed

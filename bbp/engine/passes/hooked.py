@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bbp.core.errors import BbpError
@@ -230,18 +229,8 @@ def _require_nothing_between_blocks(intact: _Pass) -> None:
 def intact_steps(model: Model, batch: Batch) -> Iterator[tuple[int, Batch, Tensor, Tensor]]:
     """Yield what `sweep.intact_steps` does. The batch must have one row for each window."""
     for row in range(len(batch.windows)):
-        intact = _Pass(model, part := batch.part(rows := slice(row, row + 1)), rows, [INTACT], None, trace=False)
+        rows = slice(row, row + 1)
+        part = batch.part(rows)
+        intact = _Pass(model, part, rows, [INTACT], None, trace=False)
         for block, states in enumerate(zip(intact.inputs, intact.outputs, strict=True)):
             yield block, part, *states
-
-
-def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
-    """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
-    windows = []
-    for row in range(len(batch.windows)):
-        intact = _Pass(model, batch.part(rows := slice(row, row + 1)), rows, [INTACT], None, trace=False)
-        if intact.last_states[0].shape != intact.outputs[-1].shape:
-            raise model.unsupported("their residual is not one vector for each token, which perturbations need")
-        h, h_plus = torch.cat(intact.inputs), torch.cat(intact.outputs)
-        windows.append(torch.stack([metrics.relative_size(h, h_plus), metrics.rms(h_plus)]))
-    return torch.stack(windows).cpu().numpy()

@@ -1,6 +1,5 @@
 """What a branch does at a block in place of handing on the block's output."""
 
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ SUBLAYERS = {
     "attention": ("self_attn", "attention", "attn", "self_attention", "att", "sa", "mha"),
     "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2", "ff", "ffwd", "feedforward", "moe"),
 }
-_silenced = threading.local()
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,9 @@ class Step:
 
     def run(self, block: int, state: Tensor, without: Collection[str] = ()) -> Tensor:
         """Run this block or an earlier one on `state`, with the updates of these sublayers set to zero."""
-        _silenced.names, self.model.local.prefixes = without, self.chunk.prefixes
-        try:
-            return self.model.run_block(block, state, self.chunk.entry)
-        finally:
-            _silenced.names = ()
+        self.model.local.silenced = without
+        self.model.local.prefixes = self.chunk.prefixes
+        return self.model.run_block(block, state, self.chunk.entry)
 
 
 # An edit gives the residual to hand on, and any per-position values to keep. It must be hashable.
@@ -90,9 +86,8 @@ class KeepFirst:
         by_position = state.movedim(axis, 0)
         if self.adds_mean:
             mean = step.model.mean_updates[step.block]
-            by_position += (
-                mean if len(mean) == state.shape[-1] else mean.view(by_position.shape[1:])
-            )  # parallel streams
+            # The means of parallel streams lie side by side.
+            by_position += mean if len(mean) == state.shape[-1] else mean.view(by_position.shape[1:])
         by_position[0] = step.h_plus.select(axis, 0)
         return state, {}
 
@@ -123,9 +118,7 @@ def silenceable(step: Step, calls: Iterable[Call]) -> Iterator[None]:
     """Let these calls leave out a sublayer, or refuse if their blocks are not sums of two updates."""
 
     def silence(name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
-        if name in getattr(_silenced, "names", ()):
-            return zeroed(output)
-        return None
+        return zeroed(output) if name in step.model.local.silenced else None
 
     with ExitStack() as hooks:
         for block in sorted({call.block for call in calls if call.without}):

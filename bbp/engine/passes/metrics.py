@@ -81,6 +81,8 @@ def position_metrics(
 ) -> dict[str, NDArray[np.float32]]:
     """Compute each metric [...] from the scores [..., score] of the intact and the changed pass.
 
+    Each pass's top token and its probability come with them.
+
     `largest_logit` is finite only where the metrics may be stored. It is NaN where the logits are broken,
     and infinite where a metric is: the target is masked, the changed pass alone masks a token, or the
     intact pass leaves only one.
@@ -93,6 +95,7 @@ def position_metrics(
         broken = np.isnan(p[LOG_TOTAL]) | np.isnan(q[LOG_TOTAL])
         bounded = np.all([abs(x) < MASKED for x in (q[KL], nll_p, nll_q, margin_p, margin_q)], axis=0)
         largest = np.maximum(abs(p[TOP]), abs(q[TOP]))
+        below_top = scores[..., AT_BEST] - scores[..., TOP]
         values = {
             "disagreement": p[BEST] != q[BEST],
             "kl": np.where(q[KL] >= MASKED, np.inf, q[KL]),
@@ -104,6 +107,11 @@ def position_metrics(
             "ambiguous": close_p | close_q,
             "largest_logit": np.select([broken, bounded], [np.nan, largest], default=np.inf),
             "mass_error": np.maximum(abs(p[MASS] - 1), abs(q[MASS] - 1)),
+            "intact_token": p[BEST],
+            "intact_probability": np.exp(-intact_scores[..., LOG_TOTAL]),
+            "token": q[BEST],
+            "probability": np.exp(-scores[..., LOG_TOTAL]),
+            "probability_of_intact_token": np.exp(below_top - scores[..., LOG_TOTAL]),
         }
         return {name: value.astype(np.float32) for name, value in values.items()}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bbp.core.interventions import PERTURBATIONS, Condition
 from bbp.core.windows import Batch
-from bbp.engine.hardware.kernels.scores import AT_BEST, BEST, LOG_TOTAL, RUNNER_UP, TOP
+from bbp.engine.hardware.kernels.scores import BEST, RUNNER_UP
 from bbp.engine.model.opened import Model
 from bbp.engine.passes import metrics
 from bbp.engine.passes.interventions import INTACT, Branch, branch_of
@@ -77,21 +77,8 @@ def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch]) -> 
         values[branch][name] = part if name == "scores" else part[..., 0]
     intact_scores = values.pop(INTACT)["scores"]
     for arrays in values.values():
-        arrays.update(from_scores(intact_scores, arrays.pop("scores"), model.dtype))
+        arrays.update(metrics.position_metrics(intact_scores, arrays.pop("scores"), model.dtype))
     return values
-
-
-def from_scores(intact: NDArray[np.float32], changed: NDArray[np.float32], dtype: torch.dtype) -> Values:
-    """Give the metrics, and each pass's top token and its probability, from [prediction, score]."""
-    with np.errstate(invalid="ignore"):  # non-finite logits are the checks' to report
-        below_top = changed[..., AT_BEST] - changed[..., TOP]
-        return metrics.position_metrics(intact, changed, dtype) | {
-            "intact_token": intact[..., BEST],
-            "intact_probability": np.exp(-intact[..., LOG_TOTAL]),
-            "token": changed[..., BEST],
-            "probability": np.exp(-changed[..., LOG_TOTAL]),
-            "probability_of_intact_token": np.exp(below_top - changed[..., LOG_TOTAL]),
-        }
 
 
 def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
@@ -129,7 +116,8 @@ def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype:
     scores, characters = np.full((2, *is_choice.shape), -np.inf, np.float32), np.ones(is_choice.shape)
     scores[:, is_choice], characters[is_choice] = (-intact, -intact - change), [n for x in items for n in x.characters]
     scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor([item.gold[0] for item in items], device="cpu"))
-    of_items = from_scores(scorer.intact_scores.numpy(), scorer(torch.from_numpy(scores[1])).numpy(), dtype)
+    changed = scorer(torch.from_numpy(scores[1]))
+    of_items = metrics.position_metrics(scorer.intact_scores.numpy(), changed.numpy(), dtype)
     for which, table in zip(("intact_", ""), scores, strict=True):
         for name, best in (("accuracy", table.argmax(1)), ("accuracy_norm", (table / characters).argmax(1))):
             of_items[which + name] = np.array([x in item.gold for x, item in zip(best, items, strict=True)], np.float32)

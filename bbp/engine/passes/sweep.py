@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from bbp.core.groups import grouped
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
 from bbp.engine.hardware.memory import chunk_windows
@@ -31,7 +29,7 @@ from bbp.engine.passes.scoring import Sample, Tile, Values
 
 
 @dataclass
-class _Lane:
+class Lane:
     """The residuals of one chunk of windows on its way through the model, one for each branch.
 
     Tensors are [row, input position, ...], and after the last block [prediction, ...].
@@ -92,26 +90,16 @@ def intact_steps(model: Model, batch: Batch) -> Iterator[tuple[int, Batch, Tenso
             yield block, lane.chunk.batch, h, lane.states[INTACT]
 
 
-def update_sizes(model: Model, batch: Batch) -> NDArray[np.float32]:
-    """Measure each block's update in the intact pass: [window, (r_nat, RMS(h+)), block, input position]."""
-    per_block = grouped(
-        (block, torch.stack([metrics.relative_size(h, h_plus), metrics.rms(h_plus)], dim=1))
-        for block, _, h, h_plus in intact_steps(model, batch)
-    )
-    return torch.stack([torch.cat(parts) for parts in per_block.values()], dim=2).cpu().numpy()
-
-
 def chunks_of(model: Model, batch: Batch) -> Iterator[Chunk]:
     """Divide a batch into the tensors that go through the model, and take each up to the first block."""
-    model.expect_any_shape(batch.kind != "text")
+    # Items come in ever new shapes, and to probe the kernels for each would be slow.
+    model.packer.probed_rows = None if batch.kind == "text" else 256
     if batch.kind != "text" and batch.longest > (model.short_context or batch.longest):
         raise Unsuited("its position encoding changes with the length, so items cannot share a tensor")
     start = 0
     for part in batch.parts(chunk_windows(batch.room, on_gpu=model.device.type == "cuda")):
-        rows, entry = (
-            slice(start, start + len(part.windows)),
-            model.enter(torch.from_numpy(part.inputs).to(model.device)),
-        )
+        rows = slice(start, start + len(part.windows))
+        entry = model.enter(torch.from_numpy(part.inputs).to(model.device))
         yield Chunk(rows, part, entry, find_prefixes(part, model.device))
         start = rows.stop
 
@@ -124,11 +112,17 @@ def accelerated(model: Model, block: int, chunks: Iterable[Chunk]) -> Iterator[N
         yield
 
 
-def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[_Lane]:
-    return [_Lane(x, branches, {INTACT: x.entry.state}, defaultdict(dict)) for x in chunks_of(model, batch)]
+def score_lanes(model: Model, lanes: list[Lane]) -> dict[Branch, Values]:
+    """Give each branch's values [prediction], for lanes that have been through the last block."""
+    tiles = _read_out(model, [_scored_only(model, lanes)], trace=False)
+    return scoring.collect(model, [tile for _, tile in tiles], lanes[0].branches)
 
 
-def _run_block(model: Model, lanes: list[_Lane], block: int) -> None:
+def _enter(model: Model, batch: Batch, branches: list[Branch]) -> list[Lane]:
+    return [Lane(x, branches, {INTACT: x.entry.state}, defaultdict(dict)) for x in chunks_of(model, batch)]
+
+
+def _run_block(model: Model, lanes: list[Lane], block: int) -> None:
     """Take every state of every lane through the block. A state's key is the edits that it has had so far."""
     work = [(lane, past, edits) for lane in lanes for past, edits in _forks(lane.branches, block).items()]
     calls = calls_of(edit for _, _, edits in work for edit in edits)
@@ -148,7 +142,7 @@ def _forks(branches: Collection[Branch], block: int) -> dict[Branch, dict[Edit |
     return forks
 
 
-def _advance(model: Model, block: int, work: tuple[_Lane, Branch, Collection[Edit | None]]) -> None:
+def _advance(model: Model, block: int, work: tuple[Lane, Branch, Collection[Edit | None]]) -> None:
     lane, past, edits = work
     step = Step(model, lane.chunk, block, lane.states.pop(past))
     for edit in edits:
@@ -159,13 +153,13 @@ def _advance(model: Model, block: int, work: tuple[_Lane, Branch, Collection[Edi
             lane.states[branch], lane.kept[branch] = edit(step)
 
 
-def _keep_sizes(block: int, trace: bool, lane: _Lane) -> None:
+def _keep_sizes(block: int, trace: bool, lane: Lane) -> None:
     for branch in lane.branches:
         if branch[-1][0] == block or (trace and branch[-1][0] < block):
             scoring.keep_sizes(branch, block, lane.states[branch], lane.states[INTACT], lane.kept[branch])
 
 
-def _scored_only(model: Model, lanes: list[_Lane]) -> tuple[_Lane, Tensor]:
+def _scored_only(model: Model, lanes: list[Lane]) -> tuple[Lane, Tensor]:
     """Move the lanes' scored positions into the first lane, and return that with their true tokens."""
     places = [tuple(torch.from_numpy(lane.chunk.batch.scored).to(model.device)) for lane in lanes]
     kept: list[list[dict[Any, Tensor]]] = [[x.kept[branch] for x in lanes] for branch in lanes[0].kept]
@@ -175,7 +169,7 @@ def _scored_only(model: Model, lanes: list[_Lane]) -> tuple[_Lane, Tensor]:
     return lanes[0], torch.from_numpy(np.concatenate([lane.chunk.batch.targets for lane in lanes])).to(model.device)
 
 
-def _read_out(model: Model, joined: list[tuple[_Lane, Tensor]], trace: bool) -> list[tuple[_Lane, Tile]]:
+def _read_out(model: Model, joined: list[tuple[Lane, Tensor]], trace: bool) -> list[tuple[Lane, Tile]]:
     work = [
         (lane, next_tokens, slice(start, start + model.tile_rows))
         for lane, next_tokens in joined
@@ -186,7 +180,7 @@ def _read_out(model: Model, joined: list[tuple[_Lane, Tensor]], trace: bool) -> 
     return [(lane, tile) for (lane, _, _), tile in zip(work, tiles, strict=True)]
 
 
-def _score_tile(model: Model, readout: Readout, trace: bool, work: tuple[_Lane, Tensor, slice]) -> Tile:
+def _score_tile(model: Model, readout: Readout, trace: bool, work: tuple[Lane, Tensor, slice]) -> Tile:
     lane, next_tokens, rows = work
     intact_normed, intact_logits = readout(lane.states[INTACT][rows], intact=True)
     scorer = metrics.Scorer(intact_logits, next_tokens[rows], model.local)

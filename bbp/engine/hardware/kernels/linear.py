@@ -1,7 +1,11 @@
-"""The matrix kernels of c/linear.c, and the probes that decide whether this machine may use them."""
+"""The matrix kernels of c/linear.c, and the probes that decide whether this machine may use them.
+
+They must give torch's very bits. A kernel that is merely close would change the runner-up token at near ties, which
+moves `margin_loss`.
+"""
 
 import ctypes
-import time
+import timeit
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
@@ -51,18 +55,16 @@ def _noise(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes]
 
 
-def _matching_depth(ours: Callable[[int], Tensor], torchs: Tensor, terms: int) -> int | None:
-    """Find the summation depth that gives torch's bits. A short sum may also be done at once, or in halves."""
-    depths = (*SUMMATION_DEPTHS, terms, -(-terms // 2))
-    return next((depth for depth in depths if torch.equal(ours(depth), torchs)), None)
-
-
 @cache
 def linear_depth(rows: int, inputs: int, outputs: int, has_bias: bool = False, transposed: bool = False) -> int | None:
     """Find the summation depth with which bbp's kernel gives torch's bits for such a layer, if there is one."""
     x, weight, own_bias = _noise((rows, inputs), (outputs, inputs), (outputs,))
-    weight, bias = weight.T.contiguous().T if transposed else weight, own_bias if has_bias else None
-    return _matching_depth(partial(PackedLinear(weight, bias), x), nn.functional.linear(x, weight, bias), inputs)
+    weight = weight.T.contiguous().T if transposed else weight
+    bias = own_bias if has_bias else None
+    ours = PackedLinear(weight, bias)
+    torchs = nn.functional.linear(x, weight, bias)
+    depths = (*SUMMATION_DEPTHS, inputs, -(-inputs // 2))  # a short sum may also be done at once, or in halves
+    return next((depth for depth in depths if torch.equal(ours(x, depth), torchs)), None)
 
 
 @cache
@@ -75,11 +77,6 @@ def are_faster() -> bool:
         return False
     x, weight = _noise((256, 512), (1024, 512))
     kernels = partial(PackedLinear(weight, None), x, depth), partial(nn.functional.linear, x, weight)
-
-    def seconds(kernel: Callable[[], Tensor]) -> float:
-        start = time.perf_counter()
-        kernel()
-        return time.perf_counter() - start
-
-    ours, torchs = zip(*[list(map(seconds, kernels)) for _ in range(8)], strict=True)
-    return bool(min(ours) < 1.1 * min(torchs))  # a draw goes to ours, which also gain on the head
+    rounds = [[timeit.timeit(kernel, number=1) for kernel in kernels] for _ in range(8)]
+    ours, torchs = map(min, zip(*rounds, strict=True))
+    return bool(ours < 1.1 * torchs)  # a draw goes to ours, which also gain on the head

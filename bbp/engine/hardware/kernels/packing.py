@@ -19,27 +19,39 @@ Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 class Packer:
-    """Makes forwards that hold a packed copy of their weights, so only one block's should exist at a time."""
+    """Makes forwards that hold a packed copy of their weights, so only one block's should exist at a time.
 
-    def __init__(self, workers: Workers, local: threading.local, *, keeps_head: bool) -> None:
-        self._workers, self._local, self._keeps_head = workers, local, keeps_head
+    Unless it `is_used`, it packs nothing, and every layer stays on torch's kernels.
+    """
+
+    def __init__(self, workers: Workers, local: threading.local, *, is_used: bool) -> None:
+        self._workers = workers
+        self._local = local
+        self.is_used = is_used
+        self._keeps_head = True
         self._head: Forwards = {}
-        # The rows for which the kernel must round as torch does. Items have ever new numbers, each a slow probe.
+        # The rows for which the kernel must round as torch does. None stands for those of each call.
         self.probed_rows: int | None = None
 
     def block_forwards(self, block: nn.Module) -> Forwards:
-        layers = list(filter(_can_pack, block.modules()))
+        layers = list(filter(_can_pack, block.modules())) if self.is_used else []
         return dict(zip(layers, self._workers.map(partial(_packed_forward, self), layers), strict=True))
 
-    def head_forwards(self, head: nn.Module | None) -> Forwards:
-        forwards = self._head
-        if not forwards and type(head) is nn.Linear and _can_pack(head):
+    def head_forwards(self, head: Any) -> Forwards:
+        """Make the head's forward, whose logits last until the thread's next ones of the same `local.buffer_name`."""
+        if self._head:
+            return self._head
+        forwards = _buffered_head(head, self._local)
+        if self.is_used and type(head) is nn.Linear and _can_pack(head):
             buffer = partial(_logit_buffer, self._local, head.out_features)
-            plain = buffered_head(head, self._local).get(head)
-            forwards = {head: _packed_forward(self, head, buffer, self._workers.map, plain)}
-        if self._keeps_head:  # where memory is short, it is packed again for each batch
-            self._head = forwards
+            forwards = {head: _packed_forward(self, head, buffer, self._workers.map, forwards.get(head))}
+            self._head = forwards if self._keeps_head else {}
         return forwards
+
+    def release_head(self) -> None:
+        """Free the packed head. From then on it is packed again for each batch, which saves memory in between."""
+        self._head = {}
+        self._keeps_head = False
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
@@ -83,7 +95,7 @@ def _logit_buffer(local: threading.local, columns: int, rows: int) -> Tensor:
     return reused(local, local.buffer_name, rows, columns, torch.float32)
 
 
-def buffered_head(head: Any, local: threading.local) -> Forwards:
+def _buffered_head(head: Any, local: threading.local) -> Forwards:
     """Make a forward for a plain head on the CPU that runs on torch's kernel, and writes into the thread's buffer."""
     if (
         type(head) is not nn.Linear
