@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bbp.engine.loading.pretrained import quiet_transformers
+from bbp.engine.loading.pretrained import FURTHER_BLOCKS, quiet_transformers
 from bbp.engine.model.blocks import find_blocks
 from bbp.prune.terms import Blocks
 
@@ -46,6 +46,24 @@ def pruned_config(model: Any, dropped: Blocks) -> Any:
             if _are_same(before, _describe_built(model, config), kept):
                 return config
     return None
+
+
+def match_to_weights(config: Any, model: Any, dtype: torch.dtype, *, has_further_head: bool, with_code: bool) -> None:
+    """Make a config describe the model's weights as they are saved. The source's may describe an earlier state of them.
+
+    Unless the export comes `with_code` of its own, transformers' classes are what was checked, so it names no others.
+    """
+    text = config.get_text_config()
+    head = model.get_output_embeddings()
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
+        part.dtype = dtype
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        config.tie_word_embeddings = text.tie_word_embeddings = False
+    if not has_further_head and getattr(text, FURTHER_BLOCKS, None):
+        setattr(text, FURTHER_BLOCKS, 0)
+    if not with_code:
+        vars(config).pop("auto_map", None)
 
 
 def _settings(config: Any) -> tuple[Settings, Settings]:
@@ -84,16 +102,15 @@ def _has_entry_for_each(name: str, value: Any, count: int) -> bool:
     return len(value) == count or (len(value) > count and "layer" in name)
 
 
-@cache
-def _describe_blocks(model: Any) -> list[Settings]:
-    with quiet_transformers():
-        return _describe_built(model, model.config)
-
-
 def outline_of(model: Any, config: Any) -> Any:
     """Build a model of the same class from this config, without weights."""
-    with torch.device("meta"):
+    with quiet_transformers(), torch.device("meta"):
         return type(model)(copy.deepcopy(config))
+
+
+@cache
+def _describe_blocks(model: Any) -> list[Settings]:
+    return _describe_built(model, model.config)
 
 
 def _describe_built(model: Any, config: Any) -> list[Settings]:

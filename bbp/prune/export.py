@@ -1,12 +1,11 @@
 """Exporting the pruned model to a folder, and proving that the folder holds the model that was measured."""
 
-import gc
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ from bbp.engine.passes.reference import hooked_forward
 from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
-from bbp.prune.configs import Pattern, outline_of, pruned_config
+from bbp.prune.configs import Pattern, match_to_weights, outline_of, pruned_config
 from bbp.prune.folds import Repair, put_weights
 from bbp.prune.saving import PrunedTensors, Unfaithful, write_shards
 from bbp.prune.search import spans
@@ -58,7 +57,10 @@ class Exporter:
     """Writes the folder that `--export` names. It also tells the search which choices of blocks can be exported."""
 
     def __init__(self, subject: Subject, request: Request, folder: Path, tokenizer: Tokenizer | None) -> None:
-        self._subject, self._request, self._folder, self._tokenizer = subject, request, folder, tokenizer
+        self._subject = subject
+        self._request = request
+        self._folder = folder
+        self._tokenizer = tokenizer
         self._resources = subject.loader.resources
         self._has_config = cache(lambda dropped: pruned_config(subject.outline, dropped) is not None)
 
@@ -121,9 +123,10 @@ class Exporter:
         budget = self._budget(shape, files.stored_dtype)
         stream = 3 * 4 * shape.weights > budget  # unless the float32 weights take at most a third of it
         tokens = _checked_tokens(self._subject.outline, shape.context, self._subject.long.windows.batch([0]).inputs[0])
+        loaded = partial(pretrained.loaded, dtype="float32", device=CPU, stream=stream)
         side_files = SideFiles(files.snapshot, self._tokenizer)
         with heap.kept_within(budget):
-            with files.blaming_changes(), _loaded(self._subject.outline, files.weights, stream=stream) as module:
+            with files.blaming_changes(), loaded(self._subject.outline, files.weights) as module:
                 blocks = find_blocks(module)
                 for block, repair in repairs.items():
                     put_weights(blocks[block], repair.weights(blocks[block], files.stored_dtype))
@@ -138,9 +141,8 @@ class Exporter:
                     draft, trust_remote_code=self._resources.trust_remote_code, whole=True
                 )
                 weights = Weights(draft, tensors_in(groups_on_disk(draft)))
-                with _loaded(outline, weights, stream=stream) as module, opened(module, stream=stream) as model:
+                with loaded(outline, weights) as module, opened(module, stream=stream) as model:
                     _require_same_model(model, tokens, expected, losses, budget // 8)
-        gc.collect()  # Windows can neither rename nor delete a folder in which a file is mapped
         return copied, side_files.licence
 
     def _budget(self, shape: Shape, dtype: torch.dtype) -> int:
@@ -166,17 +168,10 @@ class Exporter:
         config = pruned_config(module, dropped)  # of the loaded model, since an adapter may have changed it
         tensors = PrunedTensors(module, outline_of(module, config), files.weights, dropped, repairs)
         write_shards(tensors.by_block(files.stored_dtype, draft), draft, most)
-        # The source's config may still describe an earlier state of the weights.
-        text, head = config.get_text_config(), module.get_output_embeddings()
-        config.architectures = [type(module).__name__]
-        for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
-            part.dtype = files.stored_dtype
-        if head is not None and head.weight is not module.get_input_embeddings().weight:
-            config.tie_word_embeddings = text.tie_word_embeddings = False
-        if not tensors.has_further_head and getattr(text, pretrained.FURTHER_BLOCKS, None):
-            setattr(text, pretrained.FURTHER_BLOCKS, 0)
-        if not self._resources.trust_remote_code:  # then transformers' own classes are what was checked
-            vars(config).pop("auto_map", None)
+        with_code = self._resources.trust_remote_code
+        match_to_weights(
+            config, module, files.stored_dtype, has_further_head=tensors.has_further_head, with_code=with_code
+        )
         config.save_pretrained(draft)
         if module.can_generate():
             module.generation_config.save_pretrained(draft)
@@ -206,16 +201,6 @@ class Exporter:
             f"This {self._subject.outline.config.model_type} model cannot be exported faithfully: {fault}."
             " Nothing was written. Run without --export for the measurements."
         )
-
-
-@contextmanager
-def _loaded(outline: Any, weights: Weights, *, stream: bool) -> Iterator[Any]:
-    module = pretrained.load_weights(outline, weights, "float32", CPU, stream=stream)
-    try:
-        yield module
-    finally:
-        pretrained.release_weights(module)
-        heap.return_freed_memory()
 
 
 def _checked_tokens(outline: Any, context: int | None, ids: NDArray[np.int64]) -> Tensor:

@@ -5,7 +5,9 @@ Y [token, width] is what the gap's blocks add to the residual. The map T [column
 
 The search only has to rank candidates, so its fit is narrow: it uses only X's largest columns, about as many as the
 residual has. That makes the sums several times smaller, and each solve far cheaper. A random projection of X to the
-same size ranks much worse.
+same size ranks much worse. Dropping three blocks of GPT-2 or SmolLM2-135M, narrow fits chose as well as whole ones: the
+KL was 0.260 against 0.264, and 0.145 for both (`benchmarks/ranking.py MODEL wikitext-2 --length 128
+--windows-per-seed 2 --long-length 128 --fit-tokens 16384`).
 """
 
 import sys
@@ -38,7 +40,11 @@ FIRST_TRIED = STRENGTHS.index(0.1)
 
 @dataclass(frozen=True)
 class FitMemory:
-    """The memory that fitting takes, for X with `columns`, a residual of `width`, and windows of `length` tokens."""
+    """The memory that fitting takes, for X with `columns`, a residual of `width`, and windows of `length` tokens.
+
+    For Llama-3 8B, a narrow fit needs at least 1.5 GB and a whole one 8.5 GB. The 30 candidates of a search's first
+    step then take 1 or 10 passes over the text in 20 GB, and 3 or 30 in 9 GB.
+    """
 
     columns: int
     width: int

@@ -1,6 +1,8 @@
 """What a user would notice of the pruned model, beside the intact one: its size, its speed and what it writes."""
 
+import operator
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -58,12 +60,8 @@ def _speedup(model: Model, ids: NDArray[np.int64], dropped: Blocks) -> float:
         return time.perf_counter()
 
     def seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(TIMINGS):
-            start = now()
-            model.workers.map(lambda run: run(), [work])
-            times.append(now() - start)
-        return min(times)
+        on_a_worker = partial(model.workers.map, operator.call, [work])
+        return min(timeit.repeat(on_a_worker, timer=now, repeat=TIMINGS, number=1))
 
     entry = model.enter(torch.from_numpy(ids).to(model.device))
     state, per_block = entry.state, []

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from bbp.core.estimates import Options
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
+from bbp.core.profiles import Floats
 from bbp.core.windows import Batch
 from bbp.engine.passes.checks import check_batch
 from bbp.engine.passes.scoring import by_window
@@ -26,7 +27,7 @@ from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
 from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
-from bbp.stats.resampling import window_draws
+from bbp.stats.resampling import WINDOW_SEED, over_runs
 from bbp.store import measurements
 from bbp.store.catalog import Context
 
@@ -77,14 +78,13 @@ class Repairs:
 
         A rise must be clear to count, unless the loss of the whole mixture rises too.
         """
-        rises, clear = {}, {}
+        rises = {}
+        clear = {}
         for context in self._subject.selection:
             ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self._subject))
             name, change = context.domain.removesuffix("-selection"), ours["nll_change"] - plain["nll_change"]
             rises[name] = float(change.mean())
-            draws = window_draws(Options(), np.zeros(len(change), np.int64), context.windows.dependence)
-            interval = draws.columns(rises[name], draws.weights @ change / draws.weights.sum(1), is_mean=True)
-            clear[name] = interval.get("low", rises[name]) > 0
+            clear[name] = _is_clear(change, context.windows.dependence)
         return {name: rise for name, rise in rises.items() if rise > 0 and (clear[name] or sum(rises.values()) > 0)}
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
@@ -180,3 +180,12 @@ class Repairs:
         with safetensors.safe_open(self._path(gap), "pt") as file:
             fold, fit = (json.loads(file.metadata()[key]) for key in ("fold", "fit"))
             return Repair(Fold(**fold), file.get_tensor("map")) if fold else None, RepairFit(**fit)
+
+
+def _is_clear(rises: Floats, obstacle: str) -> bool:
+    """Say whether the 95% interval of the mean of [window] lies above 0, or whether `obstacle` allows none."""
+    means = over_runs(
+        [lambda weights: weights @ rises[:, None] / weights[0].sum()], len(rises), Options(), WINDOW_SEED, obstacle
+    )
+    low = means.row(0, "rise", "").low
+    return low is None or low > 0

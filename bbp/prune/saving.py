@@ -30,13 +30,17 @@ class Unfaithful(Exception):
 class PrunedTensors:
     """The tensors of a transformers model without its `dropped` blocks, under the names that files give them.
 
-    Those of the `source` that the model does not use, such as a head for further tokens, are carried over.
+    Those of the `source` that the model does not use, such as a head for further tokens, are carried over. A head
+    that is stored as one more block, as GLM's and DeepSeek's are, follows the new last block.
     """
 
     def __init__(self, module: Any, outline: Any, source: Weights, dropped: Blocks, repaired: Collection[int]) -> None:
         """`outline` is the model as it will be, without weights."""
         self._shapes = {name: tensor.shape for name, tensor in outline.state_dict().items()}
-        self._module, self._source, self._dropped, self._repaired = module, source, dropped, repaired
+        self._module = module
+        self._source = source
+        self._dropped = dropped
+        self._repaired = repaired
         blocks = find_blocks(module)
         self._kept = [block for block in range(len(blocks)) if block not in dropped]
         self._paths = {bare_name(next(name for name, part in module.named_modules() if part is blocks))}
@@ -50,15 +54,16 @@ class PrunedTensors:
         """Yield each block's tensors, and those outside the blocks. Each is in `dtype`, unless that would round it."""
         state = self._module.state_dict()
         own = grouped((self._block_of(name), name) for name in state)
-        # Files may call the blocks otherwise than the model does, as Nemotron-H's do.
-        first = list(self._as_saved({name: state[name] for name in own[0]}, dtype, scratch))
-        self._paths |= {bare_name(name).partition(".0.")[0] for name in first}
+        # Block 0 goes first, because it shows what the files call the blocks. Nemotron-H's differ from the model.
+        saved = self._as_saved({name: state[name] for name in own[0]}, dtype, scratch)
+        self._paths |= {bare_name(name).partition(".0.")[0] for name in saved}
         stored = grouped((self._block_of(name), name) for name in self._source.tensors if not is_constant(name))
         shrunk = [x for x in own[None] if self._shapes.get(x, state[x].shape) != state[x].shape]
         state |= {name: self._kept_slices(state[name], self._shapes[name]) for name in shrunk}
         changed: list[int | None] = [*self._repaired, *([None] if shrunk else [])]
-        for block in (x for x in {**own, **stored} if x not in self._dropped):
-            saved = self._as_saved({name: state[name] for name in own.get(block, ())}, dtype, scratch)
+        for block in (x for x in dict.fromkeys([0, *own, *stored]) if x not in self._dropped):
+            if block != 0:
+                saved = self._as_saved({name: state[name] for name in own.get(block, ())}, dtype, scratch)
             for name in saved.keys() & self._source.tensors.keys():  # one that was stored wider stays so
                 if (wide := torch_dtype(self._source.tensors[name])).itemsize > saved[name].itemsize:
                     saved[name] = saved[name].to(wide)

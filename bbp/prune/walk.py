@@ -1,30 +1,27 @@
 """Measuring many repaired models in one pass through depth. They share their residual until they differ.
 
-This is apart from `engine/sweep.py`, which runs all its branches through a block at once, on several threads that
-share the block's weights. A repair changes those weights, so here the models take turns at each block, one repair at
-a time. The sweep would need that second loop for repairs alone, and its edits, sizes and traces are of no use here.
+The engine's sweep runs all its branches through a block at once, on several threads that share the block's weights.
+A repair changes those weights, so here the models take turns at each block, one repair at a time. After the last
+block, they are scored as the sweep's branches are.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
 from bbp.engine.model.opened import Model
-from bbp.engine.model.readout import Readout, reading_out
-from bbp.engine.passes import metrics
-from bbp.engine.passes.interventions import Chunk, Step
-from bbp.engine.passes.scoring import Values, from_scores
-from bbp.engine.passes.sweep import accelerated, chunks_of
+from bbp.engine.passes.interventions import Chunk, Step, branch_of
+from bbp.engine.passes.scoring import Values
+from bbp.engine.passes.sweep import Lane, accelerated, chunks_of, score_lanes
 from bbp.prune.folds import Repair, repaired
 from bbp.prune.terms import Blocks, Gap, gaps_of
 
-Gaps = tuple[Gap, ...]  # names a model by its gaps, or the model's past by those whose host has already run
+Gaps = tuple[Gap, ...]  # a model's, or those repaired so far, which are its past. Equal pasts share a residual.
 PastStates = tuple[Chunk, dict[Gaps, Tensor]]  # a few windows, and each past's residual [window, position, width]
 INTACT: Gaps = ()
 
@@ -37,11 +34,11 @@ def measure(
     stored: torch.dtype,
     on_block: Callable[[], object] = lambda: None,
 ) -> list[Values]:
-    """Measure every metric, as [prediction], for the repaired model without each of these sets of blocks.
+    """Measure every metric, as [prediction], for the repaired model without each of these distinct sets of blocks.
 
     Repaired weights are rounded to the dtype `stored`, as they will be in the export.
     """
-    models = [tuple(gaps_of(dropped)) for dropped in sets]
+    models = {tuple(gaps_of(dropped)): branch_of(Condition.dropping(dropped)) for dropped in sets}
     lanes: list[PastStates] = [(chunk, {INTACT: chunk.entry.state}) for chunk in chunks_of(model, batch)]
     for block, module in enumerate(model.blocks):
         with model.resident(block):
@@ -55,8 +52,13 @@ def measure(
             for past in states.keys() - needed:
                 del states[past]
         on_block()
-    intact, *changed = _scores(model, lanes, models)
-    return [from_scores(intact, scores, model.dtype) for scores in changed]
+    branches = list(models.values())
+    finished = []
+    for chunk, states in lanes:
+        by_branch = {branch: states.pop(gaps) for gaps, branch in {INTACT: (), **models}.items()}
+        finished.append(Lane(chunk, branches, by_branch, defaultdict(dict)))
+    values = score_lanes(model, finished)
+    return [values[branch] for branch in branches]
 
 
 def _past(gaps: Gaps, block: int) -> Gaps:
@@ -78,23 +80,3 @@ def _steps(block: int, models: Iterable[Gaps]) -> list[tuple[Gap | None, Collect
 def _advance(model: Model, block: int, gap: Gap | None, work: tuple[PastStates, Gaps]) -> None:
     (chunk, states), past = work
     states[(*past, gap) if gap else past] = Step(model, chunk, block, states[past]).h_plus
-
-
-def _scores(model: Model, lanes: list[PastStates], models: list[Gaps]) -> NDArray[np.float32]:
-    """Score each model's logits against the intact ones, as [model, prediction, score] with the intact model first."""
-    places = [tuple(torch.from_numpy(chunk.batch.scored).to(model.device)) for chunk, _ in lanes]
-    scored = {
-        gaps: torch.cat([states.pop(gaps)[place] for (_, states), place in zip(lanes, places, strict=True)])
-        for gaps in {INTACT, *models}
-    }
-    targets = torch.from_numpy(np.concatenate([chunk.batch.targets for chunk, _ in lanes])).to(model.device)
-    spans = [slice(start, start + model.tile_rows) for start in range(0, len(targets), model.tile_rows)]
-    tiles = [([scored[gaps][span] for gaps in (INTACT, *models)], targets[span]) for span in spans]
-    with reading_out(model, tiles[0][0][0][:4].nan_to_num()) as readout:
-        return torch.cat(model.workers.map(partial(_score_tile, model, readout), tiles), dim=1).cpu().numpy()
-
-
-def _score_tile(model: Model, readout: Readout, tile: tuple[list[Tensor], Tensor]) -> Tensor:
-    (intact, *changed), targets = tile
-    scorer = metrics.Scorer(readout(intact, intact=True)[1], targets, model.local)
-    return torch.stack([scorer.intact_scores, *(scorer(readout(state)[1]) for state in changed)])
