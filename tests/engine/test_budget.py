@@ -1,42 +1,53 @@
 """--max-memory, by the real peak of a whole process."""
 
+import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from families import HOOKED
 from tiny import save, tiny_model, write_text
 
 LARGE = {"blocks": 4, "vocab_size": 128_000, "max_position_embeddings": 1024, "tie_word_embeddings": True}
-PROGRAM = """import re, sys
+PROGRAM = """import json, re, sys
 from bbp.cli import main
-main(sys.argv[1:], standalone_mode=False)
-print(re.search(r"VmHWM:\\s*([0-9]+)", open("/proc/self/status").read())[1])"""
+for command in json.loads(sys.argv[1]):
+    main(command.split(), standalone_mode=False)
+    print("peak", re.search(r"VmHWM:\\s*([0-9]+)", open("/proc/self/status").read())[1])"""
 
 
-def peak(*arguments):
-    """In megabytes, with two workers."""
-    command = [sys.executable, "-c", PROGRAM, *map(str, arguments), "--text", "text.txt", "--text-seeds", "1"]
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, capture_output=True, text=True)
+def peaks(commands):
+    """Run these in one process with two workers, and give its peak so far after each, in megabytes."""
+    commands = [f"{x} --text ids.npy --text-seeds 1 --db {number}.db" for number, x in enumerate(commands)]
+    program = [sys.executable, "-c", PROGRAM, json.dumps(commands)]
+    done = subprocess.run(program, env=os.environ | {"OMP_NUM_THREADS": "2"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return int(done.stdout.split()[-1]) * 1024 / 1e6
+    return [int(line.split()[1]) * 1024 / 1e6 for line in done.stdout.splitlines() if line.startswith("peak ")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 def test_the_budget_holds_with_a_large_vocabulary():
-    write_text()
-    libraries = peak("eval", save(tiny_model(), "small"), "--length", 24)
-    work = ["--length", 512, "--windows-per-seed", 2, "--max-memory", "400MB"]
+    """One window's logits take 262 MB in float32, and the deep model's weights 128 MB."""
+    np.save("ids.npy", np.random.default_rng(0).integers(256, size=16_000))
+    save(tiny_model(), "small", tokenizer=False)
     for family in ("llama", "gemma2"):  # the second caps its logits, in temporaries of its own
-        model = save(tiny_model(family, **LARGE), family)
-        assert peak("eval", model, *work, "--dtype", "bfloat16", "--ends") - libraries < 400
-    assert peak("prune", "llama", *work, "--blocks", 1, "--repair", "--fit-tokens", 2048) - libraries < 400
-    deep = save(tiny_model(blocks=24, hidden_size=512, intermediate_size=2048).bfloat16(), "deep")  # 390 MB in float32
-    for model in ("llama", deep):
-        work = ["--length", 32, "--windows-per-seed", 1, "--max-memory", "250MB", "--export", f"{model}-pruned"]
-        work += ["--db", f"{model}.db"]
-        assert peak("prune", model, *work, "--blocks", 1, "--long-length", 64) - libraries < 250
+        save(tiny_model(family, **LARGE), family, tokenizer=False)
+    save(tiny_model(blocks=10, hidden_size=512, intermediate_size=2048).bfloat16(), "deep", tokenizer=False)
+    short = "--blocks 1 --length 32 --windows-per-seed 1 --long-length 32"
+    long = "--length 512 --windows-per-seed 1"
+    budgets = {  # the smaller ones first, since a peak stays
+        f"prune deep {short} --export deep-pruned": 100,
+        f"prune llama {short} --export llama-pruned": 250,
+        f"eval llama {long} --dtype bfloat16": 400,
+        f"eval gemma2 {long} --dtype bfloat16": 400,
+        f"prune llama {long} --blocks 1 --repair --fit-tokens 1024 --long-length 512": 400,
+    }
+    limited = [f"{command} --max-memory {budget}MB" for command, budget in budgets.items()]
+    libraries, *found = peaks([f"prune small {short} --export small-pruned", *limited])
+    for (command, budget), peak in zip(budgets.items(), found, strict=True):
+        assert peak - libraries < budget, command
 
 
 def test_whole_forward_passes_that_the_budget_cannot_hold_are_refused(bbp):

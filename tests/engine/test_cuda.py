@@ -345,18 +345,8 @@ def test_tf32_is_stored_as_on_where_fla_has_the_kernels(monkeypatch, caplog):
 def test_task_agrees_with_the_cpu(bbp):
     save_run("run", (1,))
     for device, db in (("cpu", "cpu.db"), ("cuda", "gpu.db")):
-        bbp(
-            "eval",
-            "run",
-            "--task",
-            write_jsonl(choice_items()),
-            "--intervention",
-            "mlp",
-            "--device",
-            device,
-            "--db",
-            db,
-        )
+        task = ["--task", write_jsonl(choice_items())]
+        bbp("eval", "run", *task, "--intervention", "mlp", "--device", device, "--db", db)
     assert_same_profiles()
 
 

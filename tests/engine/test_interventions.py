@@ -43,26 +43,30 @@ def rebuilt(model, order):
     return other
 
 
-@pytest.mark.parametrize("name", ORDERS)
 @pytest.mark.parametrize("family", ["OLMo-3", "GPT-NeoX (Pythia)"])
-def test_it_equals_a_model_with_the_blocks_in_that_order_also_when_streamed(bbp, start_streaming, family, name):
+def test_it_equals_a_model_with_the_blocks_in_that_order_also_when_streamed(bbp, start_streaming, family):
     write_text()
     model = plain.load(save(tiny_model(FAMILIES[family].model_type, **FAMILIES[family].settings), "model"))
-    bbp("eval", "model", *ONE_WINDOW, "--intervention", name)
-    kind, _, span = name.partition(":")
-    assert query("SELECT block FROM responses WHERE intervention = ?", kind) == [(x,) for x in ORDERS[name]]
+    command = ["eval", "model", *ONE_WINDOW, *(f"--intervention={name}" for name in ORDERS)]
+    bbp(*command)
     [tokens] = plain.stored_windows()
     intact = plain.forward(model, tokens[:-1])[0]
-    for block, order in ORDERS[name].items():
-        expected = plain.metrics(intact, plain.forward(rebuilt(model, order), tokens[:-1])[0], tokens[1:])
-        assert expected["kl"].mean() > 1e-4
-        stored = plain.stored_tokens("model", kind, block, 0, int(span) if span else None)
-        for metric, values in expected.items():
-            np.testing.assert_allclose(stored[metric], values, rtol=1e-3, atol=3e-5, err_msg=metric)
+    for name, orders in ORDERS.items():
+        kind, _, span = name.partition(":")
+        setting = int(span) if span else None
+        blocks = query("SELECT block FROM responses WHERE intervention = ? AND setting IS ? ORDER BY 1", kind, setting)
+        assert blocks == [(x,) for x in orders]
+        for block, order in orders.items():
+            expected = plain.metrics(intact, plain.forward(rebuilt(model, order), tokens[:-1])[0], tokens[1:])
+            assert expected["kl"].mean() > 1e-4
+            stored = plain.stored_tokens("model", kind, block, 0, setting)
+            for metric, values in expected.items():
+                np.testing.assert_allclose(stored[metric], values, rtol=1e-3, atol=3e-5, err_msg=f"{name} {metric}")
     start_streaming()
-    assert "Streaming" in bbp("eval", "model", *ONE_WINDOW, "--intervention", name, "--db", "streamed.db").stderr
+    bbp(*command, "--db", "streamed.db")
     assert plain.all_rows("streamed.db") == plain.all_rows("bbp.db")
-    assert '"method": "sweep"' in query("SELECT environment FROM executions", db="streamed.db")[0][0]
+    environment = json.loads(query("SELECT environment FROM executions", db="streamed.db")[0][0])
+    assert (environment["method"], environment["streamed"]) == ("sweep", True)
 
 
 def plain_kl(model, inputs, name, block, scored=slice(None)):

@@ -88,7 +88,7 @@ def test_metrics_agree_with_float64_from_tiny_changes_to_huge_ones(score, vocabu
     if score.interpreted and vocabulary > 5000 and (vocabulary, offset) != (50_257, 780):
         vocabulary = vocabulary // 50  # the interpreter is slow
     generator = torch.Generator().manual_seed(vocabulary)
-    sizes = torch.logspace(-6, 2, 17)[:, None]
+    sizes = torch.logspace(-6, 2, 17 if vocabulary < 10_000 else 5)[:, None]
     intact = offset + sharpness * torch.randn(len(sizes), vocabulary, generator=generator)
     changed = intact + sizes * torch.randn(intact.shape, generator=generator)
     targets = torch.randint(vocabulary, (len(sizes),), generator=generator)

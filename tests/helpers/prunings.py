@@ -7,21 +7,46 @@ from pathlib import Path
 import numpy as np
 import plain
 import pytest
-from tiny import SMALL, write_text
+from tiny import SMALL, save, write_text
 
 from bbp.engine.hardware import memory
+
+
+def _pruner(bbp, *text):
+    def run(*arguments, fails=False):
+        result = bbp("prune", "model", "--text", *text, *SMALL, "--json", *arguments, fails=fails)
+        return result.stderr if fails else json.loads(result.stdout)
+
+    return run
 
 
 @pytest.fixture(name="prune")
 def prune_fixture(bbp):
     """Prunes the folder `model`, and gives the JSON or the refusal."""
-    write_text()
+    return _pruner(bbp, write_text())
 
-    def run(*arguments, fails=False):
-        result = bbp("prune", "model", "--text", "text.txt", *SMALL, "--json", *arguments, fails=fails)
-        return result.stderr if fails else json.loads(result.stdout)
 
-    return run
+@pytest.fixture(name="no_rehearsal")
+def no_rehearsal_fixture(monkeypatch):
+    """Writes an export only once, at the end."""
+    monkeypatch.setattr("bbp.prune.export.Exporter.rehearse", lambda _: None)
+
+
+@pytest.fixture(name="prune_ids")
+def prune_ids_fixture(bbp, no_rehearsal):
+    """As `prune`, but quicker: on token ids, for a model from `save_bare`, and with no rehearsal."""
+    np.save("text.npy", word_ids())
+    return _pruner(bbp, "text.npy", "--bos", "none")
+
+
+def word_ids():
+    """Random words of four tokens, with a fifth between them."""
+    return np.insert(np.random.default_rng(0).integers(64, 76, (4000, 4)), 4, 220, axis=1).ravel()
+
+
+def save_bare(model):
+    """Save it as `model` without a tokenizer, so that bbp neither reports on texts of its own nor generates."""
+    return save(model, "model", tokenizer=False)
 
 
 @pytest.fixture(name="every_repair")

@@ -7,7 +7,7 @@ import plain
 import pytest
 import torch
 from databases import execute
-from prunings import cost, mean_metrics, prune_fixture  # noqa: F401
+from prunings import cost, mean_metrics, no_rehearsal_fixture, prune_fixture, prune_ids_fixture, save_bare, word_ids  # noqa: F401
 from tiny import SMALL, query, save, tiny_model, write_text
 
 from bbp.engine.loading.demo import byte_tokenizer
@@ -16,17 +16,21 @@ from bbp.prune import fitting
 REPAIR = ["--repair", "--fit-tokens", 1500]
 
 
-@pytest.fixture(name="model")
-def trained_model():
+@pytest.fixture(name="trained", scope="module")
+def trained_fixture():
     model = tiny_model(blocks=6)
-    ids = torch.tensor(byte_tokenizer().encode(write_text().read_text()[:4096])).view(64, 64)
+    ids = torch.from_numpy(word_ids()[:4096]).view(64, 64)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(15):
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()
         optimizer.step()
-    save(model, "model")
-    return plain.load("model")
+    return model
+
+
+@pytest.fixture(name="model")
+def model_fixture(trained):
+    return plain.load(save_bare(trained))
 
 
 def spoil(monkeypatch, first):
@@ -40,9 +44,9 @@ def spoil(monkeypatch, first):
     monkeypatch.setattr(fitting, "solve", spoiled)
 
 
-def test_only_the_harmful_repair_is_left_out_and_the_costs_are_the_exports(prune, model, monkeypatch):
+def test_only_the_harmful_repair_is_left_out_and_the_costs_are_the_exports(prune_ids, model, monkeypatch):
     spoil(monkeypatch, 3)
-    result = prune("--blocks", "1,3", *REPAIR, "--export", "pruned")
+    result = prune_ids("--blocks", "1,3", *REPAIR, "--export", "pruned")
     assert [(gap["harms"], gap["ridge"] is None) for gap in result["repair"]["gaps"]] == [(None, False), ("text", True)]
     pruned = plain.load("pruned")
     hosts = zip(pruned.model.layers[:2], (model.model.layers[0], model.model.layers[2]), strict=True)
@@ -53,19 +57,19 @@ def test_only_the_harmful_repair_is_left_out_and_the_costs_are_the_exports(prune
     assert "left out a repair that raised the loss on text" in Path("pruned/README.md").read_text()
 
 
-def test_without_any_repair_left_the_costs_are_the_unrepaired_ones(prune, model, monkeypatch):
+def test_without_any_repair_left_the_costs_are_the_unrepaired_ones(prune_ids, model, monkeypatch):
     spoil(monkeypatch, 2)
-    result = prune("--blocks", 2, *REPAIR, "--export", "pruned")
+    result = prune_ids("--blocks", 2, *REPAIR, "--export", "pruned")
     assert cost(result, "given", 1)["kl"] == cost(result, "unrepaired", 1)["kl"]
     assert "WORSE" not in Path("pruned/README.md").read_text()
 
 
-def test_harm_that_only_the_reported_costs_show_stops_the_export(bbp, prune, model, monkeypatch):
+def test_harm_that_only_the_reported_costs_show_stops_the_export(bbp, prune_ids, model, monkeypatch):
     spoil(monkeypatch, 2)
     monkeypatch.setattr("bbp.prune.repairs.Repairs.harmless", lambda repairs, _: repairs)
-    assert "Leave out --repair" in prune("--blocks", 2, *REPAIR, "--export", "pruned", fails=True)
+    assert "Leave out --repair" in prune_ids("--blocks", 2, *REPAIR, "--export", "pruned", fails=True)
     assert not Path("pruned").exists()
-    printed = bbp("prune", "model", "--text", "text.txt", *SMALL, "--blocks", 2, *REPAIR).stdout
+    printed = bbp("prune", "model", "--text", "text.npy", "--bos", "none", *SMALL, "--blocks", 2, *REPAIR).stdout
     [(worse,)] = query("SELECT count(*) FROM results WHERE name = 'loss_over_greedy' AND high < 0")
     assert printed.count("WORSE THAN NONE") == worse > 0
 

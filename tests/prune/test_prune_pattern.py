@@ -5,8 +5,8 @@ from itertools import chain, combinations
 from pathlib import Path
 
 from families import FAMILIES
-from prunings import prune_fixture  # noqa: F401
-from tiny import save, tiny_model
+from prunings import no_rehearsal_fixture, prune_ids_fixture, save_bare  # noqa: F401
+from tiny import tiny_model
 
 from bbp.prune.configs import Pattern
 
@@ -17,19 +17,21 @@ def gemma(blocks=11):
     return tiny_model("gemma3_text", blocks=blocks, **settings).requires_grad_(False), kinds
 
 
-def test_search_keeps_the_pattern_of_the_blocks_kinds_unless_told_not_to(prune):
+def test_search_keeps_the_pattern_of_the_blocks_kinds_unless_told_not_to(prune_ids):
     model, kinds = gemma()
     for block in (3, 5, 7):  # they are of three kinds, and do nothing
         model.model.layers[block].post_attention_layernorm.weight.fill_(-1)
         model.model.layers[block].post_feedforward_layernorm.weight.fill_(-1)
-    save(model, "model")
+    save_bare(model)
     for arguments in (["--blocks", 3], ["--drop", 2]):
-        assert "N among 1, 3, 4, 6, 7, 9, or add --any-pattern" in prune(*arguments, "--export", "pruned", fails=True)
-    assert prune("--drop", 3, "--export", "pruned")["dropped"] == [3, 5, 7]
+        assert "N among 1, 3, 4, 6, 7, 9, or add --any-pattern" in prune_ids(
+            *arguments, "--export", "pruned", fails=True
+        )
+    assert prune_ids("--drop", 3, "--export", "pruned")["dropped"] == [3, 5, 7]
     assert json.loads(Path("pruned/config.json").read_text())["layer_types"] == kinds[:8]
-    assert prune("--drop", 1, "--export", "one")["dropped"] == [9]
-    assert len(prune("--max-kl", 1e-6, "--export", "budget")["dropped"]) == 3
-    assert prune("--drop", 1, "--any-pattern", "--export", "any")["dropped"] == [3]
+    assert prune_ids("--drop", 1, "--export", "one")["dropped"] == [9]
+    assert len(prune_ids("--max-kl", 1e-6, "--export", "budget")["dropped"]) == 3
+    assert prune_ids("--drop", 1, "--any-pattern", "--export", "any")["dropped"] == [3]
     assert ["--any-pattern" in Path(x, "README.md").read_text() for x in ("one", "any")] == [False, True]
 
 

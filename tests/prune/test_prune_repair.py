@@ -8,7 +8,18 @@ import plain
 import pytest
 import torch
 from families import FAMILIES, HOOKED
-from prunings import cost, every_repair_fixture, force_streaming, halves, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import (  # noqa: F401
+    cost,
+    every_repair_fixture,
+    force_streaming,
+    halves,
+    mean_metrics,
+    no_rehearsal_fixture,
+    prune_fixture,
+    prune_ids_fixture,
+    save_bare,
+    shrink,
+)
 from sweeps import watch_loads
 from tiny import query, save, tiny_model, write_text
 
@@ -18,10 +29,11 @@ from bbp.prune import fitting, folds, walk
 from bbp.prune.samples import mixture, outside
 from bbp.prune.terms import Gap
 
-pytestmark = pytest.mark.usefixtures("every_repair")
+pytestmark = pytest.mark.usefixtures("every_repair", "no_rehearsal")
 
 REPAIR = ["--repair", "--fit-tokens", 1500]
 NORM_AFTER_MLP = ["OLMo-2", "OLMo-3", "Gemma-2", "Gemma-3", "Gemma-3, multimodal", "OPT-350m (post-norm)"]
+LIKE_OTHERS = ["Qwen2", "Qwen3", "Qwen3-MoE", "Mistral", "Phi-3", "Cohere"]  # their MLPs are as Llama's or Mixtral's
 
 
 def random_ids(windows, seed=0):
@@ -71,11 +83,11 @@ def test_repair_that_does_not_help_on_held_out_tokens_is_left_out(sign):
     assert (solution, fit.ridge) == (None, None)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in NORM_AFTER_MLP])
-def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(prune, name):
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in NORM_AFTER_MLP + LIKE_OTHERS])
+def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(prune_ids, name):
     family = FAMILIES[name]
-    save(tiny_model(family.model_type, **family.settings).bfloat16(), "model")
-    result = prune("--blocks", "1,3", *REPAIR, "--any-pattern", "--export", "pruned")
+    save_bare(tiny_model(family.model_type, **family.settings).bfloat16())
+    result = prune_ids("--blocks", "1,3", *REPAIR, "--long-length", 64, "--any-pattern", "--export", "pruned")
     original, pruned = plain.load("model"), plain.load("pruned")
     mean, found = mean_metrics(original, pruned), cost(result, "given", 2)
     assert found["kl"]["estimate"] == pytest.approx(mean["kl"], rel=1e-4)
@@ -86,11 +98,28 @@ def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(pr
     assert json.loads(Path("pruned/config.json").read_text())["dtype"] == "bfloat16"
 
 
+@pytest.mark.parametrize("name", LIKE_OTHERS)
+def test_repair_is_measured_as_a_plain_forward_pass_with_its_weights_and_lowers_the_cost(name):
+    module = tiny_model(FAMILIES[name].model_type, **FAMILIES[name].settings)
+    batch = cut_windows(random_ids(40).ravel().tolist(), seeds=(1,), per_seed=8, length=24, bos=None, name="").batch()
+    with opened(module) as model:
+        found = folds.find_folds(model, batch.inputs[:1])
+        [(_, repair, _)] = fitting.fit(model, found, [Gap(2, 2)], random_ids(80, seed=1), random_ids(8, seed=2))
+        [repaired], [unrepaired] = (
+            walk.measure(model, batch, [(2,)], lambda _, x=x: x, model.dtype) for x in (repair, None)
+        )
+    intact, host = plain.forward(module, batch.inputs[0])[0], module.model.layers[1]
+    folds.put_weights(host, repair.weights(host, torch.float32))
+    expected = plain.metrics(intact, plain.forward(module, batch.inputs[0], plain.bypassing(2))[0], 0)
+    np.testing.assert_allclose(repaired["kl"][:24], expected["kl"], rtol=1e-3, atol=1e-6)
+    assert repaired["kl"].mean() < unrepaired["kl"].mean()
+
+
 @pytest.mark.parametrize("name", [*NORM_AFTER_MLP, *HOOKED])
-def test_family_without_a_fold_is_refused_before_the_search(prune, name):
+def test_family_without_a_fold_is_refused_before_the_search(prune_ids, name):
     family = {**FAMILIES, **HOOKED}[name]
-    save(tiny_model(family.model_type, **family.settings), "model")
-    assert "Leave out --repair" in prune("--drop", 1, *REPAIR, fails=True)
+    save_bare(tiny_model(family.model_type, **family.settings))
+    assert "Leave out --repair" in prune_ids("--drop", 1, *REPAIR, fails=True)
     for table in ("measurements", "requests", "failures"):
         assert query(f"SELECT count(*) FROM {table}") == [(0,)]
 
@@ -108,7 +137,7 @@ def test_folds_are_found_with_their_scale_in_every_dtype(dtype):
     assert found["Gemma-2"] == []
 
 
-def test_search_scores_candidates_after_their_repair(prune):
+def test_search_scores_candidates_after_their_repair(prune_ids):
     """Block 3 does much, but only what block 2's MLP can do as well. Block 4 does little."""
     model = tiny_model(blocks=6).requires_grad_(False)
     layers = model.model.layers
@@ -117,9 +146,9 @@ def test_search_scores_candidates_after_their_repair(prune):
     for name in ("gate_proj", "up_proj"):
         getattr(layers[3].mlp, name).weight.copy_(getattr(layers[2].mlp, name).weight)
     shrink(layers[4], 0.1)
-    save(model, "model")
-    assert prune("--drop", 1, "--db", "plain.db")["dropped"] == [4]
-    result = prune("--drop", 1, *REPAIR, "--db", "repair.db")
+    save_bare(model)
+    assert prune_ids("--drop", 1, "--db", "plain.db")["dropped"] == [4]
+    result = prune_ids("--drop", 1, *REPAIR, "--db", "repair.db")
     assert result["dropped"] == [3]
     assert cost(result, "greedy", 1)["kl"]["high"] < 1e-3 * cost(result, "unrepaired", 1)["kl"]["low"]
     [gap] = result["repair"]["gaps"]
@@ -134,7 +163,7 @@ def test_a_map_from_the_largest_columns_acts_the_same_on_all_the_columns():
     torch.testing.assert_close(x @ columns.widen(narrow_map), narrow @ narrow_map, rtol=1e-4, atol=1e-2)
 
 
-def test_search_with_narrow_fits_still_finds_the_block_that_a_repair_replaces(prune, monkeypatch):
+def test_search_with_narrow_fits_still_finds_the_block_that_a_repair_replaces(prune_ids, monkeypatch):
     monkeypatch.setattr(fitting, "FEWEST_COLUMNS", 1)
     fit, sizes = fitting.fit, set()
     monkeypatch.setattr(fitting, "fit", lambda *x: sizes.add(x[-1]) or fit(*x))
@@ -143,8 +172,8 @@ def test_search_with_narrow_fits_still_finds_the_block_that_a_repair_replaces(pr
     layers[3].self_attn.o_proj.weight.zero_()
     layers[3].mlp.load_state_dict(layers[2].mlp.state_dict())
     layers[2].mlp.down_proj.weight.zero_()
-    save(model, "model")
-    result = prune("--drop", 1, *REPAIR)
+    save_bare(model)
+    result = prune_ids("--drop", 1, *REPAIR)
     assert sizes == {model.config.hidden_size, model.config.intermediate_size}
     assert (result["dropped"], result["repair"]["gaps"][0]["recovered"]) == ([3], pytest.approx(1, abs=1e-3))
 
@@ -156,11 +185,11 @@ def test_passes_of_the_first_step_for_an_8b_model_are_as_documented(room, whole,
     assert passes == [whole, narrow]
 
 
-def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune):
-    save(tiny_model(blocks=7), "model")
-    searched = prune("--drop", 4, *REPAIR)
+def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune_ids):
+    save_bare(tiny_model(blocks=7))
+    searched = prune_ids("--drop", 4, *REPAIR)
     for count in (2, 4):
-        alone = prune("--blocks", ",".join(map(str, searched["dropped"][:count])), *REPAIR, "--db", f"{count}.db")
+        alone = prune_ids("--blocks", ",".join(map(str, searched["dropped"][:count])), *REPAIR, "--db", f"{count}.db")
         assert cost(alone, "given", count)["kl"] == pytest.approx(cost(searched, "greedy", count)["kl"], rel=1e-5)
 
 
@@ -194,12 +223,12 @@ def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content
     assert max(np.isin(ids, selection.tokens).sum() for ids in stretches) < 4
 
 
-def test_repair_is_fitted_on_long_windows_whatever_the_length(prune, monkeypatch):
-    save(tiny_model(), "model")
+def test_repair_is_fitted_on_long_windows_whatever_the_length(prune_ids, monkeypatch):
+    save_bare(tiny_model())
     fit, shapes = fitting.fit, []
     monkeypatch.setattr(fitting, "fit", lambda *x: shapes.append(x[3].shape[1]) or fit(*x))
-    assert prune("--blocks", 2, *REPAIR)["longest_checked"] == 64
-    assert prune("--blocks", 2, *REPAIR, "--long-length", 40)["longest_checked"] == 40
+    assert prune_ids("--blocks", 2, *REPAIR)["longest_checked"] == 64
+    assert prune_ids("--blocks", 2, *REPAIR, "--long-length", 40)["longest_checked"] == 40
     assert shapes == [64, 40]
 
 
@@ -213,17 +242,17 @@ def test_fit_never_sees_the_reporting_half(prune):
     assert Path("first/model.safetensors").read_bytes() == Path("second/model.safetensors").read_bytes()
 
 
-def test_rows_of_another_fitting_text_are_not_reused(prune):
-    save(tiny_model(), "model")
-    few, many = (prune("--blocks", 2, "--repair", "--fit-tokens", tokens) for tokens in (200, 3000))
+def test_rows_of_another_fitting_text_are_not_reused(prune_ids):
+    save_bare(tiny_model())
+    few, many = (prune_ids("--blocks", 2, "--repair", "--fit-tokens", tokens) for tokens in (200, 3000))
     assert (few["repair"]["fit_tokens"], many["repair"]["fit_tokens"]) == (256, 3008)
     assert cost(many, "given", 1) != cost(few, "given", 1)
-    assert many["costs"] == prune("--blocks", 2, "--repair", "--fit-tokens", 3000, "--db", "fresh.db")["costs"]
+    assert many["costs"] == prune_ids("--blocks", 2, "--repair", "--fit-tokens", 3000, "--db", "fresh.db")["costs"]
 
 
-def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monkeypatch):
-    save(tiny_model(blocks=6), "model")
-    whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
+def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune_ids, monkeypatch):
+    save_bare(tiny_model(blocks=6))
+    whole = prune_ids("--drop", 2, *REPAIR, "--db", "whole.db")
     solve, solved = fitting.solve, []
 
     def interrupted(*arguments):
@@ -233,20 +262,20 @@ def test_interrupted_repair_resumes_and_a_finished_one_loads_nothing(prune, monk
         return solve(*arguments)
 
     monkeypatch.setattr(fitting, "solve", interrupted)
-    prune("--drop", 2, *REPAIR, fails=True)
-    resumed = prune("--drop", 2, *REPAIR)
+    prune_ids("--drop", 2, *REPAIR, fails=True)
+    resumed = prune_ids("--drop", 2, *REPAIR)
     assert (resumed["costs"], resumed["repair"]) == (whole["costs"], whole["repair"])
     assert len(solved) <= 4 + 1 + 2 + 3  # four single blocks, one again, two longer gaps, and the final fits
     loads = watch_loads(monkeypatch)
-    assert prune("--drop", 2, *REPAIR) == resumed
+    assert prune_ids("--drop", 2, *REPAIR) == resumed
     assert loads == []
     for path in Path(os.environ["BBP_CACHE"], "repairs").glob("*/*"):
         path.write_bytes(path.read_bytes()[:-5])
-    assert prune("--drop", 2, *REPAIR, "--export", "pruned")["costs"] == whole["costs"]
+    assert prune_ids("--drop", 2, *REPAIR, "--export", "pruned")["costs"] == whole["costs"]
 
 
 def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune, monkeypatch):
-    save(tiny_model(blocks=6), "model")
+    save(tiny_model(), "model")
     whole = prune("--drop", 2, *REPAIR, "--db", "whole.db")
     least = prune("--drop", 2, *REPAIR, "--max-memory", "1kB", fails=True).split("needs ")[1].split(". ")[0]
     fit, hosts_per_pass = fitting.fit, []
@@ -259,18 +288,14 @@ def test_least_memory_streams_fits_in_several_passes_and_changes_no_number(prune
     assert all(json.loads(x)["streamed"] for (x,) in query("SELECT environment FROM executions"))
 
 
-def test_budget_is_held_by_the_repair_that_is_delivered(prune, monkeypatch):
+def test_budget_is_held_by_the_repair_that_is_delivered(prune_ids, monkeypatch):
     monkeypatch.setattr("bbp.prune.samples.SEARCH_SHARE", 300)  # so that the search's fit is poorer
-    save(tiny_model(blocks=7), "model")
-    order = prune(
-        "--drop",
-        3,
-        *REPAIR,
-    )["dropped"]
-    prune("--blocks", f"{order[0]},{order[1]}", *REPAIR, "--export", "two")
+    save_bare(tiny_model(blocks=7))
+    order = prune_ids("--drop", 3, *REPAIR)["dropped"]
+    prune_ids("--blocks", f"{order[0]},{order[1]}", *REPAIR, "--export", "two")
     kl = mean_metrics(plain.load("model"), plain.load("two"), "text-selection")["kl"]
-    assert prune("--max-kl", 1.001 * kl, *REPAIR)["dropped"] == order[:2]
-    assert prune("--max-kl", 0.999 * kl, *REPAIR)["dropped"] == order[:1]
+    assert prune_ids("--max-kl", 1.001 * kl, *REPAIR)["dropped"] == order[:2]
+    assert prune_ids("--max-kl", 0.999 * kl, *REPAIR)["dropped"] == order[:1]
 
 
 def test_text_with_no_room_for_a_fit_is_refused(prune):

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 from huggingface_hub import metadata_load
 from mock_hub import mock_hub
-from prunings import cost, edit_config, every_repair_fixture, names, prune_fixture  # noqa: F401
+from prunings import cost, edit_config, every_repair_fixture, names, no_rehearsal_fixture, prune_fixture  # noqa: F401
 from sweeps import TEXT, in_new_process
 from tiny import save, tiny_model, write_text
+from transformers import AutoTokenizer
 
 
-@pytest.mark.usefixtures("every_repair")
+@pytest.mark.usefixtures("every_repair", "no_rehearsal")
 def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
     save(tiny_model(), "model")
     kept = {
@@ -37,6 +38,7 @@ def test_export_keeps_side_files_and_the_licence_and_has_a_card(prune):
     result = prune("--blocks", "2,3", "--repair", "--fit-tokens", 960, "--export", "pruned")
     assert {name: Path("pruned", name).read_text() for name in kept} == kept
     assert result["copied"] == sorted(kept)
+    assert AutoTokenizer.from_pretrained("pruned")("seat") == AutoTokenizer.from_pretrained("model")("seat")
     assert not left.keys() & set(names("pruned"))
     header, card = metadata_load("pruned/README.md"), Path("pruned/README.md").read_text()
     assert (header["license"], header["license_name"], "model-index" in header) == ("other", "kind: very", False)
@@ -87,6 +89,7 @@ def test_only_the_code_that_the_config_names_is_exported(monkeypatch, tmp_path):
     assert json.loads(Path("pruned/config.json").read_text())["auto_map"]["AutoModelForCausalLM"] == "own.Own"
 
 
+@pytest.mark.usefixtures("no_rehearsal")
 def test_a_checkpoint_takes_the_licence_of_its_run(bbp):
     save(tiny_model(), "out/checkpoint-10")
     Path("out/LICENSE").write_text("Ours.")
@@ -95,20 +98,10 @@ def test_a_checkpoint_takes_the_licence_of_its_run(bbp):
     assert "LICENSE" in names("pruned")
 
 
+@pytest.mark.usefixtures("no_rehearsal")
 def test_names_in_the_card_are_text(bbp):
     save(tiny_model(), name := "<b>*x*\n# y")
-    bbp(
-        "prune",
-        name,
-        "--text",
-        f"[a](b)={write_text()}",
-        *TEXT[2:],
-        "--blocks",
-        2,
-        "--trajectory",
-        "t",
-        "--export",
-        "out",
-    )
+    text = ["--text", f"[a](b)={write_text()}", *TEXT[2:]]
+    bbp("prune", name, *text, "--blocks", 2, "--trajectory", "t", "--export", "out")
     card = Path("out/README.md").read_text()
     assert r"# \<b\>\*x\* # y, with" in card and "[a](b)" not in card
