@@ -21,6 +21,7 @@ from bbp.engine.hardware import heap
 from bbp.engine.model.blocks import find_blocks
 from bbp.engine.profiler import profiling
 from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.sources import source_at
 from bbp.inputs.data.tasks import read_task
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.inputs.data.tokenizing import tokenize_items
@@ -75,7 +76,7 @@ if __name__ == "__main__":
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     for task in arguments.tasks:
-        texts = read_task(task, (), arguments.items, 11)
+        texts = read_task(source_at(task, is_task=True), (), arguments.items, 11)
         ours, our_seconds = timed(partial(with_bbp, model, tokenizer, texts))
         print(f"{task}, {len(texts.rows)} items: bbp {our_seconds:.1f} s", flush=True)
         print(f"  the accuracy without each block: {' '.join(f'{x:.3f}' for x in ours)}", flush=True)

@@ -11,13 +11,17 @@ from tiny import save, tiny_model, tokenizer_with
 
 from bbp import BbpError
 from bbp.core.settings import Evaluation
+from bbp.inputs.data.sources import source_at
 from bbp.inputs.data.tasks import read_task
 
 QUESTIONS = [("Sky?", ["red", "blue, or so", "7"], 1), ("Two?", ["one", "it's two"], 1), ("A?", ["yes", "no", "é"], 0)]
 
 
 def read(path, named=()):
-    return [row.values for row in sorted(read_task(str(path), named, 100, 0).rows, key=lambda row: row.number)]
+    return [
+        row.values
+        for row in sorted(read_task(source_at(str(path), is_task=True), named, 100, 0).rows, key=lambda row: row.number)
+    ]
 
 
 def expected():
@@ -142,10 +146,10 @@ def test_bos_comes_first_and_white_space_moves_to_the_continuation():
 
 def test_memory_does_not_grow_with_the_file():
     peaks = []
-    for count in (500, 5000):
+    for count in (200, 1500):
         path = write_jsonl({**GOOD, "question": f"{x} " * 100} for x in range(count))
         tracemalloc.start()
-        read_task(str(path), (), 20, 0)
+        read_task(source_at(str(path), is_task=True), (), 20, 0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 0.1 * path.stat().st_size

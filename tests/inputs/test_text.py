@@ -13,8 +13,9 @@ import pytest
 from mock_hub import Handler, serving
 from sweeps import read_text
 
+from bbp.core.declaring import naming_arguments
 from bbp.errors import BbpError
-from bbp.inputs.data import corpora, demo_text
+from bbp.inputs.data import corpora, demo_text, forms
 from bbp.inputs.data import reading as text_module
 from bbp.inputs.data import records as records_module
 
@@ -98,7 +99,7 @@ def test_text_field_is_found_or_named(record, fields, expected):
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its array ends"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3: the text is missing"),
-        ("a.jsonl", '{"id": "a", "text": null}\n{"id": "b", "text": "c"}', "line 1: the text is missing"),
+        ("a.jsonl", '{"id": "a", "text": null}\n{"id": "b", "text": "c"}', "field text .* null in the first record"),
         ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "c"}', "line 2: .* fields differ"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text .* broken"),
         ("a.jsonl", '{"left": "a", "right": "b"}', "--text-field.*left, right"),
@@ -114,8 +115,25 @@ def test_unreadable_text_is_refused_with_its_cause(name, content, cause):
 
 
 def test_long_first_line_is_read_whole():
-    assert read_file(jsonl([{"text": "a" * 5000}, {"text": "b"}])) == "a" * 5000 + "\n\nb"
-    assert read_file("{" + "a" * 5000 + "\nb") == "{" + "a" * 5000 + "\nb"
+    long = "a" * 2 * forms.OPENING
+    assert read_file(jsonl([{"text": long}, {"text": "b"}])) == f"{long}\n\nb"
+    assert read_file(f"{{{long}\nb") == f"{{{long}\nb"
+
+
+def test_json_files_of_a_folder_must_have_the_fields_of_the_first():
+    Path("folder").mkdir()
+    Path("folder/0.jsonl").touch()
+    Path("folder/a.jsonl").write_text('{"content": "A"}')
+    Path("folder/b.json").write_text('[{"text": "not this", "content": "B"}]')
+    assert read("folder") == "\n\nA\n\nB"
+    Path("folder/meta.json").write_text('{"name": "no text"}')
+    with pytest.raises(BbpError, match=r"meta\.json, line 1"):
+        read("folder")
+
+
+def test_python_callers_are_told_of_arguments_and_not_of_flags():
+    with naming_arguments(), pytest.raises(BbpError, match="with text_field="):
+        read_file('{"left": "a", "right": "b"}')
 
 
 @pytest.mark.parametrize(
@@ -132,6 +150,7 @@ def test_long_first_line_is_read_whole():
 )
 def test_record_over_the_size_limit_is_refused_with_the_limit(name, content, limit, monkeypatch):
     monkeypatch.setattr(records_module, "LONGEST_RECORD", 2000)
+    monkeypatch.setattr(forms, "OPENING", 1000)
     with pytest.raises(BbpError, match="over the limit of 2,000 characters"):
         read_file(content, name, limit=limit)
 

@@ -10,6 +10,7 @@ from tiny import query, save, tiny_model, tokenizer_with, write_text
 import bbp as package
 from bbp.core.settings import Evaluation
 from bbp.engine.loading.demo import byte_tokenizer
+from bbp.inputs.data import corpora
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -63,6 +64,27 @@ def test_completions_named_fields_and_the_length(caplog):
     records = [{"prompt": "ab", "completion": "cdefgh"}, {"prompt": "too long", "completion": "x"}]
     assert scored_text(records, length=5) == ["cde"]
     assert "line 2, with no answer in the first 5 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "whole"),
+    [
+        ("math", {"question": "1 + 1?", "answer": "2"}, "1 + 1?\n2"),
+        ("humaneval", {"prompt": "return ", "canonical_solution": "2", "test": "no"}, "return 2"),
+    ],
+)
+def test_named_corpus_gives_the_answers_in_its_file(bbp, monkeypatch, name, record, whole):
+    monkeypatch.setattr(corpora, "fetch", {name: write_jsonl([record])}.get)
+    bbp("eval", save(tiny_model(blocks=3), "model"), "--text", name, "--answers-only")
+    [(ids,)] = query("SELECT token_ids FROM windows")
+    assert byte_tokenizer().decode(np.frombuffer(ids, "<i4")) == whole
+    assert query("SELECT positions FROM profiles") == [(1,)]
+
+
+@pytest.mark.parametrize("name", ["wikitext-2", "demo-math"])
+def test_named_corpus_without_answers_is_refused(bbp, name):
+    command = ["eval", save(tiny_model(blocks=3), "model"), "--text", name, "--answers-only"]
+    assert f"{name} marks no answers" in refusal(bbp(*command, fails=True))
 
 
 def labelled_records():

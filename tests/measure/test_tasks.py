@@ -5,6 +5,7 @@ import json
 import random
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -20,6 +21,7 @@ from bbp.analyse import analyse, read_run
 from bbp.core import windows
 from bbp.engine.loading.demo import byte_tokenizer
 from bbp.evaluate import evaluate
+from bbp.inputs.data import harness as harness_module
 
 NUMBERS = "SELECT kl, js, nll_change, r_nat, accuracy, disagreement FROM responses ORDER BY step, intervention, block"
 
@@ -78,7 +80,7 @@ def test_targets_agree_with_plain_passes_and_accuracy_counts_items(bbp):
 
 
 def test_packing_streaming_and_resuming_change_nothing(bbp, monkeypatch, start_streaming):
-    command = ["eval", save_run("out", [1, 2]), "--task", write_jsonl(choice_items(30)), "--ends"]
+    command = ["eval", save_run("out", [1, 2], blocks=4), "--task", write_jsonl(choice_items(12)), "--ends"]
     command += [x for name in ("attention", "mlp", "swap", "repeat", "span:2") for x in ("--intervention", name)]
     bbp(*command, "--db", "packed.db")
     monkeypatch.setattr(windows, "LEAST_ROOM", 1)
@@ -237,7 +239,43 @@ def test_task_of_the_harness_gets_the_harnesss_own_scores(bbp, harness, kind):
         assert normalized == pytest.approx(theirs["acc_norm,none"])
 
 
-def test_generative_and_unknown_tasks_are_refused_by_name(bbp, harness):
+@pytest.fixture
+def loaded(harness, monkeypatch):
+    """What the harness is asked to load, and whether with its index. Its answer is always the task of quiz.yaml."""
+    from lm_eval.tasks import TaskManager
+
+    asked = []
+
+    def manager(*, with_own_tasks):
+        def load(name):
+            asked.append((name, with_own_tasks))
+            return TaskManager(include_defaults=False).load("quiz.yaml")
+
+        return SimpleNamespace(load=load, all_tasks=["hellaswag", "ai2_arc"])
+
+    monkeypatch.setattr(harness_module, "_manager", manager)
+    return asked
+
+
+def test_hellaswag_reaches_the_harness_as_its_task_and_only_a_group_needs_the_index(bbp, loaded):
+    from lm_eval.tasks import TaskManager
+
+    parts = {"kind": "multiple_choice", "target": "gold", "more": "doc_to_choice: choices", "metric": "acc_norm"}
+    Path("quiz.yaml").write_text(HARNESS_TASK.format(path=write_jsonl(choice_items(4)).absolute(), **parts))
+    bbp("eval", save(tiny_model(blocks=3), "model"), "--task", "hellaswag", "--task", "mmlu")
+    [(definition, with_index), group] = loaded
+    own = TaskManager(include_path=Path(definition).parent, include_defaults=False).task_index["hellaswag"]
+    assert (Path(definition), with_index, group) == (own.yaml_path, False, ("mmlu", True))
+    assert query("SELECT domain, positions FROM profiles ORDER BY 1") == [("hellaswag", 4), ("mmlu", 4)]
+
+
+def test_names_of_the_harness_are_known(loaded):
+    assert [harness_module.has_task(x) for x in ("hellaswag", "ai2_arc", "quiz")] == [True, True, False]
+
+
+def test_generative_and_unknown_tasks_are_refused_by_name(bbp, harness, monkeypatch):
+    without_index = harness_module._manager(with_own_tasks=False)
+    monkeypatch.setattr(harness_module, "_manager", lambda **_: without_index)
     parts = {"kind": "generate_until", "target": "context", "more": "", "metric": "exact_match"}
     Path("quiz.yaml").write_text(HARNESS_TASK.format(path=write_jsonl(choice_items()).absolute(), **parts))
     model = save(tiny_model(), "model")

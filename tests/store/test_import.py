@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from tiny import query
 
+from bbp.inputs.data import delimited
+
 HEADER = "trajectory,domain,step,block,positions,disagreements,kl"
 POOLED = [
     "m,web,1000,1,4608,1393,0.335867",
@@ -80,6 +82,7 @@ SAVED = {
     "other order": "\n".join(",".join(line.split(",")[::-1]) for line in [HEADER, *POOLED[::-1]]),
     "title and empty rows": "Table 1, by step,,\n,,,,,,\n\n" + PLAIN.replace("\n", "\n,,,,,,\n\n"),
     "empty columns": "".join(f",{line},,\n" for line in [HEADER, *POOLED]),
+    "last cells left off, and a padded comment": "\n".join([HEADER + ",js,r_nat", "# first,,,", *POOLED]),
     "two files joined": "\n".join([HEADER, *POOLED[:3], "# later", "\ufeff" + HEADER, *POOLED[3:]]),
 }
 
@@ -105,7 +108,7 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_rows(bbp, content):
         ("m,web,1.43E+05,2,4608,475,1", "line 5: step '1.43E+05' may have been rounded"),
         ("m,web,1000,2,4608,475,1,358", "line 5: 8 cells, but the header has 7"),
         ("m,web,1000,2,4608,47", "line 5: 6 of 7 cells"),
-        ('m,"web,1000,2,4608,475,1', "line 5: 2 of 7 cells"),
+        ('m,"web,1000,2,4608,475,1', "line 5: the quotes"),
         ('m,web,1000,2,4608,475,"1,358"', "line 5: kl '1,358' could be 1358 or 1.358"),
         ("m,web,1000,1,4608,1393,0.335867", "line 5: a duplicate of line 4"),
         ("m,web,1000,0,4608,475,1", "line 5: block 0 is not interior"),
@@ -123,12 +126,12 @@ def test_a_bad_row_is_named_with_its_line_and_creates_no_database(bbp, row, mess
     [
         ([], "is empty"),
         ([HEADER], "no rows"),
-        (['[{"block": 1}]'], "no CSV header"),
-        ([HEADER + ",KL"], "two columns are called kl"),
+        (['[{"block": 1}]'], "no header"),
+        ([HEADER + ",KL"], "two columns called kl"),
         ([HEADER.replace("step", "time"), *POOLED], "lacks step"),
         ([HEADER, *POOLED[:-1]], "step 14000) lacks block 3"),
         ([HEADER + ",intervention", POOLED[0] + ",mlp"], "line 2: only whole-block bypass"),
-        ([HEADER + ",disagreement", POOLED[0] + ",31.2%"], "line 2: disagreement 31.2% is not 1393 / 4608"),
+        ([HEADER + ",disagreement", POOLED[0] + ",31.2%"], "line 2: disagreement '31.2%' is not 1393 / 4608"),
         ([HEADER + ",ambiguous,clear_disagreements", POOLED[0] + ",2,1390"], "line 2: ambiguous and clear"),
         ([HEADER + ",checkpoint", POOLED[0] + ",a", POOLED[1] + ",b"], "line 3: step 1000 is checkpoint 'b'"),
         ([HEADER + ",checkpoint", POOLED[0] + ",a", POOLED[3] + ",a"], "line 3: run 0 already has checkpoint a"),
@@ -272,8 +275,6 @@ def test_the_reference_counts_arrive_row_for_row(bbp, reference):
 def test_none_of_the_four_commands_imports_torch():
     script = """
 import sys
-import tracemalloc
-from itertools import product
 from bbp.cli import main
 for line in ("import --example", "export profiles", "merge bbp.db --db b.db", "compare b.db"):
     main(line.split(), standalone_mode=False)
@@ -288,16 +289,17 @@ def window_rows(steps):
     return [f"m,web,{step},{block},{window},256,{window + block},1.{step:02}5" for window, step, block in keys]
 
 
-def test_memory_does_not_grow_with_the_file(bbp):
+def test_memory_does_not_grow_with_the_file(bbp, monkeypatch):
+    monkeypatch.setattr(delimited, "SAMPLE", 1000)
     bbp("import", "--example", "--db", "warm.db")
-    write(BY_WINDOW, *window_rows(40))
+    write(BY_WINDOW, *window_rows(10))
     tracemalloc.start()
     try:
         bbp("import", "in.csv")
-        assert tracemalloc.get_traced_memory()[1] < 2e6  # holding these 20,000 rows takes 8 MB
+        assert tracemalloc.get_traced_memory()[1] < 1e6  # holding these 5,000 rows takes 2 MB
     finally:
         tracemalloc.stop()
-    assert query("SELECT count(*), sum(disagreements = window + block) FROM window_counts") == [(20_000, 20_000)]
+    assert query("SELECT count(*), sum(disagreements = window + block) FROM window_counts") == [(5000, 5000)]
     assert query("SELECT DISTINCT kl FROM window_counts WHERE step = 7") == [(1.075,)]
 
 

@@ -1,1 +1,1 @@
-"""Reading CSV files as people and spreadsheets save them."""
+"""Measurements in CSV files, as people and spreadsheets save them."""

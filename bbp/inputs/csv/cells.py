@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from functools import cached_property
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 _NOT_TEXT = re.compile(
@@ -54,11 +53,8 @@ class Numbers:
     """
 
     def __init__(self, find_marks: Callable[[], set[str]], *, comma_separated: bool) -> None:
-        self._find_marks, self._comma_separated = find_marks, comma_separated
-
-    @cached_property
-    def _marks(self) -> set[str]:
-        return self._find_marks()
+        self._find_marks = find_marks
+        self._comma_separated = comma_separated
 
     def whole(self, cell: str) -> int | None:
         if (value := self._exact(cell, whole=True)) is None:
@@ -85,16 +81,15 @@ class Numbers:
             raise ValueError("is too large")
         return None if value is None else float(value)
 
-    def is_share(self, cell: str, share: float) -> bool:
-        """Say whether the cell is empty, or `share` to as many digits as it shows."""
-        if cell == repr(share):
-            return True
+    def require_share(self, cell: str, count: int, total: int) -> None:
+        """Refuse a cell unless it is empty, or `count / total` to as many digits as it shows."""
         text = cell.strip()
-        if (value := self._exact(text.removesuffix("%"), whole=False)) is None:
-            return True
+        if text == repr(count / total) or (value := self._exact(text.removesuffix("%"), whole=False)) is None:
+            return
         value = value.scaleb(-2) if text.endswith("%") else value
         last_digit = 10.0 ** min(0, int(value.as_tuple().exponent))
-        return abs(float(value) - share) <= last_digit / 2 + 1e-7  # it may have been a float32
+        if abs(float(value) - count / total) > last_digit / 2 + 1e-7:  # it may have been a float32
+            raise ValueError(f"is not {count} / {total}. Correct the count, or remove the column")
 
     def _exact(self, cell: str, *, whole: bool) -> Decimal | None:
         text = _tidy(cell)
@@ -109,7 +104,8 @@ class Numbers:
 
     def _settle(self, text: str, *, whole: bool) -> str:
         """Decide on the decimal mark of a number such as 1,234 or 14.000."""
-        mark, known = text[-4], self._marks
+        mark = text[-4]
+        known = self._find_marks()
         if not known and self._comma_separated and not (whole and mark == "."):
             known = {"."}
         # No mean is in the thousands, so one that seems to be was pasted from another locale.

@@ -1,28 +1,50 @@
 """Records that mark their answers: conversations, prompts with completions, and token ids with labels."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from bbp.core.declaring import option
+from bbp.core.errors import BbpError
+from bbp.core.sources import DataSource
 from bbp.inputs.data.conversations import conversation_of
-from bbp.inputs.data.items import ItemTexts, Row, rows_of, sample_of
-from bbp.inputs.data.records import LIST_FIELDS
+from bbp.inputs.data.corpora import ALIASES
+from bbp.inputs.data.forms import rows_of
+from bbp.inputs.data.items import ItemTexts, sample_of
+from bbp.inputs.data.recipes import LIST_FIELDS
+from bbp.inputs.data.records import Row
 
 MASKS = ("assistant_masks", "completion_mask")  # as TRL writes them
 IGNORED = -100
+# The field of the prompt, what follows that, and the field of the answer.
+_CORPORA = {"gsm8k": ("question", "\n", "answer"), "humaneval": ("prompt", "", "canonical_solution")}
 
 
-def read_answers(source: str, named: Sequence[str], count: int, seed: int) -> ItemTexts:
+def read_answers(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
     """Check every record of a file, and draw `count` of them. `named` are the user's fields, if any.
 
     A record's values are `ids` and `is_answer`, or `prompt` and `completion`, or `messages`, any `tools`, and `first`,
     the number of the first message that may be an answer.
     """
     fields = [name.casefold() for name in named]
-    rows, total = sample_of((_record(x, fields) for x in rows_of(source, [*named, "prompt"])), count, seed, source)
+    if source.form == "corpus":
+        records = _corpus_records(source)
+    else:
+        records = (_record(row, fields) for row in rows_of(source, [*named, "prompt"]))
+    rows, total = sample_of(records, count, seed, source.address)
     kinds = {"ids": "labelled tokens", "prompt": "completions", "messages": "assistant's turns"}
-    return ItemTexts(
-        source, "answers", rows, f"the {kinds[next(iter(rows[0].values))]} in a sample of its {total:,} records"
-    )
+    description = f"the {kinds[next(iter(rows[0].values))]} in a sample of its {total:,} records"
+    return ItemTexts(source.address, "answers", rows, description)
+
+
+def _corpus_records(source: DataSource) -> Iterator[Row]:
+    if (name := ALIASES.get(source.address, source.address)) not in _CORPORA:
+        raise BbpError(
+            f"{source.address} marks no answers. Leave out {option('answers_only')}, or give your own records,"
+            f" {' or '.join(_CORPORA)}."
+        )
+    prompt, gap, answer = _CORPORA[name]
+    for row in rows_of(source, [prompt]):
+        yield row._replace(values={"prompt": row.values[prompt] + gap, "completion": row.values[answer]})
 
 
 def _record(row: Row, named: list[str]) -> Row:
@@ -40,8 +62,8 @@ def _record(row: Row, named: list[str]) -> Row:
         conversation = json.loads(conversation_of([*turns, *answer], record).json)
     except (LookupError, TypeError, AttributeError, ValueError):
         raise row.fault(
-            "--answers-only needs messages, a prompt and a completion, or input_ids with labels. Name other fields"
-            f" with --text-field, the answer's last. The fields are: {', '.join(record)}"
+            f"{option('answers_only')} needs messages, a prompt and a completion, or input_ids with labels. Name other"
+            f" fields with {option('text_field')}, the answer's last. The fields are: {', '.join(record)}"
         ) from None
     return row._replace(values={**conversation, "first": len(conversation["messages"]) - len(answer)})
 

@@ -6,7 +6,6 @@ from typing import Any
 from bbp.inputs.data.contents import Conversation
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
-COMPANION_FIELDS = ("system", "tools")
 
 
 def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:

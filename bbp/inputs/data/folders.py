@@ -1,11 +1,13 @@
-"""Which files of a folder hold its text."""
+"""Which files a source consists of, and which of them hold token ids."""
 
 import json
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bbp.core.errors import BbpError
-from bbp.inputs.data import token_files
+from bbp.core.sources import DataSource
+from bbp.inputs.data import corpora, token_files
+from bbp.inputs.text_files import STANDARD_INPUT, head_of
 
 # What tools write beside their data.
 _BESIDE_TABLES = ("readme*", "license*", "dataset_info*.json", "state.json", "_*")
@@ -13,15 +15,13 @@ _BESIDE_TOKENS = ("readme*", "license*", "*.idx", "*.pkl", "*.json", "*.csv.gz",
 _TEXTS = ("*.txt", "*.md", "*.py", "*json*", "*.csv", "*.tsv", "*.gz", "*.zst*", "*.parquet", "*.arrow")
 
 
-def head_of(path: Path) -> bytes:
-    """Read a file's first bytes. A pipe gives none, since it can be read only once."""
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(4096)
+def files_at(source: DataSource) -> list[Path]:
+    if source.form == "corpus":
+        return [corpora.fetch(source.address)]
+    return [STANDARD_INPUT] if source.address == "-" else _files_of(Path(source.address))
 
 
-def files_of(path: Path) -> list[Path]:
+def _files_of(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if isinstance(splits := _entry(path / "dataset_dict.json", "splits"), list) and splits:
@@ -30,7 +30,7 @@ def files_of(path: Path) -> list[Path]:
                 f"{path} holds the splits {', '.join(map(str, splits))}."
                 f" Name one, as in --text {path / str(splits[-1])}."
             )
-        return files_of(path / str(splits[0]))
+        return _files_of(path / str(splits[0]))
     # The folder of a saved data set may also hold the cache files of its map() calls.
     if isinstance(shards := _entry(path / "state.json", "_data_files"), list):
         files = [path / str(shard.get("filename")) for shard in shards if isinstance(shard, dict)]

@@ -1,32 +1,31 @@
-"""A domain's text, from a file, a folder, standard input or a named corpus, in bounded memory."""
+"""A domain's text or task, from a file, a folder, a pipe or a named corpus, in bounded memory."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError, log_warnings
 from bbp.core.settings import USUAL_ITEMS, Evaluation
 from bbp.core.sizes import format_size
 from bbp.core.sources import DataSource
-from bbp.inputs.data import corpora, demo_text
+from bbp.inputs.data import demo_text
 from bbp.inputs.data.answers import read_answers
-from bbp.inputs.data.contents import Conversations, Text
-from bbp.inputs.data.folders import files_of, token_files_among
-from bbp.inputs.data.forms import FormReader, text_files_among
+from bbp.inputs.data.contents import Text
+from bbp.inputs.data.folders import files_at, token_files_among
 from bbp.inputs.data.harness import read_harness_task
 from bbp.inputs.data.items import ItemTexts
-from bbp.inputs.data.records import HELLASWAG, FieldError, RecipeChooser
-from bbp.inputs.data.sampling import TextContent, gathered, joined, sample
+from bbp.inputs.data.recipes import HELLASWAG
+from bbp.inputs.data.records import FieldError
+from bbp.inputs.data.sampling import TextContent, joined, sample
 from bbp.inputs.data.tasks import read_task
+from bbp.inputs.data.texts import TextFiles
 from bbp.inputs.data.token_files import TokenFiles
-from bbp.inputs.text_files import BinaryFile
+from bbp.inputs.text_files import STANDARD_INPUT, BinaryFile
 
 log = logging.getLogger(__name__)
 
-STANDARD_INPUT = "standard input"
 SEEK_BEYOND = 16  # times the limit: larger uncompressed texts are not read through
 HELLA_SHA256 = "ef75b67a0f3a316b6d465295e2dd58314738fd0e38bcf01790dba7022c35468e"
 
@@ -36,7 +35,6 @@ class LoadedText:
     """What was read, and what the user is to be told once it is used."""
 
     content: TextContent | TokenFiles | ItemTexts
-    has_table: bool = False  # whether a CSV or TSV file was read by its columns
     fields: tuple[str, ...] = ()  # the fields or columns that were read
     warnings: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -48,110 +46,74 @@ class LoadedText:
     def announce(self) -> None:
         """Log the warnings and notices. Only the first call says anything."""
         log_warnings(self.warnings)
-        for notice in self.notices:
-            log.info(notice)
-        self.warnings, self.notices = [], []
+        self.warnings = []
+        while self.notices:
+            log.info(self.notices.pop(0))
 
 
 class TextReader:
-    """Reads each text and task once: runs share their texts, and standard input cannot be read again."""
+    """Reads each text and task once: runs share their texts, and a pipe cannot be read again."""
 
     def __init__(self) -> None:
         self._readings: dict[str, dict[tuple[Any, ...], LoadedText]] = {}  # by the address, and how it was read
 
     def read(self, source: DataSource, settings: Evaluation) -> LoadedText:
         """Read a source as the settings of its domain say."""
-        if source.is_task or settings.answers_only:
-            how: tuple[Any, ...] = (
-                _read_items,
-                source.is_task,
-                settings.text_field,
-                settings.items,
-                settings.text_seeds[0],
-            )
-        else:
-            how = (read_text, settings.text_field, settings.max_text, settings.token_dtype)
+        read, arguments = _way_to_read(source, settings)
         readings = self._readings.setdefault(source.address, {})
-        if how not in readings:
+        if (way := (read, *arguments)) not in readings:
             if readings and source.form == "pipe":
                 raise BbpError(f"{source.address} can be read only once, but is needed in two ways. Use a file.")
-            if how[0] is read_text:
-                readings[how] = read_text(
-                    source, fields=settings.text_field, limit=settings.max_text, token_dtype=settings.token_dtype
-                )
-            else:
-                readings[how] = LoadedText(_read_items(source, settings))
-        return readings[how]
+            loaded = read(source, *arguments)
+            readings[way] = LoadedText(loaded) if isinstance(loaded, ItemTexts) else loaded
+        return readings[way]
 
     def check(self, evaluation: Evaluation) -> None:
         """Refuse an unreadable text before any slow work, except for what stored settings may cure."""
-        for source in evaluation.texts:
+        for source in (x for x in evaluation.texts if x.form != "pipe"):
             try:
-                if source.form != "pipe":
-                    self.read(source, evaluation)
+                self.read(source, evaluation)
             except (FieldError, BinaryFile):
                 if evaluation.text_field or evaluation.token_dtype:
                     raise
 
 
-def _read_items(source: DataSource, settings: Evaluation) -> ItemTexts:
-    count = settings.items or USUAL_ITEMS
+def _way_to_read(source: DataSource, settings: Evaluation) -> tuple[Any, tuple[Any, ...]]:
+    """Give the function that reads a source, and its further arguments."""
+    draw = (settings.items or USUAL_ITEMS, settings.text_seeds[0])
     if source.form == "harness":
-        return read_harness_task(source.address, count, settings.text_seeds[0])
-    read = read_task if source.is_task else read_answers
-    return read(source.address, settings.text_field, count, settings.text_seeds[0])
+        return read_harness_task, draw
+    if source.is_task or settings.answers_only:
+        return read_task if source.is_task else read_answers, (settings.text_field, *draw)
+    return read_text, (settings.max_text, settings.text_field, settings.token_dtype)
 
 
-def read_text(
-    source: DataSource, *, fields: Sequence[str] = (), limit: int, token_dtype: str | None = None
-) -> LoadedText:
+def read_text(source: DataSource, limit: int, fields: Sequence[str] = (), token_dtype: str | None = None) -> LoadedText:
     """Read a text, sampled evenly down to `limit` characters or ids. Files of token ids are opened later."""
-    name = source.address
-    if name == "-":
-        forms = FormReader(RecipeChooser(fields))
-        parts = forms.read_stream(sys.stdin.buffer, STANDARD_INPUT)
-        return _finished(*sample(parts, STANDARD_INPUT, limit), forms, limit)
-    if source.form != "corpus":
-        return _read_files(name, files_of(Path(name)), fields, limit, token_dtype)
-    if name in demo_text.NAMES:
-        return _finished(*sample([demo_text.held_out(name)], name, limit), FormReader(RecipeChooser(())), limit)
-    return _read_files(name, [corpora.fetch(name)], (), limit, None)
-
-
-def _read_files(source: str, files: list[Path], fields: Sequence[str], limit: int, dtype: str | None) -> LoadedText:
-    if tokens := token_files_among(files, dtype, source):
-        return LoadedText(TokenFiles(source, tuple(tokens), dtype))
-    texts = text_files_among(files, fields) if len(files) > 1 else files
-    forms = FormReader(RecipeChooser(fields), texts)
-    if skipped := sorted(set(files) - set(texts)):
-        largest = max(skipped, key=lambda path: path.stat().st_size)
-        forms.warnings.append(
-            f"Skipped {len(skipped):,} of the {len(files):,} files in {source}, which are binary, or JSON with no"
-            f" evident text. The largest is {largest}."
-        )
-    if sum(path.stat().st_size for path in texts) > SEEK_BEYOND * limit and all(map(forms.can_seek, texts)):
-        return _finished(*gathered(forms.seek_evenly(texts, limit), source, limit), forms, limit)
-    return _finished(*sample(joined(map(forms.read_file, texts)), source, limit), forms, limit)
-
-
-def _finished(content: TextContent, pieces: int, forms: FormReader, limit: int) -> LoadedText:
-    """Refuse an empty text, and note how one was sampled. `pieces` is 0 unless the content is a sample."""
-    source, reading = content.source, LoadedText(content, forms.has_table, tuple(forms.chooser.taken), forms.warnings)
-    if isinstance(content, Text):
-        if not content.content.strip():
-            raise BbpError(f"{source} holds no text. Give another with --text.")
-        amount = f"{len(content.content):,} characters, in {pieces} pieces"
-    elif isinstance(content, Conversations):
-        amount = f"{len(content.items):,} conversations"
+    name = str(STANDARD_INPUT) if source.address == "-" else source.address
+    files = TextFiles(() if source.form == "corpus" else fields)
+    is_sought = False
+    if source.form == "corpus" and name in demo_text.NAMES:
+        parts: Any = [demo_text.held_out(name)]
+    elif source.form == "pipe":
+        parts = files.read_through(files_at(source))
     else:
-        amount = f"{len(content):,} token ids, in {pieces} pieces"
-    if forms.chooser.marks_answers:
-        reading.notices.append(f"Every token of {source} is scored. To score only its answers, pass --answers-only.")
-    if pieces:
-        reading.notices.append(
-            f"{source} is over {format_size(limit)} (--max-text): using {amount} spread evenly over it."
-        )
-    elif forms.json.recipe is HELLASWAG:
+        paths = files_at(source)
+        if source.form == "files" and (tokens := token_files_among(paths, token_dtype, name)):
+            return LoadedText(TokenFiles(name, tuple(tokens), token_dtype))
+        paths = files.select(paths, name)
+        is_sought = sum(x.stat().st_size for x in paths) > SEEK_BEYOND * limit and all(map(files.can_seek, paths))
+        parts = joined(files.seek_evenly(paths, limit)) if is_sought else files.read_through(paths)
+    content, is_thinned = sample(parts, name, limit)
+    if isinstance(content, Text) and not content.content.strip():
+        raise BbpError(f"{name} holds no text. Give another with {option('text')}.")
+    notices = []
+    if any(x.marks_answers for x in files.extractors.values()):
+        notices.append(f"Every token of {name} is scored. To score only its answers, pass {option('answers_only')}.")
+    if is_sought or is_thinned:
+        notices.append(f"{name} is over {format_size(limit)} (--max-text), so bbp uses a sample spread evenly over it.")
+    elif any(x.recipe is HELLASWAG for x in files.extractors.values()):
         verdict = "matches" if content.sha256 == HELLA_SHA256 else "does not match"
-        reading.notices.append(f"Hella-derived text from {source} {verdict} the paper's, by sha256.")
-    return reading
+        notices.append(f"Hella-derived text from {name} {verdict} the paper's, by sha256.")
+    taken = dict.fromkeys(field for extractor in files.extractors.values() for field in extractor.fields)
+    return LoadedText(content, tuple(taken), files.warnings, notices)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
 from bbp.inputs.data.contents import SEPARATOR, Conversation, Conversations, Text, TokenIds
-from bbp.inputs.data.records import Part
+from bbp.inputs.data.recipes import Part
 
 PIECE = 16_384  # characters or token ids: long beside a window, so that few windows cross a seam
 _KINDS = {str: "text", Conversation: "conversations", np.ndarray: "token ids"}
@@ -28,11 +28,9 @@ def piece_count(limit: int) -> int:
 
 def joined(groups: Iterable[Iterable[Part]]) -> Iterator[Part]:
     """Join the parts of several records or files. The blank line between them counts only in text."""
-    has_begun = False
-    for parts in groups:
-        if has_begun:
+    for index, parts in enumerate(groups):
+        if index:
             yield SEPARATOR
-        has_begun = True
         yield from parts
 
 
@@ -54,24 +52,23 @@ def first_piece(parts: Iterable[Part], size: int) -> list[Part]:
     return ["".join(texts)] if any(texts) else []
 
 
-def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent, int]:
-    """Keep everything, or an even sample of about `limit`. Also count a sample's pieces, or else give 0."""
+def sample(parts: Iterable[Part], source: str, limit: int) -> tuple[TextContent, bool]:
+    """Keep everything, or an even sample of about `limit`, and say whether anything was left out."""
     kind, checked = _of_one_kind(parts, source)
     if kind is Conversation:
-        items, is_thinned = _thin_conversations(cast(Iterable[Conversation], checked), limit)
-        return Conversations(source, tuple(items)), len(items) if is_thinned else 0
+        items, is_thinned = _thin_conversations(checked, limit)
+        return Conversations(source, tuple(items)), is_thinned
     if kind is str:
-        texts, is_thinned = _thin(_pieces(cast(Iterable[str], checked), piece_size(limit), "".join), limit)
-        return Text(source, (SEPARATOR if is_thinned else "").join(texts)), len(texts) if is_thinned else 0
-    arrays, is_thinned = _thin(
-        _pieces(cast(Iterable[NDArray[np.int64]], checked), piece_size(limit), np.concatenate), limit, 2
-    )
-    return TokenIds(source, tuple(arrays), 0, sum(map(len, arrays))), len(arrays) if is_thinned else 0
+        texts, is_thinned = _thin(_pieces(checked, piece_size(limit), "".join), limit, spare=4)
+        return Text(source, (SEPARATOR if is_thinned else "").join(texts)), is_thinned
+    arrays, is_thinned = _thin(_pieces(checked, piece_size(limit), np.concatenate), limit, spare=2)
+    return TokenIds(source, tuple(arrays), 0, sum(map(len, arrays))), is_thinned
 
 
-def _of_one_kind(parts: Iterable[Part], source: str) -> tuple[type, Iterator[Part]]:
+def _of_one_kind(parts: Iterable[Part], source: str) -> tuple[type, Iterator[Any]]:
     """Give the kind of the first part that holds anything, and the parts, which must all be of that kind."""
-    rest, separators = iter(parts), 0
+    rest = iter(parts)
+    separators = 0
     for first in rest:
         if not isinstance(first, str) or first not in ("", SEPARATOR):
             break
@@ -99,28 +96,32 @@ def _pieces(parts: Iterable[Piece], size: int, join: Callable[[list[Piece]], Pie
         pending.append(part)
         count += len(part)
         if count >= size:
-            together, whole = join(pending), count // size * size
+            together = join(pending)
+            whole = count // size * size
             # Joining copies a piece of an array, which would otherwise keep all of it in memory.
             yield from (join([together[start : start + size]]) for start in range(0, whole, size))
-            pending, count = [together[whole:]], count - whole
+            pending = [together[whole:]]
+            count -= whole
     if count:
         yield join(pending)
 
 
-def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Piece], bool]:
+def _thin(pieces: Iterable[Piece], limit: int, spare: int) -> tuple[list[Piece], bool]:
     """Keep evenly spaced pieces of a text of unknown length, and say whether any were left out.
 
     Up to `spare` times the sample is held meanwhile.
     """
     most = piece_count(limit)
     kept: list[Piece] = []
-    stride, total = 1, 0
+    stride = 1
+    total = 0
     for index, piece in enumerate(pieces):
         total += len(piece)
         if index % stride == 0:
             kept.append(piece)
         if len(kept) > spare * most:
-            kept, stride = kept[::2], stride * 2
+            kept = kept[::2]
+            stride *= 2
     if total <= limit:
         return kept, False
     return [kept[i * len(kept) // most] for i in range(most)], True
@@ -129,13 +130,15 @@ def _thin(pieces: Iterable[Piece], limit: int, spare: int = 4) -> tuple[list[Pie
 def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list[Conversation], bool]:
     """Do as `_thin` with whole conversations, since a chat template cannot render a piece of one."""
     kept: list[Conversation] = []
-    stride, size = 1, 0
+    stride = 1
+    size = 0
     for index, item in enumerate(items):
         if index % stride == 0:
             kept.append(item)
             size += len(item.json)
         while size > 4 * limit and len(kept) > 1:
-            kept, stride = kept[::2], stride * 2
+            kept = kept[::2]
+            stride *= 2
             size = sum(len(x.json) for x in kept)
     chosen = kept
     while size > limit and len(chosen) > 1:
@@ -143,17 +146,3 @@ def _thin_conversations(items: Iterable[Conversation], limit: int) -> tuple[list
         chosen = [kept[i * len(kept) // count] for i in range(count)]
         size = sum(len(x.json) for x in chosen)
     return chosen, stride > 1 or len(chosen) < len(kept)
-
-
-def gathered(pieces: Iterable[list[Part]], source: str, limit: int) -> tuple[TextContent, int]:
-    """Join pieces that are a sample already, and count them."""
-    count = 0
-
-    def counted() -> Iterator[list[Part]]:
-        nonlocal count
-        for piece in pieces:
-            count += 1
-            yield piece
-
-    content, thinned_to = sample(joined(counted()), source, limit)
-    return content, thinned_to or count

@@ -7,8 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError
-from bbp.inputs.data.items import ItemTexts, Row, rows_of, sample_of
+from bbp.core.sources import DataSource
+from bbp.inputs.data.forms import rows_of
+from bbp.inputs.data.items import ItemTexts, sample_of
+from bbp.inputs.data.records import Row
 
 CONTEXTS = ("context", "query", "question", "prompt", "ctx", "input", "passage", "article", "premise")
 CHOICES = ("choices", "options", "endings")
@@ -19,24 +23,24 @@ _CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|answer)[_ ]?([a-z]|[0-
 _TEXT, _LETTER, _FROM_0, _FROM_1 = "by its text", "by its letter", "by counting from 0", "by counting from 1"
 
 
-def read_task(source: str, named: Sequence[str], count: int, seed: int) -> ItemTexts:
+def read_task(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
     """Check every item of a file, and draw `count` of them. `named` are the user's fields for the context, if any.
 
     An item's values are `pairs` of a context and a continuation, and with choices also `gold` and `characters`.
     """
     reader = _TaskReader([name.casefold() for name in named])
-    rows, total = sample_of(reader.items(rows_of(source, [*named, *CONTEXTS])), count, seed, source)
+    rows, total = sample_of(reader.items(rows_of(source, [*named, *CONTEXTS])), count, seed, source.address)
     ways = [_FROM_0] if reader.fields[-1] == "gold" and _FROM_0 in reader.ways else reader.ways
     for row in rows if reader.choices else ():
         row.values["gold"] = [row.values["gold"][ways[0]]]
     if differing := [way for way in ways if frozenset((ways[0], way)) in reader.differences]:
         raise BbpError(
-            f"In {source}, the field {reader.fields[-1]} could name the right choice {ways[0]} or {differing[0]}."
-            " Give the answers as numbers that count from 0, in a field called gold."
+            f"In {source.address}, the field {reader.fields[-1]} could name the right choice {ways[0]} or"
+            f" {differing[0]}. Give the answers as numbers that count from 0, in a field called gold."
         )
     kind = f"with choices, which {reader.fields[-1]} names {ways[0]}" if reader.choices else "with a target"
     fields = ", ".join(reader.fields) + (f"; not {', '.join(reader.unused)}" if reader.unused else "")
-    return ItemTexts(source, "task", rows, f"{len(rows):,} of {total:,} items {kind} (fields {fields})")
+    return ItemTexts(source.address, "task", rows, f"{len(rows):,} of {total:,} items {kind} (fields {fields})")
 
 
 class _TaskReader:
@@ -73,7 +77,7 @@ class _TaskReader:
         if not row.values.keys() & self._context:  # they may be meant for a text
             self._context = [name for name in CONTEXTS if name in row.values]
             if len(self._context) != 1:
-                raise row.fault(f"cannot tell which field is the context. Name it with --text-field. {has}")
+                raise row.fault(f"cannot tell which field is the context. Name it with {option('text_field')}. {has}")
         columns = sorted(filter(_CHOICE_COLUMN.fullmatch, row.values), key=lambda name: (len(name), name))
         self.choices = [name for name in CHOICES if name in row.values][:1] or (columns if columns[1:] else [])
         wanted = GOLDS if self.choices else TARGETS

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError, first_line, log_once
 from bbp.inputs.data.contents import MappedIds, TokenIds
-from bbp.inputs.text_files import is_binary, is_other_format
+from bbp.inputs.text_files import FORMATS, is_binary
 
 SUFFIXES = (".bin", ".npy")
 NPY = b"\x93NUMPY"
@@ -29,8 +29,8 @@ def is_token_file(path: Path, head: bytes, dtype: str | None = None) -> bool:
     if head.startswith(NPY):
         return True
     if path.suffix.lower() in SUFFIXES:
-        return not is_other_format(head) and bool(dtype == "uint8" or re.search(rb"[\x00-\x08\x0e-\x1a]", head))
-    return dtype is not None and not is_other_format(head) and is_binary(head)
+        return not head.startswith(FORMATS) and bool(dtype == "uint8" or re.search(rb"[\x00-\x08\x0e-\x1a]", head))
+    return dtype is not None and not head.startswith(FORMATS) and is_binary(head)
 
 
 @dataclass(frozen=True)

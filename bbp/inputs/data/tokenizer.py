@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError, CheckpointError, first_line
 from bbp.inputs.data.contents import SEPARATOR, Conversations
 
@@ -73,13 +74,15 @@ class Tokenizer:
             if self.template:
                 tokenizer.chat_template = self.template.read_text(encoding="utf-8")
         except Exception as error:  # the tokenizers library raises bare Exceptions
-            cure = "--trust-remote-code" if "trust_remote_code" in str(error) else "another with --tokenizer"
+            cure = "--trust-remote-code" if "trust_remote_code" in str(error) else f"another with {option('tokenizer')}"
             raise CheckpointError(
                 f"The tokenizer of {self.source} does not load ({first_line(error)[:120]}). Pass {cure}."
             ) from error
         added = () if callable(table := tokenizer.added_tokens_decoder) else table  # mistral-common's has none
         if not set(tokenizer.get_vocab().values()) - {*tokenizer.all_special_ids, *added}:
-            raise CheckpointError(f"The tokenizer of {self.source} is empty. Name a whole one with --tokenizer.")
+            raise CheckpointError(
+                f"The tokenizer of {self.source} is empty. Name a whole one with {option('tokenizer')}."
+            )
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
@@ -113,7 +116,7 @@ class Tokenizer:
         if not self.loaded.chat_template:
             raise BbpError(
                 f"The text holds conversations, and the tokenizer of {self.source} has no chat template."
-                " Name one that has with --tokenizer, such as that of the model's chat version."
+                f" Name one that has with {option('tokenizer')}, such as that of the model's chat version."
             )
         return _with_fixed_date(self.loaded.get_chat_template(tools=tools))
 

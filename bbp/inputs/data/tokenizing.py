@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError, first_line
 from bbp.core.settings import LONGEST_WINDOW, MOST_POSITIONS, Evaluation
 from bbp.core.windows import Items, Window
-from bbp.inputs.data.items import ItemTexts, Row
+from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.records import Row
 from bbp.inputs.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,9 @@ _MARK = "\ue000"  # a private character, which stands for a message's content
 
 def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int | None, settings: Evaluation) -> Items:
     """Make windows that fit into a model's `context`, in the order of their source."""
-    windows, tokens, unanswered = list[tuple[Row, Window]](), 0, list[Row]()
+    windows: list[tuple[Row, Window]] = []
+    unanswered: list[Row] = []
+    tokens = 0
     for row in texts.rows:
         if (
             texts.kind == "answers"
@@ -45,7 +49,7 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
         if "ids" in row.values:
             window = _answer_window(row.values["ids"], row.values["is_answer"], context, settings)
         elif tokenizer is None:
-            raise BbpError(f"{texts.source} needs a tokenizer. Pass tokenizer=.")
+            raise BbpError(f"{texts.source} needs a tokenizer. Pass {option('tokenizer')}.")
         elif texts.kind == "task":
             window = _task_window(row, tokenizer, context)
         else:
@@ -57,11 +61,12 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
             raise row.fault(f"the item has {size:,} tokens in all its choices, and bbp's limit is {LONGEST_WINDOW:,}")
         if (tokens := tokens + size) > MOST_POSITIONS:
             raise BbpError(
-                f"The items of {texts.source} are over the limit of {MOST_POSITIONS:,} tokens. Lower --items."
+                f"The items of {texts.source} are over the limit of {MOST_POSITIONS:,} tokens. Lower {option('items')}."
             )
         windows.append((row, window))
     if unanswered:
-        reach = f"no answer in the first {min(settings.length, context or settings.length):,} tokens (--length)"
+        length = min(settings.length, context or settings.length)
+        reach = f"no answer in the first {length:,} tokens ({option('length')})"
         if not windows:
             raise BbpError(
                 f"The records of {texts.source} have {reach}. In a conversation, its role must be assistant."
