@@ -217,7 +217,9 @@ CREATE TABLE estimates (
     method TEXT,      -- what low and high are, and which unit was resampled
     note TEXT,
     resampled TEXT,   -- the unit behind the interval: runs, windows or items
-    resampled_count INTEGER  -- how many of those there were
+    resampled_count INTEGER,  -- how many of those there were
+    role TEXT,        -- prune: this and the next are those of the context that the cost was measured on
+    given_name TEXT
 ) STRICT;
 
 CREATE INDEX estimates_by_analysis ON estimates (analysis_id);
@@ -350,7 +352,7 @@ SELECT
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
     e.dropped, e.method, e.note, a.intervention,
     a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale,
-    e.resampled, e.resampled_count
+    e.resampled, e.resampled_count, e.role, e.given_name
 FROM estimates e
 JOIN analyses a ON a.id = e.analysis_id
 LEFT JOIN trajectories t ON t.id = a.trajectory_id

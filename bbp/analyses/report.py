@@ -23,7 +23,7 @@ from bbp.analyses.runner import AnalysisRunner, Selection
 from bbp.analyses.series import alike, evenly_spaced, mean_series, place_of
 from bbp.analyses.tables.formats import Table
 from bbp.analyses.tables.profiles import by_checkpoint
-from bbp.analyses.tables.results import format_number, tabulate
+from bbp.analyses.tables.results import format_number, result_table
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
@@ -138,7 +138,7 @@ def _chapter(runner: AnalysisRunner, evidence: Evidence) -> Chapter:
 def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding:
     analysis = answer.analysis
     result = runner.result(analysis.name, trajectory)
-    tables = [tabulate(analysis, result.in_metric(runner.selection.metric).rows)] if result.is_supported else []
+    tables = [result_table(analysis, result.in_metric(runner.selection.metric).rows)] if result.is_supported else []
     if analysis.shows_profiles:
         evidence = runner.evidence(trajectory)
         profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
@@ -196,7 +196,7 @@ def _summary(runner: AnalysisRunner) -> Chapter:
         list(analysis.answer(runner.evidence(None))) if result.is_supported else [f"Not answered: {result.reason}."]
     )
     answer = Answer(analysis, " ".join(sentences))
-    findings = {analysis.name: Finding(answer, [tabulate(analysis, result.rows)])} if sentences else {}
+    findings = {analysis.name: Finding(answer, [result_table(analysis, result.rows)])} if sentences else {}
     return Chapter(_named("All trajectories", runner), findings)
 
 

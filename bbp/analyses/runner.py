@@ -31,7 +31,7 @@ _RUNNABLE = {**COMPUTED, VERDICTS: verdicts.ANALYSIS}
 _VIEW_COLUMNS = (  # of `results`, in its order
     *("analysis", "trajectory", "run", "domain", "metric", "name", "estimate", "low", "high", "block", "checkpoint"),
     *("versus", "lag", "scale", "stratum", "part", "dropped", "method", "note", "intervention", "stale"),
-    *("resampled", "resampled_count"),
+    *("resampled", "resampled_count", "role", "given_name"),
 )
 
 

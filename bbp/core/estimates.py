@@ -37,6 +37,8 @@ class Estimate:
     note: str | None = None
     resampled: str | None = None  # the unit behind the interval: runs or windows
     resampled_count: int | None = None
+    role: str | None = None  # of a pruning's cost: on the windows to report on, or on the long ones
+    given_name: str | None = None  # of a pruning's cost: what the user calls its text or task
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bbp.analyses.questions import VERSIONS
-from bbp.analyses.questions.prune import BASELINES, harmed_domains
-from bbp.core.estimates import Estimate, Options
+from bbp.analyses.questions.prune import BASELINES, judge_costs, text_of
+from bbp.core.estimates import Estimate, Options, select
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats
 from bbp.core.settings import USUAL_ITEMS, Evaluation, Resources
@@ -114,11 +114,11 @@ def _require_no_harm(pruning: Pruning, named: Collection[str]) -> None:
 
     Leaving it out would be a choice made on those costs, which would then be too good.
     """
-    for domain in harmed_domains(pruning.rows):
-        if (name := domain.partition(" at positions ")[0].removesuffix("-report")) in named:
+    for row in select(judge_costs(pruning.rows), "repair_harms", estimate=1):
+        if row.given_name in named:
             raise Impossible(
-                f"The repair makes the model worse on {domain.removesuffix('-report')}, so nothing was exported. Leave"
-                f" out --repair, or give more data like {name} to fit it on, with --text or --task."
+                f"The repair makes the model worse on {text_of(row)}, so nothing was exported. Leave out --repair, or"
+                f" give more data like {row.given_name} to fit it on, with --text or --task."
             )
 
 
@@ -158,12 +158,12 @@ def _store(
     method, delivered = next(iter(steps[subject.report[0].domain].items()))
     dropped, _ = delivered[-1]
     labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
-    obstacles = {x.domain: x.windows.dependence for x in subject.contexts}  # else it is the long one
-    rows = [
-        replace(row, domain=domain, **labels)
-        for domain in steps
-        for row in _cost_rows(steps[domain], obstacles.get(domain, subject.long.windows.dependence))
-    ]
+    contexts = {context.domain: context for context in subject.contexts}
+    rows = []
+    for domain, of_domain in steps.items():
+        context = contexts.get(domain, subject.long)  # whose two halves have names of their own
+        labels |= {"domain": domain, "role": context.origin.role, "given_name": context.origin.given_name}
+        rows += [replace(row, **labels) for row in _cost_rows(of_domain, context.windows.dependence)]
     key = results.AnalysisKey("prune", trajectory.id, "", str(BYPASS))
     windows = [context.windows.sha256 for context in subject.report]
     identity = [checkpoint.weights_sha256, sorted(dropped), repairs and repairs.identity, windows]

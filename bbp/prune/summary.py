@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bbp.analyses.declaration import Unit
-from bbp.analyses.questions.prune import costs_in_words
+from bbp.analyses.questions.prune import costs_in_words, judge_costs, text_of
 from bbp.analyses.tables.formats import markdown_text, text_table
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate
@@ -33,8 +33,7 @@ def _rows_by_model(pruning: Pruning, *, pruned_on: bool = True) -> dict[tuple[st
     """
     models: dict[tuple[str, str, str], dict[str, Estimate]] = {}
     for row in (x for x in pruning.rows if (x.domain in pruning.pruned_on) == pruned_on):
-        text = (row.domain or "").removesuffix("-report")
-        models.setdefault((text, row.part or "", row.dropped or "[]"), {})[row.name] = row
+        models.setdefault((text_of(row), row.part or "", row.dropped or "[]"), {})[row.name] = row
     return models
 
 
@@ -43,8 +42,8 @@ def _is_mixture(pruning: Pruning) -> bool:
 
 
 def _costs(pruning: Pruning) -> Iterator[str]:
-    yield from (f"- {line}" for line in costs_in_words(pruning.rows))
-    if any(row.domain in ("demo-code-report", "demo-general-report") for row in pruning.rows):
+    yield from (f"- {line}" for line in costs_in_words(pruning.rows, list(judge_costs(pruning.rows))))
+    if any(row.given_name in ("demo-code", "demo-general") for row in pruning.rows):
         yield "demo-code is source code from Python's library, and demo-general is prose from its manual."
     if reasons := [row.note for row in pruning.rows if row.name == "perplexity_ratio" and row.low is None]:
         yield f"Some costs have {reasons[0]}."

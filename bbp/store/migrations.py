@@ -61,16 +61,19 @@ def _to_format_3(connection: sqlite3.Connection) -> None:
 def _to_format_4(connection: sqlite3.Connection) -> None:
     connection.execute("ALTER TABLE trajectories ADD COLUMN image_blocks TEXT NOT NULL DEFAULT '[]'")
     connection.execute("ALTER TABLE checkpoints ADD COLUMN weight_sample BLOB")
-    connection.execute("ALTER TABLE contexts ADD COLUMN role TEXT")
-    connection.execute("ALTER TABLE contexts ADD COLUMN given_name TEXT")
-    # Earlier formats kept these two in the endings of a pruning's domains.
-    pruned = """SELECT id, domain FROM contexts WHERE trajectory_id IN (
-        SELECT trajectory_id FROM contexts WHERE domain GLOB '*-selection')"""
-    for context, domain in connection.execute(pruned).fetchall():
-        if match := re.fullmatch(r"(.+)-(selection|report|long(?=-[0-9]+))(-[0-9]+)?", domain):
-            connection.execute(
-                "UPDATE contexts SET given_name = ?, role = ? WHERE id = ?", [match[1], match[2], context]
-            )
+    # Earlier formats kept a pruning's roles in the endings of its domains' names.
+    of_prunings = {
+        "contexts": "trajectory_id IN (SELECT trajectory_id FROM contexts WHERE domain GLOB '*-selection')",
+        "estimates": "analysis_id IN (SELECT id FROM analyses WHERE name = 'prune')",
+    }
+    ending = re.compile(r"(.+)(?:-(selection|report)|-long-[0-9]+| at positions [0-9,]+ to [0-9,]+)")
+    for table, where in of_prunings.items():
+        connection.execute(f"ALTER TABLE {table} ADD COLUMN role TEXT")
+        connection.execute(f"ALTER TABLE {table} ADD COLUMN given_name TEXT")
+        for row, domain in connection.execute(f"SELECT id, domain FROM {table} WHERE {where}").fetchall():
+            if match := ending.fullmatch(domain or ""):
+                values = [match[1], match[2] or "long", row]
+                connection.execute(f"UPDATE {table} SET given_name = ?, role = ? WHERE id = ?", values)
 
 
 # The entry at index i leads from format i + 1 to the next. A released one never changes.

@@ -131,24 +131,26 @@ CREATE TABLE estimates (
     method TEXT,      -- what low and high are, and which unit was resampled
     note TEXT,
     resampled TEXT,   -- the unit behind the interval: runs, windows or items
-    resampled_count INTEGER  -- how many of those there were
+    resampled_count INTEGER,  -- how many of those there were
+    role TEXT,        -- prune: this and the next are those of the context that the cost was measured on
+    given_name TEXT
 ) STRICT;
-INSERT INTO "estimates" VALUES(1,1,'0','text','disagreement','endpoint_change',-2.9166666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(2,1,'0','text','disagreement','adjacent_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(3,1,'0','text','disagreement','endpoint_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(4,1,'0','text','disagreement','split_half_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(5,1,'0','text','disagreement','affine_r2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(6,1,'0','text','disagreement','affine_intercept',4.1666666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(7,1,'0','text','disagreement','affine_slope',0.0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(8,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(9,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,2,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(10,1,'0','text','disagreement','checkpoint_split_half_rho',-0.392,NULL,NULL,NULL,'checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'mean over 1,000 splits of the windows into halves (seed 20260925)',NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(11,1,'0','text','disagreement','checkpoint_split_half_rho',NULL,NULL,NULL,NULL,'checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(12,1,'0','text','disagreement','lag_rho',NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(13,1,'0','text','disagreement','rho',1.0,NULL,NULL,NULL,'checkpoint-1','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "estimates" VALUES(14,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-1','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(15,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
-INSERT INTO "estimates" VALUES(16,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL);
+INSERT INTO "estimates" VALUES(1,1,'0','text','disagreement','endpoint_change',-2.9166666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(2,1,'0','text','disagreement','adjacent_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(3,1,'0','text','disagreement','endpoint_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(4,1,'0','text','disagreement','split_half_rho',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(5,1,'0','text','disagreement','affine_r2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(6,1,'0','text','disagreement','affine_intercept',4.1666666666666668517e-01,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(7,1,'0','text','disagreement','affine_slope',0.0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(8,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(9,1,'0','text','disagreement','affine_residual',0.0,NULL,NULL,2,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(10,1,'0','text','disagreement','checkpoint_split_half_rho',-0.392,NULL,NULL,NULL,'checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'mean over 1,000 splits of the windows into halves (seed 20260925)',NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(11,1,'0','text','disagreement','checkpoint_split_half_rho',NULL,NULL,NULL,NULL,'checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(12,1,'0','text','disagreement','lag_rho',NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(13,1,'0','text','disagreement','rho',1.0,NULL,NULL,NULL,'checkpoint-1','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(14,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-1','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(15,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-1',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
+INSERT INTO "estimates" VALUES(16,1,'0','text','disagreement','rho',NULL,NULL,NULL,NULL,'checkpoint-2','checkpoint-2',NULL,NULL,NULL,NULL,NULL,NULL,'the profile is constant at checkpoint-2',NULL,NULL,NULL,NULL);
 CREATE TABLE executions (
     -- Where and how rows were measured. This is provenance, never identity.
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -459,7 +461,7 @@ SELECT
     e.estimate, e.low, e.high, e.block, e.checkpoint, e.versus, e.lag, e.scale, e.stratum, e.part,
     e.dropped, e.method, e.note, a.intervention,
     a.revision <> coalesce(t.revision, (SELECT total(revision) FROM trajectories)) AS stale,
-    e.resampled, e.resampled_count
+    e.resampled, e.resampled_count, e.role, e.given_name
 FROM estimates e
 JOIN analyses a ON a.id = e.analysis_id
 LEFT JOIN trajectories t ON t.id = a.trajectory_id

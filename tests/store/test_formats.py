@@ -132,6 +132,11 @@ def test_a_prunings_roles_move_from_its_domains_names_into_columns():
     names = ["a-report-selection", "a-report-report", "a-report-long-64", "b-report", "other"]
     execute("".join(f"INSERT INTO contexts (trajectory_id, domain, windows) VALUES (1, '{x}', 0);" for x in names))
     execute("INSERT INTO contexts (trajectory_id, domain, windows) VALUES (2, 'annual-report', 0)")
+    execute(PRUNED.replace("FROM trajectories", "FROM trajectories WHERE id = 1"))
+    execute("UPDATE estimates SET domain = 'a-report'")
+    execute("UPDATE estimates SET domain = 'a at positions 1,024 to 2,047' WHERE name = 'kl' AND analysis_id = 99")
+    costs = query("SELECT DISTINCT analysis, given_name, role FROM results WHERE role IS NOT NULL", db=upgrade())
+    assert costs == [("prune", "a", "report"), ("prune", "a", "long")]
     found = query("SELECT given_name, role FROM contexts WHERE role IS NOT NULL ORDER BY id", db=upgrade())
     assert found == [("a-report", "selection"), ("a-report", "report"), ("a-report", "long"), ("b", "report")]
 

@@ -73,7 +73,14 @@ def draw_prediction(data: FigureData, page: Page) -> None:
     has_verdict = adequate.method and not data.mean_of
     panel = page.panel(data, f"{adequate.method}: {format_estimate(adequate, Unit.VERDICT)}" if has_verdict else "")
     panel.axes.barh(range(len(rows)), column(rows), 0.6, color=COLOURS[0])
-    panel.axes.hlines(range(len(rows)), column(rows, "low"), column(rows, "high"), color="black", linewidth=0.9)
+    panel.axes.hlines(
+        range(len(rows)),
+        column(rows, "low"),
+        column(rows, "high"),
+        color="black",
+        linewidth=0.9,
+        linestyles=":" if data.mean_of else "-",
+    )
     panel.cite(rows)
     names = [(row.part or "").replace("_", "-\n") + (" (undefined)" if row.estimate is None else "") for row in rows]
     panel.categories("y", "Model", names)

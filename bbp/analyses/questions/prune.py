@@ -1,8 +1,7 @@
 """What dropping blocks costs. `bbp prune` computes and stores these rows."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -27,19 +26,45 @@ PERPLEXITY, RATIO = Quantity("perplexity"), Quantity("perplexity", "times the in
 ACCURACY = replace(QUANTITIES["accuracy"], decimals=1)
 
 
-def costs_in_words(rows: Rows) -> Iterator[str]:
-    """Say what the delivered model costs on each text and task, and warn wherever its repair is worse than none."""
-    for domain, of_domain in grouped((row.domain or "", row) for row in rows).items():
+def text_of(row: Estimate) -> str:
+    """Name what a cost was measured on, as the user would. The long windows' names say which positions."""
+    return (row.given_name if row.role == "report" else row.domain) or ""
+
+
+def judge_costs(rows: Rows) -> Iterator[Estimate]:
+    """Say on each domain whether the repair is clearly worse than none, and on the first how the baselines compare."""
+    last = {row.domain: row for row in select(rows, "loss_over_greedy", part="unrepaired")}
+    for row in last.values():
+        yield Estimate(
+            "repair_harms", float(sign(row) == -1), domain=row.domain, role=row.role, given_name=row.given_name
+        )
+    find = partial(select, rows, domain=rows[0].domain)
+    for method in BASELINES if find("kl", part="best_span") else ():
+        row = find("kl_over_greedy", part=method)[-1]
+        is_same = sorted(json.loads(row.dropped or "[]")) == sorted(_dropped(rows))
+        outcome = "same" if is_same else {1: "worse", -1: "better", 0: "unclear", None: "untested"}[sign(row)]
+        yield Estimate("against_greedy", 1.0, domain=row.domain, versus=method, part=outcome)
+
+
+def _dropped(rows: Rows) -> list[int]:
+    delivered = [row for row in rows if row.part in ("greedy", "given")]
+    return list(json.loads(delivered[-1].dropped or "[]"))
+
+
+def costs_in_words(rows: Rows, findings: Rows) -> Iterator[str]:
+    """Say what the delivered model costs on each text and task. `findings` are from `judge_costs`."""
+    for domain, of_domain in grouped((row.domain, row) for row in rows).items():
         intact, pruned, unrepaired = (
             {row.name: row for row in of_domain if row.part in parts}  # the last step's rows come last
             for parts in (["intact"], ["greedy", "given"], ["unrepaired"])
         )
-        name, quantity = ("accuracy", ACCURACY) if "accuracy" in pruned else ("perplexity", PERPLEXITY)
+        name = "accuracy" if "accuracy" in pruned else "perplexity"
+        quantity = ACCURACY if name == "accuracy" else PERPLEXITY
         before, after = (amount([replace(x[name], resampled=None)], quantity) for x in (intact, pruned))
         ratio = pruned.get("perplexity_ratio")  # which earlier releases did not store
-        count, unit = pruned[name].resampled_count or 1, "item" if name == "accuracy" else "window"
-        sample = counted(count, unit) + (f" of {ratio.scale:,.0f} tokens" if ratio and ratio.scale else "")
-        said = f"On {domain.removesuffix('-report')} ({sample}), {name} goes from {before} to {after}"
+        sample = counted(pruned[name].resampled_count or 1, "item" if name == "accuracy" else "window")
+        sample += f" of {ratio.scale:,.0f} tokens" if ratio and ratio.scale else ""
+        said = f"On {text_of(pruned[name])} ({sample}), {name} goes from {before} to {after}"
         if name == "accuracy":
             lost, gained = (round(pruned[f"answers_{x}"].estimate or 0) for x in ("lost", "gained"))
             change = amount([pruned["accuracy_change"]], replace(ACCURACY.difference(), decimals=1))
@@ -48,44 +73,28 @@ def costs_in_words(rows: Rows) -> Iterator[str]:
             said += f", a ratio of {amount([ratio], RATIO)}"
         if unrepaired:
             said += f". Unrepaired, its {name} is {amount([replace(unrepaired[name], resampled=None)], quantity)}"
-            if harmed_domains(of_domain):
-                said += ". By the loss, THE REPAIR IS WORSE THAN NONE here"
+        if select(findings, "repair_harms", domain=domain, estimate=1):
+            said += ". By the loss, THE REPAIR IS WORSE THAN NONE here"
         yield f"{said}."
 
 
-def harmed_domains(rows: Rows) -> list[str]:
-    """Name the domains on which the delivered model's loss is clearly higher than without its repair."""
-    last = {row.domain or "": row for row in select(rows, "loss_over_greedy", part="unrepaired")}
-    return [domain for domain, row in last.items() if sign(row) == -1]
-
-
 def answer(evidence: Evidence) -> Iterator[str]:
-    rows = [row for row in evidence.rows("prune") if row.part]
-    if not rows:
-        return
-    find = partial(select, rows, domain=rows[0].domain)
-    last = (find("kl", part="greedy") or find("kl", part="given"))[-1]
-    dropped, repair = json.loads(last.dropped or "[]"), " and repairs the gaps" if find("kl", part="unrepaired") else ""
-    lead = f"bbp prune drops {named_blocks(dropped, 99)} of {last.checkpoint}{repair}."
-    yield "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows)])
-    if find("kl", part="best_span"):
-        yield _against_baselines(find, dropped)
-
-
-def _against_baselines(find: Callable[..., list[Estimate]], dropped: list[int]) -> str:
+    rows = evidence.rows("prune")
+    repair = " and repairs the gaps" if select(rows, "kl", part="unrepaired") else ""
+    lead = f"bbp prune drops {named_blocks(_dropped(rows), 99)} of {rows[0].checkpoint}{repair}."
+    yield "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows, evidence.findings)])
     outcomes = {
-        1: "costs more KL",
-        -1: "costs less KL",
-        0: "costs a KL that cannot be told from it",
-        None: "is untested",
+        "same": "drops the same blocks",
+        "worse": "costs more KL",
+        "better": "costs less KL",
+        "unclear": "costs a KL that cannot be told from it",
+        "untested": "is untested",
     }
-    compared = defaultdict(list)
-    for method, label in BASELINES.items():
-        row = find("kl_over_greedy", part=method)[-1]
-        is_same = sorted(json.loads(row.dropped or "[]")) == sorted(dropped)
-        compared["drops the same blocks" if is_same else outcomes[sign(row)]].append(label)
-    verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
-    return f"On the first text or task, {'; '.join(verdicts)}."
+    if compared := grouped(
+        (outcomes[x.part or ""], BASELINES[x.versus or ""]) for x in evidence.found("against_greedy")
+    ):
+        verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
+        yield f"On the first text or task, {'; '.join(verdicts)}."
 
 
 def draw_prune(data: FigureData, page: Page) -> None:
@@ -93,17 +102,18 @@ def draw_prune(data: FigureData, page: Page) -> None:
     name, quantity = ("perplexity_ratio", RATIO) if data.find("perplexity_ratio") else ("perplexity", PERPLEXITY)
     rows = data.require(name)
     methods = [method for method in METHODS if data.find(name, part=method)]
-    domains = [domain or "" for domain in dict.fromkeys(row.domain for row in rows)]
-    steps, final = page.panel(data, domains[0].removesuffix("-report")), page.panel(data, "the final models")
+    domains = list(dict.fromkeys(map(text_of, rows)))
+    steps = page.panel(data, domains[0])
+    final = page.panel(data, "the final models")
     for series, method in enumerate(methods):
         shift = series - (len(methods) - 1) / 2  # methods often agree, and would hide one another
-        own = [x for x in rows if x.domain == domains[0] and x.part in ("intact", method)]
+        own = [x for x in rows if text_of(x) == domains[0] and x.part in ("intact", method)]
         counts = np.array([len(json.loads(row.dropped or "[]")) for row in own])
         steps.points(np.where(counts > 0, counts + 0.08 * shift, 0), own, METHODS[method], series, join=True)
-        last = {row.domain or "": row for row in data.find(name, part=method)}
+        last = {text_of(row): row for row in data.find(name, part=method)}
         final.points([domains.index(x) + 0.12 * shift for x in last], list(last.values()), METHODS[method], series)
     steps.whole_numbers("Blocks dropped", range(counts.max() + 1))
-    labels = [x.removesuffix("-report").replace(" at positions", ",") for x in domains]
+    labels = [x.replace(" at positions", ",") for x in domains]
     final.categories("x", "Text or task", shorten(labels, 26))
     for panel in (steps, final):
         panel.measure("y", quantity)
@@ -129,7 +139,10 @@ ANALYSIS = Analysis(
         "accuracy_change": Label("Accuracy minus the intact model's", Unit.SHARE),
         "answers_lost": Label("Right answers lost"),
         "answers_gained": Label("Right answers gained"),
+        "repair_harms": Label("The repair is clearly worse than none", Unit.VERDICT),
+        "against_greedy": Label("Another way of choosing, against the greedy search", Unit.VERDICT),
     },
+    find=lambda evidence: judge_costs(evidence.rows("prune")),
     answer=answer,
     figures=(
         Plot(

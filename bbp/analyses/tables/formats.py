@@ -87,7 +87,7 @@ def _unpadded(table: str) -> str:
 
 def _tabulate(rows: Sequence[Sequence[str]], left: int, style: str, escape: Callable[[str], str]) -> str:
     """Lay out a header and its rows. tabulate escapes too little, and would take a name such as 007 for a number."""
-    from tabulate import tabulate  # type: ignore[import-untyped]
+    from tabulate import tabulate
 
     table: str = tabulate(
         [list(map(escape, row)) for row in rows],

@@ -52,7 +52,7 @@ def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = 
     return f"{text} [{format_value(row.low, unit, row.metric)}, {format_value(row.high, unit, row.metric)}]"
 
 
-def tabulate(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
+def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
     """Lay out an analysis's rows. A line that is undefined throughout is only named, in a footnote."""
     labels = analysis.labels
     labels = {name: labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}

@@ -87,14 +87,14 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
 
 def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:
     from bbp.analyses.answers import sole_profile
-    from bbp.analyses.tables.results import result_title, tabulate
+    from bbp.analyses.tables.results import result_table, result_title
 
     introduced = set()
     for result in (x for x in results if x.is_supported):
         analysis = result.analysis
         evidence = runner.evidence(result.trajectory)
         title = result_title(analysis, result.rows, result.trajectory, result.intervention)
-        table = tabulate(analysis, result.rows, title, details=details)
+        table = result_table(analysis, result.rows, title, details=details)
         has_one_checkpoint = evidence.series and not evidence.spans_training
         if has_one_checkpoint and (analysis.needs_two_checkpoints or not table.rows):
             if result.trajectory in introduced:
