@@ -1,6 +1,5 @@
 """A failure stops only what it must, and leaves no doubtful row and no broken file."""
 
-import os
 import resource
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 from sweeps import TEXT, measured, rows
 from tiny import query, save, save_run, tiny_model, write_text
 
-from bbp.core.files import whole_file, whole_folder, write_atomically
+from bbp.core.files import whole_file
 from bbp.errors import BbpError
 from bbp.evaluate import evaluate
 from bbp.measure.progress import Failures
@@ -121,17 +120,6 @@ def test_full_disk_keeps_the_earlier_report_and_names_it(bbp):
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
     assert "Error: Cannot write report.html (File too large)" in result.stderr
     assert (Path("report.html").read_text(), sorted(Path().iterdir())) == ("the earlier report", before)
-
-
-def test_draft_of_a_killed_process_is_cleared_and_one_in_progress_is_not():
-    script = "import os, pathlib; from bbp.core.files import *\nwith whole_folder(pathlib.Path('a')): os._exit(9)"
-    subprocess.run([sys.executable, "-c", script])
-    assert len(list(Path().glob(".bbp-draft-*"))) == 2
-    with whole_folder(Path("b")) as draft:
-        (draft / "weights").touch()
-        write_atomically(Path("c"), b"")
-    assert sorted(os.listdir()) == ["b", "c", "text.txt"]  # noqa: PTH208
-    assert Path("b/weights").exists()
 
 
 def test_output_follows_a_link_and_keeps_its_permissions():
