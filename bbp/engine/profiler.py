@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from bbp import __version__
 from bbp.core.checks import Check
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError, ForwardError, first_line, log_once
 from bbp.core.groups import grouped
 from bbp.core.interventions import Condition
@@ -330,8 +331,8 @@ def _naming_device_failures(device: torch.device) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if devices.is_out_of_memory(error):
             raise BbpError(
-                f"Out of memory on {device}, even for one window. Use a shorter --length or a smaller --dtype,"
-                " or pass a lower --max-memory."
+                f"Out of memory on {device}, even for one window. Use a shorter {option('length')} or a smaller"
+                " --dtype, or pass a lower --max-memory."
             ) from None
         if devices.is_device_error(error):
             raise devices.device_failure(error) from error

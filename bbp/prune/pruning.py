@@ -12,9 +12,8 @@ import numpy as np
 
 from bbp.analyses.questions import VERSIONS
 from bbp.analyses.questions.prune import BASELINES, judge_costs, text_of
-from bbp.core.estimates import Estimate, Options, select
+from bbp.core.estimates import Estimate, select
 from bbp.core.interventions import BYPASS
-from bbp.core.profiles import Floats
 from bbp.core.settings import USUAL_ITEMS, Evaluation, Resources
 from bbp.inputs.checkpoints.sources import default_trajectory, one_checkpoint
 from bbp.measure.checkpoints import CheckpointLoader
@@ -27,7 +26,7 @@ from bbp.prune.samples import Samples
 from bbp.prune.search import Search
 from bbp.prune.subject import Costs, Means, Subject, overall
 from bbp.prune.terms import Blocks, Impossible, Preview, Pruning, Request
-from bbp.stats.resampling import WINDOW_SEED, make_row, over_runs
+from bbp.stats.resampling import make_row, window_means
 from bbp.store import catalog, results
 from bbp.store.catalog import Context
 from bbp.store.database import job_lock, open_database, transaction
@@ -220,13 +219,7 @@ def _estimates(
         columns["accuracy"] = means["accuracy" if dropped else "intact_accuracy"]
         columns["accuracy_change"] = change = columns["accuracy"] - means["intact_accuracy"]
     table = np.stack(list(columns.values()), axis=1)
-
-    def statistic(weights: Floats) -> Floats:
-        return np.asarray(weights @ table / weights[0].sum())
-
-    estimates = over_runs(
-        [statistic], len(table), Options(), WINDOW_SEED, obstacle, unit="items" if is_task else "windows"
-    )
+    estimates = window_means(table, obstacle, "items" if is_task else "windows")
     length = float(means["positions"][0]) if "positions" in means and not is_task else None
     for index, name in enumerate(columns):
         row = estimates.row(index, name, "it overflows", **labels, scale=length if name == "perplexity_ratio" else None)

@@ -14,10 +14,8 @@ import safetensors
 import safetensors.torch
 from numpy.typing import NDArray
 
-from bbp.core.estimates import Options
 from bbp.core.files import cache_folder, write_atomically
 from bbp.core.interventions import Condition
-from bbp.core.profiles import Floats
 from bbp.core.windows import Batch
 from bbp.engine.passes.checks import check_batch
 from bbp.engine.passes.scoring import by_window
@@ -27,7 +25,7 @@ from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
 from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
-from bbp.stats.resampling import WINDOW_SEED, over_runs
+from bbp.stats.resampling import window_means
 from bbp.store import measurements
 from bbp.store.catalog import Context
 
@@ -82,9 +80,11 @@ class Repairs:
         clear = {}
         for context in self._subject.selection:
             ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self._subject))
-            name, change = context.domain.removesuffix("-selection"), ours["nll_change"] - plain["nll_change"]
+            name = context.origin.given_name or ""
+            change = ours["nll_change"] - plain["nll_change"]
+            low = window_means(change[:, None], context.windows.dependence).row(0, "rise", "").low
             rises[name] = float(change.mean())
-            clear[name] = _is_clear(change, context.windows.dependence)
+            clear[name] = low is None or low > 0
         return {name: rise for name, rise in rises.items() if rise > 0 and (clear[name] or sum(rises.values()) > 0)}
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
@@ -180,12 +180,3 @@ class Repairs:
         with safetensors.safe_open(self._path(gap), "pt") as file:
             fold, fit = (json.loads(file.metadata()[key]) for key in ("fold", "fit"))
             return Repair(Fold(**fold), file.get_tensor("map")) if fold else None, RepairFit(**fit)
-
-
-def _is_clear(rises: Floats, obstacle: str) -> bool:
-    """Say whether the 95% interval of the mean of [window] lies above 0, or whether `obstacle` allows none."""
-    means = over_runs(
-        [lambda weights: weights @ rises[:, None] / weights[0].sum()], len(rises), Options(), WINDOW_SEED, obstacle
-    )
-    low = means.row(0, "rise", "").low
-    return low is None or low > 0

@@ -294,6 +294,15 @@ def over_runs(
     return Estimates(per_run.mean(0), per_run, resampled, draws, are_means or len(statistics) > 1)
 
 
+def window_means(table: Floats, obstacle: str, unit: str = "windows") -> Estimates:
+    """Estimate the mean of each column of [window, column], by resampling the windows."""
+
+    def means(weights: Floats) -> Floats:
+        return np.asarray(weights @ table / weights[0].sum())
+
+    return over_runs([means], len(table), Options(), WINDOW_SEED, obstacle, unit=unit)
+
+
 def over_pairs(
     statistics: Sequence[Statistic],
     pairs: Sequence[Pair],

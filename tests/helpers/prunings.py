@@ -53,7 +53,7 @@ def save_bare(model):
 def every_repair_fixture(monkeypatch):
     """Keeps repairs whatever they do to the loss, which in a model with random weights is a matter of chance."""
     monkeypatch.setattr("bbp.prune.repairs.Repairs.harmless", lambda repairs, _: repairs)
-    monkeypatch.setattr("bbp.prune.pruning.harmed_domains", lambda _: [])
+    monkeypatch.setattr("bbp.prune.pruning.judge_costs", lambda _: [])
 
 
 def halves(sequence):

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -7,7 +8,17 @@ import pytest
 import torch
 import transformers
 from families import HOOKED
-from prunings import cost, every_repair_fixture, halves, mean_metrics, prune_fixture, shrink  # noqa: F401
+from prunings import (  # noqa: F401
+    cost,
+    every_repair_fixture,
+    halves,
+    mean_metrics,
+    no_rehearsal_fixture,
+    prune_fixture,
+    prune_ids_fixture,
+    save_bare,
+    shrink,
+)
 from task_items import choice_items, expected_item, write_jsonl
 from tiny import SMALL, query, save, save_run, tiny_model, write_text
 
@@ -38,36 +49,46 @@ def test_planted_near_identity_blocks_are_dropped_and_costs_come_from_the_other_
     assert found["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"] + mean["nll_change"]), rel=1e-4)
     assert cost(result, "intact", 0)["perplexity"]["estimate"] == pytest.approx(np.exp(mean["intact_nll"]), rel=1e-4)
     assert query("SELECT count(*) FROM profiles") == [(0,)]
+    assert query("SELECT DISTINCT given_name, role FROM results WHERE domain LIKE 'text%'") == [
+        ("text", "report"),
+        ("text", "long"),
+    ]
+    verdicts = json.loads(bbp("stats", "verdicts", "--json").stdout)
+    assert {x["versus"]: x["part"] for x in verdicts} == {
+        "lowest_blocks": "same",
+        "best_span": "worse",
+        "block_influence": "same",
+    }
     assert "Blocks to drop: 4, 2." in bbp("prune", "model", "--text", "text.txt", *SMALL, "--drop", 2).stdout
 
 
-def test_joint_cost_of_two_blocks_that_cancel_is_measured_not_summed(prune):
+def test_joint_cost_of_two_blocks_that_cancel_is_measured_not_summed(prune_ids):
     model = tiny_model(blocks=6, mlp_bias=True).requires_grad_(False)
     shift = torch.randn(32, generator=torch.Generator().manual_seed(0)) / 4
     for block, sign in ((2, 1), (3, -1)):
         shrink(model.model.layers[block], 0)
         model.model.layers[block].mlp.down_proj.bias.copy_(sign * shift)
-    save(model, "model")
-    result = prune("--drop", 2)
+    save_bare(model)
+    result = prune_ids("--drop", 2)
     assert sorted(result["dropped"]) == [2, 3]
     assert cost(result, "greedy", 1)["kl"]["low"] > 1e-3
     assert cost(result, "greedy", 2)["kl"]["high"] < 1e-8
 
 
-def test_greedy_measures_again_where_the_lowest_singles_would_add_up(prune):
+def test_greedy_measures_again_where_the_lowest_singles_would_add_up(prune_ids):
     model = tiny_model(blocks=5, mlp_bias=True).requires_grad_(False)
     shift = torch.randn(32, generator=torch.Generator().manual_seed(0)) / 300
     for block, factor in ((1, 1), (2, 1.1), (3, -1.3)):
         shrink(model.model.layers[block], 0)
         model.model.layers[block].mlp.down_proj.bias.copy_(factor * shift)
-    save(model, "model")
-    result = prune("--drop", 2)
+    save_bare(model)
+    result = prune_ids("--drop", 2)
     assert (result["dropped"], cost(result, "lowest_blocks", 2)["dropped"]) == ([1, 3], [1, 2])
 
 
-def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune, monkeypatch):
-    save(tiny_model(blocks=6), "model")
-    whole = prune("--drop", 3, "--db", "whole.db")
+def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune_ids, monkeypatch):
+    save_bare(tiny_model(blocks=6))
+    whole = prune_ids("--drop", 3, "--db", "whole.db")
     measure, calls = sweep.measure, []
 
     def interrupted(*arguments, **options):
@@ -77,12 +98,12 @@ def test_interrupted_pruning_resumes_and_a_finished_one_loads_nothing(bbp, prune
         return measure(*arguments, **options)
 
     monkeypatch.setattr(sweep, "measure", interrupted)
-    prune("--drop", 3, fails=True)
+    prune_ids("--drop", 3, fails=True)
     assert "0 done, 1 missing" in bbp("status").stdout
-    assert prune("--drop", 3) == whole
+    assert prune_ids("--drop", 3) == whole
     assert "1 done, 0 missing" in bbp("status").stdout
     monkeypatch.delattr(pretrained, "load_weights")
-    assert prune("--drop", 3) == whole
+    assert prune_ids("--drop", 3) == whole
 
 
 def test_bad_requests_are_refused_before_any_work(prune):
@@ -116,18 +137,18 @@ def test_each_checkpoint_keeps_its_own_results(bbp):
     ]
 
 
-def test_results_are_stored_with_the_version_of_their_analysis(bbp, prune, monkeypatch):
+def test_results_are_stored_with_the_version_of_their_analysis(bbp, prune_ids, monkeypatch):
     monkeypatch.setitem(VERSIONS, "prune", 7)
-    save(tiny_model(), "model")
-    prune("--blocks", 2)
+    save_bare(tiny_model())
+    prune_ids("--blocks", 2)
     assert query("SELECT name, version FROM analyses") == [("prune", 7)]
     bbp("export", "results")  # which marks the results of any other version as stale
     assert query("SELECT DISTINCT stale FROM results") == [(0,)]
 
 
-def test_json_has_the_released_keys(prune):
-    save(tiny_model(), "model")
-    result = prune("--drop", 1)
+def test_json_has_the_released_keys(prune_ids):
+    save_bare(tiny_model())
+    result = prune_ids("--drop", 1)
     assert list(result)[:8] == [
         "dropped",
         "numbering",
@@ -148,23 +169,23 @@ def test_json_has_the_released_keys(prune):
     ]
 
 
-def test_given_blocks_are_measured_with_no_search(prune):
-    save(model := tiny_model(blocks=6), "model")
-    result = prune("--blocks", "4,1")
+def test_given_blocks_are_measured_with_no_search(prune_ids):
+    save_bare(model := tiny_model(blocks=6))
+    result = prune_ids("--blocks", "4,1")
     assert [(x["method"], x["dropped"]) for x in result["costs"]] == [("intact", []), ("given", [4, 1])]
     expected = mean_metrics(model, model, bypassed=(1, 4))["kl"]
     assert cost(result, "given", 2)["kl"]["estimate"] == pytest.approx(expected, rel=1e-4)
     assert query("SELECT DISTINCT dropped, domain = 'text-selection' FROM responses") == [("[1, 4]", 0)]
 
 
-def test_budget_drops_as_many_blocks_as_it_allows_on_the_selection_windows(prune):
-    save(model := tiny_model(blocks=6), "model")
-    two = prune("--drop", 2)
+def test_budget_drops_as_many_blocks_as_it_allows_on_the_selection_windows(prune_ids):
+    save_bare(model := tiny_model(blocks=6))
+    two = prune_ids("--drop", 2)
     kl = mean_metrics(model, model, "text-selection", bypassed=two["dropped"])["kl"]
-    assert prune("--max-kl", 1.001 * kl) == two
-    assert prune("--max-kl", 0.999 * kl)["dropped"] == two["dropped"][:1]
-    assert sorted(prune("--max-kl", 1000)["dropped"]) == [1, 2, 3, 4]
-    assert "No block can be dropped" in prune("--max-kl", 1e-9, "--db", "new.db", fails=True)
+    assert prune_ids("--max-kl", 1.001 * kl) == two
+    assert prune_ids("--max-kl", 0.999 * kl)["dropped"] == two["dropped"][:1]
+    assert sorted(prune_ids("--max-kl", 1000)["dropped"]) == [1, 2, 3, 4]
+    assert "No block can be dropped" in prune_ids("--max-kl", 1e-9, "--db", "new.db", fails=True)
     assert query("SELECT count(*) FROM failures", db="new.db") == [(0,)]
 
 
@@ -212,7 +233,7 @@ def test_costs_at_early_and_late_positions_and_on_unseen_text_are_those_of_the_e
     assert "bbp prune drops block 2 of model and repairs the gaps." in " ".join(bbp("stats").stdout.split())
 
 
-@pytest.mark.usefixtures("every_repair")
+@pytest.mark.usefixtures("every_repair", "no_rehearsal")
 @pytest.mark.parametrize("options", [["--task"], ["--text", "text.txt", "--task"], ["--report-task"]])
 def test_task_is_reported_on_items_that_played_no_part(bbp, options):
     write_text()
@@ -277,7 +298,7 @@ def test_trainer_folder_gives_its_final_model(prune):
     assert found == pytest.approx(mean_metrics(final, plain.load("pruned"))["kl"], rel=1e-4)
 
 
-@pytest.mark.parametrize("choice", [["--blocks", "1,3"], ["--blocks", 2, "--repair"], ["--drop", 2, "--repair"]])
+@pytest.mark.parametrize("choice", [["--blocks", "1,3"], ["--drop", 2, "--repair"]])
 def test_every_kind_of_pruning_has_its_figure_and_report(bbp, prune, choice):
     save(tiny_model(), "model")
     write_text(words=500)

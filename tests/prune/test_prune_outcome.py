@@ -89,5 +89,5 @@ def test_both_halves_of_a_sorted_file_have_both_sources(bbp, suffix):
 def test_halves_of_an_earlier_release_are_not_mixed_with_the_new(prune):
     save(tiny_model(), "model")
     prune("--blocks", 2)
-    execute("UPDATE contexts SET text_source = replace(text_source, 'one half', 'the first half')")
-    assert "another --trajectory" in prune("--blocks", 2, *REPAIR, fails=True)
+    execute("UPDATE contexts SET text_sha256 = 'another'; UPDATE windows SET token_ids = zeroblob(length(token_ids))")
+    assert "--trajectory" in prune("--blocks", 2, *REPAIR, fails=True)

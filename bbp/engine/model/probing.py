@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bbp.core.declaring import option
 from bbp.core.errors import BbpError
 from bbp.engine.hardware.memory import pass_rows
 from bbp.engine.model.behaviour import check_behaviour
@@ -36,7 +37,7 @@ def probe(model: Model, window: Tensor, batch_size: int | None) -> None:
         if args and (largest := int(args[0].max())) >= size:
             raise BbpError(
                 f"The model looks up entry {largest:,} in an embedding of {size:,}. Either the token ids are not"
-                " from its tokenizer, or the windows are longer than its context, and need a lower --length."
+                f" from its tokenizer, or the windows are longer than its context, and need a lower {option('length')}."
             )
 
     def note_input(_block: nn.Module, *arguments: Any) -> None:
