@@ -31,6 +31,7 @@ _NOT_TEXT = {
     b"\x93NUMPY": "a NumPy array",
     **dict.fromkeys(COLUMNAR, "an Arrow or Parquet file"),
 }
+_UTF32 = dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32 text")  # token ids may begin so too
 FORMATS = (GZIP, *ZSTD, *_NOT_TEXT)
 
 
@@ -92,7 +93,7 @@ def open_text(path: Path, name: str, *, offset: int = 0, newline: str | None = N
 def _read_encoding(source: Any, name: str) -> str:
     """Read past any byte order mark, and give the encoding."""
     head = source.peek(4096)[:4096]
-    for magic, kind in (_NOT_TEXT | dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32 text")).items():
+    for magic, kind in (_NOT_TEXT | _UTF32).items():
         if head.startswith(magic):
             raise BbpError(
                 f"{name} is {kind}. bbp reads UTF-8 or UTF-16 text, plain or in gzip or zstd. It reads Arrow, Parquet"

@@ -112,7 +112,8 @@ def zero_2(model, step):
 
 
 @pytest.mark.parametrize("write", [verl, zero_2])
-def test_model_below_its_steps_folder_takes_that_name_however_it_is_given(bbp, write):
+def test_model_below_its_steps_folder_takes_that_name_however_it_is_given(bbp, monkeypatch, write):
+    monkeypatch.setattr("bbp.measure.watching.POLL_SECONDS", 0.01)
     models = [write(tiny_model(blocks=3, seed=step), step) for step in (5, 20)]
     expected = profile(bbp, save_run("usual", (5, 20), blocks=3), db="usual.db")
     for number, sources in enumerate((["run"], models[::-1], ["run/global_step_5", "run/global_step_20"])):

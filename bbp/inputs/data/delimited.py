@@ -1,6 +1,6 @@
 """Records in a CSV or TSV file, as spreadsheets and data frames save them.
 
-`csv.Sniffer` would not do: prose in the cells, or a title above the header, makes it choose a wrong separator.
+`csv.Sniffer` would not do: prose in the cells, or a title above the header, makes it fail or guess wrongly.
 """
 
 import csv
