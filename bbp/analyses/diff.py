@@ -254,7 +254,8 @@ def _compare(
 
 def _on_windows(series: ProfileSeries, chosen: list[int]) -> ProfileSeries:
     assert series.windows is not None
-    totals, positions = series.windows.totals[..., chosen], series.windows.positions[..., chosen]
+    totals = series.windows.totals[..., chosen]
+    positions = series.windows.positions[..., chosen]
     return replace(series, pooled=MetricSums(totals.sum(-1), positions.sum(-1)), windows=MetricSums(totals, positions))
 
 

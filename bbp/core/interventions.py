@@ -124,7 +124,8 @@ class Intervention:
 
         The `image_blocks` never run on text, so nothing can be done to them.
         """
-        margin, covers = 0 if self.ends else 1, KINDS[self.name].covers
+        margin = 0 if self.ends else 1
+        covers = KINDS[self.name].covers
         every = range(margin, n_blocks - margin - (self.span or covers) + 1)
         return [block for block in every if not any(block + offset in image_blocks for offset in range(covers))]
 

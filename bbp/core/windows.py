@@ -54,13 +54,15 @@ class Window:
     @property
     def layout(self) -> str:
         """All but the token ids, as the JSON that the database stores."""
-        lengths, scored = list(map(len, self.sequences)), [x.tolist() for x in self.scored]
+        lengths = list(map(len, self.sequences))
+        scored = [x.tolist() for x in self.scored]
         return json.dumps({"lengths": lengths, "scored": scored, "gold": self.gold, "characters": self.characters})
 
     @classmethod
     def from_layout(cls, tokens: Integers, layout: str) -> "Window":
         stored = json.loads(layout)
-        sequences, scored = np.split(tokens, np.cumsum(stored["lengths"])[:-1]), map(np.array, stored["scored"])
+        sequences = np.split(tokens, np.cumsum(stored["lengths"])[:-1])
+        scored = map(np.array, stored["scored"])
         return cls(tuple(sequences), tuple(scored), tuple(stored["gold"]), tuple(stored["characters"]))
 
 
@@ -86,7 +88,8 @@ class Batch:
     @cached_property
     def scored(self) -> Integers:
         """The row and the input position of each prediction that counts, as [2, prediction], window by window."""
-        places, first_row = [], 0
+        places = []
+        first_row = 0
         for window in self.contents:
             for row, positions in zip(window.rows[1], window.scored, strict=True):
                 places.append(np.stack([np.full_like(positions, first_row + row), positions]))
@@ -117,7 +120,8 @@ class Batch:
             rows += len(window.rows[0])
             if rows * (self.contents[start].longest - self.unscored) > size * self.room:
                 yield self.part(slice(start, index))
-                start, rows = index, len(window.rows[0])
+                start = index
+                rows = len(window.rows[0])
         yield self.part(slice(start, None))
 
     def one_row_each(self) -> "Batch":
@@ -164,8 +168,10 @@ class Windows:
 
     def batch(self, windows: Sequence[int] | None = None) -> Batch:
         """Give the windows with these numbers, or all."""
-        windows, unscored = range(len(self)) if windows is None else windows, int(self.bos is not None)
-        tokens, scored = self.tokens[list(windows)], (np.arange(self.length) + unscored,)
+        windows = range(len(self)) if windows is None else windows
+        unscored = int(self.bos is not None)
+        tokens = self.tokens[list(windows)]
+        scored = (np.arange(self.length) + unscored,)
         tokens = tokens if self.bos is None else np.insert(tokens, 0, self.bos, axis=1)
         return Batch(tuple(windows), tuple(Window((ids,), scored) for ids in tokens), self.kind, self.room, unscored)
 
@@ -273,7 +279,8 @@ def padding_warning(windows: Windows, name: str) -> str | None:
     """
     if windows.kind != "text":
         return None
-    inputs, targets = windows.tokens[:, :-1], windows.tokens[:, 1:]
+    inputs = windows.tokens[:, :-1]
+    targets = windows.tokens[:, 1:]
     is_padded = (targets == inputs).mean(1) > MOSTLY_REPEATS
     if not is_padded.any():
         return None

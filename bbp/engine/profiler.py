@@ -61,12 +61,14 @@ class Profiler:
     """
 
     def __init__(self, model: Model, batch_size: int | None) -> None:
-        self.model, self.method = model, "sweep"
+        self.model = model
+        self.method = "sweep"
         self.why_hooks: str | None = None
         self.batch_size = batch_size or (CPU_BATCH if model.device.type == "cpu" else LARGEST_BATCH)
         self.checked_length = 0  # of the longest window on which the method has passed its self-check
         self.spare_memory: int | None = None  # the bytes that a budget leaves for whole forward passes
-        self._is_probed, self._given_batch_size = False, batch_size
+        self._is_probed = False
+        self._given_batch_size = batch_size
 
     def measure(
         self,
@@ -94,7 +96,8 @@ class Profiler:
         if all(condition.intervention != "mean" for condition in conditions):
             return
         self.measure(windows.part(slice(1)), [])  # which settles the method
-        rows, sums = windows.one_row_each(), defaultdict[int, Any](int)
+        rows = windows.one_row_each()
+        sums = defaultdict[int, Any](int)
 
         def row_sums(batch: Batch) -> list[tuple[int, torch.Tensor]]:
             return [
@@ -122,7 +125,8 @@ class Profiler:
         Perturbations need `pair_sizes`, from both checkpoints. `on_progress` is told each further number of windows
         that is done, which may be a fraction.
         """
-        model, length = self.model, batch.longest
+        model = self.model
+        length = batch.longest
         targets = pair_sizes and Targets(*pair_sizes, model.device)
         selfcheck = SelfCheck(model) if length > self.checked_length else None
         is_on_trial = selfcheck is not None and self.method == "sweep"
@@ -153,7 +157,9 @@ class Profiler:
             if not is_on_trial or failed <= set(FINITENESS):
                 return CheckedValues({x: by_window(batch, flat, model.dtype) for x, flat in values.items()}, checks)
             self.why_hooks = "the sweep did not pass its checks"
-        self.method, self.checked_length, self._is_probed = "hooks", 0, True
+        self.method = "hooks"
+        self.checked_length = 0
+        self._is_probed = True
         return self.measure_batch(batch, conditions, pair_sizes=pair_sizes, on_progress=on_progress)
 
     def _require_room_for_hooks(self, length: int) -> None:

@@ -75,27 +75,35 @@ def _from_launcher() -> Shard:
 
     They nest: an array's task may call srun, and each of srun's processes may be a torchrun.
     """
-    array, step, torchrun = _array_tasks(), _srun_share(), _torchrun_share()
+    array = _array_tasks()
+    step = _srun_share()
+    torchrun = _torchrun_share()
     if array is None and step is None and torchrun is None:
         raise BbpError("--shard auto found neither torchrun's nor Slurm's environment. Give --shard I/N.")
     if torchrun and _number("GROUP_WORLD_SIZE", 0) != 1:
         step = None  # torchrun's ranks already span srun's processes
     task = Shard(array.index(_number("SLURM_ARRAY_TASK_ID", 0)), len(array)) if array else None
-    index, count, gpu = 0, 1, None
+    index = 0
+    count = 1
+    gpu = None
     for level in filter(None, (task, step, torchrun)):
         if level.index >= level.count:
             raise BbpError(
                 f"--shard auto: the launcher calls this process {level.index} of {level.count}. Give --shard I/N."
             )
-        index, count, gpu = index * level.count + level.index, count * level.count, level.gpu
+        index = index * level.count + level.index
+        count = count * level.count
+        gpu = level.gpu
     return Shard(index, count, gpu, array)
 
 
 def _array_tasks() -> range | None:
     if "SLURM_ARRAY_TASK_ID" not in os.environ:
         return None
-    task, count = _number("SLURM_ARRAY_TASK_ID", 0), _number("SLURM_ARRAY_TASK_COUNT", 1)
-    first, step = _number("SLURM_ARRAY_TASK_MIN", 0), _number("SLURM_ARRAY_TASK_STEP", 1) or 1
+    task = _number("SLURM_ARRAY_TASK_ID", 0)
+    count = _number("SLURM_ARRAY_TASK_COUNT", 1)
+    first = _number("SLURM_ARRAY_TASK_MIN", 0)
+    step = _number("SLURM_ARRAY_TASK_STEP", 1) or 1
     tasks = range(first, first + step * count, step)
     if task not in tasks or _number("SLURM_ARRAY_TASK_MAX", tasks[-1]) != tasks[-1]:
         raise BbpError("--shard auto needs an array without gaps, such as --array=0-7. Give --shard I/N.")

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-TENSORS, NUMBERS = 32, 64  # how many tensors are sampled, and how many leading numbers of each
+TENSORS = 32  # that are sampled
+NUMBERS = 64  # from the start of each
 LEAST_CORRELATION = 0.15  # five standard errors above that of unrelated weights
 ROUNDING = 0.01  # the share of a move between two records that counts as no difference
 LEAST_PROGRESS = 0.8  # the share of its stored move that a resumed training's typical tensor still has
@@ -41,7 +42,8 @@ def is_same_training(stored: Mapping[int, bytes | None], step: int, sample: Weig
     if not any(stored.values()):  # releases up to 0.2 kept no sample
         return not stored or step > max(stored) or (is_resuming and step > 0)
     known = _usable(stored, sample)
-    earlier, later = [at for at in known if at < step], [at for at in known if at >= step]
+    earlier = [at for at in known if at < step]
+    later = [at for at in known if at >= step]
     if step in known:
         nearest = min((_distance(known[step], x) for at, x in known.items() if at != step), default=0)
         if _distance(sample, known[step]) <= ROUNDING * nearest:
@@ -57,7 +59,8 @@ def is_same_training(stored: Mapping[int, bytes | None], step: int, sample: Weig
         return is_resuming and step not in known and _distance(sample, known[later[0]]) < stored_move
     if step in known and not is_resuming:
         # Another learning rate would have stretched the earlier move too, which a resumed training has as it was.
-        deviation, shared = sample - known[step], previous - known[earlier[0]]
+        deviation = sample - known[step]
+        shared = previous - known[earlier[0]]
         if abs(deviation @ shared) > MOST_ALIGNED * np.linalg.norm(deviation) * np.linalg.norm(shared):
             return False
     return _distance(sample, previous) <= LONGEST_MOVE * stored_move

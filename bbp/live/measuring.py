@@ -173,7 +173,8 @@ def _windows_of_tokens(ids: Any, tokenizer: Any, _context: int | None, settings:
 
 def _starts(ids: Any) -> tuple[int, ...]:
     """Lay windows [window, token] end to end, but overlapping where each goes on from within the one before."""
-    starts, width = [0], ids.shape[1]
+    starts = [0]
+    width = ids.shape[1]
     for earlier, later in pairwise(ids):
         shifts = np.flatnonzero(earlier[: max(0, width - LEAST_OVERLAP)] == later[0]).tolist()
         shift = next((x for x in shifts if np.array_equal(earlier[x:], later[: width - x])), width)

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 # One window already ranks the blocks of most models well. Three give an interval, and still cost little.
 CHEAP_WINDOWS = {"windows_per_seed": 1, "length": 128}
-SET_UP_PATIENCE, RECORD_PATIENCE = 30, 2  # seconds to wait for a locked database
+SET_UP_PATIENCE = 30  # seconds to wait for a locked database
+RECORD_PATIENCE = 2
 MOST_UNSTORED = 1000
 
 _written_here: set[int] = set()  # hashes of the samples that this process has stored, with any of its monitors
@@ -57,7 +58,8 @@ class Recorder:
         self._others: set[str] = set()  # the trajectories that have turned out to hold another training
         self._seen: set[bytes | None] | None = None  # the run's samples at the last write, once this one has joined it
         self._first_writes: list[_Write] = []  # of its first two records
-        self._is_set_up, self._findings = False, Findings()
+        self._is_set_up = False
+        self._findings = Findings()
         self._last: Profile | None = None
         self._unstored: deque[_Write] = deque()
         self._history: dict[int, Floats] = {}  # each step's disagreement by block
@@ -69,7 +71,9 @@ class Recorder:
 
     def start(self, model: Any, step: int | None) -> None:
         step = None if step is None else _whole_step(step)
-        self._is_set_up, self._last, self._findings = False, None, Findings()
+        self._is_set_up = False
+        self._last = None
+        self._findings = Findings()
         with self._forgiving("could not check the model"):
             outcome = self._measure(model)
             if is_first_rank():
@@ -83,7 +87,9 @@ class Recorder:
                 self._store(_Write(step, sample_weights(model), is_resuming=True))
 
     def record(self, model: Any, step: int) -> Profile:
-        start, outcome, profile = time.perf_counter(), None, None
+        start = time.perf_counter()
+        outcome = None
+        profile = None
         with self._forgiving(f"has no profile of step {step}") as errors:
             step = _whole_step(step)
             last = self._last if self._last is not None and self._last.step == step else None
@@ -101,7 +107,8 @@ class Recorder:
             self._compare(profile, step)
         self._is_set_up = True
         profile = profile or Profile.failed(errors[0])
-        profile.step, profile.seconds = step, time.perf_counter() - start
+        profile.step = step
+        profile.seconds = time.perf_counter() - start
         return profile
 
     def _measure(self, model: Any) -> Outcome:
@@ -170,7 +177,8 @@ class Recorder:
         with transaction(db):
             if write.outcome:
                 self._require_same_series(db, write.outcome)
-            names, has_joined = self._names_for(db, write), self._seen is not None
+            names = self._names_for(db, write)
+            has_joined = self._seen is not None
             if write.is_resuming and write.step > 0 and not live.weight_samples(db, names):
                 return  # no run fits yet, but the first record may tell
             # Trainings from one start share their first record, which the one that leaves takes along.
@@ -197,7 +205,8 @@ class Recorder:
                 f"Training has gone back, so bbp moved the records of {names.trajectory} from step {abandoned[0]} on"
                 f" to {aside}."
             )
-        self._names, self._seen = names, set(stored.values()) if stored else None
+        self._names = names
+        self._seen = set(stored.values()) if stored else None
         self._first_writes = [*self._first_writes, write][:2] if write.outcome else self._first_writes
 
     def _names_for(self, db: Database, write: _Write) -> live.RecordedSeries:
@@ -205,7 +214,8 @@ class Recorder:
         is_own = self._is_own_run(db, self._names, write)
         if is_own and self._seen is not None:
             return self._names
-        taken, asked = {trajectory.name for trajectory in catalog.trajectories(db)}, self._asked.trajectory
+        taken = {trajectory.name for trajectory in catalog.trajectories(db)}
+        asked = self._asked.trajectory
         numbered = (x for x in taken - self._others if re.fullmatch(f"{re.escape(asked)}-[0-9]+", x))
         rivals = [replace(self._asked, trajectory=name) for name in sorted(numbered) if name != self._names.trajectory]
         fitting = [x for x in rivals if any(live.weight_samples(db, x).values()) and self._is_own_run(db, x, write)]
@@ -237,7 +247,8 @@ class Recorder:
         if not (outcome := write.outcome):
             return
         trajectory = catalog.register_trajectory(db, names.trajectory, outcome.blocks, outcome.dtype, None)
-        windows, origin = self._measurement.windows, self._measurement.origin
+        windows = self._measurement.windows
+        origin = self._measurement.origin
         context = catalog.register_context(db, trajectory, names.domain, windows, origin)
         checkpoint = catalog.register_checkpoint(db, trajectory, names.run, f"step{write.step}", (0, write.step), None)
         live.save_weight_sample(db, checkpoint, write.sample.tobytes())

@@ -48,10 +48,14 @@ class Profile:
         dependence: str = "",
     ) -> None:
         """`sizes` has the number of predictions in each window, and `kind` and `dependence` are the windows'."""
-        self._means, self._domain, self._sizes, self._kind = means, domain, sizes, kind
+        self._means = means
+        self._domain = domain
+        self._sizes = sizes
+        self._kind = kind
         self._shown = next(iter(means))
         self._dependence = dependence
-        self.method, self.seconds = method, seconds
+        self.method = method
+        self.seconds = seconds
         self.step: int | None = None
         self.error: str | None = None
         self.correlations: dict[str, float] = {}
@@ -135,7 +139,8 @@ class Profile:
         scalars["bbp/intact_nll"] = float(self["intact_nll"][0])
         metrics = [metrics] if isinstance(metrics, str) else list(metrics)
         if self._kind == "task":
-            scalars["bbp/intact_accuracy"], metrics = float(self["intact_accuracy"][0]), [*metrics, "accuracy"]
+            scalars["bbp/intact_accuracy"] = float(self["intact_accuracy"][0])
+            metrics = [*metrics, "accuracy"]
         for profile in self._each():
             prefix = "" if profile._shown.name == "bypass" else _name(profile._shown).replace(":", "") + "_"
             for metric in metrics:
@@ -162,7 +167,8 @@ class Profile:
             figure = Figure(figsize=(3.6, 2.5), dpi=200, layout="constrained")
             axes = figure.add_subplot()
             for index, profile in enumerate(self._each()):
-                colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // len(MARKERS)) % len(MARKERS)]
+                colour = COLOURS[index % len(COLOURS)]
+                marker = MARKERS[(index + index // len(MARKERS)) % len(MARKERS)]
                 axes.plot(
                     profile.blocks, factor * profile[metric], color=colour, marker=marker, label=_name(profile._shown)
                 )

@@ -25,7 +25,8 @@ from bbp.store.database import open_database
 LIBRARIES = ("torch", "transformers", "triton", "numpy")
 
 # The tiny model and its text.
-WINDOWS, LENGTH = 3, 48
+WINDOWS = 3
+LENGTH = 48
 SIZES: dict[str, Any] = {
     "vocab_size": 4112,
     "hidden_size": 128,
@@ -112,7 +113,8 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
     batch = Windows((0,), tuple(range(WINDOWS)), tokens.numpy(), None).batch()
     expected = _plain_profile(copy.deepcopy(module).float(), batch, conditions)
     with profiling(module.to(device)) as profiler:
-        measured, environment = profiler.measure(batch, conditions), profiler.environment()
+        measured = profiler.measure(batch, conditions)
+        environment = profiler.environment()
     if failed := [check.name for check in measured.checks if not check.passed]:
         raise BbpError(f"The tiny model failed the {failed[0]} check.")
     if profiler.why_hooks:
@@ -133,5 +135,6 @@ def _plain_profile(module: Any, batch: Batch, conditions: list[Condition]) -> di
         return torch.cat([hooked_forward(model, ids, bypassed, torch.arange(LENGTH)).logits for ids in windows])
 
     with opened(module, findings=Findings()) as model:
-        intact, targets = logits([]), torch.from_numpy(batch.targets)
+        intact = logits([])
+        targets = torch.from_numpy(batch.targets)
         return {condition: plain_metrics(intact, logits([condition.block]), targets) for condition in conditions}

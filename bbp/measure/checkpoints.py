@@ -67,7 +67,9 @@ class CheckpointFiles:
     """A checkpoint whose files are on the disk. No weight is read until the model is loaded."""
 
     def __init__(self, contents: Contents, resources: Resources) -> None:
-        self.contents, self.snapshot, self._resources = contents, contents.snapshot, resources
+        self.contents = contents
+        self.snapshot = contents.snapshot
+        self._resources = resources
 
     @cached_property
     def outline(self) -> Any:
@@ -130,7 +132,10 @@ class CheckpointLoader:
         announced: set[tuple[str, ...]] | None = None,
     ) -> None:
         self.announced = set() if announced is None else announced  # the ways of reading that the user was told of
-        self.db, self.trajectory, self.resources, self._evaluation = db, trajectory, resources, evaluation
+        self.db = db
+        self.trajectory = trajectory
+        self.resources = resources
+        self._evaluation = evaluation
         self.fetcher = Fetcher(delete=resources.delete_downloads)
         self._checksums = catalog.cached_checksums(db)
         self._downloads_ahead: list[Future[Contents]] = []
@@ -177,7 +182,8 @@ class CheckpointLoader:
         This raises if the files changed meanwhile, or if the checkpoint was measured with other weights. Nothing else
         may be stored of the checkpoint until it has ended.
         """
-        hasher, snapshot = Hasher(self._checksums), files.snapshot
+        hasher = Hasher(self._checksums)
+        snapshot = files.snapshot
         hashing = in_background(partial(hasher.fingerprint, files.contents), "bbp-hash")
         try:
             with naming_read_errors(snapshot.address):
@@ -201,8 +207,10 @@ class CheckpointLoader:
 
         The model that a run begins from has only one kind, which serves for all.
         """
-        snapshot, tensors = files.snapshot, files.contents.tensors
-        key, kind = snapshot.companions.weights_key, snapshot.kind(tensors)
+        snapshot = files.snapshot
+        tensors = files.contents.tensors
+        key = snapshot.companions.weights_key
+        kind = snapshot.kind(tensors)
         run = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
         start = run[0].name if run[1:] and (run[0].placement == "base" or step_in_name(run[0].name) is None) else None
         if checkpoint.name == start:

@@ -51,10 +51,13 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         share = shard.share(plan.sources, number)
         texts = plan.domains
         if evaluation.blocks and evaluation.parameters:  # the study's word, which needs no network
-            blocks, weights, shape = evaluation.blocks, evaluation.parameters, None
+            blocks = evaluation.blocks
+            weights = evaluation.parameters
+            shape = None
         else:
             shape = plan.model[0]
-            blocks, weights = shape.blocks, shape.weights
+            blocks = shape.blocks
+            weights = shape.weights
             errors: list[CheckpointError] = []
             for first, *_ in grouped((x.reading({}), x) for x in plan.snapshots(errors)).values():
                 with suppress(CheckpointError):  # measuring it will say what is wrong
@@ -68,7 +71,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
         done = [_done(path, plan, source, conditions) for source in share]
         pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]
         dtype = plan.evaluation.dtype
-        memory, streamed = int(1.15 * weights * DTYPE_BYTES[dtype]), None
+        memory = int(1.15 * weights * DTYPE_BYTES[dtype])
+        streamed = None
         if shape:
             from bbp.engine.hardware.devices import choose_device
             from bbp.engine.hardware.memory import FEWEST_TILE_ROWS, needs_on
@@ -77,7 +81,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
                 choose_device(resources.device), shape, dtype, max(x.settings.length for x in texts), conditions
             )
             needs = needs_of(None)
-            memory, streamed = needs.in_memory + needs.per_window, needs_of(FEWEST_TILE_ROWS).least
+            memory = needs.in_memory + needs.per_window
+            streamed = needs_of(FEWEST_TILE_ROWS).least
         yield Forecast(
             plan.name,
             evaluation.run,
@@ -94,7 +99,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
 
 def _done(path: Path, plan: Plan, source: Source, conditions: tuple[Condition, ...]) -> int:
     """Count the checkpoint's measurements that are stored for every window."""
-    checkpoint, done = plan.stored.checkpoints.get(source.name), 0
+    checkpoint = plan.stored.checkpoints.get(source.name)
+    done = 0
     if checkpoint is None:
         return 0
     with open_database(path, read_only=True) as db:

@@ -49,7 +49,8 @@ class _Run:
     """The checkpoints of one training run that this process is to measure, and the windows to measure them on."""
 
     def __init__(self, plan: Plan, reader: TextReader, sources: list[Source], label: str) -> None:
-        self.plan, self.sources = plan, sources
+        self.plan = plan
+        self.sources = sources
         self.label = label  # what its failures begin with
         self.cutter = WindowCutter(plan, reader)
         self.windows = self.cutter.windows()
@@ -77,12 +78,14 @@ class _Run:
 
     def require_agreement(self, earlier: "_Run") -> None:
         """Refuse a run that conflicts with an earlier one, whose unmeasured work registering would replace."""
-        mine, theirs = self._claims(), earlier._claims()
+        mine = self._claims()
+        theirs = earlier._claims()
         if clashes := sorted(subject for subject in mine.keys() & theirs.keys() if mine[subject] != theirs[subject]):
             raise BbpError(f"Two runs of {self.plan.name} differ in {clashes[0]}. Give each a trajectory of its own.")
 
     def _claims(self) -> dict[str, object]:
-        evaluation, cause = self.plan.evaluation, "one has another text, another tokenizer or other settings"
+        evaluation = self.plan.evaluation
+        cause = "one has another text, another tokenizer or other settings"
         return {
             "their dtype or their number of blocks": (evaluation.dtype, self.plan.layout.blocks),
             **{f"the windows of domain {name}: {cause}": x.sha256 for name, (x, _) in self.windows.items()},
@@ -105,7 +108,9 @@ def run_evaluations(
     A checkpoint's failure stops only that checkpoint. One that all would share stops only their trajectory. While
     training goes on, `arrived` has the addresses of the checkpoints to measure.
     """
-    outcome, reader, stopped = Evaluated(), reader or TextReader(), set()
+    outcome = Evaluated()
+    reader = reader or TextReader()
+    stopped = set()
     runs: list[_Run] = []
     unused: Unused = {}
     announced: set[tuple[str, ...]] = set()
@@ -135,8 +140,10 @@ def run_evaluations(
         for run in runs:
             if run.plan.name in stopped:
                 continue
-            plan, failures_before = run.plan, len(outcome.failures)
-            domains, names = list(run.windows), [source.name for source in run.sources]
+            plan = run.plan
+            failures_before = len(outcome.failures)
+            domains = list(run.windows)
+            names = [source.name for source in run.sources]
             outcome.profiles.append(RequestedProfiles(plan.name, plan.evaluation.run, domains, names))
             with open_database(path) as db:
                 loader = CheckpointLoader(db, run.trajectory, plan.resources, plan.evaluation, announced)
@@ -159,14 +166,16 @@ def run_evaluations(
 
 def _measure_run(loader: CheckpointLoader, run: _Run, outcome: Evaluated, *, is_training: bool) -> None:
     """Measure each checkpoint that lacks something, while the next one downloads."""
-    db, tasks = loader.db, run.tasks(loader.db)
+    db = loader.db
+    tasks = run.tasks(loader.db)
     # Training deletes the oldest first. Otherwise the ends come first, so that a partial sweep is useful.
     in_turn = run.sources if is_training else dict.fromkeys(run.sources[:1] + run.sources[-1:] + run.sources)
     amounts = {source: amount for source in in_turn if (amount := amount_missing(db, tasks[source]))}
     title = run.label.rstrip(": ") or run.plan.name
     with ProgressBar(sum(amounts.values()), title) as bar:
         for source, following in zip_longest(amounts, list(amounts)[1:]):
-            checkpoint, goal = tasks[source][0].checkpoint, bar.n + amounts[source]
+            checkpoint = tasks[source][0].checkpoint
+            goal = bar.n + amounts[source]
             bar.set_description_str(printable(f"{title}, {source.name}"), refresh=False)
             try:
                 with recording_failure(db, "eval", checkpoint), loader.fetched(checkpoint, source.address) as files:

@@ -23,7 +23,8 @@ from bbp.measure.progress import ProgressBar
 from bbp.measure.unused import refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
 
-CONTEXT_TOKENS, QUESTION_TOKENS = 12, 32  # shown before a prediction, and before an item's choices
+CONTEXT_TOKENS = 12  # shown before a prediction
+QUESTION_TOKENS = 32  # shown before an item's choices
 _AS_IT_IS = {"clean_up_tokenization_spaces": False}
 
 
@@ -91,38 +92,43 @@ class Explainer:
             raise BbpError(f"Block {block} attends to images, and never runs on text. Choose another --block.")
         [(windows, _)] = self._cutter.windows().values()
         refuse_unused(unused_options(self._plan, self._cutter.settings_used))
-        decode, batch = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS), windows.batch()
+        decode = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS)
+        batch = windows.batch()
         values = self._measure(windows, [every[block]])[every[block]]
-        contents, ends = dict(zip(batch.windows, batch.contents, strict=True)), np.cumsum([0, *map(len, values["kl"])])
+        contents = dict(zip(batch.windows, batch.contents, strict=True))
+        ends = np.cumsum([0, *map(len, values["kl"])])
         kl, is_changed = (np.concatenate(values[name]) for name in ("kl", "disagreement"))
-        order, is_text = np.argsort(-kl, kind="stable"), windows.kind == "text"
+        order = np.argsort(-kl, kind="stable")
+        is_text = windows.kind == "text"
         places: dict[int, ChangedPosition] = {}  # by the token's place in the text, since windows can overlap
         for index in (order[is_changed[order] > 0] if windows.kind == "task" else order).tolist():
             if len(places) == count:
                 break
             window = int(np.searchsorted(ends, index, side="right")) - 1
-            content, position = contents[window], index - int(ends[window])
-            tokens, at = content.sequences[0].tolist(), content.scored[0][position] + 1
+            content = contents[window]
+            position = index - int(ends[window])
+            tokens = content.sequences[0].tolist()
+            at = content.scored[0][position] + 1
             word = partial(self._choice, content) if content.gold else self._token
             context = decode(
                 tokens[max(batch.unscored, at - (QUESTION_TOKENS if content.gold else CONTEXT_TOKENS)) : at]
             )
-            truth, line = (
-                word(content.gold[0] if content.gold else tokens[at]),
-                None if is_text else windows.starts[window],
-            )
+            truth = word(content.gold[0] if content.gold else tokens[at])
+            line = None if is_text else windows.starts[window]
             change = self._change(every[block], values, (window, position), word)
             place = ChangedPosition(window, position, context, truth, change, line)
             places.setdefault(windows.starts[window] + position if is_text else index, place)
         return list(places.values()), float(is_changed.mean(dtype=np.float64))
 
     def _choice(self, item: Window, choice: Any) -> str:
-        ids, scored = item.sequences[int(choice)], item.scored[int(choice)]
+        ids = item.sequences[int(choice)]
+        scored = item.scored[int(choice)]
         return str(self._cutter.tokenizer.loaded.decode(ids[scored + 1].tolist(), **_AS_IT_IS)).strip()
 
     def _token(self, token_id: Any) -> str:
         """Decode a token with its leading space, which some tokenizers drop from the first token of a text."""
-        loaded, number = self._cutter.tokenizer.loaded, int(token_id)
+        loaded = self._cutter.tokenizer.loaded
+        number = int(token_id)
         if number >= len(loaded):
             return f"<unused {number}>"
         before = list(self._cutter.tokenizer.encode("a"))
@@ -142,8 +148,11 @@ class Explainer:
         from bbp.engine.hardware import devices, memory
         from bbp.engine.profiler import profiling_saved
 
-        [source], resources, dtype = self._plan.sources, self._plan.resources, self._plan.evaluation.dtype
-        device, fetcher = devices.choose_device(resources.device), Fetcher(delete=resources.delete_downloads)
+        [source] = self._plan.sources
+        resources = self._plan.resources
+        dtype = self._plan.evaluation.dtype
+        device = devices.choose_device(resources.device)
+        fetcher = Fetcher(delete=resources.delete_downloads)
         try:
             files = CheckpointFiles(fetcher.fetch(self._plan.describe(source)), resources)
             files.require_key_applies()

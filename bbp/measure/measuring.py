@@ -34,8 +34,12 @@ class Measurer:
     def __init__(
         self, db: Database, job: str, checkpoint: Checkpoint, dtype: str, files: CheckpointFiles, profiler: "Profiler"
     ) -> None:
-        self.files, self.profiler = files, profiler
-        self._db, self._job, self._checkpoint, self._dtype = db, job, checkpoint, dtype
+        self.files = files
+        self.profiler = profiler
+        self._db = db
+        self._job = job
+        self._checkpoint = checkpoint
+        self._dtype = dtype
         self._execution: tuple[dict[str, Any], int] | None = None  # the last environment, and its id
 
     def fill(self, task: Task, bar: ProgressBar) -> None:
@@ -57,7 +61,8 @@ class Measurer:
         from bbp.engine.hardware.devices import device_name
 
         self.save_checks(measured.checks)
-        profiler, environment = self.profiler, self.profiler.environment()
+        profiler = self.profiler
+        environment = self.profiler.environment()
         if self.files.reading:
             environment["weights"] = self.files.reading.removeprefix(", ")
         if self._execution is None or self._execution[0] != environment:
@@ -100,7 +105,9 @@ def measuring(
     from bbp.engine.hardware import devices, memory
     from bbp.engine.profiler import profiling_saved
 
-    trajectory, resources, shape = loader.trajectory, loader.resources, files.shape
+    trajectory = loader.trajectory
+    resources = loader.resources
+    shape = files.shape
     if shape.blocks != trajectory.blocks:
         raise CheckpointError(
             f"{checkpoint.name} has {shape.blocks} blocks and {trajectory.name} has {trajectory.blocks}."
@@ -120,7 +127,8 @@ def measuring(
     if shape.image_blocks:
         numbers = ", ".join(map(str, shape.image_blocks))
         log_once(logging.INFO, f"Leaving out blocks {numbers}, which attend to images and never run on text.")
-    device, dtype = devices.choose_device(resources.device), trajectory.dtype or ""
+    device = devices.choose_device(resources.device)
+    dtype = trajectory.dtype or ""
     if resources.device == "auto":
         log_once(logging.INFO, devices.explain_choice("auto"))
     length = max(context.windows.room for context in contexts)

@@ -66,7 +66,8 @@ def perturb(
 
 def perturb_trajectory(loader: CheckpointLoader, experiment: Experiment, failures: Failures) -> list[Coverage]:
     """Run the experiment on one pair of checkpoints of each run. A failure stops only its own pair."""
-    db, trajectory = loader.db, loader.trajectory
+    db = loader.db
+    trajectory = loader.trajectory
     conditions = experiment.conditions(trajectory.blocks, trajectory.image_blocks)
     pairs: dict[tuple[catalog.Checkpoint, catalog.Checkpoint], list[catalog.Context]] = {}
     unfit = {} if experiment.pair else screened_out(db, trajectory, read_profiles(db, trajectory, BYPASS))
@@ -116,7 +117,8 @@ def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: 
         return
     with ProgressBar(amount, f"{job} {loader.trajectory.name} run {early[0].checkpoint.run}") as bar:
         for tasks, perturbs in ((early, False), (final, True), (early, True)):
-            checkpoint, contexts = tasks[0].checkpoint, [task.context for task in tasks]
+            checkpoint = tasks[0].checkpoint
+            contexts = [task.context for task in tasks]
             lacks_sizes = any(measurements.windows_without_sizes(db, checkpoint, context) for context in contexts)
             if not lacks_sizes and not (perturbs and amount_missing(db, tasks)):
                 continue
@@ -133,7 +135,9 @@ def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: 
 
 def _save_update_sizes(db: Database, measurer: Measurer, task: Task) -> None:
     """Store how large each block's update is at each position, for the windows that lack it."""
-    checkpoint, context, profiler = task.checkpoint, task.context, measurer.profiler
+    checkpoint = task.checkpoint
+    context = task.context
+    profiler = measurer.profiler
     if windows := measurements.windows_without_sizes(db, checkpoint, context):
         measurer.check_method(context)
         for batch, sizes in profiler.in_batches(context.windows.batch(windows), profiler.update_sizes):

@@ -29,7 +29,8 @@ class ProgressBar(tqdm):  # type: ignore[type-arg,misc,unused-ignore]
     def __init__(self, total: float, description: str) -> None:
         options: dict[str, Any]
         if sys.stderr.isatty():
-            bar, options = "|{bar}|", {"mininterval": 0.5, "disable": not total}
+            bar = "|{bar}|"
+            options = {"mininterval": 0.5, "disable": not total}
         else:
             bar = ""
             options = {

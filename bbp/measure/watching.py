@@ -53,7 +53,9 @@ class _Watcher:
     """Remembers which of a folder's checkpoints it has seen and tried, and with which files."""
 
     def __init__(self, path: Path, evaluation: Evaluation, resources: Resources) -> None:
-        self._path, self._evaluation, self._resources = path, evaluation, resources
+        self._path = path
+        self._evaluation = evaluation
+        self._resources = resources
         self.folder = Path(evaluation.sources[0]).expanduser().absolute()
         if self.folder.is_file():
             raise BbpError(f"{evaluation.sources[0]} is a file. --watch takes the folder that training writes to.")
@@ -80,7 +82,8 @@ class _Watcher:
         A model that nothing places in a run, such as a lone last.ckpt, may yet be joined by numbered ones. It waits
         for the last look.
         """
-        before, listed = self._seen, self._listed()
+        before = self._seen
+        listed = self._listed()
         self._seen = {source.address: _signature(Path(source.address)) for source in listed}
         for address in before.keys() - self._seen.keys():
             if Path(address).exists():  # the step's model has appeared in a folder below

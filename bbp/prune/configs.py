@@ -84,7 +84,8 @@ def _readings(name: str, value: Any, kept: list[int], count: int) -> list[Any]:
         entries = [*(value[block] for block in kept), *value[count:]]
         return ["".join(entries) if isinstance(value, str) else entries]
     if type(value) is int and is_about_blocks and 0 < value <= count and not _COUNTS_OTHER_THINGS.search(name):
-        leading, trailing = sum(block < value for block in kept), sum(block >= count - value for block in kept)
+        leading = sum(block < value for block in kept)
+        trailing = sum(block >= count - value for block in kept)
         return list(dict.fromkeys((leading, trailing, value)))
     return [value]
 
@@ -152,7 +153,8 @@ class Pattern:
     """
 
     def __init__(self, model: Any) -> None:
-        settings, self._count = _settings(model.config)[1], len(find_blocks(model))
+        settings = _settings(model.config)[1]
+        self._count = len(find_blocks(model))
         lists = (x[: self._count] for name, x in settings.items() if _has_entry_for_each(name, x, self._count))
         periodic = list(filter(_is_periodic, lists))
         self._kinds = [[entries[block] for entries in periodic] for block in range(self._count)]

@@ -42,7 +42,9 @@ from bbp.prune.terms import Blocks, Impossible, Pruning, Request
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-CHECKED_LENGTH, CHECKED_POSITIONS, GENERATED_TOKENS = 256, 32, 4
+CHECKED_LENGTH = 256
+CHECKED_POSITIONS = 32
+GENERATED_TOKENS = 4
 LOSS_TOLERANCE = 1e-3  # nats, so a thousandth of the perplexity
 LARGEST_SHARD = 5 * 10**9  # bytes
 
@@ -78,7 +80,8 @@ class Exporter:
 
     def require_possible(self) -> Blocks:
         """Return some choice of blocks that meets the request and can be exported, or raise if there is none."""
-        request, interior = self._request, self._subject.interior
+        request = self._request
+        interior = self._subject.interior
         counts = [request.drop] if request.drop else range(1, len(interior) + 1)
         sets = [request.blocks] if request.blocks else [span for count in counts for span in spans(interior, count)]
         which = "those blocks" if request.blocks else f"{request.drop} of its blocks" if request.drop else "any block"
@@ -205,7 +208,8 @@ class Exporter:
 
 def _checked_tokens(outline: Any, context: int | None, ids: NDArray[np.int64]) -> Tensor:
     """Repeat ids [position] into a [1, position] beyond any sliding window, where alone a shifted layer type shows."""
-    config, ids = outline.config.get_text_config(), ids[:CHECKED_LENGTH]
+    config = outline.config.get_text_config()
+    ids = ids[:CHECKED_LENGTH]
     window = max(vars(config).get(name) or 0 for name in ("sliding_window", "window_size", "attention_chunk_size"))
     context = context or 2**31
     length = max(len(ids), window + 64) if window < context - 1 else len(ids)
@@ -243,7 +247,8 @@ def _require_same_model(model: Model, tokens: Tensor, expected_logits: Tensor, l
 
 
 def _mean_loss(model: Model, window: Batch, room: int) -> float:
-    ids, targets = torch.from_numpy(window.inputs), torch.from_numpy(window.targets)
+    ids = torch.from_numpy(window.inputs)
+    targets = torch.from_numpy(window.targets)
     total = 0.0
     for positions in torch.arange(len(targets)).split(max(CHECKED_POSITIONS, room // (4 * model.vocabulary))):
         heap.shrink_if_over()

@@ -57,12 +57,15 @@ class FitMemory:
 
     def bytes_for(self, gaps: Collection[Gap]) -> int:
         """Return the bytes on the device that it takes to fit these gaps in one pass over the text."""
-        columns, width, tokens = self.fitted_columns, self.width, max(BATCH_TOKENS, self.length)
+        columns = self.fitted_columns
+        width = self.width
+        tokens = max(BATCH_TOKENS, self.length)
         hosts = len({gap.host for gap in gaps})
         sums = 2 * 8 * columns * (hosts * columns + len(gaps) * width)  # the fitted and the held-out, in float64
         at_once = max(len({x.host for x in gaps if x.host <= gap.host <= x.last}) for gap in gaps)
         waiting = 4 * tokens * at_once * (columns + width)  # each host's X and residual, until its gaps have run
-        solving, running = 8 * columns * (columns + 5 * width), 4 * tokens * (self.columns + 5 * width)
+        solving = 8 * columns * (columns + 5 * width)
+        running = 4 * tokens * (self.columns + 5 * width)
         return sums + waiting + max(solving, running)
 
     def passes(self, gaps: Iterable[Gap], room: int) -> list[list[Gap]]:
@@ -153,14 +156,16 @@ class _Columns:
     """At most `size` columns of one block's X: those that are largest in the first batch."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._all = size, 0
+        self._size = size
+        self._all = 0
         self._chosen: Tensor | None = None
 
     def narrow(self, x: Tensor) -> Tensor:
         if x.shape[1] <= self._size:
             return x
         if self._chosen is None:
-            self._all, self._chosen = x.shape[1], x.norm(dim=0).topk(self._size).indices
+            self._all = x.shape[1]
+            self._chosen = x.norm(dim=0).topk(self._size).indices
         return x.index_select(1, self._chosen)
 
     def widen(self, narrow: Tensor) -> Tensor:
@@ -229,13 +234,16 @@ def solve(fitted: RidgeSums, held_out: RidgeSums, gap: Gap) -> tuple[Tensor | No
     eigendecomposition.
     """
     attempt = partial(_solve_at, fitted.gram(), fitted.cross[gap], held_out.gram(), held_out.cross[gap])
-    best, (solution, gain) = FIRST_TRIED, attempt(STRENGTHS[FIRST_TRIED])
+    best = FIRST_TRIED
+    (solution, gain) = attempt(STRENGTHS[FIRST_TRIED])
     for step in (1, -1):
         while 0 <= best + step < len(STRENGTHS):
             other, other_gain = attempt(STRENGTHS[best + step])
             if not other_gain > gain:
                 break
-            best, solution, gain = best + step, other, other_gain
+            best = best + step
+            solution = other
+            gain = other_gain
         if best != FIRST_TRIED:
             break
     if not gain > 0:

@@ -45,7 +45,8 @@ class Repair:
         changed = {}
         for name, axis in self.fold.weights:
             weight = block.get_parameter(name)
-            old, step = weight.float().movedim(axis, -1), self.map.to(weight.device) / self.fold.scale
+            old = weight.float().movedim(axis, -1)
+            step = self.map.to(weight.device) / self.fold.scale
             new = old + (old @ step if self.fold.reads_output else step)
             changed[name] = new.movedim(-1, axis).to(stored).to(weight.dtype).contiguous()
         return changed
@@ -99,7 +100,8 @@ def _sizes(layer: Any) -> tuple[int, int]:
 def find_folds(model: Model, ids: NDArray[np.int64]) -> dict[int, Fold]:
     """Find the fold of each block that has one. Each is tested on the ids [1, position], so no family is named here."""
     entry = model.enter(torch.from_numpy(ids).to(model.device))
-    state, folds = entry.state, {}
+    state = entry.state
+    folds = {}
     for index in range(len(model.blocks) - 2):  # only these come before a block that may be dropped
         with model.resident(index):
             proved = (_proved(model, index, fold, state, entry) for fold in _candidates(model, index, state, entry))
@@ -111,7 +113,8 @@ def find_folds(model: Model, ids: NDArray[np.int64]) -> dict[int, Fold]:
 
 def _candidates(model: Model, index: int, state: Tensor, entry: Entry) -> list[Fold]:
     """List where a block's fold may be: in all its experts' outputs, or else in the last linear layer to run."""
-    block, width = model.blocks[index], state.shape[-1]
+    block = model.blocks[index]
+    width = state.shape[-1]
     outputs = {name: weight for name, weight in block.named_parameters() if EXPERT_OUTPUT.search(name)}
     if any("expert" in name or weight.dim() == 3 for name, weight in outputs.items()):
         # The mixture's output is linear in its experts' outputs, so one map can follow them all.
@@ -135,7 +138,8 @@ def _candidates(model: Model, index: int, state: Tensor, entry: Entry) -> list[F
 
 def _proved(model: Model, index: int, fold: Fold, state: Tensor, entry: Entry) -> Fold | None:
     """Return the fold with its scale if random maps of two sizes change the block's output linearly, or else None."""
-    block, generator = model.blocks[index], torch.Generator().manual_seed(0)
+    block = model.blocks[index]
+    generator = torch.Generator().manual_seed(0)
     with observing(block, fold) as take:
         before = model.run_block(index, state, entry).flatten(0, 1).float()
         x = take()

@@ -20,14 +20,19 @@ from bbp.prune.repairs import Repairs
 from bbp.prune.subject import Subject
 from bbp.prune.terms import Blocks, Preview
 
-PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 3, 12, 16
+PROMPTS = 3
+PROMPT_TOKENS = 12
+NEW_TOKENS = 16
 TIMINGS = 3  # of which the shortest counts
 
 
 def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, tokenizer: Tokenizer | None) -> Preview:
     """Count the parameters, time a forward pass, and let both models continue the starts of some reporting windows."""
-    measurer, speedup, continuations = subject.load(), None, []
-    model, runs_block_by_block = measurer.profiler.model, measurer.profiler.method == "sweep"
+    measurer = subject.load()
+    speedup = None
+    continuations = []
+    model = measurer.profiler.model
+    runs_block_by_block = measurer.profiler.method == "sweep"
     before = sum(weight.numel() for weight in subject.outline.parameters())
     after = before - sum(weight.numel() for block in dropped for weight in model.blocks[block].parameters())
     windows = next(x.windows.batch().inputs for x in (*subject.report, *subject.others) if x.windows.kind == "text")
@@ -39,7 +44,8 @@ def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, 
         generate = partial(
             _generate, model, prompts, min(NEW_TOKENS, windows.shape[1] - length), measurer.files.stored_dtype
         )
-        intact, pruned = generate((), {}), generate(dropped, repairs.by_block(dropped) if repairs else {})
+        intact = generate((), {})
+        pruned = generate(dropped, repairs.by_block(dropped) if repairs else {})
         measurer.require_same_files()
         continuations = [
             dict(zip(("prompt", "intact", "pruned"), map(tokenizer.loaded.decode, ids), strict=True))
@@ -64,7 +70,8 @@ def _speedup(model: Model, ids: NDArray[np.int64], dropped: Blocks) -> float:
         return min(timeit.repeat(on_a_worker, timer=now, repeat=TIMINGS, number=1))
 
     entry = model.enter(torch.from_numpy(ids).to(model.device))
-    state, per_block = entry.state, []
+    state = entry.state
+    per_block = []
     for block in range(len(model.blocks)):
         with model.resident(block):
             per_block.append(seconds(partial(model.run_block, block, state, entry)))

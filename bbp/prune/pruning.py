@@ -72,7 +72,8 @@ def _plan(path: Path, evaluation: Evaluation, resources: Resources) -> Plan:
     source, alone = one_checkpoint(evaluation)
     # A trajectory holds one pruning's results, so each checkpoint gets its own.
     words = dict.fromkeys((default_trajectory(evaluation.sources[0]), source.name, "prune"))
-    name, items = evaluation.trajectory or "-".join(words), evaluation.items or 2 * USUAL_ITEMS  # for two halves
+    name = evaluation.trajectory or "-".join(words)
+    items = evaluation.items or 2 * USUAL_ITEMS  # for two halves
     return Plan(path, replace(alone, trajectory=name, items=items), resources)
 
 
@@ -125,7 +126,8 @@ def _measure_all(subject: Subject, choices: Choices, repairs: Repairs | None) ->
     """Measure every choice on the other halves, and the delivered one on the remaining windows too, by domain."""
     final = {method: sets[-1:] for method, sets in choices.items() if method not in BASELINES}
     steps = {context.domain: _measure(subject, context, choices, repairs) for context in subject.report}
-    long, length = _measure(subject, subject.long, final, repairs), subject.long.windows.length
+    long = _measure(subject, subject.long, final, repairs)
+    length = subject.long.windows.length
     for start, end in ((0, length // 2), (length // 2, length)):
         steps[f"{subject.long.origin.given_name} at positions {start:,} to {end - 1:,}"] = {
             method: [(blocks, {name: x[:, start:end].mean(1) for name, x in values.items()})]
@@ -153,7 +155,9 @@ def _store(
 
     With `cutter`, a preview is made too. It is stored, so that the same command need not load the model again.
     """
-    db, trajectory, checkpoint = subject.loader.db, subject.loader.trajectory, subject.checkpoint
+    db = subject.loader.db
+    trajectory = subject.loader.trajectory
+    checkpoint = subject.checkpoint
     method, delivered = next(iter(steps[subject.report[0].domain].items()))
     dropped, _ = delivered[-1]
     labels: dict[str, Any] = {"run": checkpoint.run, "checkpoint": checkpoint.name, "metric": request.metric}
@@ -176,7 +180,8 @@ def _store(
         options |= {"preview": asdict(preview), "preview_of": identity}
     with transaction(db):
         results.save(db, key, options, results.revision(db, trajectory.id), rows, VERSIONS["prune"])
-    about, pruned_on = (trajectory.name, subject.address, trajectory.blocks), [x.domain for x in subject.report]
+    about = (trajectory.name, subject.address, trajectory.blocks)
+    pruned_on = [x.domain for x in subject.report]
     return Pruning(
         *about, request, method, dropped, rows, pruned_on, subject.long.windows.length, fit_tokens, fits, preview
     )
@@ -205,7 +210,8 @@ def _estimates(
     """
     is_task = np.isfinite(means.get("accuracy", np.nan)).all()
     size = means["positions"] if is_task else 1  # a task's perplexity is for each item, as in lm-evaluation-harness
-    rise, labels = size * means["nll_change"], dict[str, Any](part=method, dropped=json.dumps(dropped))
+    rise = size * means["nll_change"]
+    labels = dict[str, Any](part=method, dropped=json.dumps(dropped))
     columns = {
         "perplexity": size * means["intact_nll"] + rise,
         "kl": means["kl"],

@@ -41,7 +41,10 @@ class Repairs:
     """
 
     def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_narrow: bool) -> None:
-        self._subject, self._database, self.ids, self._is_narrow = subject, database, ids, is_narrow
+        self._subject = subject
+        self._database = database
+        self.ids = ids
+        self._is_narrow = is_narrow
         text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
         self._fit_identity = f"{VERSION} {text_sha256}{' narrow' * is_narrow}"
         self.harmful: dict[Gap, str] = {}  # the gaps whose repair is left out, each with a domain that it harms
@@ -89,7 +92,8 @@ class Repairs:
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
-        subject, db = self._subject, self._subject.loader.db
+        subject = self._subject
+        db = self._subject.loader.db
         if not self._is_narrow and not any(map(self._repaired, reversed(sets))):
             # These are the unrepaired models, from which not even rounding may differ.
             return subject.costs(contexts, sets, stage)
@@ -101,14 +105,17 @@ class Repairs:
             with ProgressBar(subject.request(tasks), stage) as bar:
                 for task in tasks:
                     for lacking, windows in measurements.missing(db, task).items():
-                        whole, measure = task.context.windows.batch(windows), partial(self._measure, lacking, bar)
+                        whole = task.context.windows.batch(windows)
+                        measure = partial(self._measure, lacking, bar)
                         for batch, measured in measurer.profiler.in_batches(whole, measure):
                             measurer.save(task, batch, measured)
         return subject.stored_costs(tasks, conditions)
 
     def _measure(self, conditions: Sequence[Condition], bar: ProgressBar, batch: Batch) -> CheckedValues:
-        measurer, sets = self._subject.load(), [condition.dropped for condition in conditions]
-        model, dtype = measurer.profiler.model, measurer.files.stored_dtype
+        measurer = self._subject.load()
+        sets = [condition.dropped for condition in conditions]
+        model = measurer.profiler.model
+        dtype = measurer.files.stored_dtype
         on_block = partial(bar.advance, len(sets) * len(batch.windows) / len(model.blocks))
         values = walk.measure(model, batch, sets, lambda gap: self._load(gap)[0], dtype, on_block)
         divided = [by_window(batch, flat, model.dtype) for flat in values]
@@ -133,7 +140,8 @@ class Repairs:
         missing = {gap for blocks in sets for gap in gaps_of(blocks) if not self._is_saved(gap)}
         if not missing:
             return
-        folds, measurer = self._subject.folds, self._subject.load()
+        folds = self._subject.folds
+        measurer = self._subject.load()
         model = measurer.profiler.model
         for gap in missing:
             if gap.host not in folds:
@@ -153,7 +161,8 @@ class Repairs:
         subject = self._subject
         if not subject.checkpoint.is_measured:
             subject.verified_files()  # until then, the stored checksums may be those of other weights
-        checkpoint, dtype = subject.checkpoint, subject.loader.trajectory.dtype
+        checkpoint = subject.checkpoint
+        dtype = subject.loader.trajectory.dtype
         # Each database has its own, so that one command never deletes what another is using.
         key = (str(self._database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
         return cache_folder() / "repairs" / hashlib.sha256(f"{key} {self._fit_identity}".encode()).hexdigest()[:32]

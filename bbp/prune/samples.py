@@ -144,13 +144,15 @@ def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> 
     every position, and among the windows that are held out.
     """
     length = min(length, sum(map(len, texts)) // 2)
-    size, chosen = min(PIECE, length), list[Ids]()
+    size = min(PIECE, length)
+    chosen = list[Ids]()
     left = max(2, -(-tokens // length)) * length
     for done, ids in enumerate(sorted(texts, key=len)):
         starts = np.arange(0, len(ids), size)
         count = min(len(starts), -(-left // (size * (len(texts) - done))) + 1)  # one more, since the last is short
         pieces = [ids[x : x + size] for x in starts[np.linspace(0, len(starts) - 1, count).astype(np.int64)]]
-        chosen, left = chosen + pieces, max(0, left - sum(map(len, pieces)))
+        chosen = chosen + pieces
+        left = max(0, left - sum(map(len, pieces)))
     joined = np.concatenate([chosen[index] for index in np.random.default_rng(0).permutation(len(chosen))])
     count = min(len(joined) // length, max(2, -(-tokens // length)))
     windows = joined[: count * length].reshape(count, length)
@@ -164,7 +166,8 @@ def outside(tokens: Ids, selection: Windows) -> Ids:
     if all(np.array_equal(tokens[start : start + length + 1], window) for start, window in placed):
         return np.delete(tokens, np.add.outer(selection.starts, np.arange(length + 1)))
     # Of a huge token file, `tokens` are only a sample. What overlaps a window begins or ends with a phrase of it.
-    size, stretches = min(MATCHED_TOKENS, length), tokens[: len(tokens) // length * length].reshape(-1, length)
+    size = min(MATCHED_TOKENS, length)
+    stretches = tokens[: len(tokens) // length * length].reshape(-1, length)
     phrases = {tuple(x[start : start + size]) for x in selection.tokens.tolist() for start in range(len(x))}
     is_apart = [phrases.isdisjoint((tuple(x[:size]), tuple(x[-size:]))) for x in stretches]
     return np.compress(is_apart, stretches, axis=0).ravel()

@@ -56,7 +56,8 @@ class Search:
 
         `final` measures a set as it will be delivered, which with repair is a little better than the search has it.
         """
-        choices, was_over = [], False
+        choices = []
+        was_over = False
         is_free = all(self.can_lead_to((block,), 1) for block in self.interior)
         for steps in filter(None, map(self.dropping, range(1, len(self.interior) + 1))):
             choices.append(steps)
@@ -75,7 +76,8 @@ class Search:
 
     def baselines(self, count: int) -> dict[str, list[Blocks]]:
         """Return each simpler rule's choices of 1 to `count` blocks, from what a search `with_spans` has measured."""
-        singles, counts = spans(self.interior, 1), range(1, count + 1)
+        singles = spans(self.interior, 1)
+        counts = range(1, count + 1)
         lowest, least_influence = (sum(self._ranked(singles, x), ()) for x in (self.metric, "block_influence"))
         return {
             "lowest_blocks": [lowest[:size] for size in counts],

@@ -69,7 +69,8 @@ class SideFiles:
         linked = unquote(str(self.licence.get("license_link", "")).rpartition("/")[2])
         for name, fetch in (entry for folder in self._folders for entry in folder.items()):
             if name == linked or _LICENCE.fullmatch(name):
-                content, copy = fetch(name).read_bytes(), draft / name
+                content = fetch(name).read_bytes()
+                copy = draft / name
                 if copy.exists() and copy.read_bytes() != content:
                     copy = copy.with_stem(f"{copy.stem}-adapter")
                 copy.write_bytes(content)

@@ -103,7 +103,9 @@ class Subject:
     def load(self) -> Measurer:
         """Load the model and check its method, unless that has been done. It stays loaded while `at_work` lasts."""
         if self._measurer is None:
-            loader, checkpoint, enter = self.loader, self.checkpoint, self._stack.enter_context
+            loader = self.loader
+            checkpoint = self.checkpoint
+            enter = self._stack.enter_context
             # The largest round has every candidate and every span, or the report's four sets a step.
             largest_round = BYPASS.conditions(loader.trajectory.blocks) * 4
             contexts = self.contexts
@@ -123,7 +125,8 @@ class Subject:
     def folds(self) -> dict[int, Fold]:
         """The fold of each block that has one. Raises `Impossible` if no block has."""
         profiler = self.load().profiler
-        model, folds = profiler.model, {}
+        model = profiler.model
+        folds = {}
         if profiler.method == "sweep":
             folds = find_folds(model, self.long.windows.batch([0]).inputs[:, :FOLD_TOKENS])
             why = "their MLP does not add straight into the residual, as where a norm follows it"
@@ -137,7 +140,8 @@ class Subject:
 
     def _reserve_for_fits(self, files: CheckpointFiles, length: int) -> None:
         """Reserve enough memory to fit one gap. More saves passes over the text, and is taken where it is spare."""
-        shape, resources = files.shape, self.loader.resources
+        shape = files.shape
+        resources = self.loader.resources
         columns = most_columns(find_blocks(files.outline), shape.width)
         self.fit_memory = memory = FitMemory(columns, shape.width, length + 1)
         budget = resources.max_memory or devices.available_memory(devices.choose_device(resources.device))
@@ -158,7 +162,8 @@ class Subject:
         return self.stored_costs(tasks, conditions)
 
     def tasks(self, contexts: Sequence[Context], conditions: Mapping[Blocks, Condition]) -> list[Task]:
-        checkpoint, distinct = self.checkpoint, tuple(dict.fromkeys(conditions.values()))
+        checkpoint = self.checkpoint
+        distinct = tuple(dict.fromkeys(conditions.values()))
         return [Task(checkpoint, context, distinct, per_token=context is self.long) for context in contexts]
 
     def request(self, tasks: Sequence[Task]) -> int:

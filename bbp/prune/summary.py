@@ -115,7 +115,8 @@ def _cost_table(pruning: Pruning) -> str:
 
 def _size_and_speed(pruning: Pruning) -> Iterator[str]:
     if preview := pruning.preview:
-        before, after = preview.parameters_before, preview.parameters_after
+        before = preview.parameters_before
+        after = preview.parameters_after
         yield f"Parameters go from {before:,} to {after:,}, which is {1 - after / before:.1%} fewer."
         if preview.speedup is not None:
             yield f"A forward pass over one window is {preview.speedup:.2f} times as fast on {preview.device}."

@@ -131,7 +131,8 @@ def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
         stored = db.execute(
             "SELECT token_start, token_ids, layout FROM windows WHERE context_id = ? ORDER BY window", [row["id"]]
         ).fetchall()
-        (starts, blobs, layouts), seeds = zip(*stored, strict=True), tuple(json.loads(row["text_seeds"]))
+        (starts, blobs, layouts) = zip(*stored, strict=True)
+        seeds = tuple(json.loads(row["text_seeds"]))
         tokens = [np.frombuffer(ids, "<i4").astype(np.int64) for ids in blobs]
         if row["kind"] == "text":
             windows = Windows(seeds, starts, np.stack(tokens), row["bos"])

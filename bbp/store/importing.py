@@ -37,8 +37,11 @@ class _Importer:
     """Adds the rows of one trajectory of a file."""
 
     def __init__(self, db: Database, file: StagedFile, name: str, note: str | None) -> None:
-        self._db, self._file, self._tally = db, file, ImportTally(name)
-        blocks, dtype = file.highest[name].block + 2, None
+        self._db = db
+        self._file = file
+        self._tally = ImportTally(name)
+        blocks = file.highest[name].block + 2
+        dtype = None
         for stored in catalog.trajectories(db, name):
             if stored.blocks == blocks and catalog.is_measured(db, stored):
                 dtype = stored.dtype  # its own export may come back, though nothing new may join it
@@ -93,7 +96,8 @@ class _Importer:
             self._require_imported(line)
             row = {"run": profile.run, "name": name, "stage": profile.stage, "step": profile.step}
             checkpoint_id = insert(self._db, "checkpoints", {"trajectory_id": self._trajectory.id, **row})
-            self._at_step[order], self._step_of[profile.run, name] = (checkpoint_id, name), profile.step
+            self._at_step[order] = (checkpoint_id, name)
+            self._step_of[profile.run, name] = profile.step
             return checkpoint_id
         raise self._file.fault(line, f"{problem}. Correct it, or use another run")
 

@@ -123,7 +123,8 @@ def _copy(db: Database, archive: Database, names: RecordedSeries, checkpoint_ids
 
     executions: dict[int, int] = {}
     [old] = catalog.trajectories(db, names.trajectory)
-    name, note = f"{old.name}-abandoned-{len(catalog.trajectories(archive)) + 1}", f"Set aside at {now()}."
+    name = f"{old.name}-abandoned-{len(catalog.trajectories(archive)) + 1}"
+    note = f"Set aside at {now()}."
     trajectory = catalog.register_trajectory(archive, name, old.blocks, old.dtype, note)
     context = catalog.contexts(db, old)[names.domain]
     context_id = catalog.register_context(archive, trajectory, names.domain, context.windows, context.origin).id

@@ -22,7 +22,8 @@ BASELINES = {
     "block_influence": "lowest Block Influence",
 }
 METHODS = {"greedy": "greedy", "given": "blocks given", **BASELINES, "unrepaired": "the same without repair"}
-PERPLEXITY, RATIO = Quantity("perplexity"), Quantity("perplexity", "times the intact model's", decimals=2)
+PERPLEXITY = Quantity("perplexity")
+RATIO = Quantity("perplexity", "times the intact model's", decimals=2)
 ACCURACY = replace(QUANTITIES["accuracy"], decimals=1)
 
 

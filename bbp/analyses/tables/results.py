@@ -82,7 +82,8 @@ def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bo
 def result_title(analysis: Analysis, rows: Rows, trajectory: str | None, intervention: str) -> str:
     """Write a table's title from the question, and from what all the rows have in common."""
     shared = [trajectory or "all trajectories"]
-    runs, metrics = {row.run for row in rows}, {row.metric for row in rows if row.name != LEFT_OUT}
+    runs = {row.run for row in rows}
+    metrics = {row.metric for row in rows if row.name != LEFT_OUT}
     if len(runs) == 1 and (run := runs.pop()):
         shared.append(f"run {run}")
     if len(metrics) == 1 and (metric := metrics.pop()):
@@ -117,7 +118,8 @@ def _units(shown: Rows, labels: dict[str, Label]) -> list[str]:
 
 
 def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
-    every_name, every_place = {row.name for row in shown}, {_place(row) for row in shown}
+    every_name = {row.name for row in shown}
+    every_place = {_place(row) for row in shown}
     with_intervals = {row.name for row in shown if row.low is not None}
     remarks: dict[str, list[Estimate]] = defaultdict(list)
     for row in shown:
@@ -126,7 +128,8 @@ def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
             remarks[remark].append(row)
     footnotes = []
     for remark, rows in remarks.items():
-        names, places = dict.fromkeys(row.name for row in rows), dict.fromkeys(map(_place, rows))
+        names = dict.fromkeys(row.name for row in rows)
+        places = dict.fromkeys(map(_place, rows))
         where = "" if places.keys() == every_place else f" ({'; '.join(places)})"
         if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in rows):
             footnotes.append(f"Brackets{where}: {remark}.")

@@ -60,7 +60,8 @@ def _print_forecast(runs: Sequence["Forecast"], delete_downloads: bool) -> None:
         ]
         for run in runs
     ]
-    total, done = sum(run.measurements for run in runs), sum(run.done for run in runs)
+    total = sum(run.measurements for run in runs)
+    done = sum(run.done for run in runs)
     downloads = [size for run in runs for size in run.downloads]
     echo(text_table(header, rows, left=2))
     echo(f"\n{total:,} measurements: {done:,} done, {total - done:,} to do.")

@@ -48,7 +48,11 @@ class _OtherRankFailed(CheckpointError):
 
 
 # A vote says where a rank is, or that it has failed. The values from 0 up between these are for `Ranks.least`.
-_AT_MODULE, _AT_PASS, _AT_RETRY, _AT_END, _FAILED = -1, -2, -3, -4, 2**40
+_AT_MODULE = -1
+_AT_PASS = -2
+_AT_RETRY = -3
+_AT_END = -4
+_FAILED = 2**40
 
 
 class Ranks:
@@ -83,7 +87,8 @@ class _VotingRanks(Ranks):
 
     def tally(self, vote: int) -> tuple[int, int]:
         """Cast a vote, and give the least and the greatest of all."""
-        self._ballot[0], self._ballot[1] = -vote, vote
+        self._ballot[0] = -vote
+        self._ballot[1] = vote
         torch.distributed.all_reduce(self._ballot, torch.distributed.ReduceOp.MAX)
         negated, greatest = self._ballot.tolist()
         return -negated, greatest

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-TRIM_THRESHOLD, MMAP_THRESHOLD, ARENA_MAX = -1, -3, -8  # mallopt's names
+# mallopt's names for its parameters
+TRIM_THRESHOLD = -1
+MMAP_THRESHOLD = -3
+ARENA_MAX = -8
 FILLED = 0.8  # the share of a budget from which freed memory is handed back. The rest is for growth between two looks.
 LEAST_GROWTH = 16 << 20  # bytes, so that a budget that is really in use does not cost a trim at every look
 

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 CPU_BATCH = 6  # windows; little is lost to an interruption, and more would be no faster
 LARGEST_BATCH = 36  # on a GPU, or where every batch reads the weights again
-GPU_CHUNK_POSITIONS, MOST_CHUNK_WINDOWS = 2048, 18
+GPU_CHUNK_POSITIONS = 2048
+MOST_CHUNK_WINDOWS = 18
 FEWEST_TILE_ROWS = 16
 CHECKED_POSITIONS = 32  # whose logits the self-check compares
 SLACK = 2**29  # bytes of freed memory that may wait to be used again, where there is room
@@ -138,7 +139,8 @@ def estimate_needs(
 ) -> Needs:
     """Add up what a sweep holds at its peak, with `rows` positions in a tile of logits and `reserve` bytes to spare."""
     size = DTYPE_BYTES[dtype]
-    block, head = shape.block_weights * size, shape.vocabulary * shape.width * size
+    block = shape.block_weights * size
+    head = shape.vocabulary * shape.width * size
     packed_block, packed_head = (block, head) if dtype == "float32" and not on_gpu else (0, 0)
     chunk = chunk_windows(length, on_gpu=on_gpu)
     rows = min(rows or tile_rows(shape.vocabulary, on_gpu=on_gpu), chunk * length)
@@ -177,6 +179,7 @@ def tile_rows(vocabulary: int, *, on_gpu: bool) -> int:
 
 def pass_rows(device: torch.device, length: int, width: int, blocks: int, vocabulary: int) -> int:
     """Say how many windows fit into one hooked forward pass, in half of the memory that training has left free."""
-    logits, kept_inputs = 16 * (vocabulary or 2**17), 8 * blocks * width  # of this pass and the intact one
+    logits = 16 * (vocabulary or 2**17)  # of this pass and the intact one
+    kept_inputs = 8 * blocks * width
     inside_block = 96 * width + 10 * width // 64 * length  # as if every head of 64 made its attention scores
     return max(1, devices.available_memory(device) // 2 // (length * (logits + kept_inputs + inside_block)))

@@ -49,7 +49,8 @@ def worker_count(device: torch.device) -> int:
 @contextmanager
 def workers_for(device: torch.device, *, is_borrowed: bool, in_turn: bool) -> Iterator[Workers]:
     """Divide torch's threads among workers for a while. With `in_turn`, the caller's thread does all the work."""
-    threads, count = torch.get_num_threads(), worker_count(device)
+    threads = torch.get_num_threads()
+    count = worker_count(device)
     if in_turn or count == 1:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield Workers(None, is_borrowed=is_borrowed)

@@ -81,7 +81,8 @@ class _AdapterMerger:
     """Makes an adapter's changes to a model, one weight at a time."""
 
     def __init__(self, model: Any, adapter: Adapter) -> None:
-        self._model, self._where = model, adapter.where
+        self._model = model
+        self._where = adapter.where
         self._modules: dict[str, Any] = dict(model.named_modules())
         self._embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]
         self._rows = self._embeddings[0].weight.shape[0]
@@ -119,7 +120,8 @@ class _AdapterMerger:
 
     def update_config(self) -> None:
         embedding, head = self._embeddings
-        config, rows = self._model.config.get_text_config(), embedding.weight.shape[0]
+        config = self._model.config.get_text_config()
+        rows = embedding.weight.shape[0]
         if rows != self._rows:
             self._require(rows == head.weight.shape[0], "the embeddings")
             config.vocab_size = self._model.vocab_size = embedding.num_embeddings = head.out_features = rows

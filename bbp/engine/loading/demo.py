@@ -14,7 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from bbp.core.files import whole_folder
 from bbp.engine.loading.pretrained import quiet_transformers
 
-BATCH, LENGTH, LEARNING_RATE, WARM_UP = 4, 128, 3e-3, 30
+BATCH = 4
+LENGTH = 128
+LEARNING_RATE = 3e-3
+WARM_UP = 30
 SIZES: dict[str, Any] = {
     "hidden_size": 64,
     "intermediate_size": 256,
@@ -72,7 +75,8 @@ class _Training:
     """One seed's model, optimizer and stream of batches."""
 
     def __init__(self, model: Any, seed: int, folder: Path) -> None:
-        self.model, self.folder = model.train(), folder
+        self.model = model.train()
+        self.folder = folder
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         self.generator = torch.Generator().manual_seed(seed)
 

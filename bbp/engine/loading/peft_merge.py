@@ -26,7 +26,8 @@ def require_peft(adapter: Adapter, *, stream: bool) -> None:
 
 def _own_config(model: Any, adapter: Adapter) -> Any:
     """Make the adapter's patterns fit this class of the model. peft would pass over a scale that matches nothing."""
-    written, names = json.dumps(adapter.config), [name for name, _ in model.named_parameters()]
+    written = json.dumps(adapter.config)
+    names = [name for name, _ in model.named_parameters()]
     if not any("language_model" in name for name in names):
         written = re.sub(r"language_model(\\\\\.|\.(?![*+]))?", "", written)
     config = json.loads(written)
@@ -63,7 +64,8 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
 
 def _untie_if_adapted(model: Any) -> None:
     """Give the output head its own weight, or merging would add to both what training added to only one."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_adapted = hasattr(embedding, "base_layer") or hasattr(head, "base_layer")
     if is_adapted and head.weight is embedding.weight:
         getattr(head, "base_layer", head).weight = type(head.weight)(head.weight.detach().clone(), False)

@@ -131,7 +131,8 @@ def loaded(outline: Any, weights: Weights, dtype: str, device: torch.device, *, 
 def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.device, *, stream: bool) -> Any:
     """Load the outlined model onto the device. With `stream`, its blocks' weights stay `Deferred`."""
     deferred: Mapping[str, Tensor] = deferred_weights(weights)
-    where, adapter = weights.where, weights.adapter and with_names_of(outline, weights.adapter, weights.tensors)
+    where = weights.where
+    adapter = weights.adapter and with_names_of(outline, weights.adapter, weights.tensors)
     _require_unquantized(outline, weights)
     merge = apply_adapter
     if adapter and not can_merge(outline, adapter):
@@ -236,7 +237,8 @@ def _require_known_names(outline: Any, missing: Collection[str], unexpected: Col
 
 def _require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> list[str]:
     """Refuse missing and misshapen tensors and further blocks. List the other unused ones, but for a further head's."""
-    blocks, unused = find_blocks(module), sorted(x for x in report["unexpected_keys"] if not is_constant(x))
+    blocks = find_blocks(module)
+    unused = sorted(x for x in report["unexpected_keys"] if not is_constant(x))
     path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
     numbered = {key: re.match(rf"{re.escape(path)}\.([0-9]+)\.", bare_name(key)) for key in unused}
     further = {key: int(match[1]) for key, match in numbered.items() if match and int(match[1]) >= len(blocks)}
@@ -256,9 +258,11 @@ def _require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -
 
 def _require_all_used(module: Any, unexpected: Iterable[str], weights: Weights) -> None:
     """Refuse saved tensors that the config gives no place, unless they cannot have changed a prediction of text."""
-    parts, beside = {bare_name(name) for name, _ in module.named_modules()}, set()
+    parts = {bare_name(name) for name, _ in module.named_modules()}
+    beside = set()
     for name in unexpected:
-        top, stored = bare_name(name).partition(".")[0], weights.tensors.get(name)
+        top = bare_name(name).partition(".")[0]
+        stored = weights.tensors.get(name)
         if top not in parts and _BESIDE.search(top):
             beside.add(top)
         elif not (stored and _is_untrained(name, stored)):
@@ -321,7 +325,8 @@ def stored_dtype(weights: Weights) -> torch.dtype:
 def quiet_transformers() -> Iterator[None]:
     """Silence transformers for a while, since bbp reports load problems itself and has its own progress bar."""
     logs = transformers.utils.logging
-    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    verbosity = logs.get_verbosity()
+    bars = logs.is_progress_bar_enabled()
     logs.set_verbosity(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"):
         logs.disable_progress_bar()

@@ -35,7 +35,9 @@ class Deferred(Tensor):
         tensor: Any = Tensor._make_wrapper_subclass(
             cls, outline.shape, strides=outline.stride(), dtype=outline.dtype, device=torch.device("cpu")
         )
-        tensor.outline, tensor.read, tensor.read_narrow = outline, read, read_narrow or read
+        tensor.outline = outline
+        tensor.read = read
+        tensor.read_narrow = read_narrow or read
         return tensor
 
     @classmethod

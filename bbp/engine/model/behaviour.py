@@ -22,13 +22,16 @@ def check_behaviour(model: Model, window: Tensor, width: int) -> None:
     """
     findings = model.findings
     ids = window[0, : 2 * EACH_SIDE] if model.has_standard_forward else window[0]  # others may insist on their length
-    half, other = len(ids) // 2, window[0].flip(0)[: len(ids)]
-    early, late = torch.cat([other[:half], ids[half:]]), torch.cat([ids[:half], other[half:]])
+    half = len(ids) // 2
+    other = window[0].flip(0)[: len(ids)]
+    early = torch.cat([other[:half], ids[half:]])
+    late = torch.cat([ids[:half], other[half:]])
     usual, changed = (_middle_logits(model, torch.stack(rows)) for rows in ([ids] * 3, [early, late, ids]))
     if usual.isnan().any():  # which the numerical checks will report
         return
     _require_logits(model, usual, width)
-    moved, middle = (changed - usual).nan_to_num(0, 0, 0).abs(), min(half, EACH_SIDE)
+    moved = (changed - usual).nan_to_num(0, 0, 0).abs()
+    middle = min(half, EACH_SIDE)
     by_past, by_future, by_others = (float(x.max()) for x in (moved[0, middle:], moved[1, :middle], moved[2]))
     size = float(usual.nan_to_num(0, 0, 0).abs().max())
     rounding = size * max(1e-4, 4 * torch.finfo(model.dtype).eps)

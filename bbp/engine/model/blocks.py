@@ -46,7 +46,8 @@ def transformers_model(module: nn.Module) -> Any:
 
 def limits_of(model: Any) -> tuple[int, int | None]:
     """Give the rows of a transformers model's embedding, and the most positions that it takes, if it says."""
-    embedding, config = model.get_input_embeddings(), model.config.get_text_config()
+    embedding = model.get_input_embeddings()
+    config = model.config.get_text_config()
     contexts = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     rows = getattr(embedding, "num_embeddings", 0) or embedding.weight.shape[0]  # a sharded weight may be empty
     return rows, next((context for context in contexts if context and context > 0), None)
@@ -117,7 +118,8 @@ def _as_blocks(container: nn.Module) -> list[nn.Module]:
     are_blocks = [_may_be_block(unwrapped(entry)) for entry in entries]
     if True not in are_blocks:
         return []
-    first, last = are_blocks.index(True), len(entries) - are_blocks[::-1].index(True)
+    first = are_blocks.index(True)
+    last = len(entries) - are_blocks[::-1].index(True)
     if _holds(entries[first], nn.Embedding) and not _holds(entries[last - 1], nn.Embedding):
         first += 1
     return entries[first:last] if all(are_blocks[first:last]) else []

@@ -26,7 +26,8 @@ _one_at_a_time = threading.RLock()  # torch's precision settings and random stat
 @contextmanager
 def claimed(module: nn.Module) -> Iterator[None]:
     """Refuse a model that bbp has changed in another thread, because hooks act in all of them."""
-    thread, parts = threading.get_ident(), [part for part in module.modules() if part not in _claims]
+    thread = threading.get_ident()
+    parts = [part for part in module.modules() if part not in _claims]
     try:
         if any(_claims.setdefault(part, thread) != thread for part in module.modules()):
             raise BbpError("bbp is using this model in another thread. Wait for that, or give each thread a copy.")
@@ -91,7 +92,8 @@ def _plain_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 @contextmanager
 def _random_state_kept(devices: set[torch.device]) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     # A generator exists only once CUDA has started, and asking for it would start CUDA.
     gpus = [device for device in devices if device.type == "cuda" and torch.cuda.is_initialized()]
     try:

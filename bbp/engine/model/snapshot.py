@@ -62,7 +62,8 @@ class _UndoLog:
         if id(value) in self.seen:
             return
         self.seen.add(id(value))
-        kind, inside = type(value), None
+        kind = type(value)
+        inside = None
         if issubclass(kind, Tensor):
             self.take_tensor(value, is_wanted=kind is Tensor and _is_small_state(value))
         elif kind in (torch.Generator, np.random.RandomState):

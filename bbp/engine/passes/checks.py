@@ -51,7 +51,8 @@ SCORED_AT_ONCE = 4  # of the checked positions, so that the check needs little m
 # How far, relative to a response, another matrix kernel may move it.
 RELATIVE_TOLERANCE = {torch.float64: 0.01, torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}
 # Noise of a tenth of the spread between positions adds 1% to the variance of a mean.
-TOLERATED_NOISE, TOLERATED_FLIPS = 0.1, 0.01
+TOLERATED_NOISE = 0.1
+TOLERATED_FLIPS = 0.01
 
 
 class SelfCheck:
@@ -69,7 +70,9 @@ class SelfCheck:
 
     def run(self, measure: Callable[..., object]) -> list[Check]:
         """Check the sample. `measure` is the method that made it, with which it may be made a second time."""
-        model, sample, batch = self._model, self.sample, self.sample.batch
+        model = self._model
+        sample = self.sample
+        batch = self.sample.batch
         checks = check_batch(batch, sample.values.values())
         if not all(check.passed for check in checks):
             return checks
@@ -82,7 +85,8 @@ class SelfCheck:
         errors = model.workers.map(partial(self._error, passes, scored, targets), self._bypasses.values())
 
         # Where the plain passes gave the same bits, they are a repeated pass too.
-        identity, noise = sample.values[self._identity], 0.0
+        identity = sample.values[self._identity]
+        noise = 0.0
         change = float(np.max([abs(identity[name]) for name in METRICS]))
         is_same = all(torch.equal(sample.states[branch], x.last_state) for branch, x in passes.items())
         if (change or not is_same) and not model.is_sharded:  # every rank must make the same passes
@@ -115,8 +119,11 @@ class SelfCheck:
         self, passes: Mapping[Branch, reference.PlainPass], scored: NDArray[np.int64], targets: Tensor, branch: Branch
     ) -> float:
         """Give the largest difference from a plain forward, in units of its tolerance."""
-        model, states, values = self._model, self.sample.states, self.sample.values[branch]
-        intact, logits = passes[INTACT].logits, passes[branch].logits
+        model = self._model
+        states = self.sample.states
+        values = self.sample.values[branch]
+        intact = passes[INTACT].logits
+        logits = passes[branch].logits
         expected = {name: x.numpy() for name, x in reference.plain_metrics(intact, logits, targets).items()}
         # On the very same logits, every metric must agree at every position.
         scores = []

@@ -39,9 +39,13 @@ class _Pass:
     def __init__(
         self, model: Model, batch: Batch, rows: slice, branches: Sequence[Branch], intact: "_Pass | None", trace: bool
     ) -> None:
-        self._model, self._branches, self._intact, self._trace = model, branches, intact, trace
+        self._model = model
+        self._branches = branches
+        self._intact = intact
+        self._trace = trace
         ids = torch.from_numpy(batch.inputs).to(model.device)
-        (self._windows, self._length), self._is_editing = ids.shape, False
+        (self._windows, self._length) = ids.shape
+        self._is_editing = False
         self._is_shared = len(branches) * self._windows > 1
         self.arguments: list[Arguments] = []  # each block's
         self._chunk = Chunk(rows, batch, Entry(ids, self.arguments))
@@ -86,7 +90,8 @@ class _Pass:
     def _after(self, index: int, _block: nn.Module, _args: Any, output: Any) -> Any:
         if self._is_editing:
             return None
-        model, handed_on = self._model, self._model.residual.of(output)
+        model = self._model
+        handed_on = self._model.residual.of(output)
         if handed_on.shape != self._h.shape:
             raise model.unsupported(f"block {index} changes the shape of the residual, so it cannot be bypassed")
         state = handed_on.to(model.device, copy=True)
@@ -106,7 +111,8 @@ class _Pass:
 
     def _edit(self, state: Tensor, index: int, copy: int, edit: Edit) -> None:
         """Edit one branch's rows of `state`. A block that runs again gets all rows, to suit its other arguments."""
-        step, rows = Step(self._model, self._chunk, index, self._h.clone(), state.clone()), self._rows_of(copy)
+        step = Step(self._model, self._chunk, index, self._h.clone(), state.clone())
+        rows = self._rows_of(copy)
         self._is_editing = True
         with silenceable(step, calls_of([edit])):
             edited, self.kept[copy] = edit(step)
@@ -129,18 +135,23 @@ def measure(
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
     """Measure every condition's values [prediction] on the batch. The arguments are those of `sweep.measure`."""
-    branches, trace = scoring.branches_of(conditions, targets), targets is not None
-    distinct, count, batch = list(dict.fromkeys(branches.values())), len(batch.windows), batch.one_row_each()
+    branches = scoring.branches_of(conditions, targets)
+    trace = targets is not None
+    distinct = list(dict.fromkeys(branches.values()))
+    count = len(batch.windows)
+    batch = batch.one_row_each()
     copies = len({INTACT, *distinct, *(sample.branches if sample else ())})
     model.pass_rows = min(model.pass_rows, copies * len(batch.windows))
     at_once = max(1, model.pass_rows // copies)
     tiles: list[Tile] = []
     for start in range(0, len(batch.windows), at_once):
-        rows, first_sample = slice(start, start + at_once), sample if start == 0 else None
+        rows = slice(start, start + at_once)
+        first_sample = sample if start == 0 else None
         part = batch.part(rows)
         tiles += _measure_windows(model, part, rows, distinct, trace, first_sample)
         if first_sample:
-            first_sample.batch, first_sample.values = part, scoring.collect(model, tiles, first_sample.branches)
+            first_sample.batch = part
+            first_sample.values = scoring.collect(model, tiles, first_sample.branches)
         on_progress(count * len(part.windows) / len(batch.windows))
     values = scoring.collect(model, tiles, distinct)
     return {condition: values[branch] for condition, branch in branches.items()}
@@ -201,7 +212,8 @@ def _require_residual_blocks(model: Model, intact: _Pass) -> None:
     is_unlike = median(cosines) < LEAST_RESIDUAL_COSINE
     doubts = []  # for each block but the first, whether another argument seems to be the residual
     for sent, received, call in zip(intact.outputs, intact.inputs[1:], intact.arguments[1:], strict=False):
-        first, given = model.residual.read(call), () if model.residual.is_pair else (*call[0], *call[1].values())
+        first = model.residual.read(call)
+        given = () if model.residual.is_pair else (*call[0], *call[1].values())
         others = [x for x in given if isinstance(x, Tensor) and x is not first and x.shape == first.shape]
         distances = [float((x.to(sent) - sent).float().norm()) for x in (received, *map(intact.by_position, others))]
         doubts.append(bool(others) and (is_unlike or (not is_chain and min(distances) < distances[0])))

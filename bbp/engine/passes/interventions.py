@@ -37,7 +37,11 @@ class Step:
     """One residual h [window, position, width] arriving at one block."""
 
     def __init__(self, model: Model, chunk: Chunk, block: int, h: Tensor, h_plus: Tensor | None = None) -> None:
-        self.model, self.chunk, self.block, self.h, self._h_plus = model, chunk, block, h, h_plus
+        self.model = model
+        self.chunk = chunk
+        self.block = block
+        self.h = h
+        self._h_plus = h_plus
 
     @property
     def h_plus(self) -> Tensor:
@@ -82,7 +86,8 @@ class KeepFirst:
     adds_mean: bool
 
     def __call__(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-        axis, state = position_axis(step.h, step.chunk.batch.longest), step.h.clone()
+        axis = position_axis(step.h, step.chunk.batch.longest)
+        state = step.h.clone()
         by_position = state.movedim(axis, 0)
         if self.adds_mean:
             mean = step.model.mean_updates[step.block]

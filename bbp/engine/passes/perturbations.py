@@ -30,7 +30,9 @@ class Targets:
 
 def interpolate(h: Tensor, h_plus: Tensor, beta: Tensor) -> Tensor:
     """Compute h+ + beta (h - h+) in float32. It is exactly h at beta = 1, which rounding would miss."""
-    h, h_plus, beta = h.float(), h_plus.float(), beta[..., None]
+    h = h.float()
+    h_plus = h_plus.float()
+    beta = beta[..., None]
     return torch.where(beta == 1, h, torch.where(beta == 0, h_plus, h_plus + beta * (h - h_plus)))
 
 
@@ -43,7 +45,8 @@ class Perturbation:
     targets: Targets
 
     def __call__(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-        h_plus, natural = step.h_plus.float(), step.h.float() - step.h_plus.float()
+        h_plus = step.h_plus.float()
+        natural = step.h.float() - step.h_plus.float()
         is_control = self.kind in ("random", "permuted")
         excluded = self.targets.excluded[step.chunk.rows, step.block]
         if self.kind == "permuted":

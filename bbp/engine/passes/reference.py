@@ -61,9 +61,12 @@ def plain_metrics(intact: Tensor, changed: Tensor, targets: Tensor) -> dict[str,
 
 def _metrics_at_position(intact: Tensor, changed: Tensor, target: int) -> dict[str, Tensor]:
     heap.shrink_if_over()
-    intact, changed = intact.double(), changed.double()
-    log_p, log_q = intact.log_softmax(0), changed.log_softmax(0)
-    p, q = log_p.exp(), log_q.exp()
+    intact = intact.double()
+    changed = changed.double()
+    log_p = intact.log_softmax(0)
+    log_q = changed.log_softmax(0)
+    p = log_p.exp()
+    q = log_q.exp()
     log_m = ((p + q) / 2).log()
     best = intact.argmax()
     runner_up = intact.index_fill(0, best, -torch.inf).argmax()

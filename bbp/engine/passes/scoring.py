@@ -110,11 +110,14 @@ def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype:
 
     What is known of the residual is averaged over all the choices' tokens.
     """
-    items, counts = batch.contents, np.array([len(item.sequences) for item in batch.contents])
+    items = batch.contents
+    counts = np.array([len(item.sequences) for item in batch.contents])
     intact, change = (np.add.reduceat(values[name], starts, dtype=np.float64) for name in ("intact_nll", "nll_change"))
     is_choice = np.arange(counts.max()) < counts[:, None]
-    scores, characters = np.full((2, *is_choice.shape), -np.inf, np.float32), np.ones(is_choice.shape)
-    scores[:, is_choice], characters[is_choice] = (-intact, -intact - change), [n for x in items for n in x.characters]
+    scores = np.full((2, *is_choice.shape), -np.inf, np.float32)
+    characters = np.ones(is_choice.shape)
+    scores[:, is_choice] = (-intact, -intact - change)
+    characters[is_choice] = [n for x in items for n in x.characters]
     scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor([item.gold[0] for item in items], device="cpu"))
     changed = scorer(torch.from_numpy(scores[1]))
     of_items = metrics.position_metrics(scorer.intact_scores.numpy(), changed.numpy(), dtype)

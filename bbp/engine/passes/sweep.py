@@ -55,7 +55,8 @@ def measure(
     Perturbations need `targets`, and are also traced: their relative size is kept after each later block. `sample` is
     filled in on the way. `on_progress` is told each further number of windows that is done, which may be a fraction.
     """
-    branches, trace = scoring.branches_of(conditions, targets), targets is not None
+    branches = scoring.branches_of(conditions, targets)
+    trace = targets is not None
     distinct = list(dict.fromkeys(branches.values()))
     lanes = _enter(model, batch, distinct)
     # Items have so few predictions that a lane's would not fill a tile. A text's stay apart, to round the same always.
@@ -107,7 +108,8 @@ def chunks_of(model: Model, batch: Batch) -> Iterator[Chunk]:
 @contextmanager
 def accelerated(model: Model, block: int, chunks: Iterable[Chunk]) -> Iterator[None]:
     """While this lasts, the block runs on bbp's kernels, and computes what these chunks' rows share only once."""
-    module, shares = model.blocks[block], any(chunk.prefixes for chunk in chunks)
+    module = model.blocks[block]
+    shares = any(chunk.prefixes for chunk in chunks)
     with model.accelerated(module), once_per_prefix(module, model.local) if shares else nullcontext():
         yield
 

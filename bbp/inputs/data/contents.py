@@ -16,7 +16,8 @@ from bbp.core.errors import BbpError
 SEPARATOR = "\n\n"  # between records, files and sampled pieces
 CHUNK = 2**20  # token ids that are looked at together
 STRETCH = 8192  # tokens in a row that go to one half of a text, so that most long windows cross no seam
-FEWEST_STRETCHES, MOST_STRETCHES = 4, 32  # in each half
+FEWEST_STRETCHES = 4  # in each half
+MOST_STRETCHES = 32
 CHECKED_WHOLE = 2**27  # token ids; of more than these, evenly spaced stretches are checked
 
 
@@ -94,12 +95,14 @@ class TokenIds:
 
     def __getitem__(self, stretch: slice) -> NDArray[np.int64]:
         first, last, _ = stretch.indices(len(self))
-        first, last = first + self.start, last + self.start
+        first = first + self.start
+        last = last + self.start
         stretches = [np.empty(0, np.int64)]
         for part in self.parts:
             if first < len(part) and last > 0:
                 stretches.append(part[max(first, 0) : last])
-            first, last = first - len(part), last - len(part)
+            first = first - len(part)
+            last = last - len(part)
         return np.concatenate(stretches)
 
     def spread(self, most: int, size: int) -> Iterator[NDArray[np.int64]]:

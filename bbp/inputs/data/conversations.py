@@ -37,7 +37,8 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     message: dict[str, Any] = _without_nulls(turn)
     if "tool_calls" in message:
         message.setdefault("content", "")
-    role, content = message.pop("role"), message.pop("content")
+    role = message.pop("role")
+    content = message.pop("content")
     if isinstance(content, list) and all(part.get("type") == "text" for part in content):
         content = "".join(part["text"] for part in content)  # most templates would print the list itself
     if not isinstance(role, str) or not isinstance(content, str):

@@ -20,7 +20,10 @@ GOLDS = ("gold", "label", "answer", "answerkey", "answer_key", "answer_index", "
 TARGETS = ("target", "answer", "completion", "continuation")
 _CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|answer)[_ ]?([a-z]|[0-9]+)")
 # The ways in which a gold answer can name a choice.
-_TEXT, _LETTER, _FROM_0, _FROM_1 = "by its text", "by its letter", "by counting from 0", "by counting from 1"
+_TEXT = "by its text"
+_LETTER = "by its letter"
+_FROM_0 = "by counting from 0"
+_FROM_1 = "by counting from 1"
 
 
 def read_task(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
@@ -58,7 +61,8 @@ class _TaskReader:
         for row in rows:
             if not self.fields:
                 self._choose_fields(row)
-            context, answer = "\n".join(_string(row, x) for x in self._context), _string(row, self.fields[-1])
+            context = "\n".join(_string(row, x) for x in self._context)
+            answer = _string(row, self.fields[-1])
             if not answer.strip():
                 raise row.fault(f"{self.fields[-1]} is empty")
             if not self.choices and any(map(row.values.get, CHOICES)):
@@ -108,7 +112,8 @@ class _TaskReader:
 
     def _gold(self, row: Row, answer: str, choices: list[str], labels: list[str]) -> dict[str, int]:
         """Give the right choice under each way of reading the answer that still fits."""
-        answer, places = answer.strip(), dict[str, int]()
+        answer = answer.strip()
+        places = dict[str, int]()
         if answer in (texts := [choice.strip() for choice in choices]):
             places[_TEXT] = texts.index(answer)
         if answer in labels:

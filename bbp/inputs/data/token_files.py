@@ -68,7 +68,8 @@ def _open(path: Path, vocabulary: int | None, named: str | None) -> MappedIds:
         head = file.read(12)
     if head.startswith(NPY):
         return _as_named(_open_npy(path), named)
-    magic, count = int.from_bytes(head[:4], "little"), int.from_bytes(head[8:], "little")
+    magic = int.from_bytes(head[:4], "little")
+    count = int.from_bytes(head[8:], "little")
     if magic in LLM_C_TYPES:
         dtype = np.dtype(LLM_C_TYPES[magic])
         if size != LLM_C_HEADER + count * dtype.itemsize:
@@ -149,7 +150,8 @@ def _evident_dtype(halves: NDArray[np.int64]) -> str | None:
 
     The vocabulary cannot settle this alone: every uint32 id of a small vocabulary is also two valid uint16 ids.
     """
-    lower, upper = halves[:, 0::2], halves[:, 1::2]
+    lower = halves[:, 0::2]
+    upper = halves[:, 1::2]
     if not halves[:, 1:].any() and np.count_nonzero(halves) >= ENOUGH:
         return "int64"
     for bound in (1, 16):  # ids below 65,536, and then below a million

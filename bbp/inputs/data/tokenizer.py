@@ -92,7 +92,8 @@ class Tokenizer:
     @cached_property
     def bos(self) -> int | None:
         """The token that this tokenizer normally puts first, if any."""
-        usual, plain = self.loaded("a")["input_ids"], self.encode("a")
+        usual = self.loaded("a")["input_ids"]
+        plain = self.encode("a")
         return int(usual[0]) if usual[:1] != plain[:1] and usual[1 : 1 + len(plain)] == plain else None
 
     def chat(self, messages: list[Any], tools: Any, **options: Any) -> str:

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 MOST_CHOICES = 256
 LONGEST_ITEM = 1_000_000  # characters
 # By default, bbp takes at least so many records with answers, and more until they hold so many tokens.
-FEWEST_RECORDS, ENOUGH_TOKENS = 18, 8_192
+FEWEST_RECORDS = 18
+ENOUGH_TOKENS = 8_192
 _MARK = "\ue000"  # a private character, which stands for a message's content
 
 
@@ -78,9 +79,13 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
 
 def _task_window(row: Row, tokenizer: Tokenizer, context: int | None) -> Window:
     """Tokenize as lm-evaluation-harness does, so that the intact scores are its scores."""
-    loaded, bos, sequences, scored = tokenizer.loaded, tokenizer.bos, [], []
+    loaded = tokenizer.loaded
+    bos = tokenizer.bos
+    sequences = []
+    scored = []
     for before, continuation in row.values["pairs"]:
-        start, whole = tokenizer.encode(before.rstrip()), tokenizer.encode(before + continuation)
+        start = tokenizer.encode(before.rstrip())
+        whole = tokenizer.encode(before + continuation)
         answer = whole[len(start) :]
         if not start or bos not in (None, start[0]):  # the first token needs something before it
             start.insert(0, next((x for x in (bos, loaded.bos_token_id, loaded.eos_token_id) if x is not None), -1))
@@ -124,7 +129,8 @@ def _answer_tokens(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[bool
 
 def _assistant_spans(text: str, record: dict[str, Any], tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
     """Find the characters of each assistant's turn in a written conversation: after its header, and with its ending."""
-    messages, tools = record["messages"], record.get("tools")
+    messages = record["messages"]
+    tools = record.get("tools")
     if (marked := tokenizer.marked_spans(messages, tools)) is not None:
         skipped = sum(message["role"] == "assistant" for message in messages[: record["first"]])
         yield from marked[skipped:]

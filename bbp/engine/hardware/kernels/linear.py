@@ -33,7 +33,8 @@ class PackedLinear:
         self._packed = weight.new_empty(-(-self._outputs // width) * width * self._inputs)
 
         def pack(first: int) -> None:
-            part, packed = weight[first : first + PACKED_AT_ONCE], self._packed[first * self._inputs :]
+            part = weight[first : first + PACKED_AT_ONCE]
+            packed = self._packed[first * self._inputs :]
             library.pack(part.data_ptr(), *part.stride(), *part.shape, packed.data_ptr())
 
         list(each(pack, range(0, self._outputs, PACKED_AT_ONCE)))
@@ -42,7 +43,8 @@ class PackedLinear:
         """Apply the layer, summing `depth` terms at a time. `out` is contiguous float32 with a row for each of x's."""
         if x.dtype != torch.float32 or x.shape[-1] != self._inputs:
             raise RuntimeError(f"a float32 layer of {self._inputs} inputs got {x.dtype} {tuple(x.shape)}")
-        x, shape = x.contiguous(), (*x.shape[:-1], self._outputs)
+        shape = (*x.shape[:-1], self._outputs)
+        x = x.contiguous()
         out = x.new_empty(shape) if out is None else out.view(shape)
         bias = None if self._bias is None else self._bias.data_ptr()
         sizes = x.numel() // self._inputs, self._inputs, self._outputs, depth

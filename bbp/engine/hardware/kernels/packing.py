@@ -79,7 +79,9 @@ def _packed_forward(
     Where the kernel would round otherwise than torch does, `plain` runs, or else the layer's own forward.
     """
     weight = layer.weight.T if _is_conv1d(layer) else layer.weight
-    packed, usual, inputs = linear.PackedLinear(weight, layer.bias, each), plain or layer.forward, weight.shape[1]
+    packed = linear.PackedLinear(weight, layer.bias, each)
+    usual = plain or layer.forward
+    inputs = weight.shape[1]
     kind = min(len(weight), WIDEST_PROBE), layer.bias is not None, not weight.is_contiguous()
 
     def forward(x: Tensor) -> Tensor:

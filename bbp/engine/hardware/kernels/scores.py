@@ -49,7 +49,8 @@ class Intact:
 def reduce_in_c(library: CDLL, logits: Tensor, intact: Intact | None) -> Tensor:
     """Reduce contiguous float32 logits on the CPU with the C kernel."""
     rows, vocabulary = logits.shape
-    scratch, out = logits.new_empty(vocabulary + PADDING), logits.new_empty(rows, MASS + 1)
+    scratch = logits.new_empty(vocabulary + PADDING)
+    out = logits.new_empty(rows, MASS + 1)
     known: list[int | None] = [None] * 3
     if intact is not None:
         known = [intact.logits.data_ptr(), intact.scores.data_ptr()]
@@ -96,7 +97,8 @@ def _divergences(log_p: Tensor, log_q: Tensor, shares: Tensor) -> tuple[Tensor, 
     logs = log_q.new_empty(len(log_q), 2, log_q.shape[1])  # log(q / p) and log(m / p), for m = (p + q) / 2
     torch.sub(log_q, log_p, out=logs[:, 0]).clamp_(LOWEST, LARGEST_LOG_RATIO)
     torch.expm1(logs[:, 0], out=logs[:, 1]).mul_(0.5).log1p_()
-    p, q = shares[:, 0], torch.exp(log_q, out=shares[:, 1])
+    p = shares[:, 0]
+    q = torch.exp(log_q, out=shares[:, 1])
     under_p, under_q = _weighted_sums(logs, shares).split(1, dim=2)
     extra_mass = q.sub_(p).sum(1, keepdim=True)  # 0 but for rounding, which it takes out of KL
     kl = extra_mass - under_p[:, 0]

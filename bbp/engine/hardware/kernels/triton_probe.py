@@ -49,9 +49,11 @@ def _agrees(reduce: Reduce, device: torch.device, dtype: torch.dtype) -> bool:
         intact = Intact(logits, way(logits, None))
         return torch.stack([intact.scores, way(changed, intact)]).cpu()
 
-    actual, expected = both_passes(reduce), both_passes(reduce_with_torch)
+    actual = both_passes(reduce)
+    expected = both_passes(reduce_with_torch)
     notices_nan = bool(actual[1, -1, LOG_TOTAL].isnan())
-    actual, expected = actual[:, :-1], expected[:, :-1]
+    actual = actual[:, :-1]
+    expected = expected[:, :-1]
     return (
         notices_nan
         and torch.equal(actual[..., :LOG_TOTAL], expected[..., :LOG_TOTAL])

@@ -47,9 +47,11 @@ def score_rows(logits, intact, known, out, stride, intact_stride, n, has_intact,
     z = logits + row * stride
     top, second, best = _leaders(z, n, BLOCK)
     log_total, runner_up = _total(z, n, top, second, best, BLOCK)
-    intact_top, intact_log_total = top, log_total
+    intact_top = top
+    intact_log_total = log_total
     if has_intact != 0:
-        intact_top, intact_log_total = tl.load(known + row * 8), tl.load(known + row * 8 + 4)
+        intact_top = tl.load(known + row * 8)
+        intact_log_total = tl.load(known + row * 8 + 4)
     kl, js, mass = _divergences(intact + row * intact_stride, intact_top, intact_log_total, z, top, log_total, n, BLOCK)
     scores = out + row * 8
     tl.store(scores, top)
@@ -74,7 +76,8 @@ def _leaders(z, n, BLOCK: tl.constexpr):
     """The two largest logits, and the lowest token that has the largest."""
     lanes = tl.arange(0, BLOCK)
     tops = tl.full([BLOCK], -float("inf"), tl.float32)
-    seconds, bests = tops, lanes
+    seconds = tops
+    bests = lanes
     for start in range(0, n, BLOCK):
         x = _load(z, start + lanes, n)
         seconds = tl.maximum(seconds, tl.minimum(tops, x))
@@ -104,13 +107,16 @@ def _divergences(intact, intact_top, intact_log_total, z, top, log_total, n, BLO
     """KL, JS and the sum of q, from the terms and series that c/metrics.c explains."""
     lanes = tl.arange(0, BLOCK)
     kls = tl.zeros([BLOCK], tl.float32)
-    jss, masses = kls, kls
+    jss = kls
+    masses = kls
     for start in range(0, n, BLOCK):
         log_p = _load(intact, start + lanes, n) - intact_top - intact_log_total
         log_q = _load(z, start + lanes, n) - top - log_total
-        p, q = tl.exp(log_p), tl.exp(log_q)
+        p = tl.exp(log_p)
+        q = tl.exp(log_q)
         log_ratio = tl.where(p > 0, log_q - log_p, 0.0)
-        both, gain = p + q + 1e-35, q - p
+        both = p + q + 1e-35
+        gain = q - p
         gap = tl.abs(gain)
         near = gap < both * 0.25
         s = tl.where(near, gain, gap) / tl.where(near, both, both * 2 + gap)
