@@ -218,7 +218,7 @@ def test_fitting_windows_mix_the_texts_and_overlap_neither_the_selection_windows
 
 def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content():
     selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, bos=None, name="")
-    stretches = outside(range(503, 5000), selection).reshape(-1, 20)
+    stretches = outside(np.arange(503, 5000), selection).reshape(-1, 20)
     assert 200 <= len(stretches) < 224
     assert max(np.isin(ids, selection.tokens).sum() for ids in stretches) < 4
 
