@@ -36,6 +36,7 @@ def _files():
         ("eval", TASK, ["--windows-per-seed", 2]),
         ("eval", TASK, ["--text-seeds", "1,2"]),
         ("eval", TASK, ["--bos", 1]),
+        ("eval", TASK, ["--max-text", "1MB"]),
         ("explain", ["--prompt", "a"], ["--top", 3]),
         ("explain", ["--prompt", "a"], ["--config", "model"]),
         ("explain", ["--prompt", "a"], ["--weights-key", "ema"]),
@@ -104,9 +105,8 @@ def test_arguments_of_profile_that_would_have_no_effect_are_refused():
         ("demo:1", ["eval", "demo:1", *TEXT]),
     ],
 )
-def test_name_of_a_file_that_bbp_knows_as_something_else_is_refused(bbp, own, arguments):
-    if "--task" in arguments:
-        pytest.importorskip("lm_eval")
+def test_name_of_a_file_that_bbp_knows_as_something_else_is_refused(bbp, own, arguments, monkeypatch):
+    monkeypatch.setattr("bbp.inputs.data.sources.has_task", lambda name: name == "arc_easy")  # its index is slow
     save(tiny_model(blocks=3), own) if ":" in own else write_text(own)
     assert f"./{own}" in refusal(bbp(*arguments, fails=True))
 
