@@ -1,13 +1,12 @@
 """Correcting the stored order of a run: the work behind `bbp reorder`."""
 
-import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 
 from bbp.core.errors import BbpError
+from bbp.core.groups import grouped
 from bbp.core.steps import (
     ROLES,
     ParsedName,
@@ -22,45 +21,27 @@ from bbp.store import catalog
 from bbp.store.catalog import Checkpoint
 from bbp.store.database import Database, job_lock, open_database, transaction
 
-log = logging.getLogger(__name__)
 
+def reorder(path: Path, name: str | None, run: str | None, patterns: Sequence[str]) -> list[tuple[str, Checkpoint]]:
+    """Reorder one run, or all of the trajectory's. Without patterns, the checkpoints' names decide.
 
-@dataclass(frozen=True)
-class Reordered:
-    """A run's order after `reorder`."""
-
-    trajectory: str
-    run: str
-    places: dict[str, Place]  # in training order
-    has_changed: bool
-
-
-def reorder(path: Path, name: str | None, run: str | None, patterns: Sequence[str]) -> list[Reordered]:
-    """Reorder one run, or all of the trajectory's. Without patterns, the checkpoints' names decide."""
+    Return those runs' checkpoints in their new order, each beside the trajectory's name.
+    """
     with open_database(path) as db, job_lock(path), transaction(db):
         trajectory = catalog.require_one_trajectory(db, name)
-        runs = dict.fromkeys(checkpoint.run for checkpoint in catalog.require_checkpoints(db, trajectory, run))
-        return [_reorder_run(db, trajectory, each, patterns) for each in runs]
+        for each, stored in grouped((x.run, x) for x in catalog.require_checkpoints(db, trajectory, run)).items():
+            catalog.move_checkpoints(db, trajectory, each, _new_places(stored, patterns))
+        return [(trajectory.name, checkpoint) for checkpoint in catalog.checkpoints(db, trajectory, run)]
 
 
-def _reorder_run(db: Database, trajectory: catalog.Trajectory, run: str, patterns: Sequence[str]) -> Reordered:
-    stored = catalog.checkpoints(db, trajectory, run)
+def _new_places(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> dict[str, Place]:
     sequence = _as_listed(stored, patterns) if patterns else _by_names(stored)
     orders = places_in_sequence([_parsed(checkpoint) for checkpoint in sequence])
     ends = {("base", sequence[0]), ("final", sequence[-1])}
-    places = {
+    return {
         x.name: Place(*order, x.placement if (x.placement, x) in ends else "corrected")
         for x, order in zip(sequence, orders, strict=True)
     }
-    catalog.move_checkpoints(db, trajectory, run, places)
-    if sequence != stored:
-        pairs = perturbed_pairs(db, trajectory, run)
-        if pairs and (sequence[0].name, sequence[-1].name) not in pairs:
-            log.warning(
-                f"Run {run} was perturbed on {pairs[0][0]} and {pairs[0][1]}, which are not its ends now. Analyse those"
-                f" with --pair {pairs[0][0]} {pairs[0][1]}, or run bbp perturb again for the new ends."
-            )
-    return Reordered(trajectory.name, run, places, any(x.place.order != places[x.name].order for x in stored))
 
 
 def _parsed(checkpoint: Checkpoint) -> ParsedName:
@@ -109,16 +90,6 @@ def _as_listed(stored: Sequence[Checkpoint], patterns: Sequence[str]) -> list[Ch
 def keep_final_last(db: Database, trajectory: catalog.Trajectory) -> None:
     for run, checkpoints in groupby(catalog.checkpoints(db, trajectory), lambda checkpoint: checkpoint.run):
         catalog.move_checkpoints(db, trajectory, run, with_final_last({x.name: x.place for x in checkpoints}))
-
-
-def perturbed_pairs(db: Database, trajectory: catalog.Trajectory, run: str) -> list[tuple[str, str]]:
-    """List the names of the pairs that were perturbed, each with its earlier checkpoint first."""
-    return db.execute(
-        """SELECT DISTINCT a.name, b.name FROM requests JOIN checkpoints a ON a.id = checkpoint_id
-        JOIN checkpoints b ON b.id = partner_id
-        WHERE a.trajectory_id = ? AND a.run = ? AND (a.stage, a.step) < (b.stage, b.step) ORDER BY 1, 2""",
-        [trajectory.id, run],
-    ).fetchall()
 
 
 def order_faults(db: Database, trajectory: catalog.Trajectory) -> dict[str, str]:

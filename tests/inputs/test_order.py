@@ -303,9 +303,10 @@ def test_reordered_run_equals_one_given_rightly_even_after_the_wrong_command_aga
         bbp("eval", late, early, "--trajectory", "t", *order, *TEXT)
     assert rows() == rows("right.db")
     assert bbp("stats", "matched", "--json").stdout == bbp("stats", "matched", "--json", "--db", "right.db").stdout
-    assert "not its ends" not in bbp("reorder", "late", "early").stderr
+    bbp("reorder", "late", "early")
     bbp("eval", shutil.copytree(early, "run/aligned"), *GIVEN, "--trajectory", "t", *TEXT)
-    assert "--pair early late" in bbp("reorder", "early", "late", "aligned").stderr
+    bbp("reorder", "early", "late", "aligned")
+    assert "unadjusted_change" in bbp("stats", "matched", "--json").stdout  # though the pair is not the run's ends
 
 
 def test_reorder_keeps_imported_steps_and_refuses_an_unclear_list(bbp):

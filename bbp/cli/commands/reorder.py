@@ -1,6 +1,5 @@
 """`bbp reorder`"""
 
-import logging
 from pathlib import Path
 
 import click
@@ -8,8 +7,6 @@ import click
 from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
-
-log = logging.getLogger(__name__)
 
 
 @click.command("reorder", short_help="Correct the training order of stored checkpoints.")
@@ -25,14 +22,6 @@ def command(db: Path, names: tuple[str, ...], trajectory: str | None, run: str |
     """
     from bbp.store.reorder import reorder
 
-    runs = reorder(db, trajectory, run, names)
-    rows = [
-        [reordered.trajectory, reordered.run, name, str(place.stage), str(place.step)]
-        for reordered in runs
-        for name, place in reordered.places.items()
-    ]
+    checkpoints = reorder(db, trajectory, run, names)
+    rows = [[name, x.run, x.name, str(x.stage), str(x.step)] for name, x in checkpoints]
     echo(text_table(["trajectory", "run", "checkpoint", "stage", "step"], rows, left=3))
-    if any(reordered.has_changed for reordered in runs):
-        log.info("Stored statistics are now stale. bbp stats computes them again.")
-    else:
-        log.info("That was the stored order already.")
