@@ -1,9 +1,7 @@
 """Which two checkpoints an experiment compares, their per-token values, and the windows that they share."""
 
-import json
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from itertools import groupby
 
 import numpy as np
 
@@ -12,8 +10,8 @@ from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, EXPERIMENTS, Condition, Intervention
 from bbp.core.profiles import CheckpointStep, Pair, Tokens
 from bbp.store.catalog import Checkpoint, Context, Trajectory, checkpoints
-from bbp.store.database import Database
-from bbp.store.measurements import work_query
+from bbp.store.database import Database, snapshot
+from bbp.store.measurements import Task, stored_rows, token_values, work_query
 
 
 def evaluated_checkpoints(db: Database, trajectory: Trajectory, domain: str) -> dict[str, list[Checkpoint]]:
@@ -118,43 +116,21 @@ def _read_both(
         conditions = [Condition(*row) for row in asked if row[0] in EXPERIMENTS[source]]
     else:
         conditions = source.conditions(trajectory.blocks, trajectory.image_blocks)
+    partners = (final, early) if isinstance(source, str) else (None, None)
     values = {}
-    for condition in conditions:
-        stored = []
-        for checkpoint, partner in ((early, final), (final, early)):
-            rows = db.execute(
-                """SELECT fields, data FROM measurements JOIN token_values ON measurement_id = id
-                WHERE checkpoint_id = ? AND context_id = ? AND intervention = ?
-                    AND coalesce(setting, -1) = coalesce(?, -1) AND coalesce(partner_id, -1) = ?
-                    AND coalesce(dropped, '') = '' AND block = ? ORDER BY window""",
-                [
-                    checkpoint.id,
-                    context.id,
-                    condition.intervention,
-                    condition.setting,
-                    partner.id if isinstance(source, str) else -1,
-                    condition.block,
-                ],
-            ).fetchall()
-            if len(rows) != len(context.windows):
+    with snapshot(db):
+        sides = [
+            stored_rows(db, Task(checkpoint, context, tuple(conditions), partner, per_token=True))
+            for checkpoint, partner in zip((early, final), partners, strict=True)
+        ]
+        for condition in conditions:
+            stored = [token_values(db, row["id"]) for side in sides for row in side[condition].values()]
+            if len(stored) != 2 * len(context.windows):
                 return None
-            stored += rows
-        values[condition] = _unpacked(stored)
+            shared = [name for name in stored[0] if all(name in window for window in stored)]
+            shape = (2, len(context.windows), -1)
+            values[condition] = {name: np.stack([x[name] for x in stored]).reshape(shape) for name in shared}
     return values
-
-
-def _unpacked(stored: Sequence[tuple[str, bytes]]) -> Tokens:
-    """Turn both checkpoints' rows of `token_values` into [2, window, position], for each name that all have."""
-    stretches = []
-    for fields, part in groupby(stored, lambda row: row[0]):  # nearly always one stretch
-        names = json.loads(fields)
-        blobs = [data for _, data in part]
-        table = np.frombuffer(b"".join(blobs), "<f4").reshape(len(blobs), len(names), -1)
-        stretches.append({name: table[:, index] for index, name in enumerate(names)})
-    shared = [name for name in stretches[0] if all(name in part for part in stretches)]
-    return {
-        name: np.concatenate([part[name] for part in stretches]).reshape(2, len(stored) // 2, -1) for name in shared
-    }
 
 
 def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list[Hashable]:
