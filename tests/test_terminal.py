@@ -45,7 +45,7 @@ def test_signal_within_a_merge_ends_it_quietly_and_leaves_nothing(bbp, number):
 import signal
 from bbp.store import merge
 signal.signal(signal.SIGINT, signal.default_int_handler)
-merge._Merger._check = lambda *_: signal.raise_signal(signal.{number})
+merge.Merger._checks = lambda *_: signal.raise_signal(signal.{number})
 """
     result = in_new_process(prelude, "merge", "bbp.db", "--db", "merged.db")
     assert (result.returncode, result.stderr.strip()[:12], len(result.stderr.strip().splitlines())) == (

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bbp.core.errors import BbpError
-from bbp.store.database import Database, StoredRow, private_copy, require_other
+from bbp.store.database import Database, StoredRow, open_database, require_other
 
 VERDICTS = ("equal", "admissible", "conflict")  # from best to worst
 
@@ -47,20 +47,14 @@ def compare(path: Path, other: Path) -> dict[str, Any]:
     if path.exists() and path.samefile(other):
         raise BbpError(f"{other} would be compared with itself. Name the second database with --db.")
     blocks = []
-    unlike = {}
     differences: list[str] = []
-    with private_copy(path) as db, private_copy(other) as other_db:
+    with open_database(path, copy=True) as db, open_database(other, copy=True) as other_db:
         for place, ours, theirs in _shared_responses([db, other_db], differences):
-            pairs = _like_with_like(ours, theirs)
-            sizes = [[count.positions + count.excluded for count in pair] for pair in pairs.values()]
-            if odd := [size for size in sizes if size[0] != size[1]]:  # all that an import tells of its text
-                unlike[place["domain"], place["trajectory"]] = odd[0]
-            elif pairs:
+            if pairs := _like_with_like(ours, theirs):
                 blocks.append(_judge(place, pairs))
         query = """SELECT count(*) FROM (SELECT DISTINCT checkpoint_id, context_id, intervention, setting, partner_id,
             dropped, block FROM measurements)"""
         here, there = (side.execute(query).fetchone()[0] - len(blocks) for side in (db, other_db))
-    differences += ["Domain {} of {} differs in positions ({} here, {} there).".format(*x, *unlike[x]) for x in unlike]
     return {
         **{verdict: sum(block["verdict"] == verdict for block in blocks) for verdict in VERDICTS},
         "not_compared": {"here": here, "there": there},

@@ -18,7 +18,6 @@ from bbp.core.errors import BbpError
 
 log = logging.getLogger(__name__)
 
-OLDEST_SQLITE = (3, 37)  # the first with STRICT tables
 BUSY_TIMEOUT = 1.0  # seconds
 NOTICE_AFTER = 3  # timeouts
 WRITE_FAILURES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_READONLY")
@@ -31,7 +30,7 @@ _CURES = {
     "SQLITE_BUSY": "another program keeps it locked. Close that and run the same command again",
     "SQLITE_READONLY": "it or its folder is read-only. Work on a copy, with --db",
     "SQLITE_CANTOPEN": "it cannot be opened. Check that its folder exists and is writable",
-    "SQLITE_NOTADB": "it is not a bbp database. Name another file with --db",
+    "SQLITE_NOTADB": "it is not a bbp database. Name another file",
     "SQLITE_CORRUPT": "it is damaged. Restore a copy, or try sqlite3's .recover",
     "no locks": (
         "its file system has no file locks, which keep a database from being damaged. Keep the database on a local"
@@ -53,11 +52,11 @@ def unusable(path: Path, kind: str) -> StoreError:
 
 
 def require_recent_sqlite() -> None:
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        installed, needed = (".".join(map(str, x)) for x in (sqlite3.sqlite_version_info, OLDEST_SQLITE))
+    if sqlite3.sqlite_version_info < (3, 37):  # the first with STRICT tables
         raise StoreError(
-            f"This Python uses SQLite {installed}, and bbp's databases need {needed} or later. Install bbp in a Python"
-            " that brings its own SQLite, such as conda's or uv's, or put a newer libsqlite3 on LD_LIBRARY_PATH."
+            f"This Python uses SQLite {sqlite3.sqlite_version}, and bbp's databases need 3.37 or later. Install bbp in"
+            " a Python that brings its own SQLite, such as conda's or uv's, or put a newer libsqlite3 on"
+            " LD_LIBRARY_PATH."
         )
 
 
@@ -88,10 +87,12 @@ def explaining(path: Path, names: tuple[str, ...] = ("SQLITE",)) -> Iterator[Non
 
 
 @contextmanager
-def copying() -> Iterator[None]:
-    """Explain a full disk while SQLite writes temporary files, which lie on another disk than the database."""
+def temporary_database() -> Iterator[Database]:
+    """Yield an empty database in `TMPDIR`, which SQLite deletes when it is closed, and explain a full disk there."""
+    require_recent_sqlite()
     try:
-        yield
+        with closing(sqlite3.connect("")) as connection:
+            yield Database(connection, execute_plugins=False)
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", "") not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
             raise

@@ -1,7 +1,7 @@
 """The ways to open a database: to work in it, to add another file's rows to it, or to read a copy at leisure."""
 
 import math
-import re
+import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -11,8 +11,17 @@ from typing import Any
 from sqlite_utils import Database
 
 from bbp.core.errors import BbpError
-from bbp.store.connection import StoreError, connected, copying, job_lock, require_recent_sqlite, snapshot, transaction
-from bbp.store.migrations import APPLICATION_ID, create_schema, in_current_format, schema_statements
+from bbp.store.connection import (
+    StoreError,
+    connected,
+    job_lock,
+    require_recent_sqlite,
+    snapshot,
+    temporary_database,
+    transaction,
+    unusable,
+)
+from bbp.store.migrations import APPLICATION_ID, FORMAT_VERSION, create_schema, format_of, migrate
 
 __all__ = ["Database", "StoreError", "job_lock", "snapshot", "transaction"]  # so that callers need only this module
 
@@ -30,11 +39,12 @@ _ORDERS = {
 
 @contextmanager
 def open_database(
-    path: Path, *, create: bool = False, read_only: bool = False, patience: float = math.inf
+    path: Path, *, create: bool = False, read_only: bool = False, copy: bool = False, patience: float = math.inf
 ) -> Iterator[Database]:
     """Open a bbp database, refusing any other file. SQLite's failures become `StoreError`.
 
     An earlier format is migrated: in place, or in a temporary copy if the file is not to be written.
+    With `copy` it is always such a copy, so that no writer has to wait however long it is read.
     `patience` is the seconds to wait for another program's lock.
     """
     if not create and not path.exists():
@@ -46,8 +56,40 @@ def open_database(
             create_schema(db)
         if _is_blank(db):
             raise StoreError(f"{path} is empty. Run bbp eval or bbp import first.")
-        with in_current_format(db, path, read_only=read_only) as current:
-            yield current
+        if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+            raise unusable(path, "SQLITE_NOTADB")
+        if (version := format_of(db.conn)) > FORMAT_VERSION:
+            raise StoreError(
+                f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."
+            )
+        if version < FORMAT_VERSION and not (read_only or copy):
+            _migrate_if_writable(db)
+        if copy or format_of(db.conn) < FORMAT_VERSION:
+            with _current_copy(db) as copied:
+                yield copied
+        else:
+            db.execute(f"PRAGMA query_only = {read_only}")
+            yield db
+
+
+def _migrate_if_writable(db: Database) -> None:
+    try:
+        with transaction(db):
+            migrate(db.conn)
+    except sqlite3.OperationalError as error:
+        if not error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")):
+            raise
+
+
+@contextmanager
+def _current_copy(db: Database) -> Iterator[Database]:
+    with temporary_database() as copy:
+        with snapshot(db):
+            db.conn.backup(copy.conn)
+        with transaction(copy):
+            migrate(copy.conn)
+        copy.execute("PRAGMA query_only = ON")  # a write to the copy would be lost
+        yield copy
 
 
 def holds_data(path: Path) -> bool:
@@ -55,26 +97,20 @@ def holds_data(path: Path) -> bool:
     require_recent_sqlite()
     if not path.exists():
         return False
-    if path.is_file() and Path(f"{path.resolve()}-journal").exists():
-        with connected(path, create=False, patience=math.inf) as db:
-            return not _is_blank(db)  # reading rolls back, which may empty the file
-    return path.stat().st_size > 0
+    with connected(path, create=False, patience=math.inf) as db:
+        return not _is_blank(db)  # reading rolls back a journal, which may empty the file
 
 
 def _is_blank(db: Database) -> bool:
     return bool(db.execute("PRAGMA page_count").fetchone()[0] == 0)
 
 
-def _header(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(100)
-
-
 def is_database(path: Path) -> bool:
     """Say whether the file is an SQLite database, of bbp or of any other program."""
-    return _header(path).startswith(_MAGIC)
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def refuse_database(path: Path) -> None:
@@ -84,12 +120,9 @@ def refuse_database(path: Path) -> None:
 
 
 def require_other(path: Path) -> None:
-    """Refuse a file that was named as a second bbp database, and is none."""
-    if not path.exists():
-        raise BbpError(f"No database at {path}. Check the name.")
-    header = _header(path)
-    if not header.startswith(_MAGIC) or header[68:72] != APPLICATION_ID.to_bytes(4):
-        raise BbpError(f"{path} is not a bbp database. Leave it out; for a CSV file, use bbp import.")
+    """Refuse a file that was named as a second database, and is none."""
+    if not is_database(path):
+        raise BbpError(f"No database at {path}. Check the name; a CSV file needs bbp import.")
 
 
 @contextmanager
@@ -105,31 +138,6 @@ def receiving(path: Path) -> Iterator[Database]:
                 for suffix in ("", "-journal"):  # a full disk leaves the journal too
                     Path(f"{path.resolve()}{suffix}").unlink(missing_ok=True)
             raise
-
-
-@contextmanager
-def private_copy(path: Path) -> Iterator[Database]:
-    """Yield a copy of the tables of measurements, so that no writer has to wait however long it is read.
-
-    Temporary tables hide the file's own, lie on disk, and go with the connection.
-    """
-    tables = ("trajectories", "contexts", "checkpoints", "measurements")
-    with open_database(path, read_only=True) as db:
-        db.execute("PRAGMA query_only = OFF")
-        db.execute("PRAGMA foreign_keys = OFF")
-        with copying():
-            with snapshot(db):
-                for table in tables:
-                    [statement] = (x for x in schema_statements() if x.startswith(f"CREATE TABLE {table} "))
-                    db.execute(statement.replace("CREATE", "CREATE TEMP", 1))
-                    columns = ", ".join(view_columns(db, table))
-                    db.execute(f"INSERT INTO temp.{table} SELECT {columns} FROM main.{table}")
-            for statement in schema_statements():
-                if statement.startswith("CREATE VIEW"):
-                    db.execute(statement.replace("CREATE", "CREATE TEMP", 1))
-                elif (index := re.match(r"CREATE (?:UNIQUE )?INDEX \w+ ON (\w+)", statement)) and index[1] in tables:
-                    db.execute(statement.replace("INDEX ", "INDEX temp.", 1))
-            yield db
 
 
 def view_columns(db: Database, view: str) -> list[str]:

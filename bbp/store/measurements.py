@@ -23,11 +23,11 @@ from bbp.store.database import Database, insert, now, transaction
 BYPASS_FIELDS = (*METRICS, "intact_nll", "intact_margin", "r_nat")
 PERTURBATION_FIELDS = ("js", "excluded", "r_nat", "r_target", "r_exec", "r_final", "readout_cosine")
 
-# Part of a WHERE clause that the `measurement_identity` index serves.
-IDENTITY = """checkpoint_id = :checkpoint_id AND context_id = :context_id AND intervention = :intervention
+# Parts of a WHERE clause that the `measurement_identity` index serves.
+SAME_CONDITION = """checkpoint_id = :checkpoint_id AND context_id = :context_id AND intervention = :intervention
     AND coalesce(setting, -1) = coalesce(:setting, -1) AND coalesce(partner_id, -1) = coalesce(:partner_id, -1)
-    AND coalesce(dropped, '') = coalesce(:dropped, '') AND block = :block
-    AND coalesce(window, -1) = coalesce(:window, -1)"""
+    AND coalesce(dropped, '') = coalesce(:dropped, '') AND block = :block"""
+IDENTITY = f"{SAME_CONDITION} AND coalesce(window, -1) = coalesce(:window, -1)"
 
 _CONDITION = "checkpoint_id, context_id, intervention, setting, partner_id, block, dropped"
 

@@ -1,11 +1,11 @@
-"""Copying other databases' measurements into ours: the work behind `bbp merge`."""
+"""Copying other databases' measurements into ours: the work behind `bbp merge` and `bbp import`."""
 
-import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bbp.core.errors import BbpError
 from bbp.core.metrics import ALL_MEANS
@@ -23,10 +23,8 @@ from bbp.store.database import (
     view_columns,
 )
 from bbp.store.measurements import IDENTITY, is_finished
-from bbp.store.pooled import agree, count_windows, find_mismatch
+from bbp.store.pooled import agree, contradiction, count_windows, repeats_windows
 from bbp.store.reorder import keep_final_last
-
-log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # float32 means move this far with the batch size or the matrix kernel
 
@@ -56,8 +54,17 @@ _MEASURED = {
     "contexts": "context_id = ?",
     "checkpoints": "checkpoint_id = ?",
 }
-_PRUNINGS = """SELECT a.*, a.revision = t.revision AS is_current, t.name AS trajectory
+_PRUNINGS = """SELECT a.*, a.revision = t.revision AS is_current
     FROM analyses a JOIN trajectories t ON t.id = trajectory_id WHERE a.name = 'prune' ORDER BY a.id"""
+
+
+# What became of one of their measurements. A completed one was there already, but lacked some of their values.
+Outcome = Literal["added", "completed", "unchanged"]
+Tally = Counter[Outcome]
+
+
+class Conflict(BbpError):
+    """The two databases hold different things under one name. Whoever merges them adds the cure."""
 
 
 def merge(path: Path, others: Sequence[Path]) -> list[tuple[int, int]]:
@@ -73,7 +80,14 @@ def merge(path: Path, others: Sequence[Path]) -> list[tuple[int, int]]:
         for other in others:
             # Theirs is only read, so a failure to write is ours.
             with open_database(other, read_only=True) as other_db, snapshot(other_db), explaining(path, WRITE_FAILURES):
-                tallies.append(_Merger(db, other_db, other).run(current_prunings))
+                try:
+                    tally = sum(Merger(db, other_db, _COMPARED, TOLERANCE).run(current_prunings).values(), Tally())
+                except Conflict as conflict:
+                    raise BbpError(
+                        f"Nothing was merged, because of {other}: {conflict}. Keep the two apart, or measure one again"
+                        " under another name. bbp compare shows how far their counts differ."
+                    ) from None
+            tallies.append((tally["added"], tally["completed"] + tally["unchanged"]))
         # A merge changes no measurement that a pruning result rests on, so one that was current stays so.
         revision = "(SELECT revision FROM trajectories WHERE id = trajectory_id)"
         for analysis_id in current_prunings:
@@ -83,44 +97,45 @@ def merge(path: Path, others: Sequence[Path]) -> list[tuple[int, int]]:
     return tallies
 
 
-class _Merger:
+class Merger:
     """Copies one other database into ours.
 
     First it finds or makes our counterpart of each of their trajectories, contexts and checkpoints. As in `catalog`,
     only measurements bind a name: where the two sides differ, one without any gives way. Then it copies the rows.
+    A measurement that both sides have must agree in the `compared` columns, its means to within `tolerance`.
     """
 
-    def __init__(self, db: Database, other: Database, other_path: Path) -> None:
+    def __init__(self, db: Database, other: Database, compared: Sequence[str], tolerance: float) -> None:
         self._db = db
         self._other = other
-        self._other_path = other_path
+        self._compared = compared
+        self._tolerance = tolerance
         # Our ids by theirs, for each table. What gave way on their side has none.
         self._ids: dict[str, dict[int, int]] = {table: {} for table in _RIVALS}
         self._executions: dict[int | None, int | None] = {None: None}
-        self._added = self._shared = 0
+        self._tallies: dict[int, Tally] = {}  # by their context. Those of one trajectory share a tally.
 
-    def run(self, current_prunings: set[int]) -> tuple[int, int]:
-        """Copy everything. `current_prunings` holds the ids of our pruning results that are not stale, and grows."""
+    def run(self, current_prunings: set[int]) -> dict[str, Tally]:
+        """Copy everything, and give each trajectory's tally. Call this in a transaction.
+
+        `current_prunings` holds the ids of our pruning results that are not stale, and grows.
+        """
+        tallies = {}
         for trajectory in self._other.query("SELECT * FROM trajectories ORDER BY id"):
-            self._match_trajectory(trajectory)
+            tallies[trajectory["name"]] = self._match_trajectory(trajectory)
         self._complete_catalog()
         for row in self._rows("SELECT id AS trajectory_id, name FROM trajectories"):
             keep_final_last(self._db, catalog.trajectories(self._db, row["name"])[0])
         for table in ("windows", "update_sizes", "requests"):
             for row in self._rows(f"SELECT * FROM {table}"):
                 self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join(f':{x}' for x in row)})", row)
-        self._measurements()
+        self._measurements("window IS NOT NULL")
+        self._pooled_rows()
         self._token_values()
-        for row in self._rows("SELECT * FROM checks"):
-            self._check(row)
+        self._checks()
         self._failures()
         self._prunings(current_prunings)
-        for row in self._rows("SELECT id AS context_id FROM contexts WHERE context_sha256 IS NULL"):
-            self._settle_imported(row["context_id"])
-        return self._added, self._shared
-
-    def _conflict(self, problem: str) -> BbpError:
-        return BbpError(f"Nothing was merged, because of {self._other_path}: {problem}")
+        return tallies
 
     def _rows(self, query: str, *parameters: Any) -> Iterator[dict[str, Any]]:
         """Yield their rows with our ids where they refer to others, leaving out those of whatever gave way."""
@@ -129,17 +144,20 @@ class _Merger:
             if None not in ours.values():
                 yield row | ours
 
-    def _match_trajectory(self, trajectory: StoredRow) -> None:
+    def _match_trajectory(self, trajectory: StoredRow) -> Tally:
         name = trajectory["name"]
+        tally = Tally()
         self._match("trajectories", {**trajectory, "revision": 0}, name)
         for context in self._rows("SELECT * FROM contexts WHERE trajectory_id = ? ORDER BY id", trajectory["id"]):
             self._match("contexts", context, f"domain {context['domain']} of {name}")
+            self._tallies[context["id"]] = tally
         for theirs in self._rows("SELECT * FROM checkpoints WHERE trajectory_id = ? ORDER BY id", trajectory["id"]):
             key = {column: theirs[column] for column in ("trajectory_id", "run", "name", "placement")}
             # A final model's step only keeps it behind what each side has.
             if theirs["placement"] == "final" and (final := _one_row(self._db, "checkpoints", **key)):
                 theirs.update(stage=final["stage"], step=final["step"])
             self._match("checkpoints", theirs, f"{theirs['name']} of {name} (run {theirs['run']})")
+        return tally
 
     def _match(self, table: str, theirs: StoredRow, label: str) -> None:
         """Find our counterpart of one of their rows, or else copy it with all its columns."""
@@ -150,9 +168,7 @@ class _Merger:
             if not _is_measured(self._other, table, theirs):
                 return
             if _is_measured(self._db, table, ours):
-                raise self._conflict(
-                    f"{label} differs in {difference}. Keep the two apart, or measure one again under another name."
-                )
+                raise Conflict(f"{label} differs in {difference}")
             self._db.execute(f"DELETE FROM {table} WHERE id = ?", [ours["id"]])
         self._ids[table][theirs["id"]] = copy_row(self._db, table, theirs)
 
@@ -177,52 +193,68 @@ class _Merger:
                 row,
             )
 
-    def _measurements(self) -> None:
+    def _measurements(self, where: str) -> None:
         values = [x for x in view_columns(self._db, "measurements") if x not in ("id", *_KEYS, "execution_id")]
         columns = [*_KEYS, *values, "execution_id"]
         marks = f"({', '.join('?' * len(columns))})"
-        rows = self._new_measurements(columns)
+        rows = self._new_measurements(columns, where)
         while batch := list(islice(rows, ROWS_AT_ONCE)):
             insert = f"INSERT INTO measurements ({', '.join(columns)}) VALUES {', '.join([marks] * len(batch))}"
-            self._added += self._db.execute(insert, list(chain(*batch))).rowcount
+            self._db.execute(insert, list(chain(*batch)))
 
-    def _new_measurements(self, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    def _new_measurements(self, columns: Sequence[str], where: str) -> Iterator[tuple[Any, ...]]:
         """Yield their measurements that we lack, with our ids, and check the others against ours."""
         checkpoints = self._ids["checkpoints"]
         contexts = self._ids["contexts"]
         find = f"SELECT id, {', '.join(columns[:-1])} FROM measurements WHERE {_SAME_KEYS}"
-        query = f"SELECT {', '.join(columns)} FROM measurements ORDER BY id"
+        query = f"SELECT {', '.join(columns)} FROM measurements WHERE {where} ORDER BY id"
         for checkpoint, context, partner, *rest, execution in self._other.execute(query):
             if checkpoint in checkpoints and context in contexts and (partner is None or partner in checkpoints):
                 row = (checkpoints[checkpoint], contexts[context], checkpoints.get(partner), *rest)
-                if ours := self._db.conn.execute(find, row[: len(_KEYS)]).fetchone():
-                    self._shared += 1
-                    if ours[1:] != row:
-                        self._reconcile(ours[0], dict(zip(columns[:-1], row, strict=True)))
+                ours = self._db.conn.execute(find, row[: len(_KEYS)]).fetchone()
+                is_pooled = row[len(_KEYS) - 1] is None
+                if ours and ours[1:] != row:
+                    outcome = self._reconcile(ours[0], dict(zip(columns, row, strict=False)))
+                elif ours or (is_pooled and repeats_windows(self._db, dict(zip(columns, row, strict=False)))):
+                    outcome = "unchanged"
                 else:
+                    outcome = "added"
                     yield *row, self._execution(execution)
+                self._tallies[context][outcome] += 1
 
-    def _reconcile(self, our_id: int, theirs: StoredRow) -> None:
+    def _reconcile(self, our_id: int, theirs: StoredRow) -> Outcome:
         """Refuse a measurement that disagrees with ours, and take from it the values that ours lacks."""
         [ours] = self._db.query("SELECT * FROM measurements WHERE id = ?", [our_id])
-        for x in _COMPARED:
-            if ours[x] is not None and theirs[x] is not None and not agree(ours[x], theirs[x], TOLERANCE):
-                window = "" if ours["window"] is None else f", window {ours['window']}"
-                raise self._conflict(
-                    f"{self._place(ours['checkpoint_id'], ours['context_id'])}, {ours['intervention']} of block"
-                    f" {ours['block']}{window} differs in {x} ({ours[x]:.7g} here, {theirs[x]:.7g} there)."
-                    " See how far the two differ with bbp compare, and keep one."
-                )
+        for x in self._compared:
+            if ours[x] is not None and theirs[x] is not None and not agree(ours[x], theirs[x], self._tolerance):
+                raise Conflict(f"{self._place(ours)} differs in {x} ({ours[x]:.10g} here, {theirs[x]:.10g} there)")
         if lacking := {x: theirs[x] for x in _OPTIONAL if ours[x] is None and theirs[x] is not None}:  # in an import
             update(self._db, "measurements", our_id, lacking)
+        return "completed" if lacking else "unchanged"
 
-    def _place(self, checkpoint_id: int, context_id: int) -> str:
-        names = self._db.execute(
-            """SELECT k.name, t.name, run, domain FROM checkpoints k JOIN trajectories t ON t.id = k.trajectory_id
-            JOIN contexts c ON c.id = ? WHERE k.id = ?""",
-            [context_id, checkpoint_id],
-        ).fetchone()
-        return "{} of {} (run {}, {})".format(*names)
+    def _pooled_rows(self) -> None:
+        """Copy the imported rows that are pooled over windows, once the windows are in, and check them by those."""
+        imported = list(self._rows("SELECT id AS context_id FROM contexts WHERE context_sha256 IS NULL"))
+        for context in imported:
+            count_windows(self._db, context["context_id"])
+        self._measurements("window IS NULL")
+        query = """SELECT m.* FROM contexts c JOIN checkpoints k USING (trajectory_id)
+            JOIN measurements m ON checkpoint_id = k.id AND context_id = c.id
+            WHERE c.id = :context_id AND c.windows > 0 AND window IS NULL"""
+        for context in imported:
+            for row in self._db.query(query, context):
+                if problem := contradiction(self._db, row):
+                    raise Conflict(f"at {self._place(row)}, {problem}")
+
+    def _place(self, measurement: StoredRow) -> str:
+        [names] = self._db.query(
+            """SELECT k.name AS checkpoint, t.name AS trajectory, run, domain FROM checkpoints k
+            JOIN trajectories t ON t.id = k.trajectory_id JOIN contexts c ON c.id = ? WHERE k.id = ?""",
+            [measurement["context_id"], measurement["checkpoint_id"]],
+        )
+        window = "" if measurement["window"] is None else f", window {measurement['window']}"
+        checkpoint = "{checkpoint} of {trajectory} (run {run}, {domain})".format(**names)
+        return f"{checkpoint}, {measurement['intervention']} of block {measurement['block']}{window}"
 
     def _execution(self, their_id: int | None) -> int | None:
         """Return our id for one of their executions, which is copied when it is first needed."""
@@ -239,13 +271,13 @@ class _Merger:
                 # Analyses read these too, and only a change to `measurements` marks them as stale.
                 self._db.execute(f"UPDATE measurements SET block = block WHERE {IDENTITY}", row)
 
-    def _check(self, row: StoredRow) -> None:
-        """Add one of their numerical checks. The worse of two passes is kept, and a pass replaces a failure."""
-        self._db.execute(
+    def _checks(self) -> None:
+        """Add their numerical checks. The worse of two passes is kept, and a pass replaces a failure."""
+        self._db.conn.executemany(
             """INSERT INTO checks VALUES (:checkpoint_id, :job, :name, :passed, :value, :bound) ON CONFLICT DO UPDATE
             SET passed = excluded.passed, value = excluded.value, bound = excluded.bound
             WHERE excluded.passed > passed OR (excluded.passed = passed AND excluded.value > value)""",
-            dict(row),
+            self._rows("SELECT * FROM checks"),
         )
 
     def _failures(self) -> None:
@@ -262,15 +294,6 @@ class _Merger:
             if checkpoint_id in merged and is_finished(self._db, checkpoint_id, job):
                 self._db.execute("DELETE FROM failures WHERE checkpoint_id = ? AND job = ?", [checkpoint_id, job])
 
-    def _settle_imported(self, context_id: int) -> None:
-        """Count an imported domain's windows again, and check its pooled rows against them."""
-        count_windows(self._db, context_id)
-        if mismatch := find_mismatch(self._db, context_id):
-            raise self._conflict(
-                f"at block {mismatch.block} of {self._place(mismatch.checkpoint_id, context_id)}, {mismatch.problem}."
-                " See how far the two differ with bbp compare, and keep one."
-            )
-
     def _prunings(self, current: set[int]) -> None:
         """Copy pruning results, which unlike statistics cannot be computed again without the model.
 
@@ -278,15 +301,9 @@ class _Merger:
         """
         for theirs in self._rows(_PRUNINGS):
             is_current = theirs.pop("is_current")
-            name = theirs.pop("trajectory")
             key = {column: theirs[column] for column in ("trajectory_id", "name", "metric", "intervention")}
             if ours := _one_row(self._db, "analyses", **key):
                 if ours["id"] in current or not is_current:
-                    if _choices(self._db, ours) != _choices(self._other, theirs):
-                        log.warning(
-                            f"{name} was pruned in two ways, and keeps the results that it had. The other's"
-                            " measurements are merged too, so its bbp prune command can reuse them."
-                        )
                     continue
                 self._db.execute("DELETE FROM analyses WHERE id = ?", [ours["id"]])
             analysis_id = copy_row(self._db, "analyses", theirs, revision=-1)
@@ -312,9 +329,3 @@ def _difference(table: str, ours: StoredRow, theirs: StoredRow) -> str:
 
 def _is_measured(db: Database, table: str, row: StoredRow) -> bool:
     return bool(db.execute(f"SELECT 1 FROM measurements WHERE {_MEASURED[table]} LIMIT 1", [row["id"]]).fetchone())
-
-
-def _choices(db: Database, analysis: StoredRow) -> set[tuple[Any, ...]]:
-    """Return which blocks a pruning result dropped, and from what."""
-    query = "SELECT run, checkpoint, domain, metric, part, dropped FROM estimates WHERE analysis_id = ?"
-    return set(db.execute(query, [analysis["id"]]))

@@ -7,13 +7,11 @@ import json
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
 from importlib import resources
-from pathlib import Path
 
 from sqlite_utils import Database
 
-from bbp.store.connection import StoreError, copying, snapshot, transaction, unusable
+from bbp.store.connection import transaction
 
 APPLICATION_ID = int.from_bytes(b"bbp1")
 
@@ -106,34 +104,3 @@ def create_schema(db: Database) -> None:
                 db.conn.execute(statement)
             db.conn.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             db.conn.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-
-@contextmanager
-def in_current_format(db: Database, path: Path, *, read_only: bool) -> Iterator[Database]:
-    """Yield the database, migrated if need be: in place, or in a temporary copy if its file is not to be written."""
-    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise unusable(path, "SQLITE_NOTADB")
-    if (version := format_of(db.conn)) > FORMAT_VERSION:
-        raise StoreError(
-            f"{path} was written by a newer bbp (format {version}; this one reads {FORMAT_VERSION}). Upgrade bbp."
-        )
-    if version < FORMAT_VERSION and not read_only:
-        try:
-            with transaction(db):
-                migrate(db.conn)
-        except sqlite3.OperationalError as error:
-            if not error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")):
-                raise
-    if format_of(db.conn) == FORMAT_VERSION:
-        db.execute(f"PRAGMA query_only = {read_only}")
-        yield db
-        return
-    with closing(sqlite3.connect("")) as connection:  # SQLite deletes this file when it is closed
-        copy = Database(connection, execute_plugins=False)
-        with copying():
-            with snapshot(db):
-                db.conn.backup(connection)
-            with transaction(copy):
-                migrate(connection)
-        copy.execute("PRAGMA query_only = ON")  # a write to the copy would be lost
-        yield copy

@@ -55,6 +55,12 @@ def test_without_ambiguity_figures_any_difference_conflicts(bbp, make):
     assert "1 of 2 counts conflict" in result.stderr
 
 
+def test_equal_counts_of_other_positions_conflict(bbp, make):
+    make("bbp.db", "1,1,,100,41,,")
+    make("b.db", "1,1,,50,41,,")
+    assert compared(bbp, fails=True)["conflict"] == 1
+
+
 def test_opposite_errors_in_two_windows_do_not_cancel(bbp, make):
     make("bbp.db", "1,1,0,100,10,0,10", "1,1,1,100,20,0,20", "1,1,2,100,5,0,5")
     make("b.db", "1,1,0,100,20,0,20", "1,1,1,100,10,0,10", "1,1,2,100,5,0,5")
@@ -89,7 +95,6 @@ def test_a_shared_window_does_not_hide_a_conflict_in_the_pooled_rows(bbp, make):
         ("UPDATE trajectories SET dtype = 'bfloat16'", "m differs in dtype (float32 here, bfloat16 there)", 0),
         ("UPDATE contexts SET context_sha256 = 'x', text_sha256 = 'y'", "token ids, through text_sha256", 0),
         ("UPDATE checkpoints SET weights_sha256 = 'x' WHERE step = 2", "checkpoint-2 of m (run 0) differs in weig", 1),
-        ("UPDATE measurements SET positions = 50", "differs in positions (100 here, 50 there)", 0),
     ],
 )
 def test_another_identity_is_named_and_fails_even_with_equal_counts(bbp, make, change, message, still_compared):

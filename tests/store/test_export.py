@@ -62,9 +62,7 @@ def test_export_then_import_loses_nothing(bbp, filled, views):
         assert set(query(f"SELECT * FROM {view}", db="copy.db")) == set(query(f"SELECT * FROM {view}"))
 
 
-@pytest.mark.parametrize("dtype", [None, "float32"])
-def test_a_databases_own_export_changes_nothing(bbp, filled, dtype):
-    execute("UPDATE trajectories SET dtype = ?", dtype)
+def test_an_imports_own_export_changes_nothing(bbp, filled):
     before = Path("bbp.db").read_bytes()
     for view in ("profiles", "window_counts"):
         bbp("export", view, "--out", "out.csv")

@@ -155,7 +155,7 @@ def test_results_of_an_analysis_that_has_changed_since_format_1_do_not_pass_as_f
 KILLING = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
-from bbp.store import database, migrations
+from bbp.store import database
 
 def migrate_until(connection, statements):
     connection.execute("PRAGMA cache_size = 1")  # so that half-done pages reach the file
@@ -163,11 +163,11 @@ def migrate_until(connection, statements):
     connection.set_trace_callback(lambda _: next(count) == statements and os.kill(os.getpid(), signal.SIGKILL))
     migrate(connection)
 
-migrate = migrations.migrate
+migrate = database.migrate
 for statements in itertools.count():
     path = Path(shutil.copy("bbp.db", f"killed-{statements}.db"))
     if os.fork() == 0:
-        migrations.migrate = lambda connection: migrate_until(connection, statements)
+        database.migrate = lambda connection: migrate_until(connection, statements)
         with database.open_database(path):
             os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):

@@ -1,4 +1,5 @@
 import csv
+import os
 import sqlite3
 import subprocess
 import sys
@@ -102,7 +103,7 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_rows(bbp, content):
         ("m,web,1000,2,4608,1.393,1", "line 5: disagreements '1.393' is not a whole number"),
         ("m,web,1000,2,4608,,1", "line 5: disagreements is empty"),
         ("m,web,1000,2,0,0,1", "line 5: positions is 0"),
-        ("m,web,1000,2,46080,475,1", "line 5: positions is 46080, but 4608 for the other blocks"),
+        ("m,web,1000,2,46080,475,1", "step 1000) has 4608 positions at one block and 46080 at another"),
         ("m,web,1000,2,4608,475,NaN", "line 5: kl 'NaN' is not a number"),
         ("m,web,1000,2,4608,475,1.0000e999", "line 5: kl '1.0000e999' is too large"),
         ("m,web,1.43E+05,2,4608,475,1", "line 5: step '1.43E+05' may have been rounded"),
@@ -112,9 +113,9 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_rows(bbp, content):
         ('m,web,1000,2,4608,475,"1,358"', "line 5: kl '1,358' could be 1358 or 1.358"),
         ("m,web,1000,1,4608,1393,0.335867", "line 5: a duplicate of line 4"),
         ("m,web,1000,0,4608,475,1", "line 5: block 0 is not interior"),
-        ("", "line 4: m (run 0, web, step 1000) lacks block 2"),
-        ("m,Web,1000,2,4608,475,1", "Line 5 has that block, but with domain 'Web' for 'web'"),
-        ('m,"w\neb",1000,2,4608,475,1', "Line 5 has that block, but with domain 'w\\neb'"),
+        ("", "line 4: 'm' (run '0', domain 'web', step 1000) lacks block 2"),
+        ("m,Web,1000,2,4608,475,1", "line 5: 'm' (run '0', domain 'Web', step 1000) lacks block 1"),
+        ('m,"w\neb",1000,2,4608,475,1', "line 5: 'm' (run '0', domain 'w\\neb'"),
     ],
 )
 def test_a_bad_row_is_named_with_its_line_and_creates_no_database(bbp, row, message):
@@ -134,7 +135,7 @@ def test_a_bad_row_is_named_with_its_line_and_creates_no_database(bbp, row, mess
         ([HEADER + ",disagreement", POOLED[0] + ",31.2%"], "line 2: disagreement '31.2%' is not 1393 / 4608"),
         ([HEADER + ",ambiguous,clear_disagreements", POOLED[0] + ",2,1390"], "line 2: ambiguous and clear"),
         ([HEADER + ",checkpoint", POOLED[0] + ",a", POOLED[1] + ",b"], "line 3: step 1000 is checkpoint 'b'"),
-        ([HEADER + ",checkpoint", POOLED[0] + ",a", POOLED[3] + ",a"], "line 3: run 0 already has checkpoint a"),
+        ([HEADER + ",checkpoint", POOLED[0] + ",a", POOLED[3] + ",a"], "line 3: step 14000 is checkpoint 'a'"),
     ],
 )
 def test_a_file_that_is_not_whole_profiles_is_refused(bbp, lines, message):
@@ -191,8 +192,11 @@ def test_importing_twice_leaves_the_bytes_alone(bbp):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("m,web,1000,2,4608,476,1.358", "line 6: disagreements is 476, but the database has 475"),
-        ("m,web,1000,2,4608,475,1.3581", "line 6: kl is 1.3581, but the database has 1.358"),
+        ("m,web,1000,2,4608,476,1.358", "block 2 differs in disagreements (475 here, 476 there)"),
+        (
+            "m,web,1000,2,4608,475,1.35801",
+            "step1000 of m (run 0, web), bypass of block 2 differs in kl (1.358 here, 1.35801 there)",
+        ),
     ],
 )
 def test_a_conflict_with_a_stored_row_keeps_out_the_whole_file(bbp, row, message):
@@ -209,15 +213,26 @@ def test_rows_cannot_join_a_measured_trajectory(bbp):
     bbp("import", write(HEADER, *POOLED[:3]))
     with closing(sqlite3.connect("bbp.db")) as connection, connection:
         connection.execute("UPDATE trajectories SET dtype = 'float32'")
-    assert "line 5: trajectory m was measured here" in refusal(bbp, write(PLAIN))
+    assert "m was measured here" in refusal(bbp, write(PLAIN))
 
 
 def test_a_later_file_can_add_a_metric_and_marks_results_stale(bbp):
     bbp("import", write(*(line.rpartition(",")[0] for line in [HEADER, *POOLED])))
     [(revision,)] = query("SELECT revision FROM trajectories")
-    bbp("import", write(PLAIN))
+    assert bbp("import", write(PLAIN)).stdout.split()[-4:] == ["m", "0", "6", "0"]
     assert profiles() == EXPECTED
     assert query("SELECT revision > ? FROM trajectories", revision) == [(1,)]
+
+
+def test_each_trajectory_has_its_own_tally(bbp):
+    bbp("import", write(HEADER, *POOLED[:3]))
+    lines = bbp("import", write(PLAIN, "n,web,7,1,10,1,0")).stdout.splitlines()
+    assert [line.split() for line in lines[1:]] == [["m", "3", "0", "3"], ["n", "1", "0", "0"]]
+
+
+def test_a_pooled_row_that_only_repeats_its_windows_hides_none_of_their_means(bbp):
+    bbp("import", write(BY_WINDOW, "m,web,5,1,,40,7,", *WINDOWS))
+    assert query("SELECT kl FROM profiles") == [(pytest.approx(0.4),)]
 
 
 def test_pooled_rows_may_have_windows_at_some_checkpoints_only(bbp):
@@ -235,12 +250,12 @@ def test_a_pooled_row_must_agree_with_its_windows(bbp, order, pooled, column):
     first, second = {"together": ([], row + WINDOWS), "pooled first": (row, WINDOWS)}.get(order, (WINDOWS, row))
     if first:
         bbp("import", write(BY_WINDOW, *first))
-    assert f"line 2: at block 1 of m (run 0, web, step 5), {column} is" in refusal(bbp, write(BY_WINDOW, *second))
+    assert f"step5 of m (run 0, web), bypass of block 1, {column} is" in refusal(bbp, write(BY_WINDOW, *second))
 
 
 def test_some_windows_cannot_exceed_their_pooled_row(bbp):
     rows = [*WINDOWS, "m,web,9,1,,40,2,1", "m,web,9,1,0,10,3,1"]
-    assert "line 4" in refusal(bbp, write(BY_WINDOW, *rows))
+    assert "step9 of m" in refusal(bbp, write(BY_WINDOW, *rows))
 
 
 def test_a_profile_with_some_windows_is_kept_with_a_warning(bbp):
@@ -308,7 +323,6 @@ def test_a_duplicate_is_found_however_far_from_its_twin(bbp):
     assert "line 502: a duplicate of line 2." in refusal(bbp, write(BY_WINDOW, *rows, rows[0]))
 
 
-def test_a_pipe_is_imported_like_a_file():
-    command = [sys.executable, "-m", "bbp", "import", "/dev/stdin"]
-    subprocess.run(command, input=SEMICOLONS, text=True, check=True, capture_output=True)
-    assert profiles() == EXPECTED
+def test_a_pipe_is_refused(bbp):
+    os.mkfifo("pipe")
+    assert "Save the rows to a file" in bbp("import", "pipe", fails=True).stderr

@@ -119,6 +119,7 @@ def test_an_old_sqlite_is_named_and_no_file_is_blamed(bbp, monkeypatch, command)
     restore(1)
     before = files()
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
     assert "uses SQLite 3.34.1, and bbp's databases need 3.37" in refusal(bbp(*command, fails=True))
     assert files() == before
 

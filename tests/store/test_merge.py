@@ -221,7 +221,9 @@ def test_memory_does_not_grow_with_the_blobs(bbp, measured):
 def test_a_wrong_file_or_a_busy_target_is_refused(bbp):
     imported(bbp, "a.db", "m,web,1,1,,10,1,")
     assert "No database at absent.db" in refusal(bbp, "a.db", "absent.db")
-    assert "in.csv is not a bbp database" in refusal(bbp, "a.db", "in.csv")
+    assert "No database at in.csv" in refusal(bbp, "a.db", "in.csv")
+    execute("foreign.db", "CREATE TABLE notes (text)")
+    assert "foreign.db: it is not a bbp database" in refusal(bbp, "a.db", "foreign.db")
     assert "itself" in refusal(bbp, "a.db", "--db", "a.db")
     with job_lock(Path("bbp.db")):
         assert "Another bbp" in refusal(bbp, "a.db")
@@ -250,7 +252,7 @@ def test_pruning_results_are_carried_and_stay_as_current_as_they_were(bbp, _meas
     assert not bbp("merge", "1.db").stderr
     assert files() == before
 
-    assert "pruned in two ways" in bbp("merge", "2.db").stderr
+    bbp("merge", "2.db")
     assert pruning_results("bbp.db") == pruning_results("1.db")
     execute("1.db", "UPDATE trajectories SET revision = revision + 1")
     bbp("merge", "1.db", "--db", "stale.db")

@@ -31,13 +31,13 @@ def command(db: Path, view: str, kind: str | None, out: Path | None) -> None:
     In CSV, a name that a spreadsheet would take for a formula, number or date gets a leading apostrophe.
     """
     from bbp.analyses.runner import current_results
-    from bbp.store.database import open_database, private_copy, refuse_database, view_columns, view_rows
+    from bbp.store.database import open_database, refuse_database, view_columns, view_rows
 
     out = None if out == Path("-") else out
     if out:
         refuse_database(out)
     as_json = kind == "json" or (kind is None and out is not None and out.suffix.lower() == ".json")
-    with open_database(db, read_only=True) if view == "results" else private_copy(db) as database:
+    with open_database(db, read_only=True, copy=view != "results") as database:
         if view == "results" and not any(view_rows(database, view)):
             log.warning("There are no results yet. Run bbp stats first.")
         # Stored results may be stale or cover a part, so those are computed again.

@@ -29,9 +29,7 @@ def command(
     have any other that `bbp export window_counts` writes. All of it is imported, or nothing.
     """
     from bbp.inputs.csv.measurements import read_measurements
-    from bbp.store.database import receiving
-    from bbp.store.importing import import_file
-    from bbp.store.staging import staged
+    from bbp.store.importing import import_rows
 
     if example == (file is not None):
         raise click.UsageError("Give either a CSV file or --example.")
@@ -41,7 +39,6 @@ def command(
         note = f"{CREDIT} {note}" if note else CREDIT
     path = file or EXAMPLE
     measurements = read_measurements(path, trajectory, MARKS.get(decimal or ""))
-    with staged(measurements, str(path)) as staged_file, receiving(db) as database:
-        tallies = import_file(database, staged_file, note)
-    rows = [[x.trajectory, f"{x.added:,}", f"{x.completed:,}", f"{x.unchanged:,}"] for x in tallies]
+    tallies = import_rows(db, measurements, str(path), note)
+    rows = [[name, f"{x['added']:,}", f"{x['completed']:,}", f"{x['unchanged']:,}"] for name, x in tallies.items()]
     echo(text_table(["trajectory", "rows added", "completed", "already there"], rows, left=1))

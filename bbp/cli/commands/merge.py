@@ -1,6 +1,5 @@
 """`bbp merge`"""
 
-import logging
 from pathlib import Path
 
 import click
@@ -9,8 +8,6 @@ from bbp.analyses.tables.formats import text_table
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
 from bbp.core.errors import BbpError
-
-log = logging.getLogger(__name__)
 
 
 @click.command("merge", short_help="Add the measurements of other databases.")
@@ -30,8 +27,6 @@ def command(db: Path, others: tuple[Path, ...]) -> None:
     sources = [other for other in others if not (db.exists() and other.exists() and other.samefile(db))]
     if not sources:
         raise BbpError(f"{db} cannot be merged into itself. Name the database to merge into with --db.")
-    if len(sources) < len(others):
-        log.info(f"Merging the others into {db}.")
     tallies = zip(sources, merge(db, sources), strict=True)
     rows = [[str(source), f"{added:,}", f"{shared:,}"] for source, (added, shared) in tallies]
     echo(text_table(["database", "rows added", "already there"], rows, left=1))

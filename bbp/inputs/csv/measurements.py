@@ -2,8 +2,6 @@
 
 import logging
 import re
-import shutil
-import tempfile
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError
-from bbp.core.imported import COUNT_COLUMNS, VALUE_COLUMNS, ImportedRow, ProfileKey
+from bbp.core.imported import COUNT_COLUMNS, ImportedRow
 from bbp.core.metrics import ALL_MEANS
 from bbp.inputs.csv.cells import Numbers, possible_marks, unprotect
 from bbp.inputs.data.delimited import open_table, simplified
@@ -28,22 +26,21 @@ _COLUMNS = (*_NAMES, *_WHOLE, *ALL_MEANS, "disagreement")
 _REQUIRED = ("trajectory", "domain", "step", "block", "positions", "disagreements")
 _DEFAULTS = {"run": "0", "stage": 0, "intervention": "bypass"}
 _CELLS_REMEMBERED = 65_536
-_PROFILE = itemgetter(*ProfileKey._fields[1:])  # without the trajectory
-_VALUES = itemgetter(*VALUE_COLUMNS)
 
 
 def read_measurements(
     path: Path, trajectory: str | None = None, decimal_mark: str | None = None
-) -> Iterator[tuple[ProfileKey, ImportedRow]]:
+) -> Iterator[ImportedRow]:
     """Yield the file's rows, each checked by itself. `trajectory` supplies or replaces the file's name for it."""
-    name = str(path)
+    if path.exists() and not path.is_file():
+        raise BbpError(f"{path} is a pipe or a device, which cannot be read twice. Save the rows to a file first.")
     trajectories = set()
-    with _rereadable(path) as copy, _open_sheet(copy, name) as table:
-        fields = _fields_of(table, name, has_trajectory=bool(trajectory))
-        marks = cache(lambda: {decimal_mark} if decimal_mark else _marks_in_use(copy, name, fields))
+    with _open_sheet(path) as table:
+        fields = _fields_of(table, str(path), has_trajectory=bool(trajectory))
+        marks = cache(lambda: {decimal_mark} if decimal_mark else _marks_in_use(path, fields))
         numbers = Numbers(marks, comma_separated=table.separator == ",")
         readers: dict[str, Callable[[str], Any]] = {
-            **dict.fromkeys(_NAMES, cache(partial(_read_name, copy))),
+            **dict.fromkeys(_NAMES, cache(partial(_read_name, path))),
             **dict.fromkeys(_WHOLE, lru_cache(_CELLS_REMEMBERED)(numbers.whole)),
             **dict.fromkeys(ALL_MEANS, numbers.real),
         }
@@ -53,8 +50,7 @@ def read_measurements(
             if problem := _problem(values):
                 raise row.fault(problem)
             trajectories.add(values["trajectory"])
-            profile = ProfileKey(trajectory or values["trajectory"], *_PROFILE(values))
-            yield profile, ImportedRow(row.number, values["block"], values["window"], _VALUES(values))
+            yield values | {"trajectory": trajectory or values["trajectory"], "line": row.number}
     if not trajectories:
         raise BbpError(f"{path} has a header but no rows. There is nothing to import.")
     if trajectory and len(trajectories) > 1:
@@ -67,25 +63,8 @@ def read_measurements(
 
 
 @contextmanager
-def _rereadable(path: Path) -> Iterator[Path]:
-    """Give a file that can be read again and again. For a pipe, that is a temporary copy."""
-    if path.is_file():
-        yield path
-        return
-    with path.open("rb") as pipe, tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "piped")
-        try:
-            with copy.open("wb") as file:
-                shutil.copyfileobj(pipe, file)
-        except OSError as error:
-            raise BbpError(
-                f"Cannot write a temporary file ({error.strerror}). Set TMPDIR to a folder with more space."
-            ) from error
-        yield copy
-
-
-@contextmanager
-def _open_sheet(path: Path, name: str) -> Iterator[RecordFile]:
+def _open_sheet(path: Path) -> Iterator[RecordFile]:
+    name = str(path)
     # Line ends within a quoted name are part of it.
     with (
         open_text(path, name, newline="") as text,
@@ -156,11 +135,11 @@ def _read_name(path: Path, cell: str) -> str | None:
     return name
 
 
-def _marks_in_use(path: Path, name: str, fields: dict[str, str]) -> set[str]:
+def _marks_in_use(path: Path, fields: dict[str, str]) -> set[str]:
     """Find the decimal marks that some number of the file can only be read with."""
     headings = [heading for column, heading in fields.items() if column not in _NAMES]
     in_use = set[str]()
-    with _open_sheet(path, name) as table:
+    with _open_sheet(path) as table:
         for cell in (row.values.get(heading, "") for row in _rows(table) for heading in headings):
             # A cell shows a decimal mark by having it, or by having the other mark between several thousands.
             may_show_point = "." not in in_use and ("." in cell or cell.count(",") > 1)
@@ -177,7 +156,7 @@ def _problem(values: Record) -> str | None:
         return "only whole-block bypass can be imported. Use bbp merge for other interventions"
     if values["block"] == 0:
         return "block 0 is not interior. Number the blocks from 0, and leave out the first and the last"
-    positions, disagreements, ambiguous, clear = _VALUES(values)[:4]
+    positions, disagreements, ambiguous, clear = itemgetter(*COUNT_COLUMNS)(values)
     if positions == 0:
         return "positions is 0. Correct it, or remove the row"
     if disagreements > positions:
