@@ -1,7 +1,6 @@
 """Getting a checkpoint's files onto the disk, and verifying that they hold the weights that were measured before."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -59,8 +58,7 @@ def shape_at(snapshot: Snapshot, resources: Resources) -> Shape:
     from bbp.engine.loading.pretrained import shape_of
 
     with naming_read_errors(snapshot.address):
-        adapter = Contents.of(replace(snapshot, base=None)).adapter if snapshot.base else None
-    return shape_of(outline_at(snapshot, resources), adapter)
+        return shape_of(outline_at(snapshot, resources), snapshot.adapter)
 
 
 class CheckpointFiles:
@@ -80,8 +78,7 @@ class CheckpointFiles:
     def weights(self) -> Weights:
         """Where each tensor lies in the files."""
         with naming_read_errors(self.snapshot.address):
-            model = self.contents.base or self.contents
-            require_one_model(model.snapshot, model.tensors)
+            require_one_model(self.snapshot.model)
             return self.contents.weights()
 
     @cached_property
@@ -104,7 +101,7 @@ class CheckpointFiles:
 
     def require_key_applies(self) -> None:
         key = self.snapshot.companions.weights_key
-        if key and not any(tensor.keys[:1] == (key,) for tensor in self.contents.tensors.values()):
+        if key and not any(tensor.keys[:1] == (key,) for tensor in self.snapshot.tensors.values()):
             raise CheckpointError(
                 f"{self.snapshot.address} holds one set of weights, under no key, so --weights-key {key} does not"
                 " apply. Leave out that option, with another --run if this one has used it, or else this checkpoint."
@@ -138,24 +135,15 @@ class CheckpointLoader:
         self._evaluation = evaluation
         self.fetcher = Fetcher(delete=resources.delete_downloads)
         self._checksums = catalog.cached_checksums(db)
-        self._downloads_ahead: list[Future[Contents]] = []
-        self._runs: dict[str, list[Checkpoint]] = {}
 
     def fetch(self, checkpoint: Checkpoint, address: str) -> CheckpointFiles:
         """Download whatever is not on the disk yet."""
-        wait(self._downloads_ahead)  # one that has failed is tried again here, and then reported
-        self._downloads_ahead.clear()
         with naming_read_errors(address):
-            snapshot = describe_checkpoint(
-                address, checkpoint, self._run_of(checkpoint), self._evaluation, self.resources
-            )
-            return CheckpointFiles(self.fetcher.fetch(snapshot), self.resources)
+            return CheckpointFiles(self.fetcher.fetch(self._describer(checkpoint, address)), self.resources)
 
     def fetch_ahead(self, checkpoint: Checkpoint, address: str) -> None:
         """Start downloading in the background."""
-        arguments = address, checkpoint, self._run_of(checkpoint), self._evaluation, self.resources
-        download = in_background(lambda: self.fetcher.fetch_ahead(describe_checkpoint(*arguments)), "bbp-fetch-ahead")
-        self._downloads_ahead.append(download)
+        self.fetcher.fetch_ahead(address, self._describer(checkpoint, address))
 
     @contextmanager
     def fetched(self, checkpoint: Checkpoint, address: str) -> Iterator[CheckpointFiles]:
@@ -184,7 +172,7 @@ class CheckpointLoader:
         """
         hasher = Hasher(self._checksums)
         snapshot = files.snapshot
-        hashing = in_background(partial(hasher.fingerprint, files.contents), "bbp-hash")
+        hashing = in_background(partial(hasher.fingerprint, snapshot), "bbp-hash")
         try:
             with naming_read_errors(snapshot.address):
                 yield
@@ -208,9 +196,8 @@ class CheckpointLoader:
         The model that a run begins from has only one kind, which serves for all.
         """
         snapshot = files.snapshot
-        tensors = files.contents.tensors
         key = snapshot.companions.weights_key
-        kind = snapshot.kind(tensors)
+        kind = snapshot.kind()
         run = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
         start = run[0].name if run[1:] and (run[0].placement == "base" or step_in_name(run[0].name) is None) else None
         if checkpoint.name == start:
@@ -226,8 +213,7 @@ class CheckpointLoader:
                 )
         return kind
 
-    def _run_of(self, checkpoint: Checkpoint) -> list[Checkpoint]:
-        """Give the records of the checkpoint's run, as they were before this loader's first checkpoint of it."""
-        if checkpoint.run not in self._runs:
-            self._runs[checkpoint.run] = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
-        return self._runs[checkpoint.run]
+    def _describer(self, checkpoint: Checkpoint, address: str) -> Callable[[], Snapshot]:
+        """Give a function that lists the checkpoint's files. It needs no database, so any thread may call it."""
+        run = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
+        return partial(describe_checkpoint, address, checkpoint, run, self._evaluation, self.resources)

@@ -62,7 +62,7 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
             for first, *_ in grouped((x.reading({}), x) for x in plan.snapshots(errors)).values():
                 with suppress(CheckpointError):  # measuring it will say what is wrong
                     own = with_own_weights(first, may_download=False)
-                    log.info(own.announcement(own.reading({} if own.listing else own.tensors())))
+                    log.info(own.announcement(own.reading({} if own.listing else own.tensors)))
             log_warnings(map(str, errors))
             cutter = WindowCutter(plan, reader)
             for domain in texts:

@@ -154,7 +154,7 @@ class Explainer:
         device = devices.choose_device(resources.device)
         fetcher = Fetcher(delete=resources.delete_downloads)
         try:
-            files = CheckpointFiles(fetcher.fetch(self._plan.describe(source)), resources)
+            files = CheckpointFiles(fetcher.fetch(lambda: self._plan.describe(source)), resources)
             files.require_key_applies()
             fit = memory.fit_model(files.shape, dtype, windows.room, conditions, resources)
             with (

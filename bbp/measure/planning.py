@@ -14,7 +14,6 @@ from bbp.core.steps import Place
 from bbp.core.windows import Windows
 from bbp.inputs.checkpoints.addresses import address_of, is_local
 from bbp.inputs.checkpoints.checksums import Hasher
-from bbp.inputs.checkpoints.contents import Contents
 from bbp.inputs.checkpoints.formats.weight_files import weight_sets
 from bbp.inputs.checkpoints.order import Source, choose_checkpoints, matching
 from bbp.inputs.checkpoints.snapshots import Snapshot
@@ -65,7 +64,7 @@ class Plan:
         self.sources, self.places = choose_checkpoints(sources, taken, addresses, evaluation, typed)
 
     def _checksum(self, source: Source) -> str:
-        return Hasher(self._checksums).fingerprint(Contents.of(self.describe(source))).weights
+        return Hasher(self._checksums).fingerprint(self.describe(source)).weights
 
     def describe(self, source: Source) -> Snapshot:
         stored = self.stored.checkpoints.get(source.name)

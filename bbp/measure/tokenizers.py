@@ -7,7 +7,7 @@ from itertools import chain
 
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.inputs.checkpoints.addresses import address_of
-from bbp.inputs.checkpoints.snapshots import Snapshot, describe
+from bbp.inputs.checkpoints.snapshots import Snapshot, files_at, naming_read_errors
 from bbp.inputs.data.tokenizer import CHAT_TEMPLATE, Tokenizer, has_tokenizer
 from bbp.measure.planning import Plan
 
@@ -43,7 +43,8 @@ class TokenizerFinder:
 
     def named(self, source: str) -> Tokenizer:
         if source not in self._named:
-            tokenizer = self._first([describe(address_of(source), with_code=self._trust, model=False)])
+            with naming_read_errors(source):
+                tokenizer = self._first([files_at(address_of(source), None, self._trust)])
             if tokenizer is None:
                 raise _absent(source)
             self._named[source] = tokenizer

@@ -27,7 +27,8 @@ from bbp.engine.loading.pretrained import quiet_transformers
 from bbp.engine.model.blocks import find_blocks
 from bbp.engine.model.opened import Model, opened
 from bbp.engine.passes.reference import hooked_forward
-from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
+from bbp.inputs.checkpoints.contents import groups_on_disk
+from bbp.inputs.checkpoints.formats.files import tensors_in
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.measure.checkpoints import CheckpointFiles
 from bbp.prune.configs import Pattern, match_to_weights, outline_of, pruned_config

@@ -1,7 +1,6 @@
 """LoRA adapters, written by peft and compared with the models that peft merges."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -265,12 +264,11 @@ def test_weights_that_differ_from_the_base_by_another_adapter_are_not_taken_as_m
         load("both")
 
 
-def test_weights_saved_over_the_base_that_the_adapter_names_are_not_taken_as_that_base(base):
+def test_weights_that_may_have_been_saved_over_the_adapters_base_need_the_users_word(base):
     expected = merged(base, train(base, base))
-    torch.testing.assert_close(load(base).state_dict(), expected.state_dict())
-    os.utime(base / "adapter_model.safetensors", (0, 0))
     with pytest.raises(BbpError, match="--beside-adapter"):
         load(base)
+    torch.testing.assert_close(load(base, beside_adapter="base").state_dict(), expected.state_dict())
 
 
 def test_dry_run_names_each_reading_of_a_run(bbp, base):
@@ -338,9 +336,7 @@ def test_base_is_given_once_for_resuming_and_perturbing(bbp, base, monkeypatch):
         save(merged(base, adapter), f"merged/checkpoint-{step}")
         set_options(adapter, base_model_name_or_path="/cluster/llama")
     shutil.copytree("later/checkpoint-10", "out/checkpoint-10")
-    assert "/cluster/llama, which is not here. Give that model with --base" in refusal(
-        bbp("eval", "out", *TEXT, fails=True)
-    )
+    assert "/cluster/llama. Give that model with --base" in refusal(bbp("eval", "out", *TEXT, fails=True))
     bbp("eval", "out", "--base", "base", *TEXT)
     shutil.copytree("later/checkpoint-20", "out/checkpoint-20")
     bbp("eval", "out", *TEXT)

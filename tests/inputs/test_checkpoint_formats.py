@@ -32,7 +32,7 @@ from tiny import query, save, save_run, tiny_model, write_text
 from bbp.core import weights
 from bbp.errors import BbpError
 from bbp.inputs.checkpoints.checksums import Hasher
-from bbp.inputs.checkpoints.contents import Contents, is_complete
+from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.snapshots import describe
 from bbp.inputs.checkpoints.sources import default_trajectory, find_checkpoints
 
@@ -49,7 +49,7 @@ FAMILIES = [("gpt_neox", torch.bfloat16), ("gpt2", torch.float32)]
 
 
 def identity(path):
-    return Hasher({}).fingerprint(Contents.of(describe(str(Path(path).absolute())))).weights
+    return Hasher({}).fingerprint(describe(str(Path(path).absolute()))).weights
 
 
 @pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family[0])
@@ -118,7 +118,7 @@ def test_run_with_its_config_elsewhere_is_streamed_resumed_perturbed_and_pruned(
     Path("out").mkdir()
     Path("out/config.json").write_text('{"lr": 0.1}')
     write(10)
-    assert "Give one with --config" in refusal(bbp("eval", "out", *TEXT, "--tokenizer", usual, fails=True))
+    assert "give one with --config" in refusal(bbp("eval", "out", *TEXT, "--tokenizer", usual, fails=True))
     command = ["eval", "out", *TEXT, "--config", usual / "checkpoint-10"]
     assert "Streaming" in bbp(*command, "--max-memory", streaming_budget(bbp, *command)).stderr
     last = write(200)
@@ -169,7 +169,7 @@ def test_names_of_another_code_base_point_to_profile(bbp):
     }
     torch.save(renamed, run_folder(model) / "step1.pt")
     message = bbp("eval", "out", *TEXT, fails=True).stderr
-    assert "do not have the names that transformers gives a llama model" in message
+    assert "do not match its config.json" in message or "does not load" in message  # by transformers' release
     assert "bbp.profile" in message
 
 
@@ -220,13 +220,11 @@ def test_config_may_name_the_weights_file():
     assert [x.name for x in find_checkpoints(["model"])] == ["model"]
 
 
-@pytest.mark.parametrize(
-    ("model_type", "ending"),
-    [("invented", "build the model in Python and call bbp.profile."), ("vit", "AutoModelForCausalLM).")],
-)
-def test_unknown_model_type_gets_whole_sentences(bbp, model_type, ending):
+@pytest.mark.parametrize("model_type", ["invented", "vit"])
+def test_unknown_model_type_is_named_and_points_to_profile(bbp, model_type):
     edit_config(save(tiny_model(blocks=3), "model"), model_type=model_type)
-    assert refusal(bbp("eval", "model", *TEXT, fails=True)).endswith(ending)
+    message = refusal(bbp("eval", "model", *TEXT, fails=True))
+    assert model_type in message and message.endswith("call bbp.profile.")
 
 
 def test_final_model_is_measured_last_unless_it_repeats_a_checkpoint(bbp):

@@ -105,10 +105,10 @@ def test_five_revision_study_survives_a_bad_hub_and_then_runs_offline(bbp, hub, 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("lab/absent", "lab/absent is not on this disk, and the hub does not serve it"),
+        ("lab/absent", "lab/absent is not on this disk, and the hub did not deliver it"),
         ("mistyped-folder", "mistyped-folder is not on this disk"),
-        ("lab/model@step9", "no such revision"),
-        ("lab/two--dashes", "neither a folder here nor a hub id"),
+        ("lab/model@step9", "Check the name, any revision"),
+        ("lab/two--dashes", "lab/two--dashes is not on this disk"),
     ],
 )
 def test_unknown_model_gets_one_line_and_stores_nothing(bbp, commits, source, cause):
@@ -174,7 +174,7 @@ def test_same_name_in_another_repository_never_passes_for_the_measured_one(bbp, 
     assert "weights of step1 changed" in result.stderr
     assert len(weights_on_disk()) == 1
     result = bbp("eval", "absent/model@step1", *TEXT, "--tokenizer", models / "step1", fails=True)
-    assert "does not serve it" in refusal(result)
+    assert "did not deliver it" in refusal(result)
 
 
 def test_mistyped_revision_does_not_block_the_right_one(bbp, commits):

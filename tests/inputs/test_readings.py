@@ -91,7 +91,7 @@ def test_tensors_beside_the_model_are_named_and_those_inside_it_refused(bbp):
         "model.wpe.weight",
     ):
         save_file(weights | {name: torch.ones(8)}, "model/model.safetensors", {"format": "pt"})
-        assert f"holds {name}, which" in refusal(bbp("eval", "model", *TEXT, "--db", "inside.db", fails=True))
+        assert f"1 unexpected, such as {name}." in refusal(bbp("eval", "model", *TEXT, "--db", "inside.db", fails=True))
     shutil.copy(save(tiny_model(blocks=4), "deeper") / "model.safetensors", "model")
     assert "unexpected, such as model.layers.3." in refusal(bbp("eval", "model", *TEXT, "--db", "x.db", fails=True))
 

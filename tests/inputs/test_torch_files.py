@@ -100,6 +100,26 @@ def test_no_pickled_code_runs():
     save_distributed(model.state_dict(), out / "step-1")
     (out / "step-1/.metadata").write_bytes(pickle.dumps(Payload()))
     for name in ("whole.pt", "instead.pt", "bare.pt", "step-1"):
-        with pytest.raises(BbpError, match="runs no pickled code"):
+        with pytest.raises(BbpError, match="damaged" if name == "step-1" else "runs no pickled code"):
             load(out / name)
     assert not Path("code-ran").exists()
+
+
+def test_foreign_object_among_the_weights_is_refused():
+    model = tiny_model(blocks=3)
+    path = run_folder(model) / "step1.pt"
+    torch.save(model.state_dict() | {"model.norm.weight": Payload()}, path)
+    with pytest.raises(BbpError, match=r"holds model\.norm\.weight as .*exec"):
+        load(path)
+
+
+def test_distributed_checkpoint_in_another_serialization_is_refused():
+    filesystem = pytest.importorskip("torch.distributed.checkpoint.filesystem")
+    if not hasattr(filesystem, "SerializationFormat"):
+        pytest.skip("this release of torch has only one")
+    model = tiny_model(blocks=3)
+    path = run_folder(model) / "step-1"
+    writer = filesystem.FileSystemWriter(path, serialization_format=filesystem.SerializationFormat.SAFETENSORS)
+    torch.distributed.checkpoint.save(model.state_dict(), storage_writer=writer)
+    with pytest.raises(BbpError, match="SAFETENSORS"):
+        load(path)

@@ -12,16 +12,15 @@ from bbp.engine.hardware.devices import is_out_of_memory
 from bbp.engine.loading.adapters import embedding_rows
 from bbp.engine.loading.weights import read_tensor
 
-_CURE = "Give the model that it was trained on with --base, or merge it with peft's merge_and_unload and save that."
-
 
 def require_peft(adapter: Adapter, *, stream: bool) -> None:
     """Refuse an adapter that peft cannot be asked to merge, before any weight is read."""
-    subject = f"The adapter in {adapter.where} is more than LoRA on the linear layers of its base model"
-    if not find_spec("peft"):
-        raise CheckpointError(f"{subject}, so bbp needs peft for it. Check --base, or install it: pip install peft")
-    if stream:
-        raise CheckpointError(f"{subject}, so it cannot be streamed. Give it more memory, or save it merged.")
+    if stream or not find_spec("peft"):
+        raise CheckpointError(
+            f"The adapter in {adapter.where} is more than LoRA on the linear layers of its base model. It needs peft"
+            " (pip install peft) and memory for the whole model, since it cannot be streamed. Otherwise check --base,"
+            " or save it merged."
+        )
 
 
 def _own_config(model: Any, adapter: Adapter) -> Any:
@@ -58,7 +57,8 @@ def merge_with_peft(model: Any, adapter: Adapter) -> None:
         if is_out_of_memory(error):
             raise
         raise CheckpointError(
-            f"peft cannot merge the adapter in {adapter.where} ({first_line(error)}). {_CURE}"
+            f"peft cannot merge the adapter in {adapter.where} ({first_line(error)}). Give the model that it was"
+            " trained on with --base, or merge it with peft's merge_and_unload and save that."
         ) from error
 
 

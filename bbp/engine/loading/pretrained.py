@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -32,6 +32,10 @@ _BESIDE = re.compile(r"vis(ion|ual)|image|audio|modal|mm_|projector|mtp|head|sco
 FURTHER_BLOCKS = "num_nextn_predict_layers"  # a head for further tokens may be stored as so many more blocks
 # These say how the weights once were stored. The tensors show how they are now.
 _STORAGE_SETTINGS = ("quantization_config", "compression_config", "distributed_config", "transformers_weights")
+_MISFIT = (
+    "Give the config that it was trained with. To measure a model whose tensors have names or parts of your own, build"
+    " it with your own code and pass it to bbp.profile."
+)
 
 
 def is_constant(name: str) -> bool:
@@ -60,13 +64,11 @@ def outline_model(folder: Path, *, trust_remote_code: bool = False, whole: bool 
             raise CheckpointError(
                 f"{folder} needs its own Python code. If you trust that, pass --trust-remote-code."
             ) from error
-        if unknown := re.search(r"has model type `(.*?)` but Transformers does not recognize", str(error)):
-            raise CheckpointError(
-                f"{folder} has the model_type {unknown[1]!r}, which transformers {transformers.__version__} does not"
-                " know. Upgrade transformers, or build the model in Python and call bbp.profile."
-            ) from error
         cause = first_line(error).partition(". ")[0]  # transformers goes on to list every model that it knows
-        raise CheckpointError(f"{folder} is not a causal language model that transformers knows ({cause}).") from error
+        raise CheckpointError(
+            f"{folder} is not a causal language model that transformers {transformers.__version__} knows ({cause})."
+            " Upgrade transformers, or build the model in Python and call bbp.profile."
+        ) from error
 
 
 def _auto_class(config: Any, *, whole: bool) -> Any:
@@ -151,9 +153,6 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
     try:
         module, report = _from_weights(outline, deferred, dtype)
     except Exception as error:  # some families compute on their weights as they load
-        if "state dictionary of the model you are trying to load is corrupted" in str(error):  # before release 5
-            expected = outline.state_dict().keys()
-            _require_known_names(outline, expected - deferred.keys(), deferred.keys() - expected, where)
         if stream:
             raise CheckpointError(f"{where} cannot be streamed ({first_line(error)}). Give it more memory.") from error
         try:
@@ -161,10 +160,8 @@ def load_weights(outline: Any, weights: Weights, dtype: str, device: torch.devic
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise CheckpointError(f"{where} does not load ({first_line(error)}).") from error
-    _require_known_names(outline, report["missing_keys"], report["unexpected_keys"], where)
-    unexpected = _require_every_weight(module, report, where)
-    _require_all_used(module, unexpected, weights)
+            raise CheckpointError(f"{where} does not load ({first_line(error)}). {_MISFIT}") from error
+    _require_matching_tensors(module, report, weights)
     _require_tied_alike(module, weights)
     if adapter:
         merge(module, adapter)
@@ -226,53 +223,34 @@ def _from_weights(outline: Any, weights: Mapping[str, Tensor], dtype: str) -> An
         )
 
 
-def _require_known_names(outline: Any, missing: Collection[str], unexpected: Collection[str], where: Path) -> None:
-    if unexpected and 2 * len(missing) > len(list(outline.parameters())):
-        raise CheckpointError(
-            f"The tensors in {where} do not have the names that transformers gives a {outline.config.model_type}"
-            f" model: it has {min(unexpected)}, and lacks {min(missing)}. If the config is the right one, build the"
-            " model with your own code and pass it to bbp.profile."
-        )
-
-
-def _require_every_weight(module: Any, report: Mapping[str, Any], where: Path) -> list[str]:
-    """Refuse missing and misshapen tensors and further blocks. List the other unused ones, but for a further head's."""
-    blocks = find_blocks(module)
-    unused = sorted(x for x in report["unexpected_keys"] if not is_constant(x))
-    path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
-    numbered = {key: re.match(rf"{re.escape(path)}\.([0-9]+)\.", bare_name(key)) for key in unused}
-    further = {key: int(match[1]) for key, match in numbered.items() if match and int(match[1]) >= len(blocks)}
-    beyond = len(blocks) + (getattr(module.config.get_text_config(), FURTHER_BLOCKS, None) or 0)
+def _require_matching_tensors(module: Any, report: Mapping[str, Any], weights: Weights) -> None:
+    """Refuse missing, misshapen and unused tensors, with any of which this is not the model that was trained."""
     faults = {
         "missing": report["missing_keys"],
-        "unexpected": [key for key, block in further.items() if block >= beyond],
+        "unexpected": list(_without_place(module, report["unexpected_keys"], weights)),
         "misshapen": [key for key, *_ in report["mismatched_keys"]],
     }
     if described := [f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys]:
         raise CheckpointError(
-            f"The weights in {where} do not match its config.json: {'; '.join(described)}."
-            " Is that the config they were trained with? To measure a model with parts of your own, use bbp.profile."
+            f"The weights in {weights.where} do not match its config.json: {'; '.join(described)}. {_MISFIT}"
+            " If an unexpected tensor plays no part, save the weights without it."
         )
-    return [key for key in unused if key not in further]
 
 
-def _require_all_used(module: Any, unexpected: Iterable[str], weights: Weights) -> None:
-    """Refuse saved tensors that the config gives no place, unless they cannot have changed a prediction of text."""
+def _without_place(module: Any, unused: Iterable[str], weights: Weights) -> Iterator[str]:
+    """Pick the unused tensors that may have changed a prediction of text, and tell the user of other whole parts."""
+    blocks = find_blocks(module)
+    path = bare_name(next(name for name, part in module.named_modules() if part is blocks))
+    further = getattr(module.config.get_text_config(), FURTHER_BLOCKS, None) or 0
+    of_further_head = tuple(f"{path}.{len(blocks) + number}." for number in range(further))
     parts = {bare_name(name) for name, _ in module.named_modules()}
-    beside = set()
-    for name in unexpected:
+    for name in sorted(x for x in unused if not is_constant(x) and not bare_name(x).startswith(of_further_head)):
         top = bare_name(name).partition(".")[0]
         stored = weights.tensors.get(name)
         if top not in parts and _BESIDE.search(top):
-            beside.add(top)
+            log_once(logging.INFO, f"Leaving out {top}, which predictions of text do not use.")
         elif not (stored and _is_untrained(name, stored)):
-            raise CheckpointError(
-                f"{weights.where} holds {name}, which a {module.config.model_type} model with this config does not"
-                " use, so bbp would not measure the model that was trained. Give the config that it was trained with,"
-                " or pass your own model to bbp.profile. If the tensor plays no part, save the weights without it."
-            )
-    if beside:
-        log_once(logging.INFO, f"Leaving out {', '.join(sorted(beside))}, which predictions of text do not use.")
+            yield name
 
 
 def _is_untrained(name: str, stored: StoredTensor) -> bool:

@@ -17,10 +17,6 @@ _HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 _OPTIONS = ("base", "config", "weights_key", "beside_adapter")  # those of `Companions` that hold for a whole run
 
 
-class AmbiguousName(CheckpointError):
-    """A name could be that of a folder, or of a model on the hub."""
-
-
 def is_local(address: str) -> bool:
     """Say whether an address is that of a folder or a file, and not of the hub."""
     return Path(address).is_absolute()
@@ -35,21 +31,21 @@ def address_of(argument: str) -> str:
     path = Path(argument).expanduser()
     if argument and path.is_dir():
         if re.fullmatch(_HUB_ID, argument) and hub.is_cached(argument):
-            raise AmbiguousName(
+            raise CheckpointError(
                 f"{argument} could be the folder here, or the hub's model that is in your cache."
                 f" Write ./{argument} for the folder, or {argument}@main for the hub's."
             )
         return absolute(path)
+    if path.is_file() and path.name in lora.FILES:
+        return absolute(path.parent)
+    if path.is_file() and (path.suffix in weight_files.SUFFIXES or weight_files.whole_models([path.name])):
+        return absolute(path)
     if path.is_file():
-        if path.name in lora.FILES:
-            return absolute(path.parent)
-        if path.suffix in weight_files.SUFFIXES or weight_files.whole_models([path.name]):
-            return absolute(path)
         raise BbpError(
             f"{argument} is a file, but not a .pt, .pth, .ckpt or .safetensors file of weights."
             " Give the model's folder; a text goes after --text."
         )
-    if path.suffix in weight_files.SUFFIXES:
+    if path.suffix in (*weight_files.SUFFIXES, ".json"):
         raise BbpError(f"No file {argument}. Check the path.")
     repository, _, revision = argument.partition("@")
     owner, slash, _ = repository.partition("/")
@@ -85,8 +81,12 @@ class Companions:
     def given(cls, evaluation: Evaluation | None) -> "Companions":
         if evaluation is None:
             return cls()
-        named = cls(_given("--base", evaluation.base), _given("--config", evaluation.config))
-        return replace(named, weights_key=evaluation.weights_key, beside_adapter=evaluation.beside_adapter)
+        return cls(
+            _given("--base", evaluation.base),
+            _given("--config", evaluation.config),
+            weights_key=evaluation.weights_key,
+            beside_adapter=evaluation.beside_adapter,
+        )
 
     def with_stored(self, record: str | None, others: Iterable[str | None]) -> "Companions":
         """Fill in what was not given from the checkpoint's own record, or else from another's of its run."""
@@ -109,11 +109,9 @@ class Companions:
             raise CheckpointError(f"The adapter in {where} does not name its base model. Give it with --base.")
         try:
             address = address_of(str(name))
-        except AmbiguousName as error:
-            raise CheckpointError(f"Give the base of the adapter in {where} with --base. {error}") from None
-        except BbpError:
+        except BbpError as error:
             raise CheckpointError(
-                f"The adapter in {where} was trained on {name}, which is not here. Give that model with --base."
+                f"The adapter in {where} was trained on {name}. Give that model with --base. {error}"
             ) from None
         return address if is_local(address) or not revision else f"{name}@{revision}"
 
@@ -124,11 +122,6 @@ def _given(option: str, argument: str | None) -> str | None:
     if option == "--config" and Path(argument).expanduser().is_file():
         return absolute(Path(argument))
     try:
-        if not argument.endswith(".json"):
-            return address_of(argument)
-    except AmbiguousName:
-        raise
-    except BbpError:
-        pass
-    wanted = "a model" if option == "--base" else "a config.json, a folder that holds one"
-    raise BbpError(f"{option} {argument} is neither {wanted} nor a hub id. Check the path.")
+        return address_of(argument)
+    except BbpError as error:
+        raise BbpError(f"{option} {argument} cannot be used. {error}") from None

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from bbp.core.weights import HEADS, Fingerprint, StoredTensor
-from bbp.inputs.checkpoints.contents import Contents, StoredGroup, tensors_in
 from bbp.inputs.checkpoints.formats import lora
-from bbp.inputs.checkpoints.formats.files import read_json
+from bbp.inputs.checkpoints.formats.files import FileGroup, read_json, tensors_in
+from bbp.inputs.checkpoints.snapshots import Snapshot
 
 # A path's signature and checksum.
 ChecksumCache = MutableMapping[str, tuple[str, str]]
@@ -31,15 +31,14 @@ class Hasher:
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def fingerprint(self, contents: Contents) -> Fingerprint:
+    def fingerprint(self, snapshot: Snapshot) -> Fingerprint:
         """Compute the checksums of a checkpoint's weights and config."""
-        snapshot = contents.snapshot
-        groups = contents.groups
+        groups = snapshot.groups
         config = config_checksum(snapshot.config)
-        files = {group.name: self._cached([group], group.label, partial(self._sum_of, group)) for group in groups}
-        if contents.base and (adapter := contents.adapter):
+        files = {group.names[0]: self._cached([group], group.label, partial(self._sum_of, group)) for group in groups}
+        if snapshot.base and (adapter := snapshot.adapter):
             both = (
-                f"{self.fingerprint(contents.base).weights} {add_checksums(files.values())} {lora.arithmetic(adapter)}"
+                f"{self.fingerprint(snapshot.base).weights} {add_checksums(files.values())} {lora.arithmetic(adapter)}"
             )
             # This model is another than the one in which the adapter changes both of two tied weights.
             is_tied = read_json(snapshot.config).get("tie_word_embeddings", True)
@@ -52,15 +51,15 @@ class Hasher:
             weights = add_checksums([*files.values(), correction])
         return Fingerprint(weights, config, files, snapshot.companions.to_json())
 
-    def _cached(self, groups: Sequence[StoredGroup], label: str, compute: Callable[[], str]) -> str:
-        key = f"{groups[0].paths[0].resolve()} {label.strip()}".strip()
+    def _cached(self, groups: Sequence[FileGroup], label: str, compute: Callable[[], str]) -> str:
+        key = f"{groups[0].path.resolve()} {label.strip()}".strip()
         signature = ", ".join(x for group in groups for x in group.signatures.values())
         entry = self._cache.get(key)
         if entry is None or entry[0] != signature:
             entry = self._cache[key] = signature, compute()
         return entry[1]
 
-    def _sum_of(self, group: StoredGroup) -> str:
+    def _sum_of(self, group: FileGroup) -> str:
         largest_first = sorted(group.tensors.items(), key=lambda item: -item[1].size)
         with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
             return add_checksums(pool.map(lambda item: self._checksum(*item), largest_first))
@@ -73,7 +72,7 @@ class Hasher:
             digest.update(chunk.data)
         return digest.hexdigest()
 
-    def _head_correction(self, groups: Sequence[StoredGroup]) -> str:
+    def _head_correction(self, groups: Sequence[FileGroup]) -> str:
         """Find what to add to the files' sum, so that the output head counts as save_pretrained would save it."""
         tensors = tensors_in(groups)
         for name in sorted(tensors.keys() & HEADS):

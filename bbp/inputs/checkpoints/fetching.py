@@ -2,11 +2,15 @@
 
 import hashlib
 import shutil
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bbp.core.errors import CheckpointError
 from bbp.core.sizes import format_size
+from bbp.core.threads import in_background
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import is_local
 from bbp.inputs.checkpoints.contents import Contents
@@ -30,50 +34,48 @@ class Fetcher:
 
     def __init__(self, *, delete: bool) -> None:
         self._delete = delete
-        self._next: str | None = None  # what was last fetched ahead
-        self._is_abandoned = False
+        self._ahead: dict[str, Future[Contents]] = {}  # the latest download in the background, by its address
 
-    def fetch(self, snapshot: Snapshot, *, spare: int = 0) -> Contents:
-        of_base = snapshot.base and with_own_weights(snapshot.base)
-        base = Contents(of_base, _download(of_base, None, spare)) if of_base else None
-        folder = self._own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
-        own = with_own_weights(snapshot, folder)
-        return Contents(own, _download(own, folder, spare), base)
+    def fetch(self, describe: Callable[[], Snapshot]) -> Contents:
+        """Download the checkpoint that `describe` lists, once the download in the background has ended."""
+        wait(self._ahead.values())  # one that has failed is tried again here, and then reported
+        return self._fetch(describe(), 0)
 
-    def fetch_ahead(self, snapshot: Snapshot) -> Contents:
-        """Fetch from another thread, while an earlier checkpoint is measured."""
-        self._next = snapshot.address
-        try:
-            return self.fetch(snapshot, spare=SPARE_DISK)
-        finally:
-            if self._is_abandoned:
-                self.release(snapshot.address)
+    def fetch_ahead(self, address: str, describe: Callable[[], Snapshot]) -> None:
+        """Start downloading in the background, while an earlier checkpoint is measured."""
+        self._ahead = {address: in_background(lambda: self._fetch(describe(), SPARE_DISK), "bbp-fetch-ahead")}
 
     def abandon(self) -> None:
         """Release what was fetched ahead, without waiting for it, because the sweep has stopped."""
-        self._is_abandoned = True
-        if self._next:
-            self.release(self._next)
+        for address, download in self._ahead.items():
+            self.release(address)
+            download.add_done_callback(lambda _: self.release(address))  # noqa: B023 (there is only one)
 
     def release(self, address: str) -> None:
         if self._delete and not is_local(address):
-            shutil.rmtree(self._own_folder(address), ignore_errors=True)
-            with suppress(OSError):
-                self._own_folder(address).parent.rmdir()
+            shutil.rmtree(_own_folder(address), ignore_errors=True)
 
-    def _own_folder(self, address: str) -> Path:
-        return hub.cache_root() / ".bbp-downloads" / hashlib.sha256(address.encode()).hexdigest()[:16]
+    def _fetch(self, snapshot: Snapshot, spare: int) -> Contents:
+        base = snapshot.base and _downloaded(snapshot.base, None, spare).snapshot
+        folder = _own_folder(snapshot.address) / snapshot.commit if self._delete and snapshot.commit else None
+        return _downloaded(replace(snapshot, base=base), folder, spare)
 
 
-def _download(snapshot: Snapshot, into: Path | None, spare: int) -> dict[str, Path]:
-    names = snapshot.weight_names()
-    if not (listing := snapshot.listing):
-        return {name: snapshot.files.path_of(name) for name in names}
-    arrived = sum((into / name).stat().st_size for name in names if into and (into / name).exists())
-    needed = max(0, (snapshot.bytes_to_fetch() or 0) - arrived)
+def _own_folder(address: str) -> Path:
+    return hub.cache_root() / f".bbp-download-{hashlib.sha256(address.encode()).hexdigest()[:16]}"
+
+
+def _downloaded(snapshot: Snapshot, into: Path | None, spare: int) -> Contents:
+    """Download a checkpoint's own weights into this folder or the hub's cache, if `spare` bytes of disk remain."""
+    if not snapshot.listing:
+        return Contents.of(snapshot)
+    own = with_own_weights(snapshot, into)
+    arrived = sum((into / name).stat().st_size for name in own.weight_names() if into and (into / name).exists())
+    needed = max(0, (own.bytes_to_fetch() or 0) - arrived)
     if needed and needed + spare > free_disk():
         raise CheckpointError(
-            f"{snapshot.address} needs {format_size(needed)} of disk and {format_size(free_disk())} is free."
+            f"{own.address} needs {format_size(needed)} of disk and {format_size(free_disk())} is free."
             " Free some space, set HF_HOME to a larger disk, or pass --delete-downloads."
         )
-    return {name: hub.download(listing, name, into=into) for name in names}
+    files = replace(own.files, path_of=partial(hub.download, snapshot.listing, into=into))
+    return Contents.of(replace(own, files=files))

@@ -56,20 +56,12 @@ def _explain(error: Exception, what: str) -> CheckpointError:
 
     if isinstance(error, errors.GatedRepoError):
         return Unavailable(f"{what} is gated. Accept its terms on the hub, then run hf auth login.")
-    if isinstance(error, errors.RevisionNotFoundError):
-        return Unavailable(f"{what}: the hub has no such revision. Check the branch's name.")
-    if isinstance(error, errors.HFValidationError):
-        return CheckpointError(f"{what} is neither a folder here nor a hub id. Check the name.")
     if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return CheckpointError(
             f"Cannot write {what} ({error.strerror}). Free some space, set HF_HOME or pass --delete-downloads."
         )
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    if (status := getattr(response, "status_code", None)) in (400, 401, 403, 404):
-        return Unavailable(
-            f"{what} is not on this disk, and the hub does not serve it (HTTP {status})."
-            " Check the name; for a private model, run hf auth login."
-        )
+    status = getattr(response, "status_code", None)
     if status == 429:
         return CheckpointError(
             f"{what} did not arrive, because the hub is limiting your requests (HTTP 429). Run the command again in a"
@@ -77,7 +69,8 @@ def _explain(error: Exception, what: str) -> CheckpointError:
         )
     cause = "offline" if constants.HF_HUB_OFFLINE else f"HTTP {status}" if status else type(error).__name__
     return Unavailable(
-        f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name and the connection."
+        f"{what} is not on this disk, and the hub did not deliver it ({cause}). Check the name, any revision and"
+        " the connection. For a private model, run hf auth login."
     )
 
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import CheckpointError, first_line
-from bbp.core.weights import StoredTensor
+from bbp.core.weights import Adapter, StoredTensor
 from bbp.inputs.checkpoints import hub
-from bbp.inputs.checkpoints.addresses import Companions, are_same, is_local
-from bbp.inputs.checkpoints.formats import find_weights, lora, require_weights, weight_files
-from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json
+from bbp.inputs.checkpoints.addresses import Companions, is_local
+from bbp.inputs.checkpoints.formats import find_weights, lora, weight_files
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, read_json, tensors_in
 from bbp.inputs.checkpoints.formats.state_dicts import USUAL_KEYS
 from bbp.inputs.data.tokenizer import TOKENIZER_FILES
 
@@ -26,7 +26,10 @@ _SMALL_FILES = (CONFIG, "generation_config.json", lora.CONFIG, *TOKENIZER_FILES)
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint whose configuration and tokenizer are on disk. `listing` is None for a local one."""
+    """A checkpoint whose configuration and tokenizer are on disk. `listing` is None for a local one.
+
+    Its weights are downloaded when they are first needed.
+    """
 
     address: str
     files: Folder
@@ -34,8 +37,7 @@ class Snapshot:
     tokenizer_places: list[tuple[str, Path]]  # each one's source and folder, in order of preference
     listing: hub.Listing | None = None
     single: str | None = None  # the file that the address names, if it names one
-    adapter: dict[str, Any] | None = None  # an adapter's config
-    base: "Snapshot | None" = None
+    base: "Snapshot | None" = None  # if it is an adapter
     companions: Companions = field(default_factory=Companions)  # those that it uses
 
     @property
@@ -47,17 +49,30 @@ class Snapshot:
     def commit(self) -> str | None:
         return self.listing.commit if self.listing else None
 
-    def groups(self) -> list[FileGroup]:
-        """List the checkpoint's own weight files, without those of a base model."""
-        if self.single:
-            return [weight_files.single_file(self.single, self.companions.weights_key)]
-        files = replace(self.files, weights_key=self.companions.weights_key)
-        return require_weights(files) if self.adapter is None else lora.find(files)
+    @property
+    def model(self) -> "Snapshot":
+        """The checkpoint that has the whole model's weights: an adapter's base, or else this one."""
+        return self.base or self
 
+    @cached_property
+    def groups(self) -> list[FileGroup]:
+        """The checkpoint's own weight files, without those of a base model."""
+        files = replace(self.files, weights_key=self.companions.weights_key)
+        if self.single:
+            return [weight_files.single_file(files, self.single)]
+        return lora.find(files) if self.base else find_weights(files)
+
+    @property
+    def where(self) -> Path:
+        return self.groups[0].path if self.single else self.groups[0].path.parent
+
+    @property
     def tensors(self) -> dict[str, StoredTensor]:
-        """Describe its own tensors. This downloads them if need be."""
-        described = (group.describe(*map(self.files.path_of, group.names)) for group in self.groups())
-        return {name: tensor for tensors in described for name, tensor in tensors.items()}
+        return tensors_in(self.groups)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return lora.describe_adapter(lora.read_config(self.files), self.tensors, self.where) if self.base else None
 
     def reading(self, tensors: Mapping[str, StoredTensor]) -> str:
         """Say what is taken from its files, as the end of a sentence. `tensors` are the model's."""
@@ -70,9 +85,9 @@ class Snapshot:
             return f"{words}, as an adapter on {base}"
         return f"{words}, which include the adapter beside them" if lora.is_in(self.files.names) else words
 
-    def kind(self, tensors: Mapping[str, StoredTensor]) -> str | None:
-        """Name the kind of these weights of its own, such as a moving average. None stands for the trained ones."""
-        key, *others = next((tensor.keys for tensor in tensors.values()), ()) or ("",)
+    def kind(self) -> str | None:
+        """Name the kind of its own weights, such as a moving average. None stands for the trained ones."""
+        key, *others = next((tensor.keys for tensor in self.tensors.values()), ()) or ("",)
         if key == "state_dict" and LIGHTNING_TRAINED in others:
             return "Lightning's averaged weights"
         if not set(key.split(".")) <= {"", LIGHTNING_TRAINED, *USUAL_KEYS}:
@@ -88,7 +103,7 @@ class Snapshot:
         return f"Reading the weights from {files}{reading}."
 
     def weight_names(self) -> list[str]:
-        return [name for group in self.groups() for name in group.names]
+        return [name for group in self.groups for name in group.names]
 
     def bytes_to_fetch(self) -> int | None:
         """Count the bytes of its own weights that are not downloaded yet, or give None if the hub does not say."""
@@ -113,13 +128,10 @@ def describe(
     *,
     companions: Companions | None = None,
     with_code: bool = False,
-    model: bool = True,
 ) -> Snapshot:
-    """Find the checkpoint at an address, and fetch its small files. With `model` false, a tokenizer will do."""
+    """Find the checkpoint at an address, and fetch its small files."""
     with naming_read_errors(address):
-        snapshot = _own_files(address, commit, with_code)
-        if not model:
-            return snapshot
+        snapshot = files_at(address, commit, with_code)
         given = companions or Companions()
         found = (_with_base if lora.is_in(snapshot.files.names) else _with_config)(snapshot, given, with_code)
         used = replace(
@@ -128,7 +140,8 @@ def describe(
         return replace(found, companions=used)
 
 
-def _own_files(address: str, commit: str | None, with_code: bool) -> Snapshot:
+def files_at(address: str, commit: str | None, with_code: bool) -> Snapshot:
+    """List the files at an address and fetch the small ones, without looking for a config or a base model."""
     if not is_local(address):
         listing = hub.list_revision(address, commit)
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
@@ -164,7 +177,7 @@ def _with_config(snapshot: Snapshot, companions: Companions, with_code: bool) ->
 
 def _with_borrowed_config(snapshot: Snapshot, companions: Companions, with_code: bool) -> Snapshot:
     if address := companions.config:
-        given = _own_files(address, companions.commits.get(address), with_code)
+        given = files_at(address, companions.commits.get(address), with_code)
         config = given.folder / (given.single or CONFIG)
         if not config.exists():
             raise CheckpointError(f"--config {address} has no {CONFIG}. Give the file, or a folder that holds it.")
@@ -174,12 +187,11 @@ def _with_borrowed_config(snapshot: Snapshot, companions: Companions, with_code:
     for _, folder in snapshot.tokenizer_places:
         if _is_a_config(folder / CONFIG):
             return replace(snapshot, config=folder / CONFIG)
-    if snapshot.single or find_weights(snapshot.files):
-        raise CheckpointError(
-            f"{snapshot.address} has no config.json of a transformers model, in its folder or the one above. Give one"
-            " with --config. To measure a model of another kind, build it in Python and call bbp.profile."
-        )
-    raise CheckpointError(f"{snapshot.address} has no config.json. Is it a transformers model, and wholly written?")
+    raise CheckpointError(
+        f"{snapshot.address} has no config.json of a transformers model, in its folder or the one above. If it is"
+        " wholly written, give one with --config. To measure a model of another kind, build it in Python and call"
+        " bbp.profile."
+    )
 
 
 def _is_a_config(path: Path) -> bool:
@@ -196,10 +208,10 @@ def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> S
         if not (beside := companions.beside_adapter or (companions.base and "base")):
             beside = companions.found_beside or _what_lies_beside(whole, adapter, companions)
         whole = replace(whole, companions=replace(whole.companions, found_beside=beside))
-        return whole if beside == "merged" else replace(whole, adapter=adapter, base=whole)
+        return whole if beside == "merged" else replace(whole, base=whole)
     address = companions.base or companions.base_named_by(adapter, snapshot.address)
     try:
-        base = _own_files(address, companions.commits.get(address), with_code)
+        base = files_at(address, companions.commits.get(address), with_code)
         if lora.is_in(base.files.names):
             raise CheckpointError(f"{address} holds an adapter itself.")
         base = _with_config(base, companions, with_code)
@@ -214,7 +226,7 @@ def _with_base(snapshot: Snapshot, companions: Companions, with_code: bool) -> S
         commits=base.companions.commits | ({address: base.commit} if base.commit else {}),
     )
     places = snapshot.tokenizer_places + base.tokenizer_places
-    return replace(snapshot, config=base.config, tokenizer_places=places, adapter=adapter, base=base, companions=used)
+    return replace(snapshot, config=base.config, tokenizer_places=places, base=base, companions=used)
 
 
 def _what_lies_beside(whole: Snapshot, adapter: dict[str, Any], companions: Companions) -> str:
@@ -223,16 +235,13 @@ def _what_lies_beside(whole: Snapshot, adapter: dict[str, Any], companions: Comp
     Merging changes the tensors that the adapter changes, and no others. Nothing large is downloaded to find out.
     """
     with suppress(CheckpointError):
-        if are_same(address := companions.base_named_by(adapter, whole.address), whole.address):
-            saved = [whole.files.path_of(x.names[0]).stat().st_mtime for x in whole.groups() + lora.find(whole.files)]
-            if saved[0] <= saved[-1]:  # else merged weights may have been saved over the base
-                return "base"
-        named = _own_files(address, None, with_code=False)
+        named = files_at(companions.base_named_by(adapter, whole.address), None, with_code=False)
         if named.bytes_to_fetch() == whole.bytes_to_fetch() == 0 and not lora.is_in(named.files.names):
-            ours = whole.tensors()
-            theirs = named.tensors()
+            ours = whole.tensors
+            theirs = named.tensors
             shared = sorted(ours.keys() & theirs.keys(), key=lambda name: (ours[name].size, name))
-            changed = lora.changed_among(shared, tensors := replace(whole, adapter=adapter).tensors())
+            tensors = tensors_in(lora.find(whole.files))
+            changed = lora.changed_among(shared, tensors)
             others = [name for name in shared if name not in changed][:COMPARED_TENSORS]
             if changed and others and all(ours[name].equals(theirs[name]) for name in others):
                 if all(ours[x].equals(theirs[x]) for x in changed[:COMPARED_TENSORS]):

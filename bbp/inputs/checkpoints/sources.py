@@ -16,9 +16,9 @@ from bbp.core.settings import Evaluation
 from bbp.core.steps import DEEPEST_MODEL, step_in_name
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.addresses import Companions, address_of, are_same, is_local
-from bbp.inputs.checkpoints.contents import groups_on_disk, tensors_in
+from bbp.inputs.checkpoints.contents import groups_on_disk
 from bbp.inputs.checkpoints.formats import distributed, lora, weight_files
-from bbp.inputs.checkpoints.formats.files import Folder, read_json
+from bbp.inputs.checkpoints.formats.files import Folder, read_json, tensors_in
 from bbp.inputs.checkpoints.order import Source, named_source
 
 log = logging.getLogger(__name__)

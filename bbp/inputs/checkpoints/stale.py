@@ -4,18 +4,18 @@ A branch on the hub begins as a copy of main, so it keeps any of main's files th
 of Pythia-2.8B's steps hold the final model in that way.
 """
 
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bbp.core.errors import CheckpointError
 from bbp.core.steps import are_of_one_series, parse_name, step_in_name
-from bbp.core.weights import StoredTensor
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.formats import weight_files
+from bbp.inputs.checkpoints.formats.files import FileGroup, tensors_in
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict
 from bbp.inputs.checkpoints.snapshots import Snapshot
 
@@ -30,7 +30,7 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
     """
     listing = snapshot.listing
     revision = snapshot.address.partition("@")[2]
-    if not listing or revision == "main" or snapshot.adapter:
+    if not listing or revision == "main" or snapshot.base:
         return snapshot
     sets = [x for x in weight_files.weight_sets(snapshot.files) if set(x) <= set(listing.files)]
     if not sets or not (main := _main(listing.repository)) or main.commit == listing.commit:
@@ -52,7 +52,7 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
             # Beside a later set of the same format that is its own too, neither can be trusted.
             rivals = [x for x in sets[sets.index(names) + 1 :] if Path(x[0]).suffix == Path(names[0]).suffix]
             is_certain = all(any(map(is_copy, x)) for x in rivals)
-            return replace(snapshot, files=weight_files.narrowed(snapshot.files, names)) if is_certain else snapshot
+            return replace(snapshot, files=replace(snapshot.files, own_weights=names)) if is_certain else snapshot
     copies = list(filter(is_copy, sets[0]))
     if step_in_name(revision) is not None and (copies != sets[0] or _has_later_step(listing.repository, revision)):
         raise CheckpointError(
@@ -60,7 +60,7 @@ def with_own_weights(snapshot: Snapshot, into: Path | None = None, *, may_downlo
             " weights. Leave the step out with --exclude. If the file is right, download the revision and give its"
             " folder."
         )
-    return replace(snapshot, files=weight_files.narrowed(snapshot.files, sets[0]))
+    return replace(snapshot, files=replace(snapshot.files, own_weights=sets[0]))
 
 
 def _main(repository: str) -> hub.Listing | None:
@@ -82,25 +82,27 @@ def _has_later_step(repository: str, revision: str) -> bool:
     return False
 
 
-def require_one_model(snapshot: Snapshot, tensors: Mapping[str, StoredTensor]) -> None:
+def require_one_model(snapshot: Snapshot) -> None:
     """Refuse a folder whose safetensors and .bin files hold different weights, as a download of such a branch does.
 
-    `tensors` are those that would be measured. A few small matrices are enough to tell.
+    A few small matrices are enough to tell.
     """
     if snapshot.listing or snapshot.single or not (sets := weight_files.weight_sets(snapshot.files))[1:]:
         return
     try:
-        others = {name: x for file in sets[1] for name, x in read_state_dict(snapshot.files.path_of(file)).items()}
+        others = tensors_in(FileGroup(snapshot.files, (name,), read_state_dict) for name in sets[1])
     except (CheckpointError, OSError):  # such as a Git LFS pointer, which cannot be the model
         return
+    tensors = snapshot.tensors
     shared = [name for name, x in tensors.items() if len(x.shape) == 2 and name in others]
     smallest = sorted(shared, key=lambda name: tensors[name].size)[:COMPARED_TENSORS]
-    if snapshot.weight_names() == sets[0] and not all(_are_close([tensors[x], others[x]]) for x in smallest):
+    if snapshot.weight_names() == sets[0] and not all(
+        _are_close(tensors[x].as_float32(), others[x].as_float32()) for x in smallest
+    ):
         raise CheckpointError(
             f"{sets[0][0]} and {sets[1][0]} in {snapshot.address} hold different weights, so one is stale. Remove it."
         )
 
 
-def _are_close(pair: Sequence[StoredTensor]) -> bool:
-    one, other = (x.as_float32() for x in pair)
+def _are_close(one: NDArray[np.float32], other: NDArray[np.float32]) -> bool:
     return one.shape == other.shape and np.allclose(one, other, rtol=ROUNDING, atol=1e-6, equal_nan=True)

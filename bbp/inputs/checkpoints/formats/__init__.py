@@ -11,12 +11,7 @@ from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete
 
 def find_weights(folder: Folder) -> list[FileGroup]:
     """List the files that hold a whole model's weights, in the first format that the folder has."""
-    return weight_files.find_pretrained(folder) or distributed.find(folder) or weight_files.find_single(folder)
-
-
-def require_weights(folder: Folder) -> list[FileGroup]:
-    """Do as `find_weights`, and refuse a folder that has none."""
-    if groups := find_weights(folder):
+    if groups := weight_files.find_pretrained(folder) or distributed.find(folder) or weight_files.find_single(folder):
         return groups
     if "zero_to_fp32.py" in folder.names:
         raise CheckpointError(

@@ -5,7 +5,6 @@ written with torch.save. Only the model's pieces are looked at, and never the op
 used, because it unpickles `.metadata` without restriction, which could run code.
 """
 
-import math
 import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bbp.core.errors import CheckpointError
 from bbp.core.weights import StoredTensor
-from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, damaged
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, damaged, joined
 from bbp.inputs.checkpoints.formats.state_dicts import find_state_dict, unwrapped
 
 # Where Trainer, accelerate and others put it, within the folder of one step.
@@ -23,7 +21,7 @@ SUBFOLDERS = ("pytorch_model_fsdp_0", "model")
 
 
 class _Attributes:
-    """Stands in for the classes of torch and pathlib that the metadata names, and keeps only their attributes."""
+    """Stands in for the classes that the metadata names, and keeps only their attributes."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -36,11 +34,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     """Imports nothing that the pickle names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch", "Size"):
-            return tuple
-        if module.partition(".")[0] in ("torch", "pathlib"):
-            return type(name, (_Attributes,), {})
-        raise CheckpointError(f"names {module}.{name}")
+        return tuple if (module, name) == ("torch", "Size") else _Attributes
 
 
 @dataclass
@@ -75,7 +69,7 @@ def find(folder: Folder) -> list[FileGroup]:
         )
     files = [*indexes, *(name for name in names if name.endswith(".distcp"))]
     key = folder.weights_key
-    return [FileGroup(tuple(prefix + name for name in files), partial(_describe, key), key or "")]
+    return [FileGroup(folder, tuple(prefix + name for name in files), partial(_describe, key), key or "")]
 
 
 def _describe(key: str | None, *paths: Path) -> dict[str, StoredTensor]:
@@ -103,11 +97,6 @@ def _add_listed_tensors(path: Path, saved: dict[Any, Any]) -> None:
                 for key in keys:
                     level = level.setdefault(key, {})
                 level.setdefault(name, _ListedTensor(listed.size)).stretches[index.offset] = stretch
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"{path} {error}, which no distributed checkpoint needs, and bbp runs no pickled code."
-            " Save it with torch's own FileSystemWriter."
-        ) from None
     except Exception:  # a damaged pickle raises every kind
         raise damaged(path) from None
 
@@ -116,24 +105,9 @@ def _locate(name: str, listed: _ListedTensor, files: dict[str, Path], where: Pat
     """Find the bytes of each of a tensor's pieces, which together must cover it."""
     from bbp.inputs.checkpoints.formats import torch_files  # only now, because it imports torch
 
-    pieces = []
-    dtypes = set()
-    for corner, stretch in sorted(listed.stretches.items()):
+    parts = {}
+    for corner, stretch in listed.stretches.items():
         if not (path := files.get(stretch.relative_path)):
             raise Incomplete(f"{where} lacks {stretch.relative_path}. Gather the files of all ranks in one folder.")
-        if getattr(stretch, "transform_descriptors", None):
-            raise CheckpointError(f"{where} is compressed or encrypted. Save it again without extensions.")
-        if _is_safetensors(path, stretch.offset):
-            raise CheckpointError(f"{where} was saved with serialization_format=SAFETENSORS. Use torch's default.")
-        stored = torch_files.load_piece(path, stretch.offset, stretch.length)
-        pieces.append(replace(stored.pieces[0], corner=corner))
-        dtypes.add(stored.dtype)
-    if len(dtypes) != 1 or sum(math.prod(piece.shape) for piece in pieces) != math.prod(listed.shape):
-        raise Incomplete(f"{where} lacks a part of {name}. Gather the files of all ranks in one folder.")
-    return StoredTensor(dtypes.pop(), listed.shape, tuple(pieces), listed.keys)
-
-
-def _is_safetensors(path: Path, offset: int) -> bool:
-    with path.open("rb") as file:
-        file.seek(offset + 8)
-        return file.read(2) == b'{"'
+        parts[corner] = torch_files.load_piece(path, stretch.offset, stretch.length)
+    return replace(joined(name, parts, listed.shape), keys=listed.keys)

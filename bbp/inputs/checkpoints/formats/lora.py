@@ -61,9 +61,11 @@ def is_in(names: Collection[str]) -> bool:
 
 
 def find(folder: Folder) -> list[FileGroup]:
+    """List the adapter's weight file, which is of no use without a whole config."""
+    read_config(folder)
     for name in FILES:
         if name in folder.names:
-            return [FileGroup((name,), _describe)]
+            return [FileGroup(folder, (name,), _describe)]
     raise Incomplete(f"{folder.address} has {CONFIG} but no {FILES[0]}. Is it still being written?")
 
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from bbp.core.errors import CheckpointError
 from bbp.core.weights import DTYPES, HEADS, StoredTensor, TensorPiece, plain_name
-from bbp.inputs.checkpoints.formats.files import SkippedObject, damaged
+from bbp.inputs.checkpoints.formats.files import damaged
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights", "app", "state")
 _DEEPEST = 4
@@ -47,7 +47,7 @@ def _read_safetensors(path: Path, with_tied: bool) -> dict[str, StoredTensor]:
     return {plain_name(name): x for name, x in (dict(reversed(tensors.items())) | tied).items()}
 
 
-def find_state_dict(saved: Any, tensor_class: type, where: Path, key: str | None) -> dict[str, Any]:
+def find_state_dict(saved: Any, tensor_class: Any, where: Path, key: str | None) -> dict[str, Any]:
     """Pick the model's tensors, which are of `tensor_class`, out of nested dictionaries.
 
     Unless `key` names one, a state dict under a usual key wins over others. Each tensor's `keys` records the choice.
@@ -59,25 +59,21 @@ def find_state_dict(saved: Any, tensor_class: type, where: Path, key: str | None
     if len(candidates := [key] if key else candidates) > 1:
         listed = " and ".join(candidates)
         raise CheckpointError(f"{where} holds several state dicts: {listed}. Choose one with --weights-key.")
-    chosen = by_key[candidates[0]] if candidates else saved
-    for value in chosen.values() if isinstance(chosen, dict) else [chosen]:
-        if isinstance(value, SkippedObject):
-            raise CheckpointError(
-                f"{where} holds a {value.origin} in place of plain tensors, and bbp runs no pickled code."
-                " Save the whole model's unquantized state_dict() under a key of its own."
-            )
     if not candidates:
-        raise CheckpointError(f"{where} holds no model's state dict. Is it an optimizer's, or another kind of file?")
+        raise CheckpointError(
+            f"{where} holds no model's state dict of plain tensors, and bbp runs no pickled code."
+            " Save the whole model's unquantized state_dict()."
+        )
     keys = tuple(dict.fromkeys([*candidates, *by_key]))
-    tensors: dict[str, Any] = {str(name): x for name, x in chosen.items() if isinstance(x, tensor_class)}
-    return {plain_name(name): replace(x, keys=keys) for name, x in tensors.items()}
+    chosen = by_key[candidates[0]]
+    return {plain_name(str(name)): replace(x, keys=keys) for name, x in chosen.items() if isinstance(x, tensor_class)}
 
 
-def _state_dicts(saved: Any, tensor_class: type, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each dictionary that has tensors with dotted names, with the keys that lead to it."""
+def _state_dicts(saved: Any, tensor_class: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each dictionary that has tensors with dotted names, other than scalars, with the keys that lead to it."""
     if not isinstance(saved, dict) or len(keys) > _DEEPEST:
         return
-    if any(isinstance(x, tensor_class) and "." in str(name) for name, x in saved.items()):
+    if any(isinstance(x, tensor_class) and x.shape and "." in str(name) for name, x in saved.items()):
         yield keys, saved
         return
     for key, value in saved.items():

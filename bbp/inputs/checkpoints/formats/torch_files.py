@@ -21,9 +21,10 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from bbp.core.errors import CheckpointError, first_line
 from bbp.core.weights import DTYPES, StoredTensor, TensorPiece
-from bbp.inputs.checkpoints.formats.files import SkippedObject, damaged
+from bbp.inputs.checkpoints.formats.files import damaged
 
 _DTYPE_NAMES = {getattr(torch, torch_name): name for name, (torch_name, _) in DTYPES.items()}
+_ZIP = b"PK\x03\x04"  # how an archive begins
 _DEEPEST = 5  # how far dictionaries are followed, since one may contain itself
 # How torch says that it lacks a class, or that a stand-in must be a list or a dictionary.
 _NEEDS_STAND_IN = re.compile(r"GLOBAL (\S+) was not an allowed|Can only (\w+) .* but got <class '(\S+)'>")
@@ -32,9 +33,9 @@ _safe_globals_lock = threading.Lock()  # torch keeps one set of them for the who
 
 
 def load(path: Path) -> Any:
-    """Load what was saved, with a `StoredTensor` for each tensor and a `SkippedObject` for each foreign object."""
+    """Load what was saved, with a `StoredTensor` for each tensor. A foreign object's has its class as dtype."""
     with path.open("rb") as file:
-        if file.read(4) != b"PK\x03\x04":
+        if file.read(4) != _ZIP:
             return _load_old_format(path)
         records = _storage_records(file, path)
 
@@ -64,6 +65,11 @@ def load_piece(path: Path, start: int, length: int) -> StoredTensor:
     """Describe the one tensor that was saved into a stretch of a file, as in a distributed checkpoint."""
     with path.open("rb") as file:
         stretch: Any = _Stretch(file, start, length)
+        if not _ZIP.startswith(stretch.read(4)):
+            raise CheckpointError(
+                f"{path} is damaged, or was saved with compression or serialization_format=SAFETENSORS."
+                " Save it again with torch's defaults."
+            )
         records = _storage_records(stretch, path)
         stretch.seek(0)
         try:
@@ -175,9 +181,7 @@ def _described(saved: Any, describe: Callable[[Tensor], StoredTensor], depth: in
         return {key: _described(value, describe, depth + 1) for key, value in saved.items()}
     if type(saved) in (Tensor, torch.nn.Parameter) and saved.layout == torch.strided and saved.is_cpu:
         return describe(saved)
-    if isinstance(saved, _StandIn):
-        return SkippedObject(type(saved).__name__)
-    return SkippedObject(torch.typename(saved)) if isinstance(saved, Tensor) else None
+    return StoredTensor(type(saved).__name__, (), ()) if isinstance(saved, Tensor) else None
 
 
 def _stored(tensor: Tensor, path: Path, storage_offset: int, content: memoryview | None = None) -> StoredTensor:
@@ -197,6 +201,7 @@ class _Stretch(io.RawIOBase):
         self._file = file
         self._start = start
         self._length = length
+        file.seek(start)
 
     def seekable(self) -> bool:
         return True

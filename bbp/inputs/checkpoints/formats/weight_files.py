@@ -1,10 +1,8 @@
 """Finding a model's weight files by their names: those from `save_pretrained`, or one from a training script."""
 
 import json
-import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ from safetensors import safe_open
 
 from bbp.core.errors import CheckpointError
 from bbp.core.weights import StoredTensor, plain_name
-from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, read_json
+from bbp.inputs.checkpoints.formats.files import FileGroup, Folder, Incomplete, joined, read_json
 from bbp.inputs.checkpoints.formats.state_dicts import read_state_dict, unwrapped
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
@@ -33,12 +31,15 @@ def has_pretrained(names: Collection[str]) -> bool:
 
 def find_pretrained(folder: Folder) -> list[FileGroup]:
     """List the files that transformers' `from_pretrained` would load, with one group for each shard."""
-    names = _named_by_config(folder) or _usual_files(folder)
+    names = _named_by_config(folder) or folder.own_weights or _usual_files(folder)
     if missing := [name for name in names if name not in folder.names]:
-        raise Incomplete(f"{folder.address} lacks {missing[0]}. Is it still being written?")
+        raise Incomplete(
+            f"{folder.address} lacks {missing[0]}, which is named by its index or by {NAMING_KEY} in its config.json."
+            " Is it still being written?"
+        )
     if not names and (of_ranks := tuple(sorted(filter(_OF_A_RANK.fullmatch, folder.names)))):
-        return [FileGroup(of_ranks, _join_ranks)]
-    return [FileGroup((name,), read_state_dict) for name in names]
+        return [FileGroup(folder, of_ranks, _join_ranks)]
+    return [FileGroup(folder, (name,), read_state_dict) for name in names]
 
 
 def _join_ranks(*paths: Path) -> dict[str, StoredTensor]:
@@ -52,26 +53,20 @@ def _join_ranks(*paths: Path) -> dict[str, StoredTensor]:
                     parts.setdefault(plain_name(name), {})[tuple(place["saved_offsets"])] = tensors[plain_name(name)]
         except (LookupError, TypeError, ValueError):
             raise CheckpointError(f"{path} does not say where its pieces belong. Save the model again.") from None
-    joined = {}
-    for name, by_corner in parts.items():
-        pieces = tuple(replace(by_corner[corner].pieces[0], corner=corner) for corner in sorted(by_corner))
-        shape = tuple(np.max([np.add(piece.corner, piece.shape) for piece in pieces], axis=0).tolist())
-        if sum(piece.extent for piece in pieces) != math.prod(shape):
-            raise Incomplete(f"{paths[0].parent} lacks a part of {name}. Gather the files of all ranks in one folder.")
-        joined[name] = StoredTensor(by_corner[pieces[0].corner].dtype, shape, pieces)
-    return joined
+    return {name: joined(name, by_corner, _shape_around(by_corner)) for name, by_corner in parts.items()}
+
+
+def _shape_around(parts: Mapping[tuple[int, ...], StoredTensor]) -> tuple[int, ...]:
+    """Give the least shape that holds these parts, each at its corner."""
+    return tuple(np.max([np.add(corner, part.shape) for corner, part in parts.items()], axis=0).tolist())
 
 
 def _named_by_config(folder: Folder) -> list[str]:
     config = read_json(folder.path_of("config.json")) if "config.json" in folder.names else {}
     if (name := config.get(NAMING_KEY)) is None:
         return []
-    if name not in list(folder.names):
-        raise Incomplete(
-            f"The config.json of {folder.address} sets transformers_weights to {name}, and no such file lies"
-            " beside it. Put it there, or remove that key."
-        )
-    return _indexed_files(folder.path_of(name)) if name.endswith(_INDEX) else [name]
+    is_an_index = name in list(folder.names) and name.endswith(_INDEX)
+    return _indexed_files(folder.path_of(name)) if is_an_index else [str(name)]
 
 
 def _usual_files(folder: Folder) -> list[str]:
@@ -94,14 +89,6 @@ def weight_sets(folder: Folder) -> list[list[str]]:
             if not sets or set(shards) & set(folder.names) - {single}:  # else the index is only a leftover
                 sets.append(shards)
     return sets
-
-
-def narrowed(folder: Folder, chosen: Sequence[str]) -> Folder:
-    """Hide from a folder every set of weights but this one."""
-    entry = next(x for x in _PRETRAINED if Path(x).suffix == Path(chosen[0]).suffix)
-    entry += "" if list(chosen) == [entry] else _INDEX
-    hidden = {name + end for name in _PRETRAINED for end in ("", _INDEX)} - {entry}
-    return replace(folder, names=[name for name in folder.names if name not in hidden])
 
 
 def _indexed_files(index: Path) -> list[str]:
@@ -128,10 +115,11 @@ def find_single(folder: Folder) -> list[FileGroup]:
             f"{folder.address} has several weight files, such as {files[0]} and {files[1]}."
             " Name the files to measure, in training order."
         )
-    return [single_file(name, folder.weights_key) for name in files]
+    return [single_file(folder, name) for name in files]
 
 
-def single_file(name: str, key: str | None = None) -> FileGroup:
+def single_file(folder: Folder, name: str) -> FileGroup:
     """Make the group for a file that holds a whole model, perhaps within a wrapper whose prefix its names carry."""
+    key = folder.weights_key
     label = f"unwrapped {key or ''}".strip()
-    return FileGroup((name,), lambda path: unwrapped(read_state_dict(path, with_tied=True, key=key)), label)
+    return FileGroup(folder, (name,), lambda path: unwrapped(read_state_dict(path, with_tied=True, key=key)), label)
