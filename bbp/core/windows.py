@@ -16,6 +16,7 @@ from bbp.core.declaring import option
 from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.estimates import MOST_OVERLAP
 
+MOSTLY_REPEATS = 0.5  # prose has almost none, and indented code in single bytes about a quarter
 PADDED_RUN = 8  # equal tokens in a row
 MOST_PADDING = 0.02  # the share of positions at which such a run may begin
 LEAST_ROOM = 512  # positions. Short items are packed into tensors of this size.
@@ -268,6 +269,26 @@ def cut_windows(
     starts = window_starts(len(ids), seeds, per_seed, length)
     tokens = np.array([ids[start : start + length + 1] for start in starts], dtype=np.int64)
     return Windows(tuple(seeds), tuple(starts), tokens, bos)
+
+
+def padding_warning(windows: Windows, name: str) -> str | None:
+    """Give a warning if any window is mostly padding.
+
+    It counts repeated tokens, since padding may be any token, and a tokenizer splits a run of spaces into several
+    kinds.
+    """
+    if windows.kind != "text":
+        return None
+    inputs = windows.tokens[:, :-1]
+    targets = windows.tokens[:, 1:]
+    is_padded = (targets == inputs).mean(1) > MOSTLY_REPEATS
+    if not is_padded.any():
+        return None
+    ids, counts = np.unique(targets[(targets == inputs) & is_padded[:, None]], return_counts=True)
+    return (
+        f"{is_padded.sum()} of the {len(windows)} windows of {name} are mostly padding or one repeated token (most"
+        f" often id {ids[counts.argmax()]}), and say little about real text. Remove the padding."
+    )
 
 
 def require_no_padding(windows: Windows, name: str, tokenizer: Any, *, are_ids: bool) -> None:

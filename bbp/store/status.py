@@ -8,6 +8,7 @@ from typing import Any
 
 from bbp.core.groups import grouped
 from bbp.core.metrics import NEAR_CHANCE
+from bbp.core.windows import padding_warning
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.measurements import work_query
@@ -46,7 +47,7 @@ def notes(db: Database) -> dict[str, str]:
 
 def warnings(db: Database, trajectory: str | None = None, *, with_failures: bool = True) -> list[str]:
     """List what a reader must know about the data of one trajectory, or of all. Failures may name folders."""
-    finders = [_order, _duplicates, _ambiguity, _chance]
+    finders = [_order, _duplicates, _ambiguity, _padding, _chance]
     if with_failures:
         finders.append(_failed)
     return [
@@ -95,6 +96,14 @@ def _ambiguity(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
             f"up to {rows[0][0]:.0%} of positions are ambiguous ({rows[0][1]}): their top two logits lie within"
             " rounding, so disagreement depends on the hardware. float32 resolves more of them."
         )
+
+
+def _padding(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:
+    for context in catalog.contexts(db, trajectory).values():
+        # The indentation and tables of bbp's own texts are no padding, and the user could not remove them.
+        is_own = context.origin.text_source.endswith(("demo-code", "demo-general"))  # also "one half of" one
+        if not is_own and (warning := padding_warning(context.windows, context.domain)):
+            yield warning
 
 
 def _chance(db: Database, trajectory: catalog.Trajectory) -> Iterator[str]:

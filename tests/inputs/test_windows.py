@@ -1,11 +1,12 @@
 import csv
+from pathlib import Path
 
 import numpy as np
 import pytest
 from sweeps import TEXT, refusal, stored_files
 from tiny import query, save, tiny_model, tokenizer_with, write_text
 
-from bbp.core.windows import cut_windows, window_starts
+from bbp.core.windows import cut_windows, padding_warning, window_starts
 from bbp.errors import BbpError
 from bbp.inputs.data.tokenizer import Tokenizer
 
@@ -74,6 +75,40 @@ def test_overlapping_windows_give_no_interval_and_the_reason_counts_the_repeats(
     distinct = {start + i for (start,) in query("SELECT token_start FROM windows") for i in range(24)}
     assert f"overlap in {1 - len(distinct) / 144:.0%} of their positions" in " ".join(bbp("stats").stdout.split())
     assert query("SELECT count(*), count(low) FROM results WHERE name = 'response'") == [(2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("period", "warning"),
+    [
+        ([7], "3 of the 3 windows of val are mostly padding or one repeated token (most often id 7)"),
+        ([1, 2, *[9] * 10, *[8] * 8], "(most often id 9)"),
+        ([*range(20)] * 1000 + [3] * 10_000, "1 of the 3 windows"),
+        ([1, 2, 3, 4, 5, 6, 9, 9, 9, 9], None),  # like indented code
+    ],
+)
+def test_padding_is_told_by_repeats(period, warning):
+    windows = cut_windows((period * 999)[:30_000], seeds=(1,), per_seed=3, length=20, bos=None, name="val")
+    assert (padding_warning(windows, "val") is None) if warning is None else warning in padding_warning(windows, "val")
+
+
+def test_padding_is_measured_with_a_warning_that_the_database_repeats(bbp):
+    save(tiny_model(blocks=3), "model")
+    Path("padded.txt").write_text("".join(f"Train {i} left.".ljust(2000) + "\n" for i in range(9)))
+    write_text()
+    warnings = bbp("eval", "model", "--text", "padded.txt", *TEXT).stderr
+    assert "windows of padded are mostly padding" in warnings
+    assert "windows of text are mostly" not in warnings
+    assert "windows of padded are mostly padding" in bbp("status").output
+
+
+@pytest.mark.parametrize("text", ["demo-code", "demo-general"])
+def test_bbps_own_texts_are_never_called_padded(bbp, monkeypatch, text):
+    monkeypatch.setattr("bbp.core.windows.MOSTLY_REPEATS", -1)
+    save(tiny_model(blocks=3), "model")
+    write_text()
+    warnings = bbp("eval", "model", "--text", text, *TEXT).stderr
+    assert "windows of text are mostly" in warnings
+    assert "windows of demo" not in warnings
 
 
 @pytest.mark.parametrize(
