@@ -4,56 +4,37 @@ import textwrap
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 
-from bbp.analyses.declaration import Analysis, Input
+from bbp.analyses.declaration import Analysis
 from bbp.analyses.evidence import Evidence
-from bbp.analyses.phrases import QUANTITIES, counted, listed
-from bbp.analyses.tables.formats import Table, render
-from bbp.analyses.tables.profiles import folded, side_by_side
+from bbp.analyses.phrases import counted, listed
 from bbp.analyses.verdicts import COLLAPSED, asked
-from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS
-from bbp.core.interventions import BYPASS
+from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS, select
 from bbp.core.metrics import DEFINITIONS
-
-DOES_NOT_APPLY = "This does not apply to a collapsed model."
-EARLIER = "To ask about any checkpoints before the collapse, leave out the later ones with --exclude."
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The answer to one question: its main sentence, any further ones, and caveats."""
+    """The answer to one question."""
 
     analysis: Analysis
-    verdict: str
-    details: Sequence[str] = ()
-    caveats: Sequence[str] = ()  # those that no earlier answer has given
+    text: str
     domains: Sequence[str] = ()  # that it is about; none stands for all
 
 
-def answers(evidence: Evidence) -> list[Answer]:
+def answers(evidence: Evidence) -> Iterator[Answer]:
     """Put the trajectory's verdicts and main numbers into words, in reading order."""
-    answered = []
-    said: set[str] = set()
     for analysis, own in asked(evidence):
-        sentences = _sentences(analysis, replace(own, findings=evidence.rows(VERDICTS)))
-        if sentences == [DOES_NOT_APPLY]:
-            answered.append(Answer(analysis, DOES_NOT_APPLY, caveats=[] if EARLIER in said else [EARLIER]))
-            said.add(EARLIER)
-        elif sentences:
-            caveats = _new_caveats(analysis, own, evidence.collapsed_runs - {x.run for x in own.series}, said)
-            domains = [x.domain for x in own.series] if evidence.tasks and analysis.compute else []
-            answered.append(Answer(analysis, sentences[0], sentences[1:], caveats, domains))
-    return answered
+        if text := _in_words(analysis, replace(own, findings=evidence.rows(VERDICTS))):
+            yield Answer(analysis, text, [x.domain for x in own.series] if evidence.tasks and analysis.compute else [])
 
 
-def _sentences(analysis: Analysis, evidence: Evidence) -> list[str]:
-    match evidence.found(f"{analysis.name}_verdict"):
-        case [row] if row.part == COLLAPSED:
-            return [DOES_NOT_APPLY]
-        case [row] if row.part:
-            return list(analysis.answer(replace(evidence, verdict=row.part)))
-        case [row]:
-            return [f"The data cannot say, because {row.note}."]
-    return [] if analysis.judge else list(analysis.answer(evidence))
+def _in_words(analysis: Analysis, evidence: Evidence) -> str:
+    if not (verdicts := evidence.found(f"{analysis.name}_verdict")):
+        return "" if analysis.judge else analysis.answer(evidence)
+    [verdict] = verdicts
+    if verdict.part is None:
+        return f"The data cannot say, because {verdict.note}."
+    return "" if verdict.part == COLLAPSED else analysis.answer(replace(evidence, verdict=verdict.part))
 
 
 def scope(evidence: Evidence) -> str:
@@ -90,34 +71,29 @@ def what_was_measured(evidence: Evidence) -> str:
     )
 
 
-def _new_caveats(analysis: Analysis, evidence: Evidence, sick: set[str | None], said: set[str]) -> list[str]:
-    caveats = [x for x in _limits(analysis, evidence) if x not in said]
-    left_out = [x.note or "" for x in evidence.find(analysis.name, LEFT_OUT) if x.metric in (None, evidence.metric)]
-    left_out += [f"run {run}, which has collapsed" for run in sorted(map(str, sick))]
-    # The analyses that span runs or texts repeat a note behind the run's or text's name.
-    unsaid = [note for note in left_out if not {note, note.partition(": ")[2]} & said]
-    said.update(caveats, unsaid)
-    return [*caveats, f"Left out: {listed(unsaid, 3)}."] if unsaid else caveats
-
-
-def _limits(analysis: Analysis, evidence: Evidence) -> Iterator[str]:
-    if analysis.takes is Input.INTACT:  # which rests on no interval
-        return
-    untrained = {(row.run, row.checkpoint) for row in evidence.find("health", "at_chance") if row.estimate}
+def caveats(evidence: Evidence, answered: Sequence[Answer]) -> Iterator[str]:
+    """Say what limits these answers about one trajectory."""
+    if evidence.collapsed_runs:
+        yield (
+            "The questions about blocks do not apply to a collapsed model, so they leave out"
+            f" {listed(sorted(f'run {run}' for run in evidence.collapsed_runs))}."
+            " To ask about any checkpoints before the collapse, leave out the later ones with --exclude."
+        )
+    if evidence.series and not evidence.spans_training:
+        yield "The questions about training need a second checkpoint. bbp table prints this one's profile."
+    untrained = {(row.run, row.checkpoint) for row in evidence.find("health", "at_chance", estimate=1)}
     starts = [x.checkpoints[0].name for x in evidence.series if (x.run, x.checkpoints[0].name) in untrained]
-    if starts and analysis.needs_two_checkpoints:
-        where = "where the model predicts hardly better than chance"
-        yield f"Changes are counted from {listed(starts)}, {where}."
+    if starts and evidence.spans_training:
+        yield f"Changes are counted from {listed(starts)}, where the model predicts hardly better than chance."
     if reasons := [series.no_windows for series in evidence.series if series.no_windows]:
         which = "Single runs" if len(reasons) == len(evidence.series) else "Some single runs"
         yield f"{which} have no intervals, because {listed(reasons, 2)}, so small differences may be noise."
-    rows = evidence.rows(analysis.name)
+    rows = [row for answer in answered for row in evidence.rows(answer.analysis.name)]
     if any(row.resampled not in (None, "runs") and (row.resampled_count or 0) < FEW_WINDOWS for row in rows):
         yield f"With fewer than {FEW_WINDOWS} windows or items, only means have intervals, and correlations have none."
-
-
-MOST_ROWS = 20
-MOST_COLUMNS = 6
+    if notes := dict.fromkeys(x.note or "" for x in select(rows, LEFT_OUT) if x.metric in (None, evidence.metric)):
+        # The analyses that span runs or texts repeat a note behind the run's or text's name.
+        yield f"Left out: {listed((note for note in notes if note.partition(': ')[2] not in notes), 6)}."
 
 
 def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
@@ -134,35 +110,11 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
         shown = [x for x in answers(evidence) if x.analysis.main_place or (x.analysis.is_in_terminal and not is_brief)]
         if not shown:
             continue
-        name = (
-            evidence.trajectory
-            if evidence.intervention == BYPASS
-            else f"{evidence.trajectory} ({evidence.intervention})"
-        )
         yield ""
-        yield wrapped(f"{name}: {scope(evidence)}.")
+        yield wrapped(f"{evidence.title}: {scope(evidence)}.")
         if evidence.note:
             yield wrapped(evidence.note)
-        if evidence.series and not evidence.spans_training and not is_brief:
-            yield from render([sole_profile(evidence)])
-        yield from (wrapped(f"- {x.analysis.question} {x.verdict}") for x in shown if x.verdict != DOES_NOT_APPLY)
-        if any(answer.verdict == DOES_NOT_APPLY for answer in shown):
-            yield "- The other questions do not apply to a collapsed model."
-        yield from (wrapped(f"Note: {caveat}") for answer in shown for caveat in answer.caveats)
+        yield from (wrapped(f"- {x.analysis.question} {x.text}") for x in shown)
+        yield from (wrapped(f"Note: {caveat}") for caveat in caveats(evidence, shown))
     more = "--trajectory NAME gives more answers" if is_brief else "ANALYSIS or --details gives the tables"
     yield wrapped(f"bbp stats {more}, and bbp report adds figures and explanations.")
-
-
-def sole_profile(evidence: Evidence) -> Table:
-    """Make the table that stands in for the questions about training, where no run has a second checkpoint."""
-    stretches = -(-len(evidence.series[0].blocks) // MOST_ROWS)
-    has_runs = len({x.run for x in evidence.series}) > 1
-    shown = evidence.series[: max(1, MOST_COLUMNS // stretches)]
-    table = side_by_side(
-        {f"run {x.run}, {x.domain}" if has_runs else x.domain: x for x in shown},
-        f"{QUANTITIES[evidence.metric].label} in {evidence.trajectory}."
-        " Questions about training need a second checkpoint.",
-    )
-    if rest := len(evidence.series) - len(shown):
-        table = replace(table, footnotes=[f"bbp table also gives {counted(rest, 'other profile')}."])
-    return folded(table, MOST_ROWS)

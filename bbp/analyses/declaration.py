@@ -3,11 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.inputs import Group, TrajectoryReader, each_series
-from bbp.analyses.phrases import QUANTITIES
 from bbp.core.estimates import Estimate, Options
 
 
@@ -48,7 +46,7 @@ class Plot:
     """One of an analysis's figures."""
 
     name: str
-    add_panels: Callable[..., None]
+    draw: Callable[..., None]  # adds the panels of one `FigureData` to a `Page`, or raises `Unsupported`
     title: str
     reading: str  # how to read it, for the report
     caption: str = ""  # what its marks mean, with {metric} for the metric's name
@@ -57,12 +55,6 @@ class Plot:
     rows_of: str | None = None  # the analysis whose rows it shows, if not the one that declares it
     has_typical: bool = True  # the mean of several sets makes sense
     panel_per_metric: bool = False
-
-    def draw(self, data: Any, page: Any) -> None:
-        """Add the panels of one `FigureData` to a `Page`, or raise `Unsupported`."""
-        self.add_panels(data, page)
-        if self.caption:
-            page.explanation = self.caption.format(metric=QUANTITIES[data.metric].name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +76,7 @@ class Analysis:
     labels: Mapping[str, Label]  # by statistic, and by the name of each row that `find` gives
     find: Callable[[Evidence], Iterable[Estimate]] | None = None
     judge: Callable[[Evidence], str | None] | None = None  # it gives None where there is nothing to judge
-    answer: Callable[[Evidence], Iterable[str]]  # the answer, then any further sentences
+    answer: Callable[[Evidence], str]  # it gives "" where there is nothing to say
     rests_on: str = ""  # the analysis whose rows the answer needs, if not this one
     figures: Sequence[Plot] = ()  # the report shows the first
     method: str = ""  # for the report, in a few sentences

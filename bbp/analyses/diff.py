@@ -13,7 +13,7 @@ from bbp.analyses.figures.page import LARGE, Layout, Page
 from bbp.analyses.figures.style import shorten, styled
 from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, listed, sign
 from bbp.analyses.runner import Selection
-from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.formats import Table, from_columns
 from bbp.analyses.tables.results import format_estimate, format_value
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Estimate, Options, Rows, select
@@ -147,9 +147,8 @@ class Difference:
         columns[""] = ["*" if sign(row) else "" for row in select(self.rows, "difference")]
         if self.updates:
             columns["update size, B minus A"] = [f"{row.estimate:+z.4f}" for row in self.updates]
-        rows = [list(row) for row in zip(*columns.values(), strict=True)]
         title = f"{QUANTITIES[metric].label} on {self.text}. A is {_name(self.a)}, and B is {_name(self.b)}."
-        return Table(list(columns), rows, footnotes=list(self._footnotes()), title=title)
+        return from_columns(columns, title, list(self._footnotes()))
 
     def _footnotes(self) -> Iterator[str]:
         first = select(self.rows, "difference")[0]
@@ -308,8 +307,7 @@ def _draw(difference: Difference, intervention: Intervention, page: Page) -> Non
         profiles.points(places, data.find("response", part=part), f"{part}: {name}", index, join=True)
     change.points(grid.depths if by_depth else grid.series.blocks, data.find("difference"), series=2)
     for panel, quantity in ((profiles, QUANTITIES[metric]), (change, QUANTITIES[metric].difference("difference"))):
-        panel.zero()
-        panel.measure("y", quantity)
+        panel.from_zero(quantity)
         if by_depth:
             panel.measure("x", DEPTH, (0, 1))
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from bbp.analyses.phrases import QUANTITIES, Quantity, common_trend, estimates, sign
 from bbp.core.estimates import LEFT_OUT, Estimate, Rows, select
 from bbp.core.groups import grouped
-from bbp.core.interventions import Intervention
+from bbp.core.interventions import BYPASS, Intervention
 from bbp.core.profiles import Floats, ProfileSeries
 
 
@@ -60,6 +60,11 @@ class Evidence:
     @cached_property
     def collapsed_runs(self) -> set[str | None]:
         return {row.run for row in self.find("health", "collapsed_since")}
+
+    @property
+    def title(self) -> str:
+        name = self.trajectory or "All trajectories"
+        return name if self.intervention == BYPASS else f"{name} ({self.intervention})"
 
     @property
     def quantity(self) -> Quantity:

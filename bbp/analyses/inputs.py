@@ -109,7 +109,7 @@ def each_series(reader: TrajectoryReader, metric: str, _options: Options) -> lis
     return [series_group(stored, metric) for stored in reader.profiles]
 
 
-def across(varied: str, reader: TrajectoryReader, metric: str) -> Iterator[Group]:
+def across(varied: str, reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
     """Give together the series that differ only in their "run", or only in their "domain"."""
     shared = "domain" if varied == "run" else "run"
     for name, members in grouped((getattr(stored, shared), stored) for stored in reader.profiles).items():

@@ -52,12 +52,6 @@ class Quantity:
             text = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
         return text.replace("-", MINUS)
 
-    def estimate(self, row: Estimate, suffix: str = "") -> str:
-        if row.estimate is None:
-            return "undefined"
-        spread = "" if row.low is None or row.high is None else f" [{self.number(row.low)}, {self.number(row.high)}]"
-        return self.number(row.estimate) + suffix + spread
-
 
 QUANTITIES = {
     name: Quantity(
@@ -82,10 +76,6 @@ def checkpoint_labels(checkpoints: Sequence[CheckpointStep]) -> tuple[str, list[
 
 def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
-
-
-def sentence(text: str) -> str:
-    return capitalized(text if text.endswith(".") else f"{text}.")
 
 
 def counted(count: int, noun: str) -> str:

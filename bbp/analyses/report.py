@@ -2,38 +2,44 @@
 
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from io import BytesIO
-from itertools import pairwise
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from bbp import __version__
-from bbp.analyses.answers import DOES_NOT_APPLY, Answer, answers, scope, what_was_measured
+from bbp.analyses.answers import Answer, answers, caveats, scope, what_was_measured
 from bbp.analyses.declaration import Analysis, Plot
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.choosing import FigureMaker
 from bbp.analyses.figures.data import FigureData, typical
-from bbp.analyses.figures.page import Layout, Page, pages
-from bbp.analyses.html import render_html
+from bbp.analyses.figures.page import Layout, pages
 from bbp.analyses.phrases import capitalized, counted, listed
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
-from bbp.analyses.series import alike, evenly_spaced, mean_series, place_of
+from bbp.analyses.series import alike
+from bbp.analyses.tables.choosing import MOST_CHECKPOINTS, by_checkpoint
 from bbp.analyses.tables.formats import Table
-from bbp.analyses.tables.profiles import by_checkpoint
 from bbp.analyses.tables.results import format_number, result_table
+from bbp.analyses.verdicts import COLLAPSED
 from bbp.core.errors import BbpError
+from bbp.core.estimates import VERDICTS
 from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS
-from bbp.core.profiles import ProfileSeries
 from bbp.store import status
 from bbp.store.database import Database
 
 ONE_COLUMN = Layout(is_bare=True, width=3.6)  # its text is still legible at the width of a phone
 GRID = Layout(is_bare=True)
-MOST_COLUMNS = 10
+TEMPLATES = Environment(
+    loader=PackageLoader("bbp.analyses"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
 Records = Sequence[Mapping[str, Any]]
 
 
@@ -41,11 +47,10 @@ Records = Sequence[Mapping[str, Any]]
 class Picture:
     """A figure as the report shows it."""
 
-    pngs: list[str]  # its panels in base64, which flow to the page's width
-    inches: float  # the width of each
+    png: str  # in base64
+    inches: float  # its width
     description: str  # for a reader who cannot see it
-    legend: list[str]  # what its bands and bars mean
-    remarks: list[str]
+    notes: list[str]  # what its bands and bars mean, and what it leaves out
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Chapter:
     findings: Mapping[str, Finding]  # by analysis
     scope: str = ""  # its runs, texts and checkpoints; empty for all trajectories together
     note: str | None = None
+    caveats: Sequence[str] = ()
     unanswered: Sequence[str] = ()  # questions, with the reasons
 
 
@@ -83,121 +89,85 @@ def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[
                 " See bbp status for what is measured."
             )
         introduction.append(what_was_measured(evidence[0]))
-        chapters += answered + ([_summary(runner)] if sum(x.spans_training for x in evidence) > 1 else [])
+        chapters += answered + (_summary(runner) if sum(x.spans_training for x in evidence) > 1 else [])
     trajectory = selections[0].trajectory
     provenance = {title: _of_trajectory(records, trajectory) for title, records in status.provenance(db).items()}
     warnings = list(_warnings(db, trajectory, provenance["Checks"]))
-    html = render_html(
-        "report.html.jinja",
+    html = TEMPLATES.get_template("report.html.jinja").render(
         source=source,
         introduction=introduction,
         warnings=warnings,
         chapters=chapters,
-        sections=[section for x in IN_READING_ORDER if (section := _section(x, chapters))["findings"]],
+        analyses=[x for x in IN_READING_ORDER if any(x.name in chapter.findings for chapter in chapters)],
         provenance=[_records_table(title, records) for title, records in provenance.items() if records],
         version=__version__,
-        listed=listed,
     )
     return html, warnings
 
 
-def _section(analysis: Analysis, chapters: Sequence[Chapter]) -> dict[str, Any]:
-    """Gather one question's findings by chapter, and name the chapters to which each caveat and remark applies."""
-    findings = {x.name: x.findings[analysis.name] for x in chapters if analysis.name in x.findings}
-    pictures = {name: finding.picture for name, finding in findings.items() if finding.picture}
-    return {
-        "analysis": analysis,
-        "findings": findings,
-        "caveats": grouped((text, name) for name, x in findings.items() for text in x.answer.caveats),
-        "remarks": grouped((text, name) for name, x in pictures.items() for text in dict.fromkeys(x.remarks)),
-    }
-
-
-def _named(name: str, runner: AnalysisRunner) -> str:
-    return name if runner.intervention == BYPASS else f"{name} ({runner.intervention})"
-
-
 def _chapter(runner: AnalysisRunner, evidence: Evidence) -> Chapter:
-    findings = {answer.analysis.name: _finding(runner, evidence.trajectory, answer) for answer in answers(evidence)}
-    unanswered = []
-    for analysis in COMPUTED.values() if evidence.series else ():
-        if analysis.name in findings or analysis.spans_trajectories:
-            continue
-        if analysis.needs_two_checkpoints and not evidence.spans_training:
-            reason = "it needs two checkpoints"
-        elif (result := runner.result(analysis.name, evidence.trajectory)).is_supported:
-            reason = listed((row.note for row in result.rows if row.estimate is None), 2) or "there are too few blocks"
-        else:
-            reason = result.reason
-        unanswered.append(f"{analysis.question} Not answered: {reason}.")
-    return Chapter(
-        _named(evidence.trajectory, runner), findings, capitalized(scope(evidence)), evidence.note, unanswered
-    )
+    answered = list(answers(evidence))
+    findings = {answer.analysis.name: _finding(runner, evidence, answer) for answer in answered}
+    unanswered = [
+        f"{x.question} Not answered: {_why_unanswered(runner, evidence, x)}."
+        for x in COMPUTED.values()
+        if evidence.series and x.name not in findings and not x.spans_trajectories
+    ]
+    limits = list(caveats(evidence, answered))
+    return Chapter(evidence.title, findings, capitalized(scope(evidence)), evidence.note, limits, unanswered)
 
 
-def _finding(runner: AnalysisRunner, trajectory: str, answer: Answer) -> Finding:
+def _why_unanswered(runner: AnalysisRunner, evidence: Evidence, analysis: Analysis) -> str:
+    if analysis.needs_two_checkpoints and not evidence.spans_training:
+        return "it needs two checkpoints"
+    if evidence.find(VERDICTS, f"{analysis.name}_verdict", part=COLLAPSED):
+        return "the model has collapsed"
+    if not (result := runner.result(analysis.name, evidence.trajectory)).is_supported:
+        return result.reason
+    return listed((row.note for row in result.rows if row.estimate is None), 2) or "there are too few blocks"
+
+
+def _finding(runner: AnalysisRunner, evidence: Evidence, answer: Answer) -> Finding:
     analysis = answer.analysis
+    trajectory = evidence.trajectory
     result = runner.result(analysis.name, trajectory)
     tables = [result_table(analysis, result.in_metric(runner.selection.metric).rows)] if result.is_supported else []
     if analysis.shows_profiles:
-        evidence = runner.evidence(trajectory)
-        profiles = [_profile_table(group, evidence) for group in alike(evidence.series)]
+        profiles = [by_checkpoint(trajectory, x, runner.intervention, MOST_CHECKPOINTS) for x in alike(evidence.series)]
         tables = profiles + tables if evidence.spans_training else profiles
-    if not analysis.figures or answer.verdict == DOES_NOT_APPLY:
-        return Finding(answer, tables)
     plot = analysis.figures[0]
-    combinations = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, {}, runner.metric)
-    description = f"{plot.title}, for {trajectory}. {answer.verdict}"
-    if len(combinations) < 2:
-        return Finding(answer, tables, _picture(plot, combinations, description, ONE_COLUMN))
-    shown = [typical(combinations, plot.by)] if plot.has_typical else combinations
-    picture = _picture(plot, shown, description, ONE_COLUMN)
-    if picture and len(shown) == 1 and not shown[0].mean_of:
-        picture.legend.insert(0, f"Shown is {shown[0].title}; the others have other checkpoints.")
+    each = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, {}, runner.metric)
+    is_averaged = plot.has_typical and len(each) > 1
+    shown = [typical(each, plot.by)] if is_averaged else each
+    picture = _picture(plot, shown, f"{plot.title}, for {trajectory}. {answer.text}")
     # Panels take most of the report's time and bytes, so only the main questions get one for each run.
-    each_run = (
-        _picture(plot, combinations, f"{plot.title}, for each run and text.", GRID) if analysis.main_place else None
+    each_run = _picture(
+        plot, each if is_averaged and analysis.main_place else [], f"{plot.title}, for each run and text."
     )
     return Finding(answer, tables, picture, each_run)
 
 
-def _profile_table(group: Sequence[ProfileSeries], evidence: Evidence) -> Table:
-    note = f"{evidence.quantity.label}, {place_of(group)}. bbp table gives every run, text and checkpoint."
-    return replace(by_checkpoint(evenly_spaced(mean_series(group), MOST_COLUMNS), ""), footnotes=[note])
-
-
-def _picture(plot: Plot, combinations: Sequence[FigureData], description: str, layout: Layout) -> Picture | None:
-    page = next(pages(plot, combinations, {}, layout), None)
-    if page is None:
+def _picture(plot: Plot, combinations: Sequence[FigureData], description: str) -> Picture | None:
+    layout = ONE_COLUMN if len(combinations) * plot.panels == 1 else GRID
+    if not (page := next(pages(plot, combinations, {}, layout), None)):
         return None
-    legend = [*page.captions("means"), *page.captions("legend")]
-    remarks = [*page.captions("methods"), *page.remarks()]
+    notes = page.notes()
     if len(page.panels) + len(page.omissions) < len(combinations):
-        remarks.append(f"{len(page.panels)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
-    pngs = _pngs(page, 130, []) if layout is GRID else _pngs(page, 220, page.row_ends()[:-1])
-    return Picture(list(pngs), page.figure.get_figwidth(), description, legend, remarks)
+        notes.append(f"{len(page.panels)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
+    # TIFF wastes no time on compression, and with a palette the PNG takes a third of the bytes.
+    image = Image.open(BytesIO(page.encode("tiff", 220 if len(combinations) == 1 else 130))).convert("RGB")
+    png = BytesIO()
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(png, "png")
+    return Picture(b64encode(png.getvalue()).decode(), page.figure.get_figwidth(), description, notes)
 
 
-def _pngs(page: Page, dpi: int, cuts: Sequence[float]) -> Iterator[str]:
-    """Cut a page at these inches from its top, into PNGs in base64. With a palette they take a third of the bytes."""
-    image = Image.open(BytesIO(page.encode("tiff", dpi))).convert("RGB")  # TIFF wastes no time on compression
-    for top, bottom in pairwise([0, *(round(dpi * cut) for cut in cuts), image.height]):
-        buffer = BytesIO()
-        piece = image.crop((0, top, image.width, bottom))
-        piece.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png")
-        yield b64encode(buffer.getvalue()).decode()
-
-
-def _summary(runner: AnalysisRunner) -> Chapter:
-    """Make the chapter about all trajectories together."""
+def _summary(runner: AnalysisRunner) -> list[Chapter]:
+    """Make the chapter about all trajectories together, if there is anything to say."""
     result = runner.result("summary", None)
-    analysis = result.analysis
-    sentences = (
-        list(analysis.answer(runner.evidence(None))) if result.is_supported else [f"Not answered: {result.reason}."]
-    )
-    answer = Answer(analysis, " ".join(sentences))
-    findings = {analysis.name: Finding(answer, [result_table(analysis, result.rows)])} if sentences else {}
-    return Chapter(_named("All trajectories", runner), findings)
+    evidence = runner.evidence(None)
+    text = result.analysis.answer(evidence) if result.is_supported else f"Not answered: {result.reason}."
+    finding = Finding(Answer(result.analysis, text), [result_table(result.analysis, result.rows)])
+    return [Chapter(evidence.title, {result.analysis.name: finding})] if text else []
 
 
 def _of_trajectory(records: Records, trajectory: str | None) -> Records:

@@ -62,6 +62,6 @@ ANALYSIS = Analysis(
         **{name: label for x in ANALYSES.values() if x.find for name, label in x.labels.items()},
         **{f"{name}_verdict": Label(x.question, Unit.VERDICT) for name, x in ANALYSES.items()},
     },
-    answer=lambda _evidence: (),
+    answer=lambda _evidence: "",
     needs_two_checkpoints=False,
 )

@@ -2,18 +2,22 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bbp.cli.options import together
 from bbp.cli.output import json_list
+from bbp.core.errors import log_warnings
 from bbp.core.interventions import describe_kinds
 from bbp.core.metrics import RESPONSES
 
 if TYPE_CHECKING:
-    from bbp.analyses.runner import Selection
+    from bbp.analyses.runner import AnalysisRunner, Selection
+    from bbp.core.estimates import Options
 
 WIDEST = 120
 
@@ -60,6 +64,20 @@ def take_selections(options: dict[str, Any]) -> list["Selection"]:
     return selections(
         *(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude", "ends", "untrained"))
     )
+
+
+@contextmanager
+def analysing(
+    db: Path, chosen: Sequence["Selection"], options: "Options | None" = None
+) -> Iterator[list["AnalysisRunner"]]:
+    """Open the database with a runner for each selection, and afterwards log what a reader must know of its data."""
+    from bbp.analyses.runner import AnalysisRunner
+    from bbp.store import status
+    from bbp.store.database import open_database
+
+    with open_database(db) as database:
+        yield [AnalysisRunner(database, selection, options) for selection in chosen]
+        log_warnings(status.warnings(database, chosen[0].trajectory))
 
 
 def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:

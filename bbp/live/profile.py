@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bbp.analyses.html import render_html
-from bbp.analyses.phrases import counted
+from bbp.analyses.phrases import QUANTITIES, Quantity, counted
 from bbp.analyses.questions.idle import idle_blocks
-from bbp.analyses.tables.formats import text_table
+from bbp.analyses.tables.formats import from_columns, render
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.interventions import Intervention
@@ -84,8 +83,11 @@ class Profile:
         matches = [x for x in self._means if _name(x) == _name(wanted) and x.ends >= wanted.ends]
         if not matches and not self.error:
             raise BbpError(f"{intervention} was not measured. Add it to interventions=.")
+        return self._showing(min(matches, key=lambda x: x.ends, default=self._shown))
+
+    def _showing(self, intervention: Intervention) -> "Profile":
         other = copy.copy(self)
-        other._shown = min(matches, key=lambda x: x.ends, default=self._shown)
+        other._shown = intervention
         return other
 
     def __getitem__(self, metric: str) -> Floats:
@@ -121,7 +123,7 @@ class Profile:
     def records(self) -> list[dict[str, Any]]:
         """Give a dict for each intervention and block, as `pandas.DataFrame` takes them."""
         records = []
-        for profile in self._each():
+        for profile in map(self._showing, self._means):
             columns = {name: profile[name] for name in profile._means[profile._shown].by_metric}
             for name in METRICS:
                 columns[f"{name}_low"], columns[f"{name}_high"] = profile.interval(name)
@@ -141,7 +143,7 @@ class Profile:
         if self._kind == "task":
             scalars["bbp/intact_accuracy"] = float(self["intact_accuracy"][0])
             metrics = [*metrics, "accuracy"]
-        for profile in self._each():
+        for profile in map(self._showing, self._means):
             prefix = "" if profile._shown.name == "bypass" else _name(profile._shown).replace(":", "") + "_"
             for metric in metrics:
                 scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
@@ -161,80 +163,48 @@ class Profile:
 
         from bbp.analyses.figures.style import COLOURS, MARKERS, styled
 
-        definition = DEFINITIONS.get(metric)
-        factor = 100 if definition and definition.is_share else 1
+        quantity = QUANTITIES.get(metric, Quantity(metric))
         with styled():
             figure = Figure(figsize=(3.6, 2.5), dpi=200, layout="constrained")
             axes = figure.add_subplot()
-            for index, profile in enumerate(self._each()):
+            for index, profile in enumerate(map(self._showing, self._means)):
                 colour = COLOURS[index % len(COLOURS)]
                 marker = MARKERS[(index + index // len(MARKERS)) % len(MARKERS)]
-                axes.plot(
-                    profile.blocks, factor * profile[metric], color=colour, marker=marker, label=_name(profile._shown)
-                )
-                low, high = profile.interval(metric)
-                axes.fill_between(profile.blocks, factor * low, factor * high, color=colour, alpha=0.2, linewidth=0)
-            label = f"{definition.label} ({definition.unit})" if definition else metric
-            axes.set(xlabel="Block", ylabel=label[0].upper() + label[1:])
+                means, low, high = (quantity.factor * x for x in (profile[metric], *profile.interval(metric)))
+                axes.plot(profile.blocks, means, color=colour, marker=marker, label=_name(profile._shown))
+                axes.fill_between(profile.blocks, low, high, color=colour, alpha=0.2, linewidth=0)
+            axes.set(xlabel="Block", ylabel=quantity.label)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
             if len(self._means) > 1:
                 axes.legend()
         return figure
 
-    def _each(self) -> list["Profile"]:
-        each = [copy.copy(self) for _ in self._means]
-        for profile, intervention in zip(each, self._means, strict=True):
-            profile._shown = intervention
-        return each
-
-    def _table(self) -> tuple[str, list[str], list[list[str]], str]:
-        """Give the sentence above the table, its header, its rows, and the sentence below it."""
+    def __repr__(self) -> str:
         if self.error:
-            return f"Nothing was measured. {self.error}", [], [], ""
+            return f"Nothing was measured. {self.error}"
         windows = self.per_window("kl").shape[1]
         over = {
             "text": f"{counted(windows, 'window')} of {self._sizes[0]:,.0f} tokens",
             "answers": f"{self._sizes.sum():,.0f} answer tokens in {counted(windows, 'record')}",
             "task": counted(windows, "item"),
         }
-        above = f"How the predictions change when bbp {self._shown.summary}, over {over[self._kind]}."
-        header = ["block", "predictions changed", "95% interval", "KL", "NLL increase"]
-        columns = zip(
-            self.blocks,
-            self["disagreement"],
-            *self.interval("disagreement"),
-            self["kl"],
-            self["nll_change"],
-            strict=True,
-        )
-        rows = [
-            [
-                str(block),
-                f"{share:.1%}",
-                f"{low:.1%} to {high:.1%}" if np.isfinite(low) else "",
-                f"{kl:.4f}",
-                f"{nll:.4f}",
-            ]
-            for block, share, low, high, kl, nll in columns
-        ]
+        title = f"How the predictions change when bbp {self._shown.summary}, over {over[self._kind]}."
+        columns = {"block": list(map(str, self.blocks))}
         if self._kind == "task":
-            above += f" The intact model gets {self['intact_accuracy'][0]:.1%} right."
-            header.insert(1, "accuracy")
-            for row, accuracy in zip(rows, self["accuracy"], strict=True):
-                row.insert(1, f"{accuracy:.1%}")
-        below = [f"There are no intervals, because {self._dependence}."] if self._dependence else []
+            title += f" The intact model gets {self['intact_accuracy'][0]:.1%} right."
+            columns["accuracy"] = [f"{x:.1%}" for x in self["accuracy"]]
+        intervals = zip(*self.interval("disagreement"), strict=True)
+        columns |= {
+            "predictions changed": [f"{x:.1%}" for x in self["disagreement"]],
+            "95% interval": [f"{low:.1%} to {high:.1%}" if np.isfinite(low) else "" for low, high in intervals],
+            "KL": [f"{x:.4f}" for x in self["kl"]],
+            "NLL increase": [f"{x:.4f}" for x in self["nll_change"]],
+        }
+        notes = [f"There are no intervals, because {self._dependence}."] if self._dependence else []
         if others := [_name(x) for x in self._means if x != self._shown]:
-            below.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')
-        return above, header, rows, " ".join(below)
-
-    def __repr__(self) -> str:
-        above, header, rows, below = self._table()
-        return "\n".join(filter(None, [above, text_table(header, rows), below]))
-
-    def _repr_html_(self) -> str:
-        above, header, rows, below = self._table()
-        return render_html("profile.html.jinja", above=above, header=header, rows=rows, below=below)
+            notes.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')
+        return "".join(render([from_columns(columns, title, notes)]))
 
 
 def interior(profile: Profile, metric: str) -> tuple[list[int], Floats]:

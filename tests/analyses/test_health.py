@@ -102,7 +102,7 @@ def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(
     scalars = train(PostNormGPT(blocks=12), [0.05] * 60)
     [health] = said(bbp).values()
     assert health.startswith("No. Its predictions have collapsed: since step30,")
-    assert "The other questions do not apply to a collapsed model." in bbp("stats").stdout
+    assert "do not apply to a collapsed model" in bbp("stats").stdout
     assert checkpoints_of("collapsed_since") == ["step30"]
     assert (verdicts()["health_verdict"], verdicts()["bootstrap_verdict"]) == ("no", "collapsed")
     assert scalars["bbp/collapsed"] == 1
@@ -112,15 +112,15 @@ def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(
     page = html.unescape(Path("report.html").read_text())
     assert (
         "Its predictions have collapsed" in page
-        and "This does not apply" in page
+        and "Not answered: the model has collapsed" in page
         and "still adds to the residual" not in page
     )
 
     train(own_models.GPT(blocks=12), [0.005] * 30, run="1")
     answers = said(bbp)
-    assert "nearly everywhere in run 0." in answers["Is the model healthy?"]
+    assert "nearly everywhere in run 0 on" in answers["Is the model healthy?"]
     assert verdicts()["bootstrap_verdict"] != "collapsed"
-    assert "run 0, which has collapsed" in " ".join(bbp("stats").stdout.split())
+    assert "so they leave out run 0." in " ".join(bbp("stats").stdout.split())
 
 
 @pytest.mark.parametrize("has_bos", [False, True])
@@ -194,7 +194,9 @@ def test_table_gives_the_stored_intervals_and_a_label(bbp):
     latex = bbp("table", "--intervals", "--metric", "kl", "--format", "latex").stdout
     row = next(x for x in analyse("bootstrap", metric="kl") if x["name"] == "response")
     assert f"1 & {row['estimate']:.4g} [{row['low']:.4g}, {row['high']:.4g}] &" in latex
-    assert r"\label{tab:out-run-0-text-kl-bypass}" in latex and r"\caption{KL divergence (nats) by block" in latex
+    assert (
+        r"\label{tab:out-run-0-text-kl-bypass}" in latex and r"\caption{out, run 0, text: KL divergence (nats)" in latex
+    )
 
 
 @pytest.mark.download

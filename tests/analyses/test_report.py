@@ -2,18 +2,13 @@ import os
 import re
 import shutil
 import subprocess
-from base64 import b64decode
 from html import unescape
-from io import BytesIO
 from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
 from shapes import experiments, write_counts
 from tiny import query
 
-from bbp.analyses.report import Picture
 from bbp.store.database import open_database
 
 MARKUP = "<script>document.title='x'</script><img src=x>\"&"
@@ -39,7 +34,6 @@ def findings(bbp, monkeypatch):
 def test_a_clear_trajectory_is_described(findings):
     said = findings(windows=12)
     assert said["bootstrap"].startswith("Block 6 matters most. Skipping the highest-ranked block changes")
-    assert "at block 1" in said["bootstrap"]
     assert said["persistence"].startswith("The order lasts.")
     assert "From step1000 on" in said["persistence"]
     assert said["replicates"].startswith("Yes. The mean disagreement rises by")
@@ -86,7 +80,7 @@ def test_a_perfect_correlation_of_three_blocks_is_no_evidence(findings):
 def test_without_intervals_no_direction_is_claimed(findings):
     said = findings(windows=0)
     assert said["bootstrap"].startswith("The response is highest at block 6.")
-    assert "there are no window counts" in said["bootstrap"]
+    assert "there are no window counts" in Path("report.html").read_text().partition("<section")[0]
     assert said["replicates"].startswith("The data cannot say.")
     assert said["concentration"].startswith("That cannot be tested")
 
@@ -152,16 +146,13 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     assert bbp("report", "--out", "new/r.html").stdout == "new/r.html\n"
     html = unescape(Path("new/r.html").read_text())
     [(adjusted,)] = query("SELECT estimate FROM results WHERE name = 'adjusted_change'")
-    assert f"{abs(adjusted):.3g} nats (95%" in html.partition("At a matched size, the")[2][:80]
+    assert f"Change at a matched size, adjusted</td><td class=n>{adjusted:.4g} [" in html
     assert "There are too few runs to say" in html
     assert "<td>Targeted compensation</td><td class=n>too few runs to say" in html
     assert "bbp prune drops blocks " in html
     sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
     assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
     assert len(sections) == 16
-    panels = [Image.open(BytesIO(b64decode(x))) for x in re.findall('base64,(.*?)"', sections["matched"])]
-    assert len(panels) == 3
-    assert all(np.asarray(panel.convert("L"))[[0, -1]].min() > 250 for panel in panels), "a cut goes through a panel"
     assert "Do the same blocks change on every text? Not answered: it needs two domains" in html
     assert Path("bbp.db").read_bytes() == before
 
@@ -221,15 +212,12 @@ def test_chromium_shows_every_figure_within_a_narrow_window(report_with_markup):
     assert f"<body>2,true,true,{len(MARKUP)}</body>" in shown
 
 
-def test_a_remark_on_one_trajectory_names_it_and_the_terms_are_explained(bbp, monkeypatch):
-    def picture(plot, combinations, *arguments):
-        return Picture([], 1, "", [], ["Of all.", f"Only of {combinations[0].trajectory}."])
-
-    monkeypatch.setattr("bbp.analyses.report._picture", picture)
-    bbp("import", "--example")
-    bbp("import", write_counts())
-    head, _, rest = Path(bbp("report").stdout.strip()).read_text().partition("<section id=bootstrap>")
-    section = rest.partition("</section>")[0]
-    assert "<p class=small>Of all.</p>" in section
-    assert "<p class=small>model: Only of model.</p>" in section
-    assert "called windows" in head
+def test_each_trajectory_has_its_own_figure_with_its_own_notes(bbp):
+    bbp("import", write_counts(checkpoints=1, runs="12"))
+    bbp("import", write_counts(checkpoints=1, trajectory="pooled", windows=0))
+    html = unescape(Path(bbp("report").stdout.strip()).read_text())
+    section = html.partition("<section id=bootstrap>")[2].partition("</section>")[0]
+    averaged, pooled, each_run = re.findall("<figcaption.*?</figcaption>", section)
+    assert "mean of 2 runs" in averaged
+    assert "no window counts" in pooled
+    assert "Student's t interval over 6 windows" in each_run

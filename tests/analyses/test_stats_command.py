@@ -229,12 +229,12 @@ def test_a_bad_intervention_is_a_one_line_error(bbp, name):
     assert "Unknown intervention" in line
 
 
-def test_one_checkpoint_shows_its_profile(bbp):
+def test_one_checkpoint_gives_its_profile_and_no_change(bbp):
     load(bbp, COUNTS[:1])
-    for arguments in ([], ["persistence"], ["bootstrap"]):
-        printed = bbp("stats", *arguments).stdout
-        assert all(f"{block}  {share:.1%}" in printed for block, share in enumerate(COUNTS[0].mean(-1) / 256, 1))
-        assert "undefined" not in printed
+    printed = " ".join(bbp("stats", "bootstrap").stdout.split())
+    assert all(f"block {block}) {share:.1%} [" in printed for block, share in enumerate(COUNTS[0].mean(-1) / 256, 1))
+    assert "undefined" not in bbp("stats").stdout
+    assert "there is only one checkpoint" in bbp("stats", "persistence").stdout
 
 
 def test_tables_use_words_and_the_units_of_eval(bbp):

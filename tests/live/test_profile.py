@@ -196,7 +196,6 @@ def test_text_gives_the_numbers_and_intervals_of_the_commands(bbp):
 def test_result_can_be_read_plotted_and_logged():
     found = profile(GPT(), tokens(), interventions=["mlp"])
     assert repr(found).splitlines()[3].split()[:2] == ["2", f"{found['disagreement'][1]:.1%}"]
-    assert f"<td>{found['kl'][2]:.4f}</td>" in found._repr_html_()
     bypass, mlp = found.plot("kl").axes[0].lines
     assert (list(bypass.get_ydata()), list(mlp.get_ydata())) == (list(found["kl"]), list(found.of("mlp")["kl"]))
     scalars = found.scalars()

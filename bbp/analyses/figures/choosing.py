@@ -50,7 +50,6 @@ class FigureMaker:
         self._domains = domains
         self._layout = layout or Layout()
         self._is_typical = is_typical
-        self.left_out: dict[str, str] = {}  # what each figure that was drawn lacks, and why
         stored: list[object] = [x for reader in runner.readers.values() for x in reader.profiles]
         stored += [row for trajectory in runner.readers for row in runner.result("prune", trajectory).rows]
         require_known(stored, runs, domains)
@@ -117,7 +116,7 @@ class FigureMaker:
         if page is None:
             raise Unsupported(describe_omissions(news or omissions) or "nothing is measured for that selection")
         if news:
-            self.left_out[name] = describe_omissions(news)
+            log.info(f"The figure {name} leaves out {describe_omissions(news)}.")
 
     def _stem(self, name: str) -> str:
         parts = [name]

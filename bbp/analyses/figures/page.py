@@ -11,7 +11,7 @@ import numpy as np
 from bbp.analyses.declaration import Plot
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.style import GREY, SIZE, TITLE_SIZE, styled, width, wrap
-from bbp.analyses.phrases import listed
+from bbp.analyses.phrases import QUANTITIES, listed
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Unsupported
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from bbp.analyses.figures.panel import Panel
 
 MOST_ROWS = 6
-MOST_REMARKS = 12
+MOST_REMARKS = 10
 # Sizes are in inches.
 SMALL = (1.9, 1.4)  # a panel's axes
 LARGE = (3.0, 2.0)
@@ -43,7 +43,9 @@ class Layout:
 class Page:
     """One matplotlib figure. A plot adds panels to it, and `finish` arranges them."""
 
-    def __init__(self, title: str, columns: int, size: tuple[float, float], layout: Layout, combinations: int) -> None:
+    def __init__(
+        self, title: str, columns: int, size: tuple[float, float], layout: Layout, combinations: int, caption: str = ""
+    ) -> None:
         """`size` is that of a panel's axes. `combinations` counts the runs and texts on all the figure's pages."""
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure, SubplotParams
@@ -55,9 +57,9 @@ class Page:
         # For now each panel fills the figure, so that its labels are measured at its own size.
         self.figure = FigureCanvasAgg(Figure(figsize=size, subplotpars=SubplotParams(0, 0, 1, 1))).figure
         self.panels: dict[FigureData, list[Panel]] = {}
-        self.explanation = ""  # a figure says here what its marks mean
         self.omissions: dict[str, str] = {}  # what could not be drawn, and why
         self._title = title
+        self._caption = caption
         self._columns = columns
         self._size = size
         self._layout = layout
@@ -88,29 +90,26 @@ class Page:
         rows = self.rows()
         return len(rows) < MOST_ROWS or len(rows[-1]) + max(map(len, self.panels.values())) <= self._columns
 
-    def captions(self, kind: str) -> list[str]:
+    def _gathered(self, kind: str) -> Iterator[str]:
         """Gather one kind of the panels' notes. A note that holds for only some trajectories names them."""
-        owners: dict[str, dict[str, None]] = {}
-        for data, panels in self.panels.items():
-            for text in chain.from_iterable(getattr(panel, kind) for panel in panels):
-                owners.setdefault(text, {})[data.trajectory] = None
-        names = dict.fromkeys(data.trajectory for data in self.panels)
-        return [text if some == names else f"{text[:-1]} ({', '.join(some)})." for text, some in owners.items()]
+        panels = chain.from_iterable(self.panels.values())
+        owners = grouped((text, panel.data.trajectory) for panel in panels for text in getattr(panel, kind))
+        everyone = {data.trajectory for data in self.panels}
+        for text, names in owners.items():
+            yield text if set(names) == everyone else f"{text[:-1]} ({', '.join(dict.fromkeys(names))})."
 
-    def remarks(self) -> list[str]:
-        """Say what is undefined, left out or not drawn."""
+    def notes(self) -> list[str]:
+        """Say what the intervals mean, and then what is not drawn, left out or undefined."""
         not_drawn = [f"Not drawn: {describe_omissions(self.omissions)}."] if self.omissions else []
-        return [*not_drawn, *self.captions("remarks")]
+        remarks = [*not_drawn, *self._gathered("remarks")]
+        if len(remarks) > MOST_REMARKS:
+            remarks[MOST_REMARKS:] = [f"bbp stats gives {len(remarks) - MOST_REMARKS} more notes."]
+        return [*self._gathered("methods"), *remarks]
 
-    def _caption(self) -> list[str]:
-        methods = [*self.captions("means"), *self.captions("methods")]  # these are never cut
-        remarks = self.remarks()
-        room = max(0, MOST_REMARKS - len(methods))
-        if len(remarks) > room:
-            remarks[room:] = [f"bbp stats gives {len(remarks) - room} more notes."]
+    def _footnotes(self) -> list[str]:
         is_shared = len({data.note for data in self.panels}) == 1
-        notes = dict.fromkeys(x.note if is_shared else f"{x.trajectory}: {x.note}" for x in self.panels if x.note)
-        return [text for text in (" ".join([self.explanation, *methods, *remarks]).strip(), *notes) if text]
+        sources = dict.fromkeys(x.note if is_shared else f"{x.trajectory}: {x.note}" for x in self.panels if x.note)
+        return [text for text in (" ".join([self._caption, *self.notes()]).strip(), *sources) if text]
 
     def finish(self) -> "Page":
         """Make the figure large enough for its panels and its text, and lay it out."""
@@ -135,7 +134,7 @@ class Page:
 
     def _share_scales(self) -> None:
         panels = chain.from_iterable(self.panels.values())
-        for group in grouped((panel.shared_scale, panel.axes) for panel in panels if panel.shared_scale).values():
+        for group in grouped(((x.data.trajectory, x.scale), x.axes) for x in panels if x.scale).values():
             limits = np.array([axes.get_ylim() for axes in group])
             for axes in group:
                 axes.set_ylim(limits.min(), limits.max())
@@ -167,14 +166,9 @@ class Page:
                 )
             )
         if not self._layout.is_bare:
-            caption = "\n".join(wrap(text, room) for text in self._caption())
+            caption = "\n".join(wrap(text, room) for text in self._footnotes())
             texts.append(self.figure.supxlabel(caption, x=PAD / inches, ha="left", size=SIZE, color=GREY))
         return sum(text.get_window_extent().height / self.figure.dpi + 2 * PAD for text in texts)
-
-    def row_ends(self) -> list[float]:
-        """Give how far each row of a finished page reaches, in inches from the top."""
-        bottoms = [(row[0].axes.xaxis.get_tightbbox() or row[0].axes.bbox).y0 for row in self.rows()]
-        return [self.figure.get_figheight() - bottom / self.figure.dpi + PAD for bottom in bottoms]
 
     def encode(self, kind: str, dpi: int = 200) -> bytes:
         """Give the figure's file, with no date in it, so that the same results give the same bytes."""
@@ -198,8 +192,11 @@ def pages(plot: Plot, combinations: Sequence[FigureData], omissions: dict[str, s
     panels = len(combinations) * plot.panels
     while waiting:
         title = plot.title if waiting[0].intervention == BYPASS else f"{plot.title} ({waiting[0].intervention})"
+        caption = plot.caption.format(metric=QUANTITIES[waiting[0].metric].name)
         with styled():
-            page = Page(title, min(columns, panels), LARGE if panels <= 2 else SMALL, layout, len(combinations))
+            page = Page(
+                title, min(columns, panels), LARGE if panels <= 2 else SMALL, layout, len(combinations), caption
+            )
             while waiting and page.has_room():
                 data = waiting.pop(0)
                 try:

@@ -9,19 +9,20 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import BoundaryNorm, Colormap, ListedColormap, Normalize
+from matplotlib.colors import BoundaryNorm, CenteredNorm, Colormap, ListedColormap, Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from bbp.analyses.evidence import column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.style import COLOURS, GREY, MARKERS, SIZE, shorten, width, wrap
-from bbp.analyses.phrases import MINUS, Quantity, sentence
+from bbp.analyses.phrases import MINUS, Quantity, capitalized
 from bbp.core.estimates import LEFT_OUT, Estimate
 from bbp.core.profiles import Floats
 
 SEQUENTIAL = colormaps["viridis"].with_extremes(bad="#BBBBBB")
 DIVERGING = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
+LUMINANCE = np.array([0.3, 0.59, 0.11, 0])  # of red, green, blue and alpha
 LINE = 1.3 * SIZE / 72  # the height of a line of text, in inches
 MOST_VECTOR_CELLS = 5_000  # more make a PDF slow to open
 Places = Sequence[float] | NDArray[np.floating[Any]]
@@ -34,10 +35,10 @@ class Panel:
         self.axes = axes
         self.title = axes.set_title(title)
         self.size = size  # of the axes in inches, which decides how many labels fit
-        self.shared_scale = scale and (data.trajectory, scale)  # panels with the same one get the same y limits
-        self.means = [f"Shown is the {data.combined_by} of {data.mean_of}."] if data.mean_of else []
-        self.legend: list[str] = []  # what its bands and bars are, for a newcomer
-        self.methods: list[str] = []  # exactly what each interval means
+        self.data = data
+        self.scale = scale  # a trajectory's panels with the same one get the same y limits
+        # What its points and intervals mean.
+        self.methods = [f"Shown is the {data.combined_by} of {data.mean_of}."] if data.mean_of else []
         self.remarks = [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]  # and what is undefined
 
     def room_for_labels(self) -> Floats:
@@ -47,14 +48,11 @@ class Panel:
 
     def cite(self, rows: Sequence[Estimate], subject: str = "") -> None:
         """Note the rows' methods for the caption. `subject` names them, where a panel mixes several methods."""
-        if self.means and any(row.low is not None for row in rows):
-            self.means.append("Dotted lines show the lowest and the highest of them.")
-        for unit, count in dict.fromkeys((x.resampled, x.resampled_count) for x in rows if x.resampled):
-            sample = {"runs": "training runs", "windows": "sampled passages of text (windows)"}.get(unit, unit)
-            self.legend.append(f"Intervals are 95%, and reflect the variation among {count} {sample}.")
+        if self.data.mean_of and any(row.low is not None for row in rows):
+            self.methods.append("Dotted lines show the lowest and the highest of them.")
         for method, is_defined, note in dict.fromkeys((x.method, x.estimate is not None, x.note) for x in rows):
             if method:
-                self.methods.append(sentence(f"{subject}: {method}" if subject else method))
+                self.methods.append(capitalized(f"{subject}: {method}." if subject else f"{method}."))
             if not is_defined:
                 self.remarks.append(f"{subject or 'Some values'}: undefined, because {note}.")
             elif note:
@@ -67,7 +65,9 @@ class Panel:
             self.axes.set(**{f"{side}lim": limits})
 
     def logarithmic(self, factor: int = 1) -> None:
-        """Make the y axis logarithmic. It must span more than a power of ten."""
+        """Make the y axis logarithmic, if what is drawn spans well over a power of ten."""
+        if self.axes.dataLim.ymax <= 20 * self.axes.dataLim.ymin:
+            return
         self.axes.set_yscale("log")
         self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,.12g}"))
         self.axes.minorticks_off()
@@ -124,8 +124,9 @@ class Panel:
         )
         self._intervals(x, rows, colour, "")
 
-    def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], subject: str = "") -> None:
+    def bars(self, groups: Sequence[tuple[str, Sequence[Estimate]]], quantity: Quantity, subject: str = "") -> None:
         """Draw labelled series of shares side by side, at 0, 1, 2 and so on."""
+        self.measure("y", quantity, (0, 1.1))
         each = 0.7 / len(groups)
         for series, (label, rows) in enumerate(groups):
             x = np.arange(len(rows)) + each * (series - (len(groups) - 1) / 2)
@@ -150,7 +151,9 @@ class Panel:
         look: dict[str, Any] = {"color": colour, "alpha": 0.2, "linewidth": 0}
         if not any(row.resampled for row in rows):
             look = {"facecolor": "none", "edgecolor": colour, "linestyle": ":", "linewidth": 0.7}
-        self.axes.fill_between(x, column(rows, "low"), column(rows, "high"), **look)
+        edges = x if len(x) > 1 else [x[0] - 0.05, x[0] + 0.05]  # or a single block's band would have no width
+        low, high = (np.broadcast_to(column(rows, end), len(edges)) for end in ("low", "high"))
+        self.axes.fill_between(edges, low, high, **look)
 
     def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:
         # Not errorbar: a percentile interval need not contain its estimate.
@@ -168,46 +171,34 @@ class Panel:
         if row.estimate is not None:
             self.axes.axhline(row.estimate, color=GREY, linestyle="--", linewidth=0.9, label=label)
 
-    def zero(self) -> None:
+    def from_zero(self, quantity: Quantity, limits: tuple[float, float] | None = None) -> None:
+        """Label the y axis, and draw a line at zero, which the axis then includes."""
         self.axes.axhline(0, color="#999999", linewidth=0.6, zorder=0)
+        self.measure("y", quantity, limits)
 
-    def heat(self, x: Places, cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
+    def heat(
+        self, x: Places, cells: Floats, quantity: Quantity, limits: tuple[float, float], *, numbered: bool = True
+    ) -> None:
         """Draw a map of cells [y, x]. Limits on both sides of zero get colours that part there."""
         low, high = limits if limits[0] < limits[1] else (limits[0], limits[0] + 0.01)
-        colours = SEQUENTIAL
-        if low < 0 < high:
-            colours = DIVERGING
-            high = max(-low, high)
-            low = -high
+        is_signed = low < 0 < high
+        colours = DIVERGING if is_signed else SEQUENTIAL
+        norm = CenteredNorm(halfrange=max(-low, high)) if is_signed else Normalize(low, high)
         spread = np.full((len(cells), int(x[-1] - x[0]) + 1), np.nan)  # blocks that were not measured keep columns
         spread[:, np.subtract(x, x[0])] = cells
-        self._numbers(self._map(x[0], spread, colours, Normalize(low, high)), quantity, "y")
+        self._numbers(self._map(x[0], spread, colours, norm, quantity if numbered else None), quantity, "y")
 
     def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
         """Draw a map with one colour for each band of values, however wide the band is."""
-        key = self._map(0, cells, SEQUENTIAL, BoundaryNorm(bands, SEQUENTIAL.N, clip=True))
+        key = self._map(0, cells, SEQUENTIAL, BoundaryNorm(bands, SEQUENTIAL.N, clip=True), quantity)
         key.set_ticks(bands, [f"{band:g}".replace("-", MINUS) for band in bands])
         self._label(key, quantity.label, "y")
 
-    def number_cells(
-        self, cells: Floats, quantity: Quantity, is_dark: NDArray[np.bool_], places: Sequence[int] = ()
-    ) -> None:
-        """Write a map's values [y, x] into its cells, if they fit. `places` are those of its columns."""
-        for (y, x), value in np.ndenumerate(cells if self.size[0] / cells.shape[1] > 0.28 else cells[:0]):
-            if np.isfinite(value):
-                self.axes.text(
-                    places[x] if places else x,
-                    y,
-                    quantity.number(round(value, 2)),
-                    ha="center",
-                    va="center",
-                    color="white" if is_dark[y, x] else "black",
-                    size=SIZE - 1,
-                    in_layout=False,
-                )
+    def _map(self, first: float, cells: Floats, colours: Colormap, norm: Normalize, quantity: Quantity | None) -> Axis:
+        """Draw cells [y, x] whose first column lies at `first`, and return the axis of their key.
 
-    def _map(self, first: float, cells: Floats, colours: Colormap, norm: Normalize) -> Axis:
-        """Draw cells [y, x] whose first column lies at `first`, and return the axis of their key."""
+        With a `quantity`, the cells show their values, if those fit.
+        """
         if np.isnan(cells).any():
             self.remarks.append("Grey cells have no value.")
         mesh = self.axes.pcolormesh(
@@ -220,6 +211,19 @@ class Panel:
             linewidth=0.1,
             rasterized=cells.size > MOST_VECTOR_CELLS,
         )
+        if quantity and self.size[0] / cells.shape[1] > 0.28:
+            is_dark = mesh.to_rgba(cells) @ LUMINANCE < 0.5
+            for y, x in np.argwhere(np.isfinite(cells)):
+                self.axes.text(
+                    first + x,
+                    y,
+                    quantity.number(round(cells[y, x], 2)),
+                    ha="center",
+                    va="center",
+                    color="white" if is_dark[y, x] else "black",
+                    size=SIZE - 1,
+                    in_layout=False,
+                )
         return self._key(mesh)
 
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
-from bbp.analyses.figures.style import COLOURS
 from bbp.analyses.phrases import (
     QUANTITIES,
     among,
@@ -25,9 +25,7 @@ from bbp.analyses.phrases import (
     highest,
     means_by,
     named_blocks,
-    on_average,
     varying,
-    written,
 )
 from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS
 from bbp.core.estimates import Estimate, Options, Rows
@@ -117,13 +115,13 @@ def judge(evidence: Evidence) -> str:
     return "usually_one" if 2 * max(leads) > len(ranked) else "varies"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     last = [rows[0] for rows in _last_profiles(evidence)]
     when = f"at {last[0].checkpoint}" if len({x.checkpoint for x in last}) == 1 else "at each run's last checkpoint"
     if evidence.verdict == "all_equal":
-        size = amount(last, evidence.quantity)
-        yield f"No block differs from another {when}: the {evidence.quantity.name} is {size}."
-        return
+        return (
+            f"No block differs from another {when}: the {evidence.quantity.name} is {amount(last, evidence.quantity)}."
+        )
     tops = list(map(_top, _ranked(evidence)))
     means = means_by("block", [row for rows in _ranked(evidence) for row in rows])
     leader, *rivals = leaders = evidence.found("leading_block")
@@ -137,12 +135,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
         "varies": f"No one block always matters most; on average, block {highest(means)} does.",
     }
     ends = " This leaves out the first and last blocks, which are measured too: --ends adds them."
-    yield f"{verdicts[evidence.verdict]} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
-    least = min(means.values())
-    where = named_blocks(block for block, mean in means.items() if mean == least)
-    yield f"The lowest response{on_average(tops)} is {written(least, evidence.quantity)}, at {where}."
-    if len(tops) < len(last):
-        yield f"No block differs from another{among(len(last) - len(tops), last)}."
+    return f"{verdicts[evidence.verdict]} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
 
 
 def _size(evidence: Evidence, tops: Rows, when: str) -> str:
@@ -157,35 +150,9 @@ def _size(evidence: Evidence, tops: Rows, when: str) -> str:
     return f"{cause} changes {size} of the model's predictions {when}{depending(tops, rounded)}."
 
 
-MOST_BANDS = 6
-
-
 def draw_profiles(data: FigureData, page: Page) -> None:
     """Draw each checkpoint's response against depth."""
-    rows = data.require("response")
-    series = data.series
-    count = len(series.checkpoints)
-    blocks = series.blocks
-    panel = page.panel(data, series.checkpoints[0].name if count == 1 else "", scale="response")
-    colours = panel.colour_key(*checkpoint_labels(series.checkpoints)) if count > 1 else COLOURS
-    for index, colour in zip(range(count), colours, strict=False):
-        profile = rows[index * len(blocks) : (index + 1) * len(blocks)]
-        is_main = count <= MOST_BANDS or index in (0, count - 1)
-        marker = "o" if is_main and len(blocks) <= 25 else ""
-        panel.axes.plot(
-            blocks, column(profile), color=colour, marker=marker, markersize=2, linewidth=1 if is_main else 0.4
-        )
-        has_band = index in (0, count - 1) or (is_main and not data.mean_of)
-        if has_band and len(blocks) == 1:
-            panel.axes.vlines(blocks, column(profile, "low"), column(profile, "high"), color=colour, alpha=0.5)
-        elif has_band:
-            panel.band(blocks, profile, colour)
-    panel.cite(rows, "Bands")
-    if (count > MOST_BANDS and not series.no_windows) or (count > 2 and data.mean_of):
-        panel.remarks.append("Only the first and last checkpoints have bands.")
-    panel.zero()
-    panel.whole_numbers(data.intervention.axis_label, blocks)
-    panel.measure("y", QUANTITIES[data.metric])
+    checkpoint_lines(data, page, data.require("response"), scale="response").from_zero(QUANTITIES[data.metric])
 
 
 def draw_field(data: FigureData, page: Page) -> None:
@@ -193,7 +160,9 @@ def draw_field(data: FigureData, page: Page) -> None:
     series = data.series
     panel = page.panel(data)
     every = np.concatenate([x.profiles.ravel() for x in data.all_series])
-    panel.heat(series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()))
+    panel.heat(
+        series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()), numbered=False
+    )
     panel.whole_numbers(data.intervention.axis_label, series.blocks)
     panel.axes.set_xlim(series.blocks[0] - 0.5, series.blocks[-1] + 0.5)
     panel.categories("y", *checkpoint_labels(series.checkpoints), ordered=True)

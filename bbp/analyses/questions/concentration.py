@@ -12,7 +12,7 @@ from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import SHARE, among, defined, estimates, mean_amount, on_average, written
+from bbp.analyses.phrases import SHARE, defined, estimates, mean_amount, on_average, written
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import UNCHANGED, share_of_top, top_k
@@ -59,23 +59,18 @@ def _tested(evidence: Evidence) -> Rows:
     return [row for row in evidence.find("concentration", "heldout_concentration") if row.low is not None]
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     chance = estimates(evidence.find("concentration", "chance"))[0]
     k = round(chance * len(evidence.series[0].blocks))
     top = "The block that changes most holds" if k == 1 else f"The {k} blocks that change most hold"
     even = f"an even share would be {written(chance, SHARE)}"
     if evidence.verdict == "untested":
         same = defined(evidence.find("concentration", "concentration"))
-        yield f"That cannot be tested here. {top} {mean_amount(same, SHARE)} of the change{on_average(same)}; {even}."
-        yield "Even pure noise beats an even share, when the blocks are picked and measured on the same windows."
-        return
+        return f"That cannot be tested here. {top} {mean_amount(same, SHARE)} of the change{on_average(same)}; {even}."
     held_out = _tested(evidence)
     verdict = {"yes": "Yes.", "to_a_degree": "To a degree.", "unclear": "Not clearly."}[evidence.verdict]
     share = f"{mean_amount(held_out, SHARE)} of the change{on_average(held_out)} on the other half"
-    yield f"{verdict} {top.replace('most', 'most on one half of the text')} {share}; {even}."
-    if len(held_out) > 1:
-        above = evidence.find("concentration", "above_even_share", estimate=1)
-        yield f"The share is clearly above an even one{among(len(above), held_out)}."
+    return f"{verdict} {top.replace('most', 'most on one half of the text')} {share}; {even}."
 
 
 def draw_concentration(data: FigureData, page: Page) -> None:
@@ -85,10 +80,9 @@ def draw_concentration(data: FigureData, page: Page) -> None:
     chance = data.one("chance")
     blocks = len(data.series.blocks)
     panel = page.panel(data, f"top {round((chance.estimate or 0) * blocks)} of {blocks} blocks")
-    panel.bars([("", [same, held_out])], "Held-out")
+    panel.bars([("", [same, held_out])], SHARE, "Held-out")
     panel.level(chance, "an even share")
     panel.categories("x", "Windows that picked the blocks", ["the same", "the other half\n(held-out)"])
-    panel.measure("y", SHARE, (0, 1.1))
 
 
 ANALYSIS = Analysis(

@@ -177,8 +177,8 @@ def judge(evidence: Evidence) -> str:
     return agreement(judged) if judged else "too_few_runs"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    yield {
+def answer(evidence: Evidence) -> str:
+    return {
         "yes": "Yes. Every condition for such targeted compensation is met.",
         "some": "On some texts, every condition for such targeted compensation is met.",
         "no": "That is not shown: the conditions for such targeted compensation are not all met.",
@@ -202,9 +202,8 @@ def draw_specificity(data: FigureData, page: Page) -> None:
         for index, family in enumerate(FAMILIES):
             rows = data.find("specificity", checkpoint=verdict.checkpoint, part=family)
             panel.points(np.arange(len(rows)) + 0.24 * (index - 0.5), rows, f"against {family} directions", index)
-        panel.zero()
         panel.categories("x", "Block", ["pooled" if row.block is None else str(row.block) for row in rows])
-        panel.measure("y", Quantity("specificity", "log amplification"))
+        panel.from_zero(Quantity("specificity", "log amplification"))
 
 
 ANALYSIS = Analysis(

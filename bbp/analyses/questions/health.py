@@ -7,10 +7,10 @@ from math import log
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, column
+from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
-from bbp.analyses.figures.style import COLOURS
 from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.phrases import (
     QUANTITIES,
@@ -18,7 +18,6 @@ from bbp.analyses.phrases import (
     among,
     amount,
     capitalized,
-    checkpoint_labels,
     defined,
     estimates,
     listed,
@@ -151,7 +150,7 @@ def judge(evidence: Evidence) -> str | None:
     return "no_sign_of_trouble" if "loss" in names else "not_measured"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     rows = evidence.rows("health")
     places = _last(rows, "collapsed")
     by_place = grouped(((row.run, row.domain), row) for row in rows)
@@ -167,18 +166,13 @@ def answer(evidence: Evidence) -> Iterator[str]:
         "no_sign_of_trouble": f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}.",
         "not_measured": "bbp cannot say, because its loss and its predictions on a text were not measured.",
     }
-    yield " ".join([verdicts[evidence.verdict], *said, *_course(rows)])
-    if (earlier := select(rows, "collapsed", estimate=1)) and not evidence.collapsed_runs:
-        when = listed(row.checkpoint for row in earlier)
-        yield f"It predicted one token nearly everywhere at {when}, as is common in the first steps."
+    return " ".join([verdicts[evidence.verdict], *said, *_course(rows)])
 
 
 def _where(found: Rows, places: Rows) -> str:
     if len(found) == len(places):
         return among(len(found), places)
-    runs = "run" in varying(places)
-    texts = "text" in varying(places)
-    return listed((f" in run {x.run}" * runs + f" on {x.domain}" * texts for x in found), 3).replace("  ", " ")
+    return f" in {listed((f'run {x.run} on {x.domain}' for x in found), 3)}"
 
 
 def _troubles(rows: Rows, since: str) -> Iterator[str]:
@@ -207,8 +201,6 @@ def _course(rows: Rows) -> Iterator[str]:
         size = amount(select(rows, "largest_residual"), TIMES)
         times = amount(depth, TIMES)
         yield f"The residual stream reaches an RMS of {size}, and grows by a factor of {times} over {depth[0].part}."
-        if growth := defined(select(rows, "training_growth")):
-            yield f"Since {listed(x.versus for x in growth)}, it has grown by a factor of {amount(growth, TIMES)}."
     elif last:
         yield "The size of the residual stream and any collapse were not measured. A new database would have them."
     if defined(select(rows, "idle_blocks")) and not select(rows, "idle_since") and not select(rows, "collapsed_since"):
@@ -219,16 +211,9 @@ def draw_residual(data: FigureData, page: Page) -> None:
     """Draw the size of the residual against depth, with a line for each checkpoint."""
     if not data.find("residual_rms"):
         raise Unsupported("the size of the residual was not measured")
-    lines = list(grouped((row.checkpoint, row) for row in data.require("residual_rms")).values())
-    panel = page.panel(data, (lines[0][0].checkpoint or "") if len(lines) == 1 else "")
-    checkpoints = data.checkpoints([rows[0] for rows in lines])
-    colours = panel.colour_key(*checkpoint_labels(checkpoints)) if len(lines) > 1 else COLOURS
-    for rows, colour in zip(lines, colours, strict=False):
-        panel.axes.plot(column(rows, "block"), column(rows), color=colour, marker="o", markersize=2)
-    panel.whole_numbers("Block", [row.block or 0 for row in lines[0]])
+    panel = checkpoint_lines(replace(data, intervention=BYPASS), page, data.require("residual_rms"))
     panel.measure("y", QUANTITIES["residual_rms"])
-    if np.nanmax(every := column(data.find("residual_rms"))) > 20 * np.nanmin(every):
-        panel.logarithmic()
+    panel.logarithmic()
 
 
 ANALYSIS = Analysis(

@@ -9,21 +9,20 @@ from numpy.typing import ArrayLike, NDArray
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
-from bbp.analyses.figures.style import COLOURS, GREY
+from bbp.analyses.figures.style import GREY
 from bbp.analyses.inputs import Group, TrajectoryReader, each_series
 from bbp.analyses.phrases import (
     Quantity,
     among,
-    amount,
     capitalized,
-    checkpoint_labels,
     defined,
     estimates,
     listed,
     varying,
 )
-from bbp.core.estimates import Estimate, Options, Rows, select
+from bbp.core.estimates import Estimate, Options, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
@@ -87,74 +86,36 @@ def judge(evidence: Evidence) -> str | None:
     return "yes" if any(counts) else "no"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    counts = defined(evidence.find("idle", "idle_blocks"))
-    last = {(row.run, row.domain): row.checkpoint for row in counts}
-    sizes = [
-        x for x in defined(evidence.find("idle", "relative_update")) if last.get((x.run, x.domain)) == x.checkpoint
-    ]
-    smallest = min(sizes, key=lambda row: row.estimate or 0)
-    since = evidence.find("idle", "idle_since")
-    has_runs = "run" in varying(counts)
-    yield {
-        "yes": f"Yes. {capitalized(listed(_idle_blocks(since, counts)))}.",
-        "no": f"No. Every block from {sizes[0].block} to {sizes[-1].block} still adds to the residual stream at the"
-        " last checkpoint.",
-    }[evidence.verdict]
-    size = amount([smallest], RELATIVE)
-    yield f"The smallest update is that of {_block(smallest, has_runs)}, at {size} of a busy block's."
-    now = {(row.run, row.block) for row in since}
-    if earlier := [x for x in evidence.find("idle", "idle_checkpoints") if (x.run, x.block) not in now]:
-        yield f"Idle only at earlier checkpoints: {listed(_block(row, has_runs) for row in earlier)}."
+def answer(evidence: Evidence) -> str:
+    if evidence.verdict == "yes":
+        return f"Yes. {capitalized(listed(_idle_blocks(evidence)))}."
+    blocks = evidence.series[0].blocks
+    return f"No. Every block from {blocks[0]} to {blocks[-1]} still adds to the residual stream at the last checkpoint."
 
 
-def _block(row: Estimate, has_runs: bool) -> str:
-    return f"block {row.block} of run {row.run}" if has_runs else f"block {row.block}"
-
-
-def _idle_blocks(since: Rows, counts: Rows) -> Iterator[str]:
+def _idle_blocks(evidence: Evidence) -> Iterator[str]:
     """Say since when each block has been idle. Where the texts differ on that, the latest checkpoint holds."""
-    for (run, _), by_text in grouped(((row.run, row.block), row) for row in since).items():
+    counts = defined(evidence.find("idle", "idle_blocks"))
+    for (run, block), by_text in grouped(((x.run, x.block), x) for x in evidence.find("idle", "idle_since")).items():
         latest = max(by_text, key=lambda row: row.estimate or 0)
-        texts = select(counts, "idle_blocks", run=run)
-        where = among(len(by_text), texts) if len(by_text) < len(texts) else ""
-        yield f"{_block(latest, 'run' in varying(counts))} has been idle since {latest.checkpoint}{where}"
+        of_run = f" of run {run}" if "run" in varying(counts) else ""
+        where = among(len(by_text), select(counts, "idle_blocks", run=run))
+        yield f"block {block}{of_run} has been idle since {latest.checkpoint}{where}"
 
 
 FLOOR = 1e-4  # a logarithmic axis has no zero
 
 
 def draw_idle(data: FigureData, page: Page) -> None:
-    """Draw each block's update against the other blocks', through training."""
+    """Draw each block's update against the other blocks', with a line for each checkpoint."""
     rows = data.require("relative_update")
-    blocks = data.series.blocks
-    # A mean over runs would hide a block that is idle in one of them.
-    sizes = column(rows, "low" if data.mean_of else "estimate").reshape(-1, len(blocks)).clip(min=FLOOR)
-    checkpoints = data.checkpoints(rows[:: len(blocks)])
-    panel = page.panel(
-        replace(data, combined_by="smallest"), checkpoints[0].name if len(checkpoints) == 1 else "", scale="size"
-    )
-    if len(checkpoints) == 1:
-        panel.axes.plot(blocks, sizes[0], color=COLOURS[0], marker="o")
-        panel.whole_numbers("Block", blocks)
-    else:
-        is_named = (sizes < IDLE_BELOW).any(0)
-        if not is_named.all():
-            lines = panel.axes.plot(sizes[:, ~is_named], color=COLOURS[0], linewidth=0.6, alpha=0.6)
-            lines[0].set_label("a block that is never idle")
-        for place in np.flatnonzero(is_named):
-            panel.axes.plot(sizes[:, place], color=COLOURS[1], label="a block that is idle at some point")
-            lowest = int(np.nanargmin(sizes[:, place]))
-            if is_named.sum() <= 3:
-                side = "right" if 2 * lowest >= len(sizes) else "left"
-                where = lowest, sizes[lowest, place]
-                panel.axes.annotate(f"block {blocks[place]}", where, (0, -8), textcoords="offset points", ha=side)
-        panel.categories("x", *checkpoint_labels(checkpoints), ordered=True)
+    sizes = column(rows, "low" if data.mean_of else "estimate")  # a mean would hide a block that is idle in one run
+    shown = [replace(x, estimate=size, low=None, high=None) for x, size in zip(rows, sizes.clip(FLOOR), strict=True)]
+    panel = checkpoint_lines(replace(data, combined_by="smallest"), page, shown, scale="size")
     panel.axes.axhline(IDLE_BELOW, color=GREY, linestyle="--", linewidth=0.9, label="idle below this")
     panel.measure("y", RELATIVE)
     panel.logarithmic(RELATIVE.factor)
-    panel.axes.set_ylim(min(IDLE_BELOW, np.nanmin(sizes)) / 4, 1.5 * max(1, np.nanmax(sizes)))
-    if (sizes == FLOOR).any():
+    if (sizes < FLOOR).any():
         panel.remarks.append(f"Sizes below {FLOOR:.2%} are drawn at that level.")
 
 
@@ -180,8 +141,8 @@ ANALYSIS = Analysis(
             draw_idle,
             "Each block's update against the other blocks'",
             "A block's update is what it adds to the residual stream. Its size is shown as a share of a busy block's"
-            " at the same checkpoint, meaning the upper quartile of the other blocks' sizes. Each line is one block,"
-            " and a block below the dashed line is idle.",
+            " at the same checkpoint, meaning the upper quartile of the other blocks' sizes. Each line is one"
+            " checkpoint, and a block below the dashed line is idle.",
             caption="The size is r_nat over the upper quartile of the other blocks' at the same checkpoint.",
         ),
     ),

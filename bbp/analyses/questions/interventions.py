@@ -11,7 +11,7 @@ from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.inputs import Group, TrajectoryReader, series_group
-from bbp.analyses.phrases import QUANTITIES, highest, listed, means_by, written
+from bbp.analyses.phrases import QUANTITIES, listed, means_by, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
@@ -84,15 +84,10 @@ LABELS = {
 }
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     means = means_by("part", evidence.find("interventions", "mean_response"))
     sizes = (f"{written(mean, evidence.quantity)} for {name}" for name, mean in means.items())
-    yield f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
-    for name in list(means)[1:]:
-        blocks = means_by("block", evidence.find("interventions", "response", part=name))
-        least = min(blocks, key=blocks.__getitem__)
-        summary = Intervention.parse(name).summary
-        yield f"“{name}” {summary}; its response is highest at block {highest(blocks)} and lowest at block {least}."
+    return f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
 
 
 def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | None = None) -> None:
@@ -104,9 +99,8 @@ def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | 
         part = mean.part or ""
         shift = 0.3 * (index / max(1, len(means) - 1) - 0.5)  # or their intervals would hide one another
         panel.points(np.add(column(rows, "block"), shift), rows, (names or {}).get(part, part), index, join=True)
-    panel.zero()
     panel.whole_numbers("Block", data.series.blocks)
-    panel.measure("y", QUANTITIES[data.metric])
+    panel.from_zero(QUANTITIES[data.metric])
 
 
 def draw_ranges(data: FigureData, page: Page) -> None:
@@ -123,7 +117,6 @@ def draw_ranges(data: FigureData, page: Page) -> None:
             line[: len(responses)] = responses
         panel = page.panel(data, f"{name}:N at {listed(data.one('mean_response', part=x).checkpoint for x in parts)}")
         panel.heat(blocks, cells, QUANTITIES[data.metric], (min(0, np.nanmin(cells)), np.nanmax(cells)))
-        panel.number_cells(cells, QUANTITIES[data.metric], cells < 0.55 * np.nanmax(cells), blocks)
         panel.whole_numbers("First block", blocks)
         panel.categories("y", "Number of blocks, N", [str(measured[x].span or 1) for x in parts])
 

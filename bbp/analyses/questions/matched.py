@@ -13,7 +13,8 @@ from bbp.analyses.evidence import Evidence, column, trends
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.inputs import Group, TrajectoryReader, each_text_in_pairs
-from bbp.analyses.phrases import QUANTITIES, Quantity, checkpoint_labels, common_trend, listed, trend_in_words
+from bbp.analyses.phrases import QUANTITIES, Quantity, checkpoint_labels, common_trend
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, MetricSums, Pair, ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
@@ -130,18 +131,14 @@ def judge(evidence: Evidence) -> str:
     return outcome
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     mixed = "changed differently from text to text"
     updates = {"rises": "grew", "falls": "shrank", "mixed": mixed}
     later = {"rises": "became more sensitive", "falls": "became less sensitive", "mixed": mixed}
-    yield (
+    return (
         f"The updates {updates.get(common_trend(evidence.found('update_trend')), 'did not clearly change in size')},"
         f" and the later blocks {later.get(evidence.verdict, 'did not clearly change')}."
     )
-    yield f"This compares {listed(row.note for row in evidence.find('matched', 'perturbed'))}."
-    for name, (change, metric, subject) in CHANGES.items():
-        changes = evidence.find("matched", change, metric=metric)
-        yield f"{subject} {trend_in_words(changes, evidence.found(name), QUANTITIES[metric])}."
 
 
 # Each panel's subtitle, metric, levels and change.
@@ -158,13 +155,11 @@ def draw_matched(data: FigureData, page: Page) -> None:
     for subtitle, metric, level, contrast in PANELS:
         rows = data.find(level, metric=metric)
         change = data.one(contrast, metric=metric)
-        quantity = QUANTITIES[metric]
-        panel = page.panel(data, f"{subtitle}, change\n{quantity.estimate(change)}", scale=subtitle)
+        panel = page.panel(data, f"{subtitle}, change\n{format_estimate(change, Unit.CHANGE)}", scale=subtitle)
         panel.points([0, 1], rows, join=True)
         panel.cite([change])
-        panel.zero()
         panel.categories("x", *checkpoint_labels(data.checkpoints(rows)), ordered=True)
-        panel.measure("y", quantity)
+        panel.from_zero(QUANTITIES[metric])
 
 
 def draw_scales(data: FigureData, page: Page) -> None:
@@ -172,9 +167,8 @@ def draw_scales(data: FigureData, page: Page) -> None:
     rows = data.require("scale_change")
     panel = page.panel(data, scale="change")
     panel.points(column(rows, "scale"), rows, join=True)
-    panel.zero()
     panel.measure("x", Quantity("scale", "share of the common target"), (0, 1.08 * column(rows, "scale").max()))
-    panel.measure("y", QUANTITIES["js"].difference())
+    panel.from_zero(QUANTITIES["js"].difference())
 
 
 ANALYSIS = Analysis(

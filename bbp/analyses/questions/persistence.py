@@ -28,12 +28,10 @@ from bbp.analyses.phrases import (
     defined,
     depending,
     estimates,
-    mean_amount,
-    on_average,
-    sentence,
     sign,
     varying,
 )
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranked
@@ -153,7 +151,7 @@ def judge(evidence: Evidence) -> str | None:
     return "too_alike" if noise and median(noise) < NOISY else "not_shown"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     verdicts = {
         "lasts": "The order lasts.",
         "lasts_in_part": "The order lasts in part.",
@@ -162,26 +160,19 @@ def answer(evidence: Evidence) -> Iterator[str]:
         "too_alike": "The blocks are too alike, for this much text, to say.",
         "too_few_blocks": f"With only {counted(len(evidence.series[0].blocks), 'block')}, an order says little.",
     }
-    unused = f" Some early checkpoints are not used, because {UNESTABLISHED}."
-    note = unused if evidence.found("unestablished_start") else ""
-    yield f"{verdicts[evidence.verdict]} {_correlations(evidence)}{note}"
-    ends = evidence.found("established_rho")
-    if rest := evidence.found("established_rho", estimate=None):
-        yield f"They cannot be compared{among(len(rest), ends)}, because {rest[0].note}."
-    adjacent = defined(evidence.find("bootstrap", "adjacent_rho"))
-    if adjacent and any(len(series.checkpoints) > 2 for series in evidence.series):
-        yield f"Neighbouring checkpoints correlate at {mean_amount(adjacent, RHO)}{on_average(adjacent)}."
-    if noise := defined(evidence.find("persistence", "split_half_rho")):
-        yield f"Two halves of the windows, which differ only by sampling noise, correlate at {mean_amount(noise, RHO)}."
+    sentences = [verdicts[evidence.verdict], _correlations(evidence)]
+    if evidence.found("unestablished_start"):
+        sentences.append(f"Some early checkpoints are not used, because {UNESTABLISHED}.")
     if settled := evidence.found("settled_from"):
         orders = {x.name: x.order for series in evidence.series for x in series.checkpoints}
         latest = max((row.checkpoint or "" for row in settled), key=orders.__getitem__)
-        yield f"{SETTLED.format(latest)}{among(len(settled), ends)}."
+        sentences.append(f"{SETTLED.format(latest)}{among(len(settled), evidence.found('established_rho'))}.")
+    return " ".join(sentences)
 
 
 def _correlations(evidence: Evidence) -> str:
-    ends = defined(evidence.found("established_rho"))
-    early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in ends))
+    ends = evidence.found("established_rho")
+    early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in defined(ends)))
     lead = f"The rankings at {early} and at the last checkpoint correlate at"
     if len(ends) == 1:
         return f"{lead} {amount(ends, RHO)}."
@@ -207,9 +198,8 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     paired = [row for row in rows if row.versus == rows[0].versus]  # of a very long run, only some
     label, names = checkpoint_labels(data.checkpoints(paired))
     matrix = page.panel(data)
-    matrix.banded_heat(cells := column(rows).reshape(len(names), -1), RHO, BANDS)
-    matrix.number_cells(cells, RHO, cells < 0.8)
-    matrix.remarks += [sentence(rows[0].note)] if rows[0].note else []
+    matrix.banded_heat(column(rows).reshape(len(names), -1), RHO, BANDS)
+    matrix.remarks += [f"Note: {rows[0].note}."] if rows[0].note else []
     matrix.categories("x", label, names, ordered=True)
     matrix.categories("y", label, names, ordered=True)
 
@@ -220,9 +210,8 @@ def draw_correlation(data: FigureData, page: Page) -> None:
     panel.level(split_half, "halves of one checkpoint")
     panel.axes.legend(loc="best", fontsize=SIZE - 1)  # above the page, it would seem to be the map's
     panel.cite([split_half], "Dashed line")
-    panel.zero()
     panel.whole_numbers("Checkpoints apart", lags)
-    panel.measure("y", RHO, (np.nanmin([0, *column([*by_lag, split_half]), *column(by_lag, "low")]) - 0.15, 1.05))
+    panel.from_zero(RHO, (np.nanmin([0, *column([*by_lag, split_half]), *column(by_lag, "low")]) - 0.15, 1.05))
 
 
 def draw_affine(data: FigureData, page: Page) -> None:
@@ -232,8 +221,7 @@ def draw_affine(data: FigureData, page: Page) -> None:
     quantity = QUANTITIES[data.metric]
     r2 = data.one("affine_r2")
     intercept = data.one("affine_intercept")
-    plain = Quantity("R²")
-    fit = page.panel(data, f"R² {plain.estimate(r2)}, slope {plain.estimate(slope)}")
+    fit = page.panel(data, f"R² {format_estimate(r2, Unit.CORRELATION)}, slope {format_estimate(slope)}")
     first, last = series.profiles[[0, -1]]
     ends = np.array([first.min(), first.max()])
     fit.axes.plot(first, last, "o", color=COLOURS[0], label="a block")
@@ -246,9 +234,8 @@ def draw_affine(data: FigureData, page: Page) -> None:
     panel.points(series.blocks, data.find("affine_residual"))
     least = 0.01 * abs(last).max()  # or an exact fit's rounding errors would fill the panel
     panel.axes.update_datalim([(series.blocks[0], -least), (series.blocks[0], least)])
-    panel.zero()
     panel.whole_numbers(data.intervention.axis_label, series.blocks)
-    panel.measure("y", quantity.difference("residual"))
+    panel.from_zero(quantity.difference("residual"))
 
 
 ANALYSIS = Analysis(

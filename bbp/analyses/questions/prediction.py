@@ -58,12 +58,11 @@ def judge(evidence: Evidence) -> str | None:
     return agreement(adequate) if adequate else None
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     verdict = {"yes": "Yes.", "some": "On some texts.", "no": "No."}[evidence.verdict]
     joint, base = (defined(evidence.find("prediction", "heldout_r2", part=model)) for model in ("joint", "base"))
     r2 = Quantity("R²", decimals=2)
-    yield f"{verdict} With them, R² on held-out windows is {amount(joint, r2)}."
-    yield f"From the block's depth and the run alone it is {amount(base, r2)}."
+    return f"{verdict} R² on held-out windows is {amount(joint, r2)} with them, and {amount(base, r2)} without."
 
 
 def draw_prediction(data: FigureData, page: Page) -> None:

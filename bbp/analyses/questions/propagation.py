@@ -56,9 +56,9 @@ def find_trends(evidence: Evidence) -> Rows:
     return trends("output_trend", _at_output(evidence))
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     change = trend_in_words(_at_output(evidence), evidence.found("output_trend"), Quantity("size"))
-    yield f"Over training, the perturbation's relative size at the output {change}."
+    return f"Over training, the perturbation's relative size at the output {change}."
 
 
 NAMES = ("in", "1st", "2nd", "3rd", "norm")
@@ -75,9 +75,8 @@ def draw_propagation(data: FigureData, page: Page) -> None:
     levels.points(places + 0.05, sizes[len(NAMES) :], "final checkpoint", 1, join=True)
     change.points(places, data.find("size_change"), "final minus early", 2, join=True)
     for panel, quantity in ((levels, SIZE), (change, SIZE.difference())):
-        panel.zero()
         panel.categories("x", "Place", NAMES)
-        panel.measure("y", quantity)
+        panel.from_zero(quantity)
 
 
 ANALYSIS = Analysis(

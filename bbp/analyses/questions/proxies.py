@@ -46,10 +46,10 @@ def judge(evidence: Evidence) -> str | None:
     return "closely" if max(means.values()) >= 0.9 else "roughly" if max(means.values()) >= 0.6 else "poorly"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     means = means_by("part", evidence.find("proxies", "proxy_rho"))
     best = highest(means)
-    yield (
+    return (
         f"{capitalized(evidence.verdict)}. The best one, {QUANTITIES[best].name}, correlates with the response at"
         f" {RHO.number(means[best])}."
     )
@@ -63,9 +63,8 @@ def draw_proxies(data: FigureData, page: Page) -> None:
         if rows := data.find("checkpoint_proxy_rho", part=name):
             # Proxies often rank alike, and would hide one another.
             panel.points(np.arange(len(rows)) + 0.1 * (index - 1), rows, QUANTITIES[name].name, index, join=True)
-    panel.zero()
     panel.categories("x", *checkpoint_labels(data.series.checkpoints), ordered=True)
-    panel.measure("y", RHO, (-1.05, 1.05))
+    panel.from_zero(RHO, (-1.05, 1.05))
 
 
 ANALYSIS = Analysis(

@@ -79,23 +79,11 @@ def costs_in_words(rows: Rows, findings: Rows) -> Iterator[str]:
         yield f"{said}."
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     rows = evidence.rows("prune")
     repair = " and repairs the gaps" if select(rows, "kl", part="unrepaired") else ""
     lead = f"bbp prune drops {named_blocks(_dropped(rows), 99)} of {rows[0].checkpoint}{repair}."
-    yield "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows, evidence.findings)])
-    outcomes = {
-        "same": "drops the same blocks",
-        "worse": "costs more KL",
-        "better": "costs less KL",
-        "unclear": "costs a KL that cannot be told from it",
-        "untested": "is untested",
-    }
-    if compared := grouped(
-        (outcomes[x.part or ""], BASELINES[x.versus or ""]) for x in evidence.found("against_greedy")
-    ):
-        verdicts = (f"choosing by {', or by '.join(labels)} {outcome}" for outcome, labels in compared.items())
-        yield f"On the first text or task, {'; '.join(verdicts)}."
+    return "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows, evidence.findings)])
 
 
 def draw_prune(data: FigureData, page: Page) -> None:
@@ -118,9 +106,7 @@ def draw_prune(data: FigureData, page: Page) -> None:
     final.categories("x", "Text or task", shorten(labels, 26))
     for panel in (steps, final):
         panel.measure("y", quantity)
-        if panel.axes.dataLim.ymax > 20 * panel.axes.dataLim.ymin:
-            panel.logarithmic()
-    page.explanation = "The costs are measured on text that played no part in the choice or the repair."
+        panel.logarithmic()
 
 
 ANALYSIS = Analysis(
@@ -152,6 +138,7 @@ ANALYSIS = Analysis(
             "Cost against blocks dropped",
             "Each line is one way of choosing the blocks to drop. The perplexity is compared with the intact model's"
             " on the same windows, and lower is better. The second panel has the final models on each text and task.",
+            caption="The costs are measured on text that played no part in the choice or the repair.",
             by=(),
             panels=2,
         ),

@@ -12,7 +12,7 @@ from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, SHARE, defined, highest, means_by, on_average, written
+from bbp.analyses.phrases import QUANTITIES, SHARE, highest, means_by, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import UNCHANGED, share_held
@@ -53,23 +53,19 @@ def judge(evidence: Evidence) -> str | None:
     return highest(shares) if max(shares.values()) > 0.5 else "spread"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     if evidence.verdict == "noise":
-        yield "No block's change stands clear of sampling noise, so no place can be named."
-        return
+        return "No block's change stands clear of sampling noise, so no place can be named."
     verdict = (
         f"Mostly in the {evidence.verdict} blocks." if evidence.verdict in REGIONS else "No third holds most of it."
     )
     sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
     held = "{}, {} and {}".format(*(written(x, SHARE) for x in _mean_shares(evidence).values()))
     even = "{}, {} and {}".format(*(written(x, SHARE) for x in sizes / sum(sizes)))
-    yield (
+    return (
         f"{verdict} The {sizes[0]} shallow, {sizes[1]} middle and {sizes[2]} deep blocks hold {held} of the change from"
         f" the first checkpoint to the last; even shares would be {even}."
     )
-    changes = defined(evidence.find("bootstrap", "change"))
-    block, size = max(means_by("block", changes).items(), key=lambda item: abs(item[1]))
-    yield f"Block {block} changes most{on_average(changes)}, by {written(size, evidence.quantity.difference())}."
 
 
 def draw_change(data: FigureData, page: Page) -> None:
@@ -78,11 +74,8 @@ def draw_change(data: FigureData, page: Page) -> None:
     series = data.series
     panel = page.panel(data, f"{series.checkpoints[0].name} to {series.checkpoints[-1].name}", scale="change")
     panel.points(series.blocks, rows)
-    panel.zero()
     panel.whole_numbers(data.intervention.axis_label, series.blocks)
-    panel.measure("y", QUANTITIES[data.metric].difference())
-    if any(row.resampled for row in rows):
-        page.explanation = "Each interval is for its own block, with no correction for their number."
+    panel.from_zero(QUANTITIES[data.metric].difference())
 
 
 SERIES = {"": "all blocks", "_without_first": "without the first"}
@@ -92,9 +85,8 @@ def draw_regions(data: FigureData, page: Page) -> None:
     """Draw the shallow, middle and deep blocks' shares of the change."""
     data.require("shallow_share")
     panel = page.panel(data)
-    panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()])
+    panel.bars([(label, [data.one(f"{x}_share{suffix}") for x in REGIONS]) for suffix, label in SERIES.items()], SHARE)
     panel.categories("x", "Third of the blocks", REGIONS)
-    panel.measure("y", SHARE, (0, 1.1))
 
 
 ANALYSIS = Analysis(
@@ -117,6 +109,7 @@ ANALYSIS = Analysis(
             "Change from the first checkpoint to the last",
             "Each point is a block's response at the last checkpoint minus its response at the first."
             " Above zero, the block has come to matter more.",
+            caption="Any interval is for its own block, with no correction for their number.",
             rows_of="bootstrap",
         ),
         Plot(

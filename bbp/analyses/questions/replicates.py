@@ -14,7 +14,8 @@ from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
 from bbp.analyses.inputs import Group, TrajectoryReader, across
-from bbp.analyses.phrases import QUANTITIES, among, checkpoint_labels, defined, estimates, listed, trend_in_words
+from bbp.analyses.phrases import QUANTITIES, checkpoint_labels, defined, trend_in_words
+from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
@@ -22,9 +23,9 @@ from bbp.stats.ranks import spearman, why_unranked
 from bbp.stats.resampling import REPLICATE_SEED, Statistic, left_out, make_row, over_runs
 
 
-def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+def read(reader: TrajectoryReader, _metric: str, options: Options) -> Iterator[Group]:
     for metric in (*METRICS, "r_nat"):
-        yield from across("run", reader, metric)
+        yield from across("run", reader, metric, options)
 
 
 def on_common_checkpoints(members: Sequence[ProfileSeries], unit: str) -> tuple[list[ProfileSeries], list[Estimate]]:
@@ -116,15 +117,9 @@ VERDICT_WORDS = {
 }
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    rows = _changes(evidence)
-    change = trend_in_words(rows, evidence.found("mean_trend"), evidence.quantity)
-    yield f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} {change}."
-    if rows[0].resampled == "runs":
-        yield f"That is the mean over blocks and runs, for {listed(row.note for row in rows)}."
-        rising = round(sum(estimates(evidence.find("replicates", "runs_rising", metric=evidence.metric))))
-        changes = evidence.find("replicates", "run_change", metric=evidence.metric)
-        yield f"It rises{among(rising, [replace(row, run=row.part) for row in changes])}."
+def answer(evidence: Evidence) -> str:
+    change = trend_in_words(_changes(evidence), evidence.found("mean_trend"), evidence.quantity)
+    return f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} {change}."
 
 
 def draw_replicates(data: FigureData, page: Page) -> None:
@@ -135,8 +130,7 @@ def draw_replicates(data: FigureData, page: Page) -> None:
         runs = [data.find("run_response", metric=metric, part=x.part) for x in data.find("run_change", metric=metric)]
         quantity = QUANTITIES[metric]
         rising = data.one("runs_rising", metric=metric).estimate
-        amount = quantity.estimate(change, " points" if quantity.is_share else "")
-        subtitle = f"change {amount}"
+        subtitle = f"change {format_estimate(change, Unit.CHANGE)}{' points' if quantity.is_share else ''}"
         if len(runs) > 1:
             subtitle += f"\nrises in {rising:.0f} of {len(runs)} runs"
         panel = page.panel(data, "" if data.mean_of else subtitle, scale=metric)

@@ -4,6 +4,7 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165).
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
@@ -12,7 +13,6 @@ from bbp.analyses.figures.page import Page
 from bbp.analyses.phrases import (
     QUANTITIES,
     SHARE,
-    Quantity,
     defined,
     estimates,
     listed,
@@ -51,15 +51,15 @@ STATISTICS = {
 }
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     high, low = (defined(evidence.find("retention", f"{side}_retention")) for side in SIDES)
     chance = estimates(evidence.find("retention", "chance"))[0]
     if not high or chance == 1:  # then every block is a top one
-        return
+        return ""
     starts = listed(row.checkpoint for row in evidence.found("unestablished_start"))
     warning = f" This says little, because the order at {starts} is not established." if starts else ""
     k = round(chance * len(evidence.series[0].blocks))
-    yield (
+    return (
         f"From the first checkpoint to the last, {mean_amount(high, SHARE)} of the top {k} and"
         f" {mean_amount(low, SHARE)} of the bottom {k} stay there{on_average(high)};"
         f" chance would keep {written(chance, SHARE)}.{warning}"
@@ -79,10 +79,12 @@ def draw_retention(data: FigureData, page: Page) -> None:
     chance = data.one("chance")
     k = round((chance.estimate or 0) * len(data.series.blocks))
     panel = page.panel(data)
-    panel.bars([(label, [data.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()])
+    panel.bars(
+        [(label, [data.one(f"{x}_{name}") for x in ("high", "low")]) for name, label in SERIES.items()],
+        replace(SHARE, name="blocks in common"),
+    )
     panel.level(chance, "chance")
     panel.categories("x", f"Blocks, by {QUANTITIES[data.metric].name}", [f"highest {k}", f"lowest {k}"])
-    panel.measure("y", Quantity("blocks in common", "%", 100), (0, 1.1))
 
 
 ANALYSIS = Analysis(

@@ -84,16 +84,15 @@ def find_trends(evidence: Evidence) -> Rows:
     return trends("stratum_trend", defined(evidence.find("strata", "stratum_change", metric=evidence.metric)))
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     rows = evidence.found("stratum_trend")
     counts = Counter(row.part for row in rows)
     if evidence.verdict == "untested":
-        yield "The data cannot say, because there is no interval to tell a change from noise."
-    else:
-        yield (
-            f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {counts['rises']}"
-            f" and falls in {counts['falls']} of {len(rows)} groups{', five for each text' if varying(rows) else ''}."
-        )
+        return "The data cannot say, because there is no interval to tell a change from noise."
+    return (
+        f"With predictions sorted by confidence, the {evidence.quantity.name} clearly rises in {counts['rises']}"
+        f" and falls in {counts['falls']} of {len(rows)} groups{', five for each text' if varying(rows) else ''}."
+    )
 
 
 def draw_strata(data: FigureData, page: Page) -> None:
@@ -102,9 +101,8 @@ def draw_strata(data: FigureData, page: Page) -> None:
     cutpoints = ", ".join(f"{x:.2g}" for x in column(data.find("margin_cutpoint")))
     panel = page.panel(data, f"cut at {cutpoints} logits", scale="change")
     panel.points(range(len(rows)), rows, join=True)
-    panel.zero()
     panel.categories("x", "Confidence (fifths of the intact margin)", [str(row.stratum) for row in rows])
-    panel.measure("y", QUANTITIES[data.metric].difference())
+    panel.from_zero(QUANTITIES[data.metric].difference())
 
 
 ANALYSIS = Analysis(

@@ -5,7 +5,7 @@ from functools import partial
 
 from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, trends
-from bbp.analyses.phrases import common_trend, counted, listed, means_by, on_average, written
+from bbp.analyses.phrases import common_trend, listed, means_by, written
 from bbp.analyses.questions.interventions import (
     LABELS,
     ByIntervention,
@@ -51,14 +51,11 @@ VERDICT_WORDS = {
 }
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     names = {"attention": "attention alone", "mlp": "the MLP alone", str(BYPASS): "the whole block"}
     means = means_by("part", evidence.find("sublayers", "mean_response"))
     sizes = listed(f"{written(means[x], evidence.quantity)} without {names[x]}" for x in names if x in means)
-    yield f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} is {sizes}."
-    if gaps := evidence.find("sublayers", "mlp_minus_attention"):
-        larger = [gap > 0 for gap in means_by("block", gaps).values()]
-        yield f"The MLP has the higher response in {sum(larger)} of {counted(len(larger), 'block')}{on_average(gaps)}."
+    return f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} is {sizes}."
 
 
 ANALYSIS = Analysis(

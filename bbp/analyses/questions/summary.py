@@ -36,17 +36,16 @@ def summary(results: Mapping[str, Rows], _options: Options) -> Iterator[Estimate
                 yield make_row(name, None, "no combination has it", part=part)
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    ends, adjacent = (
-        defined(evidence.find("summary", x, part="trajectories")) for x in ("endpoint_rho", "adjacent_rho")
+def answer(evidence: Evidence) -> str:
+    ends, adjacent = (evidence.find("summary", x, part="trajectories") for x in ("endpoint_rho", "adjacent_rho"))
+    if not defined(ends):
+        return ""
+    covered = (ends[0].method or "").partition(" trajectories, of ")[2]
+    which = f"In the median of {covered}" if ends[0].low != ends[0].high else f"This covers only {covered}. There"
+    return (
+        f"{which}, the rankings at the first and last checkpoints correlate at {amount(ends, RHO)},"
+        f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
     )
-    if ends and adjacent:
-        covered = (ends[0].method or "").partition(" trajectories, of ")[2]
-        which = f"In the median of {covered}" if ends[0].low != ends[0].high else f"This covers only {covered}. There"
-        yield (
-            f"{which}, the rankings at the first and last checkpoints correlate at {amount(ends, RHO)},"
-            f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
-        )
 
 
 ANALYSIS = Analysis(

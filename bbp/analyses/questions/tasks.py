@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
-from bbp.analyses.evidence import Evidence, agreement, column
+from bbp.analyses.evidence import Evidence, agreement
 from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
-from bbp.analyses.figures.style import COLOURS, GREY
+from bbp.analyses.figures.style import GREY
 from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.phrases import (
     QUANTITIES,
     RHO,
     amount,
-    checkpoint_labels,
     counted,
     defined,
     listed,
@@ -123,7 +123,7 @@ def judge(evidence: Evidence) -> str:
     return agreement(evidence.find("tasks", "beats_guessing"))
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
     places = grouped(((x.run, x.domain), x) for x in evidence.rows("tasks") if x.name != LEFT_OUT)
     has_runs = len({run for run, _ in places}) > 1
     paragraphs = [
@@ -132,7 +132,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
     ]
     if len(places) > MOST_TASKS:
         paragraphs.append(f"bbp stats tasks gives {len(places) - MOST_TASKS} more.")
-    yield "\n".join(paragraphs)
+    return "\n".join(paragraphs)
 
 
 def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
@@ -154,41 +154,27 @@ def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
     else:
         largest = f"block {losses[0].block}'s, {amount(losses[:1], LOSS)}"
         yield f"No block's loss stands clear of noise: the largest is {largest}."
-    yield from _beside_texts(rows)
+    for rho in defined(select(rows, "rho_to_text")[:MOST_TASKS]):
+        size = amount([rho], RHO)
+        if more := [row.block for row in select(rows, "leans_more", versus=rho.versus)]:
+            yield (
+                f"The task leans clearly more on {named_blocks(more)} than the text {rho.versus} does, and their"
+                f" rankings correlate at {size}."
+            )
+        else:
+            yield f"Its ranking correlates with that on the text {rho.versus} at {size}."
     for row in select(rows, "beats_guessing_since"):
         yield f"It has been clearly above chance since {row.checkpoint}."
     if settled := evidence.found("task_settled_from", run=last.run, domain=last.domain):
         yield f"{SETTLED.format(settled[0].checkpoint)}."
-    elif earlier:
-        yield "The order of its blocks is not shown to settle before the last checkpoint."
-
-
-def _beside_texts(rows: Rows) -> Iterator[str]:
-    if not (rhos := select(rows, "rho_to_text")):
-        yield "To compare that with a text, measure one with --text."
-    for rho in defined(rhos[:MOST_TASKS]):
-        if rho.low is None:
-            yield f"Its ranking correlates with that on the text {rho.versus} at {amount([rho], RHO)}."
-            continue
-        more = [row.block for row in select(rows, "leans_more", versus=rho.versus)]
-        lead = f"leans clearly more on {named_blocks(more)}" if more else "leans on no block clearly more"
-        yield f"The task {lead} than the text {rho.versus} does, and their rankings correlate at {amount([rho], RHO)}."
 
 
 def draw_accuracy(data: FigureData, page: Page) -> None:
     """Draw the accuracy against the block that is skipped, with a line for each checkpoint."""
     intact = data.require("intact_accuracy")
-    by_checkpoint = grouped((row.checkpoint, row) for row in data.find("accuracy"))
-    panel = page.panel(data, (intact[0].checkpoint or "") if len(intact) == 1 else "")
-    colours = panel.colour_key(*checkpoint_labels(data.checkpoints(intact))) if len(intact) > 1 else COLOURS
-    for level, rows, colour in zip(intact, by_checkpoint.values(), colours, strict=False):
-        blocks = column(rows, "block")
-        panel.axes.plot(blocks, column(rows), color=colour, marker="o", markersize=2)
-        panel.axes.axhline(level.estimate or 0, color=colour, linestyle=":", linewidth=0.9)
-        if level is intact[-1]:
-            panel.band(blocks, rows, colour)
-            panel.cite(rows, "Band, at the last checkpoint")
-            panel.whole_numbers(data.intervention.axis_label, np.asarray(blocks, int).tolist())
+    panel = checkpoint_lines(data, page, data.find("accuracy"), most_bands=2)
+    for level, line in zip(intact, list(panel.axes.lines), strict=True):
+        panel.axes.axhline(level.estimate or 0, color=line.get_color(), linestyle=":", linewidth=0.9)
     panel.axes.plot([], [], color=GREY, linestyle=":", label="intact")
     if (chance := data.one("chance")).estimate:
         panel.level(chance, "guessing")

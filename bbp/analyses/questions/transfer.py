@@ -1,8 +1,8 @@
 """Do the blocks that change most on one domain also change most on another? The statistics are bbp's own."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import permutations
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,20 +10,13 @@ from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.inputs import Group, TrajectoryReader, across
-from bbp.analyses.phrases import RHO, SHARE, Quantity, defined, mean_amount, written
+from bbp.analyses.inputs import across
+from bbp.analyses.phrases import RHO, SHARE, defined, mean_amount, written
 from bbp.analyses.questions.replicates import on_common_checkpoints
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import UNCHANGED, divide, share_of_top, spearman
 from bbp.stats.resampling import make_row
-
-if TYPE_CHECKING:
-    from bbp.analyses.figures.panel import Panel
-
-
-def read(reader: TrajectoryReader, metric: str, _options: Options) -> Iterator[Group]:
-    return across("domain", reader, metric)
 
 
 def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Estimate]:
@@ -46,16 +39,11 @@ def transfer(domains: Sequence[ProfileSeries], options: Options) -> Iterator[Est
         yield make_row("chance", k / len(delta), domain=domain)
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
-    rhos, shares = (defined(evidence.find("transfer", name)) for name in ("change_rho", "leave_one_out_share"))
-    if not rhos or not shares:
-        return
+def answer(evidence: Evidence) -> str:
+    if not (rhos := defined(evidence.find("transfer", "change_rho"))):
+        return ""
     kinds = "texts or tasks" if evidence.tasks else "texts"
-    yield f"The blocks' changes on two {kinds} correlate at {mean_amount(rhos, RHO)} on average."
-    yield (
-        f"Top blocks picked on the other texts hold {mean_amount(shares, SHARE)} of a text's change;"
-        f" an even share would be {mean_amount(evidence.find('transfer', 'chance'), SHARE)}."
-    )
+    return f"The blocks' changes on two {kinds} correlate at {mean_amount(rhos, RHO)} on average."
 
 
 def draw_transfer(data: FigureData, page: Page) -> None:
@@ -69,26 +57,21 @@ def draw_transfer(data: FigureData, page: Page) -> None:
 
     shares = np.column_stack([cells("transfer_share"), column(data.find("leave_one_out_share"))])
     panel = page.panel(data, f"an even share is {written(data.one('chance').estimate or 0, SHARE)}")
-    _matrix(panel, shares, SHARE, (0, 1))
+    panel.heat(range(len(domains) + 1), shares, SHARE, (0, 1))
     panel.categories("x", "Top blocks picked on", [*domains, "all others"], ordered=True)
     panel.categories("y", "Measured on", domains, ordered=True)
 
     panel = page.panel(data, "correlation of the blocks' changes")
-    _matrix(panel, cells("change_rho"), RHO, (-1, 1))
+    panel.heat(range(len(domains)), cells("change_rho"), RHO, (-1, 1))
     panel.categories("x", "Text", domains, ordered=True)
     panel.categories("y", "Text", domains, ordered=True)
-
-
-def _matrix(panel: "Panel", cells: Floats, quantity: Quantity, limits: tuple[float, float]) -> None:
-    panel.heat(range(cells.shape[1]), cells, quantity, limits)
-    panel.number_cells(cells, quantity, abs(cells) > 0.6 if limits[0] else cells < 0.55)
 
 
 ANALYSIS = Analysis(
     name="transfer",
     question="Do the same blocks change on every text?",
     version=2,
-    read=read,
+    read=partial(across, "domain"),
     options=("top",),
     compute=transfer,
     labels={

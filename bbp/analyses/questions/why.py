@@ -5,7 +5,6 @@ This comparison is bbp's own.
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 from statistics import median
 
 from bbp.analyses.declaration import Analysis, Plot
@@ -55,27 +54,21 @@ def judge(evidence: Evidence) -> str:
     return "survives_only_in_part" if median(rhos) > 0.3 else "does_not_survive"
 
 
-def answer(evidence: Evidence) -> Iterator[str]:
+def answer(evidence: Evidence) -> str:
+    if evidence.verdict == "all_equal":
+        return "No block differs from another, so there is nothing to explain."
     profiles = _profiles(evidence)
     gentlest = list(profiles)[-1]
     top = highest(profiles[BYPASS.name])
     rhos = evidence.find("why", "rho_to_bypass", part=gentlest)
     sizes = listed(f"{written(x[top], evidence.quantity)} if {WORDS[name]}" for name, x in profiles.items())
     response = f"Block {top} has the highest {evidence.quantity.name}{on_average(rhos)}: {sizes}."
-    if evidence.verdict == "all_equal":
-        yield "No block differs from another, so there is nothing to explain."
-    elif evidence.verdict == "too_few_blocks":
-        yield f"{response} The blocks are too few, or too alike, to compare their orders."
-    else:
-        yield (
-            f"{response} The order of the blocks {evidence.verdict.replace('_', ' ')} under “{gentlest}”, where block"
-            f" {highest(profiles[gentlest])} leads and the ranking correlates with the bypass's at {amount(rhos, RHO)}."
-        )
-    for earlier, name in pairwise(profiles):
-        falls = {block: mean - profiles[name][block] for block, mean in profiles[earlier].items()}
-        if falls[block := highest(falls)] > 0:
-            change = " to ".join(written(profiles[x][block], evidence.quantity) for x in (earlier, name))
-            yield f"From “{earlier}” to “{name}”, block {block} falls most, from {change}."
+    if evidence.verdict == "too_few_blocks":
+        return f"{response} The blocks are too few, or too alike, to compare their orders."
+    return (
+        f"{response} The order of the blocks {evidence.verdict.replace('_', ' ')} under “{gentlest}”, where block"
+        f" {highest(profiles[gentlest])} leads and the ranking correlates with the bypass's at {amount(rhos, RHO)}."
+    )
 
 
 ANALYSIS = Analysis(

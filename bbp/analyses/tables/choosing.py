@@ -1,4 +1,4 @@
-"""Choosing stored profiles for tables: the work behind `bbp table`, and what `bbp eval` prints."""
+"""Stored profiles as tables, a block to a line: the work behind `bbp table`, and what `bbp eval` prints."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,20 +8,18 @@ from bbp.analyses.evidence import Evidence
 from bbp.analyses.phrases import QUANTITIES
 from bbp.analyses.runner import AnalysisRunner
 from bbp.analyses.series import alike, evenly_spaced, mean_series, place_of, require_known
-from bbp.analyses.tables.formats import Table
-from bbp.analyses.tables.profiles import by_checkpoint, side_by_side
+from bbp.analyses.tables.formats import Table, from_columns
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.errors import BbpError
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, Intervention
-from bbp.core.metrics import METRICS
+from bbp.core.metrics import DEFINITIONS, METRICS
 from bbp.core.profiles import ProfileSeries
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.profiles import StoredProfiles, measured_interventions, read_most_blocks
 
-MOST_CHECKPOINTS = 16  # in what eval prints
-PER_TABLE = 8
+MOST_CHECKPOINTS = 8  # in what eval prints, and in the report
 
 
 def chosen_tables(
@@ -38,8 +36,6 @@ def chosen_tables(
         raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
     require_known([x for reader in runner.readers.values() for x in reader.profiles], runs, domains)
     tables = []
-    action = f"The intervention {runner.intervention.summary}."
-    action += " A row is numbered by the first of those blocks." if runner.intervention.span else ""
     for name, reader in runner.readers.items():
         chosen = [
             x
@@ -50,19 +46,10 @@ def chosen_tables(
         notes = [f"Left out: {note}." for note in dict.fromkeys([*reader.exclusion_notes, *screened])]
         notes += filter(None, [reader.trajectory.note])
         for group in alike(chosen) if is_typical else [[series] for series in chosen]:
-            series = evenly_spaced(mean_series(group), most) if most else mean_series(group)
-            place = place_of(group)
-            table = by_checkpoint(series, f"{name}, {place}: {_describe(runner.metric, runner.intervention)}")
-            if with_intervals:
-                table = _with_intervals(table, series, runner.evidence(name))
-            source = (
-                f"{name}, measured on {series.domain}"
-                if len({x.run for x in chosen}) == len(group) == 1
-                else f"{name}, {place}"
-            )
-            caption = f"{QUANTITIES[runner.metric].label} by block and checkpoint, for {source}. {action}"
-            label = f"{name} {place} {runner.metric} {runner.intervention}"
-            tables.append(replace(table, footnotes=[*table.footnotes, *notes], caption=caption, label=label))
+            table = by_checkpoint(name, group, runner.intervention, most or len(group[0].checkpoints))
+            label = f"{name} {place_of(group)} {runner.metric} {runner.intervention}"
+            table = replace(table, footnotes=notes, label=label)
+            tables.append(_with_intervals(table, group[0], runner.evidence(name)) if with_intervals else table)
     if not tables:
         raise BbpError(
             f"That selection has no whole profile of {runner.intervention} in {runner.metric}. See bbp status."
@@ -70,16 +57,32 @@ def chosen_tables(
     return tables
 
 
+def by_checkpoint(name: str, group: Sequence[ProfileSeries], intervention: Intervention, most: int) -> Table:
+    """Make a table of the mean of a trajectory's series, with a column for each of at most `most` checkpoints."""
+    series = evenly_spaced(mean_series(group), most)
+    quantity = QUANTITIES[series.metric]
+    title = f"{name}, {place_of(group)}: {quantity.name} ({quantity.unit}) when bbp {_action(intervention)}"
+    count = len(group[0].checkpoints)
+    notes = [f"These are {most} of {count:,} checkpoints. bbp table prints all."] if count > most else []
+    header = [intervention.axis_label.lower() if intervention.span else "block", *(x.name for x in series.checkpoints)]
+    rows = [
+        [str(block), *(_cell(value, series.metric) for value in values)]
+        for block, values in zip(series.blocks, series.profiles.T, strict=True)
+    ]
+    return Table(header, rows, footnotes=notes, title=title)
+
+
+def _cell(value: float, metric: str) -> str:
+    return f"{value:.1%}" if DEFINITIONS[metric].is_share else f"{value:.4f}"
+
+
 def _with_intervals(table: Table, series: ProfileSeries, evidence: Evidence) -> Table:
     """Put the interval that `bbp stats bootstrap` gives beside each value of a `by_checkpoint` table."""
     found = evidence.find("bootstrap", "response", run=series.run, domain=series.domain)
-    cells = {(row.block, row.checkpoint): row for row in found}
-    rows = [
-        [str(block), *(format_estimate(cells[block, x.name], Unit.METRIC) for x in series.checkpoints)]
-        for block in series.blocks
-    ]
+    cells = {(row.block, row.checkpoint): format_estimate(row, Unit.METRIC) for row in found}
+    rows = [[str(block), *(cells[block, name] for name in table.header[1:])] for block in series.blocks]
     note = f"Brackets: {found[0].method}." if found[0].method else f"There is {found[0].note}."
-    return replace(table, rows=rows, footnotes=[note])
+    return replace(table, rows=rows, footnotes=[note, *table.footnotes])
 
 
 def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequence[str]) -> Iterator[Table]:
@@ -89,7 +92,7 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
         read = (one for run in runs for one in read_most_blocks(db, trajectory, intervention, run=run))
         stored = [one for one in read if one.domain in domains and METRICS[0] in one.by_metric]
         for group in grouped((_averaged_with(one, len(runs) > 1), one) for one in stored).values():
-            yield from _evaluated(name, group, replace(intervention, ends=False))
+            yield _evaluated(name, group, replace(intervention, ends=False))
 
 
 def _averaged_with(stored: StoredProfiles, has_several_runs: bool) -> object:
@@ -98,42 +101,27 @@ def _averaged_with(stored: StoredProfiles, has_several_runs: bool) -> object:
     return None if is_mixed else stored.domain, stored.by_metric[METRICS[0]].checkpoints
 
 
-def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Iterator[Table]:
+def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Table:
+    """Make a table with a column for each checkpoint, or for each metric where there is only one profile."""
     is_task = "accuracy" in group[0].by_metric
     metrics = ("accuracy", *METRICS) if is_task else METRICS
     members = [stored.by_metric[metrics[0]] for stored in group]
-    series = mean_series(members)
-    place = f"{name}, {place_of(members)}"
     label = "intact accuracy" if is_task else "intact NLL"
-    levels = mean_series([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group]).profiles[:, 0]
-    form = ".1%" if is_task else ".3f" if len(series.checkpoints) > 1 or len(group) > 1 else ".4f"
-    intact = {checkpoint: format(x, form) for checkpoint, x in zip(series.checkpoints, levels, strict=True)}
-    if len(series.checkpoints) == 1 and len(group) == 1:
-        [checkpoint] = series.checkpoints
-        positions = int(members[0].pooled.positions[0, 0])
-        about = f"{positions:,} {'items' if is_task else 'positions'}, {label} {intact[checkpoint]}"
-        if intervention != BYPASS:
-            about = f"when bbp {_action(intervention)}"
-        title = f"{place}: {about}" if checkpoint.name == name else f"{place}: {checkpoint.name}, {about}"
-        yield side_by_side({metric: group[0].by_metric[metric] for metric in metrics}, title)
-        return
-    shown = evenly_spaced(series, MOST_CHECKPOINTS)
-    for start in range(0, len(shown.checkpoints), PER_TABLE):
-        part = shown.at({checkpoint.order for checkpoint in shown.checkpoints[start : start + PER_TABLE]})
-        table = by_checkpoint(part, f"{place}: {_describe(metrics[0], intervention)}")
-        if intervention == BYPASS:
-            table.rows.append([label, *(intact[checkpoint] for checkpoint in part.checkpoints)])
-        if len(series.checkpoints) > MOST_CHECKPOINTS and part.checkpoints[-1] == series.checkpoints[-1]:
-            note = f"These are {MOST_CHECKPOINTS} of {len(series.checkpoints):,} checkpoints. bbp table prints all."
-            table = replace(table, footnotes=[note])
-        yield table
+    levels = mean_series([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group])
+    intact = [format(x, ".1%" if is_task else ".4f") for x in evenly_spaced(levels, MOST_CHECKPOINTS).profiles[:, 0]]
+    if len(intact) > 1 or len(group) > 1:
+        table = by_checkpoint(name, members, intervention, MOST_CHECKPOINTS)
+        return replace(table, rows=[*table.rows, [label, *intact]]) if intervention == BYPASS else table
+    [series] = members
+    about = f"{series.pooled.positions[0, 0]:,.0f} {'items' if is_task else 'positions'}, {label} {intact[0]}"
+    if intervention != BYPASS:
+        about = f"when bbp {_action(intervention)}"
+    if (checkpoint := series.checkpoints[0].name) != name:
+        about = f"{checkpoint}, {about}"
+    columns = {metric: [_cell(x, metric) for x in group[0].by_metric[metric].profiles[-1]] for metric in metrics}
+    return from_columns({"block": map(str, series.blocks), **columns}, f"{name}, {place_of(members)}: {about}")
 
 
 def _action(intervention: Intervention) -> str:
     summary = intervention.summary
     return summary if str(intervention) in summary.lower().split() else f"{summary} ({intervention})"
-
-
-def _describe(metric: str, intervention: Intervention) -> str:
-    quantity = QUANTITIES[metric]
-    return f"{quantity.name} ({quantity.unit}) when bbp {_action(intervention)}"

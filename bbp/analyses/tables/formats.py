@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bbp.core.errors import printable
@@ -35,8 +35,13 @@ class Table:
     left: int = 0  # columns of labels
     footnotes: Sequence[str] = ()
     title: str = ""
-    caption: str = ""  # for print, if not the title
     label: str = ""  # the words of its LaTeX label, if not the title's
+
+
+def from_columns(columns: Mapping[str, Iterable[str]], title: str, footnotes: Sequence[str] = ()) -> Table:
+    """Make a table from each column's cells, by its heading."""
+    rows = list(map(list, zip(*columns.values(), strict=True)))
+    return Table(list(columns), rows, footnotes=footnotes, title=title)
 
 
 def render(tables: Sequence[Table], layout: str = "text") -> Iterator[str]:
@@ -60,7 +65,7 @@ def _as_markdown(table: Table) -> str:
 
 def _as_latex(table: Table) -> str:
     """Write a table environment that needs no package."""
-    caption = _latex_text(table.caption or table.title)
+    caption = _latex_text(table.title)
     label = "-".join(re.findall(r"[a-z0-9]+", (table.label or table.title).lower()))
     lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     if table.rows:

@@ -1,15 +1,14 @@
 """Result rows laid out as a table for people: a statistic a line, a domain a column."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bbp.analyses.declaration import Analysis, Label, Unit
-from bbp.analyses.phrases import QUANTITIES, has_few_runs, listed
+from bbp.analyses.phrases import QUANTITIES, defined, has_few_runs, listed
 from bbp.analyses.tables.formats import Table
 from bbp.core.estimates import LEFT_OUT, Estimate, Rows
 from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS
 from bbp.core.metrics import DEFINITIONS
 
 QUALIFIERS = {
@@ -22,7 +21,6 @@ QUALIFIERS = {
     "stratum": "group {}",
     "dropped": "dropping {}",
 }
-PLAIN = Label("")
 
 
 def format_number(value: float) -> str:
@@ -54,8 +52,7 @@ def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = 
 
 def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:
     """Lay out an analysis's rows. A line that is undefined throughout is only named, in a footnote."""
-    labels = analysis.labels
-    labels = {name: labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}
+    labels = {name: analysis.labels.get(name) or Label(name) for name in dict.fromkeys(row.name for row in rows)}
     shown = [row for row in rows if row.name != LEFT_OUT and (details or not _is_detail(row, labels[row.name]))]
     varied = [name for name in ("run", "metric") if len({getattr(row, name) for row in shown}) > 1]
     domains = list(dict.fromkeys(row.domain for row in shown))
@@ -75,22 +72,17 @@ def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bo
                 }
                 body.append([*places, line, *(cells.get(domain, "") for domain in domains)])
     header = [*map(str.capitalize, varied), "Statistic", *(domain or "Value" for domain in domains)]
-    footnotes = [*_units(shown, labels), *_remarks(shown, labels), *_left_out(rows)]
+    units = "; ".join(dict.fromkeys(_units(shown, labels)))
+    footnotes = [*([f"Units: {units}."] if units else []), *_remarks(shown, labels), *_left_out(rows)]
     return Table(header, body, len(varied) + 1, footnotes, title)
 
 
-def result_title(analysis: Analysis, rows: Rows, trajectory: str | None, intervention: str) -> str:
-    """Write a table's title from the question, and from what all the rows have in common."""
-    shared = [trajectory or "all trajectories"]
-    runs = {row.run for row in rows}
-    metrics = {row.metric for row in rows if row.name != LEFT_OUT}
-    if len(runs) == 1 and (run := runs.pop()):
-        shared.append(f"run {run}")
-    if len(metrics) == 1 and (metric := metrics.pop()):
-        shared.append(QUANTITIES[metric].name)
-    if intervention != str(BYPASS):
-        shared.append(intervention)
-    return f"{analysis.question} ({analysis.name}: {', '.join(shared)})"
+def result_title(analysis: Analysis, rows: Rows, subject: str) -> str:
+    """Write a table's title from the question, the trajectory, and any run and metric that all the rows share."""
+    runs = {row.run and f"run {row.run}" for row in rows}
+    metrics = {row.metric and QUANTITIES[row.metric].name for row in rows if row.name != LEFT_OUT}
+    shared = [names.pop() for names in (runs, metrics) if len(names) == 1]
+    return f"{analysis.question} ({analysis.name}: {', '.join([subject, *filter(None, shared)])})"
 
 
 def _is_detail(row: Estimate, label: Label) -> bool:
@@ -98,46 +90,30 @@ def _is_detail(row: Estimate, label: Label) -> bool:
 
 
 def _line(row: Estimate, label: Label) -> str:
-    if row.part and label.part == PLAIN.part:  # one of bbp's own names, such as final_norm
+    if row.part and label.part == Label.part:  # one of bbp's own names, such as final_norm
         row = replace(row, part=QUANTITIES[row.part].name if row.part in QUANTITIES else row.part.replace("_", " "))
     forms = {**QUALIFIERS, "part": label.part}
     words = [form.format(value) for name, form in forms.items() if (value := getattr(row, name)) is not None]
     return f"{label.text} ({', '.join(words)})" if words else label.text
 
 
-def _units(shown: Rows, labels: dict[str, Label]) -> list[str]:
-    phrases: dict[str, None] = {}
-    for metric, unit in dict.fromkeys((x.metric, labels[x.name].unit) for x in shown if x.estimate is not None):
-        if metric and unit in (Unit.METRIC, Unit.CHANGE):
-            quantity = QUANTITIES[metric]
-            if not quantity.is_share:
-                phrases[f"{quantity.name} in {quantity.unit}"] = None
-            elif unit is Unit.CHANGE:
-                phrases[f"differences in {quantity.name} in percentage points"] = None
-    return [f"Units: {'; '.join(phrases)}."] if phrases else []
+def _units(shown: Rows, labels: dict[str, Label]) -> Iterator[str]:
+    """Name the units that the cells do not show."""
+    for metric, unit in dict.fromkeys((row.metric, labels[row.name].unit) for row in defined(shown)):
+        if metric and (unit is Unit.CHANGE or (unit is Unit.METRIC and not QUANTITIES[metric].is_share)):
+            quantity = QUANTITIES[metric].difference("differences in {}" if QUANTITIES[metric].is_share else "{}")
+            yield f"{quantity.name} in {quantity.unit}"
 
 
-def _remarks(shown: Rows, labels: dict[str, Label]) -> list[str]:
-    every_name = {row.name for row in shown}
-    every_place = {_place(row) for row in shown}
-    with_intervals = {row.name for row in shown if row.low is not None}
-    remarks: dict[str, list[Estimate]] = defaultdict(list)
-    for row in shown:
-        note = f"undefined, because {row.note}" if row.estimate is None else row.note
-        for remark in filter(None, (row.method, note)):
-            remarks[remark].append(row)
-    footnotes = []
-    for remark, rows in remarks.items():
-        names = dict.fromkeys(row.name for row in rows)
+def _remarks(shown: Rows, labels: dict[str, Label]) -> Iterator[str]:
+    """Give each method and note once, with the statistics and the places that it applies to."""
+    methods = [(row.method, row) for row in shown if row.method]
+    notes = [(f"undefined, because {x.note}" if x.estimate is None else x.note, x) for x in shown if x.note]
+    every_place = set(map(_place, shown))
+    for remark, rows in grouped([*methods, *notes]).items():
         places = dict.fromkeys(map(_place, rows))
         where = "" if places.keys() == every_place else f" ({'; '.join(places)})"
-        if names.keys() == with_intervals and all(row.low is not None and row.method == remark for row in rows):
-            footnotes.append(f"Brackets{where}: {remark}.")
-        elif names.keys() == every_name and len(names) > 1:
-            footnotes.append(f"All{where}: {remark}.")
-        else:
-            footnotes.append(f"{listed((f'“{labels[name].text}”' for name in names), 3)}{where}: {remark}.")
-    return footnotes
+        yield f"{listed((f'“{labels[row.name].text}”' for row in rows), 3)}{where}: {remark}."
 
 
 def _left_out(rows: Sequence[Estimate]) -> list[str]:

@@ -9,8 +9,8 @@ import click
 
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
-from bbp.cli.selection import listing, panel_options, paper_options, selection_options, take_selections
-from bbp.core.errors import BbpError, log_warnings
+from bbp.cli.selection import analysing, listing, panel_options, paper_options, selection_options, take_selections
+from bbp.core.errors import BbpError
 
 if TYPE_CHECKING:
     from bbp.analyses.figures.choosing import FigureMaker
@@ -49,24 +49,18 @@ def command(
     Results that are missing or stale are computed first.
     """
     from bbp.analyses.figures.choosing import FigureMaker, paper_layout
-    from bbp.analyses.runner import AnalysisRunner
-    from bbp.store import status
-    from bbp.store.database import open_database
 
-    chosen = take_selections(options)
     layout = paper_layout(paper, width)
     refusals = []
-    with open_database(db) as database:
-        for selection in chosen:
-            maker = FigureMaker(AnalysisRunner(database, selection), runs, domains, layout=layout, is_typical=typical)
+    with analysing(db, take_selections(options)) as runners:
+        for runner in runners:
+            maker = FigureMaker(runner, runs, domains, layout=layout, is_typical=typical)
             if name != "all":
                 maker.require_options_apply(name)
             if reason := _draw(maker, list(_titles()) if name == "all" else [name], out, kind):
                 refusals.append(reason)
-        warnings = status.warnings(database, chosen[0].trajectory)
-    if refusals:
-        raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {'. '.join(refusals)}.")
-    log_warnings(warnings)
+        if refusals:
+            raise BbpError(f"Cannot draw {'any figure' if name == 'all' else name}. {'. '.join(refusals)}.")
 
 
 def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> str | None:
@@ -82,10 +76,6 @@ def _draw(maker: "FigureMaker", names: Sequence[str], out: Path, kind: str) -> s
             skipped.append(str(reason))
     if len(skipped) == len(names):
         return skipped[0]
-    if maker.left_out:
-        reasons = set(maker.left_out.values())
-        why = reasons.pop() if len(reasons) == 1 else "bbp figure NAME says what, and why"
-        log.info(f"Some of the data is left out of {', '.join(maker.left_out)}. {why}.")
     if skipped:
         log.info(f"{len(skipped)} other figures need other measurements. bbp figure NAME says which.")
     return None

@@ -1,7 +1,7 @@
 """`bbp stats`"""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,15 @@ import click
 from bbp.analyses.tables.formats import LAYOUTS, Table, render
 from bbp.cli.options import db_option, json_option, options_for
 from bbp.cli.output import echo
-from bbp.cli.selection import chosen_layout, listing, print_json, selection_options, take_selections, text_width
+from bbp.cli.selection import (
+    analysing,
+    chosen_layout,
+    listing,
+    print_json,
+    selection_options,
+    take_selections,
+    text_width,
+)
 from bbp.core.errors import BbpError, log_warnings
 from bbp.core.estimates import Options
 from bbp.core.groups import grouped
@@ -53,57 +61,39 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
     With an ANALYSIS, compute only that one and print its table.
     """
     from bbp.analyses.answers import answer_lines
-    from bbp.analyses.runner import AnalysisRunner
     from bbp.store import status
-    from bbp.store.database import open_database
 
     chosen = take_selections(options)
     layout = chosen_layout(layout, as_json)
-    in_words = layout == "text" and not analysis and not details
-    with open_database(db) as database:
-        runners = [AnalysisRunner(database, selection, Options(**options)) for selection in chosen]
+    with analysing(db, chosen, Options(**options)) as runners:
         try:
-            results = [runner.run(analysis) for runner in runners]
+            results = {runner: runner.run(analysis) for runner in runners}
         except BbpError:  # a failure may be why there is nothing to analyse
-            log_warnings(
-                "{checkpoint} of {trajectory} failed: {message}".format(**x) for x in status.failures(database)
-            )
+            failures = status.failures(runners[0].db)
+            log_warnings("{checkpoint} of {trajectory} failed: {message}".format(**x) for x in failures)
             raise
-        if layout == "json":
-            print_json(record for part in results for x in part if x.is_supported for record in x.records())
-        elif in_words:
+        if layout == "text" and not analysis and not details:
             for runner in runners:
                 echo("\n".join(answer_lines([runner.evidence(name) for name in runner.readers], text_width())))
+            return
+        supported = [(runner, result) for runner in runners for result in results[runner] if result.is_supported]
+        if layout == "json":
+            print_json(record for _, result in supported for record in result.records())
         else:
-            tables = [x for part in zip(runners, results, strict=True) for x in _tables(*part, details)]
-            echo("\n".join(render(tables, layout)))
-            if layout == "text" and not details:
-                echo("\n--details adds any rows per block, checkpoint and run.")
-        warnings = status.warnings(database, chosen[0].trajectory)
-    if not in_words:
-        _explain_skipped([result for part in results for result in part], is_chosen=chosen[0].trajectory is not None)
-    log_warnings(warnings)
+            echo("\n".join(render([_table(runner, result, details) for runner, result in supported], layout)))
+        if layout == "text" and not details:
+            echo("\n--details adds any rows per block, checkpoint and run.")
+        _explain_skipped([x for part in results.values() for x in part], is_chosen=chosen[0].trajectory is not None)
 
 
-def _tables(runner: "AnalysisRunner", results: Sequence["Result"], details: bool) -> Iterator[Table]:
-    from bbp.analyses.answers import sole_profile
+def _table(runner: "AnalysisRunner", result: "Result", details: bool) -> Table:
     from bbp.analyses.tables.results import result_table, result_title
 
-    introduced = set()
-    for result in (x for x in results if x.is_supported):
-        analysis = result.analysis
-        evidence = runner.evidence(result.trajectory)
-        title = result_title(analysis, result.rows, result.trajectory, result.intervention)
-        table = result_table(analysis, result.rows, title, details=details)
-        has_one_checkpoint = evidence.series and not evidence.spans_training
-        if has_one_checkpoint and (analysis.needs_two_checkpoints or not table.rows):
-            if result.trajectory in introduced:
-                continue
-            table = sole_profile(evidence)
-        if evidence.note and result.trajectory not in introduced:
-            table = replace(table, footnotes=[*table.footnotes, evidence.note])
-        introduced.add(result.trajectory)
-        yield table
+    evidence = runner.evidence(result.trajectory)
+    details |= result.analysis.shows_profiles and not evidence.spans_training  # which would leave nothing else to show
+    title = result_title(result.analysis, result.rows, evidence.title)
+    table = result_table(result.analysis, result.rows, title, details=details)
+    return replace(table, footnotes=[*table.footnotes, *filter(None, [evidence.note])])
 
 
 def _explain_skipped(results: Sequence["Result"], *, is_chosen: bool) -> None:

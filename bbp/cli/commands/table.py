@@ -8,8 +8,7 @@ import click
 from bbp.analyses.tables.formats import LAYOUTS, render
 from bbp.cli.options import db_option
 from bbp.cli.output import echo
-from bbp.cli.selection import panel_options, selection_options, take_selections
-from bbp.core.errors import log_warnings
+from bbp.cli.selection import analysing, panel_options, selection_options, take_selections
 
 
 @click.command("table", short_help="Print the responses, blocks by checkpoints.")
@@ -30,17 +29,10 @@ def command(
     **options: Any,
 ) -> None:
     """Print each block's response at each checkpoint, as a table for each run and text."""
-    from bbp.analyses.runner import AnalysisRunner
     from bbp.analyses.tables.choosing import chosen_tables
-    from bbp.store import status
-    from bbp.store.database import open_database
 
-    chosen = take_selections(options)
     tables = []
-    with open_database(db) as database:
-        for selection in chosen:
-            runner = AnalysisRunner(database, selection)
+    with analysing(db, take_selections(options)) as runners:
+        for runner in runners:
             tables += chosen_tables(runner, runs, domains, is_typical=typical, most=count, with_intervals=intervals)
-        warnings = status.warnings(database, chosen[0].trajectory)
-    echo("\n".join(render(tables, layout)))
-    log_warnings(warnings)
+        echo("\n".join(render(tables, layout)))
