@@ -215,5 +215,6 @@ class CheckpointLoader:
 
     def _describer(self, checkpoint: Checkpoint, address: str) -> Callable[[], Snapshot]:
         """Give a function that lists the checkpoint's files. It needs no database, so any thread may call it."""
-        run = catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
+        is_known = checkpoint.is_measured and checkpoint.source == address  # so that a long finished run is quick
+        run = [] if is_known else catalog.checkpoints(self.db, self.trajectory, checkpoint.run)
         return partial(describe_checkpoint, address, checkpoint, run, self._evaluation, self.resources)

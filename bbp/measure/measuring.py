@@ -1,7 +1,7 @@
 """Measuring one saved checkpoint, once its files are fetched: load it, verify it, sweep it, and save the results."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -42,21 +42,24 @@ class Measurer:
         self._dtype = dtype
         self._execution: tuple[dict[str, Any], int] | None = None  # the last environment, and its id
 
-    def fill(self, task: Task, bar: ProgressBar) -> None:
-        """Measure whatever the task still lacks, and save each batch as soon as it is done."""
+    def fill(self, task: Task, bar: ProgressBar, measure: Callable[..., "CheckedValues"] | None = None) -> None:
+        """Measure whatever the task still lacks, and save each batch as soon as it is done.
+
+        `measure` takes the place of the profiler's `measure_batch`.
+        """
         for conditions, windows in measurements.missing(self._db, task).items():
             self.profiler.prepare(task.context.windows.batch(), conditions)
             on_progress = partial(bar.advance, times=len(conditions))
-            measure = partial(self.profiler.measure_batch, conditions=conditions, on_progress=on_progress)
-            for batch, measured in self.profiler.in_batches(task.context.windows.batch(windows), measure):
-                self.save(task, batch, measured)
+            work = partial(measure or self.profiler.measure_batch, conditions=conditions, on_progress=on_progress)
+            for batch, measured in self.profiler.in_batches(task.context.windows.batch(windows), work):
+                self._save(task, batch, measured)
 
     def check_method(self, context: Context) -> None:
         """Settle the profiler's method and run its self-check, for work that does not begin with a measurement."""
         if not self.profiler.checked_length:
             self.save_checks(self.profiler.measure(context.windows.batch([0]), []).checks)
 
-    def save(self, task: Task, batch: Batch, measured: "CheckedValues") -> None:
+    def _save(self, task: Task, batch: Batch, measured: "CheckedValues") -> None:
         """Store a batch's checks and, if they have passed, its values."""
         from bbp.engine.hardware.devices import device_name
 

@@ -1,17 +1,16 @@
 """The controlled experiments on a pair of checkpoints: the work behind `bbp perturb`."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bbp.core.checks import Check
 from bbp.core.errors import BbpError, CheckpointError, log_once
-from bbp.core.interventions import BYPASS, Condition
+from bbp.core.interventions import BYPASS
 from bbp.core.settings import Experiment, Resources
 from bbp.core.windows import Batch
 from bbp.inputs.checkpoints.addresses import is_local
@@ -130,7 +129,7 @@ def _measure_pair(loader: CheckpointLoader, job: str, early: list[Task], final: 
                 for task in tasks:
                     _save_update_sizes(db, measurer, task)
                     if perturbs:
-                        _save_perturbations(db, measurer, task, bar)
+                        measurer.fill(task, bar, partial(_perturbed, db, measurer, task))
 
 
 def _save_update_sizes(db: Database, measurer: Measurer, task: Task) -> None:
@@ -145,19 +144,11 @@ def _save_update_sizes(db: Database, measurer: Measurer, task: Task) -> None:
             measurements.save_update_sizes(db, checkpoint, context, batch.windows, sizes)
 
 
-def _save_perturbations(db: Database, measurer: Measurer, task: Task, bar: ProgressBar) -> None:
-    """Measure and store what the task lacks, at the sizes that both checkpoints of its pair allow."""
-
-    def measure(conditions: Sequence[Condition], batch: Batch) -> "CheckedValues":
-        pair = filter(None, (task.checkpoint, task.partner))
-        sizes, partner_sizes = (measurements.update_sizes(db, x, task.context, batch.windows) for x in pair)
-        on_progress = partial(bar.advance, times=len(conditions))
-        return profiler.measure_batch(batch, conditions, pair_sizes=(sizes, partner_sizes), on_progress=on_progress)
-
-    profiler = measurer.profiler
-    for conditions, windows in measurements.missing(db, task).items():
-        for batch, measured in profiler.in_batches(task.context.windows.batch(windows), partial(measure, conditions)):
-            measurer.save(task, batch, measured)
+def _perturbed(db: Database, measurer: Measurer, task: Task, batch: Batch, **options: Any) -> "CheckedValues":
+    """Measure a batch at the sizes that both checkpoints of the task's pair allow."""
+    pair = filter(None, (task.checkpoint, task.partner))
+    sizes, partner_sizes = (measurements.update_sizes(db, x, task.context, batch.windows) for x in pair)
+    return measurer.profiler.measure_batch(batch, pair_sizes=(sizes, partner_sizes), **options)
 
 
 def _require_weights(checkpoint: catalog.Checkpoint) -> None:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,7 +26,6 @@ from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
 from bbp.prune.terms import Blocks, Gap, RepairFit, gaps_of
 from bbp.stats.resampling import window_means
-from bbp.store import measurements
 from bbp.store.catalog import Context
 
 VERSION = 2  # of the fit. Raising it sets aside stored rows and saved repairs.
@@ -104,19 +103,17 @@ class Repairs:
             measurer = subject.load()
             with ProgressBar(subject.request(tasks), stage) as bar:
                 for task in tasks:
-                    for lacking, windows in measurements.missing(db, task).items():
-                        whole = task.context.windows.batch(windows)
-                        measure = partial(self._measure, lacking, bar)
-                        for batch, measured in measurer.profiler.in_batches(whole, measure):
-                            measurer.save(task, batch, measured)
+                    measurer.fill(task, bar, self._measure)
         return subject.stored_costs(tasks, conditions)
 
-    def _measure(self, conditions: Sequence[Condition], bar: ProgressBar, batch: Batch) -> CheckedValues:
+    def _measure(
+        self, batch: Batch, conditions: Sequence[Condition], on_progress: Callable[[float], object]
+    ) -> CheckedValues:
         measurer = self._subject.load()
         sets = [condition.dropped for condition in conditions]
         model = measurer.profiler.model
         dtype = measurer.files.stored_dtype
-        on_block = partial(bar.advance, len(sets) * len(batch.windows) / len(model.blocks))
+        on_block = partial(on_progress, len(batch.windows) / len(model.blocks))
         values = walk.measure(model, batch, sets, lambda gap: self._load(gap)[0], dtype, on_block)
         divided = [by_window(batch, flat, model.dtype) for flat in values]
         return CheckedValues(dict(zip(conditions, divided, strict=True)), check_batch(batch, values))

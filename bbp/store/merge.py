@@ -59,8 +59,8 @@ _PRUNINGS = """SELECT a.*, a.revision = t.revision AS is_current
 
 
 # What became of one of their measurements. A completed one was there already, but lacked some of their values.
-Outcome = Literal["added", "completed", "unchanged"]
-Tally = Counter[Outcome]
+RowOutcome = Literal["added", "completed", "unchanged"]
+Tally = Counter[RowOutcome]
 
 
 class Conflict(BbpError):
@@ -222,7 +222,7 @@ class Merger:
                     yield *row, self._execution(execution)
                 self._tallies[context][outcome] += 1
 
-    def _reconcile(self, our_id: int, theirs: StoredRow) -> Outcome:
+    def _reconcile(self, our_id: int, theirs: StoredRow) -> RowOutcome:
         """Refuse a measurement that disagrees with ours, and take from it the values that ours lacks."""
         [ours] = self._db.query("SELECT * FROM measurements WHERE id = ?", [our_id])
         for x in self._compared:
