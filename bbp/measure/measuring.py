@@ -52,14 +52,14 @@ class Measurer:
             on_progress = partial(bar.advance, times=len(conditions))
             work = partial(measure or self.profiler.measure_batch, conditions=conditions, on_progress=on_progress)
             for batch, measured in self.profiler.in_batches(task.context.windows.batch(windows), work):
-                self._save(task, batch, measured)
+                self.save(task, batch, measured)
 
     def check_method(self, context: Context) -> None:
         """Settle the profiler's method and run its self-check, for work that does not begin with a measurement."""
         if not self.profiler.checked_length:
             self.save_checks(self.profiler.measure(context.windows.batch([0]), []).checks)
 
-    def _save(self, task: Task, batch: Batch, measured: "CheckedValues") -> None:
+    def save(self, task: Task, batch: Batch, measured: "CheckedValues") -> None:
         """Store a batch's checks and, if they have passed, its values."""
         from bbp.engine.hardware.devices import device_name
 

@@ -49,7 +49,7 @@ def beside_bypass(names: Sequence[str], reader: TrajectoryReader, metric: str, _
         if len(known := by_place.get((stored.run, stored.domain), {})) > 1:
             yield replace(group, data=[known])
         else:
-            yield Group([], group.labels, [f"no whole profile of {listed(chosen)}{with_ends} is stored"])
+            yield Group([], group.labels, [f"{stored.domain} has no whole profile of {listed(chosen)}{with_ends}"])
 
 
 def at_last_common(measured: ByIntervention) -> ByIntervention:
