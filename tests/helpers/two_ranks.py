@@ -21,7 +21,7 @@ import bbp
 from bbp.engine.loading.demo import byte_tokenizer
 
 INTERVENTIONS = ["swap", "mlp"]
-# By step: the module at which rank 1 fails, and after how many calls. The early ones are in passes with one vote.
+# By step: the module at which rank 1 fails, and after how many calls.
 FAULTS = {1: ("layers.2", 0), 2: ("layers.1.attn", 1), 3: ("norm", 1), 4: ("layers.2", 3), 5: ("tokens", 2)}
 LAST_STEP = 6
 

@@ -51,7 +51,7 @@ def assert_cheap(costs):
     for counts in costs.values():
         assert (step := counts["training"]["allgather"]) in (64, 65)
         assert counts["later record"]["allgather"] < counts["first record"]["allgather"] <= 4 * step
-        assert counts["later record"]["allreduce"] < 50
+        assert counts["later record"]["allreduce"] < counts["later record"]["allgather"] + 20
 
 
 def assert_batches_change_nothing(profiles):

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -66,24 +66,19 @@ class Ranks:
         """Call this before going on after an error. It raises unless every rank met one at the same place."""
         self.least(_AT_RETRY)
 
-    def plain_pass(self) -> AbstractContextManager[None]:
-        """Mark one forward pass in which each module runs as usual."""
-        return nullcontext()
+    def before_pass(self) -> None:
+        """Call this before a forward pass. It raises unless every rank is about to make one."""
+        self.least(_AT_PASS)
 
 
 class _VotingRanks(Ranks):
     """Ranks that share the weights, and vote so that none waits for the share of one that has failed.
 
-    They vote before each gathering of weights, and a rank that has failed joins the next vote, whichever that is. But
-    once a plain pass has shown the order of the gatherings, each further one needs only one vote: a rank that fails
-    during it still makes the remaining gatherings, without computing anything.
+    They vote before each gathering of weights, and a rank that has failed joins the next vote, whichever that is.
     """
 
-    def __init__(self, gathering: Mapping[Any, Any], device: torch.device) -> None:
-        self._gathering = gathering
+    def __init__(self, device: torch.device) -> None:
         self._ballot = torch.zeros(2, dtype=torch.int64, device=device)  # made now, since memory may run out
-        self._order: list[nn.Module] = []
-        self._called: list[nn.Module] | None = None  # so far in this plain pass
 
     def tally(self, vote: int) -> tuple[int, int]:
         """Cast a vote, and give the least and the greatest of all."""
@@ -101,34 +96,15 @@ class _VotingRanks(Ranks):
             raise _OtherRankFailed("The ranks were given different work. Give each the same tokens and settings.")
         return least
 
-    def before_module(self, part: nn.Module, _args: Any) -> None:
-        if self._called is not None:
-            self._called.append(part)
-        if self._called is None or not self._order:
-            self.least(_AT_MODULE)
-
-    @contextmanager
-    def plain_pass(self) -> Iterator[None]:
-        self.least(_AT_PASS)
-        self._called = []
-        try:
-            yield
-            self._order = self._called if self._gathering else []
-        except Exception:
-            with replaced_forwards(dict.fromkeys(self._gathering.values(), lambda *_, **__: None)):
-                for part in self._order[len(self._called) :]:
-                    with suppress(Exception):  # the user's hooks get no values
-                        (part if self._gathering[part] is part else part.forward)()
-            raise
-        finally:
-            self._called = None
+    def before_module(self, *_: Any) -> None:
+        self.least(_AT_MODULE)
 
 
 @contextmanager
 def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> Iterator[Ranks]:
     """Measure a sharded model so that, if one rank fails, all raise. An error that not all met is a CheckpointError."""
     gathering = _gathering_modules(module)
-    ranks = _VotingRanks(gathering, device)
+    ranks = _VotingRanks(device)
     held: list[Exception] = []
 
     # An error is held back until FSDP has finished with the module, which would otherwise stay half gathered.
@@ -139,8 +115,8 @@ def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.
             held.append(error)
             return None
 
-    def voting_first(part: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        ranks.before_module(part, args)
+    def voting_first(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ranks.before_module()
         return forward(*args, **kwargs)
 
     def raise_held(*_: Any) -> None:
@@ -154,7 +130,7 @@ def ranks_in_step(module: nn.Module, blocks: Sequence[nn.Module], device: torch.
                 if gathering.get(part, part) is part:
                     stack.enter_context(part.register_forward_pre_hook(ranks.before_module, prepend=True))
                 else:  # the older FSDP gathers in its forward method, after hooks that might fail
-                    stack.enter_context(replaced_forwards({part: partial(voting_first, part, part.forward)}))
+                    stack.enter_context(replaced_forwards({part: partial(voting_first, part.forward)}))
                 stack.enter_context(part.register_forward_hook(raise_held))
             yield ranks
     except Exception as error:

@@ -68,8 +68,7 @@ def _middle_logits(model: Model, ids: Tensor) -> Tensor:
     """Give float32 logits [window, position, vocabulary] around the middle, one window at a time if need be."""
     half = ids.shape[1] // 2
     try:
-        with model.ranks.plain_pass():
-            return model.logits(ids)[:, max(0, half - EACH_SIDE) : half + EACH_SIDE].to(torch.float32, copy=True)
+        return model.logits(ids)[:, max(0, half - EACH_SIDE) : half + EACH_SIDE].to(torch.float32, copy=True)
     except Exception as error:
         if len(ids) == 1 or isinstance(error, CheckpointError) or (model.is_sharded and is_out_of_memory(error)):
             raise

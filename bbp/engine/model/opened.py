@@ -133,6 +133,7 @@ class Model:
 
         `positions` is how many to expect, where a hook keeps only some.
         """
+        self.ranks.before_pass()
         dtype = self.findings.autocast
         # Autocast's cache would hold a second copy of every weight.
         with torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():

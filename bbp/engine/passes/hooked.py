@@ -7,7 +7,7 @@ one window and one branch, except in a sharded model, where several share the ga
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from bbp.core.errors import BbpError
-from bbp.core.interventions import Call, Condition
+from bbp.core.interventions import Condition
 from bbp.core.windows import Batch
 from bbp.engine.model.opened import Entry, Model
 from bbp.engine.model.residual import Arguments, position_axis
@@ -52,8 +52,7 @@ class _Pass:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.kept: list[dict[str, Tensor]] = [{} for _ in branches]
-        is_plain = all(calls_of([edit]) in ([], [Call(block)]) for branch in branches for block, edit in branch)
-        with model.ranks.plain_pass() if is_plain else nullcontext(), ExitStack() as hooks:
+        with ExitStack() as hooks:
             hooks.enter_context(model.weights_on_demand())
             for index, block in enumerate(model.blocks):
                 hooks.enter_context(block.register_forward_pre_hook(partial(self._before, index), with_kwargs=True))

@@ -38,7 +38,7 @@ def hooked_forward(model: Model, ids: Tensor, bypassed: Collection[int], positio
         states["output"] = model.residual.of(output).to(model.device, copy=True)
         return output
 
-    with model.ranks.plain_pass(), ExitStack() as hooks:
+    with ExitStack() as hooks:
         hooks.enter_context(model.weights_on_demand())
         for index, block in enumerate(model.blocks):
             hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
