@@ -43,8 +43,8 @@ def test_old_driver_is_named_and_auto_goes_on_with_the_cpu(bbp, monkeypatch):
 
 def test_choice_is_explained(monkeypatch):
     with_gpus(monkeypatch, 2)
-    assert devices.explain_choice("auto") == "Running on cuda:0 (A100), the first GPU that torch sees."
-    assert devices.explain_choice("cuda:1") == "Running on cuda:1 (A100), as asked."
+    assert devices.explain_choice("auto") == "Running on cuda:0 (A100)."
+    assert devices.explain_choice("cuda:1") == "Running on cuda:1 (A100)."
     assert devices.explain_choice("cpu") == "Running on the CPU, as asked."
     assert [devices.device_for_rank("auto", rank) for rank in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
     with pytest.raises(BbpError, match="last GPU that torch sees is cuda:1"):

@@ -68,7 +68,7 @@ def test_logits_are_told_from_hidden_states_or_else_asked_for():
     wide = torch.zeros(1, 1, own.VOCABULARY + 9)
     found = profile(model, tokens(), forward=lambda ids: (wide.expand(*ids.shape, -1), model(ids)))
     assert_matches(found, expected(model, tokens()))
-    with pytest.raises(BbpError, match="which output is the logits"):
+    with pytest.raises(BbpError, match="needs one tensor"):
         profile(model, tokens(), forward=lambda ids: (model(ids),) * 2)
 
 
@@ -94,7 +94,7 @@ def test_blocks_are_found_inside_one_sequential():
 
 def test_last_positions_logits_get_an_error_that_says_what_to_pass():
     model = own.NanoGPT().eval()
-    with pytest.raises(BbpError, match=r"only the last position's logits.*forward="):
+    with pytest.raises(BbpError, match=r"logits of every position.*forward="):
         profile(model, tokens())
     forward = lambda ids: model(ids, ids)[0]  # noqa: E731
     found = profile(model, tokens(), blocks=model.layers, forward=forward)
@@ -105,7 +105,7 @@ def test_last_positions_logits_get_an_error_that_says_what_to_pass():
 def test_doubt_about_the_blocks_is_an_error_that_blocks_settles():
     model = GPT()
     model.drafts = nn.ModuleList(own.Block() for _ in range(3))
-    with pytest.raises(BbpError, match="whether the blocks are in layers or drafts"):
+    with pytest.raises(BbpError, match="finds layers and drafts"):
         profile(model, tokens())
     assert_matches(profile(model, tokens(), blocks=model.layers), expected(model, tokens()))
     with pytest.raises(BbpError, match="never runs"):
@@ -137,6 +137,8 @@ def test_blocks_that_return_only_their_update_are_refused():
         ({"tokens": {"input_ids": tokens(), "attention_mask": tokens() > 3}}, "padded"),
         ({"tokens": tokens(), "interventions": ["skip"]}, "Unknown intervention"),
         ({"tokens": tokens(), "interventions": "span:4"}, "does not fit"),
+        ({"tokens": tokens(), "blocks": 5}, "blocks must be a list"),
+        ({"tokens": tokens(), "blocks": []}, "blocks must be a list"),
         ({"tokens": "val.txt"}, "goes after text="),
         ({"text": "Some words.\nAnd more."}, "names a file"),
     ],

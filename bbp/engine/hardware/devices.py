@@ -30,14 +30,12 @@ _HALF_PRECISION_SHORTCUTS = (
 
 def choose_device(name: str) -> torch.device:
     """Turn a name into a device. `auto` takes the first GPU if torch can use it, and warns if it cannot."""
-    if name == "cpu":
-        return torch.device("cpu")
     if name == "auto":
         reason = _why_no_gpu()
-        if reason is None:
-            return torch.device("cuda", 0)
-        if torch.cuda.device_count():
+        if reason and torch.cuda.device_count():
             log_once(logging.WARNING, f"{reason}. {_DRIVER_CURE}")
+        name = "cpu" if reason else "cuda"
+    if name == "cpu":
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
@@ -53,14 +51,13 @@ def choose_device(name: str) -> torch.device:
 def explain_choice(name: str) -> str:
     """Say in a sentence which device `name` stands for, and why."""
     device = choose_device(name)
-    if name == "auto" and device.type == "cpu":
-        # Where there is a GPU, choose_device has just warned with the details.
-        reason = "torch sees a GPU but cannot use it" if torch.cuda.device_count() else _why_no_gpu()
-        return f"Running on the CPU, because {reason}."
-    if device.type == "cpu":
+    if device.type == "cuda":
+        return f"Running on {device} ({torch.cuda.get_device_name(device)})."
+    if name == "cpu":
         return "Running on the CPU, as asked."
-    why = "the first GPU that torch sees" if name == "auto" else "as asked"
-    return f"Running on {device} ({torch.cuda.get_device_name(device)}), {why}."
+    # Where there is a GPU, choose_device has just warned with the details.
+    reason = "torch sees a GPU but cannot use it" if torch.cuda.device_count() else _why_no_gpu()
+    return f"Running on the CPU, because {reason}."
 
 
 def _why_no_gpu() -> str | None:
@@ -75,10 +72,8 @@ def _why_no_gpu() -> str | None:
         torch.cuda.init()
         if torch.cuda.is_available():
             return None
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # the second is how torch says that it lacks CUDA's libraries
         cause = first_line(error).split(". ")[0]
-    except AssertionError:  # how torch says that it lacks CUDA's libraries
-        pass
     return f"torch {torch.__version__} sees a GPU but cannot use it ({cause})"
 
 

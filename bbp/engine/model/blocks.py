@@ -92,17 +92,14 @@ def blocks_of(module: nn.Module, given: Iterable[nn.Module] | Mapping[str, nn.Mo
     if given is not None:
         return _checked(module, given)
     if (known := transformers_model(module)) is not None:
-        try:
+        with suppress(BbpError, AttributeError):  # the config of a user's own class may name things otherwise
             return _checked(module, find_blocks(known))
-        except (BbpError, AttributeError):
-            pass  # a class of the user's own, whose configuration names things otherwise
     candidates = {name: blocks for name, x in module.named_modules() if len(blocks := _as_blocks(x)) >= 2}
     inside = {part for blocks in candidates.values() for block in blocks for part in block.modules()}
     outermost = {name: blocks for name, blocks in candidates.items() if module.get_submodule(name) not in inside}
-    if not outermost:
-        raise BbpError(f"bbp finds no list of blocks in this {type(unwrapped(module)).__name__}. {_CURE}")
-    if len(outermost) > 1:
-        raise BbpError(f"bbp cannot tell whether the blocks are in {' or '.join(outermost)}. {_CURE}")
+    if len(outermost) != 1:
+        found = " and ".join(outermost) or "none"
+        raise BbpError(f"bbp needs one list of blocks, and in this model it finds {found}. {_CURE}")
     [(name, blocks)] = outermost.items()
     kinds = Counter(type(unwrapped(block)) for block in blocks)
     if isinstance(module.get_submodule(name), nn.Sequential) and kinds[type(unwrapped(blocks[-1]))] == 1:
@@ -138,13 +135,11 @@ def _holds(module: nn.Module, kind: type) -> bool:
 
 
 def _checked(module: nn.Module, given: Any) -> list[nn.Module]:
-    try:
-        blocks = list(given.values() if isinstance(given, Mapping | nn.ModuleDict) else given)
-    except TypeError:
-        raise BbpError(f"blocks must be the model's blocks. {_CURE}") from None
+    entries = given.values() if isinstance(given, Mapping | nn.ModuleDict) else given
+    blocks = list(entries) if isinstance(entries, Iterable) else []
     parts = set(module.modules())
-    if not all(isinstance(block, nn.Module) and block in parts for block in blocks):
-        raise BbpError(f"Some of these blocks are not modules of the model. {_CURE}")
+    if not blocks or not all(isinstance(block, nn.Module) and block in parts for block in blocks):
+        raise BbpError(f"blocks must be a list of the model's own modules. {_CURE}")
     if len(set(blocks)) < len(blocks):
         raise BbpError("One module serves as several blocks, so bbp cannot bypass those one at a time.")
     return blocks

@@ -92,16 +92,12 @@ def _plain_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 @contextmanager
 def _random_state_kept(devices: set[torch.device]) -> Iterator[None]:
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
     # A generator exists only once CUDA has started, and asking for it would start CUDA.
     gpus = [device for device in devices if device.type == "cuda" and torch.cuda.is_initialized()]
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with torch.random.fork_rng(gpus), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 @contextmanager

@@ -140,24 +140,16 @@ class Model:
             candidates = _tensors_in(self._forward(ids))
         shape = (len(ids), positions or ids.shape[1])
         fitting = [x for x in candidates if x.shape[:-1] in (shape, (shape[0] * shape[1],))]
-        example = "as in forward=lambda ids: model(ids, ids)[0]"
         if len(fitting) > 1:  # hidden states, say, or a second head's logits
             fitting = [x for x in fitting if x.shape[-1] == self.vocabulary]
-            if len(fitting) != 1:
-                raise BbpError(f"bbp cannot tell which output is the logits. Pass a function that says, {example}.")
-        if fitting:
-            return fitting[0].reshape(*shape, -1).to(self.device)
-        logits = next(iter(candidates), None)
-        if logits is not None and logits.shape[:-1] in ((len(ids), 1), (len(ids),)):
+        if len(fitting) != 1:
+            returned = " and ".join(f"a tensor of shape {list(x.shape)}" for x in candidates) or "no logits"
             raise BbpError(
-                "The model returns only the last position's logits, as nanoGPT does without targets."
-                f" Pass a function that returns them for every position, {example}."
+                f"For token ids of shape {list(ids.shape)} the model returns {returned}, and bbp needs one tensor with"
+                " the logits of every position. Pass a function that returns it as [window, position, vocabulary],"
+                " as forward=lambda ids: model(ids, ids)[0] does for nanoGPT."
             )
-        returned = "no logits" if logits is None else f"logits of shape {list(logits.shape)}"
-        raise BbpError(
-            f"For token ids of shape {list(ids.shape)} the model returns {returned}. Pass a function that returns"
-            f" logits of shape [window, position, vocabulary], {example}."
-        )
+        return fitting[0].reshape(*shape, -1).to(self.device)
 
     @property
     def is_streamed(self) -> bool:

@@ -176,8 +176,12 @@ def _measure_windows(
     if sample:
         _require_residual_blocks(model, intact)
         sample.states[INTACT] = intact.last_states[0]
-    if any(call.block != block for branch in branches for block, edit in branch for call in calls_of([edit])):
-        _require_nothing_between_blocks(intact)
+    moves = any(call.block != block for branch in branches for block, edit in branch for call in calls_of([edit]))
+    if moves and not all(_handed_on_unchanged(intact)):  # a skip connection would meet the wrong residual
+        raise BbpError(
+            "This model changes the residual between its blocks, so bbp cannot exchange two of them, or repeat several."
+            " Leave out the interventions swap and repeat:N."
+        )
     table = torch.from_numpy(np.vstack([batch.scored, batch.targets])).to(model.device)
     spans = [tuple(x) for x in table.split(model.tile_rows, dim=1)]  # each tile's rows, positions and true tokens
 
@@ -216,24 +220,10 @@ def _require_residual_blocks(model: Model, intact: _Pass) -> None:
         others = [x for x in given if isinstance(x, Tensor) and x is not first and x.shape == first.shape]
         distances = [float((x.to(sent) - sent).float().norm()) for x in (received, *map(intact.by_position, others))]
         doubts.append(bool(others) and (is_unlike or (not is_chain and min(distances) < distances[0])))
-    if 2 * sum(doubts) > len(doubts):
+    if 2 * sum(doubts) > len(doubts) or (is_unlike and not is_chain):
         raise BbpError(
-            "The first argument of these blocks does not seem to be the residual. As blocks=, pass modules that take"
-            " the residual first, and return it with their update added."
-        )
-    if is_unlike and not is_chain:
-        raise BbpError(
-            "These blocks seem to return only their update, which the model adds to the residual itself."
-            " bbp needs blocks that take the residual and return it with their update added."
-        )
-
-
-def _require_nothing_between_blocks(intact: _Pass) -> None:
-    """Refuse to move blocks past a skip connection, which would then meet the wrong residual."""
-    if not all(_handed_on_unchanged(intact)):
-        raise BbpError(
-            "This model changes the residual between its blocks, so bbp cannot exchange two of them, or repeat several."
-            " Leave out the interventions swap and repeat:N."
+            "The first argument of these blocks does not seem to be the residual, or they return only their update."
+            " As blocks=, pass modules that take the residual first, and return it with their update added."
         )
 
 
