@@ -90,7 +90,7 @@ def bypassed(
         return skipping(model, numbers, part, blocks, FUNCTION.read("forward", forward))
 
 
-class Monitor:
+class Monitor(Recorder):
     """Profiles a model during training, into the database that `bbp stats` and `bbp report` read.
 
     It takes the arguments of `profile`, but by default cuts only three windows of 128 tokens from a text. With
@@ -129,20 +129,4 @@ class Monitor:
     ) -> None:
         measurement = plan_measurement(None, defaults=CHEAP_WINDOWS, **locals())
         with naming_arguments():
-            self._recorder = Recorder(database_path(db).absolute(), measurement)
-
-    def start(self, model: Any, step: int | None = None) -> None:
-        """Raise if the set-up is wrong. Given the `step` at which training resumes, also set later records aside."""
-        self._recorder.start(model, step)
-
-    def record(self, model: Any, step: int) -> Profile:
-        """Profile the model, store that under `step`, and return it.
-
-        Without `start`, the first call raises `BbpError` if the set-up is wrong. Any other failure only logs a
-        warning, and if nothing could be measured the profile is empty and has an `error`.
-        """
-        return self._recorder.record(model, step)
-
-    def flush(self) -> None:
-        """Try again to store any records that met a locked database or a full disk. Python's exit does so too."""
-        self._recorder.flush()
+            super().__init__(database_path(db).absolute(), measurement)

@@ -151,18 +151,17 @@ def _windows_of_tokens(ids: Any, tokenizer: Any, _context: int | None, settings:
         raise BbpError("answers_only needs a file of records as text=. Save input_ids and labels as JSONL.")
     if ids.ndim == 1:
         windows = place_windows(ids, settings, bos, "The sequence of tokens")
-    elif placing := settings.explicit & {"windows_per_seed", "length", "text_seeds"}:
-        raise BbpError(f"{min(placing)} says how to cut windows, and these tokens are already cut. Leave it out.")
-    elif tokenizer is not None:
-        raise BbpError("These tokens are already cut, and are used as they are. Leave out tokenizer=, or pass bos=.")
-    elif len(ids) > MOST_WINDOWS or ids.shape[1] > LONGEST_WINDOW + 1 or ids[:, 1:].size > MOST_POSITIONS:
+    elif tokenizer is not None or settings.explicit & {"windows_per_seed", "length", "text_seeds"}:
+        raise BbpError(
+            "These tokens are already cut, and are used as they are. Leave out windows_per_seed=, length=, text_seeds="
+            " and tokenizer=. To put a BOS token before each window, pass bos=."
+        )
+    elif len(ids) > MOST_WINDOWS or not 2 <= ids.shape[1] - 1 <= LONGEST_WINDOW or ids[:, 1:].size > MOST_POSITIONS:
         raise BbpError(
             f"These tokens are {len(ids):,} windows of {ids.shape[1] - 1:,} predictions. bbp takes up to"
-            f" {MOST_WINDOWS:,} windows of up to {LONGEST_WINDOW:,}, and {MOST_POSITIONS:,} predictions in all."
-            " Pass a slice of them."
+            f" {MOST_WINDOWS:,} windows of at least 2 and up to {LONGEST_WINDOW:,}, and {MOST_POSITIONS:,} predictions"
+            " in all. Cut them otherwise, or pass a slice of them."
         )
-    elif ids.shape[1] < 3:
-        raise BbpError(f"A window needs at least three tokens, and these have {ids.shape[1]}.")
     else:
         windows = Windows((0,), _starts(ids), ids.astype(np.int64), bos)
     if not 0 <= windows.tokens.min() <= windows.tokens.max() < 2**31:
@@ -196,8 +195,7 @@ def as_array(tokens: Any) -> Any:
     except (ValueError, TypeError, RuntimeError):
         raise BbpError(f"{_TOKENS}. These windows differ in length, or are not numbers.") from None
     if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.size:
-        cure = " A file goes after text=." if isinstance(tokens, str | os.PathLike) else ""
-        raise BbpError(f"{_TOKENS}, not {ids.dtype.name} of shape {list(ids.shape)}.{cure}")
+        raise BbpError(f"{_TOKENS}, not {ids.dtype.name} of shape {list(ids.shape)}. A file goes after text=.")
     return ids
 
 

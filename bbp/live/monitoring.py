@@ -21,7 +21,7 @@ from bbp.engine.hardware.distributed import is_first_rank
 from bbp.engine.model.opened import Findings
 from bbp.live.identity import WeightSample, distance_to, is_same_training, sample_weights
 from bbp.live.measuring import ChecksFailed, Measurement, Outcome, fitted, measure_model
-from bbp.live.profile import Profile, interior
+from bbp.live.profile import Profile, interior_disagreement
 from bbp.stats.ranks import spearman
 from bbp.store import catalog, live, measurements
 from bbp.store.database import Database, StoreError, open_database, transaction
@@ -69,7 +69,8 @@ class Recorder:
                 may_shorten = measurement.cut_again is not None
                 live.require_same_tokens(db, self._names, measurement.windows, may_shorten=may_shorten)
 
-    def start(self, model: Any, step: int | None) -> None:
+    def start(self, model: Any, step: int | None = None) -> None:
+        """Raise if the set-up is wrong. Given the `step` at which training resumes, also set later records aside."""
         step = None if step is None else _whole_step(step)
         self._is_set_up = False
         self._last = None
@@ -81,12 +82,16 @@ class Recorder:
                     self._require_same_series(db, outcome)
         self._is_set_up = True
         if step is not None:
-            self._history = {earlier: x for earlier, x in self._history.items() if earlier <= step}
             self._seen = None
             with self._forgiving("could not look for earlier records"):
                 self._store(_Write(step, sample_weights(model), is_resuming=True))
 
     def record(self, model: Any, step: int) -> Profile:
+        """Profile the model, store that under `step`, and return it.
+
+        Without `start`, the first call raises `BbpError` if the set-up is wrong. Any other failure only logs a
+        warning, and if nothing could be measured the profile is empty and has an `error`.
+        """
         start = time.perf_counter()
         outcome = None
         profile = None
@@ -101,7 +106,6 @@ class Recorder:
             finally:
                 # Neither a wrong set-up nor a failed repeat may touch the records.
                 if outcome or (self._is_set_up and last is None):
-                    self._history = {earlier: x for earlier, x in self._history.items() if earlier < step}
                     self._store(_Write(step, sample_weights(model), outcome))
             profile = self._last = outcome.profile
             self._compare(profile, step)
@@ -136,7 +140,7 @@ class Recorder:
 
     def _compare(self, profile: Profile, step: int) -> None:
         # Rounded, so that equal counts tie exactly however their windows were added up.
-        current = interior(profile, "disagreement")[1].round(12)
+        current = interior_disagreement(profile).round(12)
         steps = sorted(earlier for earlier, x in self._history.items() if x.shape == current.shape)
         for name, earlier in zip(("rho_first", "rho_previous"), steps[:1] + steps[-1:], strict=False):
             if np.isfinite(rho := spearman(self._history[earlier], current)):
@@ -145,19 +149,20 @@ class Recorder:
 
     def _store(self, write: _Write) -> None:
         """Store a record. What cannot be stored now is tried again with the next record, and when Python exits."""
+        self._history = {at: x for at, x in self._history.items() if at < write.step + write.is_resuming}
         if not is_first_rank():
             return
         if len(self._unstored) < MOST_UNSTORED:
             self._unstored.append(write)
         with self._forgiving(f"could not store step {write.step}"):
             self._write_all(RECORD_PATIENCE)
-        if self._unstored and self._unstored[-1] is write:
-            log.warning(f"bbp keeps step {write.step} in memory, and will try again later.")
         atexit.unregister(self.flush)
         if self._unstored:
+            log.warning(f"bbp keeps the records up to step {self._unstored[-1].step} in memory, and will try again.")
             atexit.register(self.flush)
 
     def flush(self) -> None:
+        """Try again to store any records that met a locked database or a full disk. Python's exit does so too."""
         if self._unstored:
             with self._forgiving(f"could not store the records from step {self._unstored[0].step} on"):
                 self._write_all(SET_UP_PATIENCE)

@@ -202,16 +202,13 @@ class Profile:
             "NLL increase": [f"{x:.4f}" for x in self["nll_change"]],
         }
         notes = [f"There are no intervals, because {self._dependence}."] if self._dependence else []
-        if others := [_name(x) for x in self._means if x != self._shown]:
-            notes.append(f'Also measured: {", ".join(others)}. See, for example, .of("{others[0]}").')
         return "".join(render([from_columns(columns, title, notes)]))
 
 
-def interior(profile: Profile, metric: str) -> tuple[list[int], Floats]:
-    """Give the blocks and values of the bypass without the first and last block, as the paper's statistics do."""
+def interior_disagreement(profile: Profile) -> Floats:
+    """Give the bypass's disagreement without the first and last block, as the paper's statistics take it."""
     bypass = profile.of("bypass")
-    kept = slice(1, -1) if bypass._shown.ends else slice(None)
-    return bypass.blocks[kept], bypass[metric][kept]
+    return bypass["disagreement"][1:-1] if bypass._shown.ends else bypass["disagreement"]
 
 
 def _name(intervention: Intervention) -> str:
