@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +66,7 @@ class Exporter:
         self._tokenizer = tokenizer
         self._resources = subject.loader.resources
         self._has_config = cache(lambda dropped: pruned_config(subject.outline, dropped) is not None)
-
-    @cached_property
-    def _pattern(self) -> Pattern:
-        return Pattern(self._subject.outline)
+        self._pattern = Pattern(subject.outline)
 
     def can_build(self, dropped: Blocks) -> bool:
         """Say whether transformers can build the model without these blocks."""

@@ -1,11 +1,10 @@
 """Repairing the gaps that dropped blocks leave: fitting each repair when it is needed, and keeping it."""
 
-import copy
 import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from bbp.core.windows import Batch
 from bbp.engine.passes.checks import check_batch
 from bbp.engine.passes.scoring import by_window
 from bbp.engine.profiler import CheckedValues
-from bbp.measure.progress import ProgressBar, amount_missing
+from bbp.measure.progress import ProgressBar
 from bbp.prune import fitting, walk
 from bbp.prune.folds import Fold, Repair
 from bbp.prune.subject import Costs, Subject
@@ -31,6 +30,7 @@ from bbp.store.catalog import Context
 VERSION = 2  # of the fit. Raising it sets aside stored rows and saved repairs.
 
 
+@dataclass(eq=False)
 class Repairs:
     """The repairs that are fitted on one text, given as input ids [window, position].
 
@@ -39,14 +39,16 @@ class Repairs:
     activations. They are cheaper, and serve only to rank the candidates of a search.
     """
 
-    def __init__(self, subject: Subject, database: Path, ids: NDArray[np.int64], *, is_narrow: bool) -> None:
-        self._subject = subject
-        self._database = database
-        self.ids = ids
-        self._is_narrow = is_narrow
-        text_sha256 = hashlib.sha256(f"{ids.shape}".encode() + ids.astype("<i4").tobytes()).hexdigest()
-        self._fit_identity = f"{VERSION} {text_sha256}{' narrow' * is_narrow}"
-        self.harmful: dict[Gap, str] = {}  # the gaps whose repair is left out, each with a domain that it harms
+    subject: Subject
+    database: Path
+    ids: NDArray[np.int64]
+    is_narrow: bool
+    harmful: dict[Gap, str] = field(default_factory=dict)  # the gaps left unrepaired, each with a domain that it harms
+
+    @cached_property
+    def _fit_identity(self) -> str:
+        text_sha256 = hashlib.sha256(f"{self.ids.shape}".encode() + self.ids.astype("<i4").tobytes()).hexdigest()
+        return f"{VERSION} {text_sha256}{' narrow' * self.is_narrow}"
 
     @property
     def identity(self) -> int:
@@ -61,14 +63,10 @@ class Repairs:
         """
         chosen = self
         while harm := chosen._harm(dropped):
-            others = [chosen._without(gap, max(harm, key=harm.__getitem__)) for gap in chosen._repaired(dropped)]
+            harmed = max(harm, key=harm.__getitem__)
+            others = [replace(chosen, harmful=chosen.harmful | {gap: harmed}) for gap in chosen._repaired(dropped)]
             chosen = min(others, key=lambda other: sum(other._harm(dropped).values()))
         return chosen
-
-    def _without(self, gap: Gap, harmed: str) -> "Repairs":
-        fewer = copy.copy(self)
-        fewer.harmful = self.harmful | {gap: harmed}
-        return fewer
 
     def _repaired(self, dropped: Blocks) -> list[Gap]:
         return [gap for gap, fit in self.fits(dropped).items() if fit.ridge is not None]
@@ -80,8 +78,8 @@ class Repairs:
         """
         rises = {}
         clear = {}
-        for context in self._subject.selection:
-            ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self._subject))
+        for context in self.subject.selection:
+            ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self.subject))
             name = context.origin.given_name or ""
             change = ours["nll_change"] - plain["nll_change"]
             low = window_means(change[:, None], context.windows.dependence).row(0, "rise", "").low
@@ -91,25 +89,16 @@ class Repairs:
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Measure the cost of dropping each set of blocks and repairing its gaps, on all these contexts' windows."""
-        subject = self._subject
-        db = self._subject.loader.db
-        if not self._is_narrow and not any(map(self._repaired, reversed(sets))):
+        if not self.is_narrow and not any(map(self._repaired, reversed(sets))):
             # These are the unrepaired models, from which not even rounding may differ.
-            return subject.costs(contexts, sets, stage)
+            return self.subject.costs(contexts, sets, stage)
         conditions = {x: replace(Condition.dropping(x), intervention="repair", setting=self.identity) for x in sets}
-        tasks = subject.tasks(contexts, conditions)
-        if amount_missing(db, tasks):
-            self._fit_missing(sets)  # before the request, which would show as missing for good if this fails
-            measurer = subject.load()
-            with ProgressBar(subject.request(tasks), stage) as bar:
-                for task in tasks:
-                    measurer.fill(task, bar, self._measure)
-        return subject.stored_costs(tasks, conditions)
+        return self.subject.costs_under(contexts, conditions, stage, partial(self._fit_missing, sets), self._measure)
 
     def _measure(
         self, batch: Batch, conditions: Sequence[Condition], on_progress: Callable[[float], object]
     ) -> CheckedValues:
-        measurer = self._subject.load()
+        measurer = self.subject.load()
         sets = [condition.dropped for condition in conditions]
         model = measurer.profiler.model
         dtype = measurer.files.stored_dtype
@@ -137,14 +126,14 @@ class Repairs:
         missing = {gap for blocks in sets for gap in gaps_of(blocks) if not self._is_saved(gap)}
         if not missing:
             return
-        folds = self._subject.folds
-        measurer = self._subject.load()
+        folds = self.subject.folds
+        measurer = self.subject.load()
         model = measurer.profiler.model
         for gap in missing:
             if gap.host not in folds:
                 self._save(gap, None, RepairFit(None, 0.0))
-        memory = replace(self._subject.fit_memory, is_narrow=self._is_narrow)
-        passes = memory.passes([gap for gap in missing if gap.host in folds], self._subject.reserve)
+        memory = replace(self.subject.fit_memory, is_narrow=self.is_narrow)
+        passes = memory.passes([gap for gap in missing if gap.host in folds], self.subject.reserve)
         amount = len(self.ids) * sum(map(fitting.depth, passes))
         with ProgressBar(amount, f"Fitting repairs on {self.ids.size:,} tokens") as bar:
             for gaps in passes:
@@ -155,13 +144,13 @@ class Repairs:
 
     @cached_property
     def _folder(self) -> Path:
-        subject = self._subject
+        subject = self.subject
         if not subject.checkpoint.is_measured:
             subject.verified_files()  # until then, the stored checksums may be those of other weights
         checkpoint = subject.checkpoint
         dtype = subject.loader.trajectory.dtype
         # Each database has its own, so that one command never deletes what another is using.
-        key = (str(self._database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
+        key = (str(self.database.resolve()), checkpoint.weights_sha256, checkpoint.config_sha256, dtype)
         return cache_folder() / "repairs" / hashlib.sha256(f"{key} {self._fit_identity}".encode()).hexdigest()[:32]
 
     def _path(self, gap: Gap) -> Path:

@@ -1,9 +1,9 @@
 """The checkpoint that is pruned. It is loaded only once something is missing, and then stays."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from bbp.core.profiles import Floats
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.engine.hardware import devices
 from bbp.engine.model.blocks import find_blocks
+from bbp.engine.profiler import CheckedValues
 from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader, outline_at
 from bbp.measure.measuring import Measurer, measuring, recording_failure
 from bbp.measure.progress import ProgressBar, amount_missing
@@ -36,17 +37,28 @@ Costs = dict[Blocks, Means]
 
 @dataclass
 class Subject:
-    """The checkpoint that is pruned, with its windows. Its costs are read from the database, or else measured."""
+    """The checkpoint that is pruned, with its windows. Its costs are read from the database, or else measured.
+
+    The windows are `selection`, which choose the blocks, with one context for each text; `report`, the other halves of
+    those texts; `others`, of the texts that play no part in the choice; and `long`, with values for each position.
+    """
 
     loader: CheckpointLoader
     address: str
     contexts: list[Context]  # with the roles that `Samples` gives them
     checkpoint_id: int
     fit_length: int | None  # of the windows that repairs are fitted on, if there are any
-    reserve: int = field(default=0, init=False)  # bytes on the device, for fitting repairs
-    fit_memory: FitMemory = field(init=False)
-    _measurer: Measurer | None = None
-    _stack: ExitStack = field(default_factory=ExitStack)
+
+    def __post_init__(self) -> None:
+        self.selection = [x for x in self.contexts if x.origin.role == "selection"]
+        names = {x.origin.given_name for x in self.selection}
+        self.report = [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name in names]
+        self.others = [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name not in names]
+        self.long = next(x for x in self.contexts if x.origin.role == "long")
+        self.interior = BYPASS.blocks(self.loader.trajectory.blocks, self.loader.trajectory.image_blocks)
+        self.reserve = 0  # bytes on the device, for fitting repairs
+        self._measurer: Measurer | None = None
+        self._stack = ExitStack()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -54,33 +66,6 @@ class Subject:
         return next(
             x for x in catalog.checkpoints(self.loader.db, self.loader.trajectory) if x.id == self.checkpoint_id
         )
-
-    @property
-    def selection(self) -> list[Context]:
-        """The windows that choose the blocks, one context for each text."""
-        return [x for x in self.contexts if x.origin.role == "selection"]
-
-    @property
-    def report(self) -> list[Context]:
-        """The other halves of those texts, which the cost is reported on."""
-        names = {x.origin.given_name for x in self.selection}
-        return [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name in names]
-
-    @property
-    def others(self) -> list[Context]:
-        """The windows of the texts and tasks that played no part in the choice."""
-        names = {x.origin.given_name for x in self.selection}
-        return [x for x in self.contexts if x.origin.role == "report" and x.origin.given_name not in names]
-
-    @property
-    def long(self) -> Context:
-        """The long windows, whose values are kept for each position."""
-        return next(x for x in self.contexts if x.origin.role == "long")
-
-    @property
-    def interior(self) -> list[int]:
-        """The blocks that may be dropped."""
-        return BYPASS.blocks(self.loader.trajectory.blocks, self.loader.trajectory.image_blocks)
 
     @cached_property
     def outline(self) -> Any:
@@ -152,32 +137,33 @@ class Subject:
 
     def costs(self, contexts: Sequence[Context], sets: Sequence[Blocks], stage: str) -> Costs:
         """Give the cost of dropping each set without repair, on the windows of all these contexts."""
-        conditions = {blocks: Condition.dropping(blocks) for blocks in sets}
-        tasks = self.tasks(contexts, conditions)
-        if amount := self.request(tasks):
-            measurer = self.load()
-            with ProgressBar(amount, stage) as bar:
-                for task in tasks:
-                    measurer.fill(task, bar)
-        return self.stored_costs(tasks, conditions)
+        return self.costs_under(contexts, {blocks: Condition.dropping(blocks) for blocks in sets}, stage)
 
-    def tasks(self, contexts: Sequence[Context], conditions: Mapping[Blocks, Condition]) -> list[Task]:
-        checkpoint = self.checkpoint
-        distinct = tuple(dict.fromkeys(conditions.values()))
-        return [Task(checkpoint, context, distinct, per_token=context is self.long) for context in contexts]
+    def costs_under(
+        self,
+        contexts: Sequence[Context],
+        conditions: Mapping[Blocks, Condition],
+        stage: str,
+        prepare: Callable[[], object] = lambda: None,
+        measure: Callable[..., CheckedValues] | None = None,
+    ) -> Costs:
+        """Give the cost of each set's condition. If any is missing, call `prepare`, and then measure it.
 
-    def request(self, tasks: Sequence[Task]) -> int:
-        """Enter the tasks as work to do, if anything of them is missing, and say how much is."""
+        `measure` takes the place of the profiler's `measure_batch`.
+        """
         db = self.loader.db
+        distinct = tuple(dict.fromkeys(conditions.values()))
+        tasks = [Task(self.checkpoint, context, distinct, per_token=context is self.long) for context in contexts]
         if amount := amount_missing(db, tasks):
+            prepare()  # before the request, which would show as missing for good if this fails
             with transaction(db):
                 for task in tasks:
                     measurements.request_only(db, task)
-        return amount
-
-    def stored_costs(self, tasks: Sequence[Task], conditions: Mapping[Blocks, Condition]) -> Costs:
-        """Read each set's means on the windows of all these tasks."""
-        stored = [measurements.stored_rows(self.loader.db, task) for task in tasks]
+            measurer = self.load()
+            with ProgressBar(amount, stage) as bar:
+                for task in tasks:
+                    measurer.fill(task, bar, measure)
+        stored = [measurements.stored_rows(db, task) for task in tasks]
         if tasks[0].per_token:
             return {blocks: self._by_position(stored[0][x].values()) for blocks, x in conditions.items()}
         return {blocks: _means([list(rows[x].values()) for rows in stored]) for blocks, x in conditions.items()}
