@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bbp.analyses.diff import differences
 from bbp.analyses.runner import AnalysisRunner, selections
+from bbp.core.declaring import naming_arguments
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.metrics import METRICS
@@ -23,6 +24,7 @@ __all__ = ["StoredRun", "analyse", "diff", "figure", "read_run"]
 Names = str | Iterable[str]
 
 
+@naming_arguments()
 def analyse(
     analysis: str | None = None,
     *,
@@ -102,6 +104,7 @@ class StoredRun:
         return self.metrics[metric]
 
 
+@naming_arguments()
 def read_run(
     db: str | os.PathLike[str] | None = None,
     *,
@@ -145,6 +148,7 @@ def read_run(
     return StoredRun(name, profiles.run, profiles.domain, names, steps, list(first.blocks), metrics)
 
 
+@naming_arguments()
 def diff(
     a: str,
     b: str,
@@ -178,6 +182,7 @@ def diff(
     return [record for difference in compared for record in difference.records()]
 
 
+@naming_arguments()
 def figure(
     name: str,
     *compared: str,

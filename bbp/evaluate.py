@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from bbp.core.declaring import naming_arguments
 from bbp.core.errors import BbpError
+from bbp.core.settings import database_path
 from bbp.measure.request import carry_out
 
 __all__ = ["evaluate"]
@@ -107,5 +109,6 @@ def evaluate(
     options = dict(locals())
     if hasattr(sources, "named_modules"):
         raise BbpError("evaluate takes saved checkpoints. For a model in memory, use bbp.profile or bbp.Monitor.")
-    forecasts = carry_out(options, is_db_named=db is not None and Path(db) != Path("bbp.db"))
+    with naming_arguments():
+        forecasts = carry_out(options, is_db_named=db is not None and database_path(db) != Path("bbp.db"))
     return None if forecasts is None else [dict(vars(forecast)) for forecast in forecasts]

@@ -30,7 +30,7 @@ def test_python_has_every_option_of_the_command_and_studies_every_setting():
 def test_wrong_value_is_refused_alike_on_every_way_in(bbp, name, value):
     flag = f"--{name.replace('_', '-')}"
     assert flag in bbp("eval", "model", flag, value, fails=True).stderr
-    with pytest.raises(BbpError, match=flag):
+    with pytest.raises(BbpError, match=f"^{name} "):
         evaluate("model", **{name: value})
     Path("study.toml").write_text(f'[[trajectory]]\nname = "t"\nsources = ["model"]\n{name} = {value!r}')
     assert f"`{name}`" in refusal(bbp("eval", "--study", "study.toml", fails=True))

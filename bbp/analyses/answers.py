@@ -8,7 +8,8 @@ from bbp.analyses.declaration import Analysis
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.phrases import counted, listed
 from bbp.analyses.verdicts import COLLAPSED, asked
-from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS, select
+from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS
+from bbp.core.groups import grouped
 from bbp.core.metrics import DEFINITIONS
 
 
@@ -91,9 +92,14 @@ def caveats(evidence: Evidence, answered: Sequence[Answer]) -> Iterator[str]:
     rows = [row for answer in answered for row in evidence.rows(answer.analysis.name)]
     if any(row.resampled not in (None, "runs") and (row.resampled_count or 0) < FEW_WINDOWS for row in rows):
         yield f"With fewer than {FEW_WINDOWS} windows or items, only means have intervals, and correlations have none."
-    if notes := dict.fromkeys(x.note or "" for x in select(rows, LEFT_OUT) if x.metric in (None, evidence.metric)):
-        # The analyses that span runs or texts repeat a note behind the run's or text's name.
-        yield f"Left out: {listed((note for note in notes if note.partition(': ')[2] not in notes), 6)}."
+    names = [answer.analysis.name for answer in answered]
+    omissions = [(row, name) for name in names for row in evidence.find(name, LEFT_OUT)]
+    by_note = grouped((row.note or "", name) for row, name in omissions if row.metric in (None, evidence.metric))
+    # The analyses that span runs or texts repeat a note behind the run's or text's name.
+    distinct = {note: set(names) for note, names in by_note.items() if note.partition(": ")[2] not in by_note}
+    places = grouped((f" of the analysis “{min(x)}”" if len(x) == 1 else "", note) for note, x in distinct.items())
+    for place, notes in places.items():
+        yield f"Left out{place}: {listed(notes, 6)}."
 
 
 def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:

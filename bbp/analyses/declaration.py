@@ -27,7 +27,8 @@ class Unit(Enum):
     CHANGE = auto()  # a difference in that metric
     SHARE = auto()
     CORRELATION = auto()  # or R²
-    VERDICT = auto()
+    VERDICT = auto()  # yes or no
+    OUTCOME = auto()  # no number, but a word in the row's `part`
     VERDICT_OVER_RUNS = auto()  # withheld where there are few runs
 
 

@@ -78,7 +78,9 @@ class Evidence:
 def trends(name: str, changes: Rows) -> list[Estimate]:
     """Judge each change by its interval. A row's `part` says whether it rises, falls, is unclear or is untested."""
     outcomes = {1: "rises", -1: "falls", 0: "unclear", None: "untested"}
-    return [Estimate(name, 1.0, run=x.run, domain=x.domain, stratum=x.stratum, part=outcomes[sign(x)]) for x in changes]
+    return [
+        Estimate(name, None, run=x.run, domain=x.domain, stratum=x.stratum, part=outcomes[sign(x)]) for x in changes
+    ]
 
 
 def judge_trends(evidence: Evidence) -> str | None:

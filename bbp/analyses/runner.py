@@ -255,7 +255,8 @@ class AnalysisRunner:
         if not trajectory:
             return [self._summarised()]
         if analysis.name == VERDICTS:
-            return [Group([self.evidence(trajectory)], {"metric": self.metric})]
+            excluded = "; ".join(f"without {note}" for note in self.readers[trajectory].exclusion_notes)
+            return [Group([self.evidence(trajectory)], {"metric": self.metric, "note": excluded or None})]
         return analysis.read(self.readers[trajectory], self.metric, options)
 
     def _summarised(self) -> Group:

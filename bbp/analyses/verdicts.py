@@ -41,12 +41,12 @@ def verdicts(evidence: Evidence, _options: Options) -> Iterator[Estimate]:
     for analysis, own in asked(evidence):
         name = f"{analysis.name}_verdict"
         if not own.has_results(analysis.rests_on or analysis.name):
-            yield Estimate(name, 1.0, part=COLLAPSED)
+            yield Estimate(name, None, part=COLLAPSED)
             continue
         findings = list(analysis.find(own)) if analysis.find else []
         try:
             if analysis.judge and (outcome := analysis.judge(replace(own, findings=findings))):
-                yield Estimate(name, 1.0, part=outcome)
+                yield Estimate(name, None, part=outcome)
         except Unsupported as reason:
             yield Estimate(name, None, note=str(reason))
         yield from findings
@@ -60,7 +60,7 @@ ANALYSIS = Analysis(
     compute=verdicts,
     labels={
         **{name: label for x in ANALYSES.values() if x.find for name, label in x.labels.items()},
-        **{f"{name}_verdict": Label(x.question, Unit.VERDICT) for name, x in ANALYSES.items()},
+        **{f"{name}_verdict": Label(x.question, Unit.OUTCOME) for name, x in ANALYSES.items()},
     },
     answer=lambda _evidence: "",
     needs_two_checkpoints=False,

@@ -34,7 +34,7 @@ def naming_arguments() -> Iterator[None]:
 def option(name: str, value: object = None, *, flag: str | None = None) -> str:
     """Name a setting for a message as the user would write it: `--bos none`, or in Python `bos="none"`."""
     if _is_in_python.get():
-        return f"{name}={'' if value is None else json.dumps(value)}"
+        return f"{name}={'' if value is None else json.dumps(value) if isinstance(value, str) else value}"
     flag = flag or f"--{name.replace('_', '-')}"
     return flag if value is None else f"{flag} {shlex.quote(str(value))}"
 
@@ -58,7 +58,7 @@ class ValueType:
     show: Callable[[Any], object] = str  # as on the command line
 
 
-def _as_name(value: str | int) -> str:
+def _as_name(value: str | float) -> str:
     name = str(value)
     if not name or name != name.strip() or not name.isprintable():
         raise BbpError("a name must be printable, not empty, and without spaces at its ends")
@@ -79,7 +79,7 @@ WHOLE = ValueType("a whole number", Integral, int, "{:,}".format)
 NUMBER = ValueType("a number", Real, _as_finite)
 FLAG = ValueType("true or false", bool, bool)
 STRING = ValueType("a string", str, str)
-NAME = ValueType("a name", str | Integral, _as_name)
+NAME = ValueType("a name", str | Real, _as_name)
 PATH = ValueType("a path or a name", str | os.PathLike, os.fspath)
 DURATION = ValueType("a duration, such as 30m", str | Real, parse_duration)
 SIZE = ValueType("a size, such as 2GB", str | Real, parse_size, _as_typed_size)
@@ -132,8 +132,10 @@ class Setting:
         return value
 
     def as_typed(self, name: str, value: Any) -> str:
-        """Write a value as it would be typed on the command line."""
+        """Write a value as the user would give it."""
         flag = self.flag(name)
+        if _is_in_python.get():
+            return f"{name}={value!r}"
         if not value:
             return f"no {flag}"
         if value is True:

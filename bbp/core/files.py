@@ -60,6 +60,11 @@ def _draft_of(path: Path) -> Iterator[Path]:
         raise BbpError(f"Cannot write {path} ({error.strerror or first_line(error)}). It is left as it was.") from error
 
 
+def expanded(path: str | Path) -> Path:
+    """Put a home folder in place of a leading ~. A name such as ~x.txt, at which pathlib raises, stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("BBP_CACHE"):
         return Path(chosen)

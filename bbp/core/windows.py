@@ -231,7 +231,7 @@ def require_fit(
     if 0 < vocabulary <= largest:
         raise error(
             f"Token id {largest:,} is outside the vocabulary of {model}, which has {vocabulary:,} tokens."
-            f" Give the model's own tokenizer with {option('tokenizer')}."
+            f" Give the model's own tokenizer with {option('tokenizer')}, and check any {option('bos')}."
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from bbp.core.declaring import NAME, STRING, Setting, SettingError, ValueType, declared
 from bbp.core.errors import BbpError
+from bbp.core.files import expanded
 from bbp.core.settings import Evaluation
 from bbp.core.sources import DataSource
 from bbp.inputs.data.sources import DEFAULT_TEXT, with_sources
@@ -50,7 +51,7 @@ def _read_study(name: str, texts: Mapping[str, DataSource], within: tuple[Path, 
     """Read the evaluations of a shipped study or a TOML file. `within` holds the files that include it."""
     if name in shipped_studies() and (own := (within[-1].parent if within else Path()) / name).is_file():
         raise BbpError(f"{name} could be bbp's study of that name, or your file. Write ./{name}, or rename {own}.")
-    path = SHIPPED / f"{name}.toml" if name in shipped_studies() else Path(name).expanduser()
+    path = SHIPPED / f"{name}.toml" if name in shipped_studies() else expanded(name)
     if within and not path.is_absolute():
         path = within[-1].parent / path
     if not path.is_file():

@@ -28,8 +28,10 @@ _NOT_TEXT = {
     b"BZh91AY": "compressed with bzip2",
     b"%PDF-": "a PDF file",
     b"SQLite format": "a database",
-    b"\x93NUMPY": "a NumPy array",
-    **dict.fromkeys(COLUMNAR, "an Arrow or Parquet file"),
+    b"\x93NUMPY": "a NumPy array, which serves as a text only if it is an uncompressed file",
+    **dict.fromkeys(
+        COLUMNAR, "an Arrow or Parquet file, which serves as a text or a task only uncompressed, and not by a pipe"
+    ),
 }
 _UTF32 = dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32 text")  # token ids may begin so too
 FORMATS = (GZIP, *ZSTD, *_NOT_TEXT)
@@ -86,7 +88,7 @@ def open_text(path: Path, name: str, *, offset: int = 0, newline: str | None = N
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise BbpError(
-            f"{name} is cut short or damaged ({first_line(error)}). If zstd --long made it, decompress it first."
+            f"{name} is cut short or damaged ({first_line(error)}). Copy it again, or decompress it first."
         ) from None
 
 
@@ -95,10 +97,7 @@ def _read_encoding(source: Any, name: str) -> str:
     head = source.peek(4096)[:4096]
     for magic, kind in (_NOT_TEXT | _UTF32).items():
         if head.startswith(magic):
-            raise BbpError(
-                f"{name} is {kind}. bbp reads UTF-8 or UTF-16 text, plain or in gzip or zstd. It reads Arrow, Parquet"
-                " and NumPy files only as a text or a task, uncompressed and not from a pipe."
-            )
+            raise BbpError(f"{name} is {kind}. bbp reads UTF-8 or UTF-16 text, plain or in gzip or zstd.")
     if is_binary(head):
         raise BinaryFile(
             f"{name} is a binary file, or UTF-16 without a BOM. bbp reads UTF-8 text. If it holds token ids, give"

@@ -32,7 +32,10 @@ class Domain:
         """The stored value of each setting that differs now. The tokenizer is compared by its files instead."""
         stored = _stored_settings(self.stored) if self.stored else {}
         stored.pop("tokenizer", None)
-        return {name: old for name, old in stored.items() if getattr(self.settings, name) not in (old, None)}
+        changed = {name: old for name, old in stored.items() if getattr(self.settings, name) not in (old, None)}
+        if "text_seeds" in changed and "windows_per_seed" not in stored:  # items are drawn with the first seed alone
+            changed["text_seeds"] = changed["text_seeds"][:1]
+        return changed
 
     @property
     def kept(self) -> Context | None:
@@ -89,5 +92,5 @@ def _stored_settings(context: Context) -> dict[str, Any]:
 
 
 def as_options(settings: dict[str, Any]) -> str:
-    """Write settings as they would be typed on the command line."""
+    """Write settings as the user would give them."""
     return " ".join(declared(Evaluation)[name].as_typed(name, value) for name, value in settings.items())

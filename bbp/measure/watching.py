@@ -9,6 +9,7 @@ from time import monotonic
 from time import sleep as pause
 
 from bbp.core.errors import BbpError, WeightsChanged
+from bbp.core.files import expanded
 from bbp.core.settings import Evaluation, Resources
 from bbp.inputs.checkpoints.contents import is_complete
 from bbp.inputs.checkpoints.order import Source, matching
@@ -56,7 +57,7 @@ class _Watcher:
         self._path = path
         self._evaluation = evaluation
         self._resources = resources
-        self.folder = Path(evaluation.sources[0]).expanduser().absolute()
+        self.folder = expanded(evaluation.sources[0]).absolute()
         if self.folder.is_file():
             raise BbpError(f"{evaluation.sources[0]} is a file. --watch takes the folder that training writes to.")
         self._reader = TextReader()

@@ -134,3 +134,14 @@ def test_the_method_defines_every_verdict():
     judged = {f"{name}_verdict" for name, analysis in ANALYSES.items() if analysis.judge}
     outcomes = {outcome for beginnings in BEGINNINGS.values() for outcome in beginnings if outcome}
     assert [x for x in {*judged, *outcomes, verdicts.COLLAPSED} if f"`{x}`" not in method] == []
+
+
+def test_an_outcome_is_a_word_in_the_table_and_no_number_and_names_what_was_excluded(bbp):
+    bbp("import", "--example")
+    table = " ".join(bbp("stats", "verdicts").stdout.split())
+    assert "Is the model healthy? not measured" in table and "through training? lasts" in table
+    sql = "SELECT DISTINCT estimate, note FROM results WHERE name LIKE '%_verdict' AND NOT stale"
+    assert query(sql) == [(None, None)]
+    assert "Note: Left out: step143000" in bbp("stats", "--exclude", "step143000").stdout
+    [(_, note)] = query(sql)
+    assert "--exclude step143000" in note

@@ -15,7 +15,7 @@ def data(**named):
 
 @pytest.fixture(autouse=True)
 def _files():
-    for name in ("src/a.py", "data/val.jsonl.gz", "runs/a=1/notes.txt", "lr=3.txt", "b/val.txt", "mine.yaml"):
+    for name in ("src/a.py", "data/val.jsonl.gz", "runs/a=1/notes.txt", "lr=3.txt", "b/val.txt", "mine.yaml", "~x.txt"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
 
@@ -27,6 +27,7 @@ def _files():
         ("texts", "data/val.jsonl.gz", "val", "files", "./data/val.jsonl.gz"),
         ("texts", "runs/a=1/notes.txt", "notes", "files", "./runs/a=1/notes.txt"),
         ("texts", "lr=3.txt", "lr=3", "files", "./lr=3.txt"),
+        ("texts", "~x.txt", "~x", "files", "./~x.txt"),
         ("texts", "-", "stdin", "pipe", "-"),
         ("texts", "hellaswag", "hellaswag", "corpus", "hellaswag"),
         ("tasks", "hellaswag", "hellaswag", "harness", "hellaswag"),
@@ -52,6 +53,8 @@ def test_source_is_resolved(kind, argument, domain, form, address):
         ({"texts": ("absent.txt",)}, "No text at absent.txt"),
         ({"tasks": ("absent.jsonl",)}, "No task at absent.jsonl"),
         ({"texts": "src"}, "domain"),
+        ({"texts": (Path("src"),)}, "domain"),
+        ({"texts": {"a": "some words " * 50}}, "not by its content"),
     ],
 )
 def test_wrong_source_is_refused(named, cause):

@@ -76,6 +76,13 @@ def test_option_that_would_be_dropped_is_refused(bbp, arguments, option):
     assert option in refusal(bbp(*arguments, fails=True))
 
 
+def test_the_seed_that_a_refusal_names_is_accepted(bbp):
+    Path("quiz.jsonl").write_text("\n".join(json.dumps({"context": "a" * n, "target": "b"}) for n in range(1, 20)))
+    bbp("eval", "model", *TASK, "--items", 3)
+    assert "with --text-seeds 11." in refusal(bbp("eval", "model", *TASK, "--text-seeds", 5, fails=True))
+    bbp("eval", "model", *TASK, "--text-seeds", 11)
+
+
 def test_a_setting_of_a_study_need_bear_on_only_one_of_its_runs(bbp):
     tables = (f'[[trajectory]]\nname = "{x}"\nsources = ["model"]\n{x} = {{ a = "{y}" }}\n' for x, y in KINDS.items())
     Path("study.toml").write_text("items = 1\nlength = 8\n" + "".join(tables))

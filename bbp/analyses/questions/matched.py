@@ -188,7 +188,7 @@ ANALYSIS = Analysis(
         "matched_level": Label("At a matched size", Unit.METRIC, is_detail=True),
         "excluded": Label("Positions excluded"),
         "perturbed": Label("Positions perturbed"),
-        **{name: Label(subject, Unit.VERDICT) for name, (_, _, subject) in CHANGES.items()},
+        **{name: Label(subject, Unit.OUTCOME) for name, (_, _, subject) in CHANGES.items()},
     },
     find=find_trends,
     judge=judge,

@@ -90,7 +90,7 @@ ANALYSIS = Analysis(
     labels={
         "size_change": Label("Change in the perturbation's relative size"),
         "size": Label("The perturbation's relative size", is_detail=True),
-        "output_trend": Label("The perturbation's size at the output", Unit.VERDICT),
+        "output_trend": Label("The perturbation's size at the output", Unit.OUTCOME),
     },
     find=find_trends,
     judge=judge_trends,

@@ -44,7 +44,7 @@ def judge_costs(rows: Rows) -> Iterator[Estimate]:
         row = find("kl_over_greedy", part=method)[-1]
         is_same = sorted(json.loads(row.dropped or "[]")) == sorted(_dropped(rows))
         outcome = "same" if is_same else {1: "worse", -1: "better", 0: "unclear", None: "untested"}[sign(row)]
-        yield Estimate("against_greedy", 1.0, domain=row.domain, versus=method, part=outcome)
+        yield Estimate("against_greedy", None, domain=row.domain, versus=method, part=outcome)
 
 
 def _dropped(rows: Rows) -> list[int]:
@@ -127,7 +127,7 @@ ANALYSIS = Analysis(
         "answers_lost": Label("Right answers lost"),
         "answers_gained": Label("Right answers gained"),
         "repair_harms": Label("The repair is clearly worse than none", Unit.VERDICT),
-        "against_greedy": Label("Another way of choosing, against the greedy search", Unit.VERDICT),
+        "against_greedy": Label("Another way of choosing, against the greedy search", Unit.OUTCOME),
     },
     find=lambda evidence: judge_costs(evidence.rows("prune")),
     answer=answer,

@@ -159,7 +159,7 @@ ANALYSIS = Analysis(
         "run_rho": Label("First and last rank correlation", Unit.CORRELATION, is_detail=True, part="run {}"),
         "leave_one_out_change": Label("Mean change", Unit.CHANGE, is_detail=True, part="without run {}"),
         "run_response": Label("Mean response", Unit.METRIC, is_detail=True, part="run {}"),
-        "mean_trend": Label("The mean response", Unit.VERDICT),
+        "mean_trend": Label("The mean response", Unit.OUTCOME),
     },
     find=find_trends,
     judge=judge_trends,

@@ -118,7 +118,7 @@ ANALYSIS = Analysis(
         "stratum_change": Label("Change", Unit.CHANGE),
         "checkpoint_log_odds": Label("Change in the log-odds of a flip, at an equal margin"),
         "leave_one_out_log_odds": Label("Change in the log-odds of a flip", is_detail=True, part="without run {}"),
-        "stratum_trend": Label("The response at equal confidence", Unit.VERDICT),
+        "stratum_trend": Label("The response at equal confidence", Unit.OUTCOME),
     },
     find=find_trends,
     judge=judge_trends,

@@ -40,6 +40,8 @@ def format_value(value: float, unit: Unit, metric: str | None) -> str:
 def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = False) -> str:
     if unit is Unit.VERDICT_OVER_RUNS and few_runs:
         return "too few runs to say"
+    if unit is Unit.OUTCOME:
+        return (row.part or "undefined").replace("_", " ")
     if row.estimate is None:
         return "undefined"
     if unit in (Unit.VERDICT, Unit.VERDICT_OVER_RUNS):
@@ -66,7 +68,7 @@ def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bo
     body = []
     for (*places, name), of_statistic in lines.items():
         for line, by_domain in of_statistic.items():
-            if any(row.estimate is not None for row in by_domain.values()):
+            if labels[name].unit is Unit.OUTCOME or defined(list(by_domain.values())):
                 cells = {
                     x: format_estimate(row, labels[name].unit, few_runs=few_runs[x]) for x, row in by_domain.items()
                 }
@@ -90,7 +92,9 @@ def _is_detail(row: Estimate, label: Label) -> bool:
 
 
 def _line(row: Estimate, label: Label) -> str:
-    if row.part and label.part == Label.part:  # one of bbp's own names, such as final_norm
+    if label.unit is Unit.OUTCOME:
+        row = replace(row, part=None)
+    elif row.part and label.part == Label.part:  # one of bbp's own names, such as final_norm
         row = replace(row, part=QUANTITIES[row.part].name if row.part in QUANTITIES else row.part.replace("_", " "))
     forms = {**QUALIFIERS, "part": label.part}
     words = [form.format(value) for name, form in forms.items() if (value := getattr(row, name)) is not None]
@@ -108,7 +112,11 @@ def _units(shown: Rows, labels: dict[str, Label]) -> Iterator[str]:
 def _remarks(shown: Rows, labels: dict[str, Label]) -> Iterator[str]:
     """Give each method and note once, with the statistics and the places that it applies to."""
     methods = [(row.method, row) for row in shown if row.method]
-    notes = [(f"undefined, because {x.note}" if x.estimate is None else x.note, x) for x in shown if x.note]
+    notes = [
+        (f"undefined, because {x.note}" if format_estimate(x, labels[x.name].unit) == "undefined" else x.note, x)
+        for x in shown
+        if x.note
+    ]
     every_place = set(map(_place, shown))
     for remark, rows in grouped([*methods, *notes]).items():
         places = dict.fromkeys(map(_place, rows))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bbp.core.errors import BbpError, CheckpointError
+from bbp.core.files import expanded
 from bbp.core.settings import Evaluation
 from bbp.inputs.checkpoints import hub
 from bbp.inputs.checkpoints.formats import lora, weight_files
@@ -23,12 +24,12 @@ def is_local(address: str) -> bool:
 
 
 def absolute(path: Path) -> str:
-    return os.path.abspath(path.expanduser())  # noqa: PTH100 (a link keeps its own name)
+    return os.path.abspath(expanded(path))  # noqa: PTH100 (a link keeps its own name)
 
 
 def address_of(argument: str) -> str:
     """Turn what the user typed into an address. A mistyped folder or file is refused, not looked up on the hub."""
-    path = Path(argument).expanduser()
+    path = expanded(argument)
     if argument and path.is_dir():
         if re.fullmatch(_HUB_ID, argument) and hub.is_cached(argument):
             raise CheckpointError(
@@ -119,7 +120,7 @@ class Companions:
 def _given(option: str, argument: str | None) -> str | None:
     if argument is None:
         return None
-    if option == "--config" and Path(argument).expanduser().is_file():
+    if option == "--config" and expanded(argument).is_file():
         return absolute(Path(argument))
     try:
         return address_of(argument)

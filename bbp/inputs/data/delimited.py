@@ -131,7 +131,7 @@ def _find_header(sample: list[str], name: str, wanted: Sequence[str]) -> _Header
     if first is None:
         raise FieldError(
             f"{name} is empty, or has no header line. Add one that names its columns, such as {wanted[0]}."
-            " A file of plain text needs a name that ends in .txt."
+            + (" A file of plain text needs a name that ends in .txt." if wanted[0] == "text" else "")
         )
     return first
 

@@ -7,18 +7,20 @@ from typing import Any
 
 from bbp.core.declaring import SettingError, declared, given_for
 from bbp.core.errors import BbpError
+from bbp.core.files import expanded
 from bbp.core.settings import TASKS, TEXTS
 from bbp.core.sources import DataSource
 from bbp.inputs.data.corpora import ALIASES, CORPORA, is_corpus
 from bbp.inputs.data.harness import has_task
 from bbp.inputs.text_files import without_compression
 
+LONGEST_FILE_NAME = 255
 DEFAULT_TEXT = DataSource("demo-general", False, "corpus", "demo-general")
 
 
 def source_at(address: str, *, is_task: bool = False, domain: str = "", folder: Path = Path()) -> DataSource:
     """Tell the form of a text or a task. A relative path starts from `folder`. Where nothing lies, it is a pipe."""
-    path = folder / Path(address).expanduser()
+    path = folder / expanded(address)
     if address == "-":
         return DataSource(domain, is_task, "pipe", address)
     if not is_task and is_corpus(address):
@@ -39,7 +41,7 @@ def with_sources(settings: type, values: Mapping[str, Any], folder: Path = Path(
     given = given_for(settings, values)
     for name, named in given.items():
         if (kind := declared(settings)[name].type) in (TEXTS, TASKS):
-            if not isinstance(named, Mapping | tuple):
+            if not isinstance(named, Mapping) and not (isinstance(named, tuple) and set(map(type, named)) <= {str}):
                 raise SettingError(name, "must give each domain its source, as in {'val': 'val.jsonl'}")
             pairs: Iterable[Any] = named.items() if isinstance(named, Mapping) else map(split_argument, named)
             given[name] = tuple(named_source(*pair, is_task=kind is TASKS, folder=folder) for pair in pairs)
@@ -52,7 +54,7 @@ def split_argument(argument: str) -> tuple[str, str]:
     if equals and "/" not in domain:
         if not Path(argument).exists():
             return domain, address
-        if address and (address == "-" or is_corpus(address) or Path(address).expanduser().exists()):
+        if address and (address == "-" or is_corpus(address) or expanded(address).exists()):
             raise BbpError(f"{argument} could be the file of that name, or {address}. Write ./{argument} for the file.")
     name = "stdin" if argument == "-" else without_compression(Path(argument).absolute().name)
     return Path(name).stem, argument
@@ -64,7 +66,10 @@ def named_source(domain: str, given: Any, *, is_task: bool, folder: Path = Path(
         return given
     noun = "task" if is_task else "text"
     address = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
-    if not address or not isinstance(domain, str) or not domain.strip() or not domain.isprintable() or "/" in domain:
+    domain = str(domain)
+    if "\n" in address or any(len(part) > LONGEST_FILE_NAME for part in Path(address).parts):
+        raise BbpError(f"A {noun} is given by its file or its name, and not by its content. Save that as a file.")
+    if not address or not domain.strip() or not domain.isprintable() or "/" in domain:
         raise BbpError(f"Each {noun} needs a source, and a printable name without a /, not {domain!r} = {given!r}.")
     source = source_at(address, is_task=is_task, domain=domain.strip(), folder=folder)
     own = (folder / address).absolute()
