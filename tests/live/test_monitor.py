@@ -302,7 +302,7 @@ def test_default_windows_are_shortened_to_the_context_also_after_a_restart(caplo
         {"text_seeds": [1.5]},
         {"batch_size": "auto"},
         {"interventions": [3]},
-        {"trajectory": 7.5},
+        {"trajectory": ["a"]},
         {"domain": ["a"]},
         {"db": 3},
         {"forward": "logits"},

@@ -49,6 +49,7 @@ def test_failures_are_listed_after_the_versions(bbp, monkeypatch):
 
     monkeypatch.setattr(metrics, "_reduce", fail)
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
     result = bbp("check", "--device", "cpu", fails=True)
     assert "Versions: bbp" in result.stdout
     assert "In float32: CUDA error: no kernel image" in result.stderr
