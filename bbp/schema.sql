@@ -20,17 +20,18 @@ CREATE TABLE contexts (
     windows INTEGER NOT NULL,  -- how many make a whole profile; 0 if only pooled rows exist
     length INTEGER,            -- predictions per window; NULL where they differ
     text_seeds TEXT,           -- JSON array
-    bos INTEGER,               -- the token put before each window, if any
+    bos INTEGER,               -- the first token of `opening`, if any
     text_source TEXT,
     text_sha256 TEXT,          -- of the decoded text, as UTF-8
     text_tokens INTEGER,
     tokenizer_source TEXT,
     tokenizer_sha256 TEXT,     -- of the tokenizer's files; saves tokenizing again
-    context_sha256 TEXT,       -- of `bos` and every window's token ids: the context's identity
+    context_sha256 TEXT,       -- of `opening` and every window's token ids: the context's identity
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
     kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only)
     role TEXT,                 -- in a pruning: selection, which chooses the blocks; report or long, which show the cost
     given_name TEXT,           -- in a pruning: the name of the text or task that these windows are cut from
+    opening TEXT NOT NULL DEFAULT '[]',  -- JSON array: all the tokens put before each window of a text
     UNIQUE (trajectory_id, domain)
 ) STRICT;
 

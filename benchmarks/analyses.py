@@ -59,7 +59,7 @@ def profiles(copies: int) -> None:
 
 
 def perturbations() -> None:
-    windows = Windows((11, 23, 37), tuple(range(0, 18_000, 1000)), np.zeros((18, 257), np.int64), None)
+    windows = Windows((11, 23, 37), tuple(range(0, 18_000, 1000)), np.zeros((18, 257), np.int64), ())
     fields = [*METRICS[1:], "intact_nll", "intact_margin", "r_nat", "r_target", "r_exec", "r_final", "readout_cosine"]
     jobs = [BYPASS.conditions(12), Experiment("matched").conditions(12), Experiment("directions").conditions(12)]
     with open_database(Path("bbp.db"), create=True) as db, transaction(db):

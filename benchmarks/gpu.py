@@ -83,7 +83,7 @@ def hooked_profile(module: Any, tokens: Tensor, blocks: range) -> Tensor:
 def time_profiles(shape: str, dtype: str, device: torch.device, windows: int, length: int) -> dict[str, Any]:
     module = random_model(shape, dtype, device)
     tokens = np.random.default_rng(0).integers(module.config.vocab_size, size=(windows, length + 1))
-    batch = Windows((0,), tuple(range(windows)), tokens, None).batch()
+    batch = Windows((0,), tuple(range(windows)), tokens, ()).batch()
     blocks = range(1, module.config.num_hidden_layers - 1)
     conditions = [Condition("bypass", block) for block in blocks]
     torch.cuda.reset_peak_memory_stats()

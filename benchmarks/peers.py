@@ -147,10 +147,10 @@ def main(
         with ExitStack() as stack:
             folder = model_folder(name, device, stack)
             ids = Tokenizer(name, folder).encode(read_text(source_at(text), limit=8_000_000).content.content)
-            tokens = cut_windows(ids, seeds=[11], per_seed=windows, length=LENGTH, bos=None, name=text).tokens
+            tokens = cut_windows(ids, seeds=[11], per_seed=windows, length=LENGTH, opening=(), name=text).tokens
             blocks, operations = shape_of(outline_model(folder)).blocks, floor_operations(folder)
             if whole:
-                tokens = cut_windows(ids, seeds=[11, 23, 37], per_seed=6, length=LENGTH, bos=None, name=text).tokens
+                tokens = cut_windows(ids, seeds=[11, 23, 37], per_seed=6, length=LENGTH, opening=(), name=text).tokens
                 whole_programs(name, folder, text, tokens, blocks, peers, device)
                 continue
             ways = {way: Way(way, folder, device, stack) for way in counts}

@@ -119,7 +119,7 @@ def bbp_profile(model: Any, device: str, tokens: Tensor, blocks: int) -> dict[st
     from bbp.engine.passes.checks import check_batch
     from bbp.engine.passes.sweep import measure
 
-    batch = Windows((0,), (0,) * len(tokens), tokens.numpy(), None).batch(range(len(tokens)))
+    batch = Windows((0,), (0,) * len(tokens), tokens.numpy(), ()).batch(range(len(tokens)))
     start = clock(device)
     measured = measure(model, batch, BYPASS.conditions(blocks)).values()
     if not all(check.passed for check in check_batch(batch, measured)):

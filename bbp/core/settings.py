@@ -42,8 +42,8 @@ def database_path(db: str | os.PathLike[str] | None) -> Path:
 
 
 def _as_token(value: str | int) -> str:
-    if not re.fullmatch("none|[0-9]{1,9}", str(value)):
-        raise BbpError("it must be a token id or none")
+    if not re.fullmatch("none|[0-9]{1,9}(,[0-9]{1,9})*", str(value)):
+        raise BbpError("it must be a token id, several with commas between them, or none")
     return str(value)
 
 
@@ -206,8 +206,8 @@ class Evaluation(SettingGroup):
         str | None,
         Setting(
             TOKEN,
-            "The token to put before each window of a text.  [default: the tokenizer's]",
-            "ID|none",
+            "The token, or tokens, to put before each window of a text.  [default: the tokenizer's]",
+            "ID,...|none",
             shapes=("text",),
         ),
     ] = None
@@ -276,11 +276,9 @@ class Evaluation(SettingGroup):
         """Give the values of the settings that bear on this kind of windows."""
         return {name: getattr(self, name) for name, x in declared(Evaluation).items() if kind in x.shapes}
 
-    def opening_token(self, usual: int | None) -> int | None:
-        """Give the token to put before each window of a text, where the tokenizer's is `usual`."""
-        if self.bos is None:
-            return usual
-        return None if self.bos == "none" else int(self.bos)
+    def opening(self, usual: tuple[int, ...]) -> tuple[int, ...]:
+        """Give the tokens to put before each window of a text, where the tokenizer's are `usual`."""
+        return usual if self.bos is None else tuple(int(x) for x in self.bos.split(",") if x != "none")
 
     def chosen_interventions(self) -> list[Intervention]:
         parsed = map(Intervention.parse, ("bypass", *self.interventions))

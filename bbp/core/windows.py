@@ -74,7 +74,7 @@ class Batch:
     contents: tuple[Window, ...]
     kind: str
     room: int
-    unscored: int = 0  # of a text, the leading input positions whose predictions do not count: 1 with BOS
+    unscored: int = 0  # of a text, the leading input positions whose predictions do not count: the opening
 
     @cached_property
     def longest(self) -> int:
@@ -133,12 +133,15 @@ class Batch:
 
 @dataclass(frozen=True)
 class Windows:
-    """The windows cut from one text, numbered seed by seed. `tokens` is [window, length + 1]."""
+    """The windows cut from one text, numbered seed by seed. `tokens` is [window, length + 1].
+
+    `opening` goes before each window: the BOS token if there is one, or for a few tokenizers several tokens.
+    """
 
     seeds: tuple[int, ...]
     starts: tuple[int, ...]
     tokens: Integers
-    bos: int | None
+    opening: tuple[int, ...]
     kind: str = "text"
 
     def __len__(self) -> int:
@@ -162,17 +165,21 @@ class Windows:
         return len(self) // len(self.seeds)
 
     @property
+    def bos(self) -> str:
+        """The opening, as --bos takes it."""
+        return ",".join(map(str, self.opening)) or "none"
+
+    @property
     def sha256(self) -> str:
-        head = f"{self.bos} {len(self)} {self.length}\n".encode()
+        head = f"{self.bos if self.opening else None} {len(self)} {self.length}\n".encode()
         return hashlib.sha256(head + self.tokens.astype("<i4").tobytes()).hexdigest()
 
     def batch(self, windows: Sequence[int] | None = None) -> Batch:
         """Give the windows with these numbers, or all."""
         windows = range(len(self)) if windows is None else windows
-        unscored = int(self.bos is not None)
-        tokens = self.tokens[list(windows)]
+        unscored = len(self.opening)
+        tokens = after_opening(self.opening, self.tokens[list(windows)])
         scored = (np.arange(self.length) + unscored,)
-        tokens = tokens if self.bos is None else np.insert(tokens, 0, self.bos, axis=1)
         return Batch(tuple(windows), tuple(Window((ids,), scored) for ids in tokens), self.kind, self.room, unscored)
 
 
@@ -189,7 +196,7 @@ class Items(Windows):
     @classmethod
     def of(cls, kind: str, seed: int, numbers: Sequence[int], contents: Sequence[Window]) -> "Items":
         tokens = np.concatenate([ids for window in contents for ids in window.sequences])
-        return cls((seed,), tuple(numbers), tokens, None, kind, tuple(contents))
+        return cls((seed,), tuple(numbers), tokens, (), kind, tuple(contents))
 
     @cached_property
     def length(self) -> int:
@@ -213,6 +220,11 @@ class Items(Windows):
         """Give the windows with these numbers, or all, from the longest down, so that little padding is needed."""
         numbers = sorted(range(len(self)) if windows is None else windows, key=lambda x: -self.contents[x].longest)
         return Batch(tuple(numbers), tuple(self.contents[x] for x in numbers), self.kind, self.room)
+
+
+def after_opening(opening: Sequence[int], tokens: Integers) -> Integers:
+    """Put the opening tokens before each row of [window, position]."""
+    return np.hstack([np.tile(np.array(opening, np.int64), (len(tokens), 1)), tokens])
 
 
 def require_fit(
@@ -257,7 +269,7 @@ def window_starts(tokens: int, seeds: Sequence[int], per_seed: int, length: int)
 
 
 def cut_windows(
-    ids: TokenSequence, *, seeds: Sequence[int], per_seed: int, length: int, bos: int | None, name: str
+    ids: TokenSequence, *, seeds: Sequence[int], per_seed: int, length: int, opening: tuple[int, ...], name: str
 ) -> Windows:
     """Cut windows of `length` predictions from the token ids of the text called `name`."""
     needed = length + 1 + (per_seed if per_seed > 1 else 0)
@@ -268,7 +280,7 @@ def cut_windows(
         )
     starts = window_starts(len(ids), seeds, per_seed, length)
     tokens = np.array([ids[start : start + length + 1] for start in starts], dtype=np.int64)
-    return Windows(tuple(seeds), tuple(starts), tokens, bos)
+    return Windows(tuple(seeds), tuple(starts), tokens, opening)
 
 
 def padding_warning(windows: Windows, name: str) -> str | None:

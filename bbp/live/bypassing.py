@@ -20,7 +20,7 @@ from bbp.engine.passes.interventions import sublayers_of, zeroed
 from bbp.engine.profiler import profiling
 from bbp.live.measuring import with_autocast_if_needed
 
-_TRIAL = Windows((0,), (0,), np.arange(1, 10)[None], None)
+_TRIAL = Windows((0,), (0,), np.arange(1, 10)[None], ())
 
 
 @contextmanager

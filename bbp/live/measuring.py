@@ -136,7 +136,7 @@ def fitted(measurement: Measurement, model: Any) -> Measurement:
     if measurement.cut_again and (context := context_of(model)) and measurement.windows.batch().longest > context:
         settings = measurement.settings
         if measurement.windows.kind == "text":
-            settings = replace(settings, length=context - (measurement.windows.bos is not None))
+            settings = replace(settings, length=context - len(measurement.windows.opening))
             log.warning(
                 f"bbp shortens its windows to {settings.length} tokens to fit the model. To choose, pass length=."
             )
@@ -146,11 +146,11 @@ def fitted(measurement: Measurement, model: Any) -> Measurement:
 
 
 def _windows_of_tokens(ids: Any, tokenizer: Any, _context: int | None, settings: Evaluation) -> Cut:
-    bos = settings.opening_token(None if tokenizer is None else Tokenizer.in_memory(tokenizer).bos)
+    opening = settings.opening(() if tokenizer is None else Tokenizer.in_memory(tokenizer).opening)
     if settings.answers_only:
         raise BbpError("answers_only needs a file of records as text=. Save input_ids and labels as JSONL.")
     if ids.ndim == 1:
-        windows = place_windows(ids, settings, bos, "The sequence of tokens")
+        windows = place_windows(ids, settings, opening, "The sequence of tokens")
     elif tokenizer is not None or settings.explicit & {"windows_per_seed", "length", "text_seeds"}:
         raise BbpError(
             "These tokens are already cut, and are used as they are. Leave out windows_per_seed=, length=, text_seeds="
@@ -163,7 +163,7 @@ def _windows_of_tokens(ids: Any, tokenizer: Any, _context: int | None, settings:
             " in all. Cut them otherwise, or pass a slice of them."
         )
     else:
-        windows = Windows((0,), _starts(ids), ids.astype(np.int64), bos)
+        windows = Windows((0,), _starts(ids), ids.astype(np.int64), opening)
     if not 0 <= windows.tokens.min() <= windows.tokens.max() < 2**31:
         raise BbpError("Token ids must be from 0 to 2^31 - 1. Pass input ids, not labels that mark padding with -100.")
     require_no_padding(windows, "these tokens", tokenizer, are_ids=True)

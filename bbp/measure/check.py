@@ -110,7 +110,7 @@ def run_trial(device: torch.device, dtype: str) -> tuple[float, dict[str, Any]]:
     for weight in module.parameters():  # not the rotary table, which stays in float32
         weight.data = weight.data.to(getattr(torch, dtype))
     conditions = BYPASS.conditions(SIZES["num_hidden_layers"])
-    batch = Windows((0,), tuple(range(WINDOWS)), tokens.numpy(), None).batch()
+    batch = Windows((0,), tuple(range(WINDOWS)), tokens.numpy(), ()).batch()
     expected = _plain_profile(copy.deepcopy(module).float(), batch, conditions)
     with profiling(module.to(device)) as profiler:
         measured = profiler.measure(batch, conditions)

@@ -38,9 +38,14 @@ def tokenize(content: Text | Conversations, tokenizer: Tokenizer) -> list[int]:
     return tokenizer.encode(content.content if isinstance(content, Text) else tokenizer.render(content))
 
 
-def place_windows(ids: TokenSequence, settings: Evaluation, bos: int | None, name: str) -> Windows:
+def place_windows(ids: TokenSequence, settings: Evaluation, opening: tuple[int, ...], name: str) -> Windows:
     return cut_windows(
-        ids, seeds=settings.text_seeds, per_seed=settings.windows_per_seed, length=settings.length, bos=bos, name=name
+        ids,
+        seeds=settings.text_seeds,
+        per_seed=settings.windows_per_seed,
+        length=settings.length,
+        opening=opening,
+        name=name,
     )
 
 
@@ -78,7 +83,7 @@ def _cut_text(
         raise BbpError(f"A text needs a tokenizer. Pass {option('tokenizer')}, or give token ids.")
     else:
         ids = tokenize(content, tokenizer)
-    windows = place_windows(ids, settings, settings.opening_token(tokenizer.bos if tokenizer else None), content.source)
+    windows = place_windows(ids, settings, settings.opening(tokenizer.opening if tokenizer else ()), content.source)
     if isinstance(content, TokenIds):  # of a huge file, only parts were checked
         require_in_vocabulary(windows.tokens, vocabulary, content.source)
     require_no_padding(windows, content.source, tokenizer and tokenizer.loaded, are_ids=isinstance(content, TokenIds))

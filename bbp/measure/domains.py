@@ -86,7 +86,7 @@ def _stored_settings(context: Context) -> dict[str, Any]:
     options = json.loads(context.origin.text_options or "{}")
     if windows.kind == "text":  # whose windows show where they lie
         options |= {"length": windows.length, "windows_per_seed": windows.per_seed, "text_seeds": windows.seeds}
-        options |= {"answers_only": False, "bos": "none" if windows.bos is None else str(windows.bos)}
+        options |= {"answers_only": False, "bos": windows.bos}
     known = {name: options[name] for name in declared(Evaluation) if name in options}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
 

@@ -70,9 +70,9 @@ class Explainer:
         if not (ids := list(tokenizer.encode(text))):
             raise BbpError("The prompt is empty. Give some text after --prompt.")
         # A window ends with the token to predict. That is unknown here, and any will do.
-        windows = Windows((0,), (0,), np.array([[*ids, ids[-1]]], np.int64), tokenizer.bos)
+        windows = Windows((0,), (0,), np.array([[*ids, ids[-1]]], np.int64), tokenizer.opening)
         shape, where = self._plan.model
-        if shape.context and len(ids) + (tokenizer.bos is not None) > shape.context:
+        if shape.context and len(ids) + len(tokenizer.opening) > shape.context:
             raise BbpError(f"The prompt has {len(ids):,} tokens, which is too long for {where}. Shorten it.")
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         values = self._measure(windows, self._conditions)

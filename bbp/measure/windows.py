@@ -114,7 +114,7 @@ class WindowCutter:
             return False
         if isinstance(content, TokenIds):  # the checksum of a huge file covers only parts of it
             return (
-                place_windows(content, domain.settings, stored.windows.bos, content.source).sha256
+                place_windows(content, domain.settings, stored.windows.opening, content.source).sha256
                 == stored.windows.sha256
             )
         return True

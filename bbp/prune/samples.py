@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bbp.core.errors import BbpError
 from bbp.core.settings import Evaluation, require_distinct_domains
 from bbp.core.sources import DataSource
-from bbp.core.windows import Windows
+from bbp.core.windows import Windows, after_opening
 from bbp.inputs.data.contents import TokenIds
 from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.reading import TextReader
@@ -88,10 +88,10 @@ class Samples:
 
     def _add_long(self, source: DataSource, report: Domain, half: int | None) -> None:
         windows, origin = self.cuts[report.name]
-        self.bos = windows.bos
+        self.opening = windows.opening
         self.length = max(self._request.long_length or USUAL_LONG_LENGTH, windows.length)
         if context := self._plan.model[0].context:
-            self.length = min(self.length, context - (self.bos is not None))
+            self.length = min(self.length, context - len(self.opening))
         if self._request.long_length not in (None, self.length):
             raise BbpError(
                 f"--long-length must lie between --length and the model's context. The nearest is {self.length}."
@@ -128,16 +128,18 @@ class Samples:
             )
         usual = max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
         wanted = self._request.fit_tokens or max(usual, HELD_OUT_EVERY * self.length)
-        ids = mixture(free, wanted, self.length, self.bos)
+        ids = mixture(free, wanted, self.length, self.opening)
         if ids.size <= wanted - self.length:
             log.warning(
                 f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because its half of the text or"
                 " task has no more to spare. A longer text, or more --items, gives a better repair."
             )
-        return ids, mixture(free, min(wanted, max(usual // SEARCH_SHARE, HELD_OUT_EVERY * length)), length, self.bos)
+        return ids, mixture(
+            free, min(wanted, max(usual // SEARCH_SHARE, HELD_OUT_EVERY * length)), length, self.opening
+        )
 
 
-def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> Ids:
+def mixture(texts: Sequence[Ids], tokens: int, length: int, opening: Sequence[int]) -> Ids:
     """Make at least two windows [window, position], of this `length` if the texts last, to fit repairs on.
 
     The texts share the `tokens` equally, as far as each lasts. Their pieces are shuffled, so that each text is met at
@@ -155,8 +157,7 @@ def mixture(texts: Sequence[Ids], tokens: int, length: int, bos: int | None) -> 
         left = max(0, left - sum(map(len, pieces)))
     joined = np.concatenate([chosen[index] for index in np.random.default_rng(0).permutation(len(chosen))])
     count = min(len(joined) // length, max(2, -(-tokens // length)))
-    windows = joined[: count * length].reshape(count, length)
-    return windows if bos is None else np.insert(windows, 0, bos, axis=1)
+    return after_opening(opening, joined[: count * length].reshape(count, length))
 
 
 def outside(tokens: Ids, selection: Windows) -> Ids:

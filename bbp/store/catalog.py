@@ -135,7 +135,7 @@ def contexts(db: Database, trajectory: Trajectory) -> dict[str, Context]:
         seeds = tuple(json.loads(row["text_seeds"]))
         tokens = [np.frombuffer(ids, "<i4").astype(np.int64) for ids in blobs]
         if row["kind"] == "text":
-            windows = Windows(seeds, starts, np.stack(tokens), row["bos"])
+            windows = Windows(seeds, starts, np.stack(tokens), tuple(json.loads(row["opening"])))
         else:
             windows = Items.of(row["kind"], seeds[0], starts, list(map(Window.from_layout, tokens, layouts)))
         origin = Origin(**{key: row[key] for key in Origin.__annotations__})
@@ -201,7 +201,7 @@ def register_context(db: Database, trajectory: Trajectory, domain: str, windows:
     columns = {"trajectory_id": trajectory.id, "domain": domain, "windows": len(windows), **vars(origin)}
     items = windows.contents if isinstance(windows, Items) else ()
     columns |= {"length": None if items else windows.length, "text_seeds": json.dumps(windows.seeds)}
-    columns |= {"bos": windows.bos, "kind": windows.kind}
+    columns |= {"bos": next(iter(windows.opening), None), "opening": json.dumps(windows.opening), "kind": windows.kind}
     context_id = insert(db, "contexts", {**columns, "context_sha256": windows.sha256})
     stored_as: list[Any] = [(np.concatenate(x.sequences), x.layout) for x in items]
     stored_as = stored_as or [(ids, None) for ids in windows.tokens]

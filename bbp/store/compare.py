@@ -110,7 +110,7 @@ def identity_difference(table: str, ours: StoredRow, theirs: StoredRow) -> str:
         return differing(ours, theirs, columns)
     if not (token_ids := differing(ours, theirs, ["context_sha256"])):  # these decide; the rest only tells why
         return ""
-    ours, theirs = ({**row, "bos": "none" if row["bos"] is None else row["bos"]} for row in (ours, theirs))
+    ours, theirs = ({**row, "bos": row["opening"].strip("[]") or "none"} for row in (ours, theirs))
     causes = differing(ours, theirs, ["text_sha256", "length", "windows", "text_seeds", "bos", "tokenizer_sha256"])
     return f"token ids, through {causes or token_ids}"
 

@@ -200,7 +200,7 @@ def update_sizes(db: Database, checkpoint: Checkpoint, context: Context, windows
     """Return the intact pass's stored sizes, as [window, (r_nat, RMS(h+)), block, input position]."""
     query = "SELECT data FROM update_sizes WHERE checkpoint_id = ? AND context_id = ? AND window = ?"
     blobs = [db.execute(query, [checkpoint.id, context.id, window]).fetchone()[0] for window in windows]
-    inputs = context.windows.length + (context.windows.bos is not None)
+    inputs = context.windows.length + len(context.windows.opening)
     return np.stack([np.frombuffer(blob, "<f4").reshape(2, -1, inputs) for blob in blobs])
 
 

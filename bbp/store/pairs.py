@@ -135,10 +135,10 @@ def _read_both(
 
 def window_identities(db: Database, trajectory: Trajectory, domain: str) -> list[Hashable]:
     """Give each window a value that is equal for windows of the same tokens. An imported one equals only itself."""
-    context_id, count, bos = db.execute(
-        "SELECT id, windows, bos FROM contexts WHERE trajectory_id = ? AND domain = ?", [trajectory.id, domain]
+    context_id, count, opening = db.execute(
+        "SELECT id, windows, opening FROM contexts WHERE trajectory_id = ? AND domain = ?", [trajectory.id, domain]
     ).fetchone()
     stored = db.execute(
         "SELECT token_ids, layout FROM windows WHERE context_id = ? ORDER BY window", [context_id]
     ).fetchall()
-    return [(bos, *window) for window in stored] or [(context_id, window) for window in range(count)]
+    return [(opening, *window) for window in stored] or [(context_id, window) for window in range(count)]

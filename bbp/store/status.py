@@ -140,7 +140,7 @@ def provenance(db: Database) -> dict[str, list[dict[str, Any]]]:
                 substr(hub_commit, 1, 12) AS "commit", substr(weights_sha256, 1, 12) AS weights
             FROM checkpoints k JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, run, stage, step""",
         "Texts": """SELECT t.name AS trajectory, domain, kind, text_source AS text, text_tokens AS tokens, windows,
-                length, bos, substr(context_sha256, 1, 12) AS context
+                length, nullif(trim(opening, '[]'), '') AS bos, substr(context_sha256, 1, 12) AS context
             FROM contexts JOIN trajectories t ON t.id = trajectory_id ORDER BY t.name, domain""",
         "Checks": """SELECT t.name AS trajectory, job, c.name AS "check", sum(passed) AS passed,
                 sum(NOT passed) AS failed, max(value) AS worst, max(bound) AS bound

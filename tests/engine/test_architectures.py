@@ -5,7 +5,7 @@ import plain
 import pytest
 import torch
 from families import FAMILIES, HOOKED
-from tiny import query, save, save_run, tiny_model, write_text
+from tiny import query, save, save_run, tiny_model, tokenizer_with, write_text
 
 from bbp.core.interventions import KINDS
 from bbp.engine import profiler
@@ -133,18 +133,15 @@ def test_spans_ends_and_proxies_are_in_responses_and_never_in_profiles(bbp):
         assert stored == pytest.approx([x.mean() for x in expected], rel=1e-4)
 
 
-def test_bos_is_put_first_and_not_scored(bbp):
-    from tokenizers.processors import TemplateProcessing
-
-    from bbp.engine.loading.demo import byte_tokenizer
-
+@pytest.mark.parametrize(("template", "opening"), [("<s> $A", [256]), ("</s> <s> $A", [257, 256])])
+def test_opening_tokens_are_put_first_and_not_scored(bbp, template, opening):
     model = plain.load(save(tiny_model(), "model"))
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
-    tokenizer.save_pretrained("model")
+    tokenizer_with(template).save_pretrained("model")
     bbp("eval", "model", *ONE_WINDOW, "--per-token")
+    assert "Taken from the database" in bbp("eval", "model", "--per-token").stderr
     [tokens] = plain.stored_windows()
-    intact, changed = (plain.forward(model, [256, *tokens[:-1]], x)[0][1:] for x in ({}, plain.bypassing(2)))
+    intact, changed = (
+        plain.forward(model, [*opening, *tokens[:-1]], x)[0][len(opening) :] for x in ({}, plain.bypassing(2))
+    )
     expected = plain.metrics(intact, changed, tokens[1:])["nll_change"]
     np.testing.assert_allclose(plain.stored_tokens("model", "bypass", 2, 0)["nll_change"], expected, atol=1e-4)

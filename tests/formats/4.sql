@@ -94,21 +94,22 @@ CREATE TABLE contexts (
     windows INTEGER NOT NULL,  -- how many make a whole profile; 0 if only pooled rows exist
     length INTEGER,            -- predictions per window; NULL where they differ
     text_seeds TEXT,           -- JSON array
-    bos INTEGER,               -- the token put before each window, if any
+    bos INTEGER,               -- the first token of `opening`, if any
     text_source TEXT,
     text_sha256 TEXT,          -- of the decoded text, as UTF-8
     text_tokens INTEGER,
     tokenizer_source TEXT,
     tokenizer_sha256 TEXT,     -- of the tokenizer's files; saves tokenizing again
-    context_sha256 TEXT,       -- of `bos` and every window's token ids: the context's identity
+    context_sha256 TEXT,       -- of `opening` and every window's token ids: the context's identity
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
     kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only)
     role TEXT,                 -- in a pruning: selection, which chooses the blocks; report or long, which show the cost
     given_name TEXT,           -- in a pruning: the name of the text or task that these windows are cut from
+    opening TEXT NOT NULL DEFAULT '[]',  -- JSON array: all the tokens put before each window of a text
     UNIQUE (trajectory_id, domain)
 ) STRICT;
-INSERT INTO "contexts" VALUES(1,1,'text',3,4,'[11]',NULL,'/data/text.txt','7a67634acfb545e0a1cfe032145ffcd467179c54a629302c229d58bea1d19432',19999,'/data/run/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','bb9536a26aa116641b855c575db5f14ee7d32c548c357a467433a6f172d1dcdf','{"text_field": [], "max_text": 8000000, "token_dtype": null, "tokenizer": null}','text',NULL,NULL);
-INSERT INTO "contexts" VALUES(2,2,'task',2,NULL,'[11]',NULL,'/data/task.jsonl','5764c3ba57da1dbeaab66bee688b66e121508f3ce32e6562e70d11549137f882',183,'/data/tasks/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','a771c67aac9317a54f4c62fe3678065036083522f4e595b2f6cbc866e9ea7ed2','{"text_field": [], "text_seeds": [11, 23, 37], "items": null, "tokenizer": null, "read_as": "2 of 2 items with choices, which gold names by counting from 0 (fields context, choices, gold)"}','task',NULL,NULL);
+INSERT INTO "contexts" VALUES(1,1,'text',3,4,'[11]',NULL,'/data/text.txt','7a67634acfb545e0a1cfe032145ffcd467179c54a629302c229d58bea1d19432',19999,'/data/run/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','bb9536a26aa116641b855c575db5f14ee7d32c548c357a467433a6f172d1dcdf','{"text_field": [], "max_text": 8000000, "token_dtype": null, "tokenizer": null}','text',NULL,NULL,'[]');
+INSERT INTO "contexts" VALUES(2,2,'task',2,NULL,'[11]',NULL,'/data/task.jsonl','5764c3ba57da1dbeaab66bee688b66e121508f3ce32e6562e70d11549137f882',183,'/data/tasks/checkpoint-1','4a3d74ec2e55ecf170ac86345e513bb248bd8a6880a4daf1c0e5559342066367','a771c67aac9317a54f4c62fe3678065036083522f4e595b2f6cbc866e9ea7ed2','{"text_field": [], "text_seeds": [11, 23, 37], "items": null, "tokenizer": null, "read_as": "2 of 2 items with choices, which gold names by counting from 0 (fields context, choices, gold)"}','task',NULL,NULL,'[]');
 CREATE TABLE estimates (
     -- The rows of an analysis. The `results` view is the way to read them.
     id INTEGER PRIMARY KEY AUTOINCREMENT,

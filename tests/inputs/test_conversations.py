@@ -136,4 +136,4 @@ def test_mistral_tokenizer_keeps_its_bos_where_mistral_common_is_installed():
     transformers.MistralConfig().save_pretrained("model")
     shutil.copy(max(data.glob("tekken*.json")), "model/tekken.json")
     tokenizer = Tokenizer("model", Path("model"))
-    assert (tokenizer.bos, tokenizer.encode("Hello")) == (1, [22177])
+    assert (tokenizer.opening, tokenizer.encode("Hello")) == ((1,), [22177])

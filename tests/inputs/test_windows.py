@@ -11,8 +11,10 @@ from bbp.errors import BbpError
 from bbp.inputs.data.tokenizer import Tokenizer
 
 
-def cut(tokens, *, per_seed=2, length=4, bos=None):
-    return cut_windows(range(tokens), seeds=(11, 23), per_seed=per_seed, length=length, bos=bos, name="the text")
+def cut(tokens, *, per_seed=2, length=4, opening=()):
+    return cut_windows(
+        range(tokens), seeds=(11, 23), per_seed=per_seed, length=length, opening=opening, name="the text"
+    )
 
 
 def test_window_rule_gives_the_authors_starts(reference):
@@ -25,16 +27,16 @@ def test_each_seed_starts_where_the_authors_did():
     assert window_starts(860_324, (11, 23, 37), 6, 256)[::6] == [118_588, 75_999, 24_013]
 
 
-@pytest.mark.parametrize("bos", [None, 0, 999])
-def test_every_input_predicts_the_next_token_with_or_without_bos(bos):
-    windows = cut(100, bos=bos)
+@pytest.mark.parametrize("opening", [(), (0,), (999, 998)])
+def test_every_input_predicts_the_next_token_with_or_without_bos(opening):
+    windows = cut(100, opening=opening)
     batch, start = windows.batch([3]), windows.starts[3]
-    assert batch.inputs.tolist() == [[bos] * (bos is not None) + list(range(start, start + 4))]
+    assert batch.inputs.tolist() == [list(opening) + list(range(start, start + 4))]
     assert batch.targets.tolist() == list(range(start + 1, start + 5))
 
 
 def test_bos_is_part_of_the_identity():
-    assert len({cut(100, bos=bos).sha256 for bos in (None, 0, 1)}) == 3
+    assert len({cut(100, opening=x).sha256 for x in ((), (0,), (1,), (1, 0))}) == 4
 
 
 def test_every_accepted_text_gives_whole_windows():
@@ -45,11 +47,13 @@ def test_every_accepted_text_gives_whole_windows():
         cut(6)
 
 
-@pytest.mark.parametrize(("template", "bos"), [("$A", None), ("$A </s>", None), ("<s> $A", 256), ("<s> $A </s>", 256)])
+@pytest.mark.parametrize(
+    ("template", "bos"), [("$A", ()), ("$A </s>", ()), ("<s> $A </s>", (256,)), ("</s> <s> $A", (257, 256))]
+)
 def test_bos_is_used_only_where_the_tokenizer_adds_it(tmp_path, template, bos):
     tokenizer_with(template).save_pretrained(tmp_path)
     tokenizer = Tokenizer("test", tmp_path)
-    assert tokenizer.bos == bos
+    assert tokenizer.opening == bos
     assert len(tokenizer.encode("abc")) == 3
 
 
@@ -87,7 +91,7 @@ def test_overlapping_windows_give_no_interval_and_the_reason_counts_the_repeats(
     ],
 )
 def test_padding_is_told_by_repeats(period, warning):
-    windows = cut_windows((period * 999)[:30_000], seeds=(1,), per_seed=3, length=20, bos=None, name="val")
+    windows = cut_windows((period * 999)[:30_000], seeds=(1,), per_seed=3, length=20, opening=(), name="val")
     assert (padding_warning(windows, "val") is None) if warning is None else warning in padding_warning(windows, "val")
 
 

@@ -256,7 +256,7 @@ def test_task_is_reported_on_items_that_played_no_part(bbp, options):
 
 def test_search_runs_the_blocks_before_a_removal_only_once():
     module, calls = tiny_model(blocks=7), []
-    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, bos=None, name="").batch([0])
+    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, opening=(), name="").batch([0])
     with opened(module) as model:
         for index, block in enumerate(model.blocks):
             block.mlp.register_forward_hook(lambda *_, index=index: calls.append(index))

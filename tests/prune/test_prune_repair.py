@@ -101,7 +101,7 @@ def test_reported_cost_is_that_of_the_exported_model_and_below_the_unrepaired(pr
 @pytest.mark.parametrize("name", LIKE_OTHERS)
 def test_repair_is_measured_as_a_plain_forward_pass_with_its_weights_and_lowers_the_cost(name):
     module = tiny_model(FAMILIES[name].model_type, **FAMILIES[name].settings)
-    batch = cut_windows(random_ids(40).ravel().tolist(), seeds=(1,), per_seed=8, length=24, bos=None, name="").batch()
+    batch = cut_windows(random_ids(40).ravel().tolist(), seeds=(1,), per_seed=8, length=24, opening=(), name="").batch()
     with opened(module) as model:
         found = folds.find_folds(model, batch.inputs[:1])
         [(_, repair, _)] = fitting.fit(model, found, [Gap(2, 2)], random_ids(80, seed=1), random_ids(8, seed=2))
@@ -195,7 +195,7 @@ def test_every_step_of_a_search_costs_what_its_blocks_cost_alone(prune_ids):
 
 def test_candidates_share_the_blocks_before_their_first_difference():
     module, calls = tiny_model(blocks=7), []
-    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, bos=None, name="").batch([0])
+    batch = cut_windows(list(range(100)), seeds=(1,), per_seed=1, length=24, opening=(), name="").batch([0])
     with opened(module) as model:
         for index, block in enumerate(model.blocks):
             block.mlp.register_forward_hook(lambda *_, index=index: calls.append(index))
@@ -205,8 +205,8 @@ def test_candidates_share_the_blocks_before_their_first_difference():
 
 def test_fitting_windows_mix_the_texts_and_overlap_neither_the_selection_windows_nor_one_another():
     texts = range(50_000), range(100_000, 150_000), range(200_000, 201_000)
-    chosen = [cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, bos=7, name="") for ids in texts]
-    text = mixture(list(map(outside, texts, chosen)), 16_384, 1024, 7)
+    chosen = [cut_windows(ids, seeds=(1, 2), per_seed=3, length=20, opening=(7,), name="") for ids in texts]
+    text = mixture(list(map(outside, texts, chosen)), 16_384, 1024, (7,))
     assert text.shape == (16, 1025)
     assert set(text[:, 0]) == {7}
     tokens, selected = text[:, 1:].ravel().tolist(), {x for windows in chosen for x in windows.tokens.ravel().tolist()}
@@ -217,7 +217,7 @@ def test_fitting_windows_mix_the_texts_and_overlap_neither_the_selection_windows
 
 
 def test_sample_of_a_huge_text_leaves_out_the_selection_windows_by_their_content():
-    selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, bos=None, name="")
+    selection = cut_windows(range(5000), seeds=(1, 2), per_seed=3, length=20, opening=(), name="")
     stretches = outside(np.arange(503, 5000), selection).reshape(-1, 20)
     assert 200 <= len(stretches) < 224
     assert max(np.isin(ids, selection.tokens).sum() for ids in stretches) < 4

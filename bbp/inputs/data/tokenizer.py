@@ -90,11 +90,11 @@ class Tokenizer:
         return ids
 
     @cached_property
-    def bos(self) -> int | None:
-        """The token that this tokenizer normally puts first, if any."""
+    def opening(self) -> tuple[int, ...]:
+        """The tokens that this tokenizer puts before every text: a BOS token, several as in GLM-4, or none."""
         usual = self.loaded("a")["input_ids"]
         plain = self.encode("a")
-        return int(usual[0]) if usual[:1] != plain[:1] and usual[1 : 1 + len(plain)] == plain else None
+        return next((tuple(usual[:x]) for x in range(len(usual)) if usual[x : x + len(plain)] == plain), ())
 
     def chat(self, messages: list[Any], tools: Any, **options: Any) -> str:
         """Write one conversation out with the chat template."""
@@ -123,7 +123,7 @@ class Tokenizer:
 
     def render(self, conversations: Conversations) -> str:
         """Write conversations out with the chat template. Where every window gets a BOS, the template's is left out."""
-        opening = "" if self.bos is None else self.loaded.convert_ids_to_tokens(self.bos)
+        opening = "".join(self.loaded.convert_ids_to_tokens(list(self.opening)))
         texts = []
         for item in conversations.items:
             conversation = json.loads(item.json)

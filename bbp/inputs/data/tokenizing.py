@@ -80,7 +80,7 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
 def _task_window(row: Row, tokenizer: Tokenizer, context: int | None) -> Window:
     """Tokenize as lm-evaluation-harness does, so that the intact scores are its scores."""
     loaded = tokenizer.loaded
-    bos = tokenizer.bos
+    bos = next(iter(tokenizer.opening), None)
     sequences = []
     scored = []
     for before, continuation in row.values["pairs"]:
@@ -123,7 +123,7 @@ def _answer_tokens(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[bool
     for span in spans:
         first, end = (len(commonprefix([tokenizer.encode(text[:place]), ids])) for place in span)  # noqa: RUF071
         is_answer[first:end] = True
-    opening = [] if (bos := tokenizer.bos) in (None, *ids[:1]) else [bos or 0]
+    opening = [] if (bos := next(iter(tokenizer.opening), None)) in (None, *ids[:1]) else [bos or 0]
     return [*opening, *ids], [False] * len(opening) + is_answer.tolist()
 
 
