@@ -22,6 +22,8 @@ def evaluate(
     texts: Mapping[str, PathLike] | None = None,
     tasks: Mapping[str, PathLike] | None = None,
     items: int | None = None,
+    num_fewshot: int | None = None,
+    apply_chat_template: bool | None = None,
     answers_only: bool | None = None,
     study: PathLike | None = None,
     trajectory: str | None = None,
@@ -66,6 +68,8 @@ def evaluate(
         texts: The text of each domain, as in {"val": "val.jsonl"}.
         tasks: The task of each domain: a file of items, or a task of lm-evaluation-harness.
         items: How many items of a task, or records with answers, to draw.
+        num_fewshot: How many solved examples go before each item of a task of lm-evaluation-harness.
+        apply_chat_template: Whether to put a task's items to the model as conversations.
         answers_only: Whether to score only the assistant's turns, completions or labelled tokens of the texts.
         study: A shipped study or a TOML file, in place of `sources`.
         trajectory: The name to store under. The default is the first source's.

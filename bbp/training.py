@@ -23,6 +23,8 @@ def profile(
     text: str | os.PathLike[str] | None = None,
     task: str | os.PathLike[str] | None = None,
     items: int | None = None,
+    num_fewshot: int | None = None,
+    apply_chat_template: bool = False,
     answers_only: bool = False,
     tokenizer: Any = None,
     interventions: Sequence[str] = (),
@@ -44,6 +46,8 @@ def profile(
         text: A file as for `bbp eval`, in place of `tokens`.
         task: A file of items or a task of lm-evaluation-harness, as for `bbp eval`, in place of `tokens`.
         items: How many items of the task, or records with answers, to draw.
+        num_fewshot: How many solved examples go before each item of a task of lm-evaluation-harness.
+        apply_chat_template: Whether to put a task's items to the model as conversations.
         answers_only: Whether to score only the assistant's turns, completions or labelled tokens of `text`.
         tokenizer: The transformers tokenizer for `text` or `task`. For one long sequence, it tells the BOS token.
         interventions: What to measure beside the bypass, such as "mlp" or "span:3".
@@ -114,6 +118,8 @@ class Monitor(Recorder):
         text: str | os.PathLike[str] | None = None,
         task: str | os.PathLike[str] | None = None,
         items: int | None = None,
+        num_fewshot: int | None = None,
+        apply_chat_template: bool = False,
         answers_only: bool = False,
         tokenizer: Any = None,
         interventions: Sequence[str] = (),

@@ -188,6 +188,13 @@ def test_analyses():
     assert "bbp report" in output
 
 
+def test_templates_agree_with_trls():
+    output = run("templates.py")
+    assert numbers("# templates, with TRL", output)[0] > 100
+    assert re.findall(r"'([^:]+)':", output.splitlines()[0]) in (["exact", "refused"], ["refused", "exact"])
+    assert len(numbers("turns: # s", output)) == 2
+
+
 def test_tasks_agree_with_the_harness(model):
     choices = choice_items(12)
     files = [write_jsonl(choices, "choices.jsonl"), write_jsonl(target_items(12), "targets.jsonl")]

@@ -56,7 +56,7 @@ def _option(name: str, setting: Setting, default: Any, other_help: str | None) -
     elif default is not None:
         form["default"] = setting.type.show(default) if setting.type is SIZE else default
     help_text = other_help or help_text + marker + usual
-    return click.option(setting.flag(name), name, metavar=setting.metavar, help=help_text, **form)
+    return click.option(setting.flag(name), *setting.other_flags, name, metavar=setting.metavar, help=help_text, **form)
 
 
 def _numbers(kind: type, _context: click.Context, _parameter: click.Parameter, text: str | None) -> Any:

@@ -103,6 +103,7 @@ class Setting:
     most: int | None = None
     commands: tuple[str, ...] | None = None
     shapes: tuple[str, ...] = ()
+    other_flags: tuple[str, ...] = ()  # as another tool spells it
 
     def flag(self, name: str) -> str:
         """Give its option on the command line. One that is repeated is singular, as in --text."""

@@ -92,6 +92,27 @@ class Evaluation(SettingGroup):
             shapes=("task", "answers"),
         ),
     ] = None
+    num_fewshot: Annotated[
+        int | None,
+        Setting(
+            WHOLE,
+            "How many solved examples go before each item of a task of lm-evaluation-harness.  [default: the task's]",
+            "N",
+            least=0,
+            most=1_000,
+            shapes=("task",),
+            other_flags=("--num_fewshot",),
+        ),
+    ] = None
+    apply_chat_template: Annotated[
+        bool,
+        Setting(
+            FLAG,
+            "Put a task's items to the model as conversations, as the harness does.",
+            shapes=("task",),
+            other_flags=("--apply_chat_template",),
+        ),
+    ] = False
     answers_only: Annotated[
         bool,
         Setting(

@@ -38,8 +38,9 @@ class Window:
 
     sequences: tuple[Integers, ...]  # each with any BOS, and with a last token that is only a target
     scored: tuple[Integers, ...]  # each sequence's input positions whose predictions count
-    gold: tuple[int, ...] = ()  # the choices that are right
-    characters: tuple[int, ...] = ()  # each choice's length
+    gold: tuple[int, ...] = ()  # the choices that are right: none if the item is mislabelled
+    characters: tuple[int, ...] = ()  # each choice's length, if there are choices
+    is_normalized: bool = False  # the task divides each choice's score by its characters
 
     @cached_property
     def rows(self) -> tuple[list[Integers], list[int]]:
@@ -56,14 +57,17 @@ class Window:
         """All but the token ids, as the JSON that the database stores."""
         lengths = list(map(len, self.sequences))
         scored = [x.tolist() for x in self.scored]
-        return json.dumps({"lengths": lengths, "scored": scored, "gold": self.gold, "characters": self.characters})
+        layout = {"lengths": lengths, "scored": scored, "gold": self.gold, "characters": self.characters}
+        return json.dumps(layout | ({"normalized": True} if self.is_normalized else {}))
 
     @classmethod
     def from_layout(cls, tokens: Integers, layout: str) -> "Window":
         stored = json.loads(layout)
         sequences = np.split(tokens, np.cumsum(stored["lengths"])[:-1])
         scored = map(np.array, stored["scored"])
-        return cls(tuple(sequences), tuple(scored), tuple(stored["gold"]), tuple(stored["characters"]))
+        return cls(
+            tuple(sequences), tuple(scored), tuple(stored["gold"]), tuple(stored["characters"]), "normalized" in stored
+        )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from bbp.inputs.data.reading import LoadedText
 from bbp.inputs.data.sampling import TextContent
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.inputs.data.tokenizing import tokenize_items
+from bbp.inputs.data.transcripts import render
+from bbp.inputs.data.turns import has_trls_template
 from bbp.measure.domains import options_to_store
 from bbp.store.catalog import Origin
 
@@ -35,7 +37,7 @@ def windows_of_text(
 
 
 def tokenize(content: Text | Conversations, tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode(content.content if isinstance(content, Text) else tokenizer.render(content))
+    return tokenizer.encode(content.content if isinstance(content, Text) else render(content, tokenizer))
 
 
 def place_windows(ids: TokenSequence, settings: Evaluation, opening: tuple[int, ...], name: str) -> Windows:
@@ -64,7 +66,7 @@ def cut(
     else:
         windows, tokens = _cut_text(content, tokenizer, vocabulary, settings)
     source = tokenizer.source if tokenizer else ""
-    described = describe_reading(content, fields, tokenizer)
+    described = _describe(content, fields, tokenizer)
     options = options_to_store(settings, windows.kind, source if settings.tokenizer else None, described)
     return windows, Origin(
         content.source, content.sha256, tokens, source, tokenizer.sha256 if tokenizer else "", options
@@ -90,10 +92,11 @@ def _cut_text(
     return windows, len(ids)
 
 
-def describe_reading(content: TextContent | ItemTexts, fields: Sequence[str], tokenizer: Tokenizer | None) -> str:
+def _describe(content: TextContent | ItemTexts, fields: Sequence[str], tokenizer: Tokenizer | None) -> str:
     """Say in words what was taken from a text's files, and how it begins once it is tokens."""
     if isinstance(content, ItemTexts):
-        return content.description
+        by_trl = tokenizer and has_trls_template(content.rows[0].values, tokenizer)
+        return content.description + (", with the chat template that TRL trains with" if by_trl else "")
     if isinstance(content, TokenIds):
         files = [part for part in content.parts if isinstance(part, MappedIds)]
         kind = f"{' and '.join(sorted({part.dtype.name for part in files}))} token ids".strip()
@@ -105,7 +108,7 @@ def describe_reading(content: TextContent | ItemTexts, fields: Sequence[str], to
         text = (
             content.content
             if isinstance(content, Text)
-            else tokenizer.render(replace(content, items=content.items[:1]))
+            else render(replace(content, items=content.items[:1]), tokenizer)
         )
         ids = tokenizer.encode(text[:1000])[:SHOWN_TOKENS]
     can_decode = tokenizer and all(0 <= x < len(tokenizer.loaded) for x in ids)

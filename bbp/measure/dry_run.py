@@ -17,6 +17,7 @@ from bbp.inputs.checkpoints.stale import with_own_weights
 from bbp.inputs.data.reading import TextReader
 from bbp.inputs.launchers import Shard
 from bbp.measure.planning import Plan
+from bbp.measure.unused import refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
 from bbp.store import measurements
 from bbp.store.database import open_database
@@ -44,7 +45,7 @@ class Forecast:
 
 
 def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources, shard: Shard) -> Iterator[Forecast]:
-    """Say for each evaluation what this shard would do. No corpus and no weights are fetched."""
+    """Say for each evaluation what this shard would do, and refuse the data that it would. It fetches no weights."""
     reader = TextReader()
     for number, evaluation in enumerate(evaluations):
         plan = Plan(path, evaluation, resources)
@@ -54,6 +55,8 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
             blocks = evaluation.blocks
             weights = evaluation.parameters
             shape = None
+            for domain in (x for x in texts if x.is_named and x.source.form == "files"):
+                reader.read(domain.source, domain.settings)
         else:
             shape = plan.model[0]
             blocks = shape.blocks
@@ -65,8 +68,9 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
                     log.info(own.announcement(own.reading({} if own.listing else own.tensors)))
             log_warnings(map(str, errors))
             cutter = WindowCutter(plan, reader)
-            for domain in texts:
-                cutter.preview(domain)
+            cutter.windows()
+            if len(evaluations) == 1:  # else another run may use the option
+                refuse_unused(unused_options(plan, cutter.settings_used))
         conditions = plan.conditions(blocks, shape.image_blocks if shape else ())
         done = [_done(path, plan, source, conditions) for source in share]
         pending = [source for source, count in zip(share, done, strict=True) if count < len(texts) * len(conditions)]

@@ -109,11 +109,11 @@ class Explainer:
             position = index - int(ends[window])
             tokens = content.sequences[0].tolist()
             at = content.scored[0][position] + 1
-            word = partial(self._choice, content) if content.gold else self._token
+            word = partial(self._choice, content) if content.characters else self._token
             context = decode(
-                tokens[max(batch.unscored, at - (QUESTION_TOKENS if content.gold else CONTEXT_TOKENS)) : at]
+                tokens[max(batch.unscored, at - (QUESTION_TOKENS if content.characters else CONTEXT_TOKENS)) : at]
             )
-            truth = word(content.gold[0] if content.gold else tokens[at])
+            truth = next(map(word, content.gold if content.characters else [tokens[at]]), "")
             line = None if is_text else windows.starts[window]
             change = self._change(every[block], values, (window, position), word)
             place = ChangedPosition(window, position, context, truth, change, line)

@@ -17,6 +17,7 @@ _KINDS = {"text": "a text that is scored whole", "task": "a task", "answers": "a
 _REASONS = {
     "text_seeds": "items are drawn with one seed, and the others would be dropped",
     "text_field": "no text or task is read from records with fields",
+    "num_fewshot": "only the tasks of lm-evaluation-harness have examples to draw from",
     "token_dtype": "no text is a file of token ids",
 }
 
@@ -28,6 +29,8 @@ def settings_in_use(source: DataSource, kind: str, settings: Evaluation, reading
         used.remove("text_seeds")
     if source.form in ("corpus", "harness") or (reading and kind == "text" and not reading.fields):
         used.remove("text_field")
+    if source.form != "harness":
+        used.discard("num_fewshot")
     if reading and not isinstance(reading.content, TokenFiles):
         used.discard("token_dtype")
     return used

@@ -14,7 +14,7 @@ from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.reading import LoadedText, TextReader
 from bbp.inputs.data.sampling import TextContent
 from bbp.inputs.data.tokenizer import Tokenizer
-from bbp.measure.cutting import Cut, cut, describe_reading, place_windows
+from bbp.measure.cutting import Cut, cut, place_windows
 from bbp.measure.domains import Domain, as_options, read_as
 from bbp.measure.planning import Plan
 from bbp.measure.tokenizers import TokenizerFinder, tokenizer_near
@@ -67,17 +67,6 @@ class WindowCutter:
         self.settings_used |= settings_in_use(domain.source, windows.kind, domain.settings, reading)
         self._announce(domain, origin)
         return windows, origin
-
-    def preview(self, domain: Domain) -> None:
-        """Say how a text would be read, or why it cannot be, without tokenizing it all or drawing on a pipe."""
-        if not domain.is_named or domain.source.form in ("pipe", "corpus"):
-            return
-        try:
-            content = self.content(domain, None, self._plan.model[0].vocabulary)
-            described = describe_reading(content, self._reading(domain).fields, self._tokenizer_for(domain, content))
-            log.info(f"Reading {content.source} as {described}.")
-        except BbpError as error:
-            log.warning(str(error))
 
     def content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent | ItemTexts:
         """Give what a domain's text or task holds, or one half of that."""

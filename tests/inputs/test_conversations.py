@@ -16,6 +16,7 @@ from sweeps import WITHOUT_TORCH, in_new_process, read_text, refusal
 from tiny import SMALL, query, save, tiny_model, tokenizer_with
 
 from bbp.errors import BbpError
+from bbp.inputs.data import transcripts
 from bbp.inputs.data.tokenizer import Tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -41,7 +42,7 @@ def chat_tokenizer(template=TEMPLATE, specials="<s> $A"):
 
 
 def render(name, tokenizer, limit=8_000_000, **options):
-    return Tokenizer.in_memory(tokenizer).render(read_text(name, limit=limit, **options))
+    return transcripts.render(read_text(name, limit=limit, **options), Tokenizer.in_memory(tokenizer))
 
 
 def saved(name):
@@ -87,7 +88,7 @@ def test_system_prompt_tools_and_parts_reach_the_template_without_parquets_nulls
 
 def test_template_that_writes_the_date_gives_the_same_text_every_day():
     Path("chat.jsonl").write_text(jsonl(MESSAGES[:1]))
-    assert render("chat.jsonl", chat_tokenizer("{{ strftime_now('%d %m %Y') }}")) == "01 01 2025"
+    assert render("chat.jsonl", chat_tokenizer("{{ strftime_now('%d %m %Y') }}" + TEMPLATE)).startswith("01 01 2025")
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,8 @@ def test_template_that_writes_the_date_gives_the_same_text_every_day():
         (None, MESSAGES, "no chat template.*--tokenizer"),
         ("{{ raise_exception('Roles must alternate') }}", MESSAGES, r"\(Roles must alternate\).*When\?"),
         (TEMPLATE, [*MESSAGES, {"messages": [{"role": "user"}]}], "line 61"),
+        (TEMPLATE.replace("in messages", "in messages[1:]"), MESSAGES, r"leaves out .*role user\) of message 1"),
+        (TEMPLATE, [{"conversations": [{"from": "function_call", "value": '{"name": "f"}'}]}], "function_call"),
         (TEMPLATE, [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "line 1"),
         (TEMPLATE, [*MESSAGES, {"messages": [1, 2]}], "mixes conversations with token ids"),
     ],

@@ -157,12 +157,23 @@ def test_names_match_in_any_case_and_an_exact_one_wins(name):
 
 
 @pytest.mark.parametrize("name", ["val.jsonl", "val.parquet"])
-@pytest.mark.parametrize("value", ["[1, 2]", "[ 1  2 ... 9]", "17 4 256", '[{"role": "user"}]', "{'a': 1}", "['x']"])
+@pytest.mark.parametrize("value", ["[1, 2]", "[ 1  2 ... 9]", "17 4 256", '[{"kind": "user"}]', "{'a': 1}", "['x']"])
 def test_only_string_is_no_evidence_if_it_is_serialized(name, value):
     with pytest.raises(BbpError, match=r"only string in .*, column, holds lists"):
         read_text(write_table(name, {"column": ["", value]}), limit=1000)
     assert read_text(name, fields=["column"], limit=1000).content.strip() == value
     assert read_text(write_table(name, {"column": ["[1] See [2]", value]}), limit=1000).content.endswith(value)
+
+
+@pytest.mark.parametrize(
+    "value", [[5, 6, 7, 8, 9], "[ 5  6  7\n 8 ... 9]", [{"role": "user", "content": "Why?"}]], ids=str
+)
+@pytest.mark.parametrize("fields", [[], ["text"]])
+def test_list_that_was_saved_as_a_string_is_no_text(value, fields):
+    with pytest.raises(BbpError, match="text holds a list"):
+        read_text(write_table("val.jsonl", {"text": ["", str(value)]}), fields=fields, limit=1000)
+    among_prose = write_table("val.jsonl", {"text": ["Some prose. " * 9, str(value)]})
+    assert read_text(among_prose, fields=fields, limit=1000).content.endswith(str(value))
 
 
 def test_only_string_is_no_evidence_beside_a_text_of_another_type():

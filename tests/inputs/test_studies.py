@@ -175,7 +175,7 @@ def test_command_line_overrides_the_table_which_overrides_the_top():
 def test_dry_run_counts_what_is_done(bbp, runs):
     bbp("eval", "--study", "study.toml", "--match", "*-1")
     assert "6 measurements: 3 done, 3 to do" in bbp("eval", "--study", "study.toml", "--dry-run").stdout
-    assert "0 done" in bbp("eval", "--study", "study.toml", "--dry-run", "--length", 12).stdout
+    assert "--length 24" in bbp("eval", "--study", "study.toml", "--dry-run", "--length", 12, fails=True).stderr
 
 
 def test_failures_name_their_run_and_the_other_runs_go_on(bbp, runs):

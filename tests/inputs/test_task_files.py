@@ -124,11 +124,48 @@ def test_limits_are_named(bbp, item, options, message):
         ([{"question": "q", "target": "x"}, {"question": "q", "choices": ["x", "y"], "target": "x"}], (), "own file"),
         ([{"question": "q", "passage": "p", "answer": "yes"}], (), "which field is the context"),
         ([{"question": "q", "passage": "p", "answer": "yes"}], ("pasage", "question"), "pasage is missing"),
+        ([{"instruction": "Translate.", "input": "chat", "target": "cat"}], (), "instruction may be a part"),
+        ([GOOD, GOOD | {"facts": "The sky is blue today."}], (), "line 2: facts may be a part"),
+        ([{"question": "q", "A": "x", "B": "y", "D": "z", "answer": "A"}], (), "d looks like a choice"),
+        ([{"question": "q", "option1": "x", "answer": "yes"}], ("question",), "option1 looks like a choice"),
+        ([GOOD | {"options": ["x", "y"]}], (), "options looks like a choice"),
+        ([{"prompt": "q", "answer": "four", "completion": "five"}], (), "completion looks like"),
+        ([GOOD | {"answer": "C"}], (), "label and answer name different choices"),
+        ([{"question": "max(2, 7)", "a": 2, "b": 7, "target": 7}], (), "only values in the question"),
+        ([{"question": "1+1", "choices": ["2", "3", "5"], "gold": "2"}], (), "by its text or by counting from 0"),
+        ([{"question": "1+1", "choices": [2, 3, 5], "gold": 2}], (), "by its text or by counting from 0"),
     ],
 )
 def test_part_of_an_item_is_never_dropped_silently(records, named, message):
     with pytest.raises(BbpError, match=message):
         read(write_jsonl(records), named)
+
+
+def test_what_is_in_no_doubt_is_read():
+    about = {"id": "q 1", "subject": "the history of the world", "explanation": "It is the third of them."}
+    assert read(write_jsonl([{"question": "1+1", "choices": ["2", "3", "5"], "gold": 2, **about}]))[0]["gold"] == [2]
+    longer = [
+        {"question": "q", "A": "u", "B": "v", "answer": "A"},
+        {"question": "q", **dict.fromkeys("ABCD", "w"), "answer": "D"},
+    ]
+    assert [(len(x["pairs"]), x["gold"]) for x in read(write_jsonl(longer))] == [(2, [0]), (4, [3])]
+    path = write_jsonl([{"instruction": "Translate.", "input": "chat", "target": "cat"}])
+    assert read(path, ["instruction", "input"])[0]["pairs"] == [["Translate.\nchat", " cat"]]
+
+
+def test_shared_context_counts_once_against_the_limit():
+    task = write_jsonl([{"context": "ab " * 90_000, "choices": list("wxyz"), "gold": 0}])
+    items, _ = windows_of_text(str(task), tokenizer_with("$A"), None, 64, Evaluation(("x",)), is_task=True)
+    assert list(map(len, items.contents[0].sequences)) == [65] * 4
+
+
+def test_own_item_can_be_put_as_a_conversation():
+    tokenizer, task = tokenizer_with("<s> $A"), write_jsonl([{"context": "Why?", "target": "So."}])
+    tokenizer.chat_template = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    items, _ = windows_of_text(
+        str(task), tokenizer, None, 64, Evaluation(("x",), apply_chat_template=True), is_task=True
+    )
+    assert tokenizer.decode(items.contents[0].sequences[0]) == "<s>[user]Why?[assistant]So."
 
 
 def test_plain_text_is_no_task():

@@ -1,8 +1,12 @@
 """`bbp eval --answers-only`"""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import plain
 import pytest
+import transformers
 from sweeps import refusal, windows_of_text
 from task_items import write_jsonl
 from tiny import query, save, tiny_model, tokenizer_with, write_text
@@ -10,7 +14,9 @@ from tiny import query, save, tiny_model, tokenizer_with, write_text
 import bbp as package
 from bbp.core.settings import Evaluation
 from bbp.engine.loading.demo import byte_tokenizer
+from bbp.errors import BbpError
 from bbp.inputs.data import corpora
+from bbp.inputs.data.tokenizer import Tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -19,12 +25,13 @@ CHAT = [
     {"role": "user", "content": "yes? Now no."},
     {"role": "assistant", "content": "no, café"},
 ]
+IDS = [5, 6, 7, 8, 9, 10]
 HEADER = "{% if add_generation_prompt %}[assistant]{% endif %}"
 TEMPLATES = {
     "plain": "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}" + HEADER,
     "with BOS": "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}" + HEADER,
     "marked": "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{% generation %}{{ m.content }}[end]"
-    "{% endgeneration %}{% else %}{{ m.content }}[end]{% endif %}{% endfor %}",
+    "{% endgeneration %}{% else %}{{ m.content }}[end]{% endif %}{% endfor %}" + HEADER,
     # Like Phi-3's, it ends a whole conversation with a token of its own.
     "closing": "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% else %}!{% endif %}",
@@ -32,8 +39,15 @@ TEMPLATES = {
     "thinking": "{% for m in messages %}[{{ m.role }}]{% if loop.last and m.role == 'assistant' %}(hm){% endif %}"
     "{{ m.content }}[end]{% endfor %}" + HEADER,
     # Like Mistral's, it moves the system prompt into the last question.
-    "moving": "{% for m in messages[1:] %}[{{ m.role }}]{% if loop.last and m.role == 'user' %}"
-    "{{ messages[0].content }}{% endif %}{{ m.content }}[end]{% endfor %}" + HEADER,
+    "moving": "{% for m in messages if m.role != 'system' %}[{{ m.role }}]"
+    "{{ messages[0].content if loop.revindex < 3 and m.role == 'user' }}{{ m.content }}[end]{% endfor %}" + HEADER,
+    # Like OLMo-3's, it ends the last turn with another token.
+    "stopping": "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{{ '[stop]' if loop.last and m.role == 'assistant' else '[end]' }}{% endfor %}" + HEADER,
+    "adding to the last question": "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{{ ' Think.' if loop.last and m.role == 'user' }}[end]{% endfor %}" + HEADER,
+    "of parts": "{% for m in messages %}[{{ m.role }}]{% for x in m.content %}{{ x.text }}{% endfor %}[end]{% endfor %}"
+    + HEADER,
 }
 
 
@@ -53,14 +67,17 @@ def scored_text(records, template=None, **settings):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_assistants_turns_are_found_with_their_endings(name):
-    last = {"closing": "no, café[end]!", "thinking": "(hm)no, café[end]"}.get(name, "no, café[end]")
+    lasts = {"closing": "no, café[end]!", "thinking": "(hm)no, café[end]", "stopping": "no, café[stop]"}
+    last = lasts.get(name, "no, café[end]")
+    unlearned = [*CHAT[:2], CHAT[2] | {"weight": 0}, CHAT[3] | {"weight": 0}, CHAT[4] | {"role": "GPT", "weight": 1}]
+    assert scored_text([{"messages": unlearned}], TEMPLATES[name]) == [last]
     assert scored_text([{"messages": CHAT}], TEMPLATES[name]) == ["yes[end]" + last]
     assert scored_text([{"prompt": CHAT[:4], "completion": CHAT[4:]}], TEMPLATES[name]) == [last]
 
 
 def test_completions_named_fields_and_the_length(caplog):
-    assert scored_text([{"prompt": "2 + 2 =", "completion": " 4"}]) == [" 4"]
-    assert scored_text([{"q": "Why?", "a": " So."}], text_field=("q", "a")) == [" So."]
+    assert scored_text([{"prompt": "2 + 2 =", "completion": " 4"}]) == [" 4</s>"]
+    assert scored_text([{"q": "Why?", "a": " So."}], text_field=("q", "a")) == [" So.</s>"]
     records = [{"prompt": "ab", "completion": "cdefgh"}, {"prompt": "too long", "completion": "x"}]
     assert scored_text(records, length=5) == ["cde"]
     assert "line 2, with no answer in the first 5 tokens" in caplog.text
@@ -135,17 +152,121 @@ def test_without_the_flag_every_token_counts_and_there_is_a_hint(bbp):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
         ({"input_ids": [1, 2, 3], "labels": [1, -100, -100]}, "no answer in the first 64 tokens"),
         ({"messages": CHAT}, "no chat template"),
+        ({"messages": [CHAT[1], CHAT[2] | {"weight": 0.5}]}, "weight 0.5"),
+        ({"messages": [CHAT[1] | {"train": True}, CHAT[2]]}, "train True"),
+        ({"messages": [CHAT[1], CHAT[2] | {"role": "tutor"}]}, "'tutor'"),
+        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT[:3]}, "chosen and rejected"),
+        ({"prompt": "2 + 2 =", "completion": " 5", "label": False}, "label"),
+        ({"prompt": str(CHAT[:2]), "completion": str(CHAT[2:3])}, "prompt holds a list"),
+        ({"input_ids": str(IDS), "labels": str(IDS)}, "input_ids holds a list"),
+        ({"input_ids": IDS, "labels": IDS, "seq_lengths": [3, 3]}, "seq_lengths"),
+        ({"input_ids": IDS, "labels": IDS, "position_ids": [0, 1, 2, 3, 0, 1]}, "position_ids"),
+        ({"input_ids": IDS, "labels": IDS, "attention_mask": [1, 1, 2, 2, 2, 0]}, "attention_mask"),
+        ({"input_ids": IDS, "labels": IDS, "cu_seqlens": [0, 2, 6]}, "cu_seqlens"),
+        ({"input_ids": IDS, "labels": IDS, "completion_mask": [0, 0, 0, 1, 1, 1]}, "completion_mask"),
+        ({"input_ids": IDS + [0] * 9, "labels": IDS + [0] * 9}, "padding"),
     ],
 )
 def test_records_without_answers_are_refused(bbp, record, message):
     command = ["eval", save(tiny_model(), "model"), "--text", write_jsonl([record]), "--answers-only"]
     assert message in refusal(bbp(*command, fails=True))
+    assert message in refusal(bbp(*command, "--dry-run", fails=True))
+
+
+def test_fields_that_divide_nothing_are_let_through():
+    record = {"input_ids": [*IDS, 0], "loss_mask": [0, 0, 0, 0, 1, 1, 1], "attention_mask": [1] * 6 + [0]}
+    record |= {"position_ids": [*range(6), 0], "seq_lengths": [6], "token_type_ids": [0] * 7}
+    [window] = answers_of([record], None)
+    assert window.sequences[0][window.scored[0] + 1].tolist() == [9, 10]
+
+
+def calling(arguments):
+    return (
+        "{% for m in messages if m.role in ('user', 'assistant', 'tool') %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }}" + arguments + "{% endfor %}[end]{% endfor %}" + HEADER
+    )
+
+
+@pytest.mark.parametrize("given", [{"city": "Oslo"}, '{"city": "Oslo"}'])
+@pytest.mark.parametrize("written", ["| tojson", "+ ''", ""])
+def test_calls_arguments_are_given_in_the_form_that_the_template_takes(given, written):
+    call = json.dumps({"name": "weather", "arguments": given})
+    turns = {"human": "Warm?", "function_call": call, "observation": "3 degrees", "gpt": "No."}
+    record = {"conversations": [{"from": who, "value": what} for who, what in turns.items()]}
+    template = calling("{{ c.function.arguments " + written + " }}")
+    assert scored_text([record], template) == ['weather{"city": "Oslo"}[end]No.[end]']
+    with pytest.raises(BbpError, match="leaves out the call"):
+        scored_text([record], calling(""))
+    with pytest.raises(BbpError, match="observation"):
+        scored_text([record], template.replace(", 'tool'", ""))
+
+
+def test_options_reach_the_template_and_reasoning_counts_where_the_prompt_switches_it_off():
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ '(' + m.reasoning + ')' if m.role == 'assistant' }}"
+        "{{ m.content }}{{ stop }}{% endfor %}{{ '[assistant]()' if add_generation_prompt }}"
+    )
+    record = {"messages": [CHAT[1], CHAT[2] | {"reasoning": "Easy"}], "chat_template_kwargs": '{"stop": "[over]"}'}
+    assert scored_text([record], template) == ["Easy)yes[over]"]
+
+
+def test_assistant_may_speak_first_or_say_nothing():
+    messages = [CHAT[2], CHAT[3], CHAT[4] | {"content": ""}, CHAT[1], CHAT[2]]
+    assert scored_text([{"messages": messages}], TEMPLATES["plain"]) == ["yes[end][end]yes[end]"]
+
+
+def test_tokenizer_without_offsets_finds_the_same_answers():
+    tokenizer = transformers.ByT5Tokenizer()
+    tokenizer.chat_template = TEMPLATES["plain"]
+    [window] = answers_of([{"messages": CHAT}], tokenizer)
+    assert tokenizer.decode(window.sequences[0][window.scored[0] + 1]) == "yes[end]no, café[end]"
+
+
+@pytest.mark.parametrize("record", [{"messages": CHAT}, {"prompt": "2 + 2 =", "completion": " 4"}])
+def test_several_opening_tokens_are_kept(record):
+    tokenizer = tokenizer_with("</s> <s> $A")
+    tokenizer.chat_template = TEMPLATES["plain"]
+    assert answers_of([record], tokenizer)[0].sequences[0][:3].tolist() in ([257, 256, x] for x in range(256))
+
+
+def test_writing_grows_with_the_turns_and_not_with_their_square(monkeypatch):
+    written = []
+    chat = Tokenizer.chat
+    monkeypatch.setattr(
+        Tokenizer, "chat", lambda self, x, **options: written.append(len(x)) or chat(self, x, **options)
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
+    messages = [CHAT[1], *[call, {"role": "tool", "content": "3"}] * 100, *CHAT[2:4] * 100]
+    assert scored_text([{"messages": messages}], calling(""), length=9000) == ["f[end]" * 100 + "yes[end]" * 100]
+    assert sum(written) < 6 * len(messages)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "olmo3_think", "glm4moe", "tinyllama"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False}},
+        {"prompt": CHAT[:4], "completion": CHAT[4:]},
+        {"prompt": "2 + 2 =", "completion": " 4"},
+    ],
+    ids=["messages", "conversational completion", "completion"],
+)
+def test_tokens_are_those_on_which_trl_takes_its_loss(name, record):
+    import datasets
+    import trl
+
+    tokenizer = tokenizer_with("<s> $A" if isinstance(record.get("prompt"), str) or "messages" in record else "$A")
+    tokenizer.chat_template = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text()
+    [window] = answers_of([record], tokenizer, length=2000)
+    settings = trl.SFTConfig("out", assistant_only_loss="messages" in record, use_cpu=True, bf16=False, max_length=None)
+    trainer = trl.SFTTrainer(tiny_model(), settings, None, datasets.Dataset.from_list([record]), None, tokenizer)
+    [theirs] = trainer.train_dataset
+    assert (window.scored[0] + 1).tolist() == np.flatnonzero(np.array(theirs["labels"]) != -100).tolist() != []
+    assert window.sequences[0].tolist() == theirs["input_ids"][: len(window.sequences[0])]
 
 
 @pytest.mark.download
 def test_smollm2s_answers_are_those_that_transformers_marks():
-    import transformers
-
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     turn = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
     rest = "{{message['content'] + '<|im_end|>' + '\n'}}"
@@ -165,5 +286,5 @@ def test_smollm2s_answers_are_those_that_transformers_marks():
 def test_named_answer_begins_a_line_of_its_own():
     tokenizer, record = tokenizer_with("<s> $A"), {"instruction": "Name one", "input": None, "output": "Paris"}
     [window] = answers_of([record], tokenizer, text_field=tuple(record))
-    assert tokenizer.decode(window.sequences[0]) == "<s>Name one\nParis"
-    assert tokenizer.decode(window.sequences[0][window.scored[0] + 1]) == "Paris"
+    assert tokenizer.decode(window.sequences[0]) == "<s>Name one\nParis</s>"
+    assert tokenizer.decode(window.sequences[0][window.scored[0] + 1]) == "Paris</s>"

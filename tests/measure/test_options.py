@@ -36,6 +36,7 @@ def _files():
         ("eval", TASK, ["--windows-per-seed", 2]),
         ("eval", TASK, ["--text-seeds", "1,2"]),
         ("eval", TASK, ["--bos", 1]),
+        ("eval", TASK, ["--num-fewshot", 1]),
         ("eval", TASK, ["--max-text", "1MB"]),
         ("explain", ["--prompt", "a"], ["--top", 3]),
         ("explain", ["--prompt", "a"], ["--config", "model"]),

@@ -5,7 +5,6 @@ import json
 import random
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -21,7 +20,6 @@ from bbp.analyse import analyse, read_run
 from bbp.core import windows
 from bbp.engine.loading.demo import byte_tokenizer
 from bbp.evaluate import evaluate
-from bbp.inputs.data import harness as harness_module
 
 NUMBERS = "SELECT kl, js, nll_change, r_nat, accuracy, disagreement FROM responses ORDER BY step, intervention, block"
 
@@ -193,95 +191,6 @@ def test_study_python_and_the_monitor_give_the_same_numbers(bbp):
     assert found.per_window("kl") == pytest.approx(read_run()["kl"][0], rel=1e-3, abs=1e-5)
     assert recorded.scalars()["bbp/accuracy/block_02"] == found["accuracy"][1]
     assert "13 items" in repr(found) and "accuracy" in repr(found)
-
-
-HARNESS_TASK = """task: quiz
-dataset_path: json
-dataset_kwargs: {{data_files: {{test: {path}}}}}
-test_split: test
-output_type: {kind}
-doc_to_text: "Q: {{{{context}}}}\\nA:"
-doc_to_target: {target}
-{more}
-metric_list: [{{metric: acc}}, {{metric: {metric}}}]
-"""
-
-
-@pytest.fixture
-def harness(monkeypatch, tmp_path):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    return pytest.importorskip("lm_eval")
-
-
-@pytest.mark.parametrize("kind", ["multiple_choice", "loglikelihood"])
-def test_task_of_the_harness_gets_the_harnesss_own_scores(bbp, harness, kind):
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
-
-    model, tokenizer = tiny_model(), byte_tokenizer()
-    tokenizer.add_special_tokens({"eos_token": "</s>"})
-    path = write_jsonl(choice_items(20)).absolute()
-    parts = {"target": "gold", "more": "doc_to_choice: choices", "metric": "acc_norm"}
-    if kind == "loglikelihood":
-        parts = {"target": '" {{choices[0]}}"', "more": "", "metric": "perplexity"}
-    Path("quiz.yaml").write_text(HARNESS_TASK.format(path=path, kind=kind, **parts))
-    bbp("eval", save(model, "model"), "--task", "quiz.yaml")
-    tasks = TaskManager(include_defaults=False).load("quiz.yaml")
-    with model.model.layers[2].register_forward_hook(lambda _, args, output: args[0]):
-        theirs = harness.evaluate(HFLM(model, tokenizer=tokenizer), tasks, bootstrap_iters=0)["results"]["quiz"]
-    sql = "SELECT accuracy, accuracy_norm, (intact_nll + nll_change) * positions / 20 FROM profiles WHERE block = 2"
-    [(accuracy, normalized, loss)] = query(sql)
-    assert accuracy == pytest.approx(theirs["acc,none"])
-    if kind == "loglikelihood":
-        assert loss == pytest.approx(np.log(theirs["perplexity,none"]), rel=1e-4)
-    else:
-        assert normalized == pytest.approx(theirs["acc_norm,none"])
-
-
-@pytest.fixture
-def loaded(harness, monkeypatch):
-    """What the harness is asked to load, and whether with its index. Its answer is always the task of quiz.yaml."""
-    from lm_eval.tasks import TaskManager
-
-    asked = []
-
-    def manager(*, with_own_tasks):
-        def load(name):
-            asked.append((name, with_own_tasks))
-            return TaskManager(include_defaults=False).load("quiz.yaml")
-
-        return SimpleNamespace(load=load, all_tasks=["hellaswag", "ai2_arc"])
-
-    monkeypatch.setattr(harness_module, "_manager", manager)
-    return asked
-
-
-def test_hellaswag_reaches_the_harness_as_its_task_and_only_a_group_needs_the_index(bbp, loaded):
-    from lm_eval.tasks import TaskManager
-
-    parts = {"kind": "multiple_choice", "target": "gold", "more": "doc_to_choice: choices", "metric": "acc_norm"}
-    Path("quiz.yaml").write_text(HARNESS_TASK.format(path=write_jsonl(choice_items(4)).absolute(), **parts))
-    bbp("eval", save(tiny_model(blocks=3), "model"), "--task", "hellaswag", "--task", "mmlu")
-    [(definition, with_index), group] = loaded
-    own = TaskManager(include_path=Path(definition).parent, include_defaults=False).task_index["hellaswag"]
-    assert (Path(definition), with_index, group) == (own.yaml_path, False, ("mmlu", True))
-    assert query("SELECT domain, positions FROM profiles ORDER BY 1") == [("hellaswag", 4), ("mmlu", 4)]
-
-
-def test_names_of_the_harness_are_known(loaded):
-    assert [harness_module.has_task(x) for x in ("hellaswag", "ai2_arc", "quiz")] == [True, True, False]
-
-
-def test_generative_and_unknown_tasks_are_refused_by_name(bbp, harness, monkeypatch):
-    without_index = harness_module._manager(with_own_tasks=False)
-    monkeypatch.setattr(harness_module, "_manager", lambda **_: without_index)
-    parts = {"kind": "generate_until", "target": "context", "more": "", "metric": "exact_match"}
-    Path("quiz.yaml").write_text(HARNESS_TASK.format(path=write_jsonl(choice_items()).absolute(), **parts))
-    model = save(tiny_model(), "model")
-    assert "quiz is a generative task" in bbp("eval", model, "--task", "quiz.yaml", fails=True).stderr
-    assert "cannot load no_such_task" in bbp("eval", model, "--task", "no_such_task", fails=True).stderr
-    assert "No task at absent.jsonl" in bbp("eval", model, "--task", "absent.jsonl", fails=True).stderr
 
 
 @pytest.mark.download

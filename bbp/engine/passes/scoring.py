@@ -91,7 +91,7 @@ def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
     if batch.kind == "task":
         sizes = np.array([len(scored) for window in batch.contents for scored in window.scored])  # of each sequence
         starts = sizes.cumsum() - sizes
-        if batch.contents[0].gold:
+        if batch.contents[0].characters:
             return {name: x[:, None] for name, x in _over_choices(batch, values, starts, dtype).items()}
         for which in ("", "intact_"):
             is_right = np.logical_and.reduceat(values[f"{which}token"] == batch.targets, starts)
@@ -118,11 +118,15 @@ def _over_choices(batch: Batch, values: Values, starts: NDArray[np.intp], dtype:
     characters = np.ones(is_choice.shape)
     scores[:, is_choice] = (-intact, -intact - change)
     characters[is_choice] = [n for x in items for n in x.characters]
-    scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor([item.gold[0] for item in items], device="cpu"))
+    normalized = scores / characters
+    scores = np.where([[item.is_normalized] for item in items], normalized, scores).astype(np.float32)
+    # An item with no right choice is always wrong. For its loss, the intact model's answer stands in.
+    targets = [item.gold[0] if item.gold else int(x.argmax()) for item, x in zip(items, scores[0], strict=True)]
+    scorer = metrics.Scorer(torch.from_numpy(scores[0]), torch.tensor(targets, device="cpu"))
     changed = scorer(torch.from_numpy(scores[1]))
     of_items = metrics.position_metrics(scorer.intact_scores.numpy(), changed.numpy(), dtype)
-    for which, table in zip(("intact_", ""), scores, strict=True):
-        for name, best in (("accuracy", table.argmax(1)), ("accuracy_norm", (table / characters).argmax(1))):
+    for name, tables in (("accuracy", scores), ("accuracy_norm", normalized)):
+        for which, best in zip(("intact_", ""), tables.argmax(2), strict=True):
             of_items[which + name] = np.array([x in item.gold for x, item in zip(best, items, strict=True)], np.float32)
     means = {name: np.array([x.mean() for x in batch.by_window(values[name])]) for name in values.keys() - of_items}
     return means | of_items

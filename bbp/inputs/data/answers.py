@@ -1,19 +1,25 @@
 """Records that mark their answers: conversations, prompts with completions, and token ids with labels."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from bbp.core.declaring import option
 from bbp.core.errors import BbpError
 from bbp.core.sources import DataSource
+from bbp.core.windows import PADDED_RUN
 from bbp.inputs.data.conversations import conversation_of
 from bbp.inputs.data.corpora import ALIASES
 from bbp.inputs.data.forms import rows_of
 from bbp.inputs.data.items import ItemTexts, sample_of
-from bbp.inputs.data.recipes import LIST_FIELDS
+from bbp.inputs.data.recipes import LIST_FIELDS, require_no_saved_list
 from bbp.inputs.data.records import Row
 
-MASKS = ("assistant_masks", "completion_mask")  # as TRL writes them
+MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+PREFERENCES = ("chosen", "rejected", "kto_tag")
+OTHER_ROLES = ("system", "developer", "user", "tool", "ipython", "environment")  # than the assistant
+_TRAINING_FLAG = re.compile(r"(.*_)?(weight|train|training|loss|mask)(_.*)?")  # of a turn, in one trainer or another
 IGNORED = -100
 # The field of the prompt, what follows that, and the field of the answer.
 _CORPORA = {"gsm8k": ("question", "\n", "answer"), "humaneval": ("prompt", "", "canonical_solution")}
@@ -22,8 +28,9 @@ _CORPORA = {"gsm8k": ("question", "\n", "answer"), "humaneval": ("prompt", "", "
 def read_answers(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
     """Check every record of a file, and draw `count` of them. `named` are the user's fields, if any.
 
-    A record's values are `ids` and `is_answer`, or `prompt` and `completion`, or `messages`, any `tools`, and `first`,
-    the number of the first message that may be an answer.
+    A record's values are `ids` and `is_answer`, or `prompt` and `completion`, or those of a `Conversation`. That
+    also has `first`, the number of the first message that may be an answer, the numbers of any that are `skipped`, and
+    perhaps `is_completion`.
     """
     fields = [name.casefold() for name in named]
     if source.form == "corpus":
@@ -51,33 +58,91 @@ def _record(row: Row, named: list[str]) -> Row:
     record = {key: value for key, value in row.values.items() if value is not None}
     fields = named or (["prompt", "completion"] if "completion" in record and "input_ids" not in record else [])
     fields = fields or [name for name in LIST_FIELDS if name in record][:1]
+    preferences = [name for name in record if name in PREFERENCES or (name == "label" and type(record[name]) is bool)]
+    if preferences and not named:
+        raise row.fault(
+            f"{' and '.join(preferences)} show that this is preference data, in which not every answer is to be"
+            f" learned. Name the fields to score with {option('text_field')}, the answer's last"
+        )
+    # Numbers in brackets may well be the answer to a question.
+    require_no_saved_list(row, (x for x in fields if x == fields[0] or "{" in str(record.get(x))[:9]))
     try:
         *prompt, answer = (row.values[name] for name in fields)
         if prompt and isinstance(answer, str):
             gap = "" if fields[-1] == "completion" else "\n"  # a completion goes on where its prompt stops
             return row._replace(values={"prompt": "\n".join(filter(None, prompt)) + gap, "completion": answer})
         if isinstance(answer[0], int):
-            return row._replace(values=_labelled(row, answer))
+            return row._replace(values=_labelled(row, fields[-1]))
         turns = [turn for part in prompt for turn in part]
         conversation = json.loads(conversation_of([*turns, *answer], record).json)
     except (LookupError, TypeError, AttributeError, ValueError):
         raise row.fault(
-            f"{option('answers_only')} needs messages, a prompt and a completion, or input_ids with labels. Name other"
-            f" fields with {option('text_field')}, the answer's last. The fields are: {', '.join(record)}"
+            f"{option('answers_only')} needs messages of text, a prompt and a completion, or input_ids with labels."
+            f" Name other fields with {option('text_field')}, the answer's last. The fields are: {', '.join(record)}"
         ) from None
-    return row._replace(values={**conversation, "first": len(conversation["messages"]) - len(answer)})
+    messages = conversation["messages"]
+    skipped = [number for number, message in enumerate(messages) if _is_skipped(row, message)]
+    extras = {"skipped": skipped, "is_completion": bool(prompt)}
+    conversation["first"] = len(messages) - len(answer)
+    return row._replace(values=conversation | {key: value for key, value in extras.items() if value})
 
 
-def _labelled(row: Row, ids: list[int]) -> dict[str, list[int]]:
+def _is_skipped(row: Row, message: dict[str, Any]) -> bool:
+    """Say whether this is an assistant's turn that is not to be learned. Refuse one that may be meant otherwise."""
+    is_assistant = message["role"] == "assistant"
+    if not is_assistant and message["role"] not in OTHER_ROLES:
+        raise row.fault(
+            f"bbp cannot tell if the role {message['role'][:40]!r} answers. Call it assistant, user or tool"
+        )
+    flags = {name: value for name, value in message.items() if _TRAINING_FLAG.fullmatch(name)}
+    for name, value in flags.items():
+        if value not in (0, is_assistant) or (name == "mask" and is_assistant):
+            raise row.fault(
+                f"a turn of the {message['role']} has the {name} {str(value)[:40]}. bbp scores the assistant's turns,"
+                " whole and equally. Remove that field, or give a weight of 0 to leave a turn out"
+            )
+    return is_assistant and not all(flags.values())
+
+
+def _labelled(row: Row, field: str) -> dict[str, list[int]]:
     record = row.values
-    if not (masks := [record[name] for name in MASKS if record.get(name)]) or record.get("labels"):
+    ids = record[field]
+    _require_one_example(row, field)
+    masks = [record[name] for name in MASKS if record.get(name)]
+    if not masks or record.get("labels"):
         if any(label not in (IGNORED, token) for label, token in zip(record["labels"], ids, strict=True)):
             raise row.fault(
                 f"a label is neither {IGNORED} nor the token at its position. Give labels that are not shifted"
             )
-        masks.append([label != IGNORED for label in record["labels"]])
+        is_labelled = [label != IGNORED for label in record["labels"]]
+        if any(label and not all(marks) for label, *marks in zip(is_labelled, *masks, strict=True)):
+            given = " and ".join(name for name in MASKS if record.get(name))
+            raise row.fault(f"labels has tokens that {given} leaves out, and trainers differ on those. Keep one field")
+        masks = [is_labelled]
     columns = zip(ids, record.get("attention_mask") or [1] * len(ids), *masks, strict=True)
     kept = [(token, all(marks)) for token, is_real, *marks in columns if is_real]
     if not all(type(token) is int and 0 <= token < 2**31 for token, _ in kept):
         raise row.fault("token ids must be whole numbers from 0 to 2^31 - 1")
+    if any(end == [(end[0][0], True)] * PADDED_RUN for end in (kept[:PADDED_RUN], kept[-PADDED_RUN:]) if end):
+        raise row.fault(f"{field} has padding that would be scored. Add an attention_mask, or label it {IGNORED}")
     return {"ids": [token for token, _ in kept], "is_answer": [is_answer for _, is_answer in kept]}
+
+
+def _require_one_example(row: Row, field: str) -> None:
+    """Refuse any other list of numbers that could divide the tokens, since trainers mark borders in many ways."""
+    length = len(row.values[field])
+    is_real = row.values.get("attention_mask") or [1] * length
+    for name, value in row.values.items():
+        is_numbers = isinstance(value, list) and value and all(type(x) in (int, float, bool) for x in value)
+        if not is_numbers or name in (field, "labels", "special_tokens_mask", *MASKS):
+            continue
+        if len(value) == length:  # one for each token: they must be all the same, or count the tokens
+            real = [x for x, counts in zip(value, is_real, strict=True) if counts]
+            is_whole = set(real) == set(real[:1]) or real == [real[0] + x for x in range(len(real))]
+        else:  # lengths or borders
+            is_whole = set(value) <= {0, length, sum(map(bool, is_real))}
+        if not is_whole:
+            raise row.fault(
+                f"{name} may divide the tokens into packed examples, which must not see each other."
+                " Give one example in each record, or else remove that field"
+            )

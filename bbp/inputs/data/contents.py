@@ -42,7 +42,10 @@ class Text:
 
 @dataclass(frozen=True)
 class Conversation:
-    """One conversation, with `messages` and perhaps `tools`. It is kept as JSON, which is small and can be hashed."""
+    """One conversation, with `messages`, and perhaps `tools` and `chat_template_kwargs`.
+
+    It is kept as JSON, which is small and can be hashed.
+    """
 
     json: str
 

@@ -5,7 +5,14 @@ from typing import Any
 
 from bbp.inputs.data.contents import Conversation
 
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+# Other names of the roles, in ShareGPT's and similar data.
+ROLES = {
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("human", "prompter"), "user"),
+}
+CALLING_ROLES = ("function_call", "tool_call")  # of an assistant's turn whose text is the JSON of its calls
+BESIDE_TURNS = ("system", "tools", "chat_template_kwargs")
 
 
 def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
@@ -18,8 +25,10 @@ def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     conversation: dict[str, Any] = {"messages": messages}
-    if record.get("tools") and (tools := _decoded(record["tools"])):
-        conversation["tools"] = [_without_nulls(_decoded(tool)) for tool in tools]
+    if tools := _decoded(record.get("tools") or None):
+        conversation["tools"] = [_decoded(tool) for tool in tools]
+    if options := _decoded(record.get("chat_template_kwargs") or None):
+        conversation["chat_template_kwargs"] = {**options}
     written = json.dumps(conversation, ensure_ascii=False, separators=(",", ":"))
     written.encode()  # JSON can spell half a character
     return Conversation(written)
@@ -27,23 +36,26 @@ def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
 
 def _decoded(value: Any) -> Any:
     """Decode a string of JSON, which is how tables keep objects of uneven shape."""
-    return json.loads(value) if isinstance(value, str) else value
+    return _without_nulls(json.loads(value) if isinstance(value, str) else value)
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    if "role" not in turn:
-        speaker = turn["from"].strip().lower()
-        turn = {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn["value"]}
-    message: dict[str, Any] = _without_nulls(turn)
-    if "tool_calls" in message:
-        message.setdefault("content", "")
-    role = message.pop("role")
-    content = message.pop("content")
-    if isinstance(content, list) and all(part.get("type") == "text" for part in content):
-        content = "".join(part["text"] for part in content)  # most templates would print the list itself
-    if not isinstance(role, str) or not isinstance(content, str):
+    role_field, content_field = ("role", "content") if "role" in turn else ("from", "value")
+    role = turn.pop(role_field).strip().lower()
+    if role in CALLING_ROLES:
+        role = "assistant"
+        turn["function_call"] = turn.pop(content_field)
+    if calls := _decoded(turn.pop("function_call", None) or None):  # also OpenAI's older form
+        turn["tool_calls"] = [
+            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    if calls := _decoded(turn.pop("tool_calls", None) or None):
+        turn["tool_calls"] = [{**call} for call in calls]
+        turn.setdefault(content_field, "")
+    content = turn.pop(content_field)
+    if not isinstance(content, str) and not all(x["type"] == "text" and isinstance(x["text"], str) for x in content):
         raise TypeError("a message that is not text")
-    return {"role": role, "content": content, **message}
+    return {"role": ROLES.get(role, role), "content": content, **turn}
 
 
 def _without_nulls(value: Any) -> Any:

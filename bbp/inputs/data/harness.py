@@ -1,13 +1,16 @@
 """A task's items from lm-evaluation-harness, with the prompts that it writes."""
 
+import random
 import re
 from collections.abc import Iterator
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bbp.core.errors import BbpError, first_line
 from bbp.core.groups import grouped
@@ -15,7 +18,11 @@ from bbp.core.sources import DataSource
 from bbp.inputs.data.items import ItemTexts, sample_of
 from bbp.inputs.data.records import Row
 
-FEWSHOT_SEED = 1234  # the harness's own default
+# The harness's own default seeds
+PYTHON_SEED = 0
+OTHER_SEED = 1234
+METRICS = ("acc", "acc_norm")
+TRIED_ITEMS = 50  # on which bbp tries whether a task's metric is the one that it computes
 
 
 @cache
@@ -45,53 +52,150 @@ def has_task(name: str) -> bool:
 
 
 def _load(address: str) -> dict[str, Any]:
-    """Load tasks by a name or a YAML file's full path. Only a group or a tag needs the index."""
+    """Load `tasks` and `groups` by a name or a YAML file's full path. Only a group or a tag needs the index."""
     files = [Path(address)] if Path(address).is_absolute() else _own_files(r"\"?task\"?: *[\"']?", address)
     if len(files) == 1:
-        return dict(_manager(with_own_tasks=False).load(str(files[0]))["tasks"])
-    return dict(_manager(with_own_tasks=True).load(address)["tasks"])
+        return dict(_manager(with_own_tasks=False).load(str(files[0])))
+    return dict(_manager(with_own_tasks=True).load(address))
 
 
-def read_harness_task(source: DataSource, count: int, seed: int) -> ItemTexts:
-    """Draw `count` items of a task, or of all the tasks of a group. Their values are those of `tasks.read_task`."""
+def read_harness_task(source: DataSource, count: int, seed: int, shots: int | None, as_chat: bool) -> ItemTexts:
+    """Draw `count` items of a task, or of all the tasks of a group. Their values are those of `tasks.read_task`.
+
+    `shots` and `as_chat` are the harness's num_fewshot and apply_chat_template.
+    """
     name = source.address
     if not find_spec("lm_eval"):
         raise BbpError(
             f"{name} is no file of items. For the tasks of lm-evaluation-harness, run pip install 'lm-eval>=0.4.13'."
         )
     try:
-        with redirect_stderr(StringIO()):  # its progress bars
-            tasks = _load(name)
-            rows, total = sample_of((row for task in tasks.values() for row in _items(task)), count, seed, name)
+        with redirect_stderr(StringIO()), _seeded():  # its progress bars
+            loaded = _load(name)
+            groups = list(loaded["groups"].values())
+            tasks = {key: _Task(task, groups[:1], shots, as_chat) for key, task in loaded["tasks"].items()}
+            _require_pooled(groups, tasks)
+            places = (Row(key, x, {}) for key, task in tasks.items() for x in range(len(task.documents)))
+            drawn, total = sample_of(places, count, seed, name)
+            numbers = grouped((row.where, row.number) for row in drawn)
+            built = {key: tasks[key].items(set(numbers[key])) for key in tasks if key in numbers}
     except BbpError:
         raise
     except Exception as error:  # its tasks and their data sets raise every kind
         raise BbpError(f"lm-evaluation-harness cannot load {name} ({first_line(error)[:300]}).") from error
+    rows = [built[row.where][row.number] for row in drawn]
     if len({"gold" in row.values for row in rows}) > 1:
         raise BbpError(f"{name} mixes tasks that have choices with tasks that have a target. Name them one by one.")
-    return ItemTexts(name, "task", rows, f"{len(rows):,} of the {total:,} items that lm-evaluation-harness makes")
+    if (unlabelled := sum(row.values.get("gold") == [] for row in rows)) > len(rows) / 2:
+        raise BbpError(f"Most items of {name} have no right choice, as in a split whose labels are withheld.")
+    metrics = " or ".join(sorted({task.metric for task in tasks.values()}))
+    examples = " or ".join(map(str, sorted({task.shots for task in tasks.values()})))
+    description = f"{len(rows):,} of the {total:,} items that lm-evaluation-harness makes with {examples} examples"
+    description += f", scored by {metrics}" + (
+        f" ({unlabelled} with no right choice count as wrong)" * bool(unlabelled)
+    )
+    return ItemTexts(name, "task", rows, description)
 
 
-def _items(task: Any) -> Iterator[Row]:
-    name = task.config.task
-    kind = task.OUTPUT_TYPE
-    if kind not in ("multiple_choice", "loglikelihood"):
-        cure = "Give its text with --text" if kind == "loglikelihood_rolling" else "bbp scores given continuations only"
-        raise BbpError(f"{name} is a {'generative' if kind == 'generate_until' else kind} task. {cure}.")
-    task.set_fewshot_seed(FEWSHOT_SEED)
-    task.build_all_requests()
-    for number, requests in grouped((x.doc_id, x) for x in task.instances).items():
-        row = Row(f"{name}, document {number}", number, {})
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Seed the global generators as the harness does, since tasks shuffle with them. A training gets its own back."""
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
+    random.seed(PYTHON_SEED)
+    np.random.seed(OTHER_SEED)
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def _require_pooled(groups: list[Any], tasks: dict[str, "_Task"]) -> None:
+    """Refuse a group whose score is not the mean over all its items."""
+    for group in groups:
+        parts = (x.get_all_tasks() if hasattr(x, "get_all_tasks") else [x] for x in group)
+        sizes = {sum(len(tasks[task.task_name].documents) for task in part) for part in parts}
+        if len(sizes) > 1 and not all(x.weight_by_size for x in group.aggregate_metric_list or ()):
+            raise BbpError(
+                f"The score of {group.name} is a mean over tasks of different sizes, and bbp's is a mean over items."
+                f" Name its tasks one by one, such as {group.child_names[0]}."
+            )
+
+
+class _Task:
+    """One task of the harness, whose metric is the first that it, or else its group, reports of those that bbp has."""
+
+    def __init__(self, task: Any, groups: list[Any], shots: int | None, as_chat: bool) -> None:
+        self._task = task
+        self._name = task.config.task
+        self._as_chat = as_chat
+        if (kind := task.OUTPUT_TYPE) not in ("multiple_choice", "loglikelihood"):
+            cure = "Give its text with --text" if "rolling" in kind else "bbp scores given continuations only"
+            raise BbpError(f"{self._name} is a {'generative' if kind == 'generate_until' else kind} task. {cure}.")
+        self._has_choices = kind == "multiple_choice"
+        own = task.aggregation()
+        of_group = [x.metric for group in groups for x in group.aggregate_metric_list or () if x.metric in own]
+        self.metric = next((x for x in (*of_group, *own) if x in METRICS), " and ".join(own))
+        if self.metric not in METRICS or own[self.metric]([0, 1, 1, 1]) != 0.75:
+            raise self._other_metric()
+        usual = task.config.num_fewshot
+        self.shots = usual or 0 if shots is None or usual == 0 else shots  # the harness never overrides a 0
+        task.set_fewshot_seed(OTHER_SEED)
+        self.documents = task.eval_docs
+
+    def items(self, numbers: set[int]) -> dict[int, Row]:
+        """Build the items with these numbers, each with the examples that it has in a run of the whole task."""
+        task = self._task
+        requests = {}
+        for number in range(max(numbers) + 1) if self.shots else sorted(numbers):
+            if number in numbers:
+                requests[number] = self._requests(number)
+            else:  # drawing is all that later items depend on
+                own = self.documents[number] if task.fewshot_cfg.split == task.config.test_split else None
+                task.sampler.sample(n=self.shots, eval_doc=own)
+        return {
+            number: self._item(number, x, is_tried=i < TRIED_ITEMS) for i, (number, x) in enumerate(requests.items())
+        }
+
+    def _requests(self, number: int) -> list[Any]:
+        task = self._task
+        document = self.documents[number]
+        # The messages are kept, and written out once the tokenizer is known.
+        keep = lambda messages, add_generation_prompt=True: {"messages": messages, "prompts": add_generation_prompt}  # noqa: E731
+        chat = {"apply_chat_template": self._as_chat, "chat_template": keep if self._as_chat else None}
+        prefix = task.doc_to_prefix(document)
+        context = task.fewshot_context(document, self.shots, fewshot_as_multiturn=True, gen_prefix=prefix, **chat)
+        requests = task.construct_requests(doc=document, ctx=context, metadata=(self._name, number, 1), **chat)
+        return requests if isinstance(requests, list) else [requests]
+
+    def _item(self, number: int, requests: list[Any], *, is_tried: bool) -> Row:
         document = requests[0].doc
-        choices = task.doc_to_choice(document) if kind == "multiple_choice" else [""]
-        row.values["pairs"] = [list(x.args) for x in requests[: len(choices)]]  # any others are for mutual information
-        if kind == "multiple_choice":
-            # Tasks name their answers in many ways, so the task itself is asked which choices it would count as right.
-            marks = [
-                task.process_results(document, [(-1e6 * (i != chosen), False) for i in range(len(requests))])
-                for chosen in range(len(choices))
-            ]
-            if not (gold := [i for i, mark in enumerate(marks) if mark.get("acc", mark.get("acc_norm")) == 1]):
-                raise row.fault("the task counts none of its choices as accurate, so bbp has no gold answer")
-            row.values.update(gold=gold, characters=[max(1, len(choice)) for choice in choices])
-        yield row
+        choices = self._task.doc_to_choice(document) if self._has_choices else [""]
+        pairs = [list(x.args) for x in requests[: len(choices)]]  # any others are for mutual information
+        row = Row(f"{self._name}, document {number}", number, {"pairs": pairs})
+
+        def score(likelihoods: Any, is_greedy: bool = False) -> Any:
+            results = [(float(x), is_greedy) for x in np.resize(likelihoods, len(requests))]
+            return self._task.process_results(document, results).get(self.metric)
+
+        if not self._has_choices:
+            if len(requests) > 1 or (score(-1), score(-1, is_greedy=True)) != (0, 1):
+                raise self._other_metric()
+            return row
+        # Tasks name their answers in many ways, so the task itself is asked which choices it would count as right.
+        gold = [x for x, likelihoods in enumerate(1e6 * np.eye(len(choices)) - 1e6) if score(likelihoods) == 1]
+        characters = [max(1, len(choice)) for choice in choices]
+        is_normalized = self.metric == "acc_norm"
+        for draw in np.random.default_rng(number).uniform(-2, -1, (4 * is_tried, len(choices))):
+            likelihoods = draw * characters
+            if score(likelihoods) != ((draw if is_normalized else likelihoods).argmax() in gold) and all(choices):
+                raise self._other_metric()
+        row.values.update({"gold": gold, "characters": characters} | ({"is_normalized": True} if is_normalized else {}))
+        return row
+
+    def _other_metric(self) -> BbpError:
+        return BbpError(
+            f"The metric of {self._name}, {self.metric}, is not an accuracy that bbp computes: the share of items whose"
+            " most likely choice is right, or whose target is predicted. Choose another task."
+        )

@@ -82,9 +82,11 @@ def _way_to_read(source: DataSource, settings: Evaluation) -> tuple[Any, tuple[A
     """Give the function that reads a source, and its further arguments."""
     draw = (settings.items or USUAL_ITEMS, settings.text_seeds[0])
     if source.form == "harness":
-        return read_harness_task, draw
-    if source.is_task or settings.answers_only:
-        return read_task if source.is_task else read_answers, (settings.text_field, *draw)
+        return read_harness_task, (*draw, settings.num_fewshot, settings.apply_chat_template)
+    if source.is_task:
+        return read_task, (settings.text_field, *draw, settings.apply_chat_template)
+    if settings.answers_only:
+        return read_answers, (settings.text_field, *draw)
     return read_text, (settings.max_text, settings.text_field, settings.token_dtype)
 
 

@@ -9,14 +9,18 @@ from numpy.typing import NDArray
 
 from bbp.core.declaring import option
 from bbp.inputs.data.contents import Conversation
-from bbp.inputs.data.conversations import conversation_of
+from bbp.inputs.data.conversations import BESIDE_TURNS, conversation_of
 from bbp.inputs.data.records import FieldError, Record, RecordFile, Row
 
 TEXT_FIELDS = ("text", "content", "document", "body")
 LIST_FIELDS = ("input_ids", "messages", "conversations", "conversation")
-_BESIDE_LISTS = ("attention_mask", "system", "tools")
+_BESIDE_LISTS = ("attention_mask", *BESIDE_TURNS)
 # A list or an object written out, by JSON, Python or numpy, or else bare numbers.
 _SERIALIZED = re.compile(r"""\s*(\[\s*["'{\[].*\]|\{\s*["'].*\}|[\[(]?\s*-?[0-9][-0-9.,\s]*[\])]?)\s*""", re.DOTALL)
+# A list of token ids or of messages that was saved as a string, which is what a CSV file makes of it.
+_SAVED_LIST = re.compile(
+    r"""\s*(\w+\()?\[([\s[]*(-?[0-9]+[,\s]+){4}[^a-zA-Z]*(dtype.*)?\Z|\s*\{\s*["'](role|content|from|value)["']\s*:)"""
+)
 
 Part = str | Conversation | NDArray[np.int64]
 
@@ -27,6 +31,15 @@ class Recipe(NamedTuple):
     fields: dict[str, type]  # those that it needs, with their types
     extract: Callable[[Record], Part | None]  # None for an empty list
     companions: tuple[str, ...] = ()  # fields that it uses where a record has them
+
+
+def require_no_saved_list(row: Row, fields: Iterable[str]) -> None:
+    for field in fields:
+        if isinstance(value := row.values.get(field), str) and _SAVED_LIST.match(value):
+            raise row.fault(
+                f"{field} holds a list of token ids or messages that was saved as a string, and would be scored as"
+                " text. Save it as a real list, in JSONL or Parquet"
+            )
 
 
 def _strings(*names: str, separator: str = "\n") -> Recipe:
@@ -114,6 +127,7 @@ class Extractor:
         spelled = {self._renamed.get(key, key): key for key in file.kinds}
         self.fields = [spelled[x] for x in self.recipe.fields]
         self.columns = [spelled[x] for x in (*self.recipe.fields, *self.recipe.companions) if x in spelled]
+        self._has_text = False
         has_labels = bool(self.recipe.companions) and kinds.get("labels") is list
         self.marks_answers = has_labels or bool(self.recipe.fields.keys() & {*LIST_FIELDS[1:], "completion"})
 
@@ -122,6 +136,9 @@ class Extractor:
 
     def parts(self, rows: Iterable[Row]) -> Iterator[Part]:
         for row in rows:
+            if not self._has_text:  # a later record that looks like a list is one of many texts
+                require_no_saved_list(row, self.fields)
+                self._has_text = any(len(str(row.values.get(x) or "")) > 40 for x in self.fields)
             try:
                 part = self.recipe.extract(self._with_usual_names(row.values))
                 if isinstance(part, str) and not part.isascii():

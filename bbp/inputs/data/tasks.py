@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
+from string import ascii_lowercase
 from typing import Any
 
 from bbp.core.declaring import option
@@ -18,7 +20,17 @@ CONTEXTS = ("context", "query", "question", "prompt", "ctx", "input", "passage",
 CHOICES = ("choices", "options", "endings")
 GOLDS = ("gold", "label", "answer", "answerkey", "answer_key", "answer_index", "target")
 TARGETS = ("target", "answer", "completion", "continuation")
-_CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|answer)[_ ]?([a-z]|[0-9]+)")
+_CHOICE_COLUMN = re.compile(r"((?:choice|option|ending|answer)[_ ]?)([a-z]|[0-9]+)|()([a-z])")
+# Fields that bbp does not read by itself, and that are part of an item in one data set or another.
+_PART = re.compile(
+    r"(instructions?|system|hypothesis|sentence|story|text|stem|ctx|context|question|passage|prompt|suffix)([_ ]?\w)?"
+    r"|.*(distractor|incorrect|wrong|choices|options|candidates).*"
+)
+# Fields of prose that are known to be about an item, and no part of it.
+_ABOUT = re.compile(
+    r".*(id|subject|category|topic|source|src|split|type|task|domain|level|name|tag|meta|note|comment|url|licen[cs]e"
+    r"|explanation|rationale|reason|solution|cot)(s|ing|data)?([_ ].*)?"
+)
 # The ways in which a gold answer can name a choice.
 _TEXT = "by its text"
 _LETTER = "by its letter"
@@ -26,20 +38,27 @@ _FROM_0 = "by counting from 0"
 _FROM_1 = "by counting from 1"
 
 
-def read_task(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
+def read_task(source: DataSource, named: Sequence[str], count: int, seed: int, as_chat: bool = False) -> ItemTexts:
     """Check every item of a file, and draw `count` of them. `named` are the user's fields for the context, if any.
 
-    An item's values are `pairs` of a context and a continuation, and with choices also `gold` and `characters`.
+    An item's values are `pairs` of a context and a continuation, and with choices also `gold`, `characters` and perhaps
+    `is_normalized`. With `as_chat`, a context has `messages`, and says whether the template `prompts` for an answer.
     """
-    reader = _TaskReader([name.casefold() for name in named])
+    reader = _TaskReader([name.casefold() for name in named], as_chat)
     rows, total = sample_of(reader.items(rows_of(source, [*named, *CONTEXTS])), count, seed, source.address)
-    ways = [_FROM_0] if reader.fields[-1] == "gold" and _FROM_0 in reader.ways else reader.ways
+    ways = reader.ways
     for row in rows if reader.choices else ():
         row.values["gold"] = [row.values["gold"][ways[0]]]
     if differing := [way for way in ways if frozenset((ways[0], way)) in reader.differences]:
         raise BbpError(
             f"In {source.address}, the field {reader.fields[-1]} could name the right choice {ways[0]} or"
-            f" {differing[0]}. Give the answers as numbers that count from 0, in a field called gold."
+            f" {differing[0]}. Give the answers as letters, A for the first choice."
+        )
+    is_column_pair = reader.choices == ["a", "b"] or (reader.choices[:1] == ["a"] and reader.fields[-1] == "target")
+    if is_column_pair and _LETTER not in ways:
+        raise BbpError(
+            f"In {source.address}, the fields {', '.join(reader.choices)} may be choices, or only values in the"
+            " question. Give the answers as letters, or else rename those fields."
         )
     kind = f"with choices, which {reader.fields[-1]} names {ways[0]}" if reader.choices else "with a target"
     fields = ", ".join(reader.fields) + (f"; not {', '.join(reader.unused)}" if reader.unused else "")
@@ -49,8 +68,10 @@ def read_task(source: DataSource, named: Sequence[str], count: int, seed: int) -
 class _TaskReader:
     """Takes the fields from the first record, and narrows down how the gold answers are meant."""
 
-    def __init__(self, named: list[str]) -> None:
+    def __init__(self, named: list[str], as_chat: bool) -> None:
         self._context = named
+        self._is_context_named = False
+        self._as_chat = as_chat
         self.fields: list[str] = []  # the context's, the choices', and last the answer's
         self.choices: list[str] = []
         self.unused: list[str] = []
@@ -61,29 +82,30 @@ class _TaskReader:
         for row in rows:
             if not self.fields:
                 self._choose_fields(row)
-            context = "\n".join(_string(row, x) for x in self._context)
+            columns = self.choices if len(self.choices) < 2 else _choice_columns(row)  # a later item may have more
+            self._require_nothing_left_out(row, columns)
+            context: Any = "\n".join(_string(row, x) for x in self._context)
             answer = _string(row, self.fields[-1])
             if not answer.strip():
                 raise row.fault(f"{self.fields[-1]} is empty")
-            if not self.choices and any(map(row.values.get, CHOICES)):
-                raise row.fault("this item has choices, and the first has none. Give each kind of item its own file")
-            choices, labels = self._choices(row) if self.choices else ([answer], [])
-            pairs = [[context, x if x[0].isspace() or not context[-1:].strip() else f" {x}"] for x in choices]
-            of_choices = (
-                {"gold": self._gold(row, answer, choices, labels), "characters": list(map(len, choices))}
-                if self.choices
-                else {}
-            )
-            yield row._replace(values={"pairs": pairs, **of_choices})
+            given, labels = self._choices(row, columns) if self.choices else ([answer], [])
+            choices = list(map(str, given))
+            gap = "" if self._as_chat or not context[-1:].strip() else " "
+            if self._as_chat:
+                context = {"messages": [{"role": "user", "content": context}], "prompts": True}
+            values: dict[str, Any] = {"pairs": [[context, x if x[0].isspace() else gap + x] for x in choices]}
+            if self.choices:
+                values |= {"gold": self._gold(row, given, labels), "characters": list(map(len, choices))}
+            yield row._replace(values=values)
 
     def _choose_fields(self, row: Row) -> None:
         has = f"The fields are: {', '.join(row.values)}"
-        if not row.values.keys() & self._context:  # they may be meant for a text
+        self._is_context_named = bool(row.values.keys() & self._context)  # else they are meant for a text
+        if not self._is_context_named:
             self._context = [name for name in CONTEXTS if name in row.values]
             if len(self._context) != 1:
                 raise row.fault(f"cannot tell which field is the context. Name it with {option('text_field')}. {has}")
-        columns = sorted(filter(_CHOICE_COLUMN.fullmatch, row.values), key=lambda name: (len(name), name))
-        self.choices = [name for name in CHOICES if name in row.values][:1] or (columns if columns[1:] else [])
+        self.choices = [name for name in CHOICES if name in row.values][:1] or _choice_columns(row)
         wanted = GOLDS if self.choices else TARGETS
         if not (answers := [name for name in wanted if name in row.values]):
             what = "the right choice" if self.choices else "choices, or a target"
@@ -97,9 +119,28 @@ class _TaskReader:
                 f" itself is to be scored, call it target. {has}"
             )
 
-    def _choices(self, row: Row) -> tuple[list[str], list[str]]:
+    def _require_nothing_left_out(self, row: Row, columns: list[str]) -> None:
+        """Refuse an item with an unused field that looks like a choice, a second target, or a part of the context."""
+        for name, value in row.values.items():
+            if name in self.fields or name in columns or value in (None, "", []) or (self.choices and name in GOLDS):
+                continue
+            is_column = _CHOICE_COLUMN.fullmatch(name) and (name[1:] or name in "ab" or len(self.choices) > 1)
+            is_target = name in TARGETS and self.fields[-1] != "target" and value != row.values.get(self.fields[-1])
+            if name in CHOICES or is_column or is_target:
+                raise row.fault(
+                    f"{name} looks like a choice or an answer, but does not fit with {', '.join(self.fields)}."
+                    " Mend or rename it, and give each kind of item its own file"
+                )
+            is_prose = isinstance(value, str) and len(value.split(None, 3)) > 3 and not _ABOUT.fullmatch(name)
+            if not self._is_context_named and (is_prose or name in CONTEXTS or _PART.fullmatch(name)):
+                raise row.fault(
+                    f"{name} may be a part of the item. Name all the fields of the context, in order, with"
+                    f" {option('text_field')}, even if that is only {self._context[0]}"
+                )
+
+    def _choices(self, row: Row, columns: list[str]) -> tuple[list[Any], list[str]]:
         """Give an item's choices, and their labels if it has some of its own, as ARC's do."""
-        given: Any = [row.values.get(name) for name in self.choices]
+        given: Any = [row.values.get(name) for name in columns]
         labels: Any = []
         while given[1:] and given[-1] in (None, ""):  # a table has as many columns as its longest item needs
             given.pop()
@@ -108,29 +149,50 @@ class _TaskReader:
         is_list = isinstance(given, list) and all(type(x) in (str, int, float) and str(x).strip() for x in given)
         if not is_list or len(given) < 2:
             raise row.fault("the choices must be a list of two or more texts, none of them empty. In a table, use JSON")
-        return list(map(str, given)), list(map(str, labels or ()))
+        return given, list(map(str, labels or ()))
 
-    def _gold(self, row: Row, answer: str, choices: list[str], labels: list[str]) -> dict[str, int]:
+    def _gold(self, row: Row, choices: list[Any], labels: list[str]) -> dict[str, int]:
         """Give the right choice under each way of reading the answer that still fits."""
-        answer = answer.strip()
-        places = dict[str, int]()
-        if answer in (texts := [choice.strip() for choice in choices]):
-            places[_TEXT] = texts.index(answer)
-        if answer in labels:
-            places[_LETTER] = labels.index(answer)
-        elif letter := re.fullmatch(r"\(?([a-z])[).]?", answer.lower()):
-            places[_LETTER] = ord(letter[1]) - ord("a")
-        if number := re.fullmatch(r"([0-9]{1,9})(\.0)?", answer):
-            places |= {_FROM_0: int(number[1])} | ({} if self.fields[-1] == "gold" else {_FROM_1: int(number[1]) - 1})
-        if answer in labels:  # an item's own labels leave no doubt
-            places = {_LETTER: places[_LETTER]}
-        places = {way: places[way] for way in self.ways if 0 <= places.get(way, -1) < len(choices)}
-        if not places:
+        field = self.fields[-1]
+        places = _places(row, field, choices, labels)
+        if not (places := {way: places[way] for way in self.ways if way in places}):
             how = f" {' or '.join(self.ways)}, as the earlier items' answers do" if len(self.ways) < 4 else ""
-            raise row.fault(f"the answer {answer[:40]!r} does not name one of the {len(choices)} choices{how}")
+            answer = _string(row, field).strip()[:40]
+            raise row.fault(f"the answer {answer!r} does not name one of the {len(choices)} choices{how}")
+        for other in (x for x in GOLDS if field != "gold" and type(row.values.get(x)) in (str, int)):
+            if (others := set(_places(row, other, choices, labels).values())) and others.isdisjoint(places.values()):
+                raise row.fault(f"{field} and {other} name different choices. Call the right one gold")
         self.ways = list(places)
         self.differences |= {frozenset((a, b)) for a in places for b in places if places[a] != places[b]}
         return places
+
+
+def _places(row: Row, field: str, choices: list[Any], labels: list[str]) -> dict[str, int]:
+    """Give the choice that a field names under each way of reading it."""
+    answer = _string(row, field).strip()
+    if answer in labels:  # an item's own labels leave no doubt
+        return {_LETTER: labels.index(answer)}
+    places = dict[str, int]()
+    # In gold, a number cannot be the text of a choice that is a string.
+    is_index = field == "gold" and type(row.values[field]) is int and all(type(x) is str for x in choices)
+    if answer in (texts := [str(choice).strip() for choice in choices]) and not is_index:
+        places[_TEXT] = texts.index(answer)
+    if letter := re.fullmatch(r"\(?([a-z])[).]?", answer.lower()):
+        places[_LETTER] = ord(letter[1]) - ord("a")
+    if number := re.fullmatch(r"([0-9]{1,9})(\.0)?", answer):
+        places |= {_FROM_0: int(number[1])} | ({} if field == "gold" else {_FROM_1: int(number[1]) - 1})
+    return {way: place for way, place in places.items() if 0 <= place < len(choices)}
+
+
+def _choice_columns(row: Row) -> list[str]:
+    """Give the fields of one series without a gap, such as A, B, C or option1, option2, if there are two or more."""
+    for match in filter(None, map(_CHOICE_COLUMN.fullmatch, row.values)):
+        prefix = match[1] or ""
+        if (first := match[2] or match[4]) == "a" or first == ("0" if f"{prefix}0" in row.values else "1"):
+            endings = ascii_lowercase if first == "a" else range(int(first), len(row.values) + 1)
+            if (series := list(takewhile(row.values.__contains__, (f"{prefix}{x}" for x in endings))))[1:]:
+                return series
+    return []
 
 
 def _string(row: Row, field: str) -> str:

@@ -6,12 +6,15 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bbp.core.declaring import option
 from bbp.core.errors import BbpError, CheckpointError, first_line
-from bbp.inputs.data.contents import SEPARATOR, Conversations
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -89,6 +92,19 @@ class Tokenizer:
         ids: list[int] = self.loaded(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"]
         return ids
 
+    def encode_marked(self, text: str, is_marked: NDArray[np.bool_]) -> tuple[list[int], list[bool]]:
+        """Encode a text, and say of each token whether it has any of the marked characters."""
+        if not self.loaded.is_fast:  # it gives no offsets, so each border is found by encoding the text up to it
+            ids = self.encode(text)
+            borders = np.flatnonzero(np.diff(is_marked, prepend=False, append=False))
+            counts = [len(commonprefix([self.encode(text[:x]), ids])) for x in borders]  # noqa: RUF071
+            return ids, (np.searchsorted(counts, np.arange(len(ids)), "right") % 2 == 1).tolist()
+        encoded = self.loaded(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        before = np.cumsum([0, *is_marked])
+        # A tokenizer may trim a token's offsets of white space, even to nothing.
+        return encoded["input_ids"], (before[ends] > before[np.minimum(starts, np.maximum(ends - 1, 0))]).tolist()
+
     @cached_property
     def opening(self) -> tuple[int, ...]:
         """The tokens that this tokenizer puts before every text: a BOS token, several as in GLM-4, or none."""
@@ -96,48 +112,28 @@ class Tokenizer:
         plain = self.encode("a")
         return next((tuple(usual[:x]) for x in range(len(usual)) if usual[x : x + len(plain)] == plain), ())
 
-    def chat(self, messages: list[Any], tools: Any, **options: Any) -> str:
-        """Write one conversation out with the chat template."""
-        template = self._template(tools)
-        return str(
-            self.loaded.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False, **options)
-        )
+    def chat(self, messages: list[Any], /, **options: Any) -> str:
+        """Write messages out. The `options` have the `chat_template`, and any `tools`."""
+        return str(self.loaded.apply_chat_template(messages, tokenize=False, **options))
 
-    def marked_spans(self, messages: list[Any], tools: Any) -> list[tuple[int, int]] | None:
-        """Give the characters of the assistant's turns in `chat`, if the template marks those itself."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        if not re.search(r"\{%-?\s*generation\s*-?%\}", template := self._template(tools)):
-            return None
-        options = {"chat_template": template, "return_assistant_tokens_mask": True, **self.loaded.special_tokens_map}
-        rendered: Any = render_jinja_template([messages], tools, **options)
-        return list(rendered[1][0])
-
-    def _template(self, tools: Any) -> str:
+    def chat_template(self, tools: Any = None, *, as_trained: bool = False) -> str:
+        """Give the chat template. `as_trained` gives the `training_template` in its place."""
         if not self.loaded.chat_template:
             raise BbpError(
-                f"The text holds conversations, and the tokenizer of {self.source} has no chat template."
+                f"The tokenizer of {self.source} has no chat template, which conversations need."
                 f" Name one that has with {option('tokenizer')}, such as that of the model's chat version."
             )
-        return _with_fixed_date(self.loaded.get_chat_template(tools=tools))
+        return _with_fixed_date(self.training_template if as_trained else self.loaded.get_chat_template(tools=tools))
 
-    def render(self, conversations: Conversations) -> str:
-        """Write conversations out with the chat template. Where every window gets a BOS, the template's is left out."""
-        opening = "".join(self.loaded.convert_ids_to_tokens(list(self.opening)))
-        texts = []
-        for item in conversations.items:
-            conversation = json.loads(item.json)
-            try:
-                text = self.chat(conversation["messages"], conversation.get("tools"))
-            except BbpError:
-                raise
-            except Exception as error:  # a template may raise anything
-                raise BbpError(
-                    f"The chat template of {self.source} refuses a conversation in {conversations.source}"
-                    f" ({first_line(error)[:120]}). Mend or remove the one that begins {item.json[:100]}"
-                ) from None
-            texts.append(text.removeprefix(opening))
-        return SEPARATOR.join(texts)
+    @cached_property
+    def training_template(self) -> str | None:
+        """TRL's copy of this chat template, in which the answers are marked, if TRL is installed and has one."""
+        try:
+            from trl.chat_template_utils import get_training_chat_template
+
+            return get_training_chat_template(self.loaded)
+        except Exception:  # TRL is absent, or has no such copy and finds fault with the template
+            return None
 
 
 @cache

@@ -3,8 +3,8 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -17,6 +17,8 @@ from bbp.core.windows import Items, Window
 from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.records import Row
 from bbp.inputs.data.tokenizer import Tokenizer
+from bbp.inputs.data.transcripts import TemplateFault
+from bbp.inputs.data.turns import has_trls_template, mark_answers
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,6 @@ LONGEST_ITEM = 1_000_000  # characters
 # By default, bbp takes at least so many records with answers, and more until they hold so many tokens.
 FEWEST_RECORDS = 18
 ENOUGH_TOKENS = 8_192
-_MARK = "\ue000"  # a private character, which stands for a message's content
 
 
 def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int | None, settings: Evaluation) -> Items:
@@ -43,7 +44,10 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
             break
         if len(row.values.get("pairs", ())) > MOST_CHOICES:
             raise row.fault(f"the item has more than {MOST_CHOICES} choices, which is bbp's limit")
-        if len(written := json.dumps(row.values, ensure_ascii=False)) > LONGEST_ITEM and "ids" not in row.values:
+        # A context that the choices share counts once.
+        parts = {id(x): x for pair in row.values.get("pairs", ()) for x in pair}.values() or [row.values]
+        written = "".join({json.dumps(x, ensure_ascii=False) for x in parts})
+        if len(written) > LONGEST_ITEM and "ids" not in row.values:
             raise row.fault(f"the item has more than {LONGEST_ITEM:,} characters, which is bbp's limit")
         if re.search("[\ud800-\udfff]", written):  # JSON can spell half a character
             raise row.fault("the text is broken")
@@ -69,9 +73,7 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
         length = min(settings.length, context or settings.length)
         reach = f"no answer in the first {length:,} tokens ({option('length')})"
         if not windows:
-            raise BbpError(
-                f"The records of {texts.source} have {reach}. In a conversation, its role must be assistant."
-            )
+            raise BbpError(f"The records of {texts.source} have {reach}.")
         log.warning(f"Left out {len(unanswered):,} of the drawn records, such as {unanswered[0].where}, with {reach}.")
     windows.sort(key=lambda pair: pair[0].number)
     return Items.of(texts.kind, settings.text_seeds[0], [row.number for row, _ in windows], [x for _, x in windows])
@@ -80,23 +82,39 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
 def _task_window(row: Row, tokenizer: Tokenizer, context: int | None) -> Window:
     """Tokenize as lm-evaluation-harness does, so that the intact scores are its scores."""
     loaded = tokenizer.loaded
-    bos = next(iter(tokenizer.opening), None)
+    prefix = [x for x in (loaded.bos_token_id, loaded.eos_token_id) if x is not None][:1]
+    encode = cache(tokenizer.encode)
     sequences = []
     scored = []
-    for before, continuation in row.values["pairs"]:
-        start = tokenizer.encode(before.rstrip())
-        whole = tokenizer.encode(before + continuation)
-        answer = whole[len(start) :]
-        if not start or bos not in (None, start[0]):  # the first token needs something before it
-            start.insert(0, next((x for x in (bos, loaded.bos_token_id, loaded.eos_token_id) if x is not None), -1))
-        if start[0] < 0 or not answer:
+    for given, continuation in row.values["pairs"]:
+        before = given if isinstance(given, str) else _as_chat(row, given, tokenizer)
+        own = encode(before.rstrip())
+        answer = encode(before + continuation)[len(own) :]
+        opening = [] if prefix and own[:1] == prefix else tokenizer.opening
+        # The first token needs something before it.
+        start = [*opening, *own] if own else prefix or list(opening)
+        if not start or not answer:
             raise row.fault("the context or a continuation has no token of its own")
         if context and len(answer) > context:
             raise row.fault(f"a continuation has {len(answer):,} tokens, and the model's context is {context:,}")
         sequences.append(np.array([*start, *answer][-(context + 1) if context else 0 :], np.int64))
         scored.append(np.arange(len(sequences[-1]) - 1)[-len(answer) :])
     gold, characters = (tuple(row.values.get(key, ())) for key in ("gold", "characters"))
-    return Window(tuple(sequences), tuple(scored), gold, characters)
+    return Window(tuple(sequences), tuple(scored), gold, characters, row.values.get("is_normalized", False))
+
+
+def _as_chat(row: Row, chat: dict[str, Any], tokenizer: Tokenizer) -> str:
+    """Write an item's messages out as the harness does, which drops the system prompt if the template takes none."""
+    options = {"add_generation_prompt": chat["prompts"], "continue_final_message": not chat["prompts"]}
+    write = partial(tokenizer.chat, chat_template=tokenizer.chat_template(), **options)
+    with suppress(Exception):
+        return write(chat["messages"])
+    try:
+        return write([message for message in chat["messages"] if message["role"] != "system"])
+    except Exception as error:  # a template may raise anything
+        raise row.fault(
+            f"the chat template of {tokenizer.source} refuses the item ({first_line(error)[:120]})"
+        ) from None
 
 
 def _answer_window(ids: list[int], is_answer: list[bool], context: int | None, settings: Evaluation) -> Window:
@@ -106,47 +124,20 @@ def _answer_window(ids: list[int], is_answer: list[bool], context: int | None, s
 
 
 def _answer_tokens(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[bool]]:
-    """Tokenize a record, and mark its answers. A token across an answer's start counts, but none across its end."""
-    if "prompt" in row.values:
-        text = row.values["prompt"] + row.values["completion"]
-        spans = [(len(row.values["prompt"]), len(text))]
-    else:
+    """Tokenize a record and mark its answers, as TRL's SFTTrainer does."""
+    loaded = tokenizer.loaded
+    if "messages" in row.values:
         try:
-            text = tokenizer.chat(row.values["messages"], row.values.get("tools"))
-            spans = list(_assistant_spans(text, row.values, tokenizer))
-        except BbpError:
-            raise
-        except Exception as error:  # a template may raise anything
-            raise row.fault(f"bbp cannot find the answers with the chat template ({first_line(error)[:120]})") from None
-    ids = tokenizer.encode(text)
-    is_answer = np.zeros(len(ids), bool)
-    for span in spans:
-        first, end = (len(commonprefix([tokenizer.encode(text[:place]), ids])) for place in span)  # noqa: RUF071
-        is_answer[first:end] = True
-    opening = [] if (bos := next(iter(tokenizer.opening), None)) in (None, *ids[:1]) else [bos or 0]
-    return [*opening, *ids], [False] * len(opening) + is_answer.tolist()
-
-
-def _assistant_spans(text: str, record: dict[str, Any], tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
-    """Find the characters of each assistant's turn in a written conversation: after its header, and with its ending."""
-    messages = record["messages"]
-    tools = record.get("tools")
-    if (marked := tokenizer.marked_spans(messages, tools)) is not None:
-        skipped = sum(message["role"] == "assistant" for message in messages[: record["first"]])
-        yield from marked[skipped:]
-        return
-    for index in (x for x in range(record["first"], len(messages)) if messages[x]["role"] == "assistant"):
-        header = _MARK
-        with suppress(Exception):  # some templates refuse a conversation that is empty, or has only a system prompt
-            header = tokenizer.chat(messages[:index], tools, add_generation_prompt=True)
-        if (so_far := tokenizer.chat(messages[: index + 1], tools)).startswith(header) and text.startswith(so_far):
-            yield len(header), len(so_far)
-            continue
-        # This template writes a turn otherwise when it is the last, so a mark in place of its content finds it.
-        with_mark = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
-        before, after = tokenizer.chat(with_mark, tools).split(_MARK)
-        ending = tokenizer.chat(with_mark[: index + 1], tools).split(_MARK)[1]
-        if not text.endswith(after):
-            raise ValueError("what follows a turn depends on its content")
-        start = len(header) if text.startswith(header) else len(commonprefix([before, text]))  # noqa: RUF071
-        yield start, len(text) - len(after) + len(commonprefix([ending, after]))  # noqa: RUF071
+            ids, is_answer = tokenizer.encode_marked(*mark_answers(row.values, tokenizer))
+        except TemplateFault as fault:
+            raise row.fault(f"the chat template of {tokenizer.source} {fault}") from None
+        is_whole = tuple(ids[: len(tokenizer.opening)]) == tokenizer.opening or has_trls_template(row.values, tokenizer)
+        opening = () if is_whole else tokenizer.opening
+        return [*opening, *ids], [False] * len(opening) + is_answer
+    prompt = row.values["prompt"]
+    end = loaded.eos_token or ""
+    has_bos = bool(loaded.bos_token) and prompt.startswith(loaded.bos_token)
+    texts = [prompt, prompt + row.values["completion"].removesuffix(end) + end]
+    before, ids = loaded(texts, add_special_tokens=not has_bos, verbose=False)["input_ids"]
+    shared = len(commonprefix([before, ids]))  # noqa: RUF071
+    return ids, [False] * shared + [True] * (len(ids) - shared)
