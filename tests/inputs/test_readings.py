@@ -166,7 +166,7 @@ def test_only_string_is_no_evidence_if_it_is_serialized(name, value):
 
 
 @pytest.mark.parametrize(
-    "value", [[5, 6, 7, 8, 9], "[ 5  6  7\n 8 ... 9]", [{"role": "user", "content": "Why?"}]], ids=str
+    "value", [[5, 6, 7, 8, 900], "[ 5  6  7\n 800 ... 9]", [{"role": "user", "content": "Why?"}]], ids=str
 )
 @pytest.mark.parametrize("fields", [[], ["text"]])
 def test_list_that_was_saved_as_a_string_is_no_text(value, fields):

@@ -72,7 +72,37 @@ def test_assistants_turns_are_found_with_their_endings(name):
     unlearned = [*CHAT[:2], CHAT[2] | {"weight": 0}, CHAT[3] | {"weight": 0}, CHAT[4] | {"role": "GPT", "weight": 1}]
     assert scored_text([{"messages": unlearned}], TEMPLATES[name]) == [last]
     assert scored_text([{"messages": CHAT}], TEMPLATES[name]) == ["yes[end]" + last]
-    assert scored_text([{"prompt": CHAT[:4], "completion": CHAT[4:]}], TEMPLATES[name]) == [last]
+    tags = [x | {"content": "<b>" if x["role"] == "user" else x["content"]} for x in CHAT]
+    assert scored_text([{"messages": tags}], TEMPLATES[name]) == ["yes[end]" + last]
+
+
+@pytest.mark.parametrize("prompt", ["", "[assistant]"])
+def test_header_is_not_scored_where_the_template_never_or_always_prompts(prompt):
+    template = TEMPLATES["plain"].replace(HEADER, prompt)
+    assert scored_text([{"messages": CHAT}], template) == ["yes[end]no, café[end]"]
+
+
+def test_switch_that_the_template_cuts_out_of_the_system_prompt():
+    template = TEMPLATES["plain"].replace("m.content", "m.content.replace('/no_think', '').strip()")
+    messages = [{"role": "system", "content": "Be brief. /no_think"}, *CHAT[1:3]]
+    assert scored_text([{"messages": messages}], template) == ["yes[end]"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": CHAT[1:2], "chosen": CHAT[2:3]},
+        {"prompt": "Say yes.", "chosen": CHAT[1:3]},
+        {"conversations": CHAT[1:2], "chosen": CHAT[2]},
+        {"prompt": "[user]Say yes.[end][assistant]", "chosen": "yes[end]"},
+    ],
+)
+def test_named_side_of_a_preference_keeps_its_prompt(record):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TEMPLATES["plain"]
+    [window] = answers_of([record | {"rejected": "no"}], tokenizer, text_field=("chosen",))
+    assert tokenizer.decode(window.sequences[0]) == "[user]Say yes.[end][assistant]yes[end]"
+    assert len(window.scored[0]) == len("yes[end]")
 
 
 def test_completions_named_fields_and_the_length(caplog):
@@ -80,7 +110,7 @@ def test_completions_named_fields_and_the_length(caplog):
     assert scored_text([{"q": "Why?", "a": " So."}], text_field=("q", "a")) == [" So.</s>"]
     records = [{"prompt": "ab", "completion": "cdefgh"}, {"prompt": "too long", "completion": "x"}]
     assert scored_text(records, length=5) == ["cde"]
-    assert "line 2, with no answer in the first 5 tokens" in caplog.text
+    assert "line 2, with no answer, or none in the first 5 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -150,15 +180,19 @@ def test_without_the_flag_every_token_counts_and_there_is_a_hint(bbp):
         ({"text": "Prose."}, "line 1: --answers-only needs"),
         ({"input_ids": [1, 2, 3]}, "line 1: --answers-only needs"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
-        ({"input_ids": [1, 2, 3], "labels": [1, -100, -100]}, "no answer in the first 64 tokens"),
+        ({"input_ids": [1, 2, 3], "labels": [1, -100, -100]}, "none in the first 64 tokens"),
         ({"messages": CHAT}, "no chat template"),
         ({"messages": [CHAT[1], CHAT[2] | {"weight": 0.5}]}, "weight 0.5"),
         ({"messages": [CHAT[1] | {"train": True}, CHAT[2]]}, "train True"),
         ({"messages": [CHAT[1], CHAT[2] | {"role": "tutor"}]}, "'tutor'"),
-        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT[:3]}, "chosen and rejected"),
+        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT[:3]}, "chosen shows"),
         ({"prompt": "2 + 2 =", "completion": " 5", "label": False}, "label"),
         ({"prompt": str(CHAT[:2]), "completion": str(CHAT[2:3])}, "prompt holds a list"),
-        ({"input_ids": str(IDS), "labels": str(IDS)}, "input_ids holds a list"),
+        ({"input_ids": str([*IDS, 200]), "labels": str([*IDS, 200])}, "input_ids holds a list"),
+        ({"messages": CHAT, "loss_mask": [0, 0, 0, 0, 1]}, "loss_mask"),
+        ({"messages": [CHAT[1], CHAT[2] | {"content": {"a": 1}}]}, "message 2"),
+        ({"input_ids": IDS, "loss_mask": [0.5] * 6}, "loss_mask"),
+        ({"input_ids": IDS, "labels": IDS, "spans": "[[0, 3], [3, 6]]"}, "spans"),
         ({"input_ids": IDS, "labels": IDS, "seq_lengths": [3, 3]}, "seq_lengths"),
         ({"input_ids": IDS, "labels": IDS, "position_ids": [0, 1, 2, 3, 0, 1]}, "position_ids"),
         ({"input_ids": IDS, "labels": IDS, "attention_mask": [1, 1, 2, 2, 2, 0]}, "attention_mask"),
@@ -201,6 +235,13 @@ def test_calls_arguments_are_given_in_the_form_that_the_template_takes(given, wr
         scored_text([record], template.replace(", 'tool'", ""))
 
 
+@pytest.mark.parametrize("given", ["{}", {"city": None}])
+def test_empty_and_null_arguments_are_kept(given):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": given}}]}
+    expected = f"f{given if isinstance(given, str) else json.dumps(given)}[end]"
+    assert scored_text([{"messages": [CHAT[1], call]}], calling("{{ c.function.arguments | tojson }}")) == [expected]
+
+
 def test_options_reach_the_template_and_reasoning_counts_where_the_prompt_switches_it_off():
     template = (
         "{% for m in messages %}[{{ m.role }}]{{ '(' + m.reasoning + ')' if m.role == 'assistant' }}"
@@ -208,6 +249,7 @@ def test_options_reach_the_template_and_reasoning_counts_where_the_prompt_switch
     )
     record = {"messages": [CHAT[1], CHAT[2] | {"reasoning": "Easy"}], "chat_template_kwargs": '{"stop": "[over]"}'}
     assert scored_text([record], template) == ["Easy)yes[over]"]
+    assert scored_text([record], template.partition("{{ '[assistant]")[0]) == ["Easy)yes[over]"]
 
 
 def test_assistant_may_speak_first_or_say_nothing():
@@ -241,15 +283,16 @@ def test_writing_grows_with_the_turns_and_not_with_their_square(monkeypatch):
     assert sum(written) < 6 * len(messages)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "olmo3_think", "glm4moe", "tinyllama"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "olmo3_think", "glm4moe", "tinyllama"])
 @pytest.mark.parametrize(
     "record",
     [
         {"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False}},
         {"prompt": CHAT[:4], "completion": CHAT[4:]},
+        {"prompt": CHAT[:2], "completion": CHAT[2:]},
         {"prompt": "2 + 2 =", "completion": " 4"},
     ],
-    ids=["messages", "conversational completion", "completion"],
+    ids=["messages", "one turn", "several turns", "completion"],
 )
 def test_tokens_are_those_on_which_trl_takes_its_loss(name, record):
     import datasets

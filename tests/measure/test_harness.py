@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from task_items import choice_items, words, write_jsonl
 from tiny import query, save, tiny_model, tokenizer_with
 
 from bbp.engine.loading.demo import byte_tokenizer
+from bbp.errors import BbpError
 from bbp.inputs.data import harness as harness_module
 from bbp.inputs.data.sources import source_at
 
@@ -233,4 +235,44 @@ def test_only_drawn_items_are_built_and_the_callers_random_numbers_go_on(harness
     source = source_at(quiz(choice_items(50)), is_task=True)
     before = random.getstate()
     harness_module.read_harness_task(source, 5, 0, 2, False)
-    assert (len(built), random.getstate()) == (5, before)
+    assert len(built) <= 6 and random.getstate() == before
+
+
+def test_random_prompts_are_those_of_a_full_run(harness):
+    path = Path(quiz(choice_items(30)))
+    path.write_text(path.read_text().replace("Q:", "{{ range(99) | random }}"))
+    source = source_at(str(path), is_task=True)
+    few, every = (harness_module.read_harness_task(source, x, 0, None, False).rows for x in (5, 30))
+    assert few == every[:5]
+
+
+def test_task_that_no_seed_can_fix_is_refused(bbp, harness):
+    Path("mix.py").write_text("import os\ndef mix(rows):\n    return rows.shuffle(int.from_bytes(os.urandom(4)))\n")
+    path = Path(quiz(choice_items(30)))
+    path.write_text(path.read_text() + "process_docs: !function mix.mix\n")
+    assert "other items each time" in refusal(bbp("eval", save(tiny_model(), "model"), "--task", path, fails=True))
+
+
+@pytest.mark.parametrize(
+    ("score", "said"),
+    [
+        ("metric: acc_norm, weight_by_size: true", "10 of the 10 items .* acc_norm"),
+        ("metric: acc, weight_by_size: false", "different sizes"),
+        ("metric: f1", "f1"),
+    ],
+)
+def test_group_is_scored_as_the_harness_scores_it_or_refused(harness, monkeypatch, score, said):
+    manager = harness_module._manager
+    monkeypatch.setattr(harness_module, "_manager", lambda **x: manager(**x | {"with_own_tasks": False}))
+    for size in (4, 6):
+        text = Path(quiz(choice_items(size))).read_text()
+        Path("task.jsonl").rename(f"{size}.jsonl")
+        Path(f"{size}.yaml").write_text(
+            text.replace("task.jsonl", f"{size}.jsonl").replace("task: quiz", f"task: q{size}")
+        )
+    Path("quiz.yaml").write_text(f"group: both\ntask: [q4, q6]\naggregate_metric_list: [{{{score}}}]")
+    try:
+        found = harness_module.read_harness_task(source_at("quiz.yaml", is_task=True), 10, 0, None, False).description
+    except BbpError as error:
+        found = str(error)
+    assert re.search(said, found)

@@ -9,7 +9,7 @@ from bbp.core.declaring import option
 from bbp.core.errors import BbpError
 from bbp.core.sources import DataSource
 from bbp.core.windows import PADDED_RUN
-from bbp.inputs.data.conversations import conversation_of
+from bbp.inputs.data.conversations import BadConversation, conversation_of
 from bbp.inputs.data.corpora import ALIASES
 from bbp.inputs.data.forms import rows_of
 from bbp.inputs.data.items import ItemTexts, sample_of
@@ -18,8 +18,11 @@ from bbp.inputs.data.records import Row
 
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 PREFERENCES = ("chosen", "rejected", "kto_tag")
+UNREAD = ("enable_thinking", "functions", "system_prompt")  # which some trainers give to the template
 OTHER_ROLES = ("system", "developer", "user", "tool", "ipython", "environment")  # than the assistant
-_TRAINING_FLAG = re.compile(r"(.*_)?(weight|train|training|loss|mask)(_.*)?")  # of a turn, in one trainer or another
+_TRAINING_FLAG = re.compile(
+    r"(.*_)?(weight|train|training|trainable|learn|loss|label|mask|masked)(_.*)?"
+)  # of a turn, in one trainer or another
 IGNORED = -100
 # The field of the prompt, what follows that, and the field of the answer.
 _CORPORA = {"gsm8k": ("question", "\n", "answer"), "humaneval": ("prompt", "", "canonical_solution")}
@@ -58,33 +61,56 @@ def _record(row: Row, named: list[str]) -> Row:
     record = {key: value for key, value in row.values.items() if value is not None}
     fields = named or (["prompt", "completion"] if "completion" in record and "input_ids" not in record else [])
     fields = fields or [name for name in LIST_FIELDS if name in record][:1]
-    preferences = [name for name in record if name in PREFERENCES or (name == "label" and type(record[name]) is bool)]
-    if preferences and not named:
-        raise row.fault(
-            f"{' and '.join(preferences)} show that this is preference data, in which not every answer is to be"
-            f" learned. Name the fields to score with {option('text_field')}, the answer's last"
-        )
+    if not named:
+        _require_nothing_unread(row, record)
+    elif len(named) == 1 and named[0] in ("completion", *PREFERENCES) and not _has_own_prompt(record.get(named[0])):
+        fields = [*[name for name in ("prompt", *LIST_FIELDS) if name in record][:1], *named]
     # Numbers in brackets may well be the answer to a question.
     require_no_saved_list(row, (x for x in fields if x == fields[0] or "{" in str(record.get(x))[:9]))
     try:
         *prompt, answer = (row.values[name] for name in fields)
         if prompt and isinstance(answer, str):
-            gap = "" if fields[-1] == "completion" else "\n"  # a completion goes on where its prompt stops
+            gap = "" if fields[-1] in ("completion", *PREFERENCES) else "\n"  # those go on where their prompt stops
             return row._replace(values={"prompt": "\n".join(filter(None, prompt)) + gap, "completion": answer})
+        answer = [answer] if isinstance(answer, dict | str) else answer
         if isinstance(answer[0], int):
             return row._replace(values=_labelled(row, fields[-1]))
-        turns = [turn for part in prompt for turn in part]
+        turns = [turn for part in prompt for turn in (part if isinstance(part, list) else [part])]
         conversation = json.loads(conversation_of([*turns, *answer], record).json)
+    except BadConversation as fault:
+        raise row.fault(f"in {' and '.join(fields)}, {fault}") from None
     except (LookupError, TypeError, AttributeError, ValueError):
         raise row.fault(
-            f"{option('answers_only')} needs messages of text, a prompt and a completion, or input_ids with labels."
-            f" Name other fields with {option('text_field')}, the answer's last. The fields are: {', '.join(record)}"
+            f"{option('answers_only')} needs messages, a prompt and a completion, or input_ids with labels. Name other"
+            f" fields with one {option('text_field')} each, the answer's last. The fields are: {', '.join(record)}"
         ) from None
     messages = conversation["messages"]
-    skipped = [number for number, message in enumerate(messages) if _is_skipped(row, message)]
-    extras = {"skipped": skipped, "is_completion": bool(prompt)}
-    conversation["first"] = len(messages) - len(answer)
+    first = conversation["first"] = len(messages) - len(answer)
+    skipped = [number for number, message in enumerate(messages) if _is_skipped(row, message) and number >= first]
+    extras = {"skipped": skipped, "is_completion": bool(prompt) and not skipped}
     return row._replace(values=conversation | {key: value for key, value in extras.items() if value})
+
+
+def _has_own_prompt(answer: Any) -> bool:
+    """Say whether one side of a preference is a whole conversation."""
+    first = answer[0] if isinstance(answer, list) and answer else None
+    return isinstance(first, dict) and first.get("role", first.get("from")) in ("system", "user", "human")
+
+
+def _require_nothing_unread(row: Row, record: dict[str, Any]) -> None:
+    """Refuse a record with a field by which some trainer would score it otherwise."""
+    for name, value in record.items():
+        is_flag = _TRAINING_FLAG.fullmatch(name) and "input_ids" not in record
+        if name in PREFERENCES or (name == "label" and value in (0, 1) and "completion" in record):
+            raise row.fault(
+                f"{name} shows that this is preference data, in which not every answer is to be learned."
+                f" Name the field to score with {option('text_field')}"
+            )
+        if name in UNREAD or (is_flag and name != "label" and (value == 0 or isinstance(value, list))):
+            raise row.fault(
+                f"some trainers heed the field {name}, and bbp does not. Put it into the messages, tools or"
+                f" chat_template_kwargs, or to score the record without it, name the others with {option('text_field')}"
+            )
 
 
 def _is_skipped(row: Row, message: dict[str, Any]) -> bool:
@@ -95,11 +121,14 @@ def _is_skipped(row: Row, message: dict[str, Any]) -> bool:
             f"bbp cannot tell if the role {message['role'][:40]!r} answers. Call it assistant, user or tool"
         )
     flags = {name: value for name, value in message.items() if _TRAINING_FLAG.fullmatch(name)}
+    if "masked" in flags:  # torchtune's, which means the opposite
+        flags["masked"] = not flags["masked"]
     for name, value in flags.items():
         if value not in (0, is_assistant) or (name == "mask" and is_assistant):
             raise row.fault(
-                f"a turn of the {message['role']} has the {name} {str(value)[:40]}. bbp scores the assistant's turns,"
-                " whole and equally. Remove that field, or give a weight of 0 to leave a turn out"
+                f"a turn of the {message['role']} has the {name} {repr(message[name])[:40]}. bbp scores the"
+                " assistant's turns, whole and equally. Remove that field, or to leave a turn out, give it the number"
+                " 0 as its weight"
             )
     return is_assistant and not all(flags.values())
 
@@ -109,6 +138,9 @@ def _labelled(row: Row, field: str) -> dict[str, list[int]]:
     ids = record[field]
     _require_one_example(row, field)
     masks = [record[name] for name in MASKS if record.get(name)]
+    for name in (x for x in (*MASKS, "labels", "attention_mask") if record.get(x)):
+        if len(record[name]) != len(ids) or (name in MASKS and not set(record[name]) <= {0, 1}):
+            raise row.fault(f"{name} must have one value for each token, which in a mask is 0 or 1")
     if not masks or record.get("labels"):
         if any(label not in (IGNORED, token) for label, token in zip(record["labels"], ids, strict=True)):
             raise row.fault(
@@ -132,10 +164,12 @@ def _require_one_example(row: Row, field: str) -> None:
     """Refuse any other list of numbers that could divide the tokens, since trainers mark borders in many ways."""
     length = len(row.values[field])
     is_real = row.values.get("attention_mask") or [1] * length
-    for name, value in row.values.items():
-        is_numbers = isinstance(value, list) and value and all(type(x) in (int, float, bool) for x in value)
-        if not is_numbers or name in (field, "labels", "special_tokens_mask", *MASKS):
+    for name, given in row.values.items():
+        if name in (field, "labels", "special_tokens_mask", "offset_mapping", *MASKS):
             continue
+        if not re.fullmatch(r"\[[][0-9,.\s-]*", written := str(given)):
+            continue
+        value = [float(x) for x in re.findall(r"-?[0-9]+(?:\.[0-9]+)?", written)]
         if len(value) == length:  # one for each token: they must be all the same, or count the tokens
             real = [x for x, counts in zip(value, is_real, strict=True) if counts]
             is_whole = set(real) == set(real[:1]) or real == [real[0] + x for x in range(len(real))]

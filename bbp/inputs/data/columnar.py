@@ -61,7 +61,7 @@ def _parquet_records(reader: Any, columns: Sequence[str]) -> Iterator[Record]:
         group = reader.metadata.row_group(index)
         size = _rows_in_batch(group.num_rows, group.total_byte_size)
         for batch in reader.iter_batches(size, [index], columns, use_threads=False):
-            yield from batch.to_pylist()
+            yield from _records(batch)
 
 
 def _arrow_records(reader: Any, columns: Sequence[str], mapped: mmap.mmap) -> Iterator[Record]:
@@ -70,7 +70,20 @@ def _arrow_records(reader: Any, columns: Sequence[str], mapped: mmap.mmap) -> It
         batch = batch.select(columns)
         size = _rows_in_batch(batch.num_rows, batch.nbytes)
         for start in range(0, batch.num_rows, size):
-            yield from batch.slice(start, size).to_pylist()
+            yield from _records(batch.slice(start, size))
             if hasattr(mmap, "MADV_DONTNEED"):  # else the pages that were read count as this process's memory
                 mapped.madvise(mmap.MADV_DONTNEED)
         del batch  # before the next is decompressed
+
+
+def _records(batch: Any) -> Iterator[Record]:
+    return ({field: _without_nulls(value) for field, value in record.items()} for record in batch.to_pylist())
+
+
+def _without_nulls(value: Any) -> Any:
+    """Remove the null keys of nested objects. These formats give each object every key that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value

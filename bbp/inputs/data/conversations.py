@@ -12,23 +12,33 @@ ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
 }
 CALLING_ROLES = ("function_call", "tool_call")  # of an assistant's turn whose text is the JSON of its calls
-BESIDE_TURNS = ("system", "tools", "chat_template_kwargs")
+BESIDE_TURNS = ("system", "tools", "chat_template_kwargs", "chosen")
+
+
+class BadConversation(Exception):
+    """Says which part of a record cannot be read as a conversation."""
 
 
 def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
-    """Make a conversation of a record's turns.
-
-    If they are not messages, this raises LookupError, TypeError, AttributeError or ValueError.
-    """
-    messages = [_message(_decoded(turn)) for turn in turns]
+    """Make a conversation of a record's turns."""
+    messages: list[dict[str, Any]] = []
+    conversation: dict[str, Any] = {"messages": messages}
+    try:
+        for number, turn in enumerate(turns, 1):
+            fault = f"message {number} must have a role, and as its content a text or calls in JSON"
+            messages.append(_message({key: x for key, x in _decoded(turn).items() if x is not None}))
+        fault = "tools must be a list of objects, and chat_template_kwargs an object"
+        if tools := _decoded(record.get("tools") or None):
+            conversation["tools"] = [_decoded(tool) for tool in tools]
+        if options := _decoded(record.get("chat_template_kwargs") or None):
+            conversation["chat_template_kwargs"] = {**options}
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise BadConversation(fault) from None
+    if record.get("chosen") and messages[-1]["role"] != "assistant":
+        raise BadConversation("the conversation lacks its answer, which is in chosen. Append that to it")
     system = record.get("system")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    conversation: dict[str, Any] = {"messages": messages}
-    if tools := _decoded(record.get("tools") or None):
-        conversation["tools"] = [_decoded(tool) for tool in tools]
-    if options := _decoded(record.get("chat_template_kwargs") or None):
-        conversation["chat_template_kwargs"] = {**options}
     written = json.dumps(conversation, ensure_ascii=False, separators=(",", ":"))
     written.encode()  # JSON can spell half a character
     return Conversation(written)
@@ -36,7 +46,7 @@ def conversation_of(turns: list[Any], record: dict[str, Any]) -> Conversation:
 
 def _decoded(value: Any) -> Any:
     """Decode a string of JSON, which is how tables keep objects of uneven shape."""
-    return _without_nulls(json.loads(value) if isinstance(value, str) else value)
+    return json.loads(value) if isinstance(value, str) else value
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
@@ -56,12 +66,3 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(content, str) and not all(x["type"] == "text" and isinstance(x["text"], str) for x in content):
         raise TypeError("a message that is not text")
     return {"role": ROLES.get(role, role), "content": content, **turn}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Remove null values. Parquet gives every object every key, and templates test whether a key is there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value

@@ -1,5 +1,6 @@
 """A task's items from lm-evaluation-harness, with the prompts that it writes."""
 
+import pickle
 import random
 import re
 from collections.abc import Iterator
@@ -26,11 +27,11 @@ TRIED_ITEMS = 50  # on which bbp tries whether a task's metric is the one that i
 
 
 @cache
-def _manager(*, with_own_tasks: bool) -> Any:
+def _manager(*, with_own_tasks: bool, folder: Path | None = None) -> Any:
     """Make the harness's index of tasks, once. That of its own tasks takes many seconds."""
     from lm_eval.tasks import TaskManager
 
-    return TaskManager(include_defaults=with_own_tasks)
+    return TaskManager(include_path=folder and str(folder), include_defaults=with_own_tasks)
 
 
 def _own_files(before: str, name: str) -> list[Path]:
@@ -54,6 +55,10 @@ def has_task(name: str) -> bool:
 def _load(address: str) -> dict[str, Any]:
     """Load `tasks` and `groups` by a name or a YAML file's full path. Only a group or a tag needs the index."""
     files = [Path(address)] if Path(address).is_absolute() else _own_files(r"\"?task\"?: *[\"']?", address)
+    if len(files) == 1 and (
+        group := re.search(r"(?m)^group: *[\"']?([\w.-]+)(?=[^\0]*^task: *(\[|$))", files[0].read_text("utf-8"))
+    ):
+        return dict(_manager(with_own_tasks=True, folder=files[0].parent).load(group[1]))
     if len(files) == 1:
         return dict(_manager(with_own_tasks=False).load(str(files[0])))
     return dict(_manager(with_own_tasks=True).load(address))
@@ -72,9 +77,14 @@ def read_harness_task(source: DataSource, count: int, seed: int, shots: int | No
     try:
         with redirect_stderr(StringIO()), _seeded():  # its progress bars
             loaded = _load(name)
-            groups = list(loaded["groups"].values())
-            tasks = {key: _Task(task, groups[:1], shots, as_chat) for key, task in loaded["tasks"].items()}
-            _require_pooled(groups, tasks)
+            scores = [x for group in list(loaded["groups"].values())[:1] for x in group.aggregate_metric_list or ()]
+            headline = next((x for x in scores if x.metric in METRICS), scores[0] if scores else None)
+            tasks = {key: _Task(x, headline and headline.metric, shots, as_chat) for key, x in loaded["tasks"].items()}
+            if headline and not headline.weight_by_size and len({len(x.documents) for x in tasks.values()}) > 1:
+                raise BbpError(
+                    f"The score of {name} is a mean over tasks of different sizes, and bbp's is a mean over items."
+                    f" Name its tasks one by one, such as {next(iter(tasks))}."
+                )
             places = (Row(key, x, {}) for key, task in tasks.items() for x in range(len(task.documents)))
             drawn, total = sample_of(places, count, seed, name)
             numbers = grouped((row.where, row.number) for row in drawn)
@@ -90,7 +100,7 @@ def read_harness_task(source: DataSource, count: int, seed: int, shots: int | No
         raise BbpError(f"Most items of {name} have no right choice, as in a split whose labels are withheld.")
     metrics = " or ".join(sorted({task.metric for task in tasks.values()}))
     examples = " or ".join(map(str, sorted({task.shots for task in tasks.values()})))
-    description = f"{len(rows):,} of the {total:,} items that lm-evaluation-harness makes with {examples} examples"
+    description = f"{len(rows):,} of the {total:,} items that lm-evaluation-harness makes with num_fewshot {examples}"
     description += f", scored by {metrics}" + (
         f" ({unlabelled} with no right choice count as wrong)" * bool(unlabelled)
     )
@@ -111,22 +121,14 @@ def _seeded() -> Iterator[None]:
         np.random.set_state(of_numpy)
 
 
-def _require_pooled(groups: list[Any], tasks: dict[str, "_Task"]) -> None:
-    """Refuse a group whose score is not the mean over all its items."""
-    for group in groups:
-        parts = (x.get_all_tasks() if hasattr(x, "get_all_tasks") else [x] for x in group)
-        sizes = {sum(len(tasks[task.task_name].documents) for task in part) for part in parts}
-        if len(sizes) > 1 and not all(x.weight_by_size for x in group.aggregate_metric_list or ()):
-            raise BbpError(
-                f"The score of {group.name} is a mean over tasks of different sizes, and bbp's is a mean over items."
-                f" Name its tasks one by one, such as {group.child_names[0]}."
-            )
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class _Task:
-    """One task of the harness, whose metric is the first that it, or else its group, reports of those that bbp has."""
+    """One task of the harness, which is scored by its group's `metric`, or else by its own first accuracy."""
 
-    def __init__(self, task: Any, groups: list[Any], shots: int | None, as_chat: bool) -> None:
+    def __init__(self, task: Any, metric: str | None, shots: int | None, as_chat: bool) -> None:
         self._task = task
         self._name = task.config.task
         self._as_chat = as_chat
@@ -135,28 +137,32 @@ class _Task:
             raise BbpError(f"{self._name} is a {'generative' if kind == 'generate_until' else kind} task. {cure}.")
         self._has_choices = kind == "multiple_choice"
         own = task.aggregation()
-        of_group = [x.metric for group in groups for x in group.aggregate_metric_list or () if x.metric in own]
-        self.metric = next((x for x in (*of_group, *own) if x in METRICS), " and ".join(own))
-        if self.metric not in METRICS or own[self.metric]([0, 1, 1, 1]) != 0.75:
+        self.metric = metric or next((x for x in own if x in METRICS), " and ".join(own))
+        if self.metric not in own.keys() & METRICS or own[self.metric]([0, 1, 1, 1]) != 0.75:
             raise self._other_metric()
         usual = task.config.num_fewshot
         self.shots = usual or 0 if shots is None or usual == 0 else shots  # the harness never overrides a 0
         task.set_fewshot_seed(OTHER_SEED)
+        with _seeded():
+            once = task.eval_docs[:TRIED_ITEMS]
+        with _seeded():
+            if repr(task.eval_docs[:TRIED_ITEMS]) != repr(once):
+                raise BbpError(f"{self._name} has other items each time, whatever the seed. Choose another task.")
         self.documents = task.eval_docs
 
     def items(self, numbers: set[int]) -> dict[int, Row]:
         """Build the items with these numbers, each with the examples that it has in a run of the whole task."""
         task = self._task
-        requests = {}
-        for number in range(max(numbers) + 1) if self.shots else sorted(numbers):
-            if number in numbers:
+        before = _random_state()
+        requests = {0: self._requests(0)}
+        is_random = _random_state() != before  # then each prompt depends on all the earlier ones
+        for number in range(1, max(numbers) + 1):
+            if number in numbers or is_random:
                 requests[number] = self._requests(number)
-            else:  # drawing is all that later items depend on
+            elif self.shots:  # drawing is all that later items depend on
                 own = self.documents[number] if task.fewshot_cfg.split == task.config.test_split else None
                 task.sampler.sample(n=self.shots, eval_doc=own)
-        return {
-            number: self._item(number, x, is_tried=i < TRIED_ITEMS) for i, (number, x) in enumerate(requests.items())
-        }
+        return {x: self._item(x, requests[x], is_tried=i < TRIED_ITEMS) for i, x in enumerate(sorted(numbers))}
 
     def _requests(self, number: int) -> list[Any]:
         task = self._task
@@ -174,6 +180,10 @@ class _Task:
         choices = self._task.doc_to_choice(document) if self._has_choices else [""]
         pairs = [list(x.args) for x in requests[: len(choices)]]  # any others are for mutual information
         row = Row(f"{self._name}, document {number}", number, {"pairs": pairs})
+        if (self._has_choices and len(choices) < 2) or any(
+            len(pair) != 2 or not isinstance(pair[1], str) for pair in pairs
+        ):
+            raise row.fault("bbp needs a context with two or more choices, or with a target, all of them text")
 
         def score(likelihoods: Any, is_greedy: bool = False) -> Any:
             results = [(float(x), is_greedy) for x in np.resize(likelihoods, len(requests))]

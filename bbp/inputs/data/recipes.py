@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bbp.core.declaring import option
 from bbp.inputs.data.contents import Conversation
-from bbp.inputs.data.conversations import BESIDE_TURNS, conversation_of
+from bbp.inputs.data.conversations import BESIDE_TURNS, BadConversation, conversation_of
 from bbp.inputs.data.records import FieldError, Record, RecordFile, Row
 
 TEXT_FIELDS = ("text", "content", "document", "body")
@@ -18,9 +18,9 @@ _BESIDE_LISTS = ("attention_mask", *BESIDE_TURNS)
 # A list or an object written out, by JSON, Python or numpy, or else bare numbers.
 _SERIALIZED = re.compile(r"""\s*(\[\s*["'{\[].*\]|\{\s*["'].*\}|[\[(]?\s*-?[0-9][-0-9.,\s]*[\])]?)\s*""", re.DOTALL)
 # A list of token ids or of messages that was saved as a string, which is what a CSV file makes of it.
-_SAVED_LIST = re.compile(
-    r"""\s*(\w+\()?\[([\s[]*(-?[0-9]+[,\s]+){4}[^a-zA-Z]*(dtype.*)?\Z|\s*\{\s*["'](role|content|from|value)["']\s*:)"""
-)
+_SAVED_IDS = r"(?=.{60}|.*[0-9]{3})[\s[]*(-?[0-9]+[,\s]+){4}[^a-zA-Z]*(dtype.*)?\Z"
+_SAVED_MESSAGES = r"""\s*\{[^{}]{0,200}?["'](role|content|from)["']\s*:"""
+_SAVED_LIST = re.compile(rf"\s*(\w+\()?\[({_SAVED_IDS}|{_SAVED_MESSAGES})", re.DOTALL)
 
 Part = str | Conversation | NDArray[np.int64]
 
@@ -143,6 +143,8 @@ class Extractor:
                 part = self.recipe.extract(self._with_usual_names(row.values))
                 if isinstance(part, str) and not part.isascii():
                     part.encode()  # JSON can spell half a character
+            except BadConversation as fault:
+                raise row.fault(str(fault)) from None
             except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
                 raise FieldError(
                     f"{row.where}: the text is missing or broken, or the fields differ from the first record's"

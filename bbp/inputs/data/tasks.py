@@ -21,16 +21,20 @@ CHOICES = ("choices", "options", "endings")
 GOLDS = ("gold", "label", "answer", "answerkey", "answer_key", "answer_index", "target")
 TARGETS = ("target", "answer", "completion", "continuation")
 _CHOICE_COLUMN = re.compile(r"((?:choice|option|ending|answer)[_ ]?)([a-z]|[0-9]+)|()([a-z])")
-# Fields that bbp does not read by itself, and that are part of an item in one data set or another.
-_PART = re.compile(
-    r"(instructions?|system|hypothesis|sentence|story|text|stem|ctx|context|question|passage|prompt|suffix)([_ ]?\w)?"
-    r"|.*(distractor|incorrect|wrong|choices|options|candidates).*"
+# Fields that bbp does not read by itself, and that hold choices or a part of the context in one data set or another.
+_OTHER_CHOICES = re.compile(
+    r".*(distractor|incorrect|wrong|choice|options|candidates|target_scores).*|op[a-e]|sol[12]|\(.\)"
 )
-# Fields of prose that are known to be about an item, and no part of it.
+_PART = re.compile(
+    r"(instructions?|system|hypothesis|sentence|story|text|stem|ctx|context|question|passage|prompt|suffix|hint|image"
+    r"|audio|code|table)([_ ]?\w)?"
+)
+# Fields that are known to be about an item, and no part of it.
 _ABOUT = re.compile(
-    r".*(id|subject|category|topic|source|src|split|type|task|domain|level|name|tag|meta|note|comment|url|licen[cs]e"
+    r"(.*[_ ])?(id|subject|category|topic|split|type|domain|level|name|tag|meta|note|comment|url|licen[cs]e|concept"
     r"|explanation|rationale|reason|solution|cot)(s|ing|data)?([_ ].*)?"
 )
+_PROSE = re.compile(r"(\S+\s+){3}\S|[^\x00-\u2fff]{6}")  # four words, or a phrase in a script without spaces
 # The ways in which a gold answer can name a choice.
 _TEXT = "by its text"
 _LETTER = "by its letter"
@@ -52,7 +56,8 @@ def read_task(source: DataSource, named: Sequence[str], count: int, seed: int, a
     if differing := [way for way in ways if frozenset((ways[0], way)) in reader.differences]:
         raise BbpError(
             f"In {source.address}, the field {reader.fields[-1]} could name the right choice {ways[0]} or"
-            f" {differing[0]}. Give the answers as letters, A for the first choice."
+            f" {differing[0]}. Save the items as JSONL, with the choices as strings, and in gold a number that counts"
+            " from 0."
         )
     is_column_pair = reader.choices == ["a", "b"] or (reader.choices[:1] == ["a"] and reader.fields[-1] == "target")
     if is_column_pair and _LETTER not in ways:
@@ -84,7 +89,7 @@ class _TaskReader:
                 self._choose_fields(row)
             columns = self.choices if len(self.choices) < 2 else _choice_columns(row)  # a later item may have more
             self._require_nothing_left_out(row, columns)
-            context: Any = "\n".join(_string(row, x) for x in self._context)
+            context: Any = "\n".join("" if self._is_left_blank(row, x) else _string(row, x) for x in self._context)
             answer = _string(row, self.fields[-1])
             if not answer.strip():
                 raise row.fault(f"{self.fields[-1]} is empty")
@@ -97,6 +102,10 @@ class _TaskReader:
             if self.choices:
                 values |= {"gold": self._gold(row, given, labels), "characters": list(map(len, choices))}
             yield row._replace(values=values)
+
+    def _is_left_blank(self, row: Row, field: str) -> bool:
+        """Say whether one of several fields of the context is null, as Alpaca's input often is."""
+        return len(self._context) > 1 and row.values.get(field, "") is None
 
     def _choose_fields(self, row: Row) -> None:
         has = f"The fields are: {', '.join(row.values)}"
@@ -126,12 +135,15 @@ class _TaskReader:
                 continue
             is_column = _CHOICE_COLUMN.fullmatch(name) and (name[1:] or name in "ab" or len(self.choices) > 1)
             is_target = name in TARGETS and self.fields[-1] != "target" and value != row.values.get(self.fields[-1])
-            if name in CHOICES or is_column or is_target:
+            is_choices = name in CHOICES or (_OTHER_CHOICES.fullmatch(name) and not _ABOUT.fullmatch(name))
+            if is_choices or is_column or is_target:
                 raise row.fault(
                     f"{name} looks like a choice or an answer, but does not fit with {', '.join(self.fields)}."
-                    " Mend or rename it, and give each kind of item its own file"
+                    " Give all the choices as one list called choices, and each kind of item its own file"
                 )
-            is_prose = isinstance(value, str) and len(value.split(None, 3)) > 3 and not _ABOUT.fullmatch(name)
+            is_prose = not _ABOUT.fullmatch(name) and (
+                isinstance(value, list | dict) or _PROSE.search(str(value)[:400])
+            )
             if not self._is_context_named and (is_prose or name in CONTEXTS or _PART.fullmatch(name)):
                 raise row.fault(
                     f"{name} may be a part of the item. Name all the fields of the context, in order, with"
@@ -146,6 +158,9 @@ class _TaskReader:
             given.pop()
         if len(self.choices) == 1 and isinstance(given := _decoded(given[0]), dict):
             given, labels = (given["text"], given.get("label")) if "text" in given else ([*given.values()], [*given])
+            is_paired = isinstance(given, list) and isinstance(labels, list) and len(labels) == len(given)
+            if labels and (not is_paired or set(map(repr, given)) <= {"0", "1", "0.0", "1.0"}):  # those are scores
+                raise row.fault(f"{columns[0]} must have one label for each choice's text. Give a plain list of texts")
         is_list = isinstance(given, list) and all(type(x) in (str, int, float) and str(x).strip() for x in given)
         if not is_list or len(given) < 2:
             raise row.fault("the choices must be a list of two or more texts, none of them empty. In a table, use JSON")

@@ -18,7 +18,7 @@ from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.records import Row
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.inputs.data.transcripts import TemplateFault
-from bbp.inputs.data.turns import has_trls_template, mark_answers
+from bbp.inputs.data.turns import answer_tokens, has_trls_template
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def tokenize_items(texts: ItemTexts, tokenizer: Tokenizer | None, context: int |
         windows.append((row, window))
     if unanswered:
         length = min(settings.length, context or settings.length)
-        reach = f"no answer in the first {length:,} tokens ({option('length')})"
+        reach = f"no answer, or none in the first {length:,} tokens ({option('length')})"
         if not windows:
             raise BbpError(f"The records of {texts.source} have {reach}.")
         log.warning(f"Left out {len(unanswered):,} of the drawn records, such as {unanswered[0].where}, with {reach}.")
@@ -128,7 +128,7 @@ def _answer_tokens(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[bool
     loaded = tokenizer.loaded
     if "messages" in row.values:
         try:
-            ids, is_answer = tokenizer.encode_marked(*mark_answers(row.values, tokenizer))
+            ids, is_answer = answer_tokens(row.values, tokenizer)
         except TemplateFault as fault:
             raise row.fault(f"the chat template of {tokenizer.source} {fault}") from None
         is_whole = tuple(ids[: len(tokenizer.opening)]) == tokenizer.opening or has_trls_template(row.values, tokenizer)

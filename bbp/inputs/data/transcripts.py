@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 from bbp.core.errors import BbpError, first_line
@@ -20,7 +20,8 @@ from bbp.inputs.data.tokenizer import Tokenizer
 
 # It is no longer a mark if a template prints a list or an object as Python does, or encodes JSON a second time.
 MARK = re.compile(r'(?:\x7f|\\u007f)([0-9]+)"?(?:\x7f|\\u007f)')
-_UP_TO_LAST_CHARACTER = re.compile(r".*[^\s<>](?![^\s<>]{0,40}>)", re.DOTALL)  # outside tags, which templates look for
+# If possible outside tags, which templates look for.
+_UP_TO_LAST_CHARACTER = re.compile(r".*[^\s<>](?![^\s<>]{0,40}>)|.*\S", re.DOTALL)
 
 Message = dict[str, Any]
 
@@ -89,7 +90,8 @@ def _forms(messages: list[Message]) -> Iterator[list[Message]]:
 def _in_form(message: Message, content_type: type | None, arguments_type: type | None, has_null: bool) -> Message:
     def with_arguments(function: dict[str, Any]) -> dict[str, Any]:
         given = function.get("arguments")
-        if given is None or arguments_type in (None, type(given)):
+        wanted = arguments_type or (dict if given == "{}" else None)  # which can take no mark
+        if given is None or wanted in (None, type(given)):
             return function
         return {
             **function,
@@ -117,18 +119,25 @@ def _checked(write: partial[str], messages: list[Message]) -> Transcript:
     marks: list[tuple[int, str]] = []
     marked = [_with_marks(message, number, marks) for number, message in enumerate(messages)]
     text = write(messages)
-    pieces = MARK.split(write(marked))
-    places: dict[int, int] = {}
-    place = 0
-    for piece, mark in zip(pieces[::2], pieces[1::2], strict=False):
-        place += len(piece)
-        places.setdefault(int(mark), place)
+    unmarked, places = _without_marks(write(marked))
     if lost := [f"{what} of message {x + 1}" for mark, (x, what) in enumerate(marks) if what and mark not in places]:
         raise TemplateFault(f"leaves out {lost[0]}", len(lost))
-    if "".join(pieces[::2]) != text:
+    if unmarked != text and messages[0]["role"] == "system":  # templates cut switches such as /no_think out of it
+        marked[0] = messages[0]
+        unmarked, places = _without_marks(write(marked))
+    if unmarked != text:
         raise TemplateFault("changes the content of a message in a way that bbp cannot follow", 0)
     anchors = {marks[mark][0]: (place, str(mark)) for mark, place in places.items()}
     return Transcript(write, messages, text, marked, anchors)
+
+
+def _without_marks(text: str) -> tuple[str, dict[int, int]]:
+    """Remove the marks from a text, and give the place where each first stood."""
+    pieces = MARK.split(text)
+    places: dict[int, int] = {}
+    for mark, place in zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False):
+        places.setdefault(int(mark), place)
+    return "".join(pieces[::2]), places
 
 
 def _with_marks(message: Message, number: int, marks: list[tuple[int, str]]) -> Message:

@@ -27,27 +27,41 @@ def has_trls_template(record: dict[str, Any], tokenizer: Tokenizer) -> bool:
     return "messages" in record and "is_completion" not in record and bool(tokenizer.training_template)
 
 
-def mark_answers(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, NDArray[np.bool_]]:
-    """Write out a record of `read_answers`, and say of each character whether it belongs to an answer."""
-    is_completion = record.get("is_completion", False)  # which TRL scores to the end, whatever the template marks
+def answer_tokens(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], list[bool]]:
+    """Tokenize a conversation of `read_answers`, and say of each token whether it belongs to an answer."""
     transcript = transcribe(record, tokenizer, as_trained=has_trls_template(record, tokenizer))
+    first = record["first"]
     turns = [number for number, message in enumerate(record["messages"]) if message["role"] == "assistant"]
-    unwanted = {*range(record["first"]), *record.get("skipped", ())}
-    is_answer = np.zeros(len(transcript.text), bool)
+    unwanted = {*range(first), *record.get("skipped", ())}
     try:
-        marked = None if is_completion else _marked_spans(transcript, tokenizer)
-        if marked is None:
-            finder = _TurnFinder(transcript)
-            spans = [finder.span(number) for number in turns if number not in unwanted]
-            if is_completion and spans and len(record["messages"]) - 1 in set(turns) - unwanted:
-                spans[-1] = (spans[-1][0], len(is_answer))
+        if "is_completion" in record:
+            return _completion_tokens(transcript, first, tokenizer)
+        if (marked := _marked_spans(transcript, tokenizer)) is None:
+            spans = list(map(_TurnFinder(transcript).span, (x for x in turns if x not in unwanted)))
         else:
             spans = _outside(marked, transcript, unwanted.intersection(turns))
     except Exception as error:  # a template may raise anything
         raise TemplateFault(f"does not show where the answers are ({first_line(error)[:120]})") from None
+    return tokenizer.encode_marked(transcript.text, _within(spans, transcript.text))
+
+
+def _completion_tokens(transcript: Transcript, first: int, tokenizer: Tokenizer) -> tuple[list[int], list[bool]]:
+    """Mark all from the first token that the prompt alone does not have, as TRL does."""
+    prompt = transcript.write(transcript.messages[:first], add_generation_prompt=True)
+    if max((at for x, (at, _) in transcript.anchors.items() if x < first), default=0) > _shared(
+        prompt, transcript.text
+    ):
+        raise ValueError("it rewrites the prompt once the completion follows, so save both as messages")
+    ids = tokenizer.encode(transcript.text)
+    shared = len(commonprefix([tokenizer.encode(prompt), ids]))  # noqa: RUF071
+    return ids, [False] * shared + [True] * (len(ids) - shared)
+
+
+def _within(spans: Iterable[tuple[int, int]], text: str) -> NDArray[np.bool_]:
+    is_within = np.zeros(len(text), bool)
     for start, end in spans:
-        is_answer[start:end] = True
-    return transcript.text, is_answer
+        is_within[start:end] = True
+    return is_within
 
 
 def _marked_spans(transcript: Transcript, tokenizer: Tokenizer) -> list[tuple[int, int]] | None:
@@ -64,10 +78,7 @@ def _outside(spans: list[tuple[int, int]], transcript: Transcript, turns: set[in
     """Leave out the spans that touch any of these turns."""
     if not turns:
         return spans
-    finder = _TurnFinder(transcript)
-    is_in_turn = np.zeros(len(transcript.text), bool)
-    for start, end in map(finder.span, turns):
-        is_in_turn[start:end] = True
+    is_in_turn = _within(map(_TurnFinder(transcript).span, turns), transcript.text)
     return [(start, end) for start, end in spans if not is_in_turn[start:end].any()]
 
 
@@ -80,11 +91,15 @@ class _TurnFinder:
         self._last_user = _latest(role == "user" for role in roles)
         self._last_assistant = _latest(role == "assistant" for role in roles)
         self._last_anchored = _latest(x in transcript.anchors and role != "system" for x, role in enumerate(roles))
-        after_question = self._after_example(["user"])
-        prompt = self._after_example(["user"], add_generation_prompt=True)
+        after_question = self._example(["user"])[-1]
+        prompt = self._example(["user"], add_generation_prompt=True)[-1]
+        *_, between, _, self._ending = self._example(["user", "assistant"])
         self._prompt = prompt[_shared(prompt, after_question) :]
-        self._ending = self._after_example(["user", "assistant"])
-        self._always_prompts = self._ending == prompt == after_question
+        # A template may have no generation prompt, or always write one.
+        self._missing_prompt = (
+            "" if self._prompt else between[_shared(between, prompt) :].removesuffix("So").rstrip(" ")
+        )
+        self._always_prompts = not self._prompt and bool(prompt.strip()) and self._ending.endswith(prompt)
 
     def span(self, number: int) -> tuple[int, int]:
         """Give the first character of the assistant's message with this number, and the one after its last."""
@@ -96,10 +111,13 @@ class _TurnFinder:
 
     def _start(self, number: int) -> int:
         place, prompt = self._rest(number, add_generation_prompt=True)
+        header = self._prompt or self._missing_prompt
+        prompt += self._missing_prompt
         shared = self._shared_at(place, prompt)
-        if not place or (shared < len(prompt) and shared <= len(prompt.removesuffix(self._prompt))):
+        if number == len(self._system) or (shared < len(prompt) and shared <= len(prompt.removesuffix(header))):
             # The assistant speaks first, or the template ends the message before otherwise when that is the last.
-            prompt = self._prompt.lstrip()
+            if not (prompt := header.lstrip()):
+                raise ValueError(f"message {number + 1} has no header")
             place = self._text.index(prompt.partition("\n")[0], place)
             shared = self._shared_at(place, prompt)
         # A prompt that opens a thought may meet a turn without one. TRL then draws the border so.
@@ -124,7 +142,8 @@ class _TurnFinder:
     def _rest(self, count: int, **options: bool) -> tuple[int, str]:
         """Give the place of the last mark in the first `count` messages, and what would follow it if they were all."""
         if (anchored := self._last_anchored[count]) < 0:
-            return 0, ""
+            is_empty = count == len(self._system)
+            return 0, "" if is_empty else self._transcript.write(self._transcript.messages[:count], **options)
         user = self._last_user[anchored + 1]
         marked = self._transcript.marked
         first = max(user + 1, self._last_assistant[anchored + 1], len(self._system))
@@ -133,15 +152,15 @@ class _TurnFinder:
         pieces = MARK.split(self._transcript.write(excerpt, **options))
         return place, "".join(pieces[2 * pieces[1::2].index(mark) + 2 :: 2])
 
-    def _after_example(self, roles: list[str], **options: bool) -> str:
-        """Give what the template writes after the last word of a short conversation."""
+    def _example(self, roles: list[str], **options: bool) -> list[str]:
+        """Write a short conversation, and split it at the mark that ends each message."""
         messages = self._transcript.messages
         text = "So\x7f0\x7f"
         content = [{"type": "text", "text": text}] if any(type(x["content"]) is list for x in messages) else text
-        # The template may need the other fields that these messages have.
-        like = {x["role"]: {key: x[key] for key in x if key != "tool_calls"} for x in reversed(messages)}
+        # The template may need the other fields that these messages have, such as one for reasoning.
+        like = {x["role"]: {key: "" for key in x if isinstance(x[key], str)} for x in messages}
         example = [{**like.get(role, {}), "role": role, "content": content} for role in roles]
-        return MARK.split(self._transcript.write(example, **options))[-1]
+        return MARK.split(self._transcript.write(example, **options))
 
     def _shared_at(self, place: int, text: str) -> int:
         return _shared(text, self._text[place : place + len(text)])
