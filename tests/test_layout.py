@@ -100,7 +100,7 @@ def test_every_library_that_is_imported_is_declared():
     setup = configparser.ConfigParser()
     setup.read(PACKAGE.parent / "setup.cfg")
     declared = setup["options"]["install_requires"] + "".join(
-        setup["options.extras_require"][x] for x in ("arrow", "peft", "harness")
+        setup["options.extras_require"][x] for x in ("arrow", "peft", "harness", "trl")
     )
     libraries = {other.split(".")[0] for source in SOURCES.values() for other in imported(source)}
     libraries -= {*sys.stdlib_module_names, "bbp", "triton"}  # Triton comes with torch, where it exists at all

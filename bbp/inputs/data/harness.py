@@ -79,7 +79,9 @@ def read_harness_task(source: DataSource, count: int, seed: int, shots: int | No
             loaded = _load(name)
             scores = [x for group in list(loaded["groups"].values())[:1] for x in group.aggregate_metric_list or ()]
             headline = next((x for x in scores if x.metric in METRICS), scores[0] if scores else None)
-            tasks = {key: _Task(x, headline and headline.metric, shots, as_chat) for key, x in loaded["tasks"].items()}
+            tasks = {
+                key: _HarnessTask(x, headline and headline.metric, shots, as_chat) for key, x in loaded["tasks"].items()
+            }
             if headline and not headline.weight_by_size and len({len(x.documents) for x in tasks.values()}) > 1:
                 raise BbpError(
                     f"The score of {name} is a mean over tasks of different sizes, and bbp's is a mean over items."
@@ -125,7 +127,7 @@ def _random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-class _Task:
+class _HarnessTask:
     """One task of the harness, which is scored by its group's `metric`, or else by its own first accuracy."""
 
     def __init__(self, task: Any, metric: str | None, shots: int | None, as_chat: bool) -> None:
