@@ -21,6 +21,8 @@ def evaluate(
     db: PathLike | None = None,
     texts: Mapping[str, PathLike] | None = None,
     tasks: Mapping[str, PathLike] | None = None,
+    generate: Mapping[str, PathLike] | str | None = None,
+    new_tokens: int | None = None,
     items: int | None = None,
     num_fewshot: int | None = None,
     apply_chat_template: bool | None = None,
@@ -67,7 +69,9 @@ def evaluate(
         db: The database. The default is that of BBP_DB, or else bbp.db.
         texts: The text of each domain, as in {"val": "val.jsonl"}.
         tasks: The task of each domain: a file of items, or a task of lm-evaluation-harness.
-        items: How many items of a task, or records with answers, to draw.
+        generate: The prompts of each domain, to which the last checkpoint writes replies to measure on, or "self".
+        new_tokens: The most tokens in such a reply.
+        items: How many items of a task, records with answers, or prompts to draw.
         num_fewshot: How many solved examples go before each item of a task of lm-evaluation-harness.
         apply_chat_template: Whether to put a task's items to the model as conversations.
         answers_only: Whether to score only the assistant's turns, completions or labelled tokens of the texts.

@@ -28,8 +28,9 @@ CREATE TABLE contexts (
     tokenizer_sha256 TEXT,     -- of the tokenizer's files; saves tokenizing again
     context_sha256 TEXT,       -- of `opening` and every window's token ids: the context's identity
     text_options TEXT,         -- JSON object: the options that the text was read with; NULL in format 1
-    kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only)
-    role TEXT,                 -- in a pruning: selection, which chooses the blocks; report or long, which show the cost
+    kind TEXT NOT NULL DEFAULT 'text',  -- text; task, whose windows are items; or answers (--answers-only, --generate)
+    role TEXT,                 -- in a pruning: selection, which chooses the blocks; report or long, which show the cost;
+                               -- fitting, the model's own text for the repairs
     given_name TEXT,           -- in a pruning: the name of the text or task that these windows are cut from
     opening TEXT NOT NULL DEFAULT '[]',  -- JSON array: all the tokens put before each window of a text
     UNIQUE (trajectory_id, domain)
@@ -111,7 +112,9 @@ CREATE TABLE measurements (
     accuracy_norm REAL,         -- with choices: the same, with each score divided by the choice's characters
     intact_accuracy_norm REAL,
     residual_rms REAL,     -- RMS(h+) of the intact pass after the last changed block, without the first input position
-    top_token_share REAL   -- of a text: the share of the window's intact predictions that are its commonest one
+    top_token_share REAL,  -- of a text: the share of the window's intact predictions that are its commonest one
+    first_kl REAL,         -- of answers: the KL at the window's first scored position
+    last_kl REAL           -- and at its last
 ) STRICT;
 
 CREATE UNIQUE INDEX measurement_identity ON measurements (
@@ -275,7 +278,8 @@ SELECT
     m.positions, m.disagreements, 1.0 * m.disagreements / m.positions AS disagreement,
     m.kl, m.js, m.nll_change, m.margin_loss, m.intact_nll, m.intact_margin, m.r_nat,
     m.block_influence, m.angular_distance, m.ambiguous, m.clear_disagreements,
-    m.accuracy, m.intact_accuracy, m.accuracy_norm, m.intact_accuracy_norm, m.residual_rms, m.top_token_share
+    m.accuracy, m.intact_accuracy, m.accuracy_norm, m.intact_accuracy_norm, m.residual_rms, m.top_token_share,
+    m.first_kl, m.last_kl
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -318,7 +322,9 @@ SELECT
     iif(count(m.residual_rms) = sum(m.positions > 0),
         iif(count(*) = 1, m.residual_rms, sum(m.residual_rms * m.positions) / sum(m.positions)), NULL) AS residual_rms,
     iif(count(m.top_token_share) = sum(m.positions > 0),
-        iif(count(*) = 1, m.top_token_share, sum(m.top_token_share * m.positions) / sum(m.positions)), NULL) AS top_token_share
+        iif(count(*) = 1, m.top_token_share, sum(m.top_token_share * m.positions) / sum(m.positions)), NULL) AS top_token_share,
+    iif(count(m.first_kl) = count(*), avg(m.first_kl), NULL) AS first_kl,
+    iif(count(m.last_kl) = count(*), avg(m.last_kl), NULL) AS last_kl
 FROM measurements m
 JOIN checkpoints k ON k.id = m.checkpoint_id
 JOIN contexts c ON c.id = m.context_id
@@ -341,7 +347,8 @@ SELECT
     r.positions, r.disagreements, r.disagreement,
     r.kl, r.js, r.nll_change, r.margin_loss, r.intact_nll, r.intact_margin, r.r_nat,
     r.block_influence, r.angular_distance, r.ambiguous, r.clear_disagreements,
-    r.accuracy, r.intact_accuracy, r.accuracy_norm, r.intact_accuracy_norm, r.residual_rms, r.top_token_share
+    r.accuracy, r.intact_accuracy, r.accuracy_norm, r.intact_accuracy_norm, r.residual_rms, r.top_token_share,
+    r.first_kl, r.last_kl
 FROM responses r
 JOIN trajectories t ON t.name = r.trajectory
 WHERE r.intervention = 'bypass' AND r.block BETWEEN 1 AND t.blocks - 2;

@@ -90,8 +90,9 @@ class Setting:
     """One setting's type, limits and help. Its name and its default are those of the field that it annotates.
 
     `several` makes it a list, which on the command line is a repeated option or one with commas. `commands` are those
-    that have it as an option, if not all that take its group. `shapes` are the kinds of windows (text, task, answers)
-    that it bears on. It is stored with those, a later run takes it from there, and a run that has none refuses it.
+    that have it as an option, if not all that take its group. `shapes` are the kinds of windows (text, task, answers,
+    replies) that it bears on. It is stored with those, a later run takes it from there, and a run that has none
+    refuses it.
     """
 
     type: ValueType

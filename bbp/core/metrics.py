@@ -16,7 +16,7 @@ class Metric:
     meaning: str  # for a reader who has never met it
     is_share: bool = False  # stored from 0 to 1, and shown in per cent
     is_proxy: bool = False  # known from the residual alone, without running the later blocks
-    is_per_item: bool = False  # of tasks only. Each item counts once, however many positions it has.
+    is_per_item: bool = False  # of tasks or answers only. Each item counts once, however many positions it has.
     is_intact: bool = False  # it describes the intact model, and is no response
 
 
@@ -70,6 +70,16 @@ DEFINITIONS = {
         Metric(
             "accuracy", "accuracy", "% of items", "the share of items that are right", is_share=True, is_per_item=True
         ),
+        Metric(
+            "first_kl",
+            "KL at the first token",
+            "nats",
+            "the KL divergence at an answer's first token",
+            is_per_item=True,
+        ),
+        Metric(
+            "last_kl", "KL at the last token", "nats", "the KL divergence at an answer's last token", is_per_item=True
+        ),
         Metric("intact_nll", "loss", "nats", "the intact model's loss on the true next token", is_intact=True),
         Metric("residual_rms", "residual size", "RMS", "the size of the residual after the block", is_intact=True),
         Metric(
@@ -84,10 +94,11 @@ DEFINITIONS = {
 }
 METRICS = tuple(name for name, x in DEFINITIONS.items() if not (x.is_proxy or x.is_per_item or x.is_intact))
 PROXIES = tuple(name for name, metric in DEFINITIONS.items() if metric.is_proxy)
-RESPONSES = (*METRICS, *PROXIES, "accuracy_loss")  # the higher, the more a block matters
+RESPONSES = (*METRICS, *PROXIES, "accuracy_loss", "first_kl", "last_kl")  # the higher, the more a block matters
 # The columns that hold a mean over positions. Disagreement is stored as a count, so that ties stay exact.
 MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES, "residual_rms", "top_token_share")
-ITEM_COLUMNS = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm")  # means over items
+# These are means over the items or windows, each of which counts once.
+ITEM_COLUMNS = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm", "first_kl", "last_kl")
 ALL_MEANS = (*MEAN_COLUMNS, *ITEM_COLUMNS)
 NEAR_CHANCE = 0.95  # of the loss of a uniform guess
 COLLAPSED_FROM = 0.9  # of top_token_share

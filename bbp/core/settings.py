@@ -31,6 +31,7 @@ from bbp.core.sources import DataSource
 
 MOST_WINDOWS = 3_000
 USUAL_ITEMS = 200
+USUAL_PROMPTS = 24
 RECORD_LENGTH = 1_024  # the default length with answers_only
 LONGEST_WINDOW = 32_768
 MOST_POSITIONS = 5_000_000
@@ -52,9 +53,10 @@ INTERVENTION = ValueType("a string", str, lambda name: str(Intervention.parse(na
 # `bbp.inputs.data.sources.with_sources` makes these from what the user wrote.
 TEXTS = ValueType("texts", DataSource, lambda source: source)
 TASKS = ValueType("tasks", DataSource, lambda source: source)
+PROMPTS = ValueType("prompts", DataSource, lambda source: source)
 
 _EVAL = ("eval",)
-_ANY_WINDOWS = ("text", "task", "answers")
+_ANY_WINDOWS = ("text", "task", "answers", "replies")
 
 
 @dataclass(frozen=True)
@@ -81,15 +83,27 @@ class Evaluation(SettingGroup):
             several="repeated",
         ),
     ] = ()
+    generate: Annotated[
+        tuple[DataSource, ...],
+        Setting(
+            PROMPTS,
+            "Measure on the last checkpoint's own replies to a file of prompts, or with self to prompts of its own.",
+            "[DOMAIN=]PROMPTS|self",
+            several="repeated",
+        ),
+    ] = ()
+    new_tokens: Annotated[
+        int, Setting(WHOLE, "The most tokens in a reply.", "N", least=1, most=8_192, shapes=("replies",))
+    ] = 128
     items: Annotated[
         int | None,
         Setting(
             WHOLE,
-            f"How many items or records to draw.  [default: {USUAL_ITEMS} of a task]",
+            f"How many items, records or prompts to draw.  [default: {USUAL_ITEMS} items, {USUAL_PROMPTS} prompts]",
             "N",
             least=1,
             most=20_000,
-            shapes=("task", "answers"),
+            shapes=("task", "answers", "replies"),
         ),
     ] = None
     num_fewshot: Annotated[
@@ -280,8 +294,8 @@ class Evaluation(SettingGroup):
 
     @property
     def data(self) -> tuple[DataSource, ...]:
-        """The texts and the tasks."""
-        return self.texts + self.tasks
+        """The texts, the tasks and the prompts."""
+        return self.texts + self.tasks + self.generate
 
     def changing(self, given: Mapping[str, Any]) -> "Evaluation":
         """Give other values to some settings, which then hold against stored ones too."""

@@ -14,5 +14,6 @@ class DataSource:
 
     domain: str
     is_task: bool
-    form: Literal["corpus", "harness", "files", "pipe"]
+    form: Literal["corpus", "harness", "files", "pipe", "self"]
     address: str
+    is_prompts: bool = False  # the model's replies to it are measured. Of the form "self", it writes the prompts too.

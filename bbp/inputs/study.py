@@ -21,7 +21,7 @@ SHIPPED = Path(__file__).parents[1] / "studies"
 _TABLE = ValueType("a table", dict, dict)
 _STRINGS = Setting(STRING, several="repeated")
 SHARED_KEYS = {name: x for name, x in declared(Evaluation).items() if name not in ("sources", "trajectory", "run")}
-SHARED_KEYS |= {"texts": Setting(_TABLE), "tasks": Setting(_TABLE), "revisions": _STRINGS}
+SHARED_KEYS |= dict.fromkeys(("texts", "tasks", "generate"), Setting(_TABLE)) | {"revisions": _STRINGS}
 TOP_KEYS = SHARED_KEYS | {
     "description": Setting(STRING),
     "include": _STRINGS,
@@ -94,7 +94,7 @@ def _checked(table: Mapping[str, Any], keys: Mapping[str, Setting]) -> dict[str,
         close = get_close_matches(key, keys, n=1)
         cure = f"Did you mean `{close[0]}`?" if close else f"The keys are {', '.join(keys)}."
         raise BbpError(f"unknown key `{key}`. {cure}")
-    for key in ("revisions", "texts", "tasks", "runs"):
+    for key in ("revisions", "texts", "tasks", "generate", "runs"):
         if key in table and not table[key]:
             raise SettingError(key, "must not be empty")
     return {key: keys[key].read(key, value) for key, value in table.items()}
@@ -110,7 +110,7 @@ def _runs(table: dict[str, Any], texts: Mapping[str, DataSource], folder: Path) 
         raise SettingError("name", "is missing")
     if ("sources" in table) == ("runs" in table):
         raise SettingError("sources", "or `runs` must be given, and not both")
-    own_texts = table.get("texts", {} if "tasks" in table else {DEFAULT_TEXT.domain: DEFAULT_TEXT})
+    own_texts = table.get("texts", {} if table.keys() & {"tasks", "generate"} else {DEFAULT_TEXT.domain: DEFAULT_TEXT})
     table["texts"] = {domain: texts.get(domain, text) for domain, text in own_texts.items()}
     given = with_sources(Evaluation, table, folder)
     for key in given.keys() & {"tokenizer", "base", "config"}:

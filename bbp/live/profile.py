@@ -13,7 +13,7 @@ from bbp.analyses.tables.formats import from_columns, render
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.interventions import Intervention
-from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, METRICS
+from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, ITEM_COLUMNS, METRICS
 from bbp.core.profiles import Floats
 from bbp.stats.resampling import draw_windows
 
@@ -91,11 +91,11 @@ class Profile:
         return other
 
     def __getitem__(self, metric: str) -> Floats:
-        """Give a metric's mean over all positions, as [block]. An accuracy is a mean over items."""
+        """Give a metric's mean over all positions, as [block]. An accuracy, first_kl or last_kl is one over items."""
         return np.asarray(np.average(self.per_window(metric), axis=1, weights=self._weights(metric)))
 
     def _weights(self, metric: str) -> Floats:
-        return np.ones_like(self._sizes) if "accuracy" in metric else self._sizes / self._sizes[0]
+        return np.ones_like(self._sizes) if metric in (*ITEM_COLUMNS, "accuracy_loss") else self._sizes / self._sizes[0]
 
     def per_window(self, metric: str) -> Floats:
         """Give a metric's mean over each window, as [block, window]."""

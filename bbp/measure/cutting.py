@@ -65,12 +65,20 @@ def cut(
         tokens = windows.tokens.size
     else:
         windows, tokens = _cut_text(content, tokenizer, vocabulary, settings)
+    return windows, origin_of(content, tokens, tokenizer, settings, windows.kind, _describe(content, fields, tokenizer))
+
+
+def origin_of(
+    content: TextContent | ItemTexts,
+    tokens: int,
+    tokenizer: Tokenizer | None,
+    settings: Evaluation,
+    kind: str,
+    description: str,
+) -> Origin:
     source = tokenizer.source if tokenizer else ""
-    described = _describe(content, fields, tokenizer)
-    options = options_to_store(settings, windows.kind, source if settings.tokenizer else None, described)
-    return windows, Origin(
-        content.source, content.sha256, tokens, source, tokenizer.sha256 if tokenizer else "", options
-    )
+    options = options_to_store(settings, kind, source if settings.tokenizer else None, description)
+    return Origin(content.source, content.sha256, tokens, source, tokenizer.sha256 if tokenizer else "", options)
 
 
 def _cut_text(

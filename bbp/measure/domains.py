@@ -7,7 +7,8 @@ from typing import Any
 from bbp.core.declaring import declared
 from bbp.core.settings import Evaluation
 from bbp.core.sources import DataSource
-from bbp.inputs.data.sources import DEFAULT_TEXT, source_at
+from bbp.core.windows import Windows
+from bbp.inputs.data.sources import DEFAULT_TEXT, OWN_PROMPTS, source_at
 from bbp.measure.stored import RunInDatabase
 from bbp.store.catalog import Context, Origin
 
@@ -27,6 +28,10 @@ class Domain:
     def name(self) -> str:
         return self.source.domain
 
+    def kind_of(self, windows: Windows) -> str:
+        """Name the kind of its windows, as the settings' declarations do."""
+        return "replies" if self.source.is_prompts else windows.kind
+
     @property
     def changed(self) -> dict[str, Any]:
         """The stored value of each setting that differs now. The tokenizer is compared by its files instead."""
@@ -42,7 +47,7 @@ class Domain:
         """The stored context, if it is known to have been cut with these settings."""
         if not self.stored or self.changed:
             return None
-        asked = self.settings.explicit.intersection(self.settings.shaping(self.stored.windows.kind))
+        asked = self.settings.explicit.intersection(self.settings.shaping(self.kind_of(self.stored.windows)))
         return self.stored if asked <= _stored_settings(self.stored).keys() else None
 
 
@@ -50,21 +55,24 @@ def domains_of(evaluation: Evaluation, run: RunInDatabase) -> list[Domain]:
     """List the texts and tasks that were named, or else the stored ones, or else the default text."""
     if evaluation.data or not run.contexts:
         return [merge_domain(source, evaluation, run) for source in evaluation.data or [DEFAULT_TEXT]]
-    stored = [
-        source_at(context.origin.text_source, is_task=context.windows.kind == "task", domain=name)
-        for name, context in run.contexts.items()
-    ]
-    return [merge_domain(source, evaluation, run, is_named=False) for source in stored]
+    return [merge_domain(_source_of(x), evaluation, run, is_named=False) for x in run.contexts.values()]
+
+
+def _source_of(context: Context) -> DataSource:
+    address = context.origin.text_source
+    source = OWN_PROMPTS if address == "self" else source_at(address, is_task=context.windows.kind == "task")
+    return replace(source, domain=context.domain, is_prompts="new_tokens" in _stored_settings(context))
 
 
 def merge_domain(source: DataSource, evaluation: Evaluation, run: RunInDatabase, *, is_named: bool = True) -> Domain:
     """Fill in a domain's settings from the database.
 
-    One without measurements starts afresh if its text is named, since its settings may be why it has none.
+    One without measurements starts afresh if its text is named, since its settings may be why it has none. But
+    replies are written only once.
     """
     asked = evaluation.for_domain(is_task=source.is_task)
     is_measured = source.domain in run.measured_domains
-    context = run.contexts.get(source.domain) if is_measured or not is_named else None
+    context = run.contexts.get(source.domain) if is_measured or not is_named or source.is_prompts else None
     stored = _stored_settings(context) if context else {}
     taken = {name: old for name, old in stored.items() if name not in asked.explicit and old != getattr(asked, name)}
     return Domain(source, replace(asked, **taken), is_named, context, is_measured, taken)

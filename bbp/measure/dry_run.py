@@ -67,7 +67,7 @@ def forecast(path: Path, evaluations: Sequence[Evaluation], resources: Resources
                     own = with_own_weights(first, may_download=False)
                     log.info(own.announcement(own.reading({} if own.listing else own.tensors)))
             log_warnings(map(str, errors))
-            cutter = WindowCutter(plan, reader)
+            cutter = WindowCutter(plan, reader, may_write=False)
             cutter.windows()
             if len(evaluations) == 1:  # else another run may use the option
                 refuse_unused(unused_options(plan, cutter.settings_used))

@@ -1,8 +1,9 @@
 """Which predictions a block changes: the work behind `bbp explain`. Nothing is stored."""
 
+import operator
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ from bbp.core.checks import require_passed
 from bbp.core.errors import BbpError
 from bbp.core.interventions import Condition, Intervention, conditions_of
 from bbp.core.settings import Evaluation, Resources
-from bbp.core.windows import Window, Windows, require_fit
-from bbp.inputs.checkpoints.fetching import Fetcher
+from bbp.core.windows import Items, Window, Windows, require_fit
 from bbp.inputs.checkpoints.sources import one_checkpoint
 from bbp.inputs.data.reading import TextReader
-from bbp.measure.checkpoints import CheckpointFiles
+from bbp.measure.measuring import loaded_alone
 from bbp.measure.planning import Plan
 from bbp.measure.progress import ProgressBar
 from bbp.measure.unused import refuse_unused, unused_options
 from bbp.measure.windows import WindowCutter
+from bbp.measure.writing import split_reply, write
+from bbp.stats.replies import loops, stops
 
 CONTEXT_TOKENS = 12  # shown before a prediction
 QUESTION_TOKENS = 32  # shown before an item's choices
+SKIPS = ("bypass", "span", "attention", "mlp")  # the interventions that a model can write under
 _AS_IT_IS = {"clean_up_tokenization_spaces": False}
 
 
@@ -51,6 +54,17 @@ class ChangedPosition:
     next_token: str
     change: Change
     line: int | None  # an item's line or number in its source
+
+
+@dataclass(frozen=True)
+class Replies:
+    """What the model writes without a block, or intact if that is None, and the shares of the replies that do what."""
+
+    block: int | None
+    stops: float
+    loops: float
+    same: float
+    replies: list[str]
 
 
 class Explainer:
@@ -83,18 +97,11 @@ class Explainer:
 
         Of a task, only answers that change are given.
         """
-        every = Intervention(self._intervention.name, self._intervention.span, ends=True).conditions(
-            self._plan.layout.blocks
-        )
-        if not 0 <= block < len(every):
-            raise BbpError(f"--block must be from 0 to {len(every) - 1} for this model.")
-        if block in self._plan.layout.image_blocks:
-            raise BbpError(f"Block {block} attends to images, and never runs on text. Choose another --block.")
-        [(windows, _)] = self._cutter.windows().values()
-        refuse_unused(unused_options(self._plan, self._cutter.settings_used))
+        condition = self._at(block)
+        windows = self._windows()
         decode = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS)
         batch = windows.batch()
-        values = self._measure(windows, [every[block]])[every[block]]
+        values = self._measure(windows, [condition])[condition]
         contents = dict(zip(batch.windows, batch.contents, strict=True))
         ends = np.cumsum([0, *map(len, values["kl"])])
         kl, is_changed = (np.concatenate(values[name]) for name in ("kl", "disagreement"))
@@ -115,10 +122,51 @@ class Explainer:
             )
             truth = next(map(word, content.gold if content.characters else [tokens[at]]), "")
             line = None if is_text else windows.starts[window]
-            change = self._change(every[block], values, (window, position), word)
+            change = self._change(condition, values, (window, position), word)
             place = ChangedPosition(window, position, context, truth, change, line)
             places.setdefault(windows.starts[window] + position if is_text else index, place)
         return list(places.values()), float(is_changed.mean(dtype=np.float64))
+
+    def writing(self, block: int | None) -> tuple[list[str], list[Replies]]:
+        """Give the prompts, and the model's free replies: intact, and without each block or only this one."""
+        from bbp.engine.passes.generation import after_departures
+
+        if self._intervention.name not in SKIPS:
+            raise BbpError(f"--generate takes only the interventions {', '.join(SKIPS)}.")
+        conditions = self._conditions if block is None else [self._at(block)]
+        windows = self._windows()
+        assert isinstance(windows, Items)
+        writer = self._cutter.writer
+        prompts, intact = zip(*map(split_reply, windows.contents), strict=True)
+        limits = [writer.limit_after(x, self._plan.evaluation.new_tokens) for x in prompts]
+        with loaded_alone(self._plan, self._plan.sources[0], windows.room, conditions) as profiler:
+            tokens = {x: values["token"] for x, values in self._sweep(profiler, windows, conditions).items()}
+            go_on = partial(write, profiler, ends=writer.ends, title="Writing without each block")
+            changed = after_departures(prompts, intact, limits, tokens, writer.ends, go_on)
+        decode = partial(self._cutter.tokenizer.loaded.decode, **_AS_IT_IS)
+        return [decode(x) for x in prompts], [
+            Replies(
+                condition.block if condition else None,
+                float(np.mean([stops(x, writer.ends) for x in replies])),
+                float(np.mean(list(map(loops, replies)))),
+                float(np.mean(list(map(operator.eq, replies, intact)))),
+                [decode(x) for x in replies],
+            )
+            for condition, replies in [(None, intact), *changed.items()]
+        ]
+
+    def _at(self, block: int) -> Condition:
+        every = replace(self._intervention, ends=True).conditions(self._plan.layout.blocks)
+        if not 0 <= block < len(every):
+            raise BbpError(f"--block must be from 0 to {len(every) - 1} for this model.")
+        if block in self._plan.layout.image_blocks:
+            raise BbpError(f"Block {block} attends to images, and never runs on text. Choose another --block.")
+        return every[block]
+
+    def _windows(self) -> Windows:
+        [(windows, _)] = self._cutter.windows().values()
+        refuse_unused(unused_options(self._plan, self._cutter.settings_used))
+        return windows
 
     def _choice(self, item: Window, choice: Any) -> str:
         ids = item.sequences[int(choice)]
@@ -145,26 +193,11 @@ class Explainer:
         )
 
     def _measure(self, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
-        from bbp.engine.hardware import devices, memory
-        from bbp.engine.profiler import profiling_saved
+        with loaded_alone(self._plan, self._plan.sources[0], windows.room, conditions) as profiler:
+            return self._sweep(profiler, windows, conditions)
 
-        [source] = self._plan.sources
-        resources = self._plan.resources
-        dtype = self._plan.evaluation.dtype
-        device = devices.choose_device(resources.device)
-        fetcher = Fetcher(delete=resources.delete_downloads)
-        try:
-            files = CheckpointFiles(fetcher.fetch(lambda: self._plan.describe(source)), resources)
-            files.require_key_applies()
-            fit = memory.fit_model(files.shape, dtype, windows.room, conditions, resources)
-            with (
-                files.blaming_changes(),
-                profiling_saved(files.outline, files.weights, dtype, device, fit) as profiler,
-                ProgressBar(len(windows), "Measuring") as bar,
-            ):
-                measured = profiler.measure(windows.batch(), conditions, on_progress=bar.advance)
-            files.contents.require_unchanged()
-        finally:
-            fetcher.release(source.address)
-        require_passed(measured.checks, dtype, is_saved=False)
-        return measured.values
+    def _sweep(self, profiler: Any, windows: Windows, conditions: Sequence[Condition]) -> dict[Condition, Any]:
+        with ProgressBar(len(windows), "Measuring") as bar:
+            measured = profiler.measure(windows.batch(), conditions, on_progress=bar.advance)
+        require_passed(measured.checks, self._plan.evaluation.dtype, is_saved=False)
+        return dict(measured.values)

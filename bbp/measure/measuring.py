@@ -12,7 +12,10 @@ from bbp.core.errors import BbpError, CheckpointError, log_once
 from bbp.core.interventions import Condition
 from bbp.core.windows import Batch, require_fit
 from bbp.inputs.checkpoints.contents import FilesChanged
+from bbp.inputs.checkpoints.fetching import Fetcher
+from bbp.inputs.checkpoints.order import Source
 from bbp.measure.checkpoints import CheckpointFiles, CheckpointLoader
+from bbp.measure.planning import Plan
 from bbp.measure.progress import ProgressBar
 from bbp.store import measurements
 from bbp.store.catalog import Checkpoint, Context
@@ -140,6 +143,27 @@ def measuring(
         with loader.verifying(checkpoint, files):
             profiler = stack.enter_context(profiling_saved(files.outline, files.weights, dtype, device, fit))
         yield Measurer(loader.db, job, checkpoint, dtype, files, profiler)
+
+
+@contextmanager
+def loaded_alone(plan: Plan, source: Source, length: int, conditions: Sequence[Condition]) -> Iterator["Profiler"]:
+    """Load a checkpoint for work that is not stored under it, with room for these conditions at this length."""
+    from bbp.engine.hardware import devices, memory
+    from bbp.engine.profiler import profiling_saved
+
+    resources = plan.resources
+    dtype = plan.evaluation.dtype
+    device = devices.choose_device(resources.device)
+    fetcher = Fetcher(delete=resources.delete_downloads)
+    try:
+        files = CheckpointFiles(fetcher.fetch(lambda: plan.describe(source)), resources)
+        files.require_key_applies()
+        fit = memory.fit_model(files.shape, dtype, length, conditions, resources)
+        with files.blaming_changes(), profiling_saved(files.outline, files.weights, dtype, device, fit) as profiler:
+            yield profiler
+        files.contents.require_unchanged()
+    finally:
+        fetcher.release(source.address)
 
 
 @contextmanager

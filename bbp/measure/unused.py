@@ -13,7 +13,12 @@ from bbp.measure.planning import Plan
 
 Unused = dict[str, str]  # by the option as it is typed, why it has no effect
 
-_KINDS = {"text": "a text that is scored whole", "task": "a task", "answers": "a text whose answers are scored"}
+_KINDS = {
+    "text": "a text that is scored whole",
+    "task": "a task",
+    "answers": "a text whose answers are scored",
+    "replies": "generated replies",
+}
 _REASONS = {
     "text_seeds": "items are drawn with one seed, and the others would be dropped",
     "text_field": "no text or task is read from records with fields",
@@ -27,7 +32,7 @@ def settings_in_use(source: DataSource, kind: str, settings: Evaluation, reading
     used = set(settings.shaping(kind))
     if kind != "text" and len(settings.text_seeds) > 1:
         used.remove("text_seeds")
-    if source.form in ("corpus", "harness") or (reading and kind == "text" and not reading.fields):
+    if source.form in ("corpus", "harness", "self") or (reading and kind == "text" and not reading.fields):
         used.remove("text_field")
     if source.form != "harness":
         used.discard("num_fewshot")

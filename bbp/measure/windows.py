@@ -1,8 +1,9 @@
 """The windows of a planned run: the stored ones where nothing has changed, and otherwise new ones."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,22 +15,29 @@ from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.reading import LoadedText, TextReader
 from bbp.inputs.data.sampling import TextContent
 from bbp.inputs.data.tokenizer import Tokenizer
-from bbp.measure.cutting import Cut, cut, place_windows
+from bbp.measure.cutting import Cut, cut, origin_of, place_windows
 from bbp.measure.domains import Domain, as_options, read_as
 from bbp.measure.planning import Plan
 from bbp.measure.tokenizers import TokenizerFinder, tokenizer_near
 from bbp.measure.unused import settings_in_use
+from bbp.measure.writing import Writer
 from bbp.store.catalog import Context, Origin
 
 log = logging.getLogger(__name__)
 
 ITEMS_PER_WINDOW = 4  # so many of a task's items choose the blocks to drop, for each window of a text
 
+Write = Callable[[ItemTexts], tuple[Windows, str]]  # from prompts to their replies, and what those are in words
+
 
 class WindowCutter:
-    """Cuts the windows of one run. Where nothing has changed it gives the stored ones, without torch or tokenizing."""
+    """Cuts the windows of one run. Where nothing has changed it gives the stored ones, without torch or tokenizing.
 
-    def __init__(self, plan: Plan, reader: TextReader) -> None:
+    Unless it `may_write`, it puts stand-ins in the place of replies that are not stored.
+    """
+
+    def __init__(self, plan: Plan, reader: TextReader, *, may_write: bool = True) -> None:
+        self._may_write = may_write
         self._plan = plan
         self._reader = reader
         self._tokenizers = TokenizerFinder(plan)
@@ -45,12 +53,19 @@ class WindowCutter:
         """The run's tokenizer, or None if it has none. Token ids need none."""
         return self._tokenizers.find((self._domains or self._plan.domains)[0].settings.tokenizer)
 
+    @cached_property
+    def writer(self) -> Writer:
+        return Writer(self._plan, self.tokenizer)
+
     def windows(self) -> dict[str, Cut]:
         """Give the windows of each domain, by its name."""
         return {domain.name: self.windows_of(domain) for domain in self._plan.domains}
 
-    def windows_of(self, domain: Domain, half: int | None = None) -> Cut:
-        """Give a domain's windows, from all of its text or task, or for pruning from `half` 0 or 1 of it."""
+    def windows_of(self, domain: Domain, half: int | None = None, write: Write | None = None) -> Cut:
+        """Give a domain's windows, from all of its text or task, or for pruning from `half` 0 or 1 of it.
+
+        `write` makes the replies to its prompts, if those are not to be the greedy ones.
+        """
         self._domains.append(domain)
         if (
             (stored := domain.kept)
@@ -60,18 +75,20 @@ class WindowCutter:
             windows = stored.windows
             origin = stored.origin
         else:
-            windows, origin = self._cut(domain, half)
+            windows, origin = (
+                self._written(domain, half, write) if domain.source.is_prompts else self._cut(domain, half)
+            )
             self._require_same_windows(domain, windows, origin)
             log.info(f"Reading {origin.text_source} as {read_as(origin)}.")
         reading = self._reading(domain) if domain.is_named else None
-        self.settings_used |= settings_in_use(domain.source, windows.kind, domain.settings, reading)
+        self.settings_used |= settings_in_use(domain.source, domain.kind_of(windows), domain.settings, reading)
         self._announce(domain, origin)
         return windows, origin
 
     def content(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent | ItemTexts:
         """Give what a domain's text or task holds, or one half of that."""
         content = self._reading(domain).opened(vocabulary)
-        return content if half is None else content.halves()[half]
+        return content if half is None or domain.source.form == "self" else content.halves()[half]
 
     def _reading(self, domain: Domain) -> LoadedText:
         if domain.stored and not domain.is_named and domain.source.form == "pipe":
@@ -90,7 +107,7 @@ class WindowCutter:
 
     def _to_cut(self, domain: Domain, half: int | None, vocabulary: int | None) -> TextContent | ItemTexts:
         content = self.content(domain, half, vocabulary)
-        if half == 0 and isinstance(content, ItemTexts):
+        if half == 0 and isinstance(content, ItemTexts) and not domain.source.is_prompts:
             windows = domain.settings.windows_per_seed * len(domain.settings.text_seeds)
             return replace(content, rows=content.rows[: ITEMS_PER_WINDOW * windows])
         return content
@@ -119,7 +136,7 @@ class WindowCutter:
 
     def _tokenizer_for(self, domain: Domain, content: TextContent | ItemTexts) -> Tokenizer | None:
         """Give the tokenizer for this content, which must suit the model. Token ids need none."""
-        if isinstance(content, TokenIds) or (isinstance(content, ItemTexts) and "ids" in content.rows[0].values):
+        if isinstance(content, TokenIds) or (isinstance(content, ItemTexts) and content.are_ids):
             return self._tokenizers.find(domain.settings.tokenizer)
         tokenizer = self._tokenizers.require(domain.settings.tokenizer)
         shape, where = self._plan.model
@@ -142,20 +159,34 @@ class WindowCutter:
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         return windows, origin
 
+    def _written(self, domain: Domain, half: int | None, write: Write | None) -> Cut:
+        settings = domain.settings
+        prompts = self.content(domain, half, None)
+        assert isinstance(prompts, ItemTexts)
+        tokenizer = self._tokenizer_for(domain, prompts)
+        if domain.stored and domain.is_measured:  # other replies would be refused, and writing them takes long
+            changed = replace(domain.stored.origin, text_source=prompts.source, text_sha256=prompts.sha256)
+            if domain.changed or changed.text_sha256 != domain.stored.origin.text_sha256:
+                raise self._conflict(domain, domain.stored.origin, changed)
+        greedy = partial(self.writer.windows, settings=settings, may_write=self._may_write)
+        windows, described = (write or greedy)(prompts)
+        return windows, origin_of(prompts, windows.tokens.size, tokenizer, settings, "replies", described)
+
     def _require_same_windows(self, domain: Domain, windows: Windows, origin: Origin) -> None:
         """Refuse other windows than those that were measured, and name what has changed."""
-        if not domain.stored or not domain.is_measured or domain.stored.windows.sha256 == windows.sha256:
-            return
-        was = domain.stored.origin
+        if domain.stored and domain.is_measured and domain.stored.windows.sha256 != windows.sha256:
+            raise self._conflict(domain, domain.stored.origin, origin)
+
+    def _conflict(self, domain: Domain, was: Origin, origin: Origin) -> BbpError:
         causes = [as_options(domain.changed)] if domain.changed else []
         if was.text_sha256 != origin.text_sha256 and (was.text_source != origin.text_source or not causes):
             causes.append(f"another text ({was.text_source}, sha256 {was.text_sha256[:12]}), or read it in another way")
         if was.tokenizer_sha256 != origin.tokenizer_sha256:
             causes.append(f"another tokenizer ({was.tokenizer_source})")
-        raise BbpError(
+        return BbpError(
             f"Domain {domain.name} of {self._plan.name} was measured with {' and '.join(causes) or 'other token ids'}."
-            " Go back to that, or use a new name: NAME=FILE after --text or --task, --trajectory or --db. With no text"
-            " and no settings, bbp eval goes on with the stored windows."
+            " Go back to that, or use a new name: NAME=FILE after --text, --task or --generate, or another"
+            " --trajectory or --db. With no text and no settings, bbp eval goes on with the stored windows."
         )
 
     def _announce(self, domain: Domain, origin: Origin) -> None:

@@ -20,11 +20,11 @@ from bbp.measure.checkpoints import CheckpointLoader
 from bbp.measure.planning import Plan
 from bbp.measure.windows import WindowCutter
 from bbp.prune.export import Exporter
-from bbp.prune.preview import measure_preview
+from bbp.prune.preview import measure_preview, replies_of
 from bbp.prune.repairs import Repairs
 from bbp.prune.samples import Samples
 from bbp.prune.search import Search
-from bbp.prune.subject import Costs, Means, Subject, overall
+from bbp.prune.subject import Costs, Means, Subject, cost_of
 from bbp.prune.terms import Blocks, Impossible, Preview, Pruning, Request
 from bbp.stats.resampling import make_row, window_means
 from bbp.store import catalog, results
@@ -50,14 +50,16 @@ def prune(path: Path, evaluation: Evaluation, resources: Resources, request: Req
         trajectory, contexts = plan.register(db, samples.cuts, plan.sources)
         [checkpoint] = [x for x in catalog.checkpoints(db, trajectory, evaluation.run) if x.name == source.name]
         loader = CheckpointLoader(db, trajectory, resources, plan.evaluation)
-        subject = Subject(loader, source.address, contexts, checkpoint.id, samples.length if texts else None)
+        subject = Subject(
+            loader, source.address, contexts, checkpoint.id, samples.length if texts else None, samples.writes
+        )
         exporter = Exporter(subject, request, request.export, cutter.optional_tokenizer) if request.export else None
         repairs = Repairs(subject, path, texts[0], is_narrow=False) if texts else None
         search_repairs = Repairs(subject, path, texts[1], is_narrow=True) if texts else None
         with subject.at_work():
             choices, repairs = _choose(subject, request, exporter, repairs, search_repairs)
             steps = _measure_all(subject, choices, repairs)
-            pruning = _store(subject, request, steps, repairs, cutter if preview else None)
+            pruning = _store(subject, request, steps, repairs, cutter if preview or samples.writes else None)
             by_block = repairs.by_block(pruning.dropped) if repairs and exporter else {}
         if search_repairs:
             search_repairs.discard()
@@ -105,7 +107,7 @@ def _choose(
     if not request.blocks and repairs.harmless(sets[-1]).harmful:  # those blocks were chosen for their repair
         with suppress(Impossible):
             rivals = sets, searched(subject)[method]
-            sets = min(rivals, key=lambda x: (-len(x), overall(delivered(x[-1]), request.metric)))
+            sets = min(rivals, key=lambda x: (-len(x), cost_of(delivered(x[-1]), request.metric)))
     return {method: sets, "unrepaired": sets}, repairs.harmless(sets[-1])
 
 
@@ -173,7 +175,11 @@ def _store(
     stored = results.load(db, key)
     preview = Preview(**stored.options["preview"]) if stored and stored.options.get("preview_of") == identity else None
     if cutter and not preview:
-        preview = measure_preview(subject, dropped, repairs, cutter.optional_tokenizer)
+        preview = measure_preview(subject, dropped, repairs, cutter)
+    if preview and preview.writing:
+        origin = replies_of(subject).origin
+        labels |= {"domain": replies_of(subject).domain, "role": origin.role, "given_name": origin.given_name}
+        rows += [replace(row, **labels) for row in _writing_rows(preview.writing, method, dropped)]
     fits, fit_tokens = (repairs.fits(dropped), repairs.ids.size) if repairs else ({}, None)
     options: dict[str, Any] = {"drop": len(dropped), "fit_tokens": fit_tokens}
     if preview:
@@ -226,12 +232,23 @@ def _estimates(
         columns["accuracy_change"] = change = columns["accuracy"] - means["intact_accuracy"]
     table = np.stack(list(columns.values()), axis=1)
     estimates = window_means(table, obstacle, "items" if is_task else "windows")
-    length = float(means["positions"][0]) if "positions" in means and not is_task else None
+    is_even = "positions" in means and not is_task and not np.ptp(means["positions"])
+    length = float(means["positions"][0]) if is_even else None
     for index, name in enumerate(columns):
         row = estimates.row(index, name, "it overflows", **labels, scale=length if name == "perplexity_ratio" else None)
         yield _exponentiated(row) if name.startswith("perplexity") else row
     for name, direction in (("answers_lost", -1), ("answers_gained", 1)) if is_task else ():
         yield make_row(name, np.count_nonzero(change == direction), **labels)
+
+
+def _writing_rows(writing: Mapping[str, list[list[bool]]], method: str, dropped: Blocks) -> Iterator[Estimate]:
+    """Estimate how often the replies stop and loop, and the change, which is paired on the same prompts."""
+    for name, outcomes in writing.items():
+        intact, pruned = np.array(outcomes, np.float64)
+        estimates = window_means(np.stack([intact, pruned, pruned - intact], axis=1), "", "items")
+        yield estimates.row(0, name, "", part="intact", dropped="[]")
+        yield estimates.row(1, name, "", part=method, dropped=json.dumps(dropped))
+        yield estimates.row(2, f"{name}_change", "", part=method, dropped=json.dumps(dropped))
 
 
 def _exponentiated(row: Estimate) -> Estimate:

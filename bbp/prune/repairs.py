@@ -81,7 +81,7 @@ class Repairs:
         for context in self.subject.selection:
             ours, plain = (x.costs([context], [dropped], "Checking the repair")[dropped] for x in (self, self.subject))
             name = context.origin.given_name or ""
-            change = ours["nll_change"] - plain["nll_change"]
+            change = ours["nll_change"] + ours["ending"] - plain["nll_change"] - plain["ending"]
             low = window_means(change[:, None], context.windows.dependence).row(0, "rise", "").low
             rises[name] = float(change.mean())
             clear[name] = low is None or low > 0

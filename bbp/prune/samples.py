@@ -8,21 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bbp.core.errors import BbpError
-from bbp.core.settings import Evaluation, require_distinct_domains
+from bbp.core.settings import MOST_POSITIONS, Evaluation, require_distinct_domains
 from bbp.core.sources import DataSource
 from bbp.core.windows import Windows, after_opening
 from bbp.inputs.data.contents import TokenIds
 from bbp.inputs.data.items import ItemTexts
 from bbp.inputs.data.reading import TextReader
 from bbp.inputs.data.sampling import piece_size
-from bbp.inputs.data.sources import DEFAULT_TEXT
+from bbp.inputs.data.sources import DEFAULT_TEXT, OWN_PROMPTS
 from bbp.inputs.data.tokenizing import tokenize_items
 from bbp.measure.cutting import Cut, tokenize
 from bbp.measure.domains import Domain, merge_domain
 from bbp.measure.planning import Plan
 from bbp.measure.unused import refuse_unused, unused_options
-from bbp.measure.windows import WindowCutter
+from bbp.measure.windows import WindowCutter, Write
 from bbp.prune.fitting import HELD_OUT_EVERY
+from bbp.prune.own_text import CHOOSING_REPLIES, REPORTED_REPLIES, OwnText
 from bbp.prune.terms import USUAL_LONG_LENGTH, Request
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ class Samples:
     """The windows of a pruning, in `cuts` by their domain's name, each with its role.
 
     Each text and task that the model is pruned on has a "selection" and a "report" half. Others, which play no part in
-    the choice, have only a report. One text also has "long" windows, which show the cost at late positions.
+    the choice, have only a report. One text also has "long" windows, which show the cost at late positions. The
+    model's own text has "fitting" windows too, which are only kept.
     """
 
     def __init__(self, plan: Plan, request: Request) -> None:
@@ -48,9 +50,10 @@ class Samples:
         self.cuts: dict[str, Cut] = {}
         self._plan = plan
         self._request = request
-        pruned_on = plan.evaluation.data or (DEFAULT_TEXT,)
+        pruned_on = self._mixture()
         unseen = request.report_texts + request.report_tasks
         require_distinct_domains(pruned_on + unseen)
+        self.writes = any(x.is_prompts for x in pruned_on) and self.cutter.writer.is_chat  # so its replies are judged
         for source in unseen:
             if source.address in {x.address for x in pruned_on}:
                 raise BbpError(f"The model is pruned on {source.address}, whose other half is reported on anyway.")
@@ -58,22 +61,60 @@ class Samples:
         self._chosen = [self._add(source, "selection", 0) for source in pruned_on]
         reported = {source: self._add(source, "report", 1) for source in pruned_on}
         reported |= {source: self._add(source, "report") for source in unseen}
-        usual = self._chosen[0].settings
+        usual = plan.evaluation if self._chosen[0].source.is_prompts else self._chosen[0].settings
+        self._usual_length = usual.length
         brief = replace(usual, length=min(usual.length, PIECE), windows_per_seed=min(usual.windows_per_seed, 4))
         reported |= {source: self._add(source, "report", settings=brief) for source in self._own_texts(reported)}
-        text = next(source for source in reported if not source.is_task)
+        text = next(source for source in reported if not source.is_task and not source.is_prompts)
         self._add_long(text, reported[text], 1 if text in pruned_on else None)
         refuse_unused(unused_options(plan, self.cutter.settings_used))
+
+    def _mixture(self) -> tuple[DataSource, ...]:
+        """Give what the user named, and the model's own text if that is nothing or if the model is for chat."""
+        evaluation = self._plan.evaluation
+        if self._request.no_generate and evaluation.generate:
+            raise BbpError("Give --generate or --no-generate, and not both.")
+        if self._request.no_generate or evaluation.generate:
+            return evaluation.data or (DEFAULT_TEXT,)
+        is_chat = self.cutter.optional_tokenizer and self.cutter.writer.is_chat
+        return (*evaluation.data, OWN_PROMPTS) if is_chat or not evaluation.data else evaluation.data
+
+    def _writing(self, domain: Domain, role: str) -> tuple[Domain, Write]:
+        """Give the settings under which the model's own text is stored in this role, and how to write it."""
+        settings = self._plan.evaluation
+        writer = self.cutter.writer
+        size = settings.windows_per_seed * len(settings.text_seeds)
+        if writer.is_chat:
+            size = CHOOSING_REPLIES if role == "selection" else REPORTED_REPLIES
+        elif domain.source.form == "self":
+            settings = replace(settings, items=size, new_tokens=min(settings.length, PIECE))
+        size = self._own_tokens if role == "fitting" else size
+
+        def write(prompts: ItemTexts) -> tuple[Windows, str]:
+            return getattr(OwnText(writer, prompts, settings.new_tokens, settings.text_seeds[0]), role)(size)  # type: ignore[no-any-return]
+
+        return replace(domain, settings=settings, taken={}), write
+
+    @property
+    def _own_tokens(self) -> int:
+        """How many tokens the model writes for its repairs. Writing one costs far more than fitting on it."""
+        return min(self._request.fit_tokens or self._usual_tokens // 2, MOST_POSITIONS)
+
+    @property
+    def _usual_tokens(self) -> int:
+        return max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
 
     def _add(
         self, source: DataSource, role: str, half: int | None = None, settings: Evaluation | None = None
     ) -> Domain:
         """Cut the windows that have this role, with the run's settings unless others are given."""
         name = f"{source.domain}-{role}" + (f"-{settings.length}" if settings and role == "long" else "")
+        name += f"-{self._own_tokens}" if role == "fitting" else ""
         domain = merge_domain(replace(source, domain=name), self._plan.evaluation, self._plan.stored)
         if settings:
             domain = replace(domain, settings=settings, taken={})
-        windows, origin = self.cutter.windows_of(domain, half)
+        domain, write = self._writing(domain, role) if source.is_prompts else (domain, None)
+        windows, origin = self.cutter.windows_of(domain, half, write)
         self.cuts[name] = windows, replace(origin, role=role, given_name=source.domain)
         return domain
 
@@ -106,6 +147,9 @@ class Samples:
         Of a task, they are that half of the items with their right answers, end to end.
         """
         shape = self._plan.model[0]
+        if domain.source.is_prompts:
+            source = replace(domain.source, domain=self.cuts[domain.name][1].given_name or "")
+            return self.cuts[self._add(source, "fitting", 0).name][0].tokens
         content = self.cutter.content(domain, 0, shape.vocabulary)
         if isinstance(content, ItemTexts):
             items = tokenize_items(content, self.cutter.tokenizer, shape.context, domain.settings).contents
@@ -120,16 +164,16 @@ class Samples:
     def fitting_texts(self) -> tuple[Ids, Ids]:
         """Give the input ids [window, position] to fit the delivered repairs on, and the fewer for the search's."""
         free = [self._free_tokens(domain) for domain in self._chosen]
-        length = min(self._chosen[0].settings.length, self.length)
+        length = min(self._usual_length, self.length)
         if sum(map(len, free)) < 2 * length:
             raise BbpError(
                 "Half of the text has no room, beside the selection windows, for text to fit the repair on."
                 " Give a longer text or more --items, or lower --windows-per-seed."
             )
-        usual = max(65_536, 64 * self._plan.model[0].width)  # about 16 for each column of an MLP
+        usual = self._usual_tokens
         wanted = self._request.fit_tokens or max(usual, HELD_OUT_EVERY * self.length)
         ids = mixture(free, wanted, self.length, self.opening)
-        if ids.size <= wanted - self.length:
+        if ids.size <= wanted - self.length and any(x.source.form != "self" for x in self._chosen):
             log.warning(
                 f"The repair is fitted on {ids.size:,} tokens, not {wanted:,}, because its half of the text or"
                 " task has no more to spare. A longer text, or more --items, gives a better repair."

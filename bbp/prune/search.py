@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from bbp.analyses.phrases import named_blocks
-from bbp.prune.subject import Costs, Means, overall
+from bbp.prune.subject import Costs, Means, cost_of, overall
 from bbp.prune.terms import Blocks, Impossible
 
 CostsOf = Callable[[Sequence[Blocks], str], Costs]  # measures sets of blocks, under a progress bar of the given name
@@ -90,4 +90,4 @@ class Search:
             self._measured |= self.measure(new, stage)
 
     def _ranked(self, sets: Sequence[Blocks], column: str) -> list[Blocks]:
-        return sorted(sets, key=lambda blocks: overall(self._measured[blocks], column))
+        return sorted(sets, key=lambda blocks: cost_of(self._measured[blocks], column))

@@ -30,6 +30,8 @@ from bbp.store.measurements import Task
 log = logging.getLogger(__name__)
 
 FOLD_TOKENS = 64  # on which a fold is proved
+# One token in fifty is a reply's end, but a model that misses it runs on. Here it counts as much as all the others.
+END_WEIGHT = 1.0
 
 Means = dict[str, Floats]  # each [window]. Those of long windows are [window, position].
 Costs = dict[Blocks, Means]
@@ -48,6 +50,7 @@ class Subject:
     contexts: list[Context]  # with the roles that `Samples` gives them
     checkpoint_id: int
     fit_length: int | None  # of the windows that repairs are fitted on, if there are any
+    weighs_ends: bool = False  # of the model's own replies, in choosing the blocks and the repairs
 
     def __post_init__(self) -> None:
         self.selection = [x for x in self.contexts if x.origin.role == "selection"]
@@ -93,7 +96,7 @@ class Subject:
             enter = self._stack.enter_context
             # The largest round has every candidate and every span, or the report's four sets a step.
             largest_round = BYPASS.conditions(loader.trajectory.blocks) * 4
-            contexts = self.contexts
+            contexts = [x for x in self.contexts if x.origin.role != "fitting"]
             searched, longest = (max(x.windows.room for x in some) for some in (self.selection + self.report, contexts))
             largest_round = largest_round[: -(-len(largest_round) * searched // longest)]  # long windows have one set
             enter(recording_failure(loader.db, "prune", checkpoint))
@@ -166,7 +169,10 @@ class Subject:
         stored = [measurements.stored_rows(db, task) for task in tasks]
         if tasks[0].per_token:
             return {blocks: self._by_position(stored[0][x].values()) for blocks, x in conditions.items()}
-        return {blocks: _means([list(rows[x].values()) for rows in stored]) for blocks, x in conditions.items()}
+        return {
+            blocks: _means([list(rows[x].values()) for rows in stored], self.weighs_ends)
+            for blocks, x in conditions.items()
+        }
 
     def _by_position(self, rows: Iterable[dict[str, Any]]) -> Means:
         windows = [measurements.token_values(self.loader.db, row["id"]) for row in rows]
@@ -178,14 +184,23 @@ def _as_exported(files: CheckpointFiles) -> CheckpointFiles:
     return files
 
 
-def _means(domains: Sequence[Sequence[dict[str, Any]]]) -> Means:
-    """Join each domain's rows. Under their `weight`, every domain counts alike, however many windows it has."""
+def _means(domains: Sequence[Sequence[dict[str, Any]]], weighs_ends: bool) -> Means:
+    """Join each domain's rows. Under their `weight`, every domain counts alike, however many windows it has.
+
+    `ending` is what a choice or a repair costs beyond its mean, at the end of a reply.
+    """
     names = (*ALL_MEANS, "disagreements", "positions")
     means = {name: np.array([row[name] for rows in domains for row in rows], np.float64) for name in names}
     weights = np.array([1 / len(rows) for rows in domains for _ in rows])
+    means["ending"] = END_WEIGHT * weighs_ends * np.nan_to_num(means["last_kl"])
     return {**means, "disagreement": means["disagreements"] / means["positions"], "weight": weights}
 
 
 def overall(means: Means, column: str) -> float:
     """Average a column over all the domains. It is rounded, so that equal counts tie."""
     return float(f"{np.average(means[column], weights=means['weight']):.12g}")
+
+
+def cost_of(means: Means, column: str) -> float:
+    """Give what the search keeps lowest. The KL divergence also weighs the ends of replies."""
+    return overall(means, column) + (overall(means, "ending") if column == "kl" else 0)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bbp.analyses.declaration import Unit
-from bbp.analyses.questions.prune import costs_in_words, judge_costs, text_of
+from bbp.analyses.questions.prune import costs_in_words, judge_costs, text_of, writing_in_words
 from bbp.analyses.tables.formats import markdown_text, text_table
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate
@@ -43,6 +43,8 @@ def _is_mixture(pruning: Pruning) -> bool:
 
 def _costs(pruning: Pruning) -> Iterator[str]:
     yield from (f"- {line}" for line in costs_in_words(pruning.rows, list(judge_costs(pruning.rows))))
+    if any(row.given_name == "self" for row in pruning.rows):
+        yield "self is text that the intact model wrote itself."
     if any(row.given_name in ("demo-code", "demo-general") for row in pruning.rows):
         yield "demo-code is source code from Python's library, and demo-general is prose from its manual."
     if reasons := [row.note for row in pruning.rows if row.name == "perplexity_ratio" and row.low is None]:
@@ -141,7 +143,8 @@ def _harness_command(folder: Path | str) -> str:
 
 def in_words(pruning: Pruning) -> str:
     """Say what was dropped and what that costs and gains. Then give the repairs, samples, the table and what to do."""
-    lines = [f"Blocks to drop: {_listed(pruning)}. {NUMBERING}", *_costs(pruning), *_size_and_speed(pruning), ""]
+    lines = [f"Blocks to drop: {_listed(pruning)}. {NUMBERING}", *writing_in_words(pruning.rows)]
+    lines += [*_costs(pruning), *_size_and_speed(pruning), ""]
     lines += [*_repairs(pruning), ""] if pruning.fits else []
     for continuation in pruning.preview.continuations if pruning.preview else []:
         lines += [f"{name:8}{text!r}" for name, text in continuation.items()] + [""]
@@ -174,6 +177,7 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any], *, keeps_pattern: b
         f"---\n{header}\n---",
         f"# {markdown_text(source)}, with {pruning.blocks - len(pruning.dropped)} of its {pruning.blocks} blocks",
         f"`bbp prune` dropped these blocks: {_listed(pruning)}. {NUMBERING} {how}",
+        *map(markdown_text, writing_in_words(pruning.rows)),
         " ".join([*_size_and_speed(pruning), "The original model's licence applies."]),
         *([] if keeps_pattern else [BROKEN_PATTERN]),
         "## Repair",

@@ -56,6 +56,7 @@ class Request(SettingGroup):
             most=LONGEST_WINDOW,
         ),
     ] = None
+    no_generate: Annotated[bool, Setting(FLAG, "Use no text that the model writes itself.")] = False
     report_texts: Annotated[
         tuple[DataSource, ...], Setting(TEXTS, "Only report on this.", "[DOMAIN=]TEXT", several="repeated")
     ] = ()
@@ -141,9 +142,11 @@ class Preview:
 
     parameters_before: int
     parameters_after: int
-    speedup: float | None  # None, and no continuations, for a model whose blocks cannot be run one by one
+    speedup: float | None  # None for a model whose blocks cannot be run one by one
     device: str
     continuations: list[dict[str, str]]  # each has a "prompt", and what the "intact" and "pruned" models write
+    # Of a chat model: whether each reply "stops" and whether it "loops", from the intact and from the pruned model
+    writing: dict[str, list[list[bool]]] | None = None
 
 
 @dataclass(frozen=True)

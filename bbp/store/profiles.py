@@ -24,6 +24,7 @@ _SUMS = {
     **{x: f"{x} * positions" for x in (*METRICS[1:], *PROXIES, "intact_nll", "residual_rms", "top_token_share")},
 }
 _TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
+_ANSWER_SUMS = _SUMS | {"items": "1", "first_kl": "first_kl", "last_kl": "last_kl"}
 _PLACE = """checkpoint_id = ? AND context_id = ? AND intervention = ? AND coalesce(setting, -1) = ?
     AND block IN (SELECT value FROM json_each(?))"""
 
@@ -57,7 +58,7 @@ class StoredProfiles:
 
 @dataclass(frozen=True)
 class _CheckpointSums:
-    """One checkpoint's sums. The columns are those of `_SUMS` or `_TASK_SUMS`, and what is not stored is NaN."""
+    """One checkpoint's sums. The columns are those of `_SUMS` or its like, and what is not stored is NaN."""
 
     pooled: Floats  # [block, column]
     windows: Floats | None  # [block, window, column]
@@ -79,14 +80,16 @@ def read_profiles(
     stored = []
     places = db.execute(
         """SELECT run, domain, k.name, stage, step, k.id, c.id, windows, c.kind,
-            (SELECT accuracy NOT NULL FROM measurements WHERE checkpoint_id = k.id AND context_id = c.id LIMIT 1)
+            (SELECT iif(accuracy NOT NULL, 'task', iif(last_kl NOT NULL, 'answers', NULL)) FROM measurements
+                WHERE checkpoint_id = k.id AND context_id = c.id LIMIT 1)
         FROM checkpoints k JOIN contexts c USING (trajectory_id) WHERE trajectory_id = ? AND run = coalesce(?, run)
         ORDER BY length(run), run, c.id, stage, step""",
         [trajectory.id, run],
     ).fetchall()
     for (run_name, domain), checkpoints in grouped((place[:2], place[2:]) for place in places).items():
         profiles = {}
-        sums = _TASK_SUMS if any(place[-1] for place in checkpoints) else _SUMS
+        kinds = {place[-1] for place in checkpoints}  # by their columns, since an import has no kind
+        sums = _TASK_SUMS if "task" in kinds else _ANSWER_SUMS if "answers" in kinds else _SUMS
         unit = "windows" if checkpoints[0][-2] == "text" and sums is _SUMS else "items"
         for name, stage, step, checkpoint_id, context_id, windows, *_ in checkpoints:
             if name in without:

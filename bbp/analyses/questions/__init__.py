@@ -22,6 +22,7 @@ _NAMES = (
     "prediction",
     "directions",
     "tasks",
+    "writing",
     "health",
     "idle",
     "why",

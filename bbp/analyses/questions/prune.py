@@ -79,11 +79,24 @@ def costs_in_words(rows: Rows, findings: Rows) -> Iterator[str]:
         yield f"{said}."
 
 
+def writing_in_words(rows: Rows) -> Iterator[str]:
+    """Say how often a pruned chat model's replies stop and loop, beside the intact model's."""
+    opening = "Of {} replies to prompts that played no part in the choice, the pruned model"
+    for name in ("stops", "loops") if select(rows, "stops") else ():
+        intact, pruned = select(rows, name)
+        count = pruned.resampled_count or 1
+        before, after = (round(count * (row.estimate or 0)) for row in (intact, pruned))
+        change = amount(select(rows, f"{name}_change"), replace(ACCURACY.difference(), decimals=0))
+        yield f"{opening.format(count)} {name} in {after} and the intact model in {before}, a change of {change}."
+        opening = "The pruned model"
+
+
 def answer(evidence: Evidence) -> str:
     rows = evidence.rows("prune")
     repair = " and repairs the gaps" if select(rows, "kl", part="unrepaired") else ""
     lead = f"bbp prune drops {named_blocks(_dropped(rows), 99)} of {rows[0].checkpoint}{repair}."
-    return "\n".join([f"{lead} The costs are on text that it did not see.", *costs_in_words(rows, evidence.findings)])
+    costs = [*writing_in_words(rows), *costs_in_words(rows, evidence.findings)]
+    return "\n".join([f"{lead} The costs are on text that it did not see.", *costs])
 
 
 def draw_prune(data: FigureData, page: Page) -> None:
@@ -126,6 +139,10 @@ ANALYSIS = Analysis(
         "accuracy_change": Label("Accuracy minus the intact model's", Unit.SHARE),
         "answers_lost": Label("Right answers lost"),
         "answers_gained": Label("Right answers gained"),
+        "stops": Label("Replies that stop", Unit.SHARE),
+        "stops_change": Label("Replies that stop, minus the intact model's", Unit.SHARE),
+        "loops": Label("Replies that loop", Unit.SHARE),
+        "loops_change": Label("Replies that loop, minus the intact model's", Unit.SHARE),
         "repair_harms": Label("The repair is clearly worse than none", Unit.VERDICT),
         "against_greedy": Label("Another way of choosing, against the greedy search", Unit.OUTCOME),
     },

@@ -104,7 +104,9 @@ def _averaged_with(stored: StoredProfiles, has_several_runs: bool) -> object:
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Table:
     """Make a table with a column for each checkpoint, or for each metric where there is only one profile."""
     is_task = "accuracy" in group[0].by_metric
-    metrics = ("accuracy", *METRICS) if is_task else METRICS
+    metrics = (
+        ("accuracy", *METRICS) if is_task else [x for x in (*METRICS, "first_kl", "last_kl") if x in group[0].by_metric]
+    )
     members = [stored.by_metric[metrics[0]] for stored in group]
     label = "intact accuracy" if is_task else "intact NLL"
     levels = mean_series([x.intact_accuracy if is_task else x.by_metric["intact_nll"] for x in group])

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,7 +18,7 @@ from bbp.core.interventions import Intervention, describe_kinds
 from bbp.core.settings import Evaluation, Resources
 
 if TYPE_CHECKING:
-    from bbp.measure.explain import Change, ChangedPosition
+    from bbp.measure.explain import Change, ChangedPosition, Replies
 
 
 @click.command("explain", short_help="Show which predictions change when a block is skipped.")
@@ -30,31 +32,41 @@ if TYPE_CHECKING:
     Resources,
     texts="A file or corpus, as for eval, in which to find what --block changes.",
     tasks="A task, as for eval, in place of --text.",
+    generate="Let the model reply freely to a file of prompts, or with self to its own, without each block.",
     interventions=f"One of: {describe_kinds()}.",
-    ends="With --prompt, also skip the first and the last block.",
+    ends="With --prompt or --generate, also skip the first and the last block.",
 )
 @json_option
 def command(prompt: str | None, block: int | None, top: int, as_json: bool, **options: Any) -> None:
     """Show a model's predictions beside those that it makes with a block skipped.
 
     Give --prompt to see one prediction for every block. Give --block, and a --text or a --task, to see the
-    predictions that one block changes most. SOURCE is one checkpoint, as for eval. Nothing is stored.
+    predictions that one block changes most. Give --generate to see how often its replies stop and loop without each
+    block, and add --block to read them. SOURCE is one checkpoint, as for eval. Nothing is stored.
     """
     from bbp.inputs.data.sources import with_sources
     from bbp.measure.explain import Explainer
 
-    if (prompt is None) == (block is None) or len(options["texts"] + options["tasks"]) + (prompt is not None) > 1:
-        raise BbpError("Give either --prompt TEXT, or --block N with one --text or one --task.")
+    data = options["texts"] + options["tasks"] + options["generate"]
+    if len(data) + (prompt is not None) > 1 or (not options["generate"] and (prompt is None) == (block is None)):
+        raise BbpError("Give either --prompt TEXT, or --block N with one --text or one --task, or one --generate.")
     if len(options["interventions"]) > 1:
         raise BbpError("bbp explain shows one --intervention at a time.")
-    if prompt is None:
+    if options["generate"]:
+        refuse_options(["top"], "with --generate")
+    if block is not None:
         refuse_options(["ends"], "with --block")
-    else:
+    if prompt is not None:
         refuse_options(["top", *(name for name, x in declared(Evaluation).items() if x.shapes)], "with --prompt")
     evaluation = Evaluation.of(with_sources(Evaluation, given_options()))
     intervention = evaluation.chosen_interventions()[-1]
     explainer = Explainer(evaluation, Resources.among(options), intervention)
-    if prompt is not None:
+    if evaluation.generate:
+        prompts, written = explainer.writing(block)
+        parts = [_writing_text(written, intervention, evaluation.new_tokens)]
+        parts += map(partial(_side_by_side, block), prompts, *(x.replies for x in written)) if block is not None else ()
+        echo(json.dumps(list(map(asdict, written)), indent=2) if as_json else "\n\n".join(parts))
+    elif prompt is not None:
         changes = explainer.prompt(prompt)
         rows = [asdict(change) for change in changes]
         echo(json.dumps(rows, indent=2) if as_json else _prompt_text(prompt, changes, intervention))
@@ -106,3 +118,23 @@ def _places_text(places: Sequence["ChangedPosition"], share: float, block: int, 
     if places[0].line is not None:
         header = ["line", "end of the context", "right answer", "intact answer", "changed answer", "KL"]
     return f"{lead} These change most, by KL divergence.\n\n" + text_table(header, rows, left=len(header) - 1)
+
+
+def _writing_text(written: Sequence["Replies"], intervention: Intervention, limit: int) -> str:
+    rows = [
+        ["intact" if x.block is None else str(x.block), *(f"{share:.0%}" for share in (x.stops, x.loops, x.same))]
+        for x in written
+    ]
+    return (
+        f"The model wrote {len(written[0].replies)} replies of up to {limit} tokens, first intact. In each further"
+        f" row, bbp {intervention.summary}.\nThe columns are the shares of the replies that stop with an end token,"
+        " that loop, and that equal the intact model's.\n\n" + text_table(["block", "stops", "loops", "same"], rows)
+    )
+
+
+def _side_by_side(block: int | None, prompt: str, intact: str, changed: str) -> str:
+    """Show two replies, with ▸ where they depart."""
+    shared = len(commonprefix([intact, changed]))  # noqa: RUF071
+    ours, theirs = (_quoted(f"{x[:shared]}▸{x[shared:]}" if intact != changed else x) for x in (intact, changed))
+    lines = {"prompt": _quoted(prompt), "intact": ours, f"block {block}": theirs if intact != changed else "the same"}
+    return "\n".join(f"{name:10}{text}" for name, text in lines.items())

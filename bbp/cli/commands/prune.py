@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
     Resources,
     texts="As for eval. One half chooses the blocks, and the other measures the cost. Repeat it for a mixture.",
     tasks="As for eval. Half of its items join the mixture, and the other half measures the cost. Repeatable.",
+    generate="Add the model's replies to these prompts to the mixture."
+    "  [default: self, for a chat model or if there is no other data]",
     items=f"How many items of a task to draw.  [default: {2 * USUAL_ITEMS}]",
     trajectory="The name to store under.  [default: the checkpoint's, with -prune]",
 )
@@ -58,6 +60,6 @@ def command(db: Path, as_json: bool, **_: Any) -> None:
     else:
         echo(summary.in_words(pruning))
     if request.export:
-        log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits, and generation works.")
+        log.info(f"Wrote {request.export}. Reloaded, it gives the measured model's logits.")
     with open_database(db) as database:
         log_warnings(status.warnings(database, pruning.trajectory))

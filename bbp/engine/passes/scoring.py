@@ -88,9 +88,12 @@ def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
     if batch.kind == "text":
         most = [np.unique(tokens, return_counts=True)[1].max() for tokens in batch.by_window(values["intact_token"])]
         values = {**values, "top_token_share": np.repeat(np.array(most, np.float32) / batch.room, batch.room)}
+    sizes = np.array([len(scored) for window in batch.contents for scored in window.scored])  # of each sequence
+    starts = sizes.cumsum() - sizes
+    if batch.kind == "answers":
+        kl = values["kl"]
+        values = {**values, "first_kl": kl[starts].repeat(sizes), "last_kl": kl[starts + sizes - 1].repeat(sizes)}
     if batch.kind == "task":
-        sizes = np.array([len(scored) for window in batch.contents for scored in window.scored])  # of each sequence
-        starts = sizes.cumsum() - sizes
         if batch.contents[0].characters:
             return {name: x[:, None] for name, x in _over_choices(batch, values, starts, dtype).items()}
         for which in ("", "intact_"):

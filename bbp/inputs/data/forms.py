@@ -30,14 +30,20 @@ def suffix_of(path: Path) -> str:
     return Path(without_compression(path.name.lower())).suffix
 
 
-def rows_of(source: DataSource, wanted: Sequence[str]) -> Iterator[Row]:
-    """Yield every record of a source, with its fields' names in lower case. `wanted` is as for `open_file`."""
+def rows_of(source: DataSource, wanted: Sequence[str], line_field: str = "") -> Iterator[Row]:
+    """Yield every record of a source, with its fields' names in lower case. `wanted` is as for `open_file`.
+
+    With `line_field`, each line of a plain text that is not blank is a record with that field.
+    """
     paths = files_at(source)
     for path in (x for x in paths if len(paths) == 1 or suffix_of(x) in RECORD_SUFFIXES):
         with open_file(path, wanted) as file:
             if isinstance(file, RecordFile):
                 for row in file.rows(list(file.kinds)):
                     yield row._replace(values={field.casefold(): value for field, value in row.values.items()})
+            elif line_field:
+                lines = enumerate("".join(file).split("\n"), 1)
+                yield from (Row(f"{path}, line {x}", x, {line_field: line}) for x, line in lines if line.strip())
             elif any(map(str.strip, file)):
                 raise BbpError(
                     f"{path} is plain text, and has no records. Give JSONL, JSON, CSV, TSV, Parquet or Arrow."

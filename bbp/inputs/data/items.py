@@ -14,7 +14,7 @@ from bbp.inputs.data.records import Row
 
 @dataclass(frozen=True)
 class ItemTexts:
-    """A sample of items that are not tokenized yet, in the order drawn. `kind` is "task" or "answers"."""
+    """A sample of items that are not tokenized yet, in the order drawn. `kind` is "task", "answers" or "replies"."""
 
     source: str
     kind: str
@@ -24,6 +24,10 @@ class ItemTexts:
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(json.dumps([row.values for row in self.rows]).encode()).hexdigest()
+
+    @property
+    def are_ids(self) -> bool:
+        return any("ids" in row.values for row in self.rows[:1])
 
     def halves(self) -> tuple["ItemTexts", "ItemTexts"]:
         if len(self.rows) < 2:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bbp.core.declaring import option
 from bbp.core.errors import BbpError, log_warnings
-from bbp.core.settings import USUAL_ITEMS, Evaluation
+from bbp.core.settings import USUAL_ITEMS, USUAL_PROMPTS, Evaluation
 from bbp.core.sizes import format_size
 from bbp.core.sources import DataSource
 from bbp.inputs.data import demo_text
@@ -16,6 +16,7 @@ from bbp.inputs.data.contents import Text
 from bbp.inputs.data.folders import files_at, token_files_among
 from bbp.inputs.data.harness import read_harness_task
 from bbp.inputs.data.items import ItemTexts
+from bbp.inputs.data.prompts import read_prompts
 from bbp.inputs.data.recipes import HELLASWAG
 from bbp.inputs.data.records import FieldError
 from bbp.inputs.data.sampling import TextContent, joined, sample
@@ -81,6 +82,8 @@ class TextReader:
 def _way_to_read(source: DataSource, settings: Evaluation) -> tuple[Any, tuple[Any, ...]]:
     """Give the function that reads a source, and its further arguments."""
     draw = (settings.items or USUAL_ITEMS, settings.text_seeds[0])
+    if source.is_prompts:
+        return read_prompts, (settings.text_field, settings.items or USUAL_PROMPTS, settings.text_seeds[0])
     if source.form == "harness":
         return read_harness_task, (*draw, settings.num_fewshot, settings.apply_chat_template)
     if source.is_task:

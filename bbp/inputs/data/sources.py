@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bbp.core.declaring import SettingError, declared, given_for
 from bbp.core.errors import BbpError
 from bbp.core.files import expanded
-from bbp.core.settings import TASKS, TEXTS
+from bbp.core.settings import PROMPTS, TASKS, TEXTS
 from bbp.core.sources import DataSource
 from bbp.inputs.data.corpora import ALIASES, CORPORA, is_corpus
 from bbp.inputs.data.harness import has_task
@@ -16,6 +18,7 @@ from bbp.inputs.text_files import without_compression
 
 LONGEST_FILE_NAME = 255
 DEFAULT_TEXT = DataSource("demo-general", False, "corpus", "demo-general")
+OWN_PROMPTS = DataSource("self", False, "self", "self", is_prompts=True)
 
 
 def source_at(address: str, *, is_task: bool = False, domain: str = "", folder: Path = Path()) -> DataSource:
@@ -40,12 +43,22 @@ def with_sources(settings: type, values: Mapping[str, Any], folder: Path = Path(
     """
     given = given_for(settings, values)
     for name, named in given.items():
-        if (kind := declared(settings)[name].type) in (TEXTS, TASKS):
+        if (kind := declared(settings)[name].type) in (TEXTS, TASKS, PROMPTS):
+            named = (named,) if kind is PROMPTS and isinstance(named, str) else named
             if not isinstance(named, Mapping) and not (isinstance(named, tuple) and set(map(type, named)) <= {str}):
                 raise SettingError(name, "must give each domain its source, as in {'val': 'val.jsonl'}")
             pairs: Iterable[Any] = named.items() if isinstance(named, Mapping) else map(split_argument, named)
-            given[name] = tuple(named_source(*pair, is_task=kind is TASKS, folder=folder) for pair in pairs)
+            resolve = _prompts_named if kind is PROMPTS else partial(named_source, is_task=kind is TASKS)
+            given[name] = tuple(resolve(*pair, folder=folder) for pair in pairs)
     return given
+
+
+def _prompts_named(domain: str, given: Any, *, folder: Path) -> DataSource:
+    if given != OWN_PROMPTS.address:
+        return replace(named_source(domain, given, is_task=False, folder=folder), is_prompts=True)
+    if (folder / given).exists():
+        raise BbpError("self could be the model's own prompts, or your file. Write ./self for the file, or rename it.")
+    return replace(OWN_PROMPTS, domain=named_source(domain, "-", is_task=False).domain)
 
 
 def split_argument(argument: str) -> tuple[str, str]:

@@ -112,6 +112,10 @@ class Tokenizer:
         plain = self.encode("a")
         return next((tuple(usual[:x]) for x in range(len(usual)) if usual[x : x + len(plain)] == plain), ())
 
+    def with_opening(self, ids: list[int]) -> tuple[int, ...]:
+        """Put the `opening` before these ids, unless they begin with it."""
+        return tuple(ids) if tuple(ids[: len(self.opening)]) == self.opening else (*self.opening, *ids)
+
     def chat(self, messages: list[Any], /, **options: Any) -> str:
         """Write messages out. The `options` have the `chat_template`, and any `tools`."""
         return str(self.loaded.apply_chat_template(messages, tokenize=False, **options))

@@ -131,9 +131,8 @@ def _answer_tokens(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[bool
             ids, is_answer = answer_tokens(row.values, tokenizer)
         except TemplateFault as fault:
             raise row.fault(f"the chat template of {tokenizer.source} {fault}") from None
-        is_whole = tuple(ids[: len(tokenizer.opening)]) == tokenizer.opening or has_trls_template(row.values, tokenizer)
-        opening = () if is_whole else tokenizer.opening
-        return [*opening, *ids], [False] * len(opening) + is_answer
+        whole = ids if has_trls_template(row.values, tokenizer) else list(tokenizer.with_opening(ids))
+        return whole, [False] * (len(whole) - len(ids)) + is_answer
     prompt = row.values["prompt"]
     end = loaded.eos_token or ""
     has_bos = bool(loaded.bos_token) and prompt.startswith(loaded.bos_token)

@@ -60,9 +60,14 @@ def render(conversations: Conversations, tokenizer: Tokenizer) -> str:
     return SEPARATOR.join(texts)
 
 
-def transcribe(conversation: dict[str, Any], tokenizer: Tokenizer, *, as_trained: bool = False) -> Transcript:
-    """Write a conversation out in the first form in which all of it arrives. `as_trained` is as for `chat_template`."""
-    options = {"tools": conversation.get("tools"), **conversation.get("chat_template_kwargs", {})}
+def transcribe(
+    conversation: dict[str, Any], tokenizer: Tokenizer, *, as_trained: bool = False, **further: bool
+) -> Transcript:
+    """Write a conversation out in the first form in which all of it arrives.
+
+    `as_trained` is as for `chat_template`, and `further` are options of `apply_chat_template`.
+    """
+    options = {"tools": conversation.get("tools"), **conversation.get("chat_template_kwargs", {}), **further}
     template = tokenizer.chat_template(options["tools"], as_trained=as_trained)
     options["chat_template"] = template
     write = partial(tokenizer.chat, **options)

@@ -1,0 +1,93 @@
+"""Which blocks does a model need in order to start and to end a reply? The statistics are bbp's own."""
+
+from collections.abc import Iterator
+
+from bbp.analyses.declaration import Analysis, Input, Label, Unit
+from bbp.analyses.evidence import Evidence
+from bbp.analyses.inputs import Group, TrajectoryReader
+from bbp.analyses.phrases import QUANTITIES, listed, sign, written
+from bbp.core.estimates import LEFT_OUT, Estimate, Options, Rows, select
+from bbp.core.groups import grouped
+from bbp.core.profiles import Unsupported
+from bbp.stats.resampling import WindowBootstrap, make_row
+from bbp.store.profiles import StoredProfiles
+
+PLACES = {"first_kl": "starting", "last_kl": "ending"}
+MOST_BLOCKS = 3  # that are named for each place
+MOST_DOMAINS = 4
+
+
+def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
+    of_answers = [stored for stored in reader.profiles if "last_kl" in stored.by_metric]
+    if reader.profiles and not of_answers:
+        raise Unsupported("it needs bbp eval --generate or --answers-only")
+    return (Group([x], {"run": x.run, "domain": x.domain}, x.left_out["last_kl"]) for x in of_answers)
+
+
+def writing(stored: StoredProfiles, options: Options) -> Iterator[Estimate]:
+    """Compare the KL at the replies' first and last tokens with that over all of them, at the last checkpoint."""
+    last = stored.by_metric["last_kl"].checkpoints[-1]
+    series = {name: stored.by_metric[name].at([last.order]) for name in ("kl", *PLACES)}
+    blocks = series["kl"].blocks
+    draws = WindowBootstrap(series["last_kl"], options)
+    means = {name: draws.sums(x, 0).means for name, x in series.items()}
+    labels = {"metric": "kl", "checkpoint": last.name}
+    yield from draws.block_rows("reply_kl", blocks, means["kl"], is_mean=True, **labels)
+    for name, place in PLACES.items():
+        rows = draws.block_rows(name, blocks, means[name], is_mean=True, **labels)
+        excess = draws.block_rows(f"{name}_excess", blocks, means[name] - means["kl"], is_mean=True, **labels)
+        yield from (*rows, *excess)
+        clear = sorted((x for x in excess if sign(x) == 1), key=lambda x: -(x.estimate or 0))
+        yield from (make_row(f"{place}_leans_on", 1, block=x.block, **labels) for x in clear[:MOST_BLOCKS])
+
+
+def answer(evidence: Evidence) -> str:
+    places = grouped(((x.run, x.domain), x) for x in evidence.rows("writing") if x.name != LEFT_OUT)
+    has_runs = len({run for run, _ in places}) > 1
+    paragraphs = [
+        " ".join(_of_one_domain(f"{domain} in run {run}" if has_runs else str(domain), rows))
+        for (run, domain), rows in list(places.items())[:MOST_DOMAINS]
+    ]
+    return "\n".join(paragraphs + [f"bbp stats writing gives {len(places)} in all."] * (len(places) > MOST_DOMAINS))
+
+
+def _of_one_domain(name: str, rows: Rows) -> Iterator[str]:
+    def values(statistic: str, blocks: list[int | None]) -> str:
+        return listed(written(select(rows, statistic, block=x)[0].estimate or 0, QUANTITIES["kl"]) for x in blocks)
+
+    most = max(select(rows, "reply_kl"), key=lambda row: row.estimate or 0).block
+    yield f"On {name}, block {most} matters most over a whole reply, with a KL of {values('reply_kl', [most])}."
+    for metric, place in PLACES.items():
+        if blocks := [row.block for row in select(rows, f"{place}_leans_on")]:
+            yield (
+                f"{place.title()} a reply leans on {listed(f'block {x}' for x in blocks)}, where the KL at the"
+                f" {metric.removesuffix('_kl')} token is {values(metric, blocks)}, against {values('reply_kl', blocks)}"
+                " over the whole reply."
+            )
+        else:
+            yield f"No block matters clearly more for {place} a reply than for the rest of it."
+
+
+ANALYSIS = Analysis(
+    name="writing",
+    question="Which blocks does it need in order to write?",
+    version=1,
+    takes=Input.OWN_METRICS,
+    read=read,
+    compute=writing,
+    labels={
+        "reply_kl": Label("KL over the whole reply", Unit.METRIC, is_detail=True),
+        "first_kl": Label("KL at the first token", Unit.METRIC),
+        "last_kl": Label("KL at the last token", Unit.METRIC),
+        "first_kl_excess": Label("KL at the first token, less that over the reply", Unit.CHANGE, is_detail=True),
+        "last_kl_excess": Label("KL at the last token, less that over the reply", Unit.CHANGE, is_detail=True),
+        "starting_leans_on": Label("Starting a reply leans on the block", Unit.VERDICT),
+        "ending_leans_on": Label("Ending a reply leans on the block", Unit.VERDICT),
+    },
+    answer=answer,
+    method="A mean over a reply hides its first and last tokens, which decide what it is about and whether it stops."
+    " Starting or ending “leans on” the three blocks whose KL there exceeds their mean KL by most, if the interval of"
+    " that excess lies above zero. Intervals come from drawing the replies again with replacement.",
+    main_place=2,
+    needs_two_checkpoints=False,
+)
