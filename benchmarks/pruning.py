@@ -1,13 +1,15 @@
 """bbp prune --repair beside the rules of ShortGPT, SLEB and ReplaceMe, with all four given the same mixture.
 
-    python benchmarks/pruning.py FOLDER CORPORA [--model NAME] [--drop N] [--time]
+    python benchmarks/pruning.py FOLDER CORPORA [--model NAME] [--drop N] [--max-memory SIZE] [--time]
 
 CORPORA is a folder with the files that TEXTS and TASKS name. The three rules are written here from their descriptions,
 and their own code is not run. bbp's model is the exported folder. Finished work is kept in FOLDER, so a run resumes.
+After each piece of it, the peak memory so far goes to standard error.
 """
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -23,22 +25,26 @@ import transformers
 from torch import Tensor
 
 from bbp.analyses.tables.formats import markdown_table
-from bbp.core.interventions import Condition
+from bbp.core.interventions import Call, Condition
 from bbp.core.settings import Evaluation, Resources
 from bbp.core.windows import Windows
 from bbp.engine.hardware import heap
 from bbp.engine.model.blocks import find_blocks
+from bbp.engine.model.opened import opened
+from bbp.engine.passes.generation import Start, generate
 from bbp.engine.profiler import profiling
 from bbp.inputs.data.reading import read_text
 from bbp.inputs.data.sources import source_at, with_sources
 from bbp.measure.planning import Plan
 from bbp.prune.samples import Samples
 from bbp.prune.terms import Request
+from bbp.stats.replies import loops
 
 MODELS = {"openai-community/gpt2": 2, "HuggingFaceTB/SmolLM2-135M": 4}  # with how many blocks to drop
 TEXTS = {"prose": ("wikitext-2-valid.txt", ()), "code": ("HumanEval.jsonl.gz", ("prompt", "canonical_solution"))}
 TASKS = {"LAMBADA": "lambada-test.jsonl", "ARC-Easy": "arc-easy-test.jsonl"}
 CHOOSING_WINDOWS, REPORTING_WINDOWS = 1, 4  # for each of three seeds
+PROMPT_TOKENS, NEW_TOKENS = 32, 64
 Scores = dict[str, list[list[float]]]  # by domain, each window's loss, and whether it is a right answer
 
 
@@ -47,6 +53,8 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".part").write_text(json.dumps(make()))
         path.with_suffix(".part").replace(path)
+        own, of_bbp = (resource.getrusage(x).ru_maxrss / 1e6 for x in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        print(f"{path.name} is done. Peak memory: {own:.2f} GB here, and {of_bbp:.2f} GB in bbp.", file=sys.stderr)
     return json.loads(path.read_text())
 
 
@@ -147,14 +155,24 @@ def scores(model: Any, report: dict[str, Windows], sets: list[list[int]]) -> lis
     return found
 
 
+def looping(model: Any, report: dict[str, Windows], dropped: list[int]) -> list[list[float]]:
+    """Say whether each greedy continuation of the first and the middle tokens of the texts' windows loops."""
+    windows = [ids for text in TEXTS for ids in report[text].tokens.tolist()]
+    prompts = [tuple(ids[start : start + PROMPT_TOKENS]) for ids in windows for start in (0, len(ids) // 2)]
+    with opened(model) as opened_model:
+        replies = generate(opened_model, [Start(x, NEW_TOKENS, frozenset(map(Call, dropped))) for x in prompts], ())
+    return [[float(loops(reply))] for reply in replies]
+
+
 def compare(
-    name: str, count: int, folder: Path, texts: list[str], tasks: list[str]
+    name: str, count: int, folder: Path, texts: list[str], tasks: list[str], max_memory: str
 ) -> dict[str, tuple[list[int], Scores]]:
     """Each method's blocks and scores."""
     export = folder / "pruned"
     folder.mkdir(exist_ok=True)
     options = [*(f"--text={x}" for x in texts), *(f"--task={x}" for x in tasks), "--windows-per-seed", CHOOSING_WINDOWS]
     command = [name, "--drop", count, "--repair", *options, "--export", export, "--db", folder / "bbp.db", "--json"]
+    command += ["--max-memory", max_memory]
     ours = kept(folder / "bbp.json", lambda: json.loads(bbp_prune(*command)))["dropped"]
 
     def samples(per_seed: int) -> Samples:
@@ -175,31 +193,43 @@ def compare(
     for step in range(count):
         sleb = kept(folder / f"sleb-{step}.json", lambda: sleb_step(model, selection, sleb))  # noqa: B023
 
+    def scored(module: Any, dropped: list[int]) -> Scores:
+        return scores(module, report, [dropped] if dropped else [])[-1] | {"loops": looping(module, report, dropped)}
+
     def replaced() -> Scores:
         mlp_map = replaceme_map(model, torch.from_numpy(choosing.fitting_texts()[0]), span)
         with find_blocks(model)[start - 1].mlp.register_forward_hook(lambda _mlp, _args, x: x + x @ mlp_map):
-            return scores(model, report, [span])[1]
+            return scored(model, span)
 
-    intact, *plain = kept(folder / "unrepaired.json", lambda: scores(model, report, [singles[:count], sleb]))
-    return {
-        "intact": ([], intact),
-        "bbp": (ours, kept(folder / "ours.json", lambda: scores(load(export), report, [])[0])),
-        "ShortGPT": (singles[:count], plain[0]),
-        "SLEB": (sleb, plain[1]),
-        "ReplaceMe": (span, kept(folder / "replaceme.json", replaced)),
+    methods: dict[str, tuple[list[int], Callable[[], Scores]]] = {
+        "intact": ([], lambda: scored(model, [])),
+        "bbp": (ours, lambda: scored(load(export), [])),
+        "ShortGPT": (singles[:count], lambda: scored(model, singles[:count])),
+        "SLEB": (sleb, lambda: scored(model, sleb)),
+        "ReplaceMe": (span, replaced),
     }
+    return {name: (blocks, kept(folder / f"scores-{name}.json", make)) for name, (blocks, make) in methods.items()}
 
 
 def rows_of(name: str, result: dict[str, tuple[list[int], Scores]]) -> Iterator[list[str]]:
     """A row for each method. A mark says that it is clearly worse or better than bbp, on the same windows."""
     for method, (blocks, own) in result.items():
         cells = []
-        for domain, column in (("prose", 0), ("code", 0), ("LAMBADA", 0), ("LAMBADA", 1), ("ARC-Easy", 1)):
+        for domain, column in (
+            ("prose", 0),
+            ("code", 0),
+            ("LAMBADA", 0),
+            ("LAMBADA", 1),
+            ("ARC-Easy", 1),
+            ("loops", 0),
+        ):
             values, ours = (np.array(x[domain])[:, column] for x in (own, result["bbp"][1]))
             loss = (ours - values) if column else (values - ours)
             low, high = np.percentile(np.random.default_rng(0).choice(loss, (10_000, len(loss))).mean(1), [2.5, 97.5])
             mark = "" if method == "intact" else " (worse)" if low > 0 else " (better)" if high < 0 else ""
-            cells.append((f"{values.mean():.1%}" if column else f"{np.exp(values.mean()):.2f}") + mark)
+            cells.append(
+                (f"{values.mean():.1%}" if column or domain == "loops" else f"{np.exp(values.mean()):.2f}") + mark
+            )
         yield [
             Path(name).name if method == "intact" else "",
             method,
@@ -222,6 +252,7 @@ def main() -> None:
     parser.add_argument("corpora", type=Path)
     parser.add_argument("--model", action="append", help=f"a hub id or a folder; by default {' and '.join(MODELS)}")
     parser.add_argument("--drop", type=int, help="how many blocks; only the default models can do without")
+    parser.add_argument("--max-memory", default="3GB", help="for bbp prune")
     parser.add_argument("--time", action="store_true", help="time the whole command with and without repair instead")
     options, rows = parser.parse_args(), list[list[str]]()
     counts = {name: options.drop or MODELS.get(name, 0) for name in options.model or MODELS}
@@ -244,8 +275,8 @@ def main() -> None:
             # Work that is kept for one number of blocks must not pass for that of another.
             suffix = "" if count == MODELS.get(name) else f"-drop-{count}"
             folder = options.folder / f"{Path(name).name}{suffix}"
-            rows += rows_of(name, compare(name, count, folder, texts, tasks))
-    header = ["Model", "Method", "Blocks", "Prose", "Code", "LAMBADA", "LAMBADA accuracy", "ARC-Easy accuracy"]
+            rows += rows_of(name, compare(name, count, folder, texts, tasks, options.max_memory))
+    header = ["Model", "Method", "Blocks", "Prose", "Code", "LAMBADA", "LAMBADA accuracy", "ARC-Easy accuracy", "Loops"]
     print(markdown_table(header, rows, left=3) if rows else "")
 
 

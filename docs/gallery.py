@@ -47,6 +47,13 @@ def write_task(path: Path) -> Path:
     return path
 
 
+def write_answers(path: Path) -> Path:
+    """Lines of prose, each as a prompt and a completion that ends the line."""
+    lines = [line for line in held_out("demo-general").splitlines() if len(line) > 60][:200]
+    path.write_text("".join(json.dumps({"prompt": x[:40], "completion": f"{x[40:]}\n"}) + "\n" for x in lines))
+    return path
+
+
 def main(folder: Path) -> None:
     demo, published = folder / "demo", folder / "published"
     last = ["demo:1", "--match", "step400"]
@@ -63,6 +70,9 @@ def main(folder: Path) -> None:
     bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")
     bbp(folder, "eval", "demo:1", "--trajectory", "demo", "--run", 1, "--task", write_task(folder / "spelling.jsonl"))
     bbp(folder, "figure", "accuracy", "--out", demo)
+    answers = ["--text", write_answers(folder / "lines.jsonl"), "--answers-only"]
+    bbp(folder, "eval", *last, "--trajectory", "demo", "--run", 1, *answers)
+    bbp(folder, "figure", "writing", "--out", demo)
     bbp(folder, "import", "--example")
     bbp(folder, "figure", "profiles", "--typical", "--trajectory", "pythia-160m-published", "--out", published)
     keep(published / "profiles.png", ROOT / "figures/published-profiles.png")

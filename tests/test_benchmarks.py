@@ -188,6 +188,12 @@ def test_analyses():
     assert "bbp report" in output
 
 
+def test_writing_agrees_with_transformers(model):
+    sizes = ["--prompts", 3, "--new-tokens", 5]
+    assert "12 of 12 replies are the same" in run("writing.py", model, "--time", *sizes)
+    assert len(numbers("# stop", run("writing.py", model, model, *sizes))) == 2
+
+
 def test_templates_agree_with_trls():
     output = run("templates.py")
     assert numbers("# templates, with TRL", output)[0] > 100

@@ -9,6 +9,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from databases import execute
 from families import FAMILIES, HOOKED
 from sweeps import refusal
 from task_items import write_jsonl
@@ -24,7 +25,7 @@ from bbp.evaluate import evaluate
 from bbp.measure import writing
 from bbp.stats.replies import loops
 
-ENDS = list(range(0, 256, 9))  # so many that a random model's replies often end
+ENDS = list(range(1, 256, 5))  # so many that a random model's replies often end
 CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ 'a:' if add_generation_prompt }}"
 PROMPTS = ["Why?", "Is it warm today?", "a", "Name one fruit.", "How?", "So"]
 PRUNE = ["--length", 24, "--windows-per-seed", 1, "--long-length", 32, "--new-tokens", 8]
@@ -90,6 +91,7 @@ def test_replies_equal_a_plain_loops_in_every_family(name):
 
 def test_usual_model_writes_in_one_batch_and_a_wrong_cache_is_noticed(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
+    generation.log_once.cache_clear()
     model, starts = tiny_model(), [Start((5, 6, 7), 8), Start((9,), 3), Start((4, 4), 8)]
     expected = [greedy(model, x.ids, x.limit, ()) for x in starts]
     with opened(model) as module:
@@ -162,7 +164,7 @@ def test_own_prompts_are_seeded_and_shared_by_runs_and_shards(bbp, template, sta
 def test_stats_names_the_blocks_that_starting_and_ending_lean_on(bbp):
     as_writer(save(tiny_model(), "model"))
     bbp("eval", "model", "--generate", "self", "--new-tokens", 6)
-    query("UPDATE measurements SET first_kl = kl + 5 * (block = 1) - 1, last_kl = kl + 9 * (block = 3) - 1")
+    execute("UPDATE measurements SET first_kl = kl + 5 * (block = 1) - 1, last_kl = kl + 9 * (block = 3) - 1")
     rows = analyse("writing")
     assert [(x["name"], x["block"]) for x in rows if "leans" in x["name"]] == [
         ("starting_leans_on", 1),
@@ -236,7 +238,7 @@ def test_search_weighs_the_ends_of_replies(bbp):
     as_writer(save(tiny_model(), "model"))
     command = ["prune", "model", "--drop", 1, *PRUNE, "--json"]
     [first] = json.loads(bbp(*command).stdout)["dropped"]
-    query("UPDATE measurements SET last_kl = 99 WHERE block = ?", first)
+    execute(f"UPDATE measurements SET last_kl = 99 WHERE block = {first}")
     assert json.loads(bbp(*command).stdout)["dropped"] != [first]
 
 

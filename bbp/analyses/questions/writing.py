@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from bbp.analyses.declaration import Analysis, Input, Label, Unit
+from bbp.analyses.declaration import Analysis, Input, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
+from bbp.analyses.figures.data import FigureData
+from bbp.analyses.figures.page import Page
 from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.phrases import QUANTITIES, listed, sign, written
 from bbp.core.estimates import LEFT_OUT, Estimate, Options, Rows, select
@@ -13,6 +15,7 @@ from bbp.stats.resampling import WindowBootstrap, make_row
 from bbp.store.profiles import StoredProfiles
 
 PLACES = {"first_kl": "starting", "last_kl": "ending"}
+LINES = {"reply_kl": "whole reply", "first_kl": "first token", "last_kl": "last token"}
 MOST_BLOCKS = 3  # that are named for each place
 MOST_DOMAINS = 4
 
@@ -68,6 +71,17 @@ def _of_one_domain(name: str, rows: Rows) -> Iterator[str]:
             yield f"No block matters clearly more for {place} a reply than for the rest of it."
 
 
+def draw_writing(data: FigureData, page: Page) -> None:
+    """Draw each block's KL over a whole reply, at its first token and at its last."""
+    panel = page.panel(data)
+    for series, (name, label) in enumerate(LINES.items()):
+        rows = data.require(name)
+        blocks = [row.block or 0 for row in rows]
+        panel.points(blocks, rows, label, series, join=True)
+    panel.whole_numbers(data.intervention.axis_label, blocks)
+    panel.measure("y", QUANTITIES["kl"])
+
+
 ANALYSIS = Analysis(
     name="writing",
     question="Which blocks does it need in order to write?",
@@ -85,6 +99,16 @@ ANALYSIS = Analysis(
         "ending_leans_on": Label("Ending a reply leans on the block", Unit.VERDICT),
     },
     answer=answer,
+    figures=(
+        Plot(
+            "writing",
+            draw_writing,
+            "What each block does for the start and the end of a reply",
+            "The lines show how far the prediction moves without a block, at the last checkpoint. Where the first or"
+            " the last token's line lies far above the whole reply's, starting or ending a reply leans on that block.",
+            has_typical=False,
+        ),
+    ),
     method="A mean over a reply hides its first and last tokens, which decide what it is about and whether it stops."
     " Starting or ending “leans on” the three blocks whose KL there exceeds their mean KL by most, if the interval of"
     " that excess lies above zero. Intervals come from drawing the replies again with replacement.",
