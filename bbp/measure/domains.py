@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bbp.core.declaring import declared
-from bbp.core.settings import Evaluation
+from bbp.core.settings import USUAL_PROMPTS, Evaluation
 from bbp.core.sources import DataSource
 from bbp.core.windows import Windows
 from bbp.inputs.data.sources import DEFAULT_TEXT, OWN_PROMPTS, source_at
 from bbp.measure.stored import RunInDatabase
-from bbp.store.catalog import Context, Origin
+from bbp.store.catalog import Context
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ def merge_domain(source: DataSource, evaluation: Evaluation, run: RunInDatabase,
     replies are written only once.
     """
     asked = evaluation.for_domain(is_task=source.is_task)
+    if source.is_prompts:
+        asked = replace(asked, items=asked.items or USUAL_PROMPTS)
     is_measured = source.domain in run.measured_domains
     context = run.contexts.get(source.domain) if is_measured or not is_named or source.is_prompts else None
     stored = _stored_settings(context) if context else {}
@@ -83,15 +85,10 @@ def options_to_store(settings: Evaluation, kind: str, named_tokenizer: str | Non
     return json.dumps({**settings.shaping(kind), "tokenizer": named_tokenizer, "read_as": description})
 
 
-def read_as(origin: Origin) -> str:
-    """Say in words what was taken from the text that some windows were cut from."""
-    return str(json.loads(origin.text_options or "{}").get("read_as"))
-
-
 def _stored_settings(context: Context) -> dict[str, Any]:
     """Give the settings that the stored windows were cut with, as far as those are known."""
     windows = context.windows
-    options = json.loads(context.origin.text_options or "{}")
+    options = context.origin.options
     if windows.kind == "text":  # whose windows show where they lie
         options |= {"length": windows.length, "windows_per_seed": windows.per_seed, "text_seeds": windows.seeds}
         options |= {"answers_only": False, "bos": windows.bos}

@@ -1,14 +1,15 @@
 """The windows of a planned run: the stored ones where nothing has changed, and otherwise new ones."""
 
+import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from bbp.core.errors import BbpError, CheckpointError
-from bbp.core.windows import Windows, require_fit, require_no_bos
+from bbp.core.windows import Items, Windows, require_fit, require_no_bos
 from bbp.inputs.checkpoints.snapshots import Snapshot
 from bbp.inputs.data.contents import TokenIds
 from bbp.inputs.data.items import ItemTexts
@@ -16,7 +17,7 @@ from bbp.inputs.data.reading import LoadedText, TextReader
 from bbp.inputs.data.sampling import TextContent
 from bbp.inputs.data.tokenizer import Tokenizer
 from bbp.measure.cutting import Cut, cut, origin_of, place_windows
-from bbp.measure.domains import Domain, as_options, read_as
+from bbp.measure.domains import Domain, as_options
 from bbp.measure.planning import Plan
 from bbp.measure.tokenizers import TokenizerFinder, tokenizer_near
 from bbp.measure.unused import settings_in_use
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 ITEMS_PER_WINDOW = 4  # so many of a task's items choose the blocks to drop, for each window of a text
 
-Write = Callable[[ItemTexts], tuple[Windows, str]]  # from prompts to their replies, and what those are in words
+Write = Callable[[ItemTexts], Items]  # from prompts to their replies
 
 
 class WindowCutter:
@@ -71,6 +72,7 @@ class WindowCutter:
             (stored := domain.kept)
             and self._is_same_text(domain, stored, half)
             and self._is_same_tokenizer(domain, stored.origin)
+            and self._is_same_writer(domain, stored.origin)
         ):
             windows = stored.windows
             origin = stored.origin
@@ -79,7 +81,7 @@ class WindowCutter:
                 self._written(domain, half, write) if domain.source.is_prompts else self._cut(domain, half)
             )
             self._require_same_windows(domain, windows, origin)
-            log.info(f"Reading {origin.text_source} as {read_as(origin)}.")
+            log.info(f"Reading {origin.text_source} as {origin.options.get('read_as')}.")
         reading = self._reading(domain) if domain.is_named else None
         self.settings_used |= settings_in_use(domain.source, domain.kind_of(windows), domain.settings, reading)
         self._announce(domain, origin)
@@ -134,6 +136,15 @@ class WindowCutter:
             return True
         return not domain.is_named and tokenizer.vocabulary_sha256 == origin.tokenizer_sha256  # it was in memory
 
+    def _is_same_writer(self, domain: Domain, origin: Origin) -> bool:
+        """Say whether stored replies still hold. Until something is measured, nothing else vouches for the weights."""
+        if not domain.source.is_prompts or not domain.is_named:
+            return True
+        facts = origin.options
+        is_bound = domain.is_measured or (origin.role and self._plan.stored.measured_domains)
+        is_same = is_bound or self.writer.signature(facts["writer"]) == facts["signature"]
+        return bool(is_same) and facts["end_tokens"] == sorted(self.writer.ends)
+
     def _tokenizer_for(self, domain: Domain, content: TextContent | ItemTexts) -> Tokenizer | None:
         """Give the tokenizer for this content, which must suit the model. Token ids need none."""
         if isinstance(content, TokenIds) or (isinstance(content, ItemTexts) and content.are_ids):
@@ -164,27 +175,32 @@ class WindowCutter:
         prompts = self.content(domain, half, None)
         assert isinstance(prompts, ItemTexts)
         tokenizer = self._tokenizer_for(domain, prompts)
+        origin = origin_of(prompts, 0, tokenizer, settings, "replies", "")
         if domain.stored and domain.is_measured:  # other replies would be refused, and writing them takes long
-            changed = replace(domain.stored.origin, text_source=prompts.source, text_sha256=prompts.sha256)
-            if domain.changed or changed.text_sha256 != domain.stored.origin.text_sha256:
-                raise self._conflict(domain, domain.stored.origin, changed)
-        greedy = partial(self.writer.windows, settings=settings, may_write=self._may_write)
-        windows, described = (write or greedy)(prompts)
-        return windows, origin_of(prompts, windows.tokens.size, tokenizer, settings, "replies", described)
+            raise self._conflict(domain, domain.stored.origin, origin, "other end tokens")
+        windows = write(prompts) if write else self.writer.windows(prompts, settings, may_write=self._may_write)
+        facts = self.writer.facts(windows)
+        replies = (
+            f"{len(windows):,} from {self._plan.sources[-1].name} for {domain.name}, of which {facts['ended']:,} stop"
+        )
+        facts["read_as"] = prompts.description + (f", with replies: {replies}" if self._may_write else "")
+        return windows, replace(
+            origin, text_tokens=windows.tokens.size, text_options=json.dumps(origin.options | facts)
+        )
 
     def _require_same_windows(self, domain: Domain, windows: Windows, origin: Origin) -> None:
         """Refuse other windows than those that were measured, and name what has changed."""
         if domain.stored and domain.is_measured and domain.stored.windows.sha256 != windows.sha256:
             raise self._conflict(domain, domain.stored.origin, origin)
 
-    def _conflict(self, domain: Domain, was: Origin, origin: Origin) -> BbpError:
+    def _conflict(self, domain: Domain, was: Origin, origin: Origin, otherwise: str = "other token ids") -> BbpError:
         causes = [as_options(domain.changed)] if domain.changed else []
         if was.text_sha256 != origin.text_sha256 and (was.text_source != origin.text_source or not causes):
             causes.append(f"another text ({was.text_source}, sha256 {was.text_sha256[:12]}), or read it in another way")
         if was.tokenizer_sha256 != origin.tokenizer_sha256:
             causes.append(f"another tokenizer ({was.tokenizer_source})")
         return BbpError(
-            f"Domain {domain.name} of {self._plan.name} was measured with {' and '.join(causes) or 'other token ids'}."
+            f"Domain {domain.name} of {self._plan.name} was measured with {' and '.join(causes) or otherwise}."
             " Go back to that, or use a new name: NAME=FILE after --text, --task or --generate, or another"
             " --trajectory or --db. With no text and no settings, bbp eval goes on with the stored windows."
         )

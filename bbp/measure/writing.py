@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bbp.core.declaring import option
-from bbp.core.errors import BbpError
+from bbp.core.errors import BbpError, CheckpointError
 from bbp.core.settings import USUAL_PROMPTS, Evaluation
 from bbp.core.windows import Items, Window
 from bbp.inputs.checkpoints.formats.files import read_json
@@ -64,6 +66,26 @@ class Writer:
         given = [self._tokenizer.loaded.eos_token_id, *(read_json(x).get("eos_token_id") for x in paths if x.exists())]
         return frozenset(token for x in given if x is not None for token in np.ravel(x).tolist())
 
+    def signature(self, address: str) -> str:
+        """Give what changes with the weights at an address, or with their dtype. No file is read for it."""
+        try:
+            snapshot = self._plan.describe(replace(self._source, address=address))
+            files = snapshot.commit or [x for group in snapshot.groups for x in group.signatures.values()]
+        except (BbpError, OSError):
+            return ""
+        return f"{files} {self._plan.evaluation.dtype}"
+
+    def facts(self, items: Items) -> dict[str, Any]:
+        """Give what is stored with its replies: who wrote them, the end tokens, and how many replies reach one."""
+        address = self._source.address
+        ended = sum(bool(x.sequences[0][-1] in self.ends) for x in items.contents)
+        return {
+            "writer": address,
+            "signature": self.signature(address),
+            "end_tokens": sorted(self.ends),
+            "ended": ended,
+        }
+
     @cached_property
     def _context(self) -> int:
         return self._plan.model[0].context or 2**31
@@ -71,10 +93,15 @@ class Writer:
     @contextmanager
     def loaded(self) -> Iterator[None]:
         with loaded_alone(self._plan, self._source, LONGEST_QUESTION, ()) as self._profiler:
-            yield
+            try:
+                yield
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"{self._source.name} cannot write the replies. {error} If it has diverged, use an earlier one."
+                ) from error
 
-    def windows(self, prompts: ItemTexts, settings: Evaluation, *, may_write: bool) -> tuple[Items, str]:
-        """Write the greedy reply to each prompt, or to some of the model's own, and say in words what came of it.
+    def windows(self, prompts: ItemTexts, settings: Evaluation, *, may_write: bool) -> Items:
+        """Write the greedy reply to each prompt, or to some of the model's own.
 
         Unless it `may_write`, this only checks the prompts.
         """
@@ -93,12 +120,7 @@ class Writer:
                 )
         else:
             windows = [_window(prompt, [min(self.ends)]) for prompt in given or [self.first_tokens]]
-        items = Items.of("answers", seed, [row.number for row in rows] or range(1, len(windows) + 1), windows)
-        return items, self.describe(windows, prompts.description) if may_write else prompts.description
-
-    def describe(self, windows: Sequence[Window], prompts: str) -> str:
-        ended = sum(x.sequences[0][-1] in self.ends for x in windows)
-        return f"{len(windows):,} replies of {self._source.name} to {prompts}, of which {ended:,} end"
+        return Items.of("answers", seed, [row.number for row in rows] or range(1, len(windows) + 1), windows)
 
     def tokens_of(self, row: Row) -> Prompt:
         ids = prompt_tokens(row, self._tokenizer)
@@ -131,7 +153,8 @@ class Writer:
         texts = (
             tokenizer.loaded.decode([x for x in turn if x not in ends], skip_special_tokens=True) for turn in turns
         )
-        asked = (wordings[i % len(wordings)].format(x.strip()) for i, x in enumerate(texts) if x.strip())
+        distinct = filter(None, dict.fromkeys(text.replace("\x7f", "").strip() for text in texts))  # that is a mark
+        asked = (wording.format(text) for wording, text in zip(cycle(wordings), distinct))
         rows = (Row("its own prompt", 0, {"messages": [{"role": "user", "content": text}]}) for text in asked)
         if not (prompts := [x for row in rows if len(x := prompt_tokens(row, tokenizer)) < self._context]):
             raise BbpError(f"The model writes no prompt that fits its context. Give some with {option('generate')}.")

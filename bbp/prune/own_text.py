@@ -22,40 +22,42 @@ WORDINGS = ("In one sentence: {}", "{}")
 
 @dataclass(frozen=True)
 class OwnText:
-    """Writes the windows of each role. Without `prompts`, the model samples those too. A reply has `limit` tokens."""
+    """Writes the windows of each role. Where `given` has no prompts, the model samples those too.
+
+    A reply has `limit` tokens.
+    """
 
     writer: Writer
-    prompts: ItemTexts
     limit: int
     seed: int
 
-    def selection(self, size: int) -> tuple[Items, str]:
+    def selection(self, size: int, given: ItemTexts) -> Items:
         """Sample replies to choose the blocks on. Of a chat model's, only those that end show what ending needs."""
         with self.writer.loaded():
-            windows = self._sampled(self._prompts(2 * size if self.writer.is_chat else size, 0, 0), 0)
+            windows = self._sampled(self._prompts(given, 2 * size if self.writer.is_chat else size, 0, 0), 0)
         ended = [x for x in windows if self.writer.is_chat and x.sequences[0][-1] in self.writer.ends]
         return self._items((ended if len(ended) > 1 else windows)[:size])
 
-    def report(self, size: int) -> tuple[Items, str]:
+    def report(self, size: int, given: ItemTexts) -> Items:
         """Write the replies to report on. A chat model's are greedy, so that the pruned model's can be compared."""
         with self.writer.loaded():
-            prompts = self._prompts(size, 1, 0)
+            prompts = self._prompts(given, size, 1, 0)
             return self._items(
                 self.writer.replies(prompts, self.limit) if self.writer.is_chat else self._sampled(prompts, 1)
             )
 
-    def fitting(self, tokens: int) -> tuple[Items, str]:
+    def fitting(self, tokens: int, given: ItemTexts) -> Items:
         windows: list[Window] = []
         with self.writer.loaded():
             for number in count(2):
-                prompts = self._prompts(ROUND, number, len(windows))
+                prompts = self._prompts(given, ROUND, number, len(windows))
                 windows += self._sampled(prompts, number)
                 if not prompts or sum(x.longest for x in windows) >= tokens:
                     break
         return self._items(windows)
 
-    def _prompts(self, size: int, number: int, used: int) -> list[Prompt]:
-        if rows := list(self.prompts.rows):
+    def _prompts(self, given: ItemTexts, size: int, number: int, used: int) -> list[Prompt]:
+        if rows := list(given.rows):
             return list(map(self.writer.tokens_of, (rows * (MOST_USES if number > 1 else 1))[used : used + size]))
         if self.writer.is_chat:
             return self.writer.own_prompts(size, self.seed + number, WORDINGS)
@@ -65,6 +67,5 @@ class OwnText:
         temperature = REPLY_TEMPERATURE if self.writer.is_chat else 1
         return self.writer.replies(prompts, self.limit, temperature, self.seed + number)
 
-    def _items(self, windows: Sequence[Window]) -> tuple[Items, str]:
-        items = Items.of("answers", self.seed, range(1, len(windows) + 1), windows)
-        return items, self.writer.describe(windows, self.prompts.description)
+    def _items(self, windows: Sequence[Window]) -> Items:
+        return Items.of("answers", self.seed, range(1, len(windows) + 1), windows)

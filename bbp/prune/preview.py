@@ -1,6 +1,5 @@
 """What a user would notice of the pruned model, beside the intact one: its size, its speed and what it writes."""
 
-import json
 import operator
 import time
 import timeit
@@ -56,10 +55,7 @@ def measure_preview(subject: Subject, dropped: Blocks, repairs: Repairs | None, 
         context = replies_of(subject)
         assert isinstance(context.windows, Items)
         prompts, intact = zip(*map(split_reply, context.windows.contents), strict=True)
-        starts = [
-            Start(x, cutter.writer.limit_after(x, json.loads(context.origin.text_options or "")["new_tokens"]))
-            for x in prompts
-        ]
+        starts = [Start(x, cutter.writer.limit_after(x, context.origin.options["new_tokens"])) for x in prompts]
     else:
         length = min(PROMPT_TOKENS, windows.shape[1] // 2)
         rows = windows[np.unique(np.linspace(0, len(windows) - 1, PROMPTS).astype(np.int64)), :length]

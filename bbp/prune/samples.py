@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,13 +68,14 @@ class Samples:
         reported |= {source: self._add(source, "report", settings=brief) for source in self._own_texts(reported)}
         text = next(source for source in reported if not source.is_task and not source.is_prompts)
         self._add_long(text, reported[text], 1 if text in pruned_on else None)
-        refuse_unused(unused_options(plan, self.cutter.settings_used))
+        is_drawn = any(x.is_task or (x.is_prompts and x.form != "self") for x in reported)
+        refuse_unused(unused_options(plan, self.cutter.settings_used - (set() if is_drawn else {"items"})))
 
     def _mixture(self) -> tuple[DataSource, ...]:
         """Give what the user named, and the model's own text if that is nothing or if the model is for chat."""
         evaluation = self._plan.evaluation
-        if self._request.no_generate and evaluation.generate:
-            raise BbpError("Give --generate or --no-generate, and not both.")
+        if self._request.no_generate + len(evaluation.generate) > 1:
+            raise BbpError("Give at most one --generate, and none with --no-generate.")
         if self._request.no_generate or evaluation.generate:
             return evaluation.data or (DEFAULT_TEXT,)
         is_chat = self.cutter.optional_tokenizer and self.cutter.writer.is_chat
@@ -81,19 +83,17 @@ class Samples:
 
     def _writing(self, domain: Domain, role: str) -> tuple[Domain, Write]:
         """Give the settings under which the model's own text is stored in this role, and how to write it."""
-        settings = self._plan.evaluation
+        settings = domain.settings
         writer = self.cutter.writer
         size = settings.windows_per_seed * len(settings.text_seeds)
         if writer.is_chat:
             size = CHOOSING_REPLIES if role == "selection" else REPORTED_REPLIES
         elif domain.source.form == "self":
-            settings = replace(settings, items=size, new_tokens=min(settings.length, PIECE))
-        size = self._own_tokens if role == "fitting" else size
-
-        def write(prompts: ItemTexts) -> tuple[Windows, str]:
-            return getattr(OwnText(writer, prompts, settings.new_tokens, settings.text_seeds[0]), role)(size)  # type: ignore[no-any-return]
-
-        return replace(domain, settings=settings, taken={}), write
+            new_tokens = settings.new_tokens if "new_tokens" in settings.explicit else min(settings.length, PIECE)
+            settings = replace(settings, items=size, new_tokens=new_tokens)
+        own = OwnText(writer, settings.new_tokens, settings.text_seeds[0])
+        ways = {"selection": own.selection, "report": own.report, "fitting": own.fitting}
+        return replace(domain, settings=settings), partial(ways[role], self._own_tokens if role == "fitting" else size)
 
     @property
     def _own_tokens(self) -> int:

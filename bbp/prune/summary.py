@@ -166,6 +166,8 @@ def model_card(pruning: Pruning, licence: Mapping[str, Any], *, keeps_pattern: b
     how = "They were named with `--blocks`."
     if pruning.method == "greedy":
         how = f"They were chosen one at a time, by lowest {pruning.request.metric}, on one half of the text."
+        if pruning.request.metric == "kl" and any(writing_in_words(pruning.rows)):
+            how += " The KL at the end of a reply counted as much as that over all its tokens."
     repair = "Nothing was repaired or retrained: the other weights are the original ones."
     if any(fit.ridge for fit in pruning.fits.values()):
         repair = (

@@ -41,6 +41,11 @@ class Origin:
     role: str | None = None  # in a pruning: selection, report or long
     given_name: str | None = None  # in a pruning: what the user calls the text or task
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that the windows were cut with, and `read_as`, which says in words what was taken."""
+        return dict(json.loads(self.text_options or "{}"))
+
 
 @dataclass(frozen=True)
 class Context:

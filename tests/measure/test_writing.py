@@ -163,7 +163,7 @@ def test_own_prompts_are_seeded_and_shared_by_runs_and_shards(bbp, template, sta
 
 def test_stats_names_the_blocks_that_starting_and_ending_lean_on(bbp):
     as_writer(save(tiny_model(), "model"))
-    bbp("eval", "model", "--generate", "self", "--new-tokens", 6)
+    bbp("eval", "model", "--generate", "self", "--new-tokens", 30)
     execute("UPDATE measurements SET first_kl = kl + 5 * (block = 1) - 1, last_kl = kl + 9 * (block = 3) - 1")
     rows = analyse("writing")
     assert [(x["name"], x["block"]) for x in rows if "leans" in x["name"]] == [
@@ -171,6 +171,8 @@ def test_stats_names_the_blocks_that_starting_and_ending_lean_on(bbp):
         ("ending_leans_on", 3),
     ]
     assert "Ending a reply leans on block 3" in " ".join(bbp("stats").stdout.split())
+    bbp("eval", "model", "--generate", "short=self", "--new-tokens", 1, "--db", "short.db")
+    assert "too few to show" in " ".join(bbp("stats", "--db", "short.db").stdout.split())
     assert "in order to write" in Path(bbp("report").stdout.strip()).read_text()
 
 
@@ -195,10 +197,23 @@ def test_explain_equals_free_writing_without_each_block(bbp, prompts):
     assert "only the interventions" in refusal(bbp(*command, "--intervention", "swap", fails=True))
 
 
+def test_stored_replies_do_not_outlast_other_end_tokens_or_unmeasured_weights(bbp, prompts):
+    as_writer(save(tiny_model(), "model"))
+    command = ["eval", "model", "--generate", prompts, "--new-tokens", 9]
+    bbp(*command)
+    before = stored("asked")
+    as_writer("model", ends=[3])
+    assert "other end tokens" in refusal(bbp(*command, fails=True))
+    execute("DELETE FROM measurements; UPDATE checkpoints SET weights_sha256 = NULL")  # as if it had been interrupted
+    as_writer(save(tiny_model(seed=7), "model"))
+    bbp(*command)
+    assert before != stored("asked") == [(x, greedy(plain.load("model"), x, 9, ends_of("model"))) for x, _ in before]
+
+
 def test_conversation_loses_its_last_answer(bbp):
     tokenizer = as_writer(save(tiny_model(), "model"))
     turns = [{"from": who, "value": "Hi"} for who in ("human", "gpt", "human", "gpt")]
-    records = [{"conversations": turns}, {"instruction": "Add", "input": "1 2", "output": "3"}]
+    records = [{"conversations": turns}, *[{"instruction": "Add", "input": "1 2", "output": "3"}] * 2]
     bbp("eval", "model", "--generate", write_jsonl(records), "--new-tokens", 2)
     assert [tokenizer.decode(x) for x, _ in stored("*")] == ["<s>u:Hi</s>a:Hi</s>u:Hi</s>a:", "<s>u:Add\n1 2</s>a:"]
 
@@ -212,6 +227,9 @@ def test_what_cannot_be_replied_to_is_refused(bbp, prompts, dry_run):
     assert "line 2: the prompt is empty" in said("model", [{"prompt": "a"}, {"prompt": " "}])
     assert "context is 64" in said("model", [{"prompt": "a" * 70}])
     assert "--text-field" in said("model", [{"ask": "a"}])
+    assert "choices" in said("model", [{"question": "a", "choices": ["b", "c"]}])
+    typo = ["--generate", write_jsonl([{"text": "a", "ask": "b"}]), "--text-field", "aks"]
+    assert "aks is missing" in refusal(bbp("eval", "model", *typo, *dry_run, fails=True))
     assert "no end token" in said(save(tiny_model(eos_token_id=None), "endless"), [{"prompt": "a"}])
     assert "No tokenizer" in said(save(tiny_model(), "bare", tokenizer=False), [{"prompt": "a"}])
 
@@ -220,7 +238,7 @@ def test_chat_model_is_pruned_on_its_conversations_and_judged_by_its_replies(bbp
     as_writer(save(tiny_model(), "model"))
     command = ["prune", "model", "--text", write_text(), "--drop", 1, "--repair", "--fit-tokens", 900, *PRUNE]
     printed = bbp(*command).stdout
-    assert "replies to prompts that played no part" in printed.splitlines()[1]
+    assert "48 prompts that played no part" in printed.splitlines()[1]
     ends = ends_of("model")
     assert all(reply[-1] in ends for _, reply in stored("self-selection")) and stored("self-fitting-*")
     no_more_writing()
@@ -231,7 +249,7 @@ def test_chat_model_is_pruned_on_its_conversations_and_judged_by_its_replies(bbp
     assert [own[x]["estimate"] for x in ("stops", "stops_change")] == pytest.approx([after, after - before])
     assert own["loops"]["estimate"] == pytest.approx(np.mean(list(map(loops, replies))))
     card = Path("small/README.md").read_text()
-    assert card.index("stops in") < card.index("## Repair")
+    assert card.index("stop with an end token") < card.index("## Repair")
 
 
 def test_search_weighs_the_ends_of_replies(bbp):

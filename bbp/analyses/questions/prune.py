@@ -81,14 +81,16 @@ def costs_in_words(rows: Rows, findings: Rows) -> Iterator[str]:
 
 def writing_in_words(rows: Rows) -> Iterator[str]:
     """Say how often a pruned chat model's replies stop and loop, beside the intact model's."""
-    opening = "Of {} replies to prompts that played no part in the choice, the pruned model"
-    for name in ("stops", "loops") if select(rows, "stops") else ():
-        intact, pruned = select(rows, name)
-        count = pruned.resampled_count or 1
-        before, after = (round(count * (row.estimate or 0)) for row in (intact, pruned))
-        change = amount(select(rows, f"{name}_change"), replace(ACCURACY.difference(), decimals=0))
-        yield f"{opening.format(count)} {name} in {after} and the intact model in {before}, a change of {change}."
-        opening = "The pruned model"
+    if select(rows, "stops"):
+        count = select(rows, "stops")[0].resampled_count or 1
+        yield f"Both models replied greedily to {counted(count, 'prompt')} that played no part in the choice."
+        for name, what in (("stops", "stop with an end token"), ("loops", "loop, repeating themselves")):
+            before, after = (round(count * (row.estimate or 0)) for row in select(rows, name))
+            change = amount(select(rows, f"{name}_change"), replace(ACCURACY.difference(), decimals=0))
+            yield (
+                f"{after} of the pruned model's replies {what}, and {before} of the intact model's."
+                f" That is a change of {change}."
+            )
 
 
 def answer(evidence: Evidence) -> str:

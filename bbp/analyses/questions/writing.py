@@ -12,6 +12,7 @@ from bbp.core.estimates import LEFT_OUT, Estimate, Options, Rows, select
 from bbp.core.groups import grouped
 from bbp.core.profiles import Unsupported
 from bbp.stats.resampling import WindowBootstrap, make_row
+from bbp.store import catalog
 from bbp.store.profiles import StoredProfiles
 
 PLACES = {"first_kl": "starting", "last_kl": "ending"}
@@ -24,11 +25,19 @@ def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[
     of_answers = [stored for stored in reader.profiles if "last_kl" in stored.by_metric]
     if reader.profiles and not of_answers:
         raise Unsupported("it needs bbp eval --generate or --answers-only")
-    return (Group([x], {"run": x.run, "domain": x.domain}, x.left_out["last_kl"]) for x in of_answers)
+    contexts = catalog.contexts(reader.db, reader.trajectory)
+    for stored in of_answers:
+        context = contexts.get(stored.domain)
+        ended = context.origin.options.get("ended") if context else None
+        share = ended / len(context.windows) if context and ended is not None else None
+        yield Group([stored, share], {"run": stored.run, "domain": stored.domain}, stored.left_out["last_kl"])
 
 
-def writing(stored: StoredProfiles, options: Options) -> Iterator[Estimate]:
-    """Compare the KL at the replies' first and last tokens with that over all of them, at the last checkpoint."""
+def writing(stored: StoredProfiles, stopped: float | None, options: Options) -> Iterator[Estimate]:
+    """Compare the KL at the replies' first and last tokens with that over all of them, at the last checkpoint.
+
+    `stopped` is the share of the replies that have an end token, if the model wrote them.
+    """
     last = stored.by_metric["last_kl"].checkpoints[-1]
     series = {name: stored.by_metric[name].at([last.order]) for name in ("kl", *PLACES)}
     blocks = series["kl"].blocks
@@ -36,10 +45,15 @@ def writing(stored: StoredProfiles, options: Options) -> Iterator[Estimate]:
     means = {name: draws.sums(x, 0).means for name, x in series.items()}
     labels = {"metric": "kl", "checkpoint": last.name}
     yield from draws.block_rows("reply_kl", blocks, means["kl"], is_mean=True, **labels)
+    if stopped is not None:
+        yield make_row("stops", stopped, **labels)
+        yield make_row("enough_stop", stopped >= 0.5, **labels)
     for name, place in PLACES.items():
         rows = draws.block_rows(name, blocks, means[name], is_mean=True, **labels)
         excess = draws.block_rows(f"{name}_excess", blocks, means[name] - means["kl"], is_mean=True, **labels)
         yield from (*rows, *excess)
+        if place == "ending" and stopped is not None and stopped < 0.5:
+            break  # the last token is then mostly just where a reply was cut off
         clear = sorted((x for x in excess if sign(x) == 1), key=lambda x: -(x.estimate or 0))
         yield from (make_row(f"{place}_leans_on", 1, block=x.block, **labels) for x in clear[:MOST_BLOCKS])
 
@@ -67,6 +81,11 @@ def _of_one_domain(name: str, rows: Rows) -> Iterator[str]:
                 f" {metric.removesuffix('_kl')} token is {values(metric, blocks)}, against {values('reply_kl', blocks)}"
                 " over the whole reply."
             )
+        elif place == "ending" and select(rows, "enough_stop", estimate=0):
+            yield (
+                f"Only {select(rows, 'stops')[0].estimate:.0%} of the replies stop, which is too few to show what"
+                " ending needs. Ask shorter questions, or raise --new-tokens."
+            )
         else:
             yield f"No block matters clearly more for {place} a reply than for the rest of it."
 
@@ -90,7 +109,9 @@ ANALYSIS = Analysis(
     read=read,
     compute=writing,
     labels={
-        "reply_kl": Label("KL over the whole reply", Unit.METRIC, is_detail=True),
+        "reply_kl": Label("KL over the whole reply", Unit.METRIC),
+        "stops": Label("Replies that stop with an end token", Unit.SHARE),
+        "enough_stop": Label("At least half of them stop", Unit.VERDICT),
         "first_kl": Label("KL at the first token", Unit.METRIC),
         "last_kl": Label("KL at the last token", Unit.METRIC),
         "first_kl_excess": Label("KL at the first token, less that over the reply", Unit.CHANGE, is_detail=True),

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bbp.core.errors import BbpError, first_line, log_once
+from bbp.core.errors import BbpError, CheckpointError, first_line, log_once
 from bbp.core.interventions import Call, Condition
 from bbp.engine.hardware import devices, heap
 from bbp.engine.model.opened import Model
@@ -151,9 +151,7 @@ def _write(
             logits = _plain_logits(model, starts[0], replies[0], 1).float()
         top_logits, top_tokens = (x.cpu() for x in logits.topk(min(TOP_K, logits.shape[1])))
         if not top_logits[:, 0].isfinite().all():
-            raise BbpError(
-                "The model's logits are not finite, so it cannot write. If it overflows, use another --dtype."
-            )
+            raise CheckpointError("Its logits are not finite.")
         for index, row in enumerate(rows):
             replies[row].append(starts[row].choose(top_logits[index], top_tokens[index], len(replies[row])))
             if row in checked:
