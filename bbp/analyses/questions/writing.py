@@ -69,17 +69,17 @@ def answer(evidence: Evidence) -> str:
 
 
 def _of_one_domain(name: str, rows: Rows) -> Iterator[str]:
-    def values(statistic: str, blocks: list[int | None]) -> str:
-        return listed(written(select(rows, statistic, block=x)[0].estimate or 0, QUANTITIES["kl"]) for x in blocks)
+    def kl(statistic: str, block: int | None) -> str:
+        return written(select(rows, statistic, block=block)[0].estimate or 0, QUANTITIES["kl"])
 
     most = max(select(rows, "reply_kl"), key=lambda row: row.estimate or 0).block
-    yield f"On {name}, block {most} matters most over a whole reply, with a KL of {values('reply_kl', [most])}."
+    yield f"On {name}, block {most} matters most over a whole reply, with a KL of {kl('reply_kl', most)}."
     for metric, place in PLACES.items():
         if blocks := [row.block for row in select(rows, f"{place}_leans_on")]:
             yield (
-                f"{place.title()} a reply leans on {listed(f'block {x}' for x in blocks)}, where the KL at the"
-                f" {metric.removesuffix('_kl')} token is {values(metric, blocks)}, against {values('reply_kl', blocks)}"
-                " over the whole reply."
+                f"{place.title()} a reply leans on {listed(f'block {x}' for x in blocks)}. Without block {blocks[0]},"
+                f" the KL is {kl(metric, blocks[0])} at the {LINES[metric]}, against {kl('reply_kl', blocks[0])} over"
+                " the whole reply."
             )
         elif place == "ending" and select(rows, "enough_stop", estimate=0):
             yield (

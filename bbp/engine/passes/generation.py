@@ -26,7 +26,7 @@ from bbp.engine.passes.reference import hooked_forward
 
 TOP_K = 50  # tokens that a sample is drawn from
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family, and by release of transformers
-MOST_ROWS = {"cpu": 64, "cuda": 512}  # more would be no faster
+MOST_ROWS = {"cpu": 128, "cuda": 512}  # in a batch, where memory allows
 
 
 @dataclass(frozen=True)
