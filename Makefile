@@ -96,7 +96,7 @@ test-benchmarks: $(DEV)
 	touch $@
 
 # Those that lean most on torch, transformers and the hub's client. A few others need newer libraries to set up.
-LOWEST_TESTS ?= $(foreach name,architectures check checkpoint_formats devices engine eval hub metrics profile prune_export prune_pattern prune_side_files torch_files,$(wildcard tests/*/test_$(name).py))
+LOWEST_TESTS ?= $(foreach name,writing architectures check checkpoint_formats devices engine eval hub metrics profile prune_export prune_pattern prune_side_files torch_files,$(wildcard tests/*/test_$(name).py))
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/python -m pytest -n 2 -m 'not download and not cuda and not triton' $(LOWEST_TESTS)
 

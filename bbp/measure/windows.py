@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 ITEMS_PER_WINDOW = 4  # so many of a task's items choose the blocks to drop, for each window of a text
 
-Write = Callable[[ItemTexts], Items]  # from prompts to their replies
+Replier = Callable[[ItemTexts], Items]  # from prompts to their replies
 
 
 class WindowCutter:
@@ -62,7 +62,7 @@ class WindowCutter:
         """Give the windows of each domain, by its name."""
         return {domain.name: self.windows_of(domain) for domain in self._plan.domains}
 
-    def windows_of(self, domain: Domain, half: int | None = None, write: Write | None = None) -> Cut:
+    def windows_of(self, domain: Domain, half: int | None = None, write: Replier | None = None) -> Cut:
         """Give a domain's windows, from all of its text or task, or for pruning from `half` 0 or 1 of it.
 
         `write` makes the replies to its prompts, if those are not to be the greedy ones.
@@ -170,7 +170,7 @@ class WindowCutter:
         require_fit(windows.batch(), shape.vocabulary, shape.context, where)
         return windows, origin
 
-    def _written(self, domain: Domain, half: int | None, write: Write | None) -> Cut:
+    def _written(self, domain: Domain, half: int | None, write: Replier | None) -> Cut:
         settings = domain.settings
         prompts = self.content(domain, half, None)
         assert isinstance(prompts, ItemTexts)
@@ -180,10 +180,8 @@ class WindowCutter:
             raise self._conflict(domain, domain.stored.origin, origin, "other end tokens")
         windows = write(prompts) if write else self.writer.windows(prompts, settings, may_write=self._may_write)
         facts = self.writer.facts(windows)
-        replies = (
-            f"{len(windows):,} from {self._plan.sources[-1].name} for {domain.name}, of which {facts['ended']:,} stop"
-        )
-        facts["read_as"] = prompts.description + (f", with replies: {replies}" if self._may_write else "")
+        replies = f". For {domain.name}, {facts['ended']:,} of the {len(windows):,} stored replies stop"
+        facts["read_as"] = f"{prompts.description} for {self._plan.sources[-1].name}" + replies * self._may_write
         return windows, replace(
             origin, text_tokens=windows.tokens.size, text_options=json.dumps(origin.options | facts)
         )

@@ -22,7 +22,7 @@ from bbp.measure.cutting import Cut, tokenize
 from bbp.measure.domains import Domain, merge_domain
 from bbp.measure.planning import Plan
 from bbp.measure.unused import refuse_unused, unused_options
-from bbp.measure.windows import WindowCutter, Write
+from bbp.measure.windows import Replier, WindowCutter
 from bbp.prune.fitting import HELD_OUT_EVERY
 from bbp.prune.own_text import CHOOSING_REPLIES, REPORTED_REPLIES, OwnText
 from bbp.prune.terms import USUAL_LONG_LENGTH, Request
@@ -81,7 +81,7 @@ class Samples:
         is_chat = self.cutter.optional_tokenizer and self.cutter.writer.is_chat
         return (*evaluation.data, OWN_PROMPTS) if is_chat or not evaluation.data else evaluation.data
 
-    def _writing(self, domain: Domain, role: str) -> tuple[Domain, Write]:
+    def _writing(self, domain: Domain, role: str) -> tuple[Domain, Replier]:
         """Give the settings under which the model's own text is stored in this role, and how to write it."""
         settings = domain.settings
         writer = self.cutter.writer

@@ -124,7 +124,7 @@ ANALYSIS = Analysis(
         Plot(
             "writing",
             draw_writing,
-            "What each block does for the start and the end of a reply",
+            "KL at the start and the end of a reply",
             "The lines show how far the prediction moves without a block, at the last checkpoint. Where the first or"
             " the last token's line lies far above the whole reply's, starting or ending a reply leans on that block.",
             has_typical=False,

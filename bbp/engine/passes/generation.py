@@ -122,8 +122,11 @@ def _rows_within(model: Model, starts: Sequence[Start], room: int) -> int:
     most = MOST_ROWS[model.device.type]
     prompt = len(starts[0].ids)
     length = prompt + max(start.limit for start in starts[:most])
-    heads = getattr(config, "num_attention_heads", None) or 1
-    key_width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    # A config raises for an attribute that differs between blocks, which must then be estimated.
+    given = (vars(config).get(config.attribute_map.get(x, x)) for x in ("num_attention_heads", "num_key_value_heads"))
+    heads, key_heads = (x if isinstance(x, int) else 0 for x in given)
+    heads = heads or -(-config.hidden_size // 64)
+    key_width = config.hidden_size * (key_heads or heads) // heads
     cache = 2 * (len(model.blocks) + 2) * key_width * length * model.dtype.itemsize
     inside_block = 96 * config.hidden_size * prompt + 10 * heads * prompt * length
     checked = 4 * 4 * model.vocabulary * (length - prompt)
@@ -196,13 +199,10 @@ class _CachedPasses:
             "attention_mask": self._mask,
             "position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
         }
+        # A single row has no padding, and the model's own defaults are then the surest.
+        options = {name: x for name, x in options.items() if name in self._parameters and len(self._prompts) > 1}
         with self._model.head.register_forward_pre_hook(lambda _, args: args[0][:, -1:]):
-            output = self._model.module(
-                input_ids=ids,
-                use_cache=True,
-                **self._cache,
-                **{x: options[x] for x in options if x in self._parameters},
-            )
+            output = self._model.module(input_ids=ids, use_cache=True, **self._cache, **options)
         self._cache = {name: x for name, x in output.items() if name in CACHE_NAMES}
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -23,7 +23,7 @@ UNREAD = ("choices", "options", "system_prompt")  # which would be a part of the
 def read_prompts(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
     """Draw `count` prompts. Their values are those of a `Conversation`. The model's own are not written yet."""
     if source.form == "self":
-        return ItemTexts(source.address, "replies", (), "its own prompts")
+        return ItemTexts(source.address, "replies", (), "self-written prompts")
     fields = [name.casefold() for name in named]
     if source.form == "corpus" and source.address in demo_text.NAMES:
         raise BbpError(f"{source.address} holds no prompts. Give {option('generate')} a file of them, or self.")
