@@ -137,7 +137,10 @@ class WindowCutter:
         return not domain.is_named and tokenizer.vocabulary_sha256 == origin.tokenizer_sha256  # it was in memory
 
     def _is_same_writer(self, domain: Domain, origin: Origin) -> bool:
-        """Say whether stored replies still hold. Until something is measured, nothing else vouches for the weights."""
+        """Say whether stored replies were written with today's end tokens, and by the weights that are there now.
+
+        Once something is measured, the checkpoints' checksums see to the weights.
+        """
         if not domain.source.is_prompts or not domain.is_named:
             return True
         facts = origin.options

@@ -22,6 +22,7 @@ from bbp.inputs.data.transcripts import MARK, transcribe
 from bbp.measure.measuring import loaded_alone
 from bbp.measure.planning import Plan
 from bbp.measure.progress import ProgressBar
+from bbp.stats.replies import stops
 
 if TYPE_CHECKING:
     from bbp.engine.passes.generation import Start
@@ -75,10 +76,13 @@ class Writer:
             return ""
         return f"{files} {self._plan.evaluation.dtype}"
 
+    def has_stopped(self, window: Window) -> bool:
+        return stops(split_reply(window)[1], self.ends)
+
     def facts(self, items: Items) -> dict[str, Any]:
         """Give what is stored with its replies: who wrote them, the end tokens, and how many replies reach one."""
         address = self._source.address
-        ended = sum(bool(x.sequences[0][-1] in self.ends) for x in items.contents)
+        ended = sum(map(self.has_stopped, items.contents))
         return {
             "writer": address,
             "signature": self.signature(address),

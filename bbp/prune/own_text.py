@@ -35,7 +35,7 @@ class OwnText:
         """Sample replies to choose the blocks on. Of a chat model's, only those that end show what ending needs."""
         with self.writer.loaded():
             windows = self._sampled(self._prompts(given, 2 * size if self.writer.is_chat else size, 0, 0), 0)
-        ended = [x for x in windows if self.writer.is_chat and x.sequences[0][-1] in self.writer.ends]
+        ended = [x for x in windows if self.writer.is_chat and self.writer.has_stopped(x)]
         return self._items((ended if len(ended) > 1 else windows)[:size])
 
     def report(self, size: int, given: ItemTexts) -> Items:

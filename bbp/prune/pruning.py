@@ -177,8 +177,8 @@ def _store(
     if cutter and not preview:
         preview = measure_preview(subject, dropped, repairs, cutter)
     if preview and preview.writing:
-        origin = replies_of(subject).origin
-        labels |= {"domain": replies_of(subject).domain, "role": origin.role, "given_name": origin.given_name}
+        context = replies_of(subject)
+        labels |= {"domain": context.domain, "role": context.origin.role, "given_name": context.origin.given_name}
         rows += [replace(row, **labels) for row in _writing_rows(preview.writing, method, dropped)]
     fits, fit_tokens = (repairs.fits(dropped), repairs.ids.size) if repairs else ({}, None)
     options: dict[str, Any] = {"drop": len(dropped), "fit_tokens": fit_tokens}

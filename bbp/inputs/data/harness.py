@@ -75,7 +75,7 @@ def read_harness_task(source: DataSource, count: int, seed: int, shots: int | No
             f"{name} is no file of items. For the tasks of lm-evaluation-harness, run pip install 'lm-eval>=0.4.13'."
         )
     try:
-        with redirect_stderr(StringIO()), _seeded():  # its progress bars
+        with redirect_stderr(StringIO()), _seeded():  # the first hides its progress bars
             loaded = _load(name)
             scores = [x for group in list(loaded["groups"].values())[:1] for x in group.aggregate_metric_list or ()]
             headline = next((x for x in scores if x.metric in METRICS), scores[0] if scores else None)
@@ -127,6 +127,11 @@ def _random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+def _unwritten(messages: list[Any], add_generation_prompt: bool = True) -> dict[str, Any]:
+    """Stand in for the chat template, so that the messages can be written out once the tokenizer is known."""
+    return {"messages": messages, "prompts": add_generation_prompt}
+
+
 class _HarnessTask:
     """One task of the harness, which is scored by its group's `metric`, or else by its own first accuracy."""
 
@@ -143,7 +148,7 @@ class _HarnessTask:
         if self.metric not in own.keys() & METRICS or own[self.metric]([0, 1, 1, 1]) != 0.75:
             raise self._other_metric()
         usual = task.config.num_fewshot
-        self.shots = usual or 0 if shots is None or usual == 0 else shots  # the harness never overrides a 0
+        self.shots = (usual or 0) if shots is None or usual == 0 else shots  # the harness never overrides a 0
         task.set_fewshot_seed(OTHER_SEED)
         with _seeded():
             once = task.eval_docs[:TRIED_ITEMS]
@@ -169,9 +174,7 @@ class _HarnessTask:
     def _requests(self, number: int) -> list[Any]:
         task = self._task
         document = self.documents[number]
-        # The messages are kept, and written out once the tokenizer is known.
-        keep = lambda messages, add_generation_prompt=True: {"messages": messages, "prompts": add_generation_prompt}  # noqa: E731
-        chat = {"apply_chat_template": self._as_chat, "chat_template": keep if self._as_chat else None}
+        chat = {"apply_chat_template": self._as_chat, "chat_template": _unwritten if self._as_chat else None}
         prefix = task.doc_to_prefix(document)
         context = task.fewshot_context(document, self.shots, fewshot_as_multiturn=True, gen_prefix=prefix, **chat)
         requests = task.construct_requests(doc=document, ctx=context, metadata=(self._name, number, 1), **chat)

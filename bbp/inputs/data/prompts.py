@@ -21,7 +21,7 @@ UNREAD = ("choices", "options", "system_prompt")  # which would be a part of the
 
 
 def read_prompts(source: DataSource, named: Sequence[str], count: int, seed: int) -> ItemTexts:
-    """Draw `count` prompts. Their values are those of a `Conversation`. The model's own are not written yet."""
+    """Draw `count` distinct prompts, each as a conversation. For self there are none, since the model writes them."""
     if source.form == "self":
         return ItemTexts(source.address, "replies", (), "self-written prompts")
     fields = [name.casefold() for name in named]

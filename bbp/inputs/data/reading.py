@@ -7,7 +7,7 @@ from typing import Any
 
 from bbp.core.declaring import option
 from bbp.core.errors import BbpError, log_warnings
-from bbp.core.settings import USUAL_ITEMS, USUAL_PROMPTS, Evaluation
+from bbp.core.settings import USUAL_ITEMS, Evaluation
 from bbp.core.sizes import format_size
 from bbp.core.sources import DataSource
 from bbp.inputs.data import demo_text
@@ -83,7 +83,7 @@ def _way_to_read(source: DataSource, settings: Evaluation) -> tuple[Any, tuple[A
     """Give the function that reads a source, and its further arguments."""
     draw = (settings.items or USUAL_ITEMS, settings.text_seeds[0])
     if source.is_prompts:
-        return read_prompts, (settings.text_field, settings.items or USUAL_PROMPTS, settings.text_seeds[0])
+        return read_prompts, (settings.text_field, *draw)
     if source.form == "harness":
         return read_harness_task, (*draw, settings.num_fewshot, settings.apply_chat_template)
     if source.is_task:
