@@ -48,11 +48,11 @@ class Evaluated(Failures):
 class _Run:
     """The checkpoints of one training run that this process is to measure, and the windows to measure them on."""
 
-    def __init__(self, plan: Plan, reader: TextReader, sources: list[Source], label: str) -> None:
+    def __init__(self, plan: Plan, cutter: WindowCutter, sources: list[Source], label: str) -> None:
         self.plan = plan
         self.sources = sources
         self.label = label  # what its failures begin with
-        self.cutter = WindowCutter(plan, reader)
+        self.cutter = cutter
         self.windows = self.cutter.windows()
         self.conditions = plan.conditions(plan.layout.blocks, plan.layout.image_blocks)
 
@@ -124,14 +124,15 @@ def run_evaluations(
             try:
                 plan = Plan(path, evaluation, resources)
                 sources = [x for x in shard.share(plan.sources, number) if arrived is None or x.address in arrived]
-                run = _Run(plan, reader, sources, label)
+                cutter = WindowCutter(plan, reader)
+                if arrived is None:  # else the checkpoint that an option is for may be yet to come
+                    own = unused_options(plan, cutter.used_before_writing())
+                    unused = {x: own[x] for x in own if number == 0 or x in unused}  # by every run of a study
+                    refuse_unused(unused if number == len(evaluations) - 1 else {})
+                run = _Run(plan, cutter, sources, label)
                 for earlier in runs:
                     if earlier.plan.name == plan.name:
                         run.require_agreement(earlier)
-                if arrived is None:  # else the checkpoint that an option is for may be yet to come
-                    own = unused_options(plan, run.cutter.settings_used)
-                    unused = {x: own[x] for x in own if number == 0 or x in unused}  # by every run of a study
-                    refuse_unused(unused if number == len(evaluations) - 1 else {})
                 run.register(path)
                 runs.append(run)
             except BbpError as error:

@@ -164,8 +164,8 @@ class Explainer:
         return every[block]
 
     def _windows(self) -> Windows:
+        refuse_unused(unused_options(self._plan, self._cutter.used_before_writing()))
         [(windows, _)] = self._cutter.windows().values()
-        refuse_unused(unused_options(self._plan, self._cutter.settings_used))
         return windows
 
     def _choice(self, item: Window, choice: Any) -> str:

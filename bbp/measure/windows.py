@@ -43,6 +43,7 @@ class WindowCutter:
         self._reader = reader
         self._tokenizers = TokenizerFinder(plan)
         self._domains: list[Domain] = []  # those that were cut
+        self._cuts: dict[str, Cut] = {}
         self.settings_used: set[str] = set()  # by any of them
 
     @property
@@ -60,7 +61,16 @@ class WindowCutter:
 
     def windows(self) -> dict[str, Cut]:
         """Give the windows of each domain, by its name."""
-        return {domain.name: self.windows_of(domain) for domain in self._plan.domains}
+        return {x.name: self._cuts.get(x.name) or self.windows_of(x) for x in self._plan.domains}
+
+    def used_before_writing(self) -> set[str]:
+        """Name the settings that the domains use. It writes no reply, so that a mistake shows before that wait."""
+        for domain in self._plan.domains:
+            if domain.source.is_prompts:
+                self.settings_used |= settings_in_use(domain.source, "replies", domain.settings, None) - {"token_dtype"}
+            else:
+                self._cuts[domain.name] = self.windows_of(domain)
+        return self.settings_used
 
     def windows_of(self, domain: Domain, half: int | None = None, write: Replier | None = None) -> Cut:
         """Give a domain's windows, from all of its text or task, or for pruning from `half` 0 or 1 of it.

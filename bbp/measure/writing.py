@@ -67,6 +67,13 @@ class Writer:
         given = [self._tokenizer.loaded.eos_token_id, *(read_json(x).get("eos_token_id") for x in paths if x.exists())]
         return frozenset(token for x in given if x is not None for token in np.ravel(x).tolist())
 
+    def require_ends(self) -> None:
+        if not self.ends:
+            raise BbpError(
+                f"{self._source.address} has no end token, so bbp cannot tell when a reply stops. Set eos_token_id in"
+                f" its generation_config.json, or name a tokenizer that has one with {option('tokenizer')}."
+            )
+
     def signature(self, address: str) -> str:
         """Give what changes with the weights at an address, or with their dtype. No file is read for it."""
         try:
@@ -109,11 +116,7 @@ class Writer:
 
         Unless it `may_write`, this only checks the prompts.
         """
-        if not self.ends:
-            raise BbpError(
-                f"{self._source.address} has no end token, so bbp cannot tell when a reply stops. Set eos_token_id in"
-                f" its generation_config.json, or name a tokenizer that has one with {option('tokenizer')}."
-            )
+        self.require_ends()
         seed = settings.text_seeds[0]
         rows = sorted(prompts.rows, key=lambda row: row.number)
         given = list(map(self.tokens_of, rows))

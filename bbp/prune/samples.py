@@ -87,6 +87,7 @@ class Samples:
         writer = self.cutter.writer
         size = settings.windows_per_seed * len(settings.text_seeds)
         if writer.is_chat:
+            writer.require_ends()
             size = CHOOSING_REPLIES if role == "selection" else REPORTED_REPLIES
         elif domain.source.form == "self":
             new_tokens = settings.new_tokens if "new_tokens" in settings.explicit else min(settings.length, PIECE)

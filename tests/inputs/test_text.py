@@ -94,7 +94,7 @@ def test_text_field_is_found_or_named(record, fields, expected):
         ("a.parquet.gz", gzip.compress(b"PAR1....", mtime=0), "Parquet file.*uncompressed"),
         ("a.gz", gzip.compress(bytes(range(32, 127)) * 9, mtime=0)[:40], "cut short"),
         ("a.txt", " \n", "holds no text"),
-        ("a.json", '[{"text": "a"}, "b"]', "record 2: not a JSON object"),
+        ("a.json", '[{"text": "a"}, 7]', "record 2: not a JSON object"),
         ("a.json", '[{"text": "a"}, {"text": ', "record 2: the JSON is broken or cut short"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its array ends"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not a JSON object"),

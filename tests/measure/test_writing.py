@@ -234,6 +234,25 @@ def test_what_cannot_be_replied_to_is_refused(bbp, prompts, dry_run):
     assert "No tokenizer" in said(save(tiny_model(), "bare", tokenizer=False), [{"prompt": "a"}])
 
 
+def test_mistakes_show_before_anything_is_written(bbp, prompts, no_more_writing):
+    as_writer(save(tiny_model(), "model"))
+    no_more_writing()
+    for command in ("eval", "explain"):
+        assert "--length has no effect" in refusal(
+            bbp(command, "model", "--generate", prompts, "--length", 9, fails=True)
+        )
+    Path(save(tiny_model(eos_token_id=None), "endless"), "chat_template.jinja").write_text(CHAT)
+    assert "no end token" in refusal(bbp("prune", "endless", "--drop", 1, *PRUNE, fails=True))
+
+
+def test_a_json_list_of_texts_is_as_many_prompts(bbp):
+    as_writer(save(tiny_model(), "model"))
+    Path("list.json").write_text(json.dumps(["Why?", 'Say "a\nb".']))
+    records = write_jsonl([{"prompt": "Why?"}, {"prompt": 'Say "a\nb".'}])
+    bbp("eval", "model", "--generate", "list.json", "--generate", f"records={records}", "--new-tokens", 5)
+    assert len(stored("list")) == 2 and stored("list") == stored("records")
+
+
 def test_chat_model_is_pruned_on_its_conversations_and_judged_by_its_replies(bbp, no_more_writing):
     as_writer(save(tiny_model(), "model"))
     command = ["prune", "model", "--text", write_text(), "--drop", 1, "--repair", "--fit-tokens", 900, *PRUNE]

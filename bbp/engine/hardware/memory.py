@@ -63,7 +63,7 @@ def fit_model(
     if resources.max_memory is not None and resources.max_memory < least:
         raise BbpError(
             f"--max-memory {format_size(resources.max_memory)} is too little: even streamed, this model needs"
-            f" {format_size(1.02 * least + 100)}. Allow more, or use a shorter --length."
+            f" {format_size(1.02 * least + 100)}. Allow more, or lower --length or --new-tokens."
         )
     budget = resources.max_memory or devices.available_memory(device)
     fit = fit_budget(needs_of, tile_rows(shape.vocabulary, on_gpu=on_gpu), budget, on_gpu=on_gpu)

@@ -1,4 +1,4 @@
-"""Records in JSON: one object on each line, or one array of objects."""
+"""Records in JSON: one object on each line, or one array of objects or of texts."""
 
 import json
 import re
@@ -43,8 +43,8 @@ def read_json_array(text: IO[str], name: str, opening: str) -> Iterator[Row]:
         where = f"{name}, record {number}"
         if pending.startswith("]", position):
             break
-        if pending[position : position + 1] not in ("", "{"):
-            raise BbpError(f"{where}: not a JSON object. Give one JSON array of objects, or JSONL.")
+        if pending[position : position + 1] not in ("", "{", '"'):
+            raise BbpError(f"{where}: not a JSON object or a text. Give one JSON array of those, or JSONL.")
         try:
             record, position = decoder.raw_decode(pending, position)
         except (ValueError, RecursionError):  # most likely the record has not all been read
@@ -55,7 +55,7 @@ def read_json_array(text: IO[str], name: str, opening: str) -> Iterator[Row]:
             pending = pending[position:] + more
             position = 0
         else:
-            yield Row(where, number, record)
+            yield Row(where, number, {"text": record} if isinstance(record, str) else record)
             number += 1
     if pending[position + 1 :].strip() or text.read(2**20).strip():
         raise BbpError(f"{name} goes on after its array ends. Give one JSON array of objects, or JSONL.")
