@@ -1,13 +1,13 @@
 """Stored measurements from Python: their statistics, their arrays and their figures. This never imports torch."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from bbp.analyses.diff import differences
-from bbp.analyses.runner import AnalysisRunner, selections
+from bbp.analyses.diff.choosing import differences
+from bbp.analyses.runner import AnalysisRunner, Names, names_in, selections
 from bbp.core.declaring import naming_arguments
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
@@ -21,15 +21,14 @@ if TYPE_CHECKING:
 
 __all__ = ["StoredRun", "analyse", "diff", "figure", "read_run"]
 
-Names = str | Iterable[str]
-
 
 @naming_arguments()
 def analyse(
     analysis: str | None = None,
     *,
     db: str | os.PathLike[str] | None = None,
-    trajectory: str | None = None,
+    trajectory: Names | None = None,
+    domain: Names = (),
     metric: str | None = None,
     intervention: Names = "bypass",
     ends: bool = False,
@@ -50,7 +49,8 @@ def analyse(
         analysis: The analysis, such as "persistence". `bbp stats --help` lists them. "verdicts" gives the
             verdicts that `bbp stats` puts into words.
         db: The database. The default is that of BBP_DB, or else bbp.db.
-        trajectory: The only trajectory to analyse. By default each one is.
+        trajectory: The only trajectory to analyse, or several. By default each one is.
+        domain: The only text or task to analyse, or several. Such results are not stored.
         metric: The response to analyse, such as "kl". The default is disagreement.
         intervention: The intervention whose profiles are analysed, or several.
         ends: Whether to include the first and last blocks.
@@ -77,7 +77,7 @@ def analyse(
     named = None if pair is None else (str(pair[0]), str(pair[1]))
     options = Options(draws, seed, splits, top, named, adequate_r2, min_specificity, min_gain)
     with open_database(database_path(db)) as database:
-        chosen = selections(trajectory, metric, intervention, exclude, ends, untrained)
+        chosen = selections(trajectory, metric, intervention, exclude, ends, untrained, domain)
         runners = [AnalysisRunner(database, selection, options) for selection in chosen]
         results = [result for runner in runners for result in runner.run(analysis)]
     return [record for result in results if result.is_supported for record in result.records()]
@@ -162,10 +162,11 @@ def diff(
     draws: int | None = None,
     seed: int | None = None,
 ) -> list[dict[str, Any]]:
-    """Compare the profiles of two checkpoints or runs, and return the rows of `bbp diff A B --json`.
+    """Compare the profiles of two checkpoints, runs or recipes, and return the rows of `bbp diff A B --json`.
 
     Args:
-        a: A checkpoint or a run, named as for `bbp diff`. A run stands for its last whole profile.
+        a: A checkpoint, a run, or a trajectory with all its runs, named as for `bbp diff`. A run stands for its last
+            whole profile.
         b: The one to compare it with.
         db: The database. The default is that of BBP_DB, or else bbp.db.
         trajectory: The trajectory in which to look for the two.
@@ -176,9 +177,9 @@ def diff(
         draws: The number of bootstrap draws, in place of the usual one.
         seed: The seed of the draws, in place of the usual one.
     """
-    [selection] = selections(trajectory, metric, intervention, (), ends)
+    [selection] = selections(trajectory, metric, intervention, (), ends, domains=domain)
     with open_database(database_path(db), read_only=True) as database:
-        compared = differences(database, a, b, selection, _names(domain), Options(draws, seed))
+        compared = differences(database, a, b, selection, Options(draws, seed))
     return [record for difference in compared for record in difference.records()]
 
 
@@ -187,7 +188,7 @@ def figure(
     name: str,
     *compared: str,
     db: str | os.PathLike[str] | None = None,
-    trajectory: str | None = None,
+    trajectory: Names | None = None,
     run: Names | int = (),
     domain: Names = (),
     metric: str | None = None,
@@ -204,9 +205,9 @@ def figure(
 
     Args:
         name: The figure, such as "profiles". `figure("diff", a, b)` is the figure of `bbp diff`.
-        compared: For "diff" only, the two checkpoints or runs.
+        compared: For "diff" only, the two to compare, as for `diff`.
         db: The database. The default is that of BBP_DB, or else bbp.db.
-        trajectory: The only trajectory to draw.
+        trajectory: The only trajectory to draw, or several, which then share their axes.
         run: The only run to draw, or several.
         domain: The only text to draw, or several.
         metric: The response to draw. The default is disagreement.
@@ -219,21 +220,21 @@ def figure(
         width: The width in inches. With `paper` the default is 3.25.
         page: Which page to return, counted from 1. A figure with many panels has several.
     """
-    from bbp.analyses.diff import overlay
+    from bbp.analyses.diff.overlay import overlay
     from bbp.analyses.figures.choosing import FigureMaker, paper_layout
 
     if len(compared) != (2 if name == "diff" else 0) or page < 1:
         raise BbpError("Give a figure's name, or 'diff' and the two to compare. Pages are numbered from 1.")
-    [selection] = selections(trajectory, metric, intervention, exclude, ends, untrained)
+    [selection] = selections(trajectory, metric, intervention, exclude, ends, untrained, domain)
     layout = paper_layout(paper, width)
     with open_database(database_path(db)) as database:
         if compared:
-            if selection.exclude or untrained or _names(run) or typical:
+            if selection.exclude or untrained or names_in(run) or typical:
                 raise BbpError("exclude, untrained, run and typical do not go with 'diff'. Name the two checkpoints.")
-            changes = differences(database, compared[0], compared[1], selection, _names(domain), Options())
+            changes = differences(database, compared[0], compared[1], selection, Options())
             return overlay(changes, selection.intervention, layout).figure
         runner = AnalysisRunner(database, selection)
-        maker = FigureMaker(runner, _names(run), _names(domain), layout=layout, is_typical=typical)
+        maker = FigureMaker(runner, names_in(run), selection.domains, layout=layout, is_typical=typical)
         maker.require_options_apply(name)
         try:
             drawn = next(islice(maker.pages(name), page - 1, None), None)
@@ -242,7 +243,3 @@ def figure(
     if drawn is None:
         raise BbpError(f"The figure {name} has fewer than {page} pages.")
     return drawn.figure
-
-
-def _names(given: Names | int) -> list[str]:
-    return [str(given)] if isinstance(given, str | int) else list(map(str, given))

@@ -114,7 +114,11 @@ CREATE TABLE measurements (
     residual_rms REAL,     -- RMS(h+) of the intact pass after the last changed block, without the first input position
     top_token_share REAL,  -- of a text: the share of the window's intact predictions that are its commonest one
     first_kl REAL,         -- of answers: the KL at the window's first scored position
-    last_kl REAL           -- and at its last
+    last_kl REAL,          -- and at its last
+    first_block_r_nat REAL,  -- this and the next three: the intact pass at blocks 0 and N-1, whichever block is changed
+    last_block_r_nat REAL,
+    first_block_residual_rms REAL,
+    last_block_residual_rms REAL
 ) STRICT;
 
 CREATE UNIQUE INDEX measurement_identity ON measurements (

@@ -1,16 +1,22 @@
 """A trajectory's questions with their answers, for the report and the terminal alike."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from bbp.analyses.declaration import Analysis
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.phrases import counted, listed
+from bbp.analyses.tables.formats import Table, text_table
 from bbp.analyses.verdicts import COLLAPSED, asked
 from bbp.core.estimates import FEW_WINDOWS, LEFT_OUT, VERDICTS
 from bbp.core.groups import grouped
 from bbp.core.metrics import DEFINITIONS
+
+MOST_LINES = 12  # of the table under an answer
+MOST_OMISSIONS = 6
 
 
 @dataclass(frozen=True)
@@ -20,22 +26,33 @@ class Answer:
     analysis: Analysis
     text: str
     domains: Sequence[str] = ()  # that it is about; none stands for all
+    table: Table | None = None  # the figures for each run and text
+
+    @property
+    def lead(self) -> str:
+        """Its first sentence."""
+        return re.split(r"(?<=\.)\s", self.text)[0]
 
 
 def answers(evidence: Evidence) -> Iterator[Answer]:
     """Put the trajectory's verdicts and main numbers into words, in reading order."""
     for analysis, own in asked(evidence):
-        if text := _in_words(analysis, replace(own, findings=evidence.rows(VERDICTS))):
-            yield Answer(analysis, text, [x.domain for x in own.series] if evidence.tasks and analysis.compute else [])
+        own = replace(own, findings=evidence.rows(VERDICTS))
+        verdict = next(iter(own.found(f"{analysis.name}_verdict")), None)
+        domains = [x.domain for x in own.series] if evidence.tasks and analysis.compute else []
+        if verdict and verdict.part is None:
+            yield Answer(analysis, f"The data cannot say, because {verdict.note}.", domains)
+        elif verdict.part != COLLAPSED if verdict else not analysis.judge:
+            own = replace(own, verdict=(verdict and verdict.part) or "")
+            if text := analysis.answer(own):
+                yield Answer(analysis, text, domains, _short(analysis.table(own), analysis))
 
 
-def _in_words(analysis: Analysis, evidence: Evidence) -> str:
-    if not (verdicts := evidence.found(f"{analysis.name}_verdict")):
-        return "" if analysis.judge else analysis.answer(evidence)
-    [verdict] = verdicts
-    if verdict.part is None:
-        return f"The data cannot say, because {verdict.note}."
-    return "" if verdict.part == COLLAPSED else analysis.answer(replace(evidence, verdict=verdict.part))
+def _short(table: Table | None, analysis: Analysis) -> Table | None:
+    if not table or len(table.rows) <= MOST_LINES:
+        return table
+    more = f"These are {MOST_LINES} of {len(table.rows):,} lines. bbp stats {analysis.name} gives all."
+    return replace(table, rows=table.rows[:MOST_LINES], footnotes=[*table.footnotes, more])
 
 
 def scope(evidence: Evidence) -> str:
@@ -93,13 +110,22 @@ def caveats(evidence: Evidence, answered: Sequence[Answer]) -> Iterator[str]:
     if any(row.resampled not in (None, "runs") and (row.resampled_count or 0) < FEW_WINDOWS for row in rows):
         yield f"With fewer than {FEW_WINDOWS} windows or items, only means have intervals, and correlations have none."
     names = [answer.analysis.name for answer in answered]
-    omissions = [(row, name) for name in names for row in evidence.find(name, LEFT_OUT)]
-    by_note = grouped((row.note or "", name) for row, name in omissions if row.metric in (None, evidence.metric))
-    # The analyses that span runs or texts repeat a note behind the run's or text's name.
-    distinct = {note: set(names) for note, names in by_note.items() if note.partition(": ")[2] not in by_note}
-    places = grouped((f" of the analysis “{min(x)}”" if len(x) == 1 else "", note) for note, x in distinct.items())
-    for place, notes in places.items():
-        yield f"Left out{place}: {listed(notes, 6)}."
+    yield from islice(_omissions(evidence, names), MOST_OMISSIONS)
+
+
+def _omissions(evidence: Evidence, analyses: Sequence[str]) -> Iterator[str]:
+    """Say what these analyses have left out, with a sentence for each reason."""
+    rows = (
+        (x, name) for name in analyses for x in evidence.find(name, LEFT_OUT) if x.metric in (None, evidence.metric)
+    )
+    by_note = grouped((row.note or "", (name, row.domain)) for row, name in rows)
+    for note, places in by_note.items():
+        if note.partition(": ")[2] in by_note:  # the analyses that span runs or texts repeat it behind a name
+            continue
+        names, domains = (list(dict.fromkeys(filter(None, x))) for x in zip(*places, strict=True))
+        which = f" of the {'analysis' if len(names) == 1 else 'analyses'} {listed(f'“{x}”' for x in names)}"
+        where = f" on {listed(domains)}" if 0 < len(domains) < len({x.domain for x in evidence.series}) else ""
+        yield f"Left out{which if len(names) <= 2 else ''}{where}: {note}."
 
 
 def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
@@ -120,7 +146,13 @@ def answer_lines(trajectories: Sequence[Evidence], width: int) -> Iterator[str]:
         yield wrapped(f"{evidence.title}: {scope(evidence)}.")
         if evidence.note:
             yield wrapped(evidence.note)
-        yield from (wrapped(f"- {x.analysis.question} {x.text}") for x in shown)
+        for answer in shown:
+            yield wrapped(f"- {answer.analysis.question} {answer.text}")
+            if table := answer.table:
+                title, *notes = (textwrap.fill(x, width - 4) for x in (table.title, *table.footnotes))
+                body = textwrap.indent(text_table(table.header, table.rows, left=table.left), "  ")
+                yield textwrap.indent("\n".join(filter(None, [title, body, *notes])), "    ")
         yield from (wrapped(f"Note: {caveat}") for caveat in caveats(evidence, shown))
     more = "--trajectory NAME gives more answers" if is_brief else "ANALYSIS or --details gives the tables"
-    yield wrapped(f"bbp stats {more}, and bbp report adds figures and explanations.")
+    compares = ", bbp diff A B compares two trajectories" * is_brief
+    yield wrapped(f"bbp stats {more}{compares}, and bbp report adds figures and explanations.")

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.inputs import Group, TrajectoryReader, each_series
+from bbp.analyses.tables.formats import Table
 from bbp.core.estimates import Estimate, Options
 
 
@@ -56,6 +57,8 @@ class Plot:
     rows_of: str | None = None  # the analysis whose rows it shows, if not the one that declares it
     has_typical: bool = True  # the mean of several sets makes sense
     panel_per_metric: bool = False
+    is_stacked: bool = False  # a set's panels lie one above the other, on one x axis
+    shows_responses: bool = False  # so that --metric applies, though its analysis takes none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,7 @@ class Analysis:
     find: Callable[[Evidence], Iterable[Estimate]] | None = None
     judge: Callable[[Evidence], str | None] | None = None  # it gives None where there is nothing to judge
     answer: Callable[[Evidence], str]  # it gives "" where there is nothing to say
+    table: Callable[[Evidence], Table | None] = lambda _evidence: None  # a small one, to stand under the answer
     rests_on: str = ""  # the analysis whose rows the answer needs, if not this one
     figures: Sequence[Plot] = ()  # the report shows the first
     method: str = ""  # for the report, in a few sentences

@@ -18,8 +18,10 @@ from bbp.store.pairs import read_pairs
 from bbp.store.profiles import (
     StoredProfiles,
     measured_interventions,
+    read_most_blocks,
     read_profiles,
 )
+from bbp.store.reorder import order_faults
 from bbp.store.screening import Reasons, screened_out
 
 
@@ -32,12 +34,14 @@ class TrajectoryReader:
         trajectory: catalog.Trajectory,
         intervention: Intervention,
         exclude: Sequence[str],
+        domains: Sequence[str],
         *,
         keep_untrained: bool,
     ) -> None:
         self.db = db
         self.trajectory = trajectory
         self.intervention = intervention
+        self._domains = domains
         self._keep_untrained = keep_untrained
         names = [checkpoint.name for checkpoint in catalog.checkpoints(db, trajectory)] if exclude else []
         matches = {pattern: [x for x in names if fnmatchcase(x, pattern)] for pattern in sorted(exclude)}
@@ -45,16 +49,33 @@ class TrajectoryReader:
         self.excluded = {name for matching in matches.values() for name in matching}
         self.has_grown = False  # since `trajectory.revision` was read, so that no stored result fits these profiles
 
+    def covers(self, domain: str) -> bool:
+        return not self._domains or domain in self._domains
+
     @cached_property
-    def unscreened(self) -> list[StoredProfiles]:
-        """The profiles of every checkpoint that the user has not excluded."""
+    def on_every_domain(self) -> list[StoredProfiles]:
         profiles = read_profiles(self.db, self.trajectory, self.intervention, without=self.excluded)
         self.has_grown = results.revision(self.db, self.trajectory.id) != self.trajectory.revision
         return profiles
 
+    @property
+    def unscreened(self) -> list[StoredProfiles]:
+        """The profiles of every checkpoint and domain that the user has not left out."""
+        return [stored for stored in self.on_every_domain if self.covers(stored.domain)]
+
+    @cached_property
+    def intact(self) -> list[StoredProfiles]:
+        """What tells of the intact model: the bypass of as many blocks as there are, in runs whose order is sure."""
+        bypass = next((x for x in self.interventions if x.name == BYPASS.name), BYPASS)
+        profiles = self.unscreened
+        if profiles and bypass != self.intervention:
+            profiles = read_most_blocks(self.db, self.trajectory, bypass, without=self.excluded)
+        disordered = order_faults(self.db, self.trajectory)
+        return [x for x in profiles if x.by_metric and x.run not in disordered and self.covers(x.domain)]
+
     @cached_property
     def screened_out(self) -> dict[str, Reasons]:
-        return screened_out(self.db, self.trajectory, self.unscreened, keep_untrained=self._keep_untrained)
+        return screened_out(self.db, self.trajectory, self.on_every_domain, keep_untrained=self._keep_untrained)
 
     @cached_property
     def profiles(self) -> list[StoredProfiles]:
@@ -127,14 +148,13 @@ def each_text_in_pairs(
     contexts = catalog.contexts(reader.db, reader.trajectory)
     if not contexts:
         raise Unsupported("it needs per-token values, which imported measurements lack")
-    for domain, context in contexts.items():
+    for domain, context in ((name, x) for name, x in contexts.items() if reader.covers(name)):
         if context.windows.kind != "text":
-            yield Group([], {"domain": domain}, [f"{domain}, since this needs whole windows of text"])
+            yield Group([], {"domain": domain}, ["it needs whole windows of text"])
             continue
         source = experiment or reader.intervention
         unfit = {} if options.pair else reader.screened_out  # a pair that the user names is taken as it is
         pairs, reasons = read_pairs(reader.db, reader.trajectory, context, source, options.pair, reader.excluded, unfit)
         note = f"{pairs[0].final.name} against {pairs[0].early.name}" if pairs else None
-        where = f"on {domain}, " if len(contexts) > 1 else ""
         labels = {"run": reader.sole_run, "domain": domain, "note": note}
-        yield Group([pairs] if pairs else [], labels, [where + reason for reason in reasons])
+        yield Group([pairs] if pairs else [], labels, reasons)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import floor, log10
 from statistics import fmean
 from typing import Any
 
@@ -124,20 +125,26 @@ def mean_amount(rows: Rows, quantity: Quantity) -> str:
     return written(fmean(estimates(rows)), quantity)
 
 
-def amount(rows: Rows, quantity: Quantity, range_as: str = "{} to {}") -> str:
-    """Write one row's value with its 95% interval, or the range of several rows' values."""
-    known = defined(rows)
-    if not known:
+def decimals_for(value: float, digits: int) -> int:
+    """Say how many decimals give a positive value so many significant digits."""
+    return min(max(0, digits - 1 - floor(log10(value))), 12)
+
+
+def amount(row: Estimate, quantity: Quantity) -> str:
+    """Write a row's value with any 95% interval, all with the same decimals."""
+    if row.estimate is None:
         return "undefined"
-    low = min(estimates(known))
-    high = max(estimates(known))
-    text = written(high, quantity)
-    only = known[0]
-    if quantity.number(low) != quantity.number(high):
-        text = range_as.format(written(low, quantity) if quantity.suffix == "%" else quantity.number(low), text)
-    elif len(known) == 1 and only.resampled and only.low is not None and only.high is not None:
-        text += f" (95% interval: {quantity.number(only.low)} to {quantity.number(only.high)})"
-    return text if len(known) == len(rows) else f"{text} (undefined in {len(rows) - len(known)} of {len(rows)})"
+    if not row.resampled or row.low is None or row.high is None:
+        return written(row.estimate, quantity)
+    if quantity.decimals is None and (largest := max(abs(row.low), abs(row.high))):
+        quantity = replace(quantity, decimals=decimals_for(quantity.factor * largest, 3))
+    interval = f"{quantity.number(row.low)} to {quantity.number(row.high)}"
+    return f"{written(row.estimate, quantity)} (95% interval: {interval})"
+
+
+def typical_amount(rows: Rows, quantity: Quantity) -> str:
+    """Write one row's value with its interval, or the mean of several."""
+    return amount(rows[0], quantity) if len(rows) == 1 else f"{mean_amount(rows, quantity)} on average"
 
 
 def varying(rows: Rows) -> list[str]:
@@ -154,13 +161,6 @@ def among(count: int, rows: Rows) -> str:
     names = varying(rows)
     units = f"{names[0]}s" if len(names) == 1 else "combinations of run and text"
     return f" {'on' if names == ['text'] else 'in'} {share} {units}"
-
-
-def depending(rows: Rows, quantity: Quantity) -> str:
-    """Write a phrase such as ", depending on the run", to follow the rows' `amount` where that is a range."""
-    if not varying(rows) or len({quantity.number(value) for value in estimates(rows)}) < 2:
-        return ""
-    return f", depending on the {' and '.join(varying(rows))}"
 
 
 def on_average(rows: Rows) -> str:
@@ -182,17 +182,16 @@ def common_trend(trends: Rows) -> str:
 
 def trend_in_words(changes: Rows, trends: Rows, quantity: Quantity) -> str:
     """Write a predicate about changes in the quantity, such as "rises by 3 nats", as their trends have judged them."""
-    change = quantity.difference()
     outcome = common_trend(trends)
-    # Not "3 to 5", because "rises by 3 to 5" could mean that it ends at 5.
-    size = amount([_negated(row) for row in changes] if outcome == "falls" else changes, change, "between {} and {}")
-    if outcome in ("rises", "falls"):
-        return f"{outcome} by {size}{depending(changes, change)}"
+    size = ""  # that of several is left to a table
+    if len(changes) == 1:
+        size = f" by {amount(_negated(changes[0]) if outcome == 'falls' else changes[0], quantity.difference())}"
     counts = Counter(row.part for row in trends)
-    if clear := [verb + among(counts[verb], changes) for verb in ("rises", "falls") if counts[verb]]:
-        return f"changes by {size}, and clearly {listed(clear)}"
-    reason = "but there is no interval to tell that from noise" if outcome == "untested" else "which could be noise"
-    return f"changes by {size}, {reason}"
+    if clear := [verb + size + among(counts[verb], changes) for verb in ("rises", "falls") if counts[verb]]:
+        return f"{'clearly ' * (outcome == 'mixed')}{listed(clear)}"
+    if outcome == "untested":
+        return f"changes{size}, but there is no interval to tell that from noise"
+    return f"changes{size}, which could be noise" if size else "changes by no more than could be noise"
 
 
 def _negated(row: Estimate) -> Estimate:

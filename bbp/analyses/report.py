@@ -1,9 +1,11 @@
 """Gathering what the report shows: the work behind `bbp report`. Never imports torch."""
 
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import islice
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,10 +14,13 @@ from PIL import Image
 from bbp import __version__
 from bbp.analyses.answers import Answer, answers, caveats, scope, what_was_measured
 from bbp.analyses.declaration import Analysis, Plot
+from bbp.analyses.diff.choosing import between_recipes
+from bbp.analyses.diff.overlay import overlay
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.choosing import FigureMaker
 from bbp.analyses.figures.data import FigureData, typical
-from bbp.analyses.figures.page import Layout, pages
+from bbp.analyses.figures.page import Layout, Page, pages
+from bbp.analyses.figures.timeline import TIMELINE
 from bbp.analyses.phrases import capitalized, counted, listed
 from bbp.analyses.questions import COMPUTED, IN_READING_ORDER
 from bbp.analyses.runner import AnalysisRunner, Selection
@@ -32,6 +37,7 @@ from bbp.store.database import Database
 
 ONE_COLUMN = Layout(is_bare=True, width=3.6)  # its text is still legible at the width of a phone
 GRID = Layout(is_bare=True)
+MOST_COMPARISONS = 6
 TEMPLATES = Environment(
     loader=PackageLoader("bbp.analyses"),
     autoescape=True,
@@ -53,14 +59,15 @@ class Picture:
     notes: list[str]  # what its bands and bars mean, and what it leaves out
 
 
+Pictures = dict[str, list[Picture]]  # by analysis
+
+
 @dataclass(frozen=True)
 class Finding:
-    """One trajectory's answer to one question, with the figures and tables that support it."""
+    """One trajectory's answer to one question, with the tables that support it."""
 
     answer: Answer
     tables: Sequence[Table]
-    picture: Picture | None = None  # with several runs and texts, of their mean where that makes sense
-    each_run: Picture | None = None
 
 
 @dataclass(frozen=True)
@@ -79,25 +86,36 @@ def report(db: Database, selections: Sequence[Selection], source: str) -> tuple[
     """Return the report's HTML, and the warnings at its top. `source` is the database's name, for the title."""
     chapters = []
     introduction = []
+    pictures: Pictures = defaultdict(list)
+    each_run: Pictures = defaultdict(list)
+    recipes = []
     for selection in selections:
         runner = AnalysisRunner(db, selection)
         evidence = [runner.evidence(name) for name in runner.readers]
-        answered = [chapter for x in evidence if (chapter := _chapter(runner, x)).findings]
+        answered = {x.trajectory: chapter for x in evidence if (chapter := _chapter(runner, x)).findings}
         if not answered:
             raise BbpError(
                 f"Nothing to report: no profile is complete for {runner.intervention} in {runner.metric}."
                 " See bbp status for what is measured."
             )
         introduction.append(what_was_measured(evidence[0]))
-        chapters += answered + (_summary(runner) if sum(x.spans_training for x in evidence) > 1 else [])
-    trajectory = selections[0].trajectory
-    provenance = {title: _of_trajectory(records, trajectory) for title, records in status.provenance(db).items()}
-    warnings = list(_warnings(db, trajectory, provenance["Checks"]))
+        chapters += [*answered.values(), *(_summary(runner) if sum(x.spans_training for x in evidence) > 1 else [])]
+        _add_pictures(runner, answered, pictures, each_run)
+        for compared in filter(None, islice(between_recipes(runner), MOST_COMPARISONS)):
+            page = overlay(compared, runner.intervention, GRID)
+            recipes.append((compared, _picture(page, "Both recipes' profiles, and their difference.")))
+    names = list(runner.readers)
+    provenance = {title: _of_trajectories(records, names) for title, records in status.provenance(db).items()}
+    warnings = list(_warnings(db, names, provenance["Checks"]))
     html = TEMPLATES.get_template("report.html.jinja").render(
         source=source,
         introduction=introduction,
         warnings=warnings,
         chapters=chapters,
+        pictures=pictures,
+        each_run=each_run,
+        timeline=TIMELINE,
+        recipes=recipes,
         analyses=[x for x in IN_READING_ORDER if any(x.name in chapter.findings for chapter in chapters)],
         provenance=[_records_table(title, records) for title, records in provenance.items() if records],
         version=__version__,
@@ -135,30 +153,50 @@ def _finding(runner: AnalysisRunner, evidence: Evidence, answer: Answer) -> Find
     if analysis.shows_profiles:
         profiles = [by_checkpoint(trajectory, x, runner.intervention, MOST_CHECKPOINTS) for x in alike(evidence.series)]
         tables = profiles + tables if evidence.spans_training else profiles
-    plot = analysis.figures[0]
-    each = FigureMaker(runner, domains=answer.domains).combinations(plot.name, trajectory, {}, runner.metric)
-    is_averaged = plot.has_typical and len(each) > 1
-    shown = [typical(each, plot.by)] if is_averaged else each
-    picture = _picture(plot, shown, f"{plot.title}, for {trajectory}. {answer.text}")
-    # Panels take most of the report's time and bytes, so only the main questions get one for each run.
-    each_run = _picture(
-        plot, each if is_averaged and analysis.main_place else [], f"{plot.title}, for each run and text."
-    )
-    return Finding(answer, tables, picture, each_run)
+    return Finding(answer, tables)
 
 
-def _picture(plot: Plot, combinations: Sequence[FigureData], description: str) -> Picture | None:
-    layout = ONE_COLUMN if len(combinations) * plot.panels == 1 else GRID
-    if not (page := next(pages(plot, combinations, {}, layout), None)):
-        return None
-    notes = page.notes()
-    if len(page.panels) + len(page.omissions) < len(combinations):
-        notes.append(f"{len(page.panels)} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
+def _add_pictures(runner: AnalysisRunner, chapters: Mapping[str, Chapter], main: Pictures, each_run: Pictures) -> None:
+    """Draw the timeline and each question's figure, with the trajectories side by side."""
+    maker = FigureMaker(runner)
+    courses = [x for name in chapters for x in maker.combinations(TIMELINE.name, name, {}, runner.metric)]
+    main[TIMELINE.name] += _pictures(TIMELINE, courses, most=4)
+    for analysis in (x for x in IN_READING_ORDER if x.figures):
+        plot = analysis.figures[0]
+        shown = []
+        averaged = []
+        for name, finding in (
+            (name, x.findings[analysis.name]) for name, x in chapters.items() if analysis.name in x.findings
+        ):
+            each = FigureMaker(runner, domains=finding.answer.domains).combinations(plot.name, name, {}, runner.metric)
+            is_averaged = plot.has_typical and len(each) > 1
+            shown += [typical(each, plot.by)] if is_averaged else each
+            averaged += each if is_averaged else []
+        main[analysis.name] += _pictures(plot, shown)
+        # Panels take most of the report's time and bytes, so only the main questions get one for each run.
+        each_run[analysis.name] += _pictures(plot, averaged if analysis.main_place else [])
+
+
+def _pictures(plot: Plot, combinations: Sequence[FigureData], most: int = 1) -> list[Picture]:
+    """Draw the first pages of a figure."""
+    layout = ONE_COLUMN if len(combinations) * plot.panels == 1 and not plot.is_stacked else GRID
+    pictures = []
+    omissions: dict[str, str] = {}
+    count = 0
+    for page in islice(pages(plot, combinations, omissions, layout), most):
+        pictures.append(_picture(page, f"{plot.title}, for {listed((x.title for x in page.panels), 6)}."))
+        count += len(page.panels)
+    if count + len(omissions) < len(combinations):
+        pictures[-1].notes.append(f"{count} of {len(combinations)} are shown; bbp figure {plot.name} draws them all.")
+    return pictures
+
+
+def _picture(page: Page, description: str) -> Picture:
     # TIFF wastes no time on compression, and with a palette the PNG takes a third of the bytes.
-    image = Image.open(BytesIO(page.encode("tiff", 220 if len(combinations) == 1 else 130))).convert("RGB")
+    image = Image.open(BytesIO(page.encode("tiff", 200 if len(page.panels) <= 3 else 130))).convert("RGB")
     png = BytesIO()
     image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(png, "png")
-    return Picture(b64encode(png.getvalue()).decode(), page.figure.get_figwidth(), description, notes)
+    return Picture(b64encode(png.getvalue()).decode(), page.figure.get_figwidth(), description, page.notes())
 
 
 def _summary(runner: AnalysisRunner) -> list[Chapter]:
@@ -170,18 +208,18 @@ def _summary(runner: AnalysisRunner) -> list[Chapter]:
     return [Chapter(evidence.title, {result.analysis.name: finding})] if text else []
 
 
-def _of_trajectory(records: Records, trajectory: str | None) -> Records:
-    return [x for x in records if trajectory in (None, x.get("trajectory", trajectory))]
+def _of_trajectories(records: Records, names: Sequence[str]) -> Records:
+    return [x for x in records if "trajectory" not in x or x["trajectory"] in names]
 
 
-def _warnings(db: Database, trajectory: str | None, checks: Records) -> Iterator[str]:
+def _warnings(db: Database, names: Sequence[str], checks: Records) -> Iterator[str]:
     """Say what has failed or is unfinished. A failure's message is left out, since it may name the user's folders."""
     for x in (check for check in checks if check["failed"]):
         yield f"{x['trajectory']}: the {x['job']} check {x['check']} FAILED at {counted(x['failed'], 'checkpoint')}."
-    yield from status.warnings(db, trajectory, with_failures=False)
-    for x in _of_trajectory(status.failures(db), trajectory):
+    yield from (warning for name in names for warning in status.warnings(db, name, with_failures=False))
+    for x in _of_trajectories(status.failures(db), names):
         yield f"{x['trajectory']}: {x['job']} of {x['checkpoint']} (run {x['run']}) failed. bbp status says why."
-    unfinished = [x for x in _of_trajectory(status.progress(db), trajectory) if x["missing"]]
+    unfinished = [x for x in _of_trajectories(status.progress(db), names) if x["missing"]]
     missing = grouped((x["trajectory"], f"{x['checkpoint']} ({x['intervention']}, run {x['run']})") for x in unfinished)
     for name, places in missing.items():
         yield f"{name}: measurements are missing at {listed(places)}. Run the same command again to finish them."

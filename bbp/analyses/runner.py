@@ -12,6 +12,7 @@ from bbp.analyses.declaration import Analysis
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.questions import ANALYSES, COMPUTED, VERSIONS
+from bbp.analyses.series import require_known
 from bbp.core.errors import BbpError
 from bbp.core.estimates import LEFT_OUT, VERDICTS, Estimate, Options
 from bbp.core.groups import grouped
@@ -26,6 +27,8 @@ from bbp.store.screening import copied_from
 
 log = logging.getLogger(__name__)
 
+Names = str | Iterable[str]
+
 DEMO_NOTE = "DEMO"  # users begin a trajectory's note so, to keep it out of a summary of real ones
 _RUNNABLE = {**COMPUTED, VERDICTS: verdicts.ANALYSIS}
 _VIEW_COLUMNS = (  # of `results`, in its order
@@ -39,11 +42,12 @@ _VIEW_COLUMNS = (  # of `results`, in its order
 class Selection:
     """What a command analyses."""
 
-    trajectory: str | None = None
+    trajectories: tuple[str, ...] = ()  # none stands for all, here and in `domains`
     metric: str | None = None
     intervention: Intervention = BYPASS
     exclude: tuple[str, ...] = ()  # patterns for checkpoints' names
     untrained: bool = False  # keep the leading checkpoints that predict no better than chance
+    domains: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.metric not in (None, *RESPONSES):
@@ -51,18 +55,24 @@ class Selection:
 
 
 def selections(
-    trajectory: str | None,
+    trajectories: Names | None,
     metric: str | None,
-    interventions: str | Iterable[str],
-    exclude: str | Iterable[str],
+    interventions: Names,
+    exclude: Names,
     ends: bool = False,
     untrained: bool = False,
+    domains: Names = (),
 ) -> list[Selection]:
     """Make a selection for each of the interventions. `ends` adds the first and last blocks to all of them."""
-    names = [interventions] if isinstance(interventions, str) else interventions
-    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-    chosen = dict.fromkeys(replace(x, ends=x.ends or ends) for x in [*map(Intervention.parse, names)] or [BYPASS])
-    return [Selection(trajectory, metric, intervention, patterns, untrained) for intervention in chosen]
+    parsed = [*map(Intervention.parse, names_in(interventions))] or [BYPASS]
+    usual = Selection(names_in(trajectories), metric, BYPASS, names_in(exclude), untrained, names_in(domains))
+    return list(dict.fromkeys(replace(usual, intervention=replace(x, ends=x.ends or ends)) for x in parsed))
+
+
+def names_in(given: Names | int | None) -> tuple[str, ...]:
+    """Give the distinct names in an argument that may be one name, several or None."""
+    names = () if given is None else [given] if isinstance(given, str | int) else given
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 @dataclass(frozen=True)
@@ -102,7 +112,7 @@ class AnalysisRunner:
     """Gives current results: the stored ones where they still hold, else new ones, which it stores.
 
     With `options` None, each analysis keeps the options that it was last computed with. With `stores` false, the
-    database is only read.
+    database is only read. Nor are results stored that cover only some domains, or some trajectories together.
     """
 
     def __init__(
@@ -111,15 +121,19 @@ class AnalysisRunner:
         self.db = db
         self.selection = selection
         self._options = options
-        self._stores = stores
+        self._stores = stores and not selection.domains
         self.metric = selection.metric or METRICS[0]
         self.intervention = selection.intervention
+        self._results: dict[tuple[str, str | None, bool], Result] = {}
+        self._used_options: dict[tuple[str, str | None], Options] = {}
         self.readers = {
-            trajectory.name: TrajectoryReader(
-                db, trajectory, self.intervention, selection.exclude, keep_untrained=selection.untrained
+            x.name: TrajectoryReader(
+                db, x, self.intervention, selection.exclude, selection.domains, keep_untrained=selection.untrained
             )
-            for trajectory in catalog.require_trajectories(db, selection.trajectory)
+            for x in catalog.chosen_trajectories(db, selection.trajectories)
         }
+        if selection.domains:
+            self._keep_those_with(selection.domains)
         for pattern in selection.exclude:
             if not any(pattern in reader.exclusions for reader in self.readers.values()):
                 raise BbpError(f"--exclude {pattern} matches no checkpoint. bbp status lists their names.")
@@ -129,8 +143,14 @@ class AnalysisRunner:
             )
         if stores:
             results.mark_outdated(db, {**VERSIONS, VERDICTS: verdicts.ANALYSIS.version})
-        self._results: dict[tuple[str, str | None, bool], Result] = {}
-        self._used_options: dict[tuple[str, str | None], Options] = {}
+
+    def _keep_those_with(self, domains: Sequence[str]) -> None:
+        """Leave out the trajectories that have none of these domains, and refuse a domain that none has."""
+        held: dict[str, list[Any]] = {
+            name: [*x.on_every_domain, *self.result("prune", name).rows] for name, x in self.readers.items()
+        }
+        require_known([x for parts in held.values() for x in parts], "domain", domains)
+        self.readers = {name: x for name, x in self.readers.items() if any(y.domain in domains for y in held[name])}
 
     def run(self, name: str | None) -> list[Result]:
         """Give the results of one analysis or of all, for every chosen trajectory."""
@@ -139,7 +159,7 @@ class AnalysisRunner:
         computed = [
             self.result(x.name, trajectory) for trajectory in self.readers for x in chosen if not x.spans_trajectories
         ]
-        if name or (not self.selection.trajectory and self._count_combinations(computed) > 1):
+        if name or (len(self.selection.trajectories) != 1 and self._count_combinations(computed) > 1):
             computed += [self.result(x.name, None) for x in chosen if x.spans_trajectories]
         computed = [result.in_metric(self.selection.metric) for result in computed]
         wanted = computed
@@ -155,8 +175,8 @@ class AnalysisRunner:
         if name not in (None, *_RUNNABLE):
             raise BbpError(f"Unknown analysis {name!r}. Use one of {', '.join(_RUNNABLE)}.")
         analysis = _RUNNABLE[name or VERDICTS]  # the verdicts take the options that go with all analyses at once
-        if analysis.spans_trajectories and self.selection.trajectory:
-            raise BbpError(f"The {name} is over every trajectory. Leave out --trajectory.")
+        if analysis.spans_trajectories and len(self.selection.trajectories) == 1:
+            raise BbpError(f"The {name} is over several trajectories. Leave out --trajectory, or name more.")
         require_metric_applies(analysis, self.selection.metric)
         options = self._options or Options()
         for option, value in vars(options).items():
@@ -226,8 +246,7 @@ class AnalysisRunner:
         described = json.loads(json.dumps({**vars(options), "bbp": __version__}))
         if patterns := sorted({pattern for reader in readers for pattern in reader.exclusions}):
             described["exclude"] = patterns
-        if self.selection.untrained:
-            described["untrained"] = True
+        described |= {name: value for name in ("untrained", "domains") if (value := getattr(self.selection, name))}
 
         def holds(earlier: results.StoredAnalysis) -> bool:
             return (earlier.revision, earlier.version, earlier.options) == (read_at, analysis.version, described)
@@ -246,7 +265,7 @@ class AnalysisRunner:
             is_due = not (stored and holds(stored) and stored.rows == rows)
         else:  # a result that other options gave may stay, but not a stale one
             is_due = stored is not None and not (stored.rows and stored.version == analysis.version)
-        if is_due and self._stores:
+        if is_due and self._stores and (trajectory or not self.selection.trajectories):
             with results.unless_read_only("The database is read-only, so new results are not stored."):
                 results.save(self.db, key, described, read_at, rows if is_supported else [], analysis.version)
         return rows or list(map(left_out, notes))
@@ -286,7 +305,7 @@ def current_results(db: Database) -> Iterator[dict[str, Any]]:
     """Yield the rows of every analysis that is stored, as they are for all the measurements now. Nothing is written."""
     for (trajectory, metric, intervention), names in grouped(results.stored_analyses(db)).items():
         try:
-            selection = Selection(trajectory, metric or None, Intervention.parse(intervention))
+            selection = Selection(names_in(trajectory), metric or None, Intervention.parse(intervention))
             runner = AnalysisRunner(db, selection, stores=False)
         except BbpError:  # its measurements have been forgotten since
             continue

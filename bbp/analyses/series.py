@@ -11,12 +11,11 @@ from bbp.core.groups import grouped
 from bbp.core.profiles import MetricSums, ProfileSeries
 
 
-def require_known(stored: Sequence[object], runs: Sequence[str], domains: Sequence[str]) -> None:
-    """Refuse a run or a domain that none of these profiles or result rows has."""
-    for kind, wanted in (("run", runs), ("domain", domains)):
-        known = dict.fromkeys(filter(None, (getattr(x, kind) for x in stored)))
-        if unknown := [name for name in wanted if name not in known]:
-            raise BbpError(f"No {kind} {unknown[0]!r}. Choose from: {', '.join(known) or 'none is measured'}.")
+def require_known(stored: Sequence[object], kind: str, wanted: Sequence[str]) -> None:
+    """Refuse a name that none of these profiles or result rows has. `kind` is run or domain."""
+    known = dict.fromkeys(filter(None, (getattr(x, kind) for x in stored)))
+    if unknown := [name for name in wanted if name not in known]:
+        raise BbpError(f"No {kind} {unknown[0]!r}. Choose from: {', '.join(known) or 'none is measured'}.")
 
 
 def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
@@ -26,18 +25,22 @@ def evenly_spaced(series: ProfileSeries, most: int) -> ProfileSeries:
 
 
 def alike(members: Sequence[ProfileSeries]) -> list[list[ProfileSeries]]:
-    """Group series by their checkpoints.
+    """Group series by their checkpoints' places in training, whatever each run calls them.
 
     The largest group comes first, and of equal ones that with most checkpoints.
     """
-    groups = grouped((series.checkpoints, series) for series in members)
+    groups = grouped((tuple(x.order for x in series.checkpoints), series) for series in members)
     return sorted(groups.values(), key=lambda group: (-len(group), -len(group[0].checkpoints)))
 
 
 def mean_series(members: Sequence[ProfileSeries]) -> ProfileSeries:
-    """Average series that have the same checkpoints. Each counts alike."""
+    """Average series that are `alike`. Each counts alike."""
     mean = np.mean([series.profiles for series in members], axis=0)
-    return replace(members[0], pooled=MetricSums(mean, np.ones_like(mean)), windows=None)
+    checkpoints = tuple(
+        same[0] if all(x.has_true_step for x in same) else replace(same[0], name=listed(x.name for x in same))
+        for same in zip(*(series.checkpoints for series in members), strict=True)
+    )
+    return replace(members[0], checkpoints=checkpoints, pooled=MetricSums(mean, np.ones_like(mean)), windows=None)
 
 
 def place_of(group: Sequence[ProfileSeries]) -> str:

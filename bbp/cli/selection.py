@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 WIDEST = 120
 
-trajectory_option = click.option("--trajectory", metavar="NAME", help="Only this trajectory.")
 metric_option = click.option("--metric", type=click.Choice(RESPONSES), help="The response.  [default: disagreement]")
 domain_option = click.option("--domain", "domains", multiple=True, metavar="NAME", help="Only this text. Repeatable.")
 ends_option = click.option("--ends", is_flag=True, help="Include the first and last blocks, from bbp eval --ends.")
 INTERVENTION_HELP = f"One of: {describe_kinds()}."
 
 selection_options = together(
-    trajectory_option,
+    click.option("--trajectory", multiple=True, metavar="NAME", help="Only this trajectory. Repeatable."),
+    domain_option,
     metric_option,
     click.option(
         "--intervention",
@@ -48,7 +48,6 @@ selection_options = together(
 )
 panel_options = together(
     click.option("--run", "runs", multiple=True, metavar="NAME", help="Only this run. Repeatable."),
-    domain_option,
     click.option("--typical", is_flag=True, help="Show the mean over runs and texts, in place of each one."),
 )
 paper_options = together(
@@ -61,9 +60,8 @@ def take_selections(options: dict[str, Any]) -> list["Selection"]:
     """Remove the selection options from a command's, and return a selection for each intervention."""
     from bbp.analyses.runner import selections
 
-    return selections(
-        *(options.pop(name) for name in ("trajectory", "metric", "interventions", "exclude", "ends", "untrained"))
-    )
+    names = ("trajectory", "metric", "interventions", "exclude", "ends", "untrained", "domains")
+    return selections(*map(options.pop, names))
 
 
 @contextmanager
@@ -76,8 +74,8 @@ def analysing(
     from bbp.store.database import open_database
 
     with open_database(db) as database:
-        yield [AnalysisRunner(database, selection, options) for selection in chosen]
-        log_warnings(status.warnings(database, chosen[0].trajectory))
+        yield (runners := [AnalysisRunner(database, selection, options) for selection in chosen])
+        log_warnings(warning for name in runners[0].readers for warning in status.warnings(database, name))
 
 
 def listing(title: str, entries: Callable[[], Mapping[str, str]]) -> type[click.Command]:

@@ -21,6 +21,7 @@ class Check:
 
 _FAILURES = {
     "finite_logits": "its logits are not finite",
+    "finite_residual": "its residual stream overflows",
     "finite_metrics": "a metric is infinite, because the next token has a logit of -inf, or one does in only one pass",
     "fast_engine": "bbp's numbers disagree with a plain hooked forward",
     "repeated_pass": "a repeated pass differs enough to change the results",

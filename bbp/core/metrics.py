@@ -20,6 +20,7 @@ class Metric:
     is_intact: bool = False  # it describes the intact model, and is no response
 
 
+ENDS = ("first", "last")  # the blocks that a profile leaves out, whose sizes are stored with every other's
 DEFINITIONS = {
     metric.name: metric
     for metric in (
@@ -90,13 +91,16 @@ DEFINITIONS = {
             is_share=True,
             is_intact=True,
         ),
+        *(Metric(f"{x}_block_r_nat", f"{x} block's update size", "relative RMS", "", is_intact=True) for x in ENDS),
+        *(Metric(f"{x}_block_residual_rms", f"residual after the {x} block", "RMS", "", is_intact=True) for x in ENDS),
     )
 }
 METRICS = tuple(name for name, x in DEFINITIONS.items() if not (x.is_proxy or x.is_per_item or x.is_intact))
 PROXIES = tuple(name for name, metric in DEFINITIONS.items() if metric.is_proxy)
+INTACT_METRICS = tuple(name for name, metric in DEFINITIONS.items() if metric.is_intact)
 RESPONSES = (*METRICS, *PROXIES, "accuracy_loss", "first_kl", "last_kl")  # the higher, the more a block matters
 # The columns that hold a mean over positions. Disagreement is stored as a count, so that ties stay exact.
-MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES, "residual_rms", "top_token_share")
+MEAN_COLUMNS = (*METRICS[1:], "intact_nll", "intact_margin", *PROXIES, *INTACT_METRICS[1:])
 # These are means over the items or windows, each of which counts once.
 ITEM_COLUMNS = ("accuracy", "intact_accuracy", "accuracy_norm", "intact_accuracy_norm", "first_kl", "last_kl")
 ALL_MEANS = (*MEAN_COLUMNS, *ITEM_COLUMNS)

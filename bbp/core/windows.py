@@ -165,6 +165,12 @@ class Windows:
         return why_dependent(self.starts, self.length) if self.kind == "text" else ""
 
     @property
+    def is_repetitive(self) -> bool:
+        """Whether one token is half of a typical window of a text, so that a sound model may predict it everywhere."""
+        counts = (np.unique(tokens[1:], return_counts=True)[1].max() for tokens in self.tokens)
+        return self.kind == "text" and 2 * sum(counts) >= len(self) * self.length
+
+    @property
     def per_seed(self) -> int:
         return len(self) // len(self.seeds)
 

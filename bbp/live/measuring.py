@@ -268,5 +268,5 @@ def _measure(model: Any, measurement: Measurement, findings: Findings) -> Outcom
     }
     sizes = np.array(list(map(len, first["kl"])), np.float64)
     seconds = time.perf_counter() - start
-    profile = Profile(means, measurement.domain, sizes, windows.kind, profiler.method, seconds, windows.dependence)
+    profile = Profile(means, measurement.domain, sizes, windows, profiler.method, seconds)
     return Outcome(profile, *about)

@@ -13,8 +13,9 @@ from bbp.analyses.tables.formats import from_columns, render
 from bbp.core.errors import BbpError
 from bbp.core.estimates import Options
 from bbp.core.interventions import Intervention
-from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, ITEM_COLUMNS, METRICS
+from bbp.core.metrics import ALL_MEANS, COLLAPSED_FROM, DEFINITIONS, ENDS, ITEM_COLUMNS, METRICS
 from bbp.core.profiles import Floats
+from bbp.core.windows import Windows
 from bbp.stats.resampling import draw_windows
 
 if TYPE_CHECKING:
@@ -41,18 +42,18 @@ class Profile:
         means: Mapping[Intervention, WindowMeans],
         domain: str,
         sizes: Floats,
-        kind: str,
+        windows: Windows | None,
         method: str | None,
         seconds: float,
-        dependence: str = "",
     ) -> None:
-        """`sizes` has the number of predictions in each window, and `kind` and `dependence` are the windows'."""
+        """`sizes` has the number of predictions in each of the `windows`."""
         self._means = means
         self._domain = domain
         self._sizes = sizes
-        self._kind = kind
+        self._kind = windows.kind if windows else "text"
         self._shown = next(iter(means))
-        self._dependence = dependence
+        self._dependence = windows.dependence if windows else ""
+        self._is_repetitive = bool(windows and windows.is_repetitive)
         self.method = method
         self.seconds = seconds
         self.step: int | None = None
@@ -63,7 +64,7 @@ class Profile:
     def failed(cls, error: str) -> "Profile":
         """Make the profile of a failed record. It has no blocks, so that a training loop can use it like any other."""
         nothing = dict.fromkeys((*DEFINITIONS, *ALL_MEANS), np.empty((0, 1)))
-        profile = cls({Intervention(): WindowMeans([], nothing)}, "", np.ones(1), "text", None, 0)
+        profile = cls({Intervention(): WindowMeans([], nothing)}, "", np.ones(1), None, None, 0)
         profile.error = error
         return profile
 
@@ -148,13 +149,23 @@ class Profile:
             for metric in metrics:
                 scalars |= _by_block(f"bbp/{prefix}{metric}", profile.blocks, profile[metric])
         bypass = self.of("bypass")
-        scalars |= _by_block("bbp/update_size", bypass.blocks, bypass["r_nat"])
-        scalars |= _by_block("bbp/residual_rms", bypass.blocks, bypass["residual_rms"])
+        blocks, updates = bypass._with_ends("r_nat")
+        scalars |= _by_block("bbp/update_size", blocks, updates)
+        scalars |= _by_block("bbp/residual_rms", *bypass._with_ends("residual_rms"))
         if self._kind == "text":
             share = float(bypass["top_token_share"][0])
-            scalars |= {"bbp/top_token_share": share, "bbp/collapsed": float(share >= COLLAPSED_FROM)}
-        idle = idle_blocks(bypass["r_nat"])
-        return scalars | {"bbp/idle_blocks": float(idle.sum())} | _by_block("bbp/idle", bypass.blocks, idle)
+            has_collapsed = share >= COLLAPSED_FROM and not self._is_repetitive
+            scalars |= {"bbp/top_token_share": share, "bbp/collapsed": float(has_collapsed)}
+        idle = idle_blocks(updates)
+        count = idle[np.isin(blocks, bypass.blocks)].sum()
+        return scalars | {"bbp/idle_blocks": float(count)} | _by_block("bbp/idle", blocks, idle)
+
+    def _with_ends(self, metric: str) -> tuple[list[int], Floats]:
+        """Give all the model's blocks, with their r_nat or residual_rms."""
+        if self._shown.ends:
+            return self.blocks, self[metric]
+        first, last = (self[f"{end}_block_{metric}"][:1] for end in ENDS)
+        return [0, *self.blocks, self.blocks[-1] + 1], np.concatenate([first, self[metric], last])
 
     def plot(self, metric: str = "disagreement") -> "Figure":
         """Draw a metric with a line for each intervention, and its 95% intervals as a band."""

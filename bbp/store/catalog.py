@@ -98,6 +98,11 @@ def require_trajectories(db: Database, name: str | None) -> list[Trajectory]:
     raise BbpError("The database has no measurements. Run bbp eval or bbp import first.")
 
 
+def chosen_trajectories(db: Database, names: Sequence[str]) -> list[Trajectory]:
+    """Give the trajectories of these names in their order, or all if there is no name."""
+    return [x for name in names for x in require_trajectories(db, name)] or require_trajectories(db, None)
+
+
 def require_one_trajectory(db: Database, name: str | None) -> Trajectory:
     named = require_trajectories(db, name)
     if len(named) > 1:

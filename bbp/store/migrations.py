@@ -72,7 +72,8 @@ def _to_format_4(connection: sqlite3.Connection) -> None:
             if match := ending.fullmatch(domain or ""):
                 values = [match[1], match[2] or "long", row]
                 connection.execute(f"UPDATE {table} SET given_name = ?, role = ? WHERE id = ?", values)
-    for column in ("first_kl", "last_kl"):
+    of_ends = ("first_block_r_nat", "last_block_r_nat", "first_block_residual_rms", "last_block_residual_rms")
+    for column in ("first_kl", "last_kl", *of_ends):
         connection.execute(f"ALTER TABLE measurements ADD COLUMN {column} REAL")
     connection.execute("ALTER TABLE contexts ADD COLUMN opening TEXT NOT NULL DEFAULT '[]'")
     connection.execute("UPDATE contexts SET opening = json_array(bos) WHERE bos NOT NULL")

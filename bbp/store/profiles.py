@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from bbp.core.groups import grouped
 from bbp.core.interventions import KINDS, Intervention
-from bbp.core.metrics import DEFINITIONS, METRICS, PROXIES
+from bbp.core.metrics import DEFINITIONS, ENDS, INTACT_METRICS, METRICS, PROXIES
 from bbp.core.profiles import CheckpointStep, Floats, MetricSums, ProfileSeries
 from bbp.core.windows import why_dependent
 from bbp.store.catalog import Trajectory
@@ -21,7 +21,7 @@ from bbp.store.database import Database
 _SUMS = {
     "positions": "positions",
     METRICS[0]: "disagreements",
-    **{x: f"{x} * positions" for x in (*METRICS[1:], *PROXIES, "intact_nll", "residual_rms", "top_token_share")},
+    **{x: f"{x} * positions" for x in (*METRICS[1:], *PROXIES, *INTACT_METRICS)},
 }
 _TASK_SUMS = _SUMS | {"items": "1", "accuracy_loss": "intact_accuracy - accuracy", "accuracy": "accuracy"}
 _ANSWER_SUMS = _SUMS | {"items": "1", "first_kl": "first_kl", "last_kl": "last_kl"}
@@ -54,6 +54,24 @@ class StoredProfiles:
         loss = self.by_metric["accuracy_loss"]
         windows = changed.windows and loss.windows and changed.windows.plus(loss.windows)
         return replace(changed, pooled=changed.pooled.plus(loss.pooled), windows=windows)
+
+    def levels(self, metric: str, checkpoints: Sequence[CheckpointStep]) -> Floats:
+        """Give a metric that is the same at every block, as [checkpoint], with NaN where it is not stored."""
+        series = self.by_metric.get(metric)
+        known = dict(zip(series.checkpoints, series.profiles[:, 0], strict=True)) if series else {}
+        return np.array([known.get(checkpoint, np.nan) for checkpoint in checkpoints])
+
+    def with_ends(self, metric: str, n_blocks: int) -> ProfileSeries | None:
+        """Give the bypass's r_nat or residual_rms, with the first and last blocks' if every checkpoint has those."""
+        series = self.by_metric.get(metric)
+        first, last = (self.by_metric.get(f"{end}_block_{metric}") for end in ENDS)
+        if not (series and first and last) or series.blocks[0] == 0:
+            return series
+        if not first.checkpoints == series.checkpoints == last.checkpoints:
+            return series
+        means = np.column_stack([first.profiles[:, 0], series.profiles, last.profiles[:, 0]])
+        blocks = (0, *series.blocks, n_blocks - 1)
+        return replace(series, blocks=blocks, pooled=MetricSums(means, np.ones_like(means)), windows=None)
 
 
 @dataclass(frozen=True)
@@ -140,11 +158,12 @@ def vocabulary_of(db: Database, trajectory: Trajectory) -> int | None:
 
 
 def not_finite(db: Database, trajectory: Trajectory, run: str) -> list[str]:
-    """Name a run's checkpoints that could not be measured because their logits were not finite, in training order."""
+    """Name a run's checkpoints that could not be measured because they overflow or hold NaN, in training order."""
     rows = db.execute(
-        """SELECT k.name FROM checkpoints k JOIN checks c ON checkpoint_id = k.id
+        """SELECT DISTINCT k.name FROM checkpoints k JOIN checks c ON checkpoint_id = k.id
         JOIN failures USING (checkpoint_id, job)
-        WHERE trajectory_id = ? AND run = ? AND job = 'eval' AND c.name = 'finite_logits' AND NOT passed
+        WHERE trajectory_id = ? AND run = ? AND job = 'eval'
+            AND c.name IN ('finite_logits', 'finite_residual') AND NOT passed
         ORDER BY stage, step""",
         [trajectory.id, run],
     )

@@ -27,7 +27,7 @@ def screened_out(
     for run, of_run in grouped((x.run, x) for x in profiles).items():
         whole = {x.name for stored in of_run for series in stored.by_metric.values() for x in series.checkpoints}
         checkpoints = [x for x in catalog.checkpoints(db, trajectory, run) if x.name in whole]
-        marks = _marks(checkpoints, of_run)
+        marks = marks_of(checkpoints, of_run)
         last_marks = marks[checkpoints[-1].name] if checkpoints else []
         if originals := {last_models.setdefault(mark, run) for mark in last_marks} - {run}:
             faults.setdefault(run, f"run {run}, which ends with the same model as run {min(originals)}")
@@ -40,7 +40,7 @@ def screened_out(
     return reasons
 
 
-def _marks(checkpoints: Sequence[Checkpoint], profiles: Sequence[StoredProfiles]) -> dict[str, list[Hashable]]:
+def marks_of(checkpoints: Sequence[Checkpoint], profiles: Sequence[StoredProfiles]) -> dict[str, list[Hashable]]:
     """Give each checkpoint the values by which the same model is known again.
 
     A checksum misses equal weights in another dtype or beside other tensors, and a monitor's records have none. So

@@ -8,7 +8,7 @@ from simulated import drifting_counts, one, series_of
 from tiny import query, tiny_model
 
 import bbp
-from bbp.analyses.diff import Side, difference
+from bbp.analyses.diff.difference import Side, difference
 from bbp.analyses.questions.bootstrap import bootstrap
 from bbp.analyses.questions.replicates import replicates
 from bbp.core.estimates import Options
@@ -39,7 +39,7 @@ def test_ten_windows_and_five_runs_are_still_resampled():
 
 def test_two_profiles_on_few_different_windows_get_welchs_interval():
     a, b = (drifting_counts(seed, 1, windows=windows) for seed, windows in ((0, 3), (1, 7)))
-    sides = (Side(name, name, 16, series_of(counts)) for name, counts in (("a", a), ("b", b)))
+    sides = (Side(name, name, 16, [series_of(counts)]) for name, counts in (("a", a), ("b", b)))
     rows = list(difference(*sides, Options(), is_paired=False))
     for row, pick in ((one(rows, "difference", block=1), [0]), (one(rows, "mean_difference"), slice(None))):
         welch = ttest_ind(b[0, pick].mean(0) / 256, a[0, pick].mean(0) / 256, equal_var=False)

@@ -163,7 +163,7 @@ def test_captions_say_what_was_resampled_and_carry_the_note(bbp):
     assert "Student's t interval over 6 windows" in profiles
     assert "no interval: there are no window counts (pythia-160m-published)" in profiles
     assert "Tao, Cheng and Xie" in profiles
-    assert "change +7.93 [+6.77, +8.85] points rises in 6 of 6 runs" in replicates
+    assert "change +7.9 [+6.8, +8.9] points rises in 6 of 6 runs" in replicates
     assert "6 runs resampled" in replicates
     assert "Student's t interval over 2 runs (model)" in replicates
 

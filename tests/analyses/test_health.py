@@ -92,7 +92,7 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
 def test_far_too_high_a_learning_rate_shows_in_the_loss_and_the_residual(bbp):
     scalars = train(own_models.GPT(), [0.005] * 60 + [3.0] * 30)
     health = said(bbp)["Is the model healthy?"]
-    assert "loss has risen by" in health and "since step60" in health and "blown up by step90" in health
+    assert "loss has risen by" in health and "since step60" in health and "blown up since step90" in health
     assert checkpoints_of("loss_has_risen_since") == ["step60"]
     assert checkpoints_of("blown_up") == checkpoints_of("worse_than_guessing") == ["step90"]
     assert scalars["bbp/residual_rms/block_03"] > 1000
@@ -101,7 +101,7 @@ def test_far_too_high_a_learning_rate_shows_in_the_loss_and_the_residual(bbp):
 def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(bbp):
     scalars = train(PostNormGPT(blocks=12), [0.05] * 60)
     [health] = said(bbp).values()
-    assert health.startswith("No. Its predictions have collapsed: since step30,")
+    assert health.startswith("No. The predictions have collapsed to one token since step30.")
     assert "do not apply to a collapsed model" in bbp("stats").stdout
     assert checkpoints_of("collapsed_since") == ["step30"]
     assert (verdicts()["health_verdict"], verdicts()["bootstrap_verdict"]) == ("no", "collapsed")
@@ -111,14 +111,14 @@ def test_post_norm_without_warm_up_collapses_and_the_other_answers_do_not_apply(
     bbp("report")
     page = html.unescape(Path("report.html").read_text())
     assert (
-        "Its predictions have collapsed" in page
+        "The predictions have collapsed" in page
         and "Not answered: the model has collapsed" in page
         and "still adds to the residual" not in page
     )
 
     train(own_models.GPT(blocks=12), [0.005] * 30, run="1")
     answers = said(bbp)
-    assert "nearly everywhere in run 0 on" in answers["Is the model healthy?"]
+    assert "In run 0, the predictions have collapsed" in answers["Is the model healthy?"]
     assert verdicts()["bootstrap_verdict"] != "collapsed"
     assert "so they leave out run 0." in " ".join(bbp("stats").stdout.split())
 
@@ -137,7 +137,13 @@ def test_stored_sizes_and_shares_agree_with_a_plain_pass(bbp, has_bos):
     np.testing.assert_allclose(stored, [(size, share) for size in sizes], rtol=1e-5)
     health = said(bbp)["Is the model healthy?"]
     assert health.startswith("It is too early to say")
-    assert f"grows by a factor of {sizes[-1] / sizes[0]:.3g} over blocks 0 to 4" in health
+    assert f" {sizes.max():.3g} The loss is in nats" in health
+    updates = np.mean(
+        [[(plain.rms(y - x) / plain.rms(y))[has_bos:].mean() for x, y in states] for _, states, _ in passes], 0
+    )
+    ends = "first_block_r_nat, last_block_r_nat, first_block_residual_rms, last_block_residual_rms"
+    stored = query(f"SELECT {ends} FROM measurements WHERE block = 2")
+    np.testing.assert_allclose(np.mean(stored, 0), [*updates[[0, -1]], *sizes[[0, -1]]], rtol=1e-5)
 
 
 def test_measured_ends_are_pointed_out_and_an_idle_last_block_is_found(bbp):
@@ -165,7 +171,7 @@ def test_untrained_checkpoints_have_no_order_and_a_broken_one_is_not_called_heal
     model = tiny_model(blocks=8)
     nn.init.constant_(model.model.norm.weight, torch.nan)
     bbp("eval", save(model, "out/checkpoint-3").parent, fails=True)
-    assert said(bbp)["Is the model healthy?"].startswith("No. Its logits are not finite at checkpoint-3")
+    assert said(bbp)["Is the model healthy?"].startswith("No. The model overflows or gives NaN at checkpoint-3")
 
 
 def test_old_database_says_what_was_not_measured(bbp):
@@ -193,7 +199,7 @@ def test_table_gives_the_stored_intervals_and_a_label(bbp):
     bbp("eval", save_run("out", [1, 2]), *TEXT)
     latex = bbp("table", "--intervals", "--metric", "kl", "--format", "latex").stdout
     row = next(x for x in analyse("bootstrap", metric="kl") if x["name"] == "response")
-    assert f"1 & {row['estimate']:.4g} [{row['low']:.4g}, {row['high']:.4g}] &" in latex
+    assert f"1 & {row['estimate']:.3f} [{row['low']:.3f}, {row['high']:.3f}] &" in latex
     assert (
         r"\label{tab:out-run-0-text-kl-bypass}" in latex and r"\caption{out, run 0, text: KL divergence (nats)" in latex
     )
@@ -203,5 +209,5 @@ def test_table_gives_the_stored_intervals_and_a_label(bbp):
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_real_models_raise_no_alarm(bbp, name):
     text = Path(__file__).parents[2] / "docs/method.md"
-    bbp("eval", name, "--text", text, "--ends", "--length", 48, "--windows-per-seed", 1)
+    bbp("eval", name, "--text", text, "--length", 48, "--windows-per-seed", 1)
     assert said(bbp)["Is the model healthy?"].startswith("bbp sees no sign of trouble.")

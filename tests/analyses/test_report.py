@@ -17,15 +17,14 @@ MARKUP = "<script>document.title='x'</script><img src=x>\"&"
 @pytest.fixture
 def findings(bbp, monkeypatch):
     """The report's sentences by analysis, for these counts. Figures take most of the time, and are left out."""
-    monkeypatch.setattr("bbp.analyses.report._picture", lambda *arguments: None)
+    monkeypatch.setattr("bbp.analyses.report._pictures", lambda *arguments, **options: [])
 
     def run(*arguments, **counts):
         if not Path("bbp.db").exists():
             bbp("import", write_counts(**counts))
         bbp("report", *arguments)
-        sections = re.findall(
-            r"<section id=(\w+)>.*?<div class=card>(.*?)</div>", Path("report.html").read_text(), re.S
-        )
+        pattern = r"<section id=(?!recipes)(\w+)>.*?<div class=card>(.*?)</div>"
+        sections = re.findall(pattern, Path("report.html").read_text(), re.S)
         return {name: " ".join(unescape(re.sub("<.*?>", " ", text)).split()) for name, text in sections}
 
     return run
@@ -33,7 +32,7 @@ def findings(bbp, monkeypatch):
 
 def test_a_clear_trajectory_is_described(findings):
     said = findings(windows=12)
-    assert said["bootstrap"].startswith("Block 6 matters most. Skipping the highest-ranked block changes")
+    assert said["bootstrap"].startswith("Block 6 matters most. Skipping block 6 changes")
     assert said["persistence"].startswith("The order lasts.")
     assert "From step1000 on" in said["persistence"]
     assert said["replicates"].startswith("Yes. The mean disagreement rises by")
@@ -80,7 +79,7 @@ def test_a_perfect_correlation_of_three_blocks_is_no_evidence(findings):
 def test_without_intervals_no_direction_is_claimed(findings):
     said = findings(windows=0)
     assert said["bootstrap"].startswith("The response is highest at block 6.")
-    assert "there are no window counts" in Path("report.html").read_text().partition("<section")[0]
+    assert "there are no window counts" in Path("report.html").read_text().partition("<section id=health")[0]
     assert said["replicates"].startswith("The data cannot say.")
     assert said["concentration"].startswith("That cannot be tested")
 
@@ -94,11 +93,13 @@ def test_that_few_windows_give_only_means_an_interval_is_said_once(findings):
 def test_the_published_results_are_stated_with_their_credit(bbp, findings):
     bbp("import", "--example")
     said = findings()
-    assert "Blocks 3 and 4 matter most. Skipping a run's highest-ranked block changes 48% to 61%" in said["bootstrap"]
+    assert said["bootstrap"].startswith("Blocks 3 and 4 matter most.")
+    sql = "SELECT run, block, max(disagreement) FROM profiles WHERE step = 143000 GROUP BY run"
+    assert all(f"run {run} block {block}, {share:.1%}" in said["bootstrap"] for run, block, share in query(sql))
     assert said["persistence"].startswith(
-        "The order lasts. The rankings at step14000 and at the last checkpoint correlate at 0.87"
+        "The order lasts. In the mean of the runs, the rankings at step14000 and at the last checkpoint"
+        " correlate at 0.87"
     )
-    assert "0.68 or more in each of the 6 runs" in said["persistence"]
     assert "rises by 7.93 percentage points (95% interval: 6.77 to 8.85)" in said["replicates"]
     assert "Measurements published by Tao" in Path("report.html").read_text()
 
@@ -106,11 +107,11 @@ def test_the_published_results_are_stated_with_their_credit(bbp, findings):
 def test_the_terminal_gives_the_same_answers_in_few_lines(bbp, findings, tmp_path_factory):
     shutil.copy(experiments(tmp_path_factory), "bbp.db")
     findings("--trajectory", "tiny")
-    verdicts = [unescape(x) for x in re.findall("<p class=answer>(.*?)</p>", Path("report.html").read_text())]
+    verdicts = re.findall("<p class=answer>(.*?)</p>", unescape(re.sub("</?b>", "", Path("report.html").read_text())))
     printed = bbp("stats", "--trajectory", "tiny", "--draws", 200).stdout
     assert len(verdicts) > 10
     assert all(verdict in " ".join(printed.split()) for verdict in verdicts if "Every block from" not in verdict)
-    assert len(printed.splitlines()) <= 50
+    assert len(printed.splitlines()) <= 55
 
 
 def test_one_checkpoint_says_nothing_about_training(findings):
@@ -128,8 +129,9 @@ def test_constant_profiles_give_reasons(findings):
 
 def test_answers_stay_short_with_many_runs_and_domains(findings):
     said = findings(runs=range(8), domains="abcde", windows=2, share=lambda checkpoint, block: 0.3 + 0.1 * checkpoint)
-    assert "depending on the run and text" in said["persistence"]
-    assert len(" ".join(said.values()).split()) < 400
+    sentences = re.findall("<p class=answer>(.*?)</p>", Path("report.html").read_text())
+    assert len(" ".join(sentences).split()) < 250
+    assert said["bootstrap"].count("%") == 40 and "a b c d e run 0 block" in said["bootstrap"]
 
 
 def test_failed_checks_come_before_the_findings(bbp, findings):
@@ -146,13 +148,14 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
     assert bbp("report", "--out", "new/r.html").stdout == "new/r.html\n"
     html = unescape(Path("new/r.html").read_text())
     [(adjusted,)] = query("SELECT estimate FROM results WHERE name = 'adjusted_change'")
-    assert f"Change at a matched size, adjusted</td><td class=n>{adjusted:.4g} [" in html
+    shown = re.search(r"Change at a matched size, adjusted</td><td class=n>(\S+) \[", html)[1]
+    assert shown == f"{adjusted:.{len(shown) - 2}f}" and float(shown) > 0
     assert "There are too few runs to say" in html
     assert "<td>Targeted compensation</td><td class=n>too few runs to say" in html
     assert "bbp prune drops blocks " in html
     sections = dict(re.findall(r"<section id=(\w+)>(.*?)</section>", html, re.S))
     assert all("<img alt=" in text and "How to read" in text for name, text in sections.items() if name != "provenance")
-    assert len(sections) == 16
+    assert len(sections) == 17 and next(iter(sections)) == "timeline"
     assert "Do the same blocks change on every text? Not answered: it needs two domains" in html
     assert Path("bbp.db").read_bytes() == before
 
@@ -160,7 +163,7 @@ def test_the_experiments_and_the_pruning_join_the_report(bbp, tmp_path_factory):
 def test_a_trajectory_can_be_chosen(bbp, findings):
     bbp("import", "--example")
     bbp("import", write_counts())
-    assert "KL divergence is" in findings("--trajectory", "model", "--metric", "kl")["bootstrap"]
+    assert "KL divergence of block 6 is" in findings("--trajectory", "model", "--metric", "kl")["bootstrap"]
     assert "pythia" not in Path("report.html").read_text()
 
 
@@ -190,7 +193,7 @@ def report_with_markup(bbp):
 def test_names_are_escaped_and_nothing_is_fetched(report_with_markup):
     html = report_with_markup.read_text()
     assert "<script" not in html
-    assert f"<h2>{MARKUP}</h2>" in unescape(html)
+    assert f"<b>{MARKUP}</b>" in unescape(html)
     assert set(re.findall(r'<\w[^>]* (?:src|href)="?(#|\w+)', html)) == {"#", "data"}
 
 
@@ -198,7 +201,7 @@ def test_names_are_escaped_and_nothing_is_fetched(report_with_markup):
 def test_chromium_shows_every_figure_within_a_narrow_window(report_with_markup):
     probe = """<script>onload = () => document.body.textContent = [
         document.images.length, [...document.images].every(x => x.naturalWidth > 0),
-        document.documentElement.scrollWidth <= innerWidth, document.querySelector('article h2').textContent.length,
+        document.documentElement.scrollWidth <= innerWidth, document.querySelector('#overview b').textContent.length,
     ].join()</script>"""
     # The report forbids scripts; the probe is the only one allowed.
     html = report_with_markup.read_text().replace("default-src 'none';", "default-src 'none'; script-src 'nonce-a';")
@@ -209,15 +212,19 @@ def test_chromium_shows_every_figure_within_a_narrow_window(report_with_markup):
         flags += " no-sandbox"
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), Path("probed.html").resolve().as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert f"<body>2,true,true,{len(MARKUP)}</body>" in shown
+    assert f"<body>1,true,true,{len(MARKUP)}</body>" in shown
 
 
-def test_each_trajectory_has_its_own_figure_with_its_own_notes(bbp):
+def test_trajectories_have_a_row_each_and_share_a_figure_whose_notes_name_them(bbp):
     bbp("import", write_counts(checkpoints=1, runs="12"))
     bbp("import", write_counts(checkpoints=1, trajectory="pooled", windows=0))
     html = unescape(Path(bbp("report").stdout.strip()).read_text())
+    assert re.findall("<td><b>(.*?)</b>", html.partition("<section")[0]) == ["model", "pooled"]
+    assert re.findall("<p class=answer><b>(.*?)</b>", html)[2:] == [
+        "Block 6 matters most.",
+        "The response is highest at block 6.",
+    ]
     section = html.partition("<section id=bootstrap>")[2].partition("</section>")[0]
-    averaged, pooled, each_run = re.findall("<figcaption.*?</figcaption>", section)
-    assert "mean of 2 runs" in averaged
-    assert "no window counts" in pooled
+    both, each_run = re.findall("<figcaption.*?</figcaption>", section)
+    assert "mean of 2 runs (model)" in both and "no window counts (pooled)" in both
     assert "Student's t interval over 6 windows" in each_run

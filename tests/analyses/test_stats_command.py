@@ -240,7 +240,7 @@ def test_one_checkpoint_gives_its_profile_and_no_change(bbp):
 def test_tables_use_words_and_the_units_of_eval(bbp):
     load(bbp, COUNTS)
     printed = " ".join(bbp("stats", "bootstrap", "--details").stdout.split())
-    assert f"Mean change, first checkpoint to last {100 * (COUNTS[3] - COUNTS[0]).mean() / 256:+.2f} [" in printed
+    assert f"Mean change, first checkpoint to last {100 * (COUNTS[3] - COUNTS[0]).mean() / 256:+.1f} [" in printed
     assert f"Response (step1, block 2) {COUNTS[1, 1].mean() / 256:.1%} [" in printed
     lines = [line.split() for line in bbp("table", "--count", 2).stdout.splitlines()]
     assert lines[1:3] == [["block", "step0", "step3"], ["1", *(f"{x:.1%}" for x in COUNTS[::3, 0].mean(-1) / 256)]]

@@ -76,8 +76,7 @@ def test_two_trajectories_are_paired_on_the_windows_that_they_share(bbp):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["model", "2"], "Name one of model/1@step3000 and model/2@step3000"),
-        (["step1000", "2"], "Name one of model/1@step1000 and model/2@step1000"),
+        (["model", "2"], "Both model and 2 take in model/2@step3000"),
         (["1", "3"], "No run or checkpoint '3'"),
         (["1", "model/1@3000"], "Both"),
         (["1", "2", "--metric", "js"], "no whole profile"),

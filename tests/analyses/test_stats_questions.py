@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from drawings import faults, first_page
 from tiny import SMALL, query, save, tiny_model, write_text
 
+from bbp.analyses.report import Picture
 from bbp.cli import main
 
 OTHERS = ["--intervention", "attention", "--intervention", "mlp", "--intervention", "span:2"]
@@ -50,12 +51,12 @@ def stored(intervention, step=40):
 
 
 def test_a_zeroed_block_is_idle_since_then_and_untrained_ones_raise_no_alarm(bbp, evaluated):
-    assert "Block 3 has been idle, adding almost nothing to the residual stream, since checkpoint-30." in " ".join(
+    assert "Block 3 has been idle since checkpoint-30, adding almost nothing to the residual stream." in " ".join(
         bbp("stats").stdout.split()
     )
     assert query("SELECT block, estimate FROM results WHERE analysis = 'idle' AND name = 'idle_since'") == [(3, 30)]
     assert faults(first_page("idle")) == []
-    assert "None of those blocks is idle." in " ".join(bbp("stats", "--exclude", "checkpoint-[34]0").stdout.split())
+    assert "been idle" not in " ".join(bbp("stats", "--exclude", "checkpoint-[34]0").stdout.split())
 
 
 def test_one_figure_shows_attention_and_mlp_beside_the_whole_block(bbp, evaluated):
@@ -85,9 +86,9 @@ def test_a_repeated_intervention_does_them_all(bbp, evaluated):
     assert {row["intervention"] for row in rows} == {"attention", "span:2"}
     assert bbp("figure", "field", *both).stdout.split() == ["figures/field-attention.png", "figures/field-span2.png"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bbp.analyses.report._picture", lambda *arguments: None)
+        patch.setattr("bbp.analyses.report._picture", lambda *arguments: Picture("", 1, "", []))
         bbp("report", *both)
-        assert all(f"({name})</h2>" in Path("report.html").read_text() for name in both[1::2])
+        assert all(f"({name})</h3>" in Path("report.html").read_text() for name in both[1::2])
         bbp("report")
         assert all(
             f"<section id={x}>" in Path("report.html").read_text() for x in ("idle", "sublayers", "interventions")

@@ -35,6 +35,7 @@ def test_checks_and_provenance_are_stored(bbp):
     save(tiny_model(), "model")
     bbp(*EVAL, "--device", "cpu")
     names = "finite_logits finite_metrics normalized_probabilities repeated_pass identity token_counts fast_engine"
+    names += " finite_residual"
     assert checks() == dict.fromkeys(names.split(), 1)
     [(device, environment)] = query("SELECT device, environment FROM executions")
     assert device.startswith("cpu")

@@ -70,6 +70,25 @@ def load(bbp, counts, *, pooled=False, first_step=0, name="model", domain="text"
     bbp("import", "counts.csv")
 
 
+def load_course(bbp, name="model", *, runs=("0",), steps=None, names=None, stages=None, domain="text", **columns):
+    """Import runs with two like windows. Each column broadcasts to [run, checkpoint, block], from block 1 on."""
+    columns = {"disagreement": 0.25, **columns}
+    *arrays, _ = np.broadcast_arrays(*columns.values(), np.empty((len(runs), 1, 1)))
+    rows = []
+    for (run, index, block), window in product(np.ndindex(arrays[0].shape), (0, 1)):
+        step = steps[index] if steps else 100 * index
+        values = {key: x[run, index, block] for key, x in zip(columns, arrays, strict=True)}
+        values["disagreements"] = round(10**6 * values.pop("disagreement"))
+        place = {"trajectory": name, "run": runs[run], "domain": domain, "block": block + 1, "window": window}
+        place |= {"checkpoint": names(runs[run], step) if names else f"step{step}", "step": step}
+        rows.append({**place, "stage": stages[index] if stages else 0, "positions": 10**6, **values})
+    with Path("course.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    bbp("import", "course.csv")
+
+
 def experiments(tmp_path_factory):
     """A database with one run, evaluated, perturbed, pruned and analysed. Made once a process: copy it."""
     folder = tmp_path_factory.getbasetemp() / "experiments"

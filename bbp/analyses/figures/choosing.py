@@ -52,7 +52,7 @@ class FigureMaker:
         self._is_typical = is_typical
         stored: list[object] = [x for reader in runner.readers.values() for x in reader.profiles]
         stored += [row for trajectory in runner.readers for row in runner.result("prune", trajectory).rows]
-        require_known(stored, runs, domains)
+        require_known(stored, "run", runs)
 
     def combinations(
         self, name: str, trajectory: str, omissions: dict[str, str], metric: str | None
@@ -76,10 +76,17 @@ class FigureMaker:
         if not groups and self._runs and all(row.run is None for row in result.rows):
             omissions[trajectory] = "it covers all runs together, so leave out --run"
         drawable = []
+        # Unless the user has chosen them, only trajectories of one depth and on the same texts share their axes.
+        kin = (
+            ""
+            if self.runner.selection.trajectories
+            else f"{reader.trajectory.blocks} {sorted({x.domain for x in series})}"
+        )
+        whole = FigureData(
+            trajectory, reader.trajectory.note, None, None, self.runner.metric, reader.intervention, [], series
+        )
         for (run, domain), rows in groups.items():
-            data = FigureData(
-                trajectory, reader.trajectory.note, run, domain, self.runner.metric, reader.intervention, rows, series
-            )
+            data = replace(whole, run=run, domain=domain, rows=rows, reader=reader, scale_group=kin)
             if (part := replace(result, rows=rows)).is_supported:
                 drawable.append(data)
             else:
@@ -94,8 +101,9 @@ class FigureMaker:
         """Refuse what would be ignored where only this one figure is drawn."""
         if name not in PLOTS:
             raise BbpError(f"Unknown figure {name!r}. Use one of {', '.join(PLOTS)}.")
-        require_metric_applies(PLOTTED[name], self.runner.selection.metric)
-        if self._is_typical and not PLOTS[name].has_typical:
+        if not PLOTS[name].shows_responses:
+            require_metric_applies(PLOTTED[name], self.runner.selection.metric)
+        if self._is_typical and not PLOTS[name].has_typical and PLOTS[name].by:
             raise BbpError(f"The figure {name} has no mean over runs and texts. Leave out --typical.")
 
     def pages(self, name: str) -> Iterator[Page]:
@@ -122,7 +130,8 @@ class FigureMaker:
         parts = [name]
         metric = self.runner.selection.metric
         is_other_metric = metric != METRICS[0] or PLOTS[name].panel_per_metric
-        if metric and is_other_metric and (PLOTTED[name].takes_metric or PLOTTED[name].covers_every_metric):
+        has_metric = PLOTS[name].shows_responses or PLOTTED[name].takes_metric or PLOTTED[name].covers_every_metric
+        if metric and is_other_metric and has_metric:
             parts.append(metric)
         if self.runner.intervention != BYPASS:
             parts.append(str(self.runner.intervention).replace(":", "").replace("+", "-"))

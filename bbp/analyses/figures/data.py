@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from statistics import fmean
 
+from bbp.analyses.inputs import TrajectoryReader
 from bbp.analyses.phrases import counted, listed
 from bbp.analyses.series import alike, mean_series
 from bbp.core.estimates import LEFT_OUT, Estimate, select
@@ -29,6 +30,8 @@ class FigureData:
     all_series: Sequence[ProfileSeries]  # the whole trajectory's
     mean_of: str = ""  # for a typical picture, such as "3 runs and 2 texts"; `all_series` then holds their mean
     combined_by: str = "mean"  # a figure that shows the low end of the range says so
+    reader: TrajectoryReader | None = None  # for a figure that needs more than the rows
+    scale_group: str = ""  # the panels of those with the same one share their axes
 
     @property
     def title(self) -> str:
@@ -83,12 +86,25 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     mean_of = listed(counted(len(names), noun) for names, noun in ((runs, "run"), (domains, "text")) if len(names) > 1)
     identity = attrgetter(*_QUALIFIERS, *(name for name in ("run", "domain") if name not in by))
     notes += [row for member in kept for row in member.rows if row.name == LEFT_OUT]
-    groups = grouped((identity(row), row) for member in kept for row in member.rows if row.name != LEFT_OUT)
+    mean = mean_series(usual)
+    renamed = (row for member in kept for row in _named_as_in(mean, member) if row.name != LEFT_OUT)
+    groups = grouped((identity(row), row) for row in renamed)
     rows = [_mean_and_range(group) for group in groups.values() if len(group) == len(kept)]
     run, domain = (names.pop() if len(names) == 1 else None for names in (runs, domains))
-    return replace(
-        kept[0], run=run, domain=domain, rows=[*rows, *notes], all_series=[mean_series(usual)], mean_of=mean_of
-    )
+    return replace(kept[0], run=run, domain=domain, rows=[*rows, *notes], all_series=[mean], mean_of=mean_of)
+
+
+def _named_as_in(mean: ProfileSeries, member: FigureData) -> Sequence[Estimate]:
+    """Give a member's rows with the mean's names for the checkpoints, which each run may call otherwise."""
+    common = {x.order: x.name for x in mean.checkpoints}
+    own = (x for series in member.all_series if member.covers(series) for x in series.checkpoints)
+    names: dict[str | None, str] = {x.name: common[x.order] for x in own if common.get(x.order, x.name) != x.name}
+    if not names:
+        return member.rows
+    return [
+        replace(x, checkpoint=names.get(x.checkpoint, x.checkpoint), versus=names.get(x.versus, x.versus))
+        for x in member.rows
+    ]
 
 
 def _mean_and_range(rows: Sequence[Estimate]) -> Estimate:

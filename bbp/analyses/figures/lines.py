@@ -1,5 +1,6 @@
 """A panel of values against blocks, with a line for each checkpoint."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from bbp.analyses.evidence import column
@@ -20,12 +21,15 @@ def checkpoint_lines(
     data: FigureData, page: Page, rows: Rows, *, scale: str | None = None, most_bands: int = MOST_LINES
 ) -> "Panel":
     """Add the panel. With more than `most_bands` checkpoints, only the first and the last show their intervals."""
+    if data.mean_of:  # the ranges over runs and texts would hide the lines
+        rows = [replace(row, low=None, high=None) for row in rows]
     lines = list(grouped((row.checkpoint, row) for row in rows).values())
     checkpoints = data.checkpoints([line[0] for line in lines])
     blocks = [row.block or 0 for row in lines[0]]
     panel = page.panel(data, checkpoints[0].name if len(lines) == 1 else "", scale=scale)
-    colours = panel.colour_key(*checkpoint_labels(checkpoints)) if len(lines) > 1 else COLOURS
-    has_every_band = len(lines) <= (2 if data.mean_of else most_bands)
+    key = panel.line_key if len(lines) <= MOST_LINES else panel.colour_key
+    colours = key(*checkpoint_labels(checkpoints)) if len(lines) > 1 else COLOURS
+    has_every_band = len(lines) <= most_bands
     for index, (line, colour) in enumerate(zip(lines, colours, strict=False)):
         is_end = index in (0, len(lines) - 1)
         is_main = is_end or len(lines) <= MOST_LINES

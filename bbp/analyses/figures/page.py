@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +26,7 @@ MOST_REMARKS = 10
 # Sizes are in inches.
 SMALL = (1.9, 1.4)  # a panel's axes
 LARGE = (3.0, 2.0)
+STACKED = (5.0, 1.15)
 PAD = 0.09  # around each panel, the legend and the caption
 LEAST_WIDTH = 4.0
 NARROWEST_COLUMN = 3.0  # this and the next are for a figure of a given width
@@ -44,16 +45,27 @@ class Page:
     """One matplotlib figure. A plot adds panels to it, and `finish` arranges them."""
 
     def __init__(
-        self, title: str, columns: int, size: tuple[float, float], layout: Layout, combinations: int, caption: str = ""
+        self,
+        title: str,
+        columns: int,
+        size: tuple[float, float],
+        layout: Layout,
+        combinations: int,
+        caption: str = "",
+        *,
+        is_stacked: bool = False,
     ) -> None:
-        """`size` is that of a panel's axes. `combinations` counts the runs and texts on all the figure's pages."""
+        """`size` is that of a panel's axes. `combinations` counts the runs and texts on all the figure's pages.
+
+        If it `is_stacked`, each of those has a column of panels, and not a row.
+        """
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure, SubplotParams
 
         if layout.width:
             columns = max(1, min(columns, int(layout.width / NARROWEST_COLUMN)))
             across = layout.width / columns - ROOM_FOR_LABELS
-            size = across, float(np.clip(0.72 * across, SMALL[1], 2.4))
+            size = across, size[1] if is_stacked else float(np.clip(0.72 * across, SMALL[1], 2.4))
         # For now each panel fills the figure, so that its labels are measured at its own size.
         self.figure = FigureCanvasAgg(Figure(figsize=size, subplotpars=SubplotParams(0, 0, 1, 1))).figure
         self.panels: dict[FigureData, list[Panel]] = {}
@@ -63,13 +75,17 @@ class Page:
         self._columns = columns
         self._size = size
         self._layout = layout
+        self._is_stacked = is_stacked
         self._names_its_data = not layout.is_bare or combinations > 1
 
     def panel(self, data: FigureData, subtitle: str = "", *, scale: str | None = None) -> "Panel":
-        """Add a panel. A trajectory's panels with the same `scale` share their y limits."""
+        """Add a panel. Those with the same `scale` share their y axis, if their data's `scale_group` is the same."""
         from bbp.analyses.figures.panel import Panel
 
-        lines = [data.title if self._names_its_data else "", *subtitle.split("\n")]
+        lines = [
+            data.title if self._names_its_data and not (self._is_stacked and data in self.panels) else "",
+            *subtitle.split("\n"),
+        ]
         title = "\n".join(wrap(line, self._size[0] + PAD / 2) for line in lines if line)
         panel = Panel(self.figure.add_subplot(), self._size, title, data, scale)
         self.panels.setdefault(data, []).append(panel)
@@ -77,6 +93,8 @@ class Page:
 
     def rows(self) -> list[list["Panel"]]:
         """Set the panels in rows. Those of one run and text stay together, or else begin a row."""
+        if self._is_stacked:
+            return [list(filter(None, row)) for row in zip_longest(*self.panels.values())]
         rows: list[list[Panel]] = []
         for panels in self.panels.values():
             if rows and len(rows[-1]) + len(panels) <= self._columns:
@@ -87,6 +105,8 @@ class Page:
 
     def has_room(self) -> bool:
         """Say whether the panels of another run or text would fit."""
+        if self._is_stacked:
+            return len(self.panels) < self._columns
         rows = self.rows()
         return len(rows) < MOST_ROWS or len(rows[-1]) + max(map(len, self.panels.values())) <= self._columns
 
@@ -120,7 +140,8 @@ class Page:
         grid = self.figure.add_gridspec(len(rows), max(map(len, rows)))
         needed = np.zeros((grid.nrows, grid.ncols, 2))  # each panel's width and height
         for index, row in enumerate(rows):
-            for column, panel in enumerate(row):
+            for place, panel in enumerate(row):
+                column = list(self.panels).index(panel.data) if self._is_stacked else place
                 needed[index, column] = self._size + panel.room_for_labels() + 2 * PAD
                 panel.axes.set_subplotspec(grid[index, column])
         inches = self._layout.width or max(needed[..., 0].max(0).sum(), LEAST_WIDTH)
@@ -133,11 +154,16 @@ class Page:
         return self
 
     def _share_scales(self) -> None:
-        panels = chain.from_iterable(self.panels.values())
-        for group in grouped(((x.data.trajectory, x.scale), x.axes) for x in panels if x.scale).values():
-            limits = np.array([axes.get_ylim() for axes in group])
-            for axes in group:
-                axes.set_ylim(limits.min(), limits.max())
+        from bbp.analyses.figures.panel import share_scale
+
+        panels = list(chain.from_iterable(self.panels.values()))
+        kinds = (((x.data.scale_group, x.scale or id(x), x.mesh and x.mesh.cmap.name), x) for x in panels)
+        for group in grouped(kinds).values():
+            share_scale(group)
+        for group in grouped((x.data.scale_group, x) for x in panels if self._is_stacked).values():
+            limits = np.array([panel.axes.get_xlim() for panel in group])
+            for panel in group:
+                panel.axes.set_xlim(limits.min(), limits.max())
 
     def _add_text(self, inches: float) -> float:
         """Add the title, the legend and the caption to a figure of this width, and return the height that they take."""
@@ -190,12 +216,15 @@ def pages(plot: Plot, combinations: Sequence[FigureData], omissions: dict[str, s
     waiting = list(combinations)
     columns = 3 if plot.panels != 2 else 2 if len(combinations) <= 3 else 4
     panels = len(combinations) * plot.panels
+    size = LARGE if panels <= 2 else SMALL
+    if plot.is_stacked:
+        size = STACKED if panels == 1 else (LARGE[0], STACKED[1])
     while waiting:
         title = plot.title if waiting[0].intervention == BYPASS else f"{plot.title} ({waiting[0].intervention})"
         caption = plot.caption.format(metric=QUANTITIES[waiting[0].metric].name)
         with styled():
             page = Page(
-                title, min(columns, panels), LARGE if panels <= 2 else SMALL, layout, len(combinations), caption
+                title, min(columns, panels), size, layout, len(combinations), caption, is_stacked=plot.is_stacked
             )
             while waiting and page.has_room():
                 data = waiting.pop(0)

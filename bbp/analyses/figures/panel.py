@@ -9,8 +9,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import BoundaryNorm, CenteredNorm, Colormap, ListedColormap, Normalize
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.colors import BoundaryNorm, CenteredNorm, Colormap, ListedColormap, LogNorm, Normalize
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from bbp.analyses.evidence import column
@@ -25,6 +27,7 @@ DIVERGING = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
 LUMINANCE = np.array([0.3, 0.59, 0.11, 0])  # of red, green, blue and alpha
 LINE = 1.3 * SIZE / 72  # the height of a line of text, in inches
 MOST_VECTOR_CELLS = 5_000  # more make a PDF slow to open
+WIDE = 10  # a largest value that is so many times the others flattens them on a linear scale
 Places = Sequence[float] | NDArray[np.floating[Any]]
 
 
@@ -36,7 +39,10 @@ class Panel:
         self.title = axes.set_title(title)
         self.size = size  # of the axes in inches, which decides how many labels fit
         self.data = data
-        self.scale = scale  # a trajectory's panels with the same one get the same y limits
+        self.scale = scale  # panels with the same one get the same y axis, or their maps the same colours
+        self.logarithmic = ""  # the kind of such a y axis, if it may have one
+        self.mesh: ScalarMappable | None = None  # its map
+        self._mapped: Quantity | None = None  # what the map's key is to show, once its scale is settled
         # What its points and intervals mean.
         self.methods = [f"Shown is the {data.combined_by} of {data.mean_of}."] if data.mean_of else []
         self.remarks = [f"Left out: {row.note}." for row in data.find(LEFT_OUT)]  # and what is undefined
@@ -64,13 +70,9 @@ class Panel:
         if limits:
             self.axes.set(**{f"{side}lim": limits})
 
-    def logarithmic(self, factor: int = 1) -> None:
-        """Make the y axis logarithmic, if what is drawn spans well over a power of ten."""
-        if self.axes.dataLim.ymax <= 20 * self.axes.dataLim.ymin:
-            return
-        self.axes.set_yscale("log")
-        self.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _position: f"{factor * value:,.12g}"))
-        self.axes.minorticks_off()
+    def allow_logarithmic(self, *, from_zero: bool = False) -> None:
+        """Let `share_scale` make its axis or colours logarithmic. `from_zero` is for values that may reach zero."""
+        self.logarithmic = "symlog" if from_zero else "log"
 
     def _numbers(self, axis: Axis, quantity: Quantity, side: str) -> None:
         def text(value: float, _position: int) -> str:
@@ -92,6 +94,15 @@ class Panel:
         self.axes.xaxis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         self.axes.set_xlim(numbers[0] - 0.6, numbers[-1] + 0.6)
         self._label(self.axes.xaxis, label, "x")
+
+    def steps(self, label: str, steps: Sequence[float], edges: Floats) -> None:
+        """Label an x axis of training steps. It is logarithmic if most of them lie in its first tenth."""
+        is_crowded = len(steps) > 4 and np.median(steps) - steps[0] < (steps[-1] - steps[0]) / 10
+        self.axes.xaxis.set_major_locator(MaxNLocator(int(self.size[0] / 0.5), steps=[1, 2, 5, 10], integer=True))
+        if is_crowded:
+            self.axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.5)
+        self.axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        self.axes.set(xlim=edges[[0, -1]], xlabel=label)
 
     def categories(self, side: str, label: str, names: Sequence[str], *, ordered: bool = False) -> None:
         """Put names at 0, 1, 2 and so on. `ordered` ones are users' names, of which some may go unlabelled."""
@@ -147,13 +158,10 @@ class Panel:
             self._intervals(x, rows, "black", label.capitalize() or subject)
 
     def band(self, x: Places, rows: Sequence[Estimate], colour: Any) -> None:
-        """Shade the rows' intervals. A range over runs or texts is only outlined, so that it cannot pass for one."""
-        look: dict[str, Any] = {"color": colour, "alpha": 0.2, "linewidth": 0}
-        if not any(row.resampled for row in rows):
-            look = {"facecolor": "none", "edgecolor": colour, "linestyle": ":", "linewidth": 0.7}
+        """Shade the rows' intervals."""
         edges = x if len(x) > 1 else [x[0] - 0.05, x[0] + 0.05]  # or a single block's band would have no width
         low, high = (np.broadcast_to(column(rows, end), len(edges)) for end in ("low", "high"))
-        self.axes.fill_between(edges, low, high, **look)
+        self.axes.fill_between(edges, low, high, color=colour, alpha=0.2, linewidth=0)
 
     def _intervals(self, x: Places, rows: Sequence[Estimate], colour: str, subject: str) -> None:
         # Not errorbar: a percentile interval need not contain its estimate.
@@ -186,7 +194,8 @@ class Panel:
         norm = CenteredNorm(halfrange=max(-low, high)) if is_signed else Normalize(low, high)
         spread = np.full((len(cells), int(x[-1] - x[0]) + 1), np.nan)  # blocks that were not measured keep columns
         spread[:, np.subtract(x, x[0])] = cells
-        self._numbers(self._map(x[0], spread, colours, norm, quantity if numbered else None), quantity, "y")
+        self._map(x[0], spread, colours, norm, quantity if numbered else None)
+        self._mapped = quantity
 
     def banded_heat(self, cells: Floats, quantity: Quantity, bands: Sequence[float]) -> None:
         """Draw a map with one colour for each band of values, however wide the band is."""
@@ -199,18 +208,7 @@ class Panel:
 
         With a `quantity`, the cells show their values, if those fit.
         """
-        if np.isnan(cells).any():
-            self.remarks.append("Grey cells have no value.")
-        mesh = self.axes.pcolormesh(
-            np.arange(cells.shape[1] + 1) + first - 0.5,
-            np.arange(len(cells) + 1) - 0.5,
-            cells,
-            cmap=colours,
-            norm=norm,
-            edgecolors="face",  # or PDF viewers show seams
-            linewidth=0.1,
-            rasterized=cells.size > MOST_VECTOR_CELLS,
-        )
+        mesh = self._mesh(np.arange(cells.shape[1] + 1) + first - 0.5, -0.5, cells, colours, norm)
         if quantity and self.size[0] / cells.shape[1] > 0.28:
             is_dark = mesh.to_rgba(cells) @ LUMINANCE < 0.5
             for y, x in np.argwhere(np.isfinite(cells)):
@@ -226,12 +224,61 @@ class Panel:
                 )
         return self._key(mesh)
 
+    def _mesh(self, edges: Places, bottom: float, cells: Floats, colours: Colormap, norm: Normalize) -> ScalarMappable:
+        if np.isnan(cells).any():
+            self.remarks.append("Grey cells have no value.")
+        self.mesh = self.axes.pcolormesh(
+            edges,
+            np.arange(len(cells) + 1) + bottom,
+            cells,
+            cmap=colours,
+            norm=norm,
+            edgecolors="face",  # or PDF viewers show seams
+            linewidth=0.1,
+            rasterized=cells.size > MOST_VECTOR_CELLS,
+        )
+        return self.mesh
+
+    def depth_map(self, edges: Places, first: int, cells: Floats, quantity: Quantity) -> None:
+        """Draw cells [block, x] from this `first` block up. `edges` bound the columns."""
+        self._key(self._mesh(edges, first - 0.5, cells, SEQUENTIAL, Normalize(min(0, np.nanmin(cells)))))
+        self._mapped = quantity
+        self.axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+        self.axes.set_ylabel("Block")
+
     def colour_key(self, label: str, names: Sequence[str]) -> list[Any]:
         """Give a colour for each of a series of checkpoints, and draw a key that holds any number of them."""
-        colours = SEQUENTIAL(np.linspace(0.8, 0, len(names)))  # its yellow end is faint on white
+        colours = _series_colours(len(names))
         axis = self._key(ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(colours)))
         self._names(axis, "y", label, names, ordered=True)
-        return list(colours)
+        return colours
+
+    def line_key(self, label: str, names: Sequence[str]) -> list[Any]:
+        """Do as `colour_key` does, but with a legend, which suits a few checkpoints."""
+        colours = _series_colours(len(names))
+        lines = [Line2D([], [], color=colour, linewidth=1.6) for colour in colours]
+        self.side_legend(lines[::-1], names[::-1], capitalized(label.partition("(")[2].removesuffix(")")))
+        return colours
+
+    def side_legend(self, lines: Sequence[Line2D], names: Sequence[str], title: str = "") -> None:
+        """Name these lines beside the panel. Other labelled marks still go into the page's legend."""
+        spacing: dict[str, Any] = {"handlelength": 1.1, "handletextpad": 0.5, "borderpad": 0, "borderaxespad": 0}
+        place: dict[str, Any] = {
+            "loc": "upper left",
+            "bbox_to_anchor": (1 + 0.06 / self.size[0], 1),
+            "alignment": "left",
+        }
+        self.axes.add_artist(Legend(self.axes, lines, shorten(names), title=title, **place, **spacing)).set_clip_on(
+            False
+        )
+
+    def number_key(self) -> None:
+        """Put the numbers and the label on the key of its map."""
+        if self.mesh and self.mesh.colorbar and self._mapped:
+            key = self.mesh.colorbar.ax.yaxis
+            self._numbers(key, self._mapped, "y")
+            if isinstance(self.mesh.norm, LogNorm):
+                _powers_of_ten(key, np.divide(*self.mesh.get_clim()[::-1]))
 
     def _key(self, colours: ScalarMappable) -> Axis:
         key = self.axes.inset_axes((1 + 0.06 / self.size[0], 0, 0.07 / self.size[0], 1))
@@ -239,3 +286,52 @@ class Panel:
         key.minorticks_off()
         key.spines["outline"].set_visible(False)
         return key.yaxis
+
+
+def _series_colours(count: int) -> list[Any]:
+    return list(SEQUENTIAL(np.linspace(0.8, 0, count)))  # its yellow end is faint on white
+
+
+def _powers_of_ten(axis: Axis, span: float) -> None:
+    """Put the ticks of a logarithmic axis whose ends are this many times apart."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 100 else (1,), numticks=7))
+    axis.set_minor_locator(NullLocator())
+
+
+def share_scale(panels: Sequence[Panel]) -> None:
+    """Give the panels' maps the same colours, or else the panels one y axis. Either may become logarithmic."""
+    if meshes := [x.mesh for x in panels if x.mesh]:
+        limits = np.array([mesh.get_clim() for mesh in meshes])
+        values = _flattened(panels[0].logarithmic, [mesh.get_array() for mesh in meshes])
+        for panel, mesh in zip(panels, meshes, strict=True):
+            mesh.set_clim(limits.min(), limits.max())
+            if values.size and limits.min() >= 0:
+                mesh.set_norm(LogNorm(max(values.min(), values.max() / 1e6), values.max(), clip=True))
+            panel.number_key()
+        return
+    lines = (line for x in panels for line in x.axes.lines if line.get_transform() == x.axes.transData)
+    if (values := _flattened(panels[0].logarithmic, [line.get_ydata() for line in lines])).size:
+        for panel in panels:
+            _make_logarithmic(panel, values)
+    limits = np.array([x.axes.get_ylim() for x in panels])
+    for panel in panels:
+        panel.axes.set_ylim(limits.min(), limits.max())
+
+
+def _flattened(kind: str, arrays: Sequence[Any]) -> Floats:
+    """Give the positive values if the largest would flatten the others on a linear scale, and otherwise none."""
+    values: Floats = np.concatenate([[], *(np.asarray(x, np.float64).ravel() for x in arrays)])
+    values = values[np.isfinite(values) & (values > 0)]
+    is_wide = kind and values.size and values.max() > WIDE * (values.min() if kind == "log" else np.median(values))
+    return values if is_wide else values[:0]
+
+
+def _make_logarithmic(panel: Panel, values: Floats) -> None:
+    formatter = panel.axes.yaxis.get_major_formatter()
+    if panel.logarithmic == "log":
+        panel.axes.set_yscale("log")
+        _powers_of_ten(panel.axes.yaxis, values.max() / values.min())
+    else:  # which is linear near zero
+        panel.axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(np.quantile(values, 0.25))), linscale=0.5)
+        panel.axes.autoscale(axis="y")
+    panel.axes.yaxis.set_major_formatter(formatter)

@@ -20,14 +20,17 @@ from bbp.analyses.phrases import (
     amount,
     capitalized,
     checkpoint_labels,
-    depending,
     estimates,
     highest,
+    mean_amount,
     means_by,
     named_blocks,
-    varying,
+    on_average,
+    written,
 )
 from bbp.analyses.questions.persistence import CHANGE_AND_ORDER_LABELS
+from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.results import format_value, table_by_place
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.interventions import BYPASS
 from bbp.core.profiles import ProfileSeries
@@ -119,9 +122,8 @@ def answer(evidence: Evidence) -> str:
     last = [rows[0] for rows in _last_profiles(evidence)]
     when = f"at {last[0].checkpoint}" if len({x.checkpoint for x in last}) == 1 else "at each run's last checkpoint"
     if evidence.verdict == "all_equal":
-        return (
-            f"No block differs from another {when}: the {evidence.quantity.name} is {amount(last, evidence.quantity)}."
-        )
+        size = f"{mean_amount(last, evidence.quantity)}{on_average(last)}"
+        return f"No block differs from another {when}: the {evidence.quantity.name} is {size}."
     tops = list(map(_top, _ranked(evidence)))
     means = means_by("block", [row for rows in _ranked(evidence) for row in rows])
     leader, *rivals = leaders = evidence.found("leading_block")
@@ -135,34 +137,44 @@ def answer(evidence: Evidence) -> str:
         "varies": f"No one block always matters most; on average, block {highest(means)} does.",
     }
     ends = " This leaves out the first and last blocks, which are measured too: --ends adds them."
-    return f"{verdicts[evidence.verdict]} {_size(evidence, tops, when)}{ends if evidence.has_unused_ends else ''}"
+    size = f" {_size(evidence, tops[0])}" if len(tops) == 1 else ""
+    return f"{verdicts[evidence.verdict]}{size}{ends if evidence.has_unused_ends else ''}"
 
 
-def _size(evidence: Evidence, tops: Rows, when: str) -> str:
+def _size(evidence: Evidence, top: Estimate) -> str:
     quantity = evidence.quantity
+    when = f" at {top.checkpoint}" if top.checkpoint != evidence.trajectory else ""
     if evidence.metric != "disagreement":
-        return f"The highest {quantity.name} is {amount(tops, quantity)} {when}{depending(tops, quantity)}."
-    leader = "a run's highest-ranked block" if "run" in varying(tops) else "the highest-ranked block"
+        return f"The {quantity.name} of block {top.block} is {amount(top, quantity)}{when}."
     intervention = replace(evidence.intervention, ends=False)
-    cause = f"Skipping {leader}" if intervention == BYPASS else f"At {leader}, “{intervention}”"
-    rounded = replace(quantity, decimals=0 if min(estimates(tops)) >= 0.1 else 1)
-    size = amount([replace(row, resampled=None) for row in tops], rounded)  # the figure has the interval
-    return f"{cause} changes {size} of the model's predictions {when}{depending(tops, rounded)}."
+    cause = f"Skipping block {top.block}" if intervention == BYPASS else f"At block {top.block}, “{intervention}”"
+    return f"{cause} changes {written(top.estimate or 0, quantity)} of the model's predictions{when}."
+
+
+def table(evidence: Evidence) -> Table | None:
+    return table_by_place(
+        f"The highest block at the last checkpoint, and its {evidence.quantity.name}",
+        list(map(_top, _ranked(evidence))),
+        lambda row: f"block {row.block}, {format_value(row.estimate or 0, Unit.METRIC, row.metric)}",
+    )
 
 
 def draw_profiles(data: FigureData, page: Page) -> None:
     """Draw each checkpoint's response against depth."""
-    checkpoint_lines(data, page, data.require("response"), scale="response").from_zero(QUANTITIES[data.metric])
+    panel = checkpoint_lines(data, page, data.require("response"), scale="response")
+    panel.from_zero(QUANTITIES[data.metric])
+    panel.allow_logarithmic(from_zero=True)
 
 
 def draw_field(data: FigureData, page: Page) -> None:
     """Draw the response as a map of checkpoints and blocks."""
     series = data.series
-    panel = page.panel(data)
+    panel = page.panel(data, scale="field")
     every = np.concatenate([x.profiles.ravel() for x in data.all_series])
     panel.heat(
         series.blocks, series.profiles, QUANTITIES[data.metric], (min(0, every.min()), every.max()), numbered=False
     )
+    panel.allow_logarithmic(from_zero=True)
     panel.whole_numbers(data.intervention.axis_label, series.blocks)
     panel.axes.set_xlim(series.blocks[0] - 0.5, series.blocks[-1] + 0.5)
     panel.categories("y", *checkpoint_labels(series.checkpoints), ordered=True)
@@ -184,6 +196,7 @@ ANALYSIS = Analysis(
     find=leading_blocks,
     judge=judge,
     answer=answer,
+    table=table,
     figures=(
         Plot(
             "profiles",

@@ -1,6 +1,6 @@
-"""Is the model healthy? The signs of trouble and their thresholds are bbp's own."""
+"""Is the model healthy, and has it been so throughout training? `analyses/troubles.py` has the signs of trouble."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import log
 
@@ -11,99 +11,95 @@ from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
+from bbp.analyses.figures.timeline import TIMELINE
 from bbp.analyses.inputs import Group, TrajectoryReader
-from bbp.analyses.phrases import (
-    QUANTITIES,
-    Quantity,
-    among,
-    amount,
-    capitalized,
-    defined,
-    estimates,
-    listed,
-    named_blocks,
-    sign,
-    varying,
-)
+from bbp.analyses.phrases import QUANTITIES, Quantity, among, capitalized, defined, estimates, listed, named_blocks
 from bbp.analyses.questions import idle
+from bbp.analyses.tables.formats import Table, from_columns
+from bbp.analyses.troubles import BLOW_UP, LAST_LEAP, LEAP, LOSS_RISE, TROUBLES, leaps, loss_rises, stretches
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
 from bbp.core.metrics import COLLAPSED_FROM, NEAR_CHANCE
 from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
-from bbp.stats.resampling import WindowBootstrap, make_row
-from bbp.store.profiles import not_finite, read_most_blocks, vocabulary_of
-from bbp.store.reorder import order_faults
+from bbp.stats.resampling import make_row
+from bbp.store import catalog
+from bbp.store.profiles import StoredProfiles, not_finite, vocabulary_of
 
-LOSS_RISE = 0.1  # of the best loss. Pythia's small models lose a few per cent late in training.
-BLOW_UP = 1000  # healthy training grows the residual up to about a hundred times
 NOT_MEASURED = "it was not measured"
+REPETITIVE = "the text is mostly one repeated token"
 LOSS = replace(QUANTITIES["intact_nll"], decimals=2)
-TIMES = Quantity("growth")
+SIZE = Quantity("size")
 
 
 def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
-    """Read the bypass of as many blocks as there are, on the texts if there is one, and otherwise on the tasks."""
-    bypass = next((x for x in reader.interventions if x.name == BYPASS.name), BYPASS)
-    profiles = reader.unscreened
-    if profiles and bypass != reader.intervention:
-        profiles = read_most_blocks(reader.db, reader.trajectory, bypass, without=reader.excluded)
-    disordered = order_faults(reader.db, reader.trajectory)
+    """Read the texts if there is one, and otherwise the tasks."""
     vocabulary = vocabulary_of(reader.db, reader.trajectory)
-    whole = [x for x in profiles if x.by_metric and x.run not in disordered]
-    texts = [x for x in whole if "accuracy" not in x.by_metric]
-    for stored in texts or whole:
-        by_metric = {name: x for name, x in stored.by_metric.items() if texts or name != "intact_nll"}
+    repetitive = [name for name, x in catalog.contexts(reader.db, reader.trajectory).items() if x.windows.is_repetitive]
+    for stored in [x for x in reader.intact if "accuracy" not in x.by_metric] or reader.intact:
         broken = [x for x in not_finite(reader.db, reader.trajectory, stored.run) if x not in reader.excluded]
-        yield Group([by_metric, vocabulary, broken], {"run": stored.run, "domain": stored.domain})
+        data = [stored, reader.trajectory.blocks, vocabulary, stored.domain in repetitive, broken]
+        yield Group(data, {"run": stored.run, "domain": stored.domain})
 
 
 def health(
-    by_metric: Mapping[str, ProfileSeries], vocabulary: int | None, broken: Sequence[str], options: Options
+    stored: StoredProfiles,
+    n_blocks: int,
+    vocabulary: int | None,
+    is_repetitive: bool,
+    broken: Sequence[str],
+    options: Options,
 ) -> Iterator[Estimate]:
     """Give the intact model's loss, any collapse, the size of the residual and the idle blocks, as far as stored.
 
-    `broken` names the checkpoints that have no profile, because their logits were not finite.
+    `broken` names the checkpoints that have no profile, because their values were not finite.
     """
-    if loss := by_metric.get("intact_nll"):
-        yield from _loss(loss, vocabulary, options)
-    shares = by_metric.get("top_token_share")
-    known = dict(zip(shares.checkpoints, shares.profiles[:, 0], strict=True)) if shares else {}
-    since = None
-    for checkpoint in by_metric["disagreement"].checkpoints:
-        share = known.get(checkpoint)
-        has_collapsed = share and share >= COLLAPSED_FROM
-        since = (since or checkpoint) if has_collapsed else None
-        yield make_row("top_token_share", share, NOT_MEASURED, checkpoint=checkpoint.name)
-        yield make_row("collapsed", has_collapsed, NOT_MEASURED, checkpoint=checkpoint.name)
-    if since:
-        yield make_row("collapsed_since", since.step, checkpoint=since.name)
+    if loss := None if "accuracy" in stored.by_metric else stored.by_metric.get("intact_nll"):
+        yield from _loss(loss, vocabulary)
+        yield from loss_rises(loss, options)
+    yield from _collapse(stored, is_repetitive)
     yield from (make_row("not_finite", 1, checkpoint=name) for name in broken)
-    if sizes := by_metric.get("residual_rms"):
+    sizes, updates = (stored.with_ends(name, n_blocks) for name in ("residual_rms", "r_nat"))
+    leaping = []
+    if sizes:
         yield from _residual(sizes)
-    if updates := by_metric.get("r_nat"):
-        yield from (row for row in idle.idle(updates, options) if row.name in ("idle_blocks", "idle_since"))
+    if sizes and updates and (sizes.checkpoints, sizes.blocks) == (updates.checkpoints, updates.blocks):
+        yield from (leaping := list(leaps(sizes, updates)))
+    if updates:
+        rows = list(idle.idle(updates, options))
+        yield from select(rows, "idle_blocks")
+        # After a leap, the blocks only seem idle beside the huge residual.
+        first = min((row.block or 0 for row in select(leaping, "residual_leap")), default=n_blocks)
+        yield from (row for row in select(rows, "idle_since") if (row.block or 0) < first)
 
 
-def _loss(loss: ProfileSeries, vocabulary: int | None, options: Options) -> Iterator[Estimate]:
+def _loss(loss: ProfileSeries, vocabulary: int | None) -> Iterator[Estimate]:
     levels = loss.profiles[:, 0]
-    names = [checkpoint.name for checkpoint in loss.checkpoints]
-    for name, level in zip(names, levels, strict=True):
-        yield make_row("loss", level, checkpoint=name, metric=loss.metric)
+    for checkpoint, level in zip(loss.checkpoints, levels, strict=True):
+        yield make_row("loss", level, checkpoint=checkpoint.name, metric=loss.metric)
         if vocabulary:
-            yield make_row("at_chance", level >= NEAR_CHANCE * log(vocabulary), checkpoint=name)
+            yield make_row("at_chance", level >= NEAR_CHANCE * log(vocabulary), checkpoint=checkpoint.name)
     if vocabulary:
         yield make_row("guessing_loss", log(vocabulary), metric=loss.metric)
     if vocabulary and levels[-1] > 2 * log(vocabulary):
-        yield make_row("worse_than_guessing", 1, checkpoint=names[-1])
-    if (best := int(levels.argmin())) < len(names) - 1:
-        draws = WindowBootstrap(loss, options)
-        rise = draws.sums(loss, -1).minus(draws.sums(loss, best))[:, 0]
-        row = draws.row("loss_rise", rise, is_mean=True, checkpoint=names[-1], versus=names[best], metric=loss.metric)
-        yield row
-        if sign(row) != 0 and rise[0] > LOSS_RISE * levels[best]:
-            yield make_row("loss_has_risen_since", loss.checkpoints[best].step, checkpoint=names[best])
+        yield make_row("worse_than_guessing", 1, checkpoint=loss.checkpoints[-1].name)
+
+
+def _collapse(stored: StoredProfiles, is_repetitive: bool) -> Iterator[Estimate]:
+    checkpoints = stored.by_metric["disagreement"].checkpoints
+    shares, losses = (stored.levels(name, checkpoints) for name in ("top_token_share", "intact_nll"))
+    flags = np.where(np.isnan(shares) | is_repetitive, np.nan, shares >= COLLAPSED_FROM)
+    for checkpoint, share, flag in zip(checkpoints, shares, flags, strict=True):
+        yield make_row("top_token_share", share, NOT_MEASURED, checkpoint=checkpoint.name)
+        yield make_row("collapsed", flag, REPETITIVE if is_repetitive else NOT_MEASURED, checkpoint=checkpoint.name)
+    for stretch in stretches(flags == 1):
+        start = checkpoints[stretch.start]
+        if stretch.stop == len(checkpoints):
+            yield make_row("collapsed_since", start.step, checkpoint=start.name)
+        # A healthy model may first learn the commonest token, but its loss falls with that.
+        elif losses[stretch.start] > losses[: stretch.start].min(initial=np.inf):
+            yield make_row("passing_collapse", start.step, checkpoint=start.name)
 
 
 def _residual(sizes: ProfileSeries) -> Iterator[Estimate]:
@@ -126,25 +122,13 @@ def _last(rows: Rows, name: str) -> list[Estimate]:
     return list({(row.run, row.domain): row for row in select(rows, name)}.values())
 
 
-# The rows that exist only where they are a sign of trouble, and how to say so.
-TROUBLES = {
-    "not_finite": "its logits are not finite at {checkpoints}, which could not be measured",
-    "collapsed_since": "its predictions have collapsed: {since} {checkpoints}, it predicts one token nearly everywhere",
-    "worse_than_guessing": "it predicts far worse than guessing",
-    "loss_has_risen_since": "its loss has risen by {rise} since {checkpoints}",
-    "blown_up": "its residual stream had blown up by {checkpoints}",
-}
-
-
 def judge(evidence: Evidence) -> str | None:
     rows = evidence.rows("health")
     names = {row.name for row in rows}
     if not evidence.series:
         return None
-    if names & {"not_finite", "collapsed_since"}:
-        return "no"
-    if names & {*TROUBLES, "idle_since"}:
-        return "perhaps_not"
+    if worst := next((x.verdict for name, x in TROUBLES.items() if name in names), None):
+        return worst
     if any(estimates(_last(rows, "at_chance"))):
         return "too_early"
     return "no_sign_of_trouble" if "loss" in names else "not_measured"
@@ -153,73 +137,89 @@ def judge(evidence: Evidence) -> str | None:
 def answer(evidence: Evidence) -> str:
     rows = evidence.rows("health")
     places = _last(rows, "collapsed")
-    by_place = grouped(((row.run, row.domain), row) for row in rows)
-    since = "since" if evidence.spans_training else "at"
-    troubles = grouped((text, x) for x in places for text in _troubles(by_place[x.run, x.domain], since))
-    said = [f"{capitalized(trouble)}{_where(found, places)}." for trouble, found in list(troubles.items())[:6]]
     untrained = [row for row in _last(rows, "at_chance") if row.estimate]
     upto = f" up to {listed(row.checkpoint for row in places)}" if evidence.spans_training else ""
     verdicts = {
         "no": "No.",
         "perhaps_not": "Perhaps not.",
+        "recovered": "It seems so now, but it had trouble on the way.",
         "too_early": f"It is too early to say: it predicts hardly better than chance{among(len(untrained), places)}.",
         "no_sign_of_trouble": f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}.",
         "not_measured": "bbp cannot say, because its loss and its predictions on a text were not measured.",
     }
-    return " ".join([verdicts[evidence.verdict], *said, *_course(rows)])
+    said = [verdicts[evidence.verdict], *list(_troubles(evidence, places))[:6]]
+    if repetitive := listed(row.domain for row in places if row.note == REPETITIVE):
+        said.append(f"A collapse would not show on {repetitive}, since {REPETITIVE}.")
+    if select(rows, "loss") and not select(rows, "largest_residual"):
+        said.append(
+            "The size of the residual stream and any collapse were not measured. A new database would have them."
+        )
+    return " ".join(said)
+
+
+def _troubles(evidence: Evidence, places: Rows) -> Iterator[str]:
+    """Put each sign of trouble into one sentence, for all the runs that have it at the same blocks."""
+    orders = {x.name: x.order for series in evidence.series for x in series.checkpoints}
+    for name, trouble in TROUBLES.items():
+        by_run = grouped((row.run, row) for row in evidence.find("health", name)).values()
+        for blocks, found in grouped(
+            (named_blocks((x.block for x in own), 8), y) for own in by_run for y in own
+        ).items():
+            names = sorted(dict.fromkeys(x.checkpoint or "" for x in found), key=lambda x: orders.get(x, (0, 0)))
+            when = listed(names) if trouble.preposition == "at" else names[0] + " or later" * (len(names) > 1)
+            when = "" if names == [evidence.trajectory] else f" {trouble.preposition} {when}"
+            sized = evidence.find("health", "loss_rise") if name == "loss_has_risen_since" else found
+            own = {(row.run, row.domain) for row in found}
+            sizes = estimates([row for row in sized if (row.run, row.domain) in own])
+            size = "up to " * (len(sizes) > 1) + SIZE.number(max(sizes))
+            have = "have" if blocks.startswith("blocks") else "has"
+            words = trouble.words.format(blocks=blocks, have=have, size=size, when=when)
+            yield capitalized(f"{_where(found, places)}{words}.")
 
 
 def _where(found: Rows, places: Rows) -> str:
-    if len(found) == len(places):
-        return among(len(found), places)
-    return f" in {listed((f'run {x.run} on {x.domain}' for x in found), 3)}"
+    """Begin a sentence with the runs that these rows are of, and with their texts unless those are all."""
+    runs, domains = (sorted({getattr(row, name) for row in found}) for name in ("run", "domain"))
+    every_run = list({row.run: replace(row, domain=None) for row in places}.values())
+    some = f" in {'run' if len(runs) == 1 else 'runs'} {listed(runs, 6)}"
+    where = among(len(runs), every_run) if len(runs) == len(every_run) else some
+    where += f" on {listed(domains)}" if len(domains) < len({row.domain for row in places}) else ""
+    return where and f"{where[1:]}, "
 
 
-def _troubles(rows: Rows, since: str) -> Iterator[str]:
-    """Put the signs of trouble in one run on one text into words."""
-    for name, words in TROUBLES.items():
-        if found := select(rows, name):
-            rise = amount(select(rows, "loss_rise"), LOSS)
-            yield words.format(checkpoints=listed(row.checkpoint for row in found), since=since, rise=rise)
-    for checkpoint, blocks in grouped((row.checkpoint, row.block) for row in select(rows, "idle_since")).items():
-        which = f"{named_blocks(blocks, 8)} {'has' if len(blocks) == 1 else 'have'}"
-        yield f"{which} been idle, adding almost nothing to the residual stream, since {checkpoint}"
+def table(evidence: Evidence) -> Table | None:
+    """Give the loss and the largest residual of each run on each text."""
+    rows = evidence.rows("health")
+    if not (last := _last(rows, "loss")):
+        return None
 
+    def cells(named: Rows, quantity: Quantity) -> list[str]:
+        known = {(row.run, row.domain): quantity.number(row.estimate or 0) for row in defined(named)}
+        return [known.get((row.run, row.domain), "") for row in last]
 
-def _course(rows: Rows) -> Iterator[str]:
-    """Describe the loss and the residual, whatever they are."""
-    first = _last(rows[::-1], "loss")
-    last = _last(rows, "loss")
-    depend = f", depending on the {' and '.join(varying(last))}" if varying(last) else ""
-    if guessing := select(rows, "guessing_loss"):
-        depend += f", where guessing gives {amount(guessing, LOSS)}"
-    if len(select(rows, "loss")) > len(last):
-        yield f"The loss began at {amount(first, LOSS)} and ended at {amount(last, LOSS)}{depend}."
-    elif last:
-        yield f"The loss is {amount(last, LOSS)}{depend}."
-    if depth := defined(select(rows, "depth_growth")):
-        size = amount(select(rows, "largest_residual"), TIMES)
-        times = amount(depth, TIMES)
-        yield f"The residual stream reaches an RMS of {size}, and grows by a factor of {times} over {depth[0].part}."
-    elif last:
-        yield "The size of the residual stream and any collapse were not measured. A new database would have them."
-    if defined(select(rows, "idle_blocks")) and not select(rows, "idle_since") and not select(rows, "collapsed_since"):
-        yield "None of those blocks is idle." if depth else "No measured block is idle."
+    columns = {"run": [x.run or "" for x in last], "text": [x.domain or "" for x in last]}
+    if evidence.spans_training:
+        columns["first loss"] = cells(_last(rows[::-1], "loss"), LOSS)
+    columns["last loss" if evidence.spans_training else "loss"] = cells(last, LOSS)
+    columns["largest residual"] = cells(select(rows, "largest_residual"), SIZE)
+    guessing = "".join(f", and guessing gives {LOSS.number(x)}" for x in estimates(select(rows, "guessing_loss")[:1]))
+    residual = "The residual's size is its RMS" + " at the last checkpoint" * evidence.spans_training
+    return replace(from_columns(columns, "", [f"The loss is in nats{guessing}. {residual}."]), left=2)
 
 
 def draw_residual(data: FigureData, page: Page) -> None:
     """Draw the size of the residual against depth, with a line for each checkpoint."""
     if not data.find("residual_rms"):
         raise Unsupported("the size of the residual was not measured")
-    panel = checkpoint_lines(replace(data, intervention=BYPASS), page, data.require("residual_rms"))
+    panel = checkpoint_lines(replace(data, intervention=BYPASS), page, data.require("residual_rms"), scale="size")
     panel.measure("y", QUANTITIES["residual_rms"])
-    panel.logarithmic()
+    panel.allow_logarithmic()
 
 
 ANALYSIS = Analysis(
     name="health",
     question="Is the model healthy?",
-    version=3,
+    version=4,
     takes=Input.INTACT,
     read=read,
     compute=health,
@@ -227,13 +227,18 @@ ANALYSIS = Analysis(
         "loss": Label("Loss", Unit.METRIC, is_detail=True),
         "at_chance": Label("No better than chance, or hardly", Unit.VERDICT, is_detail=lambda row: not row.estimate),
         "guessing_loss": Label("Loss of guessing", Unit.METRIC),
-        "not_finite": Label("Logits that are not finite", Unit.VERDICT),
+        "not_finite": Label("It overflows or gives NaN", Unit.VERDICT),
         "loss_rise": Label("Loss above its lowest", Unit.CHANGE),
         "loss_has_risen_since": Label("The loss has clearly risen since step"),
+        "loss_spike": Label("A spike in the loss", Unit.CHANGE),
+        "stage_loss_rise": Label("A rise in the loss with the stage", Unit.CHANGE),
         "worse_than_guessing": Label("Far worse than guessing", Unit.VERDICT),
         "top_token_share": Label("Share of the commonest prediction", Unit.SHARE, is_detail=True),
         "collapsed": Label("Collapsed", Unit.VERDICT, is_detail=lambda row: row.estimate == 0),
         "collapsed_since": Label("Collapsed since step"),
+        "passing_collapse": Label("Collapsed for a time from step"),
+        "residual_leap": Label("The factor by which the residual leaps"),
+        "passing_leap": Label("The factor by which the residual leapt for a time"),
         "largest_residual": Label("Largest RMS of the residual"),
         "depth_growth": Label("Growth of the residual with depth"),
         "training_growth": Label("Growth of the residual through training"),
@@ -243,6 +248,7 @@ ANALYSIS = Analysis(
     },
     judge=judge,
     answer=answer,
+    table=table,
     figures=(
         Plot(
             "residual",
@@ -251,12 +257,14 @@ ANALYSIS = Analysis(
             "Each line is one checkpoint, and gives the root mean square (RMS) of the residual stream after each block."
             " Steady growth with depth and with training is normal. A leap by powers of ten is not.",
         ),
+        TIMELINE,
     ),
-    method="All of this is measured on the intact model, and on the first and last blocks too where they are stored. A"
-    f" checkpoint has collapsed if one token makes up {COLLAPSED_FROM:.0%} of a window's top predictions, on average."
-    f" The other signs of trouble are a loss that is clearly more than {LOSS_RISE:.0%} above its lowest, a residual"
-    f" that has grown {BLOW_UP:,} times since the first checkpoint, and an idle block. A model can be sick in other"
-    " ways, and fine-tuning can rightly raise the loss on unrelated text.",
+    method="All of this is measured on the intact model, at every checkpoint and every block. A checkpoint has"
+    f" collapsed if one token makes up {COLLAPSED_FROM:.0%} of a window's top predictions, on average. The other signs"
+    f" of trouble are a loss that is clearly more than {LOSS_RISE:.0%} above its lowest so far, a residual that one"
+    f" block makes {LEAP} times as large ({LAST_LEAP} for the first and last), a residual that has grown {BLOW_UP:,}"
+    " times since the first checkpoint, and an idle block. A model can be sick in other ways, and fine-tuning can"
+    " rightly raise the loss on unrelated text.",
     main_place=1,
     needs_two_checkpoints=False,
 )

@@ -12,7 +12,7 @@ from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.lines import checkpoint_lines
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import GREY
-from bbp.analyses.inputs import Group, TrajectoryReader, each_series
+from bbp.analyses.inputs import Group, TrajectoryReader, series_group
 from bbp.analyses.phrases import (
     Quantity,
     among,
@@ -30,21 +30,20 @@ from bbp.stats.ranks import divide
 from bbp.stats.resampling import make_row
 
 IDLE_BELOW = 0.05
+NOTHING = 0.001  # of the largest update
 NO_COMPARISON = "no other block has an update to compare with"
 
 
 def relative_updates(r_nat: ArrayLike) -> Floats:
     """Divide each of the update sizes [block] by the upper quartile of the other blocks'.
 
-    Unlike the median, that quartile still stands for a working block when most blocks have stopped.
-    Undefined with one block, and where the others add nothing either, as after a zero initialization.
+    Unlike the median, that quartile still stands for a working block when many have stopped. Those that add next to
+    nothing play no part in it. It is undefined where no other block adds anything, as after a zero initialization.
     """
     sizes = np.asarray(r_nat, np.float64)
-    count = len(sizes)
-    if count < 2:
-        return np.full(count, np.nan)
-    others = np.broadcast_to(sizes, (count, count))[~np.eye(count, dtype=bool)].reshape(count, -1)
-    return divide(sizes, np.quantile(others, 0.75, axis=1))
+    is_working = sizes > NOTHING * sizes.max(initial=0)
+    others = (sizes[is_working & (np.arange(len(sizes)) != block)] for block in range(len(sizes)))
+    return divide(sizes, np.array([np.quantile(x, 0.75) if x.size else 0 for x in others]))
 
 
 def idle_blocks(r_nat: ArrayLike) -> NDArray[np.bool_]:
@@ -52,10 +51,12 @@ def idle_blocks(r_nat: ArrayLike) -> NDArray[np.bool_]:
     return np.asarray(relative_updates(r_nat) < IDLE_BELOW)
 
 
-def read(reader: TrajectoryReader, _metric: str, options: Options) -> list[Group]:
+def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
     if reader.profiles and reader.intervention.name != BYPASS.name:
         raise Unsupported("it is about whole blocks, so leave out --intervention")
-    return each_series(reader, "r_nat", options)
+    for stored in reader.profiles:
+        sizes = stored.with_ends("r_nat", reader.trajectory.blocks)
+        yield replace(series_group(stored, "r_nat"), data=[sizes] if sizes else [])
 
 
 def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
@@ -89,8 +90,10 @@ def judge(evidence: Evidence) -> str | None:
 def answer(evidence: Evidence) -> str:
     if evidence.verdict == "yes":
         return f"Yes. {capitalized(listed(_idle_blocks(evidence)))}."
-    blocks = evidence.series[0].blocks
-    return f"No. Every block from {blocks[0]} to {blocks[-1]} still adds to the residual stream at the last checkpoint."
+    blocks = [row.block or 0 for row in evidence.find("idle", "relative_update")]
+    return (
+        f"No. Every block from {min(blocks)} to {max(blocks)} still adds to the residual stream at the last checkpoint."
+    )
 
 
 def _idle_blocks(evidence: Evidence) -> Iterator[str]:
@@ -114,7 +117,7 @@ def draw_idle(data: FigureData, page: Page) -> None:
     panel = checkpoint_lines(replace(data, combined_by="smallest"), page, shown, scale="size")
     panel.axes.axhline(IDLE_BELOW, color=GREY, linestyle="--", linewidth=0.9, label="idle below this")
     panel.measure("y", RELATIVE)
-    panel.logarithmic(RELATIVE.factor)
+    panel.allow_logarithmic()
     if (sizes < FLOOR).any():
         panel.remarks.append(f"Sizes below {FLOOR:.2%} are drawn at that level.")
 
@@ -122,7 +125,7 @@ def draw_idle(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="idle",
     question="Is any block idle?",
-    version=3,
+    version=4,
     takes=Input.OWN_METRICS,
     read=read,
     options=(),

@@ -11,7 +11,7 @@ from bbp.analyses.evidence import Evidence, column
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.inputs import Group, TrajectoryReader, series_group
-from bbp.analyses.phrases import QUANTITIES, listed, means_by, written
+from bbp.analyses.phrases import QUANTITIES, listed, means_by, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
@@ -85,9 +85,9 @@ LABELS = {
 
 
 def answer(evidence: Evidence) -> str:
-    means = means_by("part", evidence.find("interventions", "mean_response"))
+    means = means_by("part", rows := evidence.find("interventions", "mean_response"))
     sizes = (f"{written(mean, evidence.quantity)} for {name}" for name, mean in means.items())
-    return f"The mean {evidence.quantity.name} is {listed(sizes, 8)}."
+    return f"The mean {evidence.quantity.name} is{on_average(rows)} {listed(sizes, 8)}."
 
 
 def draw_interventions(data: FigureData, page: Page, names: Mapping[str, str] | None = None) -> None:

@@ -6,7 +6,7 @@ The statistics are those of Tao, Cheng and Xie (arXiv:2610.01165), except for th
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product, takewhile
-from math import floor, sqrt
+from math import sqrt
 from statistics import median
 from typing import Any
 
@@ -26,12 +26,12 @@ from bbp.analyses.phrases import (
     checkpoint_labels,
     counted,
     defined,
-    depending,
     estimates,
     sign,
     varying,
 )
-from bbp.analyses.tables.results import format_estimate
+from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.results import format_estimate, table_by_place
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
 from bbp.stats.ranks import correlate, divide, spearman, unit_ranks, why_unranked
@@ -160,7 +160,7 @@ def answer(evidence: Evidence) -> str:
         "too_alike": "The blocks are too alike, for this much text, to say.",
         "too_few_blocks": f"With only {counted(len(evidence.series[0].blocks), 'block')}, an order says little.",
     }
-    sentences = [verdicts[evidence.verdict], _correlations(evidence)]
+    sentences = [verdicts[evidence.verdict], *_correlation(evidence)]
     if evidence.found("unestablished_start"):
         sentences.append(f"Some early checkpoints are not used, because {UNESTABLISHED}.")
     if settled := evidence.found("settled_from"):
@@ -170,19 +170,25 @@ def answer(evidence: Evidence) -> str:
     return " ".join(sentences)
 
 
-def _correlations(evidence: Evidence) -> str:
+def _rankings(evidence: Evidence) -> str:
+    early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in defined(evidence.found("established_rho"))))
+    return f"rankings at {early} and at the last checkpoint"
+
+
+def _correlation(evidence: Evidence) -> Iterator[str]:
+    """Give the correlation where one number can stand for it: that of the only profile, or of the runs' mean."""
     ends = evidence.found("established_rho")
-    early = " or ".join(dict.fromkeys(row.checkpoint or "" for row in defined(ends)))
-    lead = f"The rankings at {early} and at the last checkpoint correlate at"
-    if len(ends) == 1:
-        return f"{lead} {amount(ends, RHO)}."
     of_mean = defined(evidence.find("replicates", "endpoint_rho", metric=evidence.metric))
     from_first = not evidence.found("unestablished_start")  # as the mean profile's correlation is
-    if varying(ends) == ["run"] and len(of_mean) == 1 and from_first and evidence.verdict.startswith("lasts"):
-        least = RHO.number(floor(min(estimates(ends)) * 100 + 1e-9) / 100)
-        each = f"{least} or more in each of the {len(ends)} runs"
-        return f"{lead} {amount(of_mean, RHO)} for the mean profile, and at {each}."
-    return f"{lead} {amount(ends, RHO)}{depending(ends, RHO)} (median {RHO.number(median(estimates(ends)))})."
+    if len(ends) == 1:
+        yield f"The {_rankings(evidence)} correlate at {amount(ends[0], RHO)}."
+    elif varying(ends) == ["run"] and len(of_mean) == 1 and from_first and evidence.verdict.startswith("lasts"):
+        yield f"In the mean of the runs, the {_rankings(evidence)} correlate at {amount(of_mean[0], RHO)}."
+
+
+def table(evidence: Evidence) -> Table | None:
+    title = f"The correlation of the {_rankings(evidence)}"
+    return table_by_place(title, evidence.found("established_rho"), Unit.CORRELATION)
 
 
 # Most correlations lie near 1, so the bands narrow there.
@@ -261,6 +267,7 @@ ANALYSIS = Analysis(
     find=find_order,
     judge=judge,
     answer=answer,
+    table=table,
     figures=(
         Plot(
             "correlation",

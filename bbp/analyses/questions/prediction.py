@@ -14,7 +14,7 @@ from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
 from bbp.analyses.inputs import each_text_in_pairs
-from bbp.analyses.phrases import Quantity, amount, defined
+from bbp.analyses.phrases import Quantity, defined, typical_amount
 from bbp.analyses.tables.results import format_estimate
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import Floats, Pair
@@ -62,7 +62,8 @@ def answer(evidence: Evidence) -> str:
     verdict = {"yes": "Yes.", "some": "On some texts.", "no": "No."}[evidence.verdict]
     joint, base = (defined(evidence.find("prediction", "heldout_r2", part=model)) for model in ("joint", "base"))
     r2 = Quantity("R²", decimals=2)
-    return f"{verdict} R² on held-out windows is {amount(joint, r2)} with them, and {amount(base, r2)} without."
+    sizes = f"{typical_amount(joint, r2)} with them, and {typical_amount(base, r2)} without"
+    return f"{verdict} R² on held-out windows is {sizes}."
 
 
 def draw_prediction(data: FigureData, page: Page) -> None:

@@ -14,6 +14,7 @@ from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
 from bbp.analyses.inputs import each_text_in_pairs
 from bbp.analyses.phrases import Quantity, defined, trend_in_words
+from bbp.analyses.tables.results import table_by_place
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.profiles import MetricSums, Pair
 from bbp.stats.resampling import mean_statistic, over_pairs
@@ -95,6 +96,7 @@ ANALYSIS = Analysis(
     find=find_trends,
     judge=judge_trends,
     answer=answer,
+    table=lambda evidence: table_by_place("The change in that size", _at_output(evidence), Unit.PLAIN),
     figures=(
         Plot(
             "propagation",

@@ -61,19 +61,19 @@ def costs_in_words(rows: Rows, findings: Rows) -> Iterator[str]:
         )
         name = "accuracy" if "accuracy" in pruned else "perplexity"
         quantity = ACCURACY if name == "accuracy" else PERPLEXITY
-        before, after = (amount([replace(x[name], resampled=None)], quantity) for x in (intact, pruned))
+        before, after = (amount(replace(x[name], resampled=None), quantity) for x in (intact, pruned))
         ratio = pruned.get("perplexity_ratio")  # which earlier releases did not store
         sample = counted(pruned[name].resampled_count or 1, "item" if name == "accuracy" else "window")
         sample += f" of {ratio.scale:,.0f} tokens" if ratio and ratio.scale else ""
         said = f"On {text_of(pruned[name])} ({sample}), {name} goes from {before} to {after}"
         if name == "accuracy":
             lost, gained = (round(pruned[f"answers_{x}"].estimate or 0) for x in ("lost", "gained"))
-            change = amount([pruned["accuracy_change"]], replace(ACCURACY.difference(), decimals=1))
+            change = amount(pruned["accuracy_change"], replace(ACCURACY.difference(), decimals=1))
             said += f", a change of {change}: it loses {counted(lost, 'right answer')} and gains {gained}"
         elif ratio:
-            said += f", a ratio of {amount([ratio], RATIO)}"
+            said += f", a ratio of {amount(ratio, RATIO)}"
         if unrepaired:
-            said += f". Unrepaired, its {name} is {amount([replace(unrepaired[name], resampled=None)], quantity)}"
+            said += f". Unrepaired, its {name} is {amount(replace(unrepaired[name], resampled=None), quantity)}"
         if select(findings, "repair_harms", domain=domain, estimate=1):
             said += ". By the loss, THE REPAIR IS WORSE THAN NONE here"
         yield f"{said}."
@@ -86,7 +86,7 @@ def writing_in_words(rows: Rows) -> Iterator[str]:
         yield f"Both models replied greedily to {counted(count, 'prompt')} that played no part in the choice."
         for name, what in (("stops", "stop with an end token"), ("loops", "loop, repeating themselves")):
             before, after = (round(count * (row.estimate or 0)) for row in select(rows, name))
-            change = amount(select(rows, f"{name}_change"), replace(ACCURACY.difference(), decimals=0))
+            change = amount(select(rows, f"{name}_change")[0], replace(ACCURACY.difference(), decimals=0))
             yield (
                 f"{after} of the pruned model's replies {what}, and {before} of the intact model's."
                 f" That is a change of {change}."
@@ -121,7 +121,7 @@ def draw_prune(data: FigureData, page: Page) -> None:
     final.categories("x", "Text or task", shorten(labels, 26))
     for panel in (steps, final):
         panel.measure("y", quantity)
-        panel.logarithmic()
+        panel.allow_logarithmic()
 
 
 ANALYSIS = Analysis(

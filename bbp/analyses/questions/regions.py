@@ -12,7 +12,7 @@ from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence
 from bbp.analyses.figures.data import FigureData
 from bbp.analyses.figures.page import Page
-from bbp.analyses.phrases import QUANTITIES, SHARE, highest, means_by, written
+from bbp.analyses.phrases import QUANTITIES, SHARE, highest, means_by, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.profiles import ProfileSeries
 from bbp.stats.ranks import UNCHANGED, share_held
@@ -61,10 +61,11 @@ def answer(evidence: Evidence) -> str:
     )
     sizes = np.bincount(_region_of_each(len(evidence.series[0].blocks)))
     held = "{}, {} and {}".format(*(written(x, SHARE) for x in _mean_shares(evidence).values()))
+    held += on_average(evidence.find("regions", "shallow_share"))
     even = "{}, {} and {}".format(*(written(x, SHARE) for x in sizes / sum(sizes)))
     return (
-        f"{verdict} The {sizes[0]} shallow, {sizes[1]} middle and {sizes[2]} deep blocks hold {held} of the change from"
-        f" the first checkpoint to the last; even shares would be {even}."
+        f"{verdict} The {sizes[0]} shallow, {sizes[1]} middle and {sizes[2]} deep blocks hold these shares of"
+        f" the change from the first checkpoint to the last: {held}. Even shares would be {even}."
     )
 
 

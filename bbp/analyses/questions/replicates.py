@@ -15,7 +15,8 @@ from bbp.analyses.figures.page import Page
 from bbp.analyses.figures.style import COLOURS
 from bbp.analyses.inputs import Group, TrajectoryReader, across
 from bbp.analyses.phrases import QUANTITIES, checkpoint_labels, defined, trend_in_words
-from bbp.analyses.tables.results import format_estimate
+from bbp.analyses.tables.formats import Table
+from bbp.analyses.tables.results import format_estimate, table_by_place
 from bbp.core.estimates import Estimate, Options, Rows
 from bbp.core.metrics import METRICS
 from bbp.core.profiles import Floats, ProfileSeries, Unsupported
@@ -122,6 +123,11 @@ def answer(evidence: Evidence) -> str:
     return f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} {change}."
 
 
+def table(evidence: Evidence) -> Table | None:
+    title = f"The change from the first checkpoint to the last, in {evidence.quantity.difference().unit}"
+    return table_by_place(title, _changes(evidence), Unit.CHANGE)
+
+
 def draw_replicates(data: FigureData, page: Page) -> None:
     """Draw every run's mean response through training, in each metric."""
     data.require("run_response")
@@ -164,6 +170,7 @@ ANALYSIS = Analysis(
     find=find_trends,
     judge=judge_trends,
     answer=answer,
+    table=table,
     rests_on="bootstrap",
     figures=(
         Plot(

@@ -5,7 +5,7 @@ from functools import partial
 
 from bbp.analyses.declaration import Analysis, Label, Plot, Unit
 from bbp.analyses.evidence import Evidence, trends
-from bbp.analyses.phrases import common_trend, listed, means_by, written
+from bbp.analyses.phrases import common_trend, listed, means_by, on_average, written
 from bbp.analyses.questions.interventions import (
     LABELS,
     ByIntervention,
@@ -53,9 +53,9 @@ VERDICT_WORDS = {
 
 def answer(evidence: Evidence) -> str:
     names = {"attention": "attention alone", "mlp": "the MLP alone", str(BYPASS): "the whole block"}
-    means = means_by("part", evidence.find("sublayers", "mean_response"))
+    means = means_by("part", rows := evidence.find("sublayers", "mean_response"))
     sizes = listed(f"{written(means[x], evidence.quantity)} without {names[x]}" for x in names if x in means)
-    return f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} is {sizes}."
+    return f"{VERDICT_WORDS[evidence.verdict]} The mean {evidence.quantity.name} is{on_average(rows)} {sizes}."
 
 
 ANALYSIS = Analysis(

@@ -43,8 +43,8 @@ def answer(evidence: Evidence) -> str:
     covered = (ends[0].method or "").partition(" trajectories, of ")[2]
     which = f"In the median of {covered}" if ends[0].low != ends[0].high else f"This covers only {covered}. There"
     return (
-        f"{which}, the rankings at the first and last checkpoints correlate at {amount(ends, RHO)},"
-        f" and those of neighbouring checkpoints at {amount(adjacent, RHO)}."
+        f"{which}, the rankings at the first and last checkpoints correlate at {amount(ends[0], RHO)},"
+        f" and those of neighbouring checkpoints at {amount(adjacent[0], RHO)}."
     )
 
 

@@ -140,7 +140,7 @@ def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
     [chance] = select(rows, "chance")
     when = f" at {last.checkpoint}" if earlier else ""
     items = counted(last.resampled_count, "item") if last.resampled_count else "the items"
-    level = f"of {items}, it gets {amount([last], ACCURACY)} right"
+    level = f"of {items}, it gets {amount(last, ACCURACY)} right"
     level += f", and guessing gets {written(chance.estimate, ACCURACY)}" if chance.estimate else ""
     if select(rows, "beats_guessing", estimate=0):
         yield f"On {name}{when}, the model is not clearly better than guessing: {level}."
@@ -150,12 +150,12 @@ def _of_one_task(name: str, rows: Rows, evidence: Evidence) -> Iterator[str]:
     losses = sorted(select(rows, "accuracy_loss", checkpoint=last.checkpoint), key=lambda x: -(x.estimate or 0))
     at = "without" if evidence.intervention.name == BYPASS.name else f"under “{evidence.intervention}” at"
     if clear := [x for x in losses if select(rows, "clear_loss", block=x.block)][:MOST_BLOCKS]:
-        yield f"It loses most {at} {listed(f'block {x.block}, {amount([x], LOSS)}' for x in clear)}."
+        yield f"It loses most {at} {listed(f'block {x.block}, {amount(x, LOSS)}' for x in clear)}."
     else:
-        largest = f"block {losses[0].block}'s, {amount(losses[:1], LOSS)}"
+        largest = f"block {losses[0].block}'s, {amount(losses[0], LOSS)}"
         yield f"No block's loss stands clear of noise: the largest is {largest}."
     for rho in defined(select(rows, "rho_to_text")[:MOST_TASKS]):
-        size = amount([rho], RHO)
+        size = amount(rho, RHO)
         if more := [row.block for row in select(rows, "leans_more", versus=rho.versus)]:
             yield (
                 f"The task leans clearly more on {named_blocks(more)} than the text {rho.versus} does, and their"

@@ -9,7 +9,7 @@ from statistics import median
 
 from bbp.analyses.declaration import Analysis, Plot
 from bbp.analyses.evidence import Evidence
-from bbp.analyses.phrases import RHO, amount, estimates, highest, listed, means_by, on_average, written
+from bbp.analyses.phrases import RHO, defined, estimates, highest, listed, means_by, on_average, typical_amount, written
 from bbp.analyses.questions.interventions import (
     LABELS,
     ByIntervention,
@@ -60,14 +60,15 @@ def answer(evidence: Evidence) -> str:
     profiles = _profiles(evidence)
     gentlest = list(profiles)[-1]
     top = highest(profiles[BYPASS.name])
-    rhos = evidence.find("why", "rho_to_bypass", part=gentlest)
+    rhos = defined(evidence.find("why", "rho_to_bypass", part=gentlest))
     sizes = listed(f"{written(x[top], evidence.quantity)} if {WORDS[name]}" for name, x in profiles.items())
     response = f"Block {top} has the highest {evidence.quantity.name}{on_average(rhos)}: {sizes}."
     if evidence.verdict == "too_few_blocks":
         return f"{response} The blocks are too few, or too alike, to compare their orders."
+    size = typical_amount(rhos, RHO)
     return (
         f"{response} The order of the blocks {evidence.verdict.replace('_', ' ')} under “{gentlest}”, where block"
-        f" {highest(profiles[gentlest])} leads and the ranking correlates with the bypass's at {amount(rhos, RHO)}."
+        f" {highest(profiles[gentlest])} leads and the ranking correlates with the bypass's at {size}."
     )
 
 

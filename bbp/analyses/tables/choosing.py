@@ -25,7 +25,6 @@ MOST_CHECKPOINTS = 8  # in what eval prints, and in the report
 def chosen_tables(
     runner: AnalysisRunner,
     runs: Sequence[str],
-    domains: Sequence[str],
     *,
     is_typical: bool,
     most: int | None,
@@ -34,14 +33,10 @@ def chosen_tables(
     """Make a table of blocks by checkpoints for each run and domain, or for their mean."""
     if is_typical and with_intervals:
         raise BbpError("A mean over runs and texts has no intervals. Leave out --typical or --intervals.")
-    require_known([x for reader in runner.readers.values() for x in reader.profiles], runs, domains)
+    require_known([x for reader in runner.readers.values() for x in reader.profiles], "run", runs)
     tables = []
     for name, reader in runner.readers.items():
-        chosen = [
-            x
-            for x in reader.series(runner.metric)
-            if x.run in (runs or [x.run]) and x.domain in (domains or [x.domain])
-        ]
+        chosen = [x for x in reader.series(runner.metric) if x.run in (runs or [x.run])]
         screened = (why for run, x in reader.screened_out.items() if run in (runs or [run]) for why in x.values())
         notes = [f"Left out: {note}." for note in dict.fromkeys([*reader.exclusion_notes, *screened])]
         notes += filter(None, [reader.trajectory.note])
@@ -98,7 +93,7 @@ def evaluated_tables(db: Database, name: str, runs: Sequence[str], domains: Sequ
 def _averaged_with(stored: StoredProfiles, has_several_runs: bool) -> object:
     """Give what profiles have in common if they are averaged. A task is never averaged with another domain."""
     is_mixed = has_several_runs and "accuracy" not in stored.by_metric
-    return None if is_mixed else stored.domain, stored.by_metric[METRICS[0]].checkpoints
+    return None if is_mixed else stored.domain, tuple(x.order for x in stored.by_metric[METRICS[0]].checkpoints)
 
 
 def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Intervention) -> Table:

@@ -1,11 +1,12 @@
 """Result rows laid out as a table for people: a statistic a line, a domain a column."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from bbp.analyses.declaration import Analysis, Label, Unit
-from bbp.analyses.phrases import QUANTITIES, defined, has_few_runs, listed
+from bbp.analyses.phrases import QUANTITIES, decimals_for, defined, has_few_runs, listed
 from bbp.analyses.tables.formats import Table
 from bbp.core.estimates import LEFT_OUT, Estimate, Rows
 from bbp.core.groups import grouped
@@ -27,14 +28,23 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.4g}"
 
 
-def format_value(value: float, unit: Unit, metric: str | None) -> str:
-    """Write a value in its unit. Shares are in per cent, and their differences in percentage points."""
+def format_value(value: float, unit: Unit, metric: str | None, interval: Sequence[float] = ()) -> str:
+    """Write a value in its unit. Shares are in per cent, and their differences in percentage points.
+
+    With an `interval`, it has the decimals that give half of that interval's width two digits.
+    """
     in_shares = metric is not None and DEFINITIONS[metric].is_share
-    if unit is Unit.SHARE or (unit is Unit.METRIC and in_shares):
+    suffix = "%" if unit is Unit.SHARE or (unit is Unit.METRIC and in_shares) else ""
+    plus = "+" if unit is Unit.CHANGE and in_shares else ""
+    factor = 100 if suffix or plus else 1
+    if any(interval):
+        reach = max((max(interval) - min(interval)) / 2, max(map(abs, interval)) / 100)  # or four digits of its ends
+        return f"{factor * value:{plus}z,.{decimals_for(factor * reach, 2)}f}{suffix}"
+    if suffix:
         return f"{value:z.1%}" if value == 0 or abs(value) >= 0.001 else f"{100 * value:.2g}%"
     if unit is Unit.CORRELATION:
         return f"{value:z.3f}"
-    return f"{100 * value:+z.2f}" if unit is Unit.CHANGE and in_shares else format_number(value)
+    return f"{100 * value:+z.2f}" if plus else format_number(value)
 
 
 def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = False) -> str:
@@ -46,10 +56,23 @@ def format_estimate(row: Estimate, unit: Unit = Unit.PLAIN, *, few_runs: bool = 
         return "undefined"
     if unit in (Unit.VERDICT, Unit.VERDICT_OVER_RUNS):
         return "yes" if row.estimate else "no"
-    text = format_value(row.estimate, unit, row.metric)
     if row.low is None or row.high is None:
-        return text
-    return f"{text} [{format_value(row.low, unit, row.metric)}, {format_value(row.high, unit, row.metric)}]"
+        return format_value(row.estimate, unit, row.metric)
+    interval = row.low, row.high
+    return "{} [{}, {}]".format(*(format_value(x, unit, row.metric, interval) for x in (row.estimate, *interval)))
+
+
+def table_by_place(title: str, rows: Rows, cell: Unit | Callable[[Estimate], str]) -> Table | None:
+    """Lay out one statistic by run and text, to stand under an answer. With only one row, the answer gives it."""
+    if len(rows) < 2:
+        return None
+    write = partial(format_estimate, unit=cell) if isinstance(cell, Unit) else cell
+    places = [(x.domain or "", f"run {x.run}" if x.run else "all runs") for x in rows]
+    cells = {frozenset(place): write(row) for place, row in zip(places, rows, strict=True)}
+    across, down = sorted((list(dict.fromkeys(names)) for names in zip(*places, strict=True)), key=len)
+    body = [[line, *(cells.get(frozenset((line, name)), "") for name in across)] for line in down]
+    brackets = ", with 95% intervals" if any("[" in text for text in cells.values()) else ""
+    return Table(["", *across], body, 1, title=f"{title}{brackets}:")
 
 
 def result_table(analysis: Analysis, rows: Rows, title: str = "", *, details: bool = False) -> Table:

@@ -38,7 +38,6 @@ def command(
     out: Path,
     kind: str,
     runs: tuple[str, ...],
-    domains: tuple[str, ...],
     typical: bool,
     paper: bool,
     width: float | None,
@@ -54,7 +53,7 @@ def command(
     refusals = []
     with analysing(db, take_selections(options)) as runners:
         for runner in runners:
-            maker = FigureMaker(runner, runs, domains, layout=layout, is_typical=typical)
+            maker = FigureMaker(runner, runs, runner.selection.domains, layout=layout, is_typical=typical)
             if name != "all":
                 maker.require_options_apply(name)
             if reason := _draw(maker, list(_titles()) if name == "all" else [name], out, kind):

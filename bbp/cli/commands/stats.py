@@ -83,7 +83,7 @@ def command(db: Path, analysis: str | None, as_json: bool, layout: str, details:
             echo("\n".join(render([_table(runner, result, details) for runner, result in supported], layout)))
         if layout == "text" and not details:
             echo("\n--details adds any rows per block, checkpoint and run.")
-        _explain_skipped([x for part in results.values() for x in part], is_chosen=chosen[0].trajectory is not None)
+        _explain_skipped([x for part in results.values() for x in part], is_chosen=bool(chosen[0].trajectories))
 
 
 def _table(runner: "AnalysisRunner", result: "Result", details: bool) -> Table:

@@ -21,7 +21,6 @@ from bbp.cli.selection import analysing, panel_options, selection_options, take_
 def command(
     db: Path,
     runs: tuple[str, ...],
-    domains: tuple[str, ...],
     typical: bool,
     count: int | None,
     intervals: bool,
@@ -34,5 +33,5 @@ def command(
     tables = []
     with analysing(db, take_selections(options)) as runners:
         for runner in runners:
-            tables += chosen_tables(runner, runs, domains, is_typical=typical, most=count, with_intervals=intervals)
+            tables += chosen_tables(runner, runs, is_typical=typical, most=count, with_intervals=intervals)
         echo("\n".join(render(tables, layout)))

@@ -18,7 +18,7 @@ from bbp.engine.passes import metrics, reference
 from bbp.engine.passes.interventions import INTACT, Branch, branch_of
 from bbp.engine.passes.scoring import Sample, Values
 
-FINITENESS = ("finite_logits", "finite_metrics")
+FINITENESS = ("finite_logits", "finite_residual", "finite_metrics")
 # Per-position values that are checks, and the bound on each.
 POSITION_BOUNDS = {
     "mass_error": ("normalized_probabilities", 1e-4),
@@ -36,6 +36,9 @@ def check_batch(batch: Batch, measured: Collection[Values]) -> list[Check]:
     largest = np.array([values["largest_logit"] for values in measured])
     checks = [Check("finite_logits", float(np.isnan(largest).sum()), 0)]
     if checks[0].passed:
+        # A norm turns a residual whose square overflows into zeros, so the logits can be finite all the same.
+        sizes = [x for values in measured for name, x in values.items() if "residual_rms" in name]
+        checks.append(Check("finite_residual", float(np.isinf(sizes).any(0).sum()), 0))
         checks.append(Check("finite_metrics", float(np.isinf(largest).sum()), 0))
     if not all(check.passed for check in checks):
         return checks

@@ -189,7 +189,12 @@ def _measure_windows(
         """Make the scorer of a tile. Each branch gets a new one, because it keeps arrays as large as its logits."""
         return metrics.Scorer(logits[span[:2]], span[2], model.local)
 
-    tiles: list[Tile] = [{INTACT: {"scores": scorer(span).intact_scores}} for span in spans]
+    ends = scoring.end_sizes("first", intact.inputs[0], intact.outputs[0])
+    ends |= scoring.end_sizes("last", intact.inputs[-1], intact.outputs[-1])
+    tiles: list[Tile] = [
+        {INTACT: {"scores": scorer(span).intact_scores} | {name: x[span[:2]] for name, x in ends.items()}}
+        for span in spans
+    ]
     for group in groups:
         changed = intact if group is groups[0] else _Pass(model, batch, rows, group, intact, trace)
         for copy, branch in enumerate(group):

@@ -48,6 +48,11 @@ def keep_sizes(branch: Branch, block: int, state: Tensor, intact: Tensor, kept: 
         kept.update(metrics.angle_proxies(state, intact), residual_rms=metrics.rms(intact))
 
 
+def end_sizes(end: str, h: Tensor, h_plus: Tensor) -> dict[str, Tensor]:
+    """Measure the intact update and residual at the first or the last block, which a profile usually leaves out."""
+    return {f"{end}_block_r_nat": metrics.relative_size(h, h_plus), f"{end}_block_residual_rms": metrics.rms(h_plus)}
+
+
 def score(model: Model, scorer: metrics.Scorer, logits: Tensor, kept: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Score one branch on one tile. All tensors are [position of the tile, ...]."""
     values = {**kept, "scores": scorer(logits)}
@@ -75,16 +80,16 @@ def collect(model: Model, tiles: Sequence[Tile], branches: Sequence[Branch]) -> 
     values: dict[Branch, Values] = defaultdict(dict)
     for (branch, name), part in zip(names, parts, strict=True):
         values[branch][name] = part if name == "scores" else part[..., 0]
-    intact_scores = values.pop(INTACT)["scores"]
+    intact = values.pop(INTACT)
+    intact_scores = intact.pop("scores")
     for arrays in values.values():
-        arrays.update(metrics.position_metrics(intact_scores, arrays.pop("scores"), model.dtype))
+        arrays.update(metrics.position_metrics(intact_scores, arrays.pop("scores"), model.dtype), **intact)
     return values
 
 
 def by_window(batch: Batch, values: Values, dtype: torch.dtype) -> Values:
     """Divide values [prediction] among the batch's windows, and add what is known only of a whole window."""
-    if "residual_rms" in values:
-        values = {**values, "residual_rms": _without_first_position(batch, values["residual_rms"])}
+    values = {name: _without_first_position(batch, x) if "residual_rms" in name else x for name, x in values.items()}
     if batch.kind == "text":
         most = [np.unique(tokens, return_counts=True)[1].max() for tokens in batch.by_window(values["intact_token"])]
         values = {**values, "top_token_share": np.repeat(np.array(most, np.float32) / batch.room, batch.room)}

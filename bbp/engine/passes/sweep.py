@@ -63,8 +63,13 @@ def measure(
     groups = [[lane] for lane in lanes] if batch.kind == "text" else [lanes]
     for lane in groups[0]:
         lane.branches = list(dict.fromkeys([*distinct, *(sample.branches if sample else ())]))
+    ends = {0: "first", len(model.blocks) - 1: "last"}
     for block in range(len(model.blocks)):
+        inputs = [(lane, lane.states[INTACT]) for lane in lanes if block in ends]
         _run_block(model, lanes, block)
+        while inputs:
+            lane, h = inputs.pop()
+            lane.kept[INTACT] |= scoring.end_sizes(ends[block], h, lane.states[INTACT])
         model.workers.map(partial(_keep_sizes, block, trace), lanes)
         on_progress(0.7 * len(batch.windows) / len(model.blocks))  # the rest is the readout
     if sample:
@@ -186,7 +191,7 @@ def _score_tile(model: Model, readout: Readout, trace: bool, work: tuple[Lane, T
     lane, next_tokens, rows = work
     intact_normed, intact_logits = readout(lane.states[INTACT][rows], intact=True)
     scorer = metrics.Scorer(intact_logits, next_tokens[rows], model.local)
-    tile = {INTACT: {"scores": scorer.intact_scores}}
+    tile = {INTACT: {"scores": scorer.intact_scores} | {name: x[rows] for name, x in lane.kept[INTACT].items()}}
     for branch in lane.branches:
         normed, logits = readout(lane.states[branch][rows])
         tile[branch] = scoring.score(model, scorer, logits, {name: x[rows] for name, x in lane.kept[branch].items()})

@@ -1,5 +1,6 @@
 """The names by which users refer to stored runs and checkpoints: TRAJECTORY/RUN@CHECKPOINT, or a part of that."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bbp.analyses.phrases import listed
@@ -16,9 +17,12 @@ def run_name(db: Database, trajectory: catalog.Trajectory, run: str) -> str:
     return f"{trajectory.name}/{run}" if has_several else trajectory.name
 
 
-def resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Trajectory, list[catalog.Checkpoint]]:
-    """Find the checkpoints that the text can mean, all of one run. Names may hold / and @, so none is parsed."""
-    stored = [(x, saved) for x in catalog.require_trajectories(db, only) for saved in catalog.checkpoints(db, x)]
+def resolve(db: Database, text: str, only: Sequence[str]) -> tuple[catalog.Trajectory, dict[str, list[str]]]:
+    """Find the checkpoints that the text can mean, by run, all of one trajectory. It is one of `only`, if any is given.
+
+    Names may hold / and @, so none is parsed.
+    """
+    stored = [(x, saved) for x in catalog.chosen_trajectories(db, only) for saved in catalog.checkpoints(db, x)]
     folder = str(Path(text).absolute())
 
     def spellings(trajectory: catalog.Trajectory, checkpoint: catalog.Checkpoint) -> list[set[str]]:
@@ -32,19 +36,22 @@ def resolve(db: Database, text: str, only: str | None) -> tuple[catalog.Trajecto
             {str(checkpoint.step)} if checkpoint.source is None or step_in_name(checkpoint.name) is not None else set(),
         ]
 
-    meanings: list[tuple[tuple[catalog.Trajectory, str], list[catalog.Checkpoint]]] = []
+    meanings = []
     for level in zip(*(spellings(*place) for place in stored), strict=True):
-        if matches := [place for place, names in zip(stored, level, strict=True) if text in names]:
-            meanings += grouped(((x, saved.run), saved) for x, saved in matches).items()
-    models = {found[-1].weights_sha256 or found[-1].id for _, found in meanings}
-    if len(models) > 1:
-        choices = listed((f"{run_name(db, *run)}@{found[-1].name}" for run, found in meanings), 6)
-        raise BbpError(f"{text} could be several runs or checkpoints. Name one of {choices}.")
-    if meanings:
-        (trajectory, _), checkpoints = meanings[0]
-        return trajectory, checkpoints
-    runs = dict.fromkeys((trajectory, checkpoint.run) for trajectory, checkpoint in stored)
+        matches = grouped(place for place, names in zip(stored, level, strict=True) if text in names)
+        meanings += [(trajectory, grouped((x.run, x) for x in found)) for trajectory, found in matches.items()]
+    if len({frozenset(x[-1].weights_sha256 or x[-1].id for x in by_run.values()) for _, by_run in meanings}) > 1:
+        choices = (
+            f"{run_name(db, x, run)}@{found[-1].name}" for x, by_run in meanings for run, found in by_run.items()
+        )
+        raise BbpError(f"{text} could be several runs or checkpoints. Name one of {listed(choices, 6)}.")
+    for trajectory, by_run in meanings[:1]:
+        return trajectory, {run: [x.name for x in found] for run, found in by_run.items()}
+    names = [
+        *(x.name for x, _ in stored),
+        *(run_name(db, x, run) for x, run in dict.fromkeys((x, y.run) for x, y in stored)),
+    ]
     raise BbpError(
-        f"No run or checkpoint {text!r} is stored. Name a run ({listed((run_name(db, *run) for run in runs), 6)}),"
+        f"No run or checkpoint {text!r} is stored. Name a trajectory or a run ({listed(names, 8)}),"
         " with @CHECKPOINT for other than its last. bbp status lists the checkpoints."
     )
