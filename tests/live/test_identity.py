@@ -160,7 +160,7 @@ def test_a_run_that_diverged_is_not_healthy_until_it_is_resumed_from_before(bbp)
     broken = copy.deepcopy(training.model)
     broken.tokens.weight.data[:] = torch.nan
     assert "not finite" in monitor.record(broken, 40).error
-    assert "No. Its logits are not finite at step40" in " ".join(bbp("stats").stdout.split())
+    assert "No. The model overflows or gives NaN at step40" in " ".join(bbp("stats").stdout.split())
     training.record(40)
     assert "not finite" not in bbp("stats").output
     assert stored() == {"training": [0, 20, 40]}
