@@ -15,6 +15,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from bbp.analyse import figure
 from bbp.inputs.checkpoints.sources import demo_folder
 from bbp.inputs.data.demo_text import held_out
 
@@ -54,8 +55,19 @@ def write_answers(path: Path) -> Path:
     return path
 
 
+def draw_headline(db: Path, target: Path) -> None:
+    """The README's figure, in words that need no glossary."""
+    drawn = figure("profiles", db=db, trajectory="pythia-160m-published", typical=True, paper=True, width=5.5)
+    [axes] = drawn.axes
+    axes.set(xlabel="The block that is skipped", ylabel="Predictions that change (%)")
+    axes.set_title(
+        "Pythia-160M depends most on block 3, both early and late in training", loc="left", weight="bold", size=8
+    )
+    drawn.savefig(target, dpi=220, bbox_inches="tight")
+
+
 def main(folder: Path) -> None:
-    demo, published = folder / "demo", folder / "published"
+    demo = folder / "demo"
     last = ["demo:1", "--match", "step400"]
     bbp(folder, "eval", "--study", "demo")
     bbp(folder, "eval", *last, "--trajectory", "demo", "--run", 1, *TEXT, "general=demo-general", *OTHERS)
@@ -67,15 +79,17 @@ def main(folder: Path) -> None:
     for name in ("sublayers", "interventions", "why", "ranges"):
         bbp(folder, "figure", name, "--run", 1, "--domain", "general", "--out", demo)
     bbp(folder, "figure", "prune", "--out", demo)
-    bbp(folder, "diff", "demo/1", "demo/2", "--domain", "code", "--out", demo / "diff.png")
     bbp(folder, "eval", "demo:1", "--trajectory", "demo", "--run", 1, "--task", write_task(folder / "spelling.jsonl"))
     bbp(folder, "figure", "accuracy", "--out", demo)
     answers = ["--text", write_answers(folder / "lines.jsonl"), "--answers-only"]
     bbp(folder, "eval", *last, "--trajectory", "demo", "--run", 1, *answers)
     bbp(folder, "figure", "writing", "--out", demo)
+    subprocess.run([sys.executable, ROOT / "docs/recipes.py", folder / "bbp.db"], check=True)
+    bbp(folder, "diff", "baseline", "faulty", "--out", demo / "diff.png")
+    bbp(folder, "figure", "timeline", "--trajectory", "baseline", "--trajectory", "faulty", "--out", demo)
     bbp(folder, "import", "--example")
-    bbp(folder, "figure", "profiles", "--typical", "--trajectory", "pythia-160m-published", "--out", published)
-    keep(published / "profiles.png", ROOT / "figures/published-profiles.png")
+    draw_headline(folder / "bbp.db", folder / "headline.png")
+    keep(folder / "headline.png", ROOT / "figures/published-profiles.png")
     for old in (ROOT / "docs/gallery").glob("*.png"):
         old.unlink()
     for picture in demo.glob("*.png"):

@@ -50,7 +50,7 @@ class Quantity:
         if self.decimals is not None:
             text = f"{round(value, self.decimals):z.{self.decimals}f}"
         else:
-            text = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
+            text = f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:z.3g}"
         return text.replace("-", MINUS)
 
 

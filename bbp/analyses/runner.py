@@ -150,7 +150,9 @@ class AnalysisRunner:
             name: [*x.on_every_domain, *self.result("prune", name).rows] for name, x in self.readers.items()
         }
         require_known([x for parts in held.values() for x in parts], "domain", domains)
-        self.readers = {name: x for name, x in self.readers.items() if any(y.domain in domains for y in held[name])}
+        for name in [name for name, parts in held.items() if not any(x.domain in domains for x in parts)]:
+            log.info(f"Leaving out {name}, which is not measured on {' or '.join(domains)}.")
+            del self.readers[name]
 
     def run(self, name: str | None) -> list[Result]:
         """Give the results of one analysis or of all, for every chosen trajectory."""

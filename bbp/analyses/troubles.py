@@ -39,7 +39,11 @@ TROUBLES = {
     "residual_leap": Trouble(
         "residual leaps", "the residual stream leaps {size}-fold at {blocks}{when}", "perhaps_not"
     ),
-    "blown_up": Trouble("residual blows up", "the residual stream has blown up{when}", "perhaps_not"),
+    "blown_up": Trouble(
+        "residual blows up",
+        f"the residual stream has blown up{{when}}, to over {BLOW_UP:,} times its first size",
+        "perhaps_not",
+    ),
     "worse_than_guessing": Trouble(
         "far worse than guessing", "the model does far worse than guessing{when}", "perhaps_not", "at"
     ),
@@ -53,7 +57,8 @@ TROUBLES = {
     "passing_leap": Trouble(
         "passing leap", "the residual stream leapt at {blocks}{when} and recovered", "recovered", "at"
     ),
-    "loss_spike": Trouble("loss spike", "the loss spiked by {size} nats{when} and recovered", "recovered", "at"),
+    "passing_idle": Trouble("passing idleness", "{blocks} stopped working{when} and recovered", "recovered", "at"),
+    "loss_spike": Trouble("loss spike", "the loss spiked by {size} nats{when} and came down again", "recovered", "at"),
     "stage_loss_rise": Trouble(
         "loss rises with the stage",
         "the loss rose by {size} nats{when}, but the stage changes there, so that is probably a change of data",
@@ -108,6 +113,8 @@ def loss_rises(loss: ProfileSeries, options: Options) -> Iterator[Estimate]:
         best = index if levels[index] < levels[best] else best
     if best < len(names) - 1:
         yield rise("loss_rise", best, -1)
+    if above and is_clear(-1, peak := max(above, key=levels.__getitem__)):
+        yield rise("loss_spike", best, peak)
     if above:
         yield make_row("loss_has_risen_since", loss.checkpoints[best].step, checkpoint=names[best])
 
@@ -121,7 +128,7 @@ def leaps(sizes: ProfileSeries, updates: ProfileSeries) -> Iterator[Estimate]:
     rms = sizes.profiles
     ratios = divide(rms, np.roll(rms, 1, axis=1))  # [checkpoint, block]
     # The first block dwarfs the embedding even in health. It leaps if it grows while the others' updates vanish.
-    others = np.median(updates.profiles, axis=1)
+    others = updates.profiles[:, 1:].max(1, initial=0)
     vanishing = divide(np.maximum.accumulate(others), others)
     ratios[:, 0] = np.minimum(divide(rms[:, 0], np.minimum.accumulate(rms[:, 0])), vanishing)
     ratios[updates.profiles < DROWNING] = np.nan

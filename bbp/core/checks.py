@@ -47,6 +47,5 @@ def require_passed(checks: Iterable[Check], dtype: str, *, is_saved: bool = True
         else:
             cure = "That is so even in float32, so the model has diverged or is damaged."
         what = _FAILURES.get(check.name, "a numerical error is over its bound")
-        raise CheckpointError(
-            f"The {check.name} check failed: {what} ({check.value:.3g}; at most {check.bound:g}). {cure}"
-        )
+        size = "" if check.name.startswith("finite") else f" ({check.value:.3g}; at most {check.bound:g})"
+        raise CheckpointError(f"The {check.name} check failed: {what}{size}. {cure}")

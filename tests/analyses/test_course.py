@@ -43,6 +43,7 @@ def over_time(values):
         ([5, 3, 3.6, 4.0, 4.3], "11222", [("stage_loss_rise", 200)], "no_sign_of_trouble"),
         ([5, 3, 3.6, 3.5, 4.4, 3.4], "112222", [("stage_loss_rise", 200), ("loss_spike", 400)], "recovered"),
         ([5, 3, 3.6, 3.7, 8], "11222", [("stage_loss_rise", 200), ("loss_has_risen_since", 300)], "perhaps_not"),
+        ([4, 3, 2.5, 5, 4, 2.8], None, [("loss_spike", 300), ("loss_has_risen_since", 200)], "perhaps_not"),
         ([5, 3, 4, 5], "1112", [("loss_has_risen_since", 100)], "perhaps_not"),
     ],
 )
@@ -62,6 +63,46 @@ def test_a_collapse_in_the_middle_is_named_but_not_one_on_the_way_to_learning(bb
     assert "collapsed at step300 and recovered" in health(bbp)[0]
 
 
+@pytest.mark.parametrize(("last_share", "name"), [(1, "collapsed_since"), (0.2, "passing_collapse")])
+def test_a_collapse_that_follows_on_a_harmless_one_is_dated_by_its_loss(bbp, last_share, name):
+    shares = over_time([0.1, 1, 1, 1, last_share])
+    load_course(bbp, intact_nll=over_time([5, 3.2, 3.21, 4, 3.2]), top_token_share=shares)
+    assert (name, "step300", None) in troubles()
+
+
+@pytest.mark.parametrize(
+    ("steps", "blocks", "expected"),
+    [
+        ([1, 2], [1], [("passing_idle", "step100", 2)]),
+        ([0, 1], [1], []),
+        ([0], range(6), []),
+        ([2, 3], range(6), [("idle_since", "step200", block) for block in range(1, 7)]),
+    ],
+)
+def test_blocks_that_stop_are_named_unless_they_began_so(bbp, steps, blocks, expected):
+    updates = np.full((4, 6), 0.3)
+    updates[np.ix_(steps, blocks)] = 0
+    load_course(bbp, intact_nll=3, r_nat=updates)
+    assert troubles() == expected
+
+
+def test_a_leap_at_block_1_is_not_blamed_on_a_growing_block_0_and_a_dead_block_after_it_is_named():
+    model = tiny_model()
+    monitor = package.Monitor(np.random.default_rng(0).integers(256, size=900), length=16, bos="none")
+    monitor.record(model, 0)
+    model.model.embed_tokens.weight.data *= 40
+    for block, factor in enumerate([40, 4000, 40, 0, 40]):
+        for layer in (model.model.layers[block].mlp.down_proj, model.model.layers[block].self_attn.o_proj):
+            layer.weight.data *= factor
+    monitor.record(model, 1)
+    assert [x for x in troubles() if x[2] is not None] == [("residual_leap", "step1", 1), ("idle_since", "step1", 3)]
+
+
+def test_the_timeline_uses_the_steps_that_an_import_states(bbp):
+    load_course(bbp, intact_nll=over_time([5, 4, 3]), steps=[100, 200, 700], names=lambda _run, step: f"m1-x{step}y")
+    assert list(figure("timeline").axes[0].lines[0].get_xdata()) == [100, 200, 700]
+
+
 def test_a_leap_is_dated_from_its_onset_and_one_at_a_few_positions_is_none(bbp):
     sizes = np.ones((2, 5, 6))
     sizes[:, :, 2:] *= np.array([1, 1, 4, 50, 90])[:, None]
@@ -69,7 +110,7 @@ def test_a_leap_is_dated_from_its_onset_and_one_at_a_few_positions_is_none(bbp):
     updates[0, 2:, 2:] = [0.99, 0.001, 0.001, 0.001]
     load_course(bbp, runs="12", intact_nll=3, residual_rms=sizes, r_nat=updates)
     assert troubles() == [("residual_leap", "step200", 3)]  # and the blocks that it drowns are not blamed
-    assert health(bbp)[0] == "Perhaps not. In run 1, the residual stream leaps 90-fold at block 3 since step200."
+    assert health(bbp)[0] == "Probably not. In run 1, the residual stream leaps 90-fold at block 3 since step200."
 
 
 @pytest.mark.parametrize("method", ["sweep", "hooks"])

@@ -297,7 +297,7 @@ def test_a_run_with_other_checkpoints_stays_out_of_the_typical_picture(bbp):
     bbp("import", write_counts(runs="3", checkpoints=2))
     said = words(first_page("profiles", is_typical=True))
     assert "mean of 2 runs" in said
-    assert "Left out: model, run 3, web, which has other checkpoints" in said
+    assert "Left out: model, run 3, web, whose checkpoints are not those" in said
 
 
 @pytest.mark.parametrize(("name", "width"), [("profiles", None), ("correlation", None), ("correlation", 6.75)])

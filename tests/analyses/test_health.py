@@ -73,7 +73,7 @@ def test_healthy_run_raises_no_alarm_and_its_order_is_followed_from_a_trained_ch
     scalars = train(own_models.GPT(blocks=8), [0.005] * 120)
     answers = said(bbp)
     assert next(iter(answers)) == "Is the model healthy?"
-    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble up to step120.")
+    assert answers["Is the model healthy?"].startswith("bbp sees no sign of trouble through training.")
     assert verdicts()["health_verdict"] == "no_sign_of_trouble"
     assert scalars["bbp/collapsed"] == 0
     assert [x["estimate"] for x in analyse("health") if x["name"] == "collapsed"] == [0] * 5
@@ -176,7 +176,7 @@ def test_untrained_checkpoints_have_no_order_and_a_broken_one_is_not_called_heal
 
 def test_old_database_says_what_was_not_measured(bbp):
     restore(2)
-    assert "any collapse were not measured" in " ".join(bbp("stats").stdout.split())
+    assert "any collapse are unknown" in " ".join(bbp("stats").stdout.split())
     assert {x["estimate"] for x in analyse("health") if x["name"] == "collapsed"} == {None}
 
 

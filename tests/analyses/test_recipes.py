@@ -91,7 +91,7 @@ def test_two_checkpoints_of_one_run_are_starred_after_holms_correction():
     np.testing.assert_allclose(found, multipletests(scipy.stats.ttest_rel(*counts, axis=1).pvalue, method="holm")[1])
 
 
-@pytest.mark.parametrize(("sides", "single"), [(("a/1", "a/2"), "A and B"), (("a", "b/1"), "B")])
+@pytest.mark.parametrize(("sides", "single"), [(("a/1", "a/2"), "A and one in B"), (("a", "b/1"), "B")])
 @pytest.mark.parametrize("layout", ["text", "markdown"])
 def test_one_run_on_a_side_supports_no_claim_and_gets_no_star(bbp, recipes, sides, single, layout):
     printed = bbp("diff", *sides, "--format", layout).stdout
@@ -138,9 +138,10 @@ def test_runs_may_name_their_checkpoints_differently_and_every_suggested_name_wo
 
 def test_runs_that_end_at_different_steps_are_pointed_out(bbp, recipes):
     load_course(bbp, "b", runs="5", disagreement=A[:1, :1], intact_nll=3)
-    assert "run 4 at step100 and run 5 at step0. Name a step with b@STEP." in " ".join(
-        bbp("diff", "a", "b").stdout.split()
-    )
+    printed = " ".join(bbp("diff", "a", "b").stdout.split())
+    assert "run 4 at step100 and run 5 at step0. Name a step with b@STEP." in printed
+    assert "But the runs are at different steps (0 and 100)" in printed
+    assert "Run 5 of b is left out, because it lacks that step." in bbp("diff", "a", "b@100").stdout
 
 
 def test_chosen_trajectories_share_their_axes(bbp):

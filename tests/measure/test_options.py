@@ -57,7 +57,7 @@ def test_option_that_would_have_no_effect_is_refused_before_any_work(bbp, comman
 @pytest.mark.parametrize(
     ("arguments", "option"),
     [
-        (["stats", "--trajectory", "a", "--trajectory=b"], "--trajectory"),
+        (["stats", "--metric", "kl", "--metric=js"], "--metric"),
         (["table", "--metric", "kl", "--metric", "js"], "--metric"),
         (["export", "profiles", "--db", "a.db", "--db", "bbp.db"], "--db"),
         (["stats", "--json", "--format", "latex"], "--format"),

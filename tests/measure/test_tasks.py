@@ -145,10 +145,10 @@ def test_answers_lead_with_the_task_and_every_command_takes_it(bbp, measured_run
     for name in ("persistence", "concentration", "retention", "transfer"):
         assert any(x["domain"] == "quiz" and x["estimate"] is not None for x in analyse(name))
     assert "loss of accuracy" in bbp("diff", "1", "3", "--metric", "accuracy_loss").stdout
-    assert "highest loss of accuracy" in " ".join(bbp("stats", "--metric", "accuracy_loss").stdout.split())
+    assert "The loss of accuracy of block" in " ".join(bbp("stats", "--metric", "accuracy_loss").stdout.split())
     assert "accuracy.png" in bbp("figure", "all").stdout
     assert "each task need" in Path(bbp("report").stdout.strip()).read_text()
-    assert "quiz, since this needs whole windows of text" in bbp("stats", "strata").stdout
+    assert "(quiz): it needs whole windows of text" in bbp("stats", "strata").stdout
     assert "Leaving out quiz" in bbp("perturb", "matched").stderr
     bbp("export", "window_counts", "--out", "counts.csv")
     assert "Ignoring" not in bbp("import", "counts.csv", "--db", "imported.db").stderr

@@ -250,7 +250,7 @@ def test_task_is_reported_on_items_that_played_no_part(bbp, options):
     )
     assert f"On task ({len(reported)} items), accuracy goes from {before.mean():.1%} to {after.mean():.1%}" in printed
     assert re.search(f"it loses {(before > after).sum()} right answers? and gains {(before < after).sum()}", printed)
-    assert bool(re.search(rf"greedy +[0-9] +{100 * after.mean():.0f}\.0+%? \[", printed)) == ("--task" in options)
+    assert bool(re.search(rf"greedy +[0-9] +{100 * after.mean():.0f}(\.0+)?%? \[", printed)) == ("--task" in options)
     assert printed.index("On task") < printed.index("Parameters go") < printed.index("top-1 agreement")
 
 

@@ -17,7 +17,7 @@ from bbp.core.profiles import CheckpointStep, MetricSums, ProfileSeries
 from bbp.store import catalog
 from bbp.store.database import Database
 from bbp.store.pairs import window_identities
-from bbp.store.profiles import read_profiles
+from bbp.store.profiles import not_finite, read_profiles
 from bbp.store.screening import marks_of
 
 
@@ -70,6 +70,8 @@ def _read(
     notes = []
     for run, names in by_run.items():
         checkpoints = catalog.checkpoints(db, trajectory, run)
+        if broken := [x for x in not_finite(db, trajectory, run) if x in names]:
+            notes.append(f"Run {run} of {trajectory.name} overflows or gives NaN at {broken[0]}, so it has diverged.")
         others = {x.name for x in checkpoints}.difference(names)
         stored = [
             x
@@ -90,12 +92,15 @@ def _read(
             by_domain.setdefault(x.domain, []).append(at_last)
     if not ends:
         raise BbpError(f"{text} has no whole profile of {selection.intervention} in {metric}. See bbp status.")
+    if text.startswith(f"{trajectory.name}@"):
+        lacking = {x.run for x in catalog.checkpoints(db, trajectory)} - by_run.keys()
+        notes += [f"Run {run} of {trajectory.name} is left out, because it lacks that step." for run in sorted(lacking)]
     owner = trajectory.name if len(ends) > 1 else run_name(db, trajectory, min(ends))
     names = {x.name for x in ends.values()}
     if len({x.order for x in ends.values()}) > 1:
         where = listed((f"run {run} at {x.name}" for run, x in ends.items()), 8)
         notes.append(f"The runs of {owner} are compared at different steps: {where}. Name a step with {owner}@STEP.")
-    name = f"{owner}@{names.pop()}" if len(names) == 1 else owner
+    name = f"{owner}@{names.pop()}" if len(names) == 1 else text  # runs may name their checkpoints differently
     contexts = catalog.contexts(db, trajectory)
     for domain, runs in by_domain.items():
         shares = [x["top_token_share"] for x in runs if "top_token_share" in x]

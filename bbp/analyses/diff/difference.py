@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bbp.analyses.declaration import Unit
-from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, named_blocks, sign
+from bbp.analyses.phrases import QUANTITIES, RHO, Quantity, amount, counted, listed, named_blocks, sign
 from bbp.analyses.tables.formats import Table, from_columns
 from bbp.analyses.tables.results import format_estimate, format_value
 from bbp.core.estimates import Estimate, Options, Rows, select
@@ -171,8 +171,18 @@ class Difference:
         mean, rho, *_ = self.rows
         if are_replicated(self.a, self.b):
             yield self._verdict()
+            steps = sorted(
+                {
+                    x.checkpoints[0].step
+                    for side in (self.a, self.b)
+                    for x in side.runs
+                    if x.checkpoints[0].has_true_step
+                }
+            )
+            if len(steps) > 1 and not are_same_runs(self.a, self.b):
+                yield f"But the runs are at different steps ({listed(steps)}), which can itself make a difference."
         elif not are_same_runs(self.a, self.b):
-            single = " and ".join(
+            single = " and one in ".join(
                 name for name, side in zip("AB", (self.a, self.b), strict=True) if len(side.runs) == 1
             )
             yield f"Nothing follows about the recipes, because there is only one run in {single}."
@@ -183,8 +193,14 @@ class Difference:
             yield f"The rankings of the blocks cannot be compared, because {rho.note}."
         else:
             yield f"The two rankings of the blocks correlate at {amount(rho, RHO)}."
-        if largest := _largest(select(self.rows, "difference")):
-            yield f"Block {largest.block}'s response differs most, by {amount(largest, quantity.difference())}."
+        by_block = select(self.rows, "difference")
+        if largest := _largest([x for x in by_block if x.block in self.starred] or by_block):
+            which = "Of the blocks that clearly differ, block" if len(self.starred) > 1 else "Block"
+            how = "differs" if len(self.starred) == 1 else "differs most,"
+            yield f"{which} {largest.block}'s response {how} by {amount(largest, quantity.difference())}."
+            tested = [x.block for x in select(self.rows, "corrected_p_value")]
+            if doubtful := [x.block for x in by_block if sign(x) and x.block in tested and x.block not in self.starred]:
+                yield f"At {named_blocks(doubtful, 6)} the interval excludes zero, but among so many that may be luck."
             yield "A response also moves when other blocks change, so that need not be the block that changed."
         if largest := _largest(self.updates):
             yield f"The size of what a block adds (its update) differs most at block {largest.block}."
@@ -195,7 +211,8 @@ class Difference:
         found = ["in the intact loss" for row in self.loss if sign(row)]
         found += [f"at {named_blocks(self.starred, 12)}"] * bool(self.starred)
         if not found:
-            return f"{'Neither the intact loss nor any' if self.loss else 'No'} block differs by more than {chance}."
+            subject = "Neither the intact loss nor any" if self.loss else "No"
+            return f"{subject} single block is shown to differ by more than {chance}."
         but = "" if self.starred else ", though that is not shown for any one block"
         return f"A and B differ by more than {chance}: {' and '.join(found)}{but}."
 

@@ -78,7 +78,11 @@ def typical(members: Sequence[FigureData], by: Sequence[str]) -> FigureData:
     """
     usual = alike([x for x in members[0].all_series if any(member.covers(x) for member in members)])[0]
     kept = [member for member in members if any(map(member.covers, usual))]
-    notes = [Estimate(LEFT_OUT, None, note=f"{x.title}, which has other checkpoints") for x in members if x not in kept]
+    notes = [
+        Estimate(LEFT_OUT, None, note=f"{x.title}, whose checkpoints are not those of the others")
+        for x in members
+        if x not in kept
+    ]
     if len(kept) == 1:
         return replace(kept[0], rows=[*kept[0].rows, *notes])
     runs = {x.run for x in kept}
@@ -111,7 +115,7 @@ def _mean_and_range(rows: Sequence[Estimate]) -> Estimate:
     values = [row.estimate for row in rows if row.estimate is not None]
     if not values:
         return rows[0]
-    note = None if len(values) == len(rows) else "a mean leaves out the combinations in which it is undefined"
+    note = None if len(values) == len(rows) else "the runs and texts that have no value at a point are not in its mean"
     return replace(
         rows[0],
         estimate=fmean(values),

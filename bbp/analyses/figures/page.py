@@ -160,7 +160,8 @@ class Page:
         kinds = (((x.data.scale_group, x.scale or id(x), x.mesh and x.mesh.cmap.name), x) for x in panels)
         for group in grouped(kinds).values():
             share_scale(group)
-        for group in grouped((x.data.scale_group, x) for x in panels if self._is_stacked).values():
+        labels = {data: own[-1].axes.get_xlabel() for data, own in self.panels.items()}
+        for group in grouped(((x.data.scale_group, labels[x.data]), x) for x in panels if self._is_stacked).values():
             limits = np.array([panel.axes.get_xlim() for panel in group])
             for panel in group:
                 panel.axes.set_xlim(limits.min(), limits.max())

@@ -1,6 +1,7 @@
 """A trajectory's course against its real steps: the loss, the responses, the residual and any task's accuracy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 Positions = Mapping[tuple[int, int], float]  # on the x axis, by stage and step
 RED = "#E00000"
-MARKS = "XPv^*<oDdsh"  # one for each sign of trouble
+MARKS = "XPv^*<oDd>sh"  # one for each sign of trouble
 
 
 def positions(checkpoints: Sequence[CheckpointStep]) -> Positions:
@@ -58,6 +59,8 @@ def draw_timeline(data: FigureData, page: Page) -> None:
     shown = [x for series in responses for x in series.checkpoints]
     shown += [named[row.run or "", row.checkpoint or ""] for row in data.find("not_finite")]
     checkpoints = sorted({x.order: x for x in shown}.values(), key=lambda x: x.order)
+    if not any(at.has_true_step for at in checkpoints) and np.diff([at.step for at in checkpoints]).min() > 1:
+        checkpoints = [replace(at, name=f"step{at.step}") for at in checkpoints]  # an import has stated its steps
     x = positions(checkpoints)
 
     def panel(scale: str) -> "Panel":
@@ -78,7 +81,9 @@ def draw_timeline(data: FigureData, page: Page) -> None:
         over = listed(
             counted(n, noun) for n, noun in ((len(runs), "run"), (len(responses) // len(runs), "text")) if n > 1
         )
-        panels[0].methods.append(f"The maps give the mean response and the largest residual over {over}.")
+        panels[0].methods.append(
+            f"The maps give the mean response{' and the largest residual' * bool(sizes)} over {over}."
+        )
     _draw_steps(panels, checkpoints, x)
     _mark_troubles(panels, data, {key: x[at.order] for key, at in named.items() if at.order in x})
 
@@ -163,7 +168,7 @@ def _mark_troubles(panels: Sequence["Panel"], data: FigureData, x: Mapping[tuple
             "marker": mark,
             "ls": "",
             "ms": 5,
-            "mfc": RED,
+            "mfc": RED if trouble.verdict else GREY,
             "mec": "white",
             "mew": 0.5,
             "scaley": False,
@@ -172,7 +177,7 @@ def _mark_troubles(panels: Sequence["Panel"], data: FigureData, x: Mapping[tuple
         found = (((row.run or "", row.checkpoint or ""), row.block) for row in data.find(name))
         for step, block in dict.fromkeys((x[place], block) for place, block in found if place in x):
             top.plot(step, 0.94 - 0.1 * level, transform=top.get_xaxis_transform(), label=trouble.label, **look)
-            for panel in panels:
+            for panel in panels if trouble.verdict else ():
                 panel.axes.axvline(step, color=RED, linewidth=0.6)
                 if block is not None and panel.mesh:
                     panel.axes.plot(step, block, **look)

@@ -69,9 +69,11 @@ def health(
     if updates:
         rows = list(idle.idle(updates, options))
         yield from select(rows, "idle_blocks")
-        # After a leap, the blocks only seem idle beside the huge residual.
+        yield from () if leaping else select(rows, "passing_idle")
+        # After a leap, a block that adds anything at all only seems idle beside the huge residual.
         first = min((row.block or 0 for row in select(leaping, "residual_leap")), default=n_blocks)
-        yield from (row for row in select(rows, "idle_since") if (row.block or 0) < first)
+        seeming = [x for x, size in zip(updates.blocks, updates.profiles[-1], strict=True) if x >= first and size]
+        yield from (row for row in select(rows, "idle_since") if row.block not in seeming)
 
 
 def _loss(loss: ProfileSeries, vocabulary: int | None) -> Iterator[Estimate]:
@@ -93,12 +95,14 @@ def _collapse(stored: StoredProfiles, is_repetitive: bool) -> Iterator[Estimate]
     for checkpoint, share, flag in zip(checkpoints, shares, flags, strict=True):
         yield make_row("top_token_share", share, NOT_MEASURED, checkpoint=checkpoint.name)
         yield make_row("collapsed", flag, REPETITIVE if is_repetitive else NOT_MEASURED, checkpoint=checkpoint.name)
+    lowest = np.minimum.accumulate(np.append(np.inf, losses))  # before each checkpoint
     for stretch in stretches(flags == 1):
-        start = checkpoints[stretch.start]
+        # A healthy model may first learn the commonest token, but its loss falls with that.
+        onsets = [x for x in stretch if losses[x] > lowest[x] * (1 + LOSS_RISE * (x > stretch.start))]
+        start = checkpoints[(onsets or stretch)[0]]
         if stretch.stop == len(checkpoints):
             yield make_row("collapsed_since", start.step, checkpoint=start.name)
-        # A healthy model may first learn the commonest token, but its loss falls with that.
-        elif losses[stretch.start] > losses[: stretch.start].min(initial=np.inf):
+        elif onsets:
             yield make_row("passing_collapse", start.step, checkpoint=start.name)
 
 
@@ -138,10 +142,10 @@ def answer(evidence: Evidence) -> str:
     rows = evidence.rows("health")
     places = _last(rows, "collapsed")
     untrained = [row for row in _last(rows, "at_chance") if row.estimate]
-    upto = f" up to {listed(row.checkpoint for row in places)}" if evidence.spans_training else ""
+    upto = " through training" if evidence.spans_training else ""
     verdicts = {
         "no": "No.",
-        "perhaps_not": "Perhaps not.",
+        "perhaps_not": "Probably not." if select(rows, "residual_leap") else "Perhaps not.",
         "recovered": "It seems so now, but it had trouble on the way.",
         "too_early": f"It is too early to say: it predicts hardly better than chance{among(len(untrained), places)}.",
         "no_sign_of_trouble": f"{'bbp sees' if defined(places) else 'The loss shows'} no sign of trouble{upto}.",
@@ -151,22 +155,22 @@ def answer(evidence: Evidence) -> str:
     if repetitive := listed(row.domain for row in places if row.note == REPETITIVE):
         said.append(f"A collapse would not show on {repetitive}, since {REPETITIVE}.")
     if select(rows, "loss") and not select(rows, "largest_residual"):
-        said.append(
-            "The size of the residual stream and any collapse were not measured. A new database would have them."
-        )
+        said.append("The size of the residual stream and any collapse are unknown. A new bbp eval measures them.")
     return " ".join(said)
 
 
 def _troubles(evidence: Evidence, places: Rows) -> Iterator[str]:
     """Put each sign of trouble into one sentence, for all the runs that have it at the same blocks."""
     orders = {x.name: x.order for series in evidence.series for x in series.checkpoints}
+    leaping = {row.run for row in evidence.find("health", "residual_leap")}  # which says more than a blow-up does
     for name, trouble in TROUBLES.items():
-        by_run = grouped((row.run, row) for row in evidence.find("health", name)).values()
+        rows = [row for row in evidence.find("health", name) if name != "blown_up" or row.run not in leaping]
+        by_run = grouped((row.run, row) for row in rows).values()
         for blocks, found in grouped(
             (named_blocks((x.block for x in own), 8), y) for own in by_run for y in own
         ).items():
             names = sorted(dict.fromkeys(x.checkpoint or "" for x in found), key=lambda x: orders.get(x, (0, 0)))
-            when = listed(names) if trouble.preposition == "at" else names[0] + " or later" * (len(names) > 1)
+            when = listed(names) if trouble.preposition == "at" else " or ".join(names[:3])
             when = "" if names == [evidence.trajectory] else f" {trouble.preposition} {when}"
             sized = evidence.find("health", "loss_rise") if name == "loss_has_risen_since" else found
             own = {(row.run, row.domain) for row in found}
@@ -204,6 +208,8 @@ def table(evidence: Evidence) -> Table | None:
     columns["largest residual"] = cells(select(rows, "largest_residual"), SIZE)
     guessing = "".join(f", and guessing gives {LOSS.number(x)}" for x in estimates(select(rows, "guessing_loss")[:1]))
     residual = "The residual's size is its RMS" + " at the last checkpoint" * evidence.spans_training
+    if evidence.spans_training:
+        guessing += f". The first is at {listed(x.checkpoint for x in _last(rows[::-1], 'loss'))}"
     return replace(from_columns(columns, "", [f"The loss is in nats{guessing}. {residual}."]), left=2)
 
 
@@ -219,7 +225,7 @@ def draw_residual(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="health",
     question="Is the model healthy?",
-    version=4,
+    version=5,
     takes=Input.INTACT,
     read=read,
     compute=health,
@@ -260,7 +266,8 @@ ANALYSIS = Analysis(
         TIMELINE,
     ),
     method="All of this is measured on the intact model, at every checkpoint and every block. A checkpoint has"
-    f" collapsed if one token makes up {COLLAPSED_FROM:.0%} of a window's top predictions, on average. The other signs"
+    f" collapsed if one token makes up {COLLAPSED_FROM:.0%} of a window's top predictions, on average. That is no"
+    " trouble if it passes while the loss still falls, as it often does in the first steps. The other signs"
     f" of trouble are a loss that is clearly more than {LOSS_RISE:.0%} above its lowest so far, a residual that one"
     f" block makes {LEAP} times as large ({LAST_LEAP} for the first and last), a residual that has grown {BLOW_UP:,}"
     " times since the first checkpoint, and an idle block. A model can be sick in other ways, and fine-tuning can"

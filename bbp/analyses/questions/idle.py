@@ -20,8 +20,10 @@ from bbp.analyses.phrases import (
     defined,
     estimates,
     listed,
+    named_blocks,
     varying,
 )
+from bbp.analyses.troubles import stretches
 from bbp.core.estimates import Estimate, Options, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS
@@ -62,15 +64,19 @@ def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[
 def idle(r_nat: ProfileSeries, _options: Options) -> Iterator[Estimate]:
     """Find the idle blocks. One is idle since the start of the unbroken stretch that reaches the last checkpoint."""
     relative = np.array([relative_updates(profile) for profile in r_nat.profiles])  # [checkpoint, block]
+    relative[~r_nat.profiles.any(1) & r_nat.profiles.cumsum(0).any(1)] = 0  # all have stopped, unlike at a zero start
     is_idle = relative < IDLE_BELOW
     last = r_nat.checkpoints[-1]
     count = np.count_nonzero(is_idle[-1]) if np.isfinite(relative[-1]).any() else None
     rule = f"idle means an update below {IDLE_BELOW:.0%} of the upper quartile of the other blocks' (bbp's definition)"
     yield make_row("idle_blocks", count, NO_COMPARISON, checkpoint=last.name, method=rule)
-    for block, history in zip(r_nat.blocks, is_idle.T, strict=True):
-        if history[-1]:
-            since = r_nat.checkpoints[max(np.flatnonzero(~history), default=-1) + 1]
-            yield make_row("idle_since", since.step, block=block, checkpoint=since.name)
+    for block, history, is_dead in zip(r_nat.blocks, is_idle.T, relative.T < NOTHING, strict=True):
+        for stretch in stretches(history):
+            since = r_nat.checkpoints[stretch.start]
+            if stretch.stop == len(history):
+                yield make_row("idle_since", since.step, block=block, checkpoint=since.name)
+            elif stretch.start and is_dead[stretch].any():
+                yield make_row("passing_idle", since.step, block=block, checkpoint=since.name)
         if history.any():
             yield make_row("idle_checkpoints", np.count_nonzero(history), block=block)
     for (index, place), value in np.ndenumerate(relative):
@@ -89,7 +95,9 @@ def judge(evidence: Evidence) -> str | None:
 
 def answer(evidence: Evidence) -> str:
     if evidence.verdict == "yes":
-        return f"Yes. {capitalized(listed(_idle_blocks(evidence)))}."
+        leap = " That may only be because the residual stream has leapt, beside which any later update is small."
+        has_leapt = bool(evidence.find("health", "residual_leap"))
+        return f"Yes. {capitalized(listed(_idle_blocks(evidence)))}.{leap * has_leapt}"
     blocks = [row.block or 0 for row in evidence.find("idle", "relative_update")]
     return (
         f"No. Every block from {min(blocks)} to {max(blocks)} still adds to the residual stream at the last checkpoint."
@@ -99,11 +107,14 @@ def answer(evidence: Evidence) -> str:
 def _idle_blocks(evidence: Evidence) -> Iterator[str]:
     """Say since when each block has been idle. Where the texts differ on that, the latest checkpoint holds."""
     counts = defined(evidence.find("idle", "idle_blocks"))
+    findings = []
     for (run, block), by_text in grouped(((x.run, x.block), x) for x in evidence.find("idle", "idle_since")).items():
         latest = max(by_text, key=lambda row: row.estimate or 0)
         of_run = f" of run {run}" if "run" in varying(counts) else ""
         where = among(len(by_text), select(counts, "idle_blocks", run=run))
-        yield f"block {block}{of_run} has been idle since {latest.checkpoint}{where}"
+        findings.append(((of_run, f"{latest.checkpoint}{where}"), block))
+    for (of_run, when), blocks in grouped(findings).items():
+        yield f"{named_blocks(blocks, 8)}{of_run} {'has' if len(blocks) == 1 else 'have'} been idle since {when}"
 
 
 FLOOR = 1e-4  # a logarithmic axis has no zero
@@ -125,7 +136,7 @@ def draw_idle(data: FigureData, page: Page) -> None:
 ANALYSIS = Analysis(
     name="idle",
     question="Is any block idle?",
-    version=4,
+    version=5,
     takes=Input.OWN_METRICS,
     read=read,
     options=(),
@@ -133,6 +144,7 @@ ANALYSIS = Analysis(
     labels={
         "idle_blocks": Label("Idle blocks"),
         "idle_since": Label("Idle since step"),
+        "passing_idle": Label("Added nothing for a time from step"),
         "idle_checkpoints": Label("Checkpoints at which it is idle"),
         "relative_update": Label("Update size against the other blocks'", Unit.SHARE, is_detail=True),
     },
