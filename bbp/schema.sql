@@ -84,9 +84,9 @@ CREATE TABLE measurements (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     checkpoint_id INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
     context_id INTEGER NOT NULL REFERENCES contexts ON DELETE CASCADE,
-    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, keep-first, mean, prune,
-                                 -- repair, or a perturbation: matched, natural, random, permuted
-    setting REAL,                -- NAME:N, prune: how many blocks; matched, natural: the scale;
+    intervention TEXT NOT NULL,  -- bypass, attention, mlp, span, repeat, swap, keep-first, mean, quantize,
+                                 -- quantize-all, prune, repair, or a perturbation: matched, natural, random, permuted
+    setting REAL,                -- NAME:N, prune: how many blocks or bits; matched, natural: the scale;
                                  -- random: the seed; permuted: the shift; repair: identifies the fitting text
     partner_id INTEGER REFERENCES checkpoints ON DELETE CASCADE,  -- a perturbation's other checkpoint
     dropped TEXT,                -- prune, repair: JSON array of all the bypassed blocks

@@ -252,3 +252,11 @@ def test_texts():
         form, *_, amount, unit = line.split()
         assert unit == {"chat": "conversations", "ids": "ids"}.get(form.partition(".")[0], "characters"), line
         assert int(amount.replace(",", "")) >= (500 if unit == "conversations" else 250_000), line
+
+
+def test_quantize_spares_blocks_on_one_half_and_reports_on_the_other(model, text):
+    output = run("quantize.py", model, text, "--repeats", 1, "--windows-per-seed", 1)
+    [ratio] = numbers("takes # times as long", output)
+    [nothing] = numbers(r"nothing \| +\| #", output)
+    spared = numbers(r"\d \| # \|", output)
+    assert ratio > 0 and len(spared) == 3 and all(0 < kl < nothing for kl in spared)

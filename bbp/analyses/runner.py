@@ -137,7 +137,9 @@ class AnalysisRunner:
         for pattern in selection.exclude:
             if not any(pattern in reader.exclusions for reader in self.readers.values()):
                 raise BbpError(f"--exclude {pattern} matches no checkpoint. bbp status lists their names.")
-        if self.intervention.ends and all(self.intervention not in x.interventions for x in self.readers.values()):
+        if "+ends" in str(self.intervention) and all(
+            self.intervention not in x.interventions for x in self.readers.values()
+        ):
             raise BbpError(
                 f"The first and last blocks are not measured for {self.intervention.name}. Run bbp eval --ends."
             )

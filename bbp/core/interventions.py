@@ -13,23 +13,27 @@ PERTURBATIONS = tuple(name for names in EXPERIMENTS.values() for name in names)
 
 @dataclass(frozen=True)
 class Call:
-    """One run of a block, if need be with the update of one sublayer (attention or mlp) set to zero."""
+    """One run of a block, if need be `without` the update of one sublayer, or with its weights rounded to `bits`."""
 
     block: int
     without: str | None = None
+    bits: int = 0
 
 
 @dataclass(frozen=True)
 class Kind:
-    """An intervention's name, and its words. One that has a `range_summary` can be given a length, as in span:3."""
+    """An intervention's name, and its words. One that has a `range_summary` can be given a number, as in span:3."""
 
     name: str
-    summary: str  # empty if it must be given a length
+    summary: str  # empty if it must be given a number
     axis_label: str
     range_summary: str = ""
     covers: int = 1  # blocks, unless it is given a length
 
 
+QUANTIZE = "quantize"
+QUANTIZE_ALL = "quantize-all"  # which is measured with it, and is numbered as block 0
+ROUNDING = (QUANTIZE, QUANTIZE_ALL)
 KINDS = {
     kind.name: kind
     for kind in (
@@ -41,6 +45,8 @@ KINDS = {
         Kind("swap", "exchanges the block with the next", "First of two swapped blocks", covers=2),
         Kind("keep-first", "skips the block at every token but the first", "Block"),
         Kind("mean", "adds the block's mean update in place of its own, at every token but the first", "Block"),
+        Kind(QUANTIZE, "", "Rounded block", "rounds the block's weights to N bits"),
+        Kind(QUANTIZE_ALL, "", "First rounded block", "rounds all blocks' weights to N bits at once"),
     )
 }
 PARTS = ("attention", "mlp")  # the sublayers of a block
@@ -67,8 +73,8 @@ class Condition:
         dropped = tuple(sorted(blocks))
         return cls("prune", dropped[0], len(dropped), dropped)
 
-    def replacements(self) -> dict[int, tuple[Call, ...]]:
-        """Give the calls to make in place of each block that is changed, in block order.
+    def replacements(self, every: Iterable[int] = ()) -> dict[int, tuple[Call, ...]]:
+        """Give the calls to make in place of each block that is changed, in block order. `every` lists the blocks.
 
         The `GENTLER` interventions make no calls, as a bypass does, and the engine then puts back what they keep.
         """
@@ -79,6 +85,8 @@ class Condition:
         if self.intervention not in KINDS:
             raise BbpError(f"Unknown intervention {self.intervention!r}. Use {describe_kinds()}.")
         name = self.intervention
+        if name in ROUNDING:
+            return {x: (Call(x, bits=int(self.setting or 0)),) for x in ([self.block] if name == QUANTIZE else every)}
         blocks = range(self.block, self.block + int(self.setting or KINDS[name].covers))
         # Calls of other blocks wait for the last covered one, because only then are all their arguments known.
         if name == "repeat":
@@ -93,27 +101,39 @@ class Intervention:
     """What is done at every block in turn, to make a profile."""
 
     name: str = "bypass"
-    span: int | None = None
+    setting: int | None = None  # the N of its name
     ends: bool = False  # with the first and last blocks
+
+    def __post_init__(self) -> None:
+        if self.name in ROUNDING:  # which leaves a block in place, and so suits the first and last too
+            object.__setattr__(self, "ends", True)
 
     @classmethod
     def parse(cls, text: str) -> "Intervention":
         match = re.fullmatch(r"([a-z-]+)(?::([2-9]|[1-9][0-9]{1,3}))?(\+ends)?", text)
+        if match and match[1] in ROUNDING and not 2 <= int(match[2] or 0) <= 8:
+            raise BbpError(f"{text} needs a number of bits from 2 to 8, as in quantize:4.")
         if not match or not (kind := KINDS.get(match[1])) or not (kind.range_summary if match[2] else kind.summary):
             raise BbpError(
-                f"Unknown intervention {text!r}. Use {describe_kinds()}. N is from 2 to 9,999."
-                " Add +ends to include the first and last blocks."
+                f"Unknown intervention {text!r}. Use {describe_kinds()}. N is from 2 to 9,999 blocks, or from 2 to 8"
+                " bits. Add +ends to include the first and last blocks."
             )
         return cls(match[1], int(match[2]) if match[2] else None, bool(match[3]))
 
     def __str__(self) -> str:
-        return self.name + (f":{self.span}" if self.span else "") + ("+ends" if self.ends else "")
+        ends = "+ends" if self.ends and self.name not in ROUNDING else ""
+        return self.name + (f":{self.setting}" if self.setting else "") + ends
+
+    @property
+    def span(self) -> int | None:
+        """The number of blocks in a row, if it was given one."""
+        return None if self.name in ROUNDING else self.setting
 
     @property
     def summary(self) -> str:
         """What bbp does, as in "skips the block"."""
         kind = KINDS[self.name]
-        return kind.range_summary.replace("N", str(self.span)) if self.span else kind.summary
+        return kind.range_summary.replace("N", str(self.setting)) if self.setting else kind.summary
 
     @property
     def axis_label(self) -> str:
@@ -124,13 +144,15 @@ class Intervention:
 
         The `image_blocks` never run on text, so nothing can be done to them.
         """
+        if self.name == QUANTIZE_ALL:
+            return [0]
         margin = 0 if self.ends else 1
         covers = KINDS[self.name].covers
         every = range(margin, n_blocks - margin - (self.span or covers) + 1)
         return [block for block in every if not any(block + offset in image_blocks for offset in range(covers))]
 
     def conditions(self, n_blocks: int, image_blocks: Collection[int] = ()) -> list[Condition]:
-        return [Condition(self.name, block, self.span) for block in self.blocks(n_blocks, image_blocks)]
+        return [Condition(self.name, block, self.setting) for block in self.blocks(n_blocks, image_blocks)]
 
 
 BYPASS = Intervention()

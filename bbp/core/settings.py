@@ -25,7 +25,7 @@ from bbp.core.declaring import (
     declared,
 )
 from bbp.core.errors import BbpError
-from bbp.core.interventions import BYPASS, EXPERIMENTS, Condition, Intervention, describe_kinds
+from bbp.core.interventions import BYPASS, EXPERIMENTS, QUANTIZE, QUANTIZE_ALL, Condition, Intervention, describe_kinds
 from bbp.core.shapes import DTYPE_BYTES
 from bbp.core.sources import DataSource
 
@@ -316,8 +316,9 @@ class Evaluation(SettingGroup):
         return usual if self.bos is None else tuple(int(x) for x in self.bos.split(",") if x != "none")
 
     def chosen_interventions(self) -> list[Intervention]:
-        parsed = map(Intervention.parse, ("bypass", *self.interventions))
-        return [Intervention(x.name, x.span, x.ends or self.ends) for x in parsed]
+        parsed = list(map(Intervention.parse, ("bypass", *self.interventions)))
+        parsed += [Intervention(QUANTIZE_ALL, x.setting) for x in parsed if x.name == QUANTIZE]
+        return [Intervention(x.name, x.setting, x.ends or self.ends) for x in parsed]
 
 
 def require_distinct_domains(sources: Iterable[DataSource]) -> None:

@@ -30,6 +30,7 @@ from bbp.core.weights import Weights
 from bbp.core.windows import Batch, require_fit
 from bbp.engine.hardware import devices, heap
 from bbp.engine.hardware.memory import CPU_BATCH, FEWEST_TILE_ROWS, LARGEST_BATCH, Fit, hooks_bytes
+from bbp.engine.model.blocks import path_of_blocks
 from bbp.engine.model.opened import Findings, Forward, Model, opened
 from bbp.engine.model.probing import Unsuited, probe
 from bbp.engine.passes import hooked, metrics, sweep
@@ -204,6 +205,7 @@ class Profiler:
             "method": self.method,
             "batch_size": self.batch_size,
             "vocabulary": model.vocabulary,
+            "blocks": path_of_blocks(model.known or model.module, model.blocks),
         }
 
     def in_batches(self, windows: Batch, work: Callable[[Batch], T]) -> Iterator[tuple[Batch, T]]:

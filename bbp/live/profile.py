@@ -223,7 +223,7 @@ def interior_disagreement(profile: Profile) -> Floats:
 
 
 def _name(intervention: Intervention) -> str:
-    return str(Intervention(intervention.name, intervention.span))
+    return str(Intervention(intervention.name, intervention.setting))
 
 
 def _by_block(prefix: str, blocks: Sequence[int], values: Any) -> dict[str, float]:

@@ -112,7 +112,7 @@ def read_profiles(
         for name, stage, step, checkpoint_id, context_id, windows, *_ in checkpoints:
             if name in without:
                 continue
-            key = [checkpoint_id, context_id, intervention.name, intervention.span or -1, json.dumps(blocks)]
+            key = [checkpoint_id, context_id, intervention.name, intervention.setting or -1, json.dumps(blocks)]
             rows = db.execute(
                 f"""SELECT window IS NULL, {", ".join(sums.values())} FROM measurements
                 WHERE {_PLACE} ORDER BY block, window""",
@@ -146,15 +146,14 @@ def read_most_blocks(
     )
 
 
-def vocabulary_of(db: Database, trajectory: Trajectory) -> int | None:
-    """Give the size of the model's vocabulary, which imports and earlier releases did not store."""
-    size: int | None = db.execute(
-        """SELECT max(json_extract(environment, '$.vocabulary')) FROM executions WHERE id IN (
-            SELECT (SELECT execution_id FROM measurements WHERE checkpoint_id = k.id LIMIT 1)
+def from_environment(db: Database, trajectory: Trajectory, key: str, intervention: str = "bypass") -> Any:
+    """Give a fact that was stored when this intervention was measured. Imports and earlier releases may lack it."""
+    return db.execute(
+        """SELECT max(json_extract(environment, ?)) FROM executions WHERE id IN (
+            SELECT (SELECT execution_id FROM measurements WHERE checkpoint_id = k.id AND intervention = ? LIMIT 1)
             FROM checkpoints k WHERE trajectory_id = ?)""",
-        [trajectory.id],
+        [f"$.{key}", intervention, trajectory.id],
     ).fetchone()[0]
-    return size
 
 
 def not_finite(db: Database, trajectory: Trajectory, run: str) -> list[str]:
@@ -178,9 +177,9 @@ def measured_interventions(db: Database, trajectory: Trajectory) -> list[Interve
         [trajectory.id],
     ).fetchall()
     return [
-        Intervention(name, int(span) if span > 0 else None, bool(ends))
+        Intervention(name, int(setting) if setting > 0 else None, bool(ends))
         for kind in KINDS
-        for name, span, ends in rows
+        for name, setting, ends in rows
         if name == kind
     ]
 

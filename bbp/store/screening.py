@@ -10,7 +10,7 @@ from bbp.core.metrics import NEAR_CHANCE
 from bbp.store import catalog
 from bbp.store.catalog import Checkpoint, Trajectory
 from bbp.store.database import Database
-from bbp.store.profiles import StoredProfiles, vocabulary_of
+from bbp.store.profiles import StoredProfiles, from_environment
 from bbp.store.reorder import order_faults
 
 Reasons = dict[str, str]  # by a checkpoint's name, a phrase that can follow "Left out:"
@@ -21,7 +21,7 @@ def screened_out(
 ) -> dict[str, Reasons]:
     """Give for each run the checkpoints to leave out, and why. `profiles` are the trajectory's."""
     faults = order_faults(db, trajectory)
-    vocabulary = vocabulary_of(db, trajectory)
+    vocabulary = from_environment(db, trajectory, "vocabulary")
     reasons: dict[str, Reasons] = {}
     last_models: dict[Hashable, str] = {}
     for run, of_run in grouped((x.run, x) for x in profiles).items():

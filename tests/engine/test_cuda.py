@@ -47,6 +47,13 @@ def assert_same_profiles(found="gpu.db", expected="cpu.db"):
     np.testing.assert_allclose([x[7:-1] for x in ours], [x[7:-1] for x in theirs], rtol=1e-3, atol=1e-4)
 
 
+def test_rounding_to_fewer_bits_gives_the_cpus_profile(bbp):
+    save_run("run", (10,))
+    for device, db in (("cpu", "cpu.db"), ("cuda", "gpu.db")):
+        evaluate(bbp, device, db, "--intervention", "quantize:4", windows=ONE_WINDOW)
+    assert_same_profiles()
+
+
 @pytest.mark.parametrize("name", ["GPT-NeoX (Pythia)", "OLMo-3", "Gemma-2", "GPT-2", "Mixtral"])
 def test_eval_agrees_with_the_cpu(bbp, name):
     save_run("run", (1,), family=FAMILIES[name].model_type, **FAMILIES[name].settings)

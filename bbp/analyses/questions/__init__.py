@@ -28,6 +28,7 @@ _NAMES = (
     "why",
     "sublayers",
     "interventions",
+    "quantize",
     "prune",
     "summary",
 )

@@ -25,7 +25,7 @@ from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import divide
 from bbp.stats.resampling import make_row
 from bbp.store import catalog
-from bbp.store.profiles import StoredProfiles, not_finite, vocabulary_of
+from bbp.store.profiles import StoredProfiles, from_environment, not_finite
 
 NOT_MEASURED = "it was not measured"
 REPETITIVE = "the text is mostly one repeated token"
@@ -35,7 +35,7 @@ SIZE = Quantity("size")
 
 def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[Group]:
     """Read the texts if there is one, and otherwise the tasks."""
-    vocabulary = vocabulary_of(reader.db, reader.trajectory)
+    vocabulary = from_environment(reader.db, reader.trajectory, "vocabulary")
     repetitive = [name for name, x in catalog.contexts(reader.db, reader.trajectory).items() if x.windows.is_repetitive]
     for stored in [x for x in reader.intact if "accuracy" not in x.by_metric] or reader.intact:
         broken = [x for x in not_finite(reader.db, reader.trajectory, stored.run) if x not in reader.excluded]

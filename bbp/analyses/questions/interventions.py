@@ -14,7 +14,7 @@ from bbp.analyses.inputs import Group, TrajectoryReader, series_group
 from bbp.analyses.phrases import QUANTITIES, listed, means_by, on_average, written
 from bbp.core.estimates import Estimate, Options
 from bbp.core.groups import grouped
-from bbp.core.interventions import BYPASS, GENTLER, PARTS, Intervention
+from bbp.core.interventions import BYPASS, GENTLER, PARTS, ROUNDING, Intervention
 from bbp.core.profiles import ProfileSeries, Unsupported
 from bbp.stats.ranks import CONSTANT, spearman
 from bbp.stats.resampling import WindowBootstrap
@@ -31,7 +31,7 @@ def beside_bypass(names: Sequence[str], reader: TrajectoryReader, metric: str, _
     if reader.intervention.name != BYPASS.name:
         raise Unsupported("it compares several interventions, so leave out --intervention")
     measured = [replace(x, ends=False) for x in reader.interventions if x.name != BYPASS.name]
-    apart = {*PARTS, *GENTLER} - {x.name for x in measured if x.span}
+    apart = {*PARTS, *GENTLER, *ROUNDING} - {x.name for x in measured if x.span}
     chosen = [x for x in measured if (str(x) in names if names else x.name not in apart)]
     if not chosen:
         raise Unsupported(f"it needs bbp eval --intervention {' --intervention '.join(names) or 'span:2, for example'}")

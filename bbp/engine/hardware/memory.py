@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from bbp.core.errors import BbpError
-from bbp.core.interventions import EXPERIMENTS, KINDS, Condition
+from bbp.core.interventions import EXPERIMENTS, KINDS, ROUNDING, Condition
 from bbp.core.settings import Resources
 from bbp.core.shapes import DTYPE_BYTES, Shape
 from bbp.core.sizes import format_size
@@ -121,6 +121,7 @@ def needs_on(
         on_gpu=device.type == "cuda",
         workers=workers.worker_count(device),
         blocks_at_once=max([1, *called]),
+        rounded_copies=len({x.setting for x in conditions if x.intervention in ROUNDING}),
         reserve=reserve,
     )
 
@@ -135,6 +136,7 @@ def estimate_needs(
     on_gpu: bool,
     workers: int,
     blocks_at_once: int = 1,
+    rounded_copies: int = 0,
     reserve: int = 0,
 ) -> Needs:
     """Add up what a sweep holds at its peak, with `rows` positions in a tile of logits and `reserve` bytes to spare."""
@@ -149,7 +151,7 @@ def estimate_needs(
     tiles = 12 if on_gpu else (5 if dtype == "float32" else 6) * workers
     logits = 4 * shape.vocabulary * (rows * tiles + 5 * CHECKED_POSITIONS)
     inside_block = 24 * 4 * shape.width * length + _attention_bytes(shape, dtype, length, on_gpu=on_gpu)
-    fixed = reserve + logits + inside_block * (chunk if on_gpu else workers)
+    fixed = reserve + logits + inside_block * (chunk if on_gpu else workers) + rounded_copies * block
     at_a_block = (blocks_at_once + 1) * block + packed_block  # the next block is being read
     return Needs(
         in_memory=shape.weights * size + packed_block + packed_head + fixed,

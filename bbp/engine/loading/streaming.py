@@ -37,6 +37,7 @@ class Stream:
         ]
         for index in range(len(blocks)):
             self._free(index)
+        self._resident: set[int] = set()
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -44,9 +45,13 @@ class Stream:
     @contextmanager
     def resident(self, index: int) -> Iterator[None]:
         """While this lasts, the block's weights are on the device."""
+        if index in self._resident:
+            yield
+            return
         weights = (self._ahead.pop(index, None) or self._fetch(index)).result()
         following = range(len(self._slots))[index + 1 : index + 2]
         self._ahead = {x: self._ahead.get(x) or self._fetch(x) for x in following}
+        self._resident.add(index)
         try:
             for (parameters, name, _), weight in zip(self._slots[index], weights, strict=True):
                 if self._side:
@@ -55,6 +60,7 @@ class Stream:
             yield
         finally:
             weights.clear()
+            self._resident.remove(index)
             self._free(index)
 
     def _free(self, index: int) -> None:

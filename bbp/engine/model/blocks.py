@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -75,6 +75,12 @@ def context_of(module: nn.Module) -> int | None:
     owners = [*(getattr(inner, name, None) for name in ("config", "cfg", "args", "model_args", "params")), inner]
     values = (getattr(owner, name, None) for owner in owners for name in _CONTEXT_NAMES)
     return next((value for value in values if isinstance(value, int) and value > 2), None)
+
+
+def path_of_blocks(module: nn.Module, blocks: Sequence[nn.Module]) -> str | None:
+    """Give the name of the module that lists these blocks, such as model.layers, if one does."""
+    lists = (name for name, x in unwrapped(module).named_modules() if list(x.children()) == list(blocks))
+    return next(lists, None)
 
 
 def find_blocks(module: Any) -> nn.ModuleList:

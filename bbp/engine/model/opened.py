@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bbp.core.errors import BbpError
+from bbp.core.interventions import Call
 from bbp.engine.hardware import distributed, heap
 from bbp.engine.hardware.kernels import linear
 from bbp.engine.hardware.kernels.packing import Packer
@@ -98,6 +99,7 @@ class Model:
         self.most_tile_rows: int | None = None  # fewer than usual, where memory is short
         self.pass_rows = 1  # the windows, counted once for each branch, that share a hooked forward pass
         self.mean_updates: dict[int, Tensor] = {}  # each block's [width], on the windows that are being measured
+        self.rounded: dict[Call, dict[int, Tensor]] = {}  # the copies that a call uses, by the id of the weight
         self.residual = Residual(blocks[0])
         self.has_plain_residual = True  # laid out as [window, position, width]. `probe` finds that out.
         self.is_sharded = distributed.is_sharded(module)

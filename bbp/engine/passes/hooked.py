@@ -24,6 +24,7 @@ from bbp.engine.model.residual import Arguments, position_axis
 from bbp.engine.passes import metrics, scoring
 from bbp.engine.passes.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
 from bbp.engine.passes.perturbations import Targets
+from bbp.engine.passes.rounding import rounded_weights
 from bbp.engine.passes.scoring import Sample, Tile, Values
 
 LEAST_RESIDUAL_COSINE = 0.3  # between a typical block's input and output; a bare update's is near 0
@@ -113,7 +114,11 @@ class _Pass:
         step = Step(self._model, self._chunk, index, self._h.clone(), state.clone())
         rows = self._rows_of(copy)
         self._is_editing = True
-        with silenceable(step, calls_of([edit])):
+        calls = calls_of([edit])
+        with (
+            rounded_weights(self._model, calls, state.shape[-1]),
+            silenceable(step, calls),
+        ):
             edited, self.kept[copy] = edit(step)
         self._is_editing = False
         state[rows] = edited[rows]
@@ -134,7 +139,7 @@ def measure(
     on_progress: Callable[[float], object] = lambda _: None,
 ) -> dict[Condition, Values]:
     """Measure every condition's values [prediction] on the batch. The arguments are those of `sweep.measure`."""
-    branches = scoring.branches_of(conditions, targets)
+    branches = scoring.branches_of(model, conditions, targets)
     trace = targets is not None
     distinct = list(dict.fromkeys(branches.values()))
     count = len(batch.windows)

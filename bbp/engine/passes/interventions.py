@@ -15,6 +15,7 @@ from bbp.engine.model.blocks import unwrapped
 from bbp.engine.model.opened import Entry, Model
 from bbp.engine.model.residual import first_of, position_axis, with_first
 from bbp.engine.passes.prefixes import Prefixes
+from bbp.engine.passes.rounding import with_rounded_weights
 
 # What models call the module whose output is a sublayer's whole update.
 SUBLAYERS = {
@@ -74,6 +75,8 @@ class Replacement:
         for index, call in enumerate(self.calls):
             if index == 0 and call == Call(step.block):
                 state = step.h_plus
+            elif call.bits:
+                state = with_rounded_weights(step.model, call, partial(step.run, call.block, state))
             else:
                 state = step.run(call.block, state, [call.without] if call.without else [])
         return state, {}
@@ -97,11 +100,11 @@ class KeepFirst:
         return state, {}
 
 
-def branch_of(condition: Condition) -> Branch:
-    """Make the branch for any condition that is not a perturbation."""
+def branch_of(condition: Condition, every: Iterable[int] = ()) -> Branch:
+    """Make the branch for any condition that is not a perturbation. One of all the blocks needs `every` block."""
     if condition.intervention in GENTLER:
         return ((condition.block, KeepFirst(condition.intervention == "mean")),)
-    return tuple((block, Replacement(calls)) for block, calls in condition.replacements().items())
+    return tuple((block, Replacement(calls)) for block, calls in condition.replacements(every).items())
 
 
 def calls_of(edits: Iterable[Edit | None]) -> list[Call]:

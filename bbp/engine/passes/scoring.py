@@ -13,6 +13,7 @@ from torch import Tensor
 from bbp.core.interventions import PERTURBATIONS, Condition
 from bbp.core.windows import Batch
 from bbp.engine.hardware.kernels.scores import BEST, RUNNER_UP
+from bbp.engine.model.blocks import image_blocks
 from bbp.engine.model.opened import Model
 from bbp.engine.passes import metrics
 from bbp.engine.passes.interventions import INTACT, Branch, branch_of
@@ -32,9 +33,11 @@ class Sample:
     batch: Batch = field(init=False)  # those windows
 
 
-def branches_of(conditions: Sequence[Condition], targets: Targets | None) -> dict[Condition, Branch]:
+def branches_of(model: Model, conditions: Sequence[Condition], targets: Targets | None) -> dict[Condition, Branch]:
+    unused = image_blocks(model.known) if model.known is not None else ()
+    every = [block for block in range(len(model.blocks)) if block not in unused]
     return {
-        x: perturbed_branch(x, targets) if targets and x.intervention in PERTURBATIONS else branch_of(x)
+        x: perturbed_branch(x, targets) if targets and x.intervention in PERTURBATIONS else branch_of(x, every)
         for x in conditions
     }
 

@@ -25,6 +25,7 @@ from bbp.engine.passes import metrics, scoring
 from bbp.engine.passes.interventions import INTACT, Branch, Chunk, Edit, Step, calls_of, silenceable
 from bbp.engine.passes.perturbations import Targets
 from bbp.engine.passes.prefixes import find_prefixes, once_per_prefix
+from bbp.engine.passes.rounding import rounded_weights
 from bbp.engine.passes.scoring import Sample, Tile, Values
 
 
@@ -55,7 +56,7 @@ def measure(
     Perturbations need `targets`, and are also traced: their relative size is kept after each later block. `sample` is
     filled in on the way. `on_progress` is told each further number of windows that is done, which may be a fraction.
     """
-    branches = scoring.branches_of(conditions, targets)
+    branches = scoring.branches_of(model, conditions, targets)
     trace = targets is not None
     distinct = list(dict.fromkeys(branches.values()))
     lanes = _enter(model, batch, distinct)
@@ -136,6 +137,7 @@ def _run_block(model: Model, lanes: list[Lane], block: int) -> None:
     with ExitStack() as stack:
         for needed in sorted({block, *(call.block for call in calls)}):
             stack.enter_context(model.resident(needed))
+        stack.enter_context(rounded_weights(model, calls, lanes[0].states[INTACT].shape[-1]))
         stack.enter_context(accelerated(model, block, (lane.chunk for lane in lanes)))
         stack.enter_context(silenceable(Step(model, lanes[0].chunk, block, lanes[0].states[INTACT]), calls))
         model.workers.map(partial(_advance, model, block), work)

@@ -26,7 +26,7 @@ class Packer:
 
     def __init__(self, workers: Workers, local: threading.local, *, is_used: bool) -> None:
         self._workers = workers
-        self._local = local
+        self.local = local
         self.is_used = is_used
         self._keeps_head = True
         self._head: Forwards = {}
@@ -41,9 +41,9 @@ class Packer:
         """Make the head's forward, whose logits last until the thread's next ones of the same `local.buffer_name`."""
         if self._head:
             return self._head
-        forwards = _buffered_head(head, self._local)
+        forwards = _buffered_head(head, self.local)
         if self.is_used and type(head) is nn.Linear and _can_pack(head):
-            buffer = partial(_logit_buffer, self._local, head.out_features)
+            buffer = partial(_logit_buffer, self.local, head.out_features)
             forwards = {head: _packed_forward(self, head, buffer, self._workers.map, forwards.get(head))}
             self._head = forwards if self._keeps_head else {}
         return forwards
@@ -54,13 +54,13 @@ class Packer:
         self._keeps_head = False
 
 
-def _is_conv1d(layer: nn.Module) -> bool:
+def is_conv1d(layer: nn.Module) -> bool:
     """Say whether this is GPT-2's linear layer, whose weight is transposed."""
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 def is_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear or _is_conv1d(layer)
+    return type(layer) is nn.Linear or is_conv1d(layer)
 
 
 def _can_pack(layer: Any) -> bool:
@@ -78,7 +78,7 @@ def _packed_forward(
 
     Where the kernel would round otherwise than torch does, `plain` runs, or else the layer's own forward.
     """
-    weight = layer.weight.T if _is_conv1d(layer) else layer.weight
+    weight = layer.weight.T if is_conv1d(layer) else layer.weight
     packed = linear.PackedLinear(weight, layer.bias, each)
     usual = plain or layer.forward
     inputs = weight.shape[1]
@@ -86,6 +86,8 @@ def _packed_forward(
 
     def forward(x: Tensor) -> Tensor:
         rows = x.numel() // inputs
+        if getattr(packer.local, "is_rounding", False):  # the packed copy is of the model's own weights
+            return usual(x)
         if (depth := linear.linear_depth(packer.probed_rows or rows, inputs, *kind)) is None:
             return usual(x)
         return packed(x, depth, buffer(rows) if buffer else None)
