@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TEXT = ["--length", "128", "--text"]
 NAMES = ("attention", "mlp", "span:2", "span:3", "span:4", "repeat", "swap", "keep-first", "mean")
 OTHERS = [flag for name in NAMES for flag in ("--intervention", name)]
+ROUNDED = ["--intervention", "quantize:4"]
 
 
 def bbp(folder: Path, *arguments: object) -> None:
@@ -78,6 +79,8 @@ def main(folder: Path) -> None:
     bbp(folder, "figure", "affine", "--trajectory", "demo", "--run", 1, "--domain", "general", "--out", demo)
     for name in ("sublayers", "interventions", "why", "ranges"):
         bbp(folder, "figure", name, "--run", 1, "--domain", "general", "--out", demo)
+    bbp(folder, "eval", "demo:1", "--trajectory", "demo", "--run", 1, *TEXT, "general=demo-general", *ROUNDED)
+    bbp(folder, "figure", "quantize", "--out", demo)
     bbp(folder, "figure", "prune", "--out", demo)
     bbp(folder, "eval", "demo:1", "--trajectory", "demo", "--run", 1, "--task", write_task(folder / "spelling.jsonl"))
     bbp(folder, "figure", "accuracy", "--out", demo)

@@ -139,6 +139,9 @@ class Intervention:
     def axis_label(self) -> str:
         return f"First of {self.span} blocks" if self.span else KINDS[self.name].axis_label
 
+    def block_label(self, block: int) -> str:
+        return "all" if self.name == QUANTIZE_ALL else str(block)
+
     def blocks(self, n_blocks: int, image_blocks: Collection[int] = ()) -> list[int]:
         """Give the blocks of a profile. An intervention that covers several is numbered by the first.
 

@@ -12,6 +12,7 @@ import own_models
 import plain
 import pytest
 import torch
+from databases import execute
 from drawings import faults
 from families import FAMILIES, HOOKED, Family
 from sweeps import TEXT
@@ -31,6 +32,7 @@ from bbp.errors import BbpError
 IDS = np.random.default_rng(0).integers(256, size=(2, 17))
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 8}
+GEMMA4 = {"vocab_size_per_layer_input": 261, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
 # Each with the parameters that are rounded, and those of them whose inputs come before their outputs.
 CASES = {
     "llama": (Family("llama", {"hidden_size": 40}), r"_proj\.weight", None),
@@ -41,6 +43,8 @@ CASES = {
     "shared experts": (Family("qwen2_moe", SHARED), r"_proj(\.weight)?$", None),
     "gpt-oss": (Family("gpt_oss", {**EXPERTS, "intermediate_size": 32}), r"_proj(\.weight)?$", r"\.experts"),
     "llama4": (Family("llama4_text", {**EXPERTS, "intermediate_size_mlp": 48}), r"_proj(\.weight)?$", r"\.experts"),
+    "hunyuan": (Family("hunyuan_v1_moe", {"num_experts": 4, "moe_topk": 2}), r"_proj(\.weight)?$", None),
+    "a gate that is no router": (Family("gemma4_text", GEMMA4), r"(_proj|_gate|_projection)\.weight", None),
     "mamba": (FAMILIES["Mamba"], r"_proj\.weight", None),
     "hooked": (HOOKED["RWKV"], r"(key|value|receptance|output)\.weight", None),
 }
@@ -177,6 +181,56 @@ def test_a_users_own_block_is_rounded_however_it_reaches_its_weights():
     np.testing.assert_allclose(found, kl_of(model, other, ids), rtol=2e-3)
 
 
+class OwnMoE(nn.Module):
+    """Has fused experts that are declared in the given order, and a router by another name."""
+
+    def __init__(self, order, transposed):
+        super().__init__()
+        self.choose = nn.Linear(own_models.WIDTH, 3)
+        self.transposed = transposed
+        for name in order:
+            weight = 0.2 * torch.randn((3, own_models.WIDTH, 40) if name == "w2" else (3, 40, own_models.WIDTH))
+            setattr(self, name, nn.Parameter(weight.mT.contiguous() if transposed else weight))
+
+    def forward(self, x):
+        w1, w2, w3 = (w if self.transposed else w.mT for w in (self.w1, self.w2, self.w3))
+        each = torch.stack([((x @ w1[e]).relu() * (x @ w3[e])) @ w2[e] for e in range(3)], -1)
+        return (each * (9 * self.choose(x)).softmax(-1)[..., None, :]).sum(-1)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("order", [("w1", "w2", "w3"), ("w2", "w1", "w3")])
+def test_a_users_own_experts_are_rounded_along_their_inputs_and_their_router_is_not(order, transposed):
+    model = own_models.GPT().eval()
+    model.layers[1].mlp = OwnMoE(order, transposed)
+    other = really_rounded(model, [1], 3, r"\.w\d|(qkv|out)\.weight", r"\.w\d" if transposed else None)
+    ids = own_models.tokens().numpy()
+    found = package.profile(model, ids, interventions="quantize:3").of("quantize:3").per_window("kl")[1]
+    np.testing.assert_allclose(found, kl_of(model, other, ids), rtol=2e-3)
+
+
+def test_explain_rounds_one_block_in_each_row(bbp):
+    model = tiny_model()
+    rows = json.loads(
+        bbp("explain", save(model, "m"), "--prompt", "abc", "--intervention", "quantize:2", "--json").stdout
+    )
+    assert [row["block"] for row in rows] == [0, 1, 2, 3, 4]
+    assert "takes only" in bbp("explain", "m", "--generate", "self", "--intervention", "quantize:2", fails=True).stderr
+
+
+def test_blocks_that_cost_alike_do_not_stand_out(bbp):
+    write_text()
+    printed = bbp("eval", save(tiny_model(), "m"), *TEXT, "--intervention", "quantize:4").stdout
+    assert re.search(r"(?m)^ +all ", printed)
+    execute("UPDATE measurements SET kl = 0.01 + block / 1000 WHERE intervention LIKE 'quantize%'")
+    said = " ".join(bbp("stats").stdout.split())
+    assert (
+        "No few blocks stand out." in said
+        and re.search(r"sum to 600(\.0+)?%", said)
+        and "does not say what sparing" in said
+    )
+
+
 class RawMatrices(nn.Module):
     def __init__(self):
         super().__init__()
@@ -238,19 +292,25 @@ def test_the_answer_names_the_block_with_outliers_since_they_came(bbp):
         "whole_change": whole[0] - early[0],
         "sum_over_whole": single.sum() / whole[0],
         "spared_share": single[4] / single.sum(),
+        "spare": single[4] / single.sum(),
         "spare_since": 20,
     }
     assert {name: rows[name]["estimate"] for name in expected} == pytest.approx(expected)
     said = " ".join(bbp("stats", "--untrained").stdout.split())
-    assert "Block 4 tolerates it least." in said and "block 4 since checkpoint-20" in said and "plain rounding" in said
+    assert (
+        "Rounding costs most at block 4." in said
+        and "since checkpoint-20 (block 4)" in said
+        and "plain rounding" in said
+    )
     [name] = json.loads(re.search(r"to spare: (\[.*?\])", said)[1])
     assert model.get_submodule(name) is model.model.layers[4]
     pattern = re.search(r'"re:(.*?)"', said)[1]
     assert [x for x, _ in model.named_modules() if re.match(pattern, x)] == [
         f"{name}.{x}" for x, _ in model.get_submodule(name).named_modules() if x
     ]
+    assert re.match(pattern, "model.language_model.layers.4.mlp.up_proj")
     drawn = figure("quantize", untrained=True)
     np.testing.assert_allclose(drawn.axes[0].lines[2].get_ydata(), single)
     assert faults(SimpleNamespace(figure=drawn)) == []
     assert "<section id=quantize>" in Path(bbp("report").stdout.strip()).read_text()
-    assert "Block 4 tolerates it least." in " ".join(bbp("stats", "--intervention", "quantize:4").stdout.split())
+    assert "Rounding costs most at block 4." in " ".join(bbp("stats", "--intervention", "quantize:4").stdout.split())

@@ -24,6 +24,8 @@ from bbp.store.profiles import from_environment, read_profiles
 
 KL = QUANTITIES["kl"]
 ADDS_UP = 1.25  # the factor within which the single costs' sum counts as the whole
+STANDS_OUT = 1.5  # times an even share
+USUAL_BITS = "4"
 NO_COST = "rounding changes nothing"
 
 
@@ -31,7 +33,8 @@ def read(reader: TrajectoryReader, _metric: str, _options: Options) -> Iterator[
     """Give for each number of bits, run and domain the KL of rounding each block, and of rounding all."""
     chosen = [x for x in reader.interventions if x.name == QUANTIZE and reader.intervention in (BYPASS, x)]
     if not chosen:
-        raise Unsupported("it needs bbp eval --intervention quantize:4")
+        bits = reader.intervention.setting if reader.intervention.name == QUANTIZE else USUAL_BITS
+        raise Unsupported(f"it needs bbp eval --intervention quantize:{bits}")
     path = from_environment(reader.db, reader.trajectory, "blocks", QUANTIZE)
     for each in chosen:
         both = (each, replace(each, name=QUANTIZE_ALL))
@@ -59,48 +62,57 @@ def quantize(single: ProfileSeries, whole: ProfileSeries, path: str | None, opti
     yield draws.row("sum_over_whole", ratio, NO_COST, is_mean=False)
     yield make_row("adds_up", 1 / ADDS_UP <= ratio[0] <= ADDS_UP)
     count = options.k(len(single.blocks))
-    yield draws.row("spared_share", share_of_top(costs[:1], costs, count), NO_COST, is_mean=False)
+    share = share_of_top(costs[:1], costs, count)
+    yield draws.row("spared_share", share, NO_COST, is_mean=False)
     yield make_row("even_share", count / len(single.blocks))
+    yield make_row("stand_out", share[0] >= STANDS_OUT * count / len(single.blocks))
     is_top = top_k(single.profiles, count)
     for place in np.flatnonzero(is_top[-1] & (costs[0] > 0)):
-        since = single.checkpoints[max(np.flatnonzero(~is_top[:, place]), default=-1) + 1]
         block = single.blocks[place]
-        yield make_row("spare_since", since.step, block=block, checkpoint=since.name, note=path and f"{path}.{block}")
+        yield make_row("spare", costs[0, place] / costs[0].sum(), block=block, note=path and f"{path}.{block}")
+        if len(totals) > 1:
+            since = single.checkpoints[max(np.flatnonzero(~is_top[:, place]), default=-1) + 1]
+            yield make_row("spare_since", since.step, block=block, checkpoint=since.name)
 
 
 def _places(evidence: Evidence) -> list[Rows]:
-    """Give the rows of each number of bits, run and domain. Four bits come first, since they are the usual choice."""
+    """Give the rows of each number of bits, run and domain. The usual number of bits comes first, and tasks last."""
     places = grouped(((x.part, x.run, x.domain), x) for x in evidence.rows("quantize")).values()
-    return sorted((rows for rows in places if select(rows, "whole_kl")), key=lambda rows: rows[0].part != "4")
+    measured = (rows for rows in places if select(rows, "whole_kl"))
+    return sorted(measured, key=lambda rows: (rows[0].part != USUAL_BITS, rows[0].domain in evidence.tasks))
 
 
 def answer(evidence: Evidence) -> str:
-    rows, *others = _places(evidence)
+    rows = _places(evidence)[0]
     last = {row.name: row for row in rows}
     whole = last["whole_kl"]
-    place = f"In run {whole.run} on {whole.domain}, rounding" if others else "Rounding"
-    cost = f"{place} every block to {whole.part} bits costs a KL divergence of {amount(whole, KL)}."
-    if not (spared := select(rows, "spare_since")):
-        return cost
+    spared = select(rows, "spare")
     blocks = named_blocks((row.block for row in spared), 99)
+    where = f" on {whole.domain}" + f" in run {whole.run}" * (len({x.run for x in evidence.series}) > 1)
+    where += f" at {whole.checkpoint}" * evidence.spans_training
+    if not spared:
+        return f"None, since rounding to {whole.part} bits changes nothing{where}."
+    adding = "they add up" if last["adds_up"].estimate else "a block's own cost does not say what sparing it gains"
     said = [
-        f"{blocks.capitalize()} {'tolerate' if spared[1:] else 'tolerates'} it least. {cost}",
-        f"Rounded one at a time, the blocks' costs {'add' if last['adds_up'].estimate else 'do not add'} up to about",
-        f"that: their sum is {KL.number(last['summed_kl'].estimate or 0)}, of which",
-        f"{SHARE.number(last['spared_share'].estimate or 0)}% is from {blocks}.",
-        f"An even share would be {SHARE.number(last['even_share'].estimate or 0)}%.",
+        f"Rounding costs most at {blocks}." if last["stand_out"].estimate else "No few blocks stand out.",
+        f"Rounding every block to {whole.part} bits costs a KL divergence of {amount(whole, KL)}{where}.",
+        f"The costs of rounding each block alone sum to {amount(last['sum_over_whole'], SHARE)} of that, so {adding}.",
+        f"{SHARE.number(last['spared_share'].estimate or 0)}% of their sum is from {blocks}, where an even share would",
+        f"be {SHARE.number(last['even_share'].estimate or 0)}%.",
     ]
     if changes := select(rows, "whole_change"):
-        by_start = grouped((row.checkpoint, row.block) for row in spared)
-        since = listed(f"{named_blocks(own)} since {name}" for name, own in by_start.items())
         trend = trend_in_words(changes, trends("", changes), KL)
-        said.append(f"From {changes[0].versus} on, the whole cost {trend}. Among the costliest are {since}.")
+        by_start = grouped((row.checkpoint, row.block) for row in select(rows, "spare_since"))
+        since = listed(f"since {name} ({named_blocks(own)})" for name, own in by_start.items())
+        said.append(f"From {changes[0].versus} to {whole.checkpoint}, the cost of rounding every block {trend}.")
+        said.append(f"{'Those blocks have' if spared[1:] else 'That block has'} been among the costliest {since}.")
     said.append("This is plain rounding, and calibrated methods such as GPTQ lose less.")
     if path := (spared[0].note or "").rpartition(".")[0]:
         names = ", ".join(f'"{row.note}"' for row in spared)
         numbers = "|".join(str(row.block) for row in spared)
-        said.append(f'\nThe modules to spare: [{names}]\nFor llm-compressor: ignore=["re:{path}.({numbers})[.].*"]')
-    return " ".join(said)
+        # A multimodal wrapper puts a prefix before the path.
+        said.append(f'\nThe modules to spare: [{names}]\nFor llm-compressor: ignore=["re:.*{path}.({numbers})[.].*"]')
+    return " ".join(said).replace(" \n", "\n")
 
 
 def table(evidence: Evidence) -> Table | None:
@@ -111,7 +123,7 @@ def table(evidence: Evidence) -> Table | None:
         "bits": [x.part or "" for x in wholes],
         "run": [x.run or "" for x in wholes],
         "text": [x.domain or "" for x in wholes],
-        "costliest blocks": [", ".join(str(x.block) for x in select(rows, "spare_since")) for rows in places],
+        "costliest blocks": [", ".join(str(x.block) for x in select(rows, "spare")) for rows in places],
         "KL of rounding all": [format_estimate(x, Unit.METRIC) for x in wholes],
     }
     return replace(from_columns(columns, "At the last checkpoint:"), left=4)
@@ -119,16 +131,17 @@ def table(evidence: Evidence) -> Table | None:
 
 def draw_quantize(data: FigureData, page: Page) -> None:
     """Draw each block's cost with a line for each checkpoint, and beside it the whole's through training."""
-    for bits, rows in grouped((row.part, row) for row in data.require("block_kl")).items():
-        panel = checkpoint_lines(replace(data, intervention=BYPASS), page, rows, scale=f"block {bits}", most_bands=2)
-        panel.from_zero(replace(KL, name=f"KL, block at {bits} bits"))
-        panel.allow_logarithmic(from_zero=True)
-        if len(wholes := data.find("whole_kl", part=bits)) > 1:
-            panel = page.panel(data, scale=f"whole {bits}")
-            for index, (name, label) in enumerate({"whole_kl": "all rounded", "summed_kl": "sum of blocks"}.items()):
-                panel.points(range(len(wholes)), data.find(name, part=bits), label, index, join=True)
-            panel.categories("x", *checkpoint_labels(data.checkpoints(wholes)), ordered=True)
-            panel.from_zero(replace(KL, name=f"KL at {bits} bits"))
+    bits = min((row.part for row in data.require("block_kl")), key=lambda part: part != USUAL_BITS)
+    rows = data.find("block_kl", part=bits)
+    panel = checkpoint_lines(replace(data, intervention=BYPASS), page, rows, scale=f"block {bits}", most_bands=2)
+    panel.from_zero(replace(KL, name=f"KL at {bits} bits"))
+    panel.allow_logarithmic(from_zero=True)
+    if len(wholes := data.find("whole_kl", part=bits)) > 1:
+        panel = page.panel(data, scale=f"whole {bits}")
+        for index, (name, label) in enumerate({"whole_kl": "all rounded", "summed_kl": "sum of blocks"}.items()):
+            panel.points(range(len(wholes)), data.find(name, part=bits), label, index, join=True)
+        panel.categories("x", *checkpoint_labels(data.checkpoints(wholes)), ordered=True)
+        panel.from_zero(replace(KL, name=f"KL at {bits} bits"))
 
 
 def _label(text: str, unit: Unit = Unit.METRIC, *, is_detail: bool = False) -> Label:
@@ -152,6 +165,8 @@ ANALYSIS = Analysis(
         "adds_up": _label("The single costs add up", Unit.VERDICT),
         "spared_share": _label("The costliest blocks' share of the sum", Unit.SHARE),
         "even_share": _label("Their even share", Unit.SHARE),
+        "stand_out": _label("They stand out", Unit.VERDICT),
+        "spare": _label("The share of a block to spare", Unit.SHARE),
         "spare_since": _label("Among the costliest since step", Unit.PLAIN),
     },
     answer=answer,
@@ -167,8 +182,10 @@ ANALYSIS = Analysis(
         ),
     ),
     method="A block's linear layers have their weights rounded to evenly spaced values, in groups of 32. The cost"
-    " is the KL divergence from the intact model's predictions. The costliest blocks are the top fifth, or --top. The"
+    " is the KL divergence from the intact model's predictions. The costliest blocks are the top fifth, or --top. They"
+    f" stand out if they hold {STANDS_OUT:g} times an even share. The"
     f" costs “add up” if their sum is within a factor of {ADDS_UP:g} of the cost of rounding all the blocks at once.",
     main_place=9,
+    covers_tasks=True,
     needs_two_checkpoints=False,
 )

@@ -61,7 +61,7 @@ def by_checkpoint(name: str, group: Sequence[ProfileSeries], intervention: Inter
     notes = [f"These are {most} of {count:,} checkpoints. bbp table prints all."] if count > most else []
     header = [intervention.axis_label.lower() if intervention.span else "block", *(x.name for x in series.checkpoints)]
     rows = [
-        [str(block), *(_cell(value, series.metric) for value in values)]
+        [intervention.block_label(block), *(_cell(value, series.metric) for value in values)]
         for block, values in zip(series.blocks, series.profiles.T, strict=True)
     ]
     return Table(header, rows, footnotes=notes, title=title)
@@ -116,7 +116,8 @@ def _evaluated(name: str, group: Sequence[StoredProfiles], intervention: Interve
     if (checkpoint := series.checkpoints[0].name) != name:
         about = f"{checkpoint}, {about}"
     columns = {metric: [_cell(x, metric) for x in group[0].by_metric[metric].profiles[-1]] for metric in metrics}
-    return from_columns({"block": map(str, series.blocks), **columns}, f"{name}, {place_of(members)}: {about}")
+    blocks = map(intervention.block_label, series.blocks)
+    return from_columns({"block": blocks, **columns}, f"{name}, {place_of(members)}: {about}")
 
 
 def _action(intervention: Intervention) -> str:

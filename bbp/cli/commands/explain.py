@@ -59,7 +59,7 @@ def command(prompt: str | None, block: int | None, top: int, as_json: bool, **op
     if prompt is not None:
         refuse_options(["top", *(name for name, x in declared(Evaluation).items() if x.shapes)], "with --prompt")
     evaluation = Evaluation.of(with_sources(Evaluation, given_options()))
-    intervention = evaluation.chosen_interventions()[-1]
+    intervention = evaluation.chosen_interventions()[len(evaluation.interventions)]  # the first is the bypass
     explainer = Explainer(evaluation, Resources.among(options), intervention)
     if evaluation.generate:
         prompts, written = explainer.writing(block)

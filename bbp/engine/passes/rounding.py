@@ -40,30 +40,38 @@ def input_axes(block: nn.Module, width: int) -> dict[Tensor, int | None]:
 
     Routers, biases and LoRA adapters are left out, as quantizers leave them.
     """
+    matrices = [
+        (path, f"{type(layer).__name__} {path}.{name}".lower(), layer, weight)
+        for path, layer in block.named_modules()
+        for name, weight in layer.named_parameters(recurse=False)
+        if weight.ndim > 1 and not re.search("router|lora_|bias$", f"{type(layer).__name__} {path}.{name}".lower())
+    ]
+    fused = {weight: about for _, about, _, weight in matrices if weight.ndim == 3 and re.search("expert|moe", about)}
     axes: dict[Tensor, int | None] = {}
-    experts = []
-    for path, layer in block.named_modules():
-        about = f"{type(layer).__name__} {path}".lower()
-        for name, weight in layer.named_parameters(recurse=False):
-            if weight.ndim < 2 or re.search("router|lora_|bias$", f"{about}.{name}"):
-                continue
-            is_gate = re.search(r"(\b|_)(gate|wg)\b", path) and not re.search(r"experts?\.", path)
-            if is_gate and weight.ndim == 2 and len(weight) < weight.shape[1]:  # a router, and not a gated MLP's gate
-                continue
-            axes[weight] = None
-            if isinstance(layer, nn.Linear | nn.MultiheadAttention) or is_conv1d(layer):
-                axes[weight] = -2 if is_conv1d(layer) else -1
-            elif weight.ndim == 3 and re.search("expert|moe", about):
-                experts.append((weight, getattr(layer, "is_transposed", None)))
-    for weight, is_transposed in experts:
-        usual = _experts_input_axis(experts[0][0], experts[-1][0], width)
-        axes[weight] = usual if is_transposed is None else -2 if is_transposed else -1
+    for path, _, layer, weight in matrices:
+        if weight in fused:
+            is_transposed = getattr(layer, "is_transposed", None)  # which most of transformers' experts have
+            axes[weight] = _fused_input_axis(fused, width) if is_transposed is None else -2 if is_transposed else -1
+        elif not _is_router(weight, block.get_submodule(path.rpartition(".")[0]), fused):
+            axes[weight] = (
+                -1 if isinstance(layer, nn.Linear | nn.MultiheadAttention) else -2 if is_conv1d(layer) else None
+            )
     return axes
 
 
-def _experts_input_axis(first: Tensor, last: Tensor, width: int) -> int | None:
-    """Tell fused experts' layout from their shapes. The first matrix takes the residual, and the last gives it."""
-    fitting = [axis for axis, other in ((-1, -2), (-2, -1)) if first.shape[axis] == width == last.shape[other]]
+def _is_router(weight: Tensor, parent: nn.Module, fused: Mapping[Tensor, str]) -> bool:
+    """Say whether a matrix lies beside some experts and has an output for each, or a single one for a shared expert."""
+    counts = {len(x) for x in parent.children() if isinstance(x, nn.ModuleList | nn.ModuleDict)}
+    counts |= {len(x) for x in parent.parameters() if x in fused}
+    is_in_gate = bool(fused) and type(parent).__name__.endswith(("Gate", "Gating"))
+    return is_in_gate or (bool(counts) and len(weight) in {1, *counts})
+
+
+def _fused_input_axis(fused: Mapping[Tensor, str], width: int) -> int | None:
+    """Tell fused experts' layout from their shapes. The down projections give the residual, and others take it."""
+    is_down = {x: re.search(r"down|out|(2|wo|c_proj)(\.weight)?$", about) for x, about in fused.items()}
+    layouts = ((-1, -2), (-2, -1))  # the axes of the inputs and of the outputs
+    fitting = [axes[0] for axes in layouts if all(x.shape[axes[bool(is_down[x])]] == width for x in fused)]
     return fitting[0] if len(fitting) == 1 else None
 
 
