@@ -222,7 +222,7 @@ def test_blocks_that_cost_alike_do_not_stand_out(bbp):
     write_text()
     printed = bbp("eval", save(tiny_model(), "m"), *TEXT, "--intervention", "quantize:4").stdout
     assert re.search(r"(?m)^ +all ", printed)
-    execute("UPDATE measurements SET kl = 0.01 + block / 1000 WHERE intervention LIKE 'quantize%'")
+    execute("UPDATE measurements SET kl = 0.01 + block / 1000.0 WHERE intervention LIKE 'quantize%'")
     said = " ".join(bbp("stats").stdout.split())
     assert (
         "No few blocks stand out." in said
