@@ -76,7 +76,7 @@ def test_pythia_passes_its_checks_in_half_precision(bbp):
     for dtype in ("float16", "bfloat16"):
         result = bbp("eval", "EleutherAI/pythia-70m", *SHORT, "--dtype", dtype, "--trajectory", dtype)
         assert "ambiguous" in result.stderr
-    assert query("SELECT count(*), min(passed) FROM checks") == [(14, 1)]
+    assert query("SELECT count(*), min(passed) FROM checks") == [(16, 1)]
 
 
 def test_real_model_is_pruned_and_exported(bbp):
