@@ -14,6 +14,7 @@ from bbp.analyses.inputs import Group, TrajectoryReader
 from bbp.analyses.phrases import QUANTITIES, SHARE, amount, checkpoint_labels, listed, named_blocks, trend_in_words
 from bbp.analyses.tables.formats import Table, from_columns
 from bbp.analyses.tables.results import format_estimate
+from bbp.analyses.troubles import stretches
 from bbp.core.estimates import Estimate, Options, Rows, select
 from bbp.core.groups import grouped
 from bbp.core.interventions import BYPASS, QUANTIZE, QUANTIZE_ALL
@@ -71,7 +72,8 @@ def quantize(single: ProfileSeries, whole: ProfileSeries, path: str | None, opti
         block = single.blocks[place]
         yield make_row("spare", costs[0, place] / costs[0].sum(), block=block, note=path and f"{path}.{block}")
         if len(totals) > 1:
-            since = single.checkpoints[max(np.flatnonzero(~is_top[:, place]), default=-1) + 1]
+            *_, latest = stretches(is_top[:, place])
+            since = single.checkpoints[latest.start]
             yield make_row("spare_since", since.step, block=block, checkpoint=since.name)
 
 

@@ -40,12 +40,12 @@ def input_axes(block: nn.Module, width: int) -> dict[Tensor, int | None]:
 
     Routers, biases and LoRA adapters are left out, as quantizers leave them.
     """
-    matrices = [
-        (path, f"{type(layer).__name__} {path}.{name}".lower(), layer, weight)
-        for path, layer in block.named_modules()
-        for name, weight in layer.named_parameters(recurse=False)
-        if weight.ndim > 1 and not re.search("router|lora_|bias$", f"{type(layer).__name__} {path}.{name}".lower())
-    ]
+    matrices = []
+    for path, layer in block.named_modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            about = f"{type(layer).__name__} {path}.{name}".lower()
+            if weight.ndim > 1 and not re.search("router|lora_|bias$", about):
+                matrices.append((path, about, layer, weight))
     fused = {weight: about for _, about, _, weight in matrices if weight.ndim == 3 and re.search("expert|moe", about)}
     axes: dict[Tensor, int | None] = {}
     for path, _, layer, weight in matrices:
